@@ -1,0 +1,29 @@
+"""Cached virtual environments, for packages too large or too particular for the project's own."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from tests.peers.cache import cached, run_build_step
+
+# The base interpreter, so that every checkout's virtual environment finds the same build.
+_IDENTIFY = "import os, sys; print(os.path.realpath(sys.base_prefix), sys.version)"
+
+
+def environment(name: str, requirements: Iterable[str], python: str | Path | None = None) -> Path:
+    """The interpreter of a virtual environment that holds `requirements`.
+
+    `python` is the interpreter to make it from, by default this one. The environment is shared, so
+    install nothing into it afterwards. It does not hold this package: put the checkout on
+    `PYTHONPATH`, and the package's dependencies among the requirements.
+    """
+    base = python or sys.executable
+    wanted = sorted(requirements)
+
+    def build(folder: Path) -> None:
+        run_build_step(name, [base, "-m", "venv", folder])
+        if wanted:
+            run_build_step(name, [folder / "bin/python", "-m", "pip", "install", "-q", *wanted])
+
+    definition = [run_build_step(name, [base, "-c", _IDENTIFY]), *wanted]
+    return cached(name, (part.encode() for part in definition), build) / "bin/python"
