@@ -1,0 +1,217 @@
+"""Telemetry names, and the records that the journal stores and OTLP carries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Final, Literal, NamedTuple
+
+Stream = Literal["stdout", "stderr"]
+Attribution = Literal["child", "context", "sole_call", "ambiguous", "worker"]
+Cause = Literal[
+    "exited", "signaled", "oom", "timeout", "cancelled", "spawn_failed", "stream_error", "unknown"
+]
+Attributes = Mapping[str, Any]
+
+STREAMS: Final[tuple[Stream, Stream]] = ("stdout", "stderr")
+STREAM_FD: Final[Mapping[Stream, int]] = {"stdout": 1, "stderr": 2}
+
+SCOPE: Final = "otel_sandbox"
+STREAM_SCOPE: Final[Mapping[Stream, str]] = {stream: f"{SCOPE}.{stream}" for stream in STREAMS}
+
+TAIL_BYTES: Final = 4096
+
+DEBUG: Final = 5
+INFO: Final = 9
+WARN: Final = 13
+ERROR: Final = 17
+FATAL: Final = 21
+_SEVERITY_TEXTS: Final = ("TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL")
+
+# Span kinds and status codes, numbered as the Python API numbers them.
+KIND_INTERNAL: Final = 0
+KIND_CLIENT: Final = 2
+STATUS_UNSET: Final = 0
+STATUS_ERROR: Final = 2
+
+
+class Event:
+    """Names of log events and span events."""
+
+    CALL_RUNNING: Final = "sandbox.call.running"
+    CLOSED: Final = "sandbox.output.closed"
+    EXCEPTION: Final = "exception"
+    EXIT: Final = "sandbox.process.exit"
+    GAP: Final = "sandbox.output.gap"
+    OUTPUT: Final = "sandbox.output"
+    STREAM_ERROR: Final = "sandbox.stream.error"
+
+
+class Attr:
+    """Attribute names."""
+
+    ATTRIBUTION: Final = "sandbox.attribution"
+    CALL_ID: Final = "gen_ai.tool.call.id"
+    COMMAND_ARGS: Final = "process.command_args"
+    CORE_DUMPED: Final = "sandbox.exit.core_dumped"
+    CPU_TIME: Final = "sandbox.exit.cpu_time"
+    ERRNO: Final = "sandbox.stream.errno"
+    ERROR_TYPE: Final = "error.type"
+    EXCEPTION_MESSAGE: Final = "exception.message"
+    EXCEPTION_STACKTRACE: Final = "exception.stacktrace"
+    EXCEPTION_TYPE: Final = "exception.type"
+    EXECUTABLE: Final = "process.executable.name"
+    EXIT_CAUSE: Final = "sandbox.exit.cause"
+    EXIT_CODE: Final = "process.exit.code"
+    EXIT_SIGNAL: Final = "sandbox.exit.signal"
+    GAP_BYTES: Final = "sandbox.gap.bytes"
+    GAP_LINES: Final = "sandbox.gap.lines"
+    GAP_REASON: Final = "sandbox.gap.reason"
+    INSTANCE_ID: Final = "service.instance.id"
+    IOSTREAM: Final = "log.iostream"
+    KILLED_BY_WORKER: Final = "sandbox.exit.killed_by_worker"
+    LIKELY_SIGNAL: Final = "sandbox.exit.likely_signal"
+    OOM_SUSPECTED: Final = "sandbox.exit.oom_suspected"
+    OPERATION: Final = "gen_ai.operation.name"
+    PARTIAL: Final = "sandbox.partial"
+    PEAK_MEMORY: Final = "sandbox.exit.peak_memory"
+    PID: Final = "process.pid"
+    RECONSTRUCTED: Final = "sandbox.reconstructed"
+    RESENT: Final = "sandbox.resent"
+    SERVICE_NAME: Final = "service.name"
+    TAIL_MISSING: Final = "sandbox.tail.missing"
+    TOOL_NAME: Final = "gen_ai.tool.name"
+    UID: Final = "log.record.uid"
+
+    TAIL: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.tail" for s in STREAMS}
+    # What the worker wrote while calls overlapped, given to each call that its death ended.
+    AMBIGUOUS_TAIL: Final[Mapping[Stream, str]] = {
+        s: f"sandbox.{s}.ambiguous_tail" for s in STREAMS
+    }
+    # On `sandbox.output.closed`. Lines count log records, and include those counted in gaps.
+    LINES: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.lines" for s in STREAMS}
+    BYTES: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.bytes" for s in STREAMS}
+
+
+EXECUTE_TOOL: Final = "execute_tool"
+
+
+class SpanIds(NamedTuple):
+    """Where a record belongs in a trace. All zero means on no span."""
+
+    trace_id: int = 0
+    span_id: int = 0
+    flags: int = 0
+
+
+NO_SPAN: Final = SpanIds()
+
+
+class Lines(NamedTuple):
+    """A block of plain lines from one stream of one owner; each becomes a log record.
+
+    Line `i` has the timestamp `time_ns + i` and the sequence number `sequence + i`.
+    """
+
+    resource: Attributes
+    ids: SpanIds
+    stream: Stream
+    attribution: Attribution
+    pid: int  # 0 where it is not known
+    time_ns: int
+    text: bytes  # valid UTF-8, with "\n" after every line, the last one too
+    line_count: int
+    severities: bytes = b""  # one severity number per line, or empty when all are INFO
+    partial: bool = False  # holds for every line of the block
+    sequence: int = 0  # set by the journal
+
+
+class Log(NamedTuple):
+    """One structured log record: an event, a grouped failure, or a `logging` record."""
+
+    resource: Attributes
+    ids: SpanIds
+    scope: str
+    time_ns: int
+    severity: int
+    body: str
+    attributes: Attributes
+    event_name: str = ""
+    sequence: int = 0  # set by the journal
+
+
+class SpanEvent(NamedTuple):
+    name: str
+    time_ns: int
+    attributes: Attributes
+
+
+class SpanLink(NamedTuple):
+    ids: SpanIds
+    attributes: Attributes
+
+
+class Span(NamedTuple):
+    """A span as it starts (`end_ns` is 0) or as it ends."""
+
+    resource: Attributes
+    ids: SpanIds
+    parent_id: int
+    name: str
+    kind: int
+    start_ns: int
+    attributes: Attributes
+    end_ns: int = 0
+    status: int = STATUS_UNSET
+    status_message: str = ""
+    events: tuple[SpanEvent, ...] = ()
+    links: tuple[SpanLink, ...] = ()
+    scope: str = SCOPE
+    scope_version: str = ""
+    trace_state: str = ""
+    # The application's exporters send this span, so it is in the journal only to be read.
+    exported_by_application: bool = False
+
+
+Record = Lines | Log | Span
+
+
+class ProcessExit(NamedTuple):
+    """How a process ended, as far as there is evidence. `None` means not known."""
+
+    pid: int | None
+    executable: str
+    cause: Cause
+    code: int | None = None
+    signal: int | None = None
+    core_dumped: bool = False
+    peak_memory: int | None = None  # bytes
+    cpu_time: float | None = None  # seconds, user and system
+    oom_suspected: bool = False  # several deaths share one increment of the cgroup's counter
+    killed_by_worker: bool = False
+    exception_type: str | None = None  # from the last traceback or panic that it printed
+    detail: str = ""  # the OS error of a failed spawn or read, or the time limit; never output
+
+
+def severity_text(number: int) -> str:
+    return _SEVERITY_TEXTS[(min(max(number, 1), 24) - 1) // 4]
+
+
+def record_uid(run_id: str, sequence: int) -> str:
+    return f"{run_id}-{sequence:012d}"
+
+
+def gap_event(
+    resource: Attributes,
+    ids: SpanIds,
+    time_ns: int,
+    reason: str,
+    lines: int | None,
+    size: int | None,
+    stream: Stream | None = None,
+) -> Log:
+    """The record of output that was not kept. A count that cannot be known is left out."""
+    counts = {Attr.GAP_LINES: lines, Attr.GAP_BYTES: size, Attr.IOSTREAM: stream}
+    attributes = {Attr.GAP_REASON: reason} | {k: v for k, v in counts.items() if v is not None}
+    known = [f"{n} {unit}" for n, unit in ((lines, "lines"), (size, "bytes")) if n is not None]
+    body = f"Output is missing ({reason}): {', '.join(known) or 'an unknown amount'}."
+    return Log(resource, ids, SCOPE, time_ns, WARN, body, attributes, Event.GAP)
