@@ -1,0 +1,33 @@
+"""What a stream of bytes becomes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Block(NamedTuple):
+    """Plain lines; each becomes one record."""
+
+    text: bytes  # valid UTF-8, with "\n" after every line, the last one too
+    line_count: int
+    severities: bytes = b""  # one severity number per line, or empty when all are INFO
+    partial: bool = False  # holds for every line of the block
+
+
+class Failure(NamedTuple):
+    """A traceback, panic or dump, as one record."""
+
+    text: str  # its lines, joined with "\n"
+    severity: int
+    attributes: dict[str, str]
+
+
+class Skipped(NamedTuple):
+    """Output that was counted and not kept."""
+
+    reason: str
+    lines: int
+    size: int
+
+
+Piece = Block | Failure | Skipped
