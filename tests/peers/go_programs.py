@@ -1,4 +1,4 @@
-"""Build the Go modules under `go/`."""
+"""Build the Go modules under `go/`. They need Go 1.26.5 or later."""
 
 from pathlib import Path
 

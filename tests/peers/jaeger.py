@@ -30,7 +30,10 @@ class Jaeger:
         return list(spans_in(json.loads(body)["result"])) if body else []
 
     def find(self, service: str, tags: Mapping[str, str]) -> list[str]:
-        """The ids of a service's recent traces in which one span has all these tags."""
+        """The ids of a service's recent traces in which one span has all these tags.
+
+        Event attributes count as tags. `error=true` does not work with this version's memory store.
+        """
         query = urlencode({"service": service, "tags": json.dumps(dict(tags))})
         found = json.loads(get(f"{self.query_url}/api/traces?{query}"))
         return [trace["traceID"].zfill(32) for trace in found["data"] or ()]
@@ -51,8 +54,6 @@ def jaeger() -> Iterator[Jaeger]:
                 "OTLP_PORT": str(otlp),
                 "QUERY_PORT": str(query),
                 "QUERY_GRPC_PORT": str(query_grpc),
-                # Otherwise Jaeger traces its own queries, and sends them to the default OTLP port.
-                "OTEL_TRACES_SAMPLER": "always_off",
             },
         ) as server,
     ):

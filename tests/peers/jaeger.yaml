@@ -13,6 +13,8 @@ extensions:
         memory:
           max_traces: 100000
   jaeger_query:
+    # Otherwise it traces its own queries, and sends them to the default OTLP port.
+    enable_tracing: false
     storage:
       traces: traces
     http:

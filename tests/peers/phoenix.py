@@ -20,8 +20,7 @@ _REQUIREMENTS = [
     "opentelemetry-exporter-otlp<1.46",
 ]
 
-# Every port is free in a new namespace. These are not OTLP's defaults, so that a workload which
-# was given no endpoint does not reach Phoenix by luck.
+# Every port is free in a new namespace.
 _PORT, _GRPC_PORT = 6006, 6007
 
 _SETTINGS = {

@@ -170,7 +170,8 @@ def test_gateway_over_its_memory_limit_asks_senders_to_retry(trace_store, log_st
 
 
 def test_failed_call_reaches_both_stores_through_agent_and_gateway(gateway, trace_store, log_store):
-    call, lines = FailedCall(), ["one", "", "twice", "twice", "last words"]
+    # Enough lines, a nanosecond apart, that some times end in zeros and would missort as text.
+    call, lines = FailedCall(), ["", "twice", "twice", *(f"line {n}" for n in range(120))]
     output = call.lines(lines)
     with agent_to(gateway.http_url) as agent:
         # The lines go twice, as after a lost acknowledgement.
@@ -180,8 +181,8 @@ def test_failed_call_reaches_both_stores_through_agent_and_gateway(gateway, trac
         rows = f"span_id:={call.span_id}"
         eventually(lambda: len(log_store.query(rows)) == 2 * len(lines) + 1, "the log records")
     assert (span.failed, span.status_message) == (True, "killed by SIGSEGV")
-    assert [event.name for event in span.events] == ["sandbox.process.exit", "sandbox.output"]
-    assert call.trace_id in trace_store.find("worker", {"error": "true"})
+    assert {event.name for event in span.events} == {"sandbox.process.exit", "sandbox.output"}
+    assert call.trace_id in trace_store.find("worker", {"sandbox.exit.signal": "SIGSEGV"})
     assert log_store.lines(call.span_id) == lines
     assert {row["_stream"] for row in log_store.query(rows)} == {
         '{log.iostream="stderr",service.name="worker"}',
@@ -190,10 +191,11 @@ def test_failed_call_reaches_both_stores_through_agent_and_gateway(gateway, trac
 
 
 def test_the_readme_queries_find_a_failed_call(gateway, trace_store, log_store):
-    call = FailedCall()
-    for request in (call.lines(["one", "two"]), call.exit_event(), call.span()):
+    call, lines = FailedCall(), [f"line {n}" for n in range(120)]
+    for request in (call.lines(lines), call.exit_event(), call.span()):
         assert send_grpc(gateway.grpc_url, request, TOKEN) == StatusCode.OK
-    eventually(lambda: len(log_store.query(f"span_id:={call.span_id}")) == 3, "the log records")
+    rows = f"span_id:={call.span_id}"
+    eventually(lambda: len(log_store.query(rows)) == len(lines) + 1, "the log records")
     eventually(lambda: trace_store.trace(call.trace_id), "the span")
     variables = {
         "JAEGER_QUERY_URL": trace_store.query_url,
@@ -203,14 +205,14 @@ def test_the_readme_queries_find_a_failed_call(gateway, trace_store, log_store):
         "SPAN_ID": call.span_id,
     }
     commands = re.findall(r"^curl (?:.*\\\n)*.*", (CONFIGS / "README.md").read_text(), re.MULTILINE)
-    failed, trace, deaths, output = (
+    crashes, trace, deaths, output = (
         subprocess.check_output(command, shell=True, env=variables, text=True, timeout=60)
         for command in commands
     )
-    assert call.span_id in failed
+    assert call.span_id in crashes
     assert "sandbox.process.exit" in trace
     assert call.span_id in deaths
-    assert [json.loads(row)["_msg"] for row in output.splitlines()] == ["one", "two"]
+    assert [json.loads(row)["_msg"] for row in output.splitlines()] == lines
 
 
 def test_view_config_acknowledges_only_what_the_receiver_has():

@@ -29,9 +29,10 @@ class VictoriaLogs:
 
     def lines(self, span_id: str) -> list[str]:
         """A span's output on both streams, in order, without events or duplicates."""
+        # Sorting comes first: after `uniq`, `_time` is text, and ".79Z" sorts before ".789Z".
         rows = self.query(
-            f"span_id:={span_id} log.iostream:* -event_name:*"
-            " | uniq by (_time, log.record.uid, _msg) | sort by (_time)"
+            f"span_id:={span_id} log.iostream:* -event_name:* | sort by (_time) rank as line"
+            " | stats by (log.record.uid, _msg) min(line) as line | sort by (line)"
         )
         return [row.get("_msg", "") for row in rows]
 

@@ -1,6 +1,6 @@
 module otel-sandbox/peers/jaeger
 
-go 1.26.8
+go 1.26.0
 
 tool github.com/jaegertracing/jaeger/cmd/jaeger
 
