@@ -1,0 +1,201 @@
+"""From a wait status to a `ProcessExit`, and from that to words and attributes. No I/O."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Any, Final
+
+from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
+
+if TYPE_CHECKING:
+    from resource import struct_rusage
+
+# Programs that exit with 128+n when their own child dies of signal n. For any other program
+# such a code is only a number: git, for one, exits with 129 on a usage error.
+_SHELLS: Final = frozenset(
+    ("sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "mksh", "zsh", "timeout", "tini")
+)
+# Names come from the workload, and a span's status must stay under 1 KiB even in 4-byte characters.
+_NAME_CHARS: Final = 64
+_DETAIL_CHARS: Final = 120
+
+
+def from_wait_status(
+    pid: int | None,
+    executable: str,
+    status: int | None,
+    usage: struct_rusage | None = None,
+    parent_peak: int = 0,
+) -> ProcessExit:
+    """`status` is None where the OS did not tell. `parent_peak` is in bytes: see `peak_memory`."""
+    if status is None:
+        return ProcessExit(pid, executable, "unknown")
+    exit = from_returncode(pid, executable, os.waitstatus_to_exitcode(status))
+    if exit.signal is not None and os.WCOREDUMP(status):
+        exit = exit._replace(core_dumped=True)
+    if usage is None:
+        return exit
+    # A child's peak starts at its parent's, so only a higher one says anything about the child.
+    peak = peak_memory(usage)
+    return exit._replace(
+        peak_memory=peak if peak > parent_peak else None,
+        cpu_time=round(usage.ru_utime + usage.ru_stime, 6),
+    )
+
+
+def from_returncode(pid: int | None, executable: str, returncode: int) -> ProcessExit:
+    if returncode < 0:
+        return ProcessExit(pid, executable, "signaled", signal=-returncode)
+    return ProcessExit(pid, executable, "exited", code=returncode)
+
+
+def from_spawn_error(executable: str, error: BaseException) -> ProcessExit:
+    return ProcessExit(None, executable, "spawn_failed", detail=describe_error(error))
+
+
+def describe_error(error: BaseException) -> str:
+    """The errno and its meaning. An exception's own text may quote arguments, so it is left out."""
+    if isinstance(error, OSError) and error.errno:
+        return f"{errno_name(error)}: {os.strerror(error.errno)}"
+    return type(error).__name__
+
+
+def errno_name(error: OSError) -> str:
+    import errno
+
+    return errno.errorcode.get(error.errno or 0, type(error).__name__)
+
+
+def peak_memory(usage: struct_rusage) -> int:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        first_realtime = getattr(signal, "SIGRTMIN", number)
+        return f"SIGRTMIN+{number - first_realtime}" if number > first_realtime else f"SIG{number}"
+
+
+def likely_signal(exit: ProcessExit) -> int | None:
+    """The signal that a shell's exit code stands for by convention: a hint, not evidence."""
+    is_shell = exit.executable in _SHELLS or exit.executable.endswith((".sh", ".bash"))
+    if is_shell and exit.code is not None and 128 < exit.code < 128 + 32:
+        return exit.code - 128
+    return None
+
+
+def is_abnormal(exit: ProcessExit) -> bool:
+    return exit.cause != "exited" or exit.code != 0
+
+
+def fails_call(exit: ProcessExit) -> bool:
+    """Whether a child's end fails the tool call around it, whatever the caller makes of it."""
+    return (
+        exit.cause in ("signaled", "oom")
+        and exit.signal != signal.SIGPIPE
+        and not exit.killed_by_worker
+    )
+
+
+def error_type(exit: ProcessExit) -> str:
+    if exit.cause == "signaled" and exit.signal is not None:
+        return signal_name(exit.signal)
+    if exit.cause == "exited":
+        return "nonzero_exit" if exit.code else "early_exit"
+    return exit.cause
+
+
+def severity(exit: ProcessExit) -> int:
+    if not is_abnormal(exit):
+        return INFO
+    if fails_call(exit) or exit.cause in ("timeout", "spawn_failed", "stream_error"):
+        return ERROR
+    return WARN
+
+
+def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
+    """The attributes of the exit event. What is not known is left out."""
+    hint = likely_signal(exit)
+    values = {
+        Attr.PID: exit.pid,
+        Attr.EXECUTABLE: printable(exit.executable),
+        Attr.EXIT_CAUSE: exit.cause,
+        Attr.EXIT_CODE: exit.code,
+        Attr.EXIT_SIGNAL: None if exit.signal is None else signal_name(exit.signal),
+        Attr.LIKELY_SIGNAL: None if hint is None else signal_name(hint),
+        Attr.CORE_DUMPED: exit.core_dumped or None,
+        Attr.PEAK_MEMORY: exit.peak_memory,
+        Attr.CPU_TIME: exit.cpu_time,
+        Attr.OOM_SUSPECTED: exit.oom_suspected or None,
+        Attr.KILLED_BY_WORKER: exit.killed_by_worker or None,
+        Attr.EXCEPTION_TYPE: exit.exception_type,
+        Attr.TOOL_NAME: printable(tool) or None,
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def sentence(exit: ProcessExit, tool: str = "") -> str:
+    """Such as "Tool 'build': cc1 (pid 41) was killed by signal 11 (SIGSEGV)." """
+    return f"{subject(exit, tool)} {predicate(exit)}."
+
+
+def subject(exit: ProcessExit, tool: str = "") -> str:
+    name = _shortened(exit.executable, _NAME_CHARS) or "a process"
+    process = name if exit.pid is None else f"{name} (pid {exit.pid})"
+    return f"{tool_label(tool)}: {process}" if tool else process
+
+
+def tool_label(tool: str) -> str:
+    return f"Tool '{_shortened(tool, _NAME_CHARS)}'"
+
+
+def predicate(exit: ProcessExit) -> str:
+    detail = _shortened(exit.detail, _DETAIL_CHARS)
+    aside = f" ({detail})" if detail else ""
+    ending = _ending(exit)
+    then = f" and {ending}" if ending else ""
+    match exit.cause:
+        case "spawn_failed":
+            return f"could not be started{aside}"
+        case "timeout":
+            return f"timed out after {detail}{then}" if detail else f"timed out{then}"
+        case "cancelled":
+            return f"was cancelled{then}"
+        case "stream_error":
+            return f"had output that could not be read{aside}{then}"
+        case "oom":
+            return f"ran out of memory{then}"
+    if not ending:
+        return "ended, and the system did not say how"
+    if exit.killed_by_worker and exit.signal is not None:
+        ending += ", sent by the worker"
+    if exit.oom_suspected:
+        ending += "; an out-of-memory kill is suspected"
+    return ending
+
+
+def _ending(exit: ProcessExit) -> str:
+    if exit.signal is not None:
+        core = " and dumped core" if exit.core_dumped else ""
+        return f"was killed by signal {exit.signal} ({signal_name(exit.signal)}){core}"
+    if exit.code is None:
+        return ""
+    hint = likely_signal(exit)
+    aside = "" if hint is None else f", which in a shell usually stands for {signal_name(hint)}"
+    return f"exited with code {exit.code}{aside}"
+
+
+def printable(name: str) -> str:
+    """Valid text on one line: most receivers refuse a whole batch for one lone surrogate."""
+    if name.isprintable():
+        return name
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def _shortened(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else text[: most - 3] + "..."
