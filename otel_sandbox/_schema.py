@@ -66,6 +66,7 @@ class Attr:
     GAP_BYTES: Final = "sandbox.gap.bytes"
     GAP_LINES: Final = "sandbox.gap.lines"
     GAP_REASON: Final = "sandbox.gap.reason"
+    GAP_SPANS: Final = "sandbox.gap.spans"
     INSTANCE_ID: Final = "service.instance.id"
     IOSTREAM: Final = "log.iostream"
     KILLED_BY_WORKER: Final = "sandbox.exit.killed_by_worker"

@@ -1,0 +1,111 @@
+"""Checksummed frames, and finding them again in bytes that may be torn or damaged. No I/O."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import Final, NamedTuple
+from zlib import crc32
+
+RESOURCE: Final = 1
+LINES: Final = 2
+LOG: Final = 3
+SPAN: Final = 4
+
+# UTF-8 has neither 0xFF nor 0xFE, so a workload cannot print something that passes for a frame.
+MAGIC: Final = b"\xffSB\xfe"
+# Magic, kind, payload size, sequence, record count, resource key, payload checksum.
+_FIELDS: Final = struct.Struct("<4sBIQIQI")
+# The header has a checksum of its own, which tells a damaged size from a half-written frame.
+_HEADER: Final = struct.Struct(_FIELDS.format + "I")
+HEADER_SIZE: Final = _HEADER.size
+
+# Large enough to make system calls rare, small enough to throw away after one record.
+_WINDOW: Final = 64 * 1024
+
+ReadAt = Callable[[int, int], bytes]  # (size, offset), as `os.pread` takes them
+
+
+class Frame(NamedTuple):
+    start: int
+    end: int
+    kind: int
+    sequence: int
+    records: int  # how many log records or spans a sender owes for it
+    resource_key: int
+    payload: bytes | None  # None if it fails its checksum
+
+
+class Rubble(NamedTuple):
+    """Bytes that hold no whole frame."""
+
+    start: int
+    end: int
+    at_tail: bool  # nothing follows, so a live writer may yet complete it
+
+
+def pack(kind: int, sequence: int, records: int, resource_key: int, payload: bytes) -> bytes:
+    head = _FIELDS.pack(MAGIC, kind, len(payload), sequence, records, resource_key, crc32(payload))
+    return b"".join((head, crc32(head).to_bytes(4, "little"), payload))
+
+
+def leading_frame_size(data: bytes) -> int:
+    """The size of the frame that `data` begins with, or 0 if it is not all there."""
+    header = _header(data[:HEADER_SIZE])
+    return HEADER_SIZE + header[1] if header and HEADER_SIZE + header[1] <= len(data) else 0
+
+
+def scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
+    """Account for every byte from `start` to `end`, in order."""
+    window = _Window(read_at, end)
+    while start < end:
+        header = _header(window.read(start, HEADER_SIZE))
+        if header is None:
+            resume = _next_header(window, start + 1, end)
+            yield Rubble(start, resume, resume == end)
+            start = resume
+            continue
+        kind, size, sequence, records, resource_key, checksum = header
+        payload = window.read(start + HEADER_SIZE, size)
+        if len(payload) < size:
+            yield Rubble(start, end, True)
+            return
+        stop = start + HEADER_SIZE + size
+        intact = payload if crc32(payload) == checksum else None
+        yield Frame(start, stop, kind, sequence, records, resource_key, intact)
+        start = stop
+
+
+class _Window:
+    def __init__(self, read_at: ReadAt, end: int) -> None:
+        self._read_at = read_at
+        self._end = end
+        self._start = 0
+        self._data = b""
+
+    def read(self, start: int, size: int) -> bytes:
+        offset = start - self._start
+        if offset < 0 or offset + size > len(self._data):
+            self._data = self._read_at(min(max(size, _WINDOW), self._end - start), start)
+            self._start, offset = start, 0
+        return self._data[offset : offset + size]
+
+
+def _header(data: bytes) -> tuple[int, ...] | None:
+    if len(data) < HEADER_SIZE:
+        return None
+    fields = _HEADER.unpack(data)
+    if fields[0] != MAGIC or fields[-1] != crc32(data[: _FIELDS.size]):
+        return None
+    return fields[1:-1]
+
+
+def _next_header(window: _Window, start: int, end: int) -> int:
+    while len(data := window.read(start, _WINDOW)) >= HEADER_SIZE:
+        found = data.find(MAGIC)
+        while found >= 0:
+            if _header(window.read(start + found, HEADER_SIZE)):
+                return start + found
+            found = data.find(MAGIC, found + 1)
+        start += len(data) - len(MAGIC) + 1
+    return end

@@ -1,0 +1,56 @@
+"""How a run's size limit is shared out. No I/O."""
+
+from __future__ import annotations
+
+from typing import Final, NamedTuple
+
+from otel_sandbox._journal.folder import Lane
+from otel_sandbox._journal.payloads import BLOCK_OVERHEAD
+from otel_sandbox._schema import STATUS_ERROR, WARN, Lines, Log, Record
+from otel_sandbox._settings import KIB, MIB
+
+# An eighth of a small limit would not hold the tails of a few failed calls.
+_LEAST_RESERVE: Final = 256 * KIB
+# A segment is the unit of removal, and a reader may have to search one for a resource.
+_LARGEST_SEGMENT: Final = 4 * MIB
+
+
+class Budget(NamedTuple):
+    """The size up to which a run takes each sort of record."""
+
+    lines: int
+    ordinary: int  # events and spans
+    failures: int  # error spans with their tails, and events of severity WARN or above
+    segment_size: int
+
+    @classmethod
+    def of(cls, limit: int) -> Budget:
+        reserve = max(limit // 8, min(limit // 2, _LEAST_RESERVE))
+        return cls(limit - reserve, limit - reserve // 4, limit, min(limit // 16, _LARGEST_SEGMENT))
+
+    def ceiling(self, record: Record, lane: Lane) -> int:
+        if isinstance(record, Lines) or lane == "lines":
+            return self.lines
+        if isinstance(record, Log):
+            return self.failures if record.severity >= WARN else self.ordinary
+        return self.failures if record.status == STATUS_ERROR else self.ordinary
+
+
+def head_of(block: Lines, room: int) -> tuple[Lines | None, Lines]:
+    """Split a block that does not fit into the lines that `room` bytes hold, and the rest."""
+    room -= BLOCK_OVERHEAD + len(block.severities)
+    cut = block.text.rfind(b"\n", 0, max(0, min(room, len(block.text) - 1))) + 1
+    if not cut:
+        return None, block
+    count = block.text.count(b"\n", 0, cut)
+    return (
+        block._replace(
+            text=block.text[:cut], line_count=count, severities=block.severities[:count]
+        ),
+        block._replace(
+            time_ns=block.time_ns + count,
+            text=block.text[cut:],
+            line_count=block.line_count - count,
+            severities=block.severities[count:],
+        ),
+    )

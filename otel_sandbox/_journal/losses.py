@@ -1,0 +1,95 @@
+"""Counting what could not be journalled, until it can be written as gap events. No I/O."""
+
+from __future__ import annotations
+
+from typing import Final, NamedTuple
+
+from otel_sandbox._schema import (
+    NO_SPAN,
+    STREAMS,
+    Attr,
+    Attributes,
+    Lines,
+    Log,
+    Record,
+    Span,
+    SpanIds,
+    Stream,
+    gap_event,
+)
+
+# Past this many spans, losses are counted for the run as a whole, so that memory stays flat.
+_MOST_SPANS: Final = 4096
+
+
+class _Tally(NamedTuple):
+    resource: Attributes
+    time_ns: int
+    lines: int = 0
+    size: int = 0
+    spans: int = 0
+
+
+class Losses:
+    def __init__(self) -> None:
+        self.by_span: dict[SpanIds, dict[tuple[Stream | None, str], _Tally]] = {}
+
+    def count(self, record: Record, reason: str) -> None:
+        if isinstance(record, Lines):
+            tally = _Tally(record.resource, record.time_ns, record.line_count, len(record.text))
+            self._add(record.ids, record.stream, reason, tally)
+        elif isinstance(record, Span):
+            if record.end_ns and not record.exported_by_application:
+                self._add(NO_SPAN, None, reason, _Tally(record.resource, record.end_ns, spans=1))
+        else:
+            self._count_log(record, reason)
+
+    def _count_log(self, log: Log, reason: str) -> None:
+        named = log.attributes.get(Attr.IOSTREAM)
+        stream = named if named in STREAMS else None
+        if Attr.GAP_REASON in log.attributes:
+            # A lost gap event passes its counts on, so that the totals stay exact.
+            counts = (Attr.GAP_LINES, Attr.GAP_BYTES, Attr.GAP_SPANS)
+            tally = _Tally(log.resource, log.time_ns, *(log.attributes.get(n, 0) for n in counts))
+            self._add(log.ids, stream, log.attributes[Attr.GAP_REASON], tally)
+        else:
+            size = len(log.body.encode(errors="replace")) + 1
+            tally = _Tally(log.resource, log.time_ns, 1, size)
+            self._add(log.ids, None if log.event_name else stream, reason, tally)
+
+    def _add(self, ids: SpanIds, stream: Stream | None, reason: str, more: _Tally) -> None:
+        if ids not in self.by_span and len(self.by_span) >= _MOST_SPANS:
+            ids = NO_SPAN
+        tallies = self.by_span.setdefault(ids, {})
+        if old := tallies.get((stream, reason)):
+            more = old._replace(
+                lines=old.lines + more.lines,
+                size=old.size + more.size,
+                spans=old.spans + more.spans,
+            )
+        tallies[stream, reason] = more
+
+    def forget_spans(self) -> None:
+        """Keep only the totals, which take a few records however many spans lost output."""
+        by_span, self.by_span = self.by_span, {}
+        for tallies in by_span.values():
+            for (stream, reason), tally in tallies.items():
+                self._add(NO_SPAN, stream, reason, tally)
+
+    def totals(self) -> tuple[int, int]:
+        """Log records and spans."""
+        tallies = [tally for by_kind in self.by_span.values() for tally in by_kind.values()]
+        return sum(tally.lines for tally in tallies), sum(tally.spans for tally in tallies)
+
+    def take(self, ids: SpanIds) -> list[Log]:
+        """One span's losses as gap events. They are no longer counted here."""
+        gaps = []
+        for (stream, reason), tally in self.by_span.pop(ids, {}).items():
+            lines, size = tally.lines or None, tally.size or None
+            gap = gap_event(tally.resource, ids, tally.time_ns, reason, lines, size, stream)
+            if tally.spans:
+                body = f"Records are missing ({reason}): {tally.spans} spans, {tally.lines} logs."
+                attributes = {**gap.attributes, Attr.GAP_SPANS: tally.spans}
+                gap = gap._replace(body=body, attributes=attributes)
+            gaps.append(gap)
+        return gaps

@@ -1,0 +1,225 @@
+"""Records to frame payloads and back. No I/O.
+
+Blocks of lines are stored as they are, and everything else as strict JSON. Any change here is a
+new format version, and the old one must still be read.
+"""
+
+from __future__ import annotations
+
+import binascii
+import json
+import math
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from otel_sandbox._journal import frames
+from otel_sandbox._journal.folder import Lane
+from otel_sandbox._schema import (
+    Attributes,
+    Attribution,
+    Lines,
+    Log,
+    Record,
+    Span,
+    SpanEvent,
+    SpanIds,
+    SpanLink,
+    Stream,
+)
+
+# Trace id, span id, flags, stream, attribution, pid, time, partial, has severities.
+_BLOCK: Final = struct.Struct("<16sQIBBIQ??")
+BLOCK_OVERHEAD: Final = frames.HEADER_SIZE + _BLOCK.size
+# A name is stored as its index here.
+_STREAMS: Final[tuple[Stream, ...]] = ("stdout", "stderr")
+_ATTRIBUTIONS: Final[tuple[Attribution, ...]] = (
+    "child",
+    "context",
+    "sole_call",
+    "ambiguous",
+    "worker",
+)
+_PLAIN: Final = frozenset({str, int, bool, type(None)})
+
+_to_json: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def lane_of(record: Record) -> Lane:
+    if isinstance(record, Lines):
+        return "lines"
+    if isinstance(record, Span):
+        return "spans"
+    return "events" if record.event_name else "lines"
+
+
+def is_to_be_sent(span: Span) -> bool:
+    return bool(span.end_ns) and not span.exported_by_application
+
+
+def encode(record: Record) -> tuple[int, int, bytes]:
+    """A record's frame kind, record count and payload."""
+    if isinstance(record, Lines):
+        return frames.LINES, record.line_count, _encode_lines(record)
+    if isinstance(record, Log):
+        return frames.LOG, 1, _encode_log(record)
+    return frames.SPAN, is_to_be_sent(record), _encode_span(record)
+
+
+def decode(frame: frames.Frame, resource: Attributes) -> Record | None:
+    """The frame's record, or None if it holds none that can be read."""
+    if frame.payload is None:
+        return None
+    try:
+        if frame.kind == frames.LINES:
+            return _decode_lines(frame.payload, resource, frame.records, frame.sequence)
+        if frame.kind == frames.LOG:
+            return _decode_log(frame.payload, resource, frame.sequence)
+        if frame.kind == frames.SPAN:
+            return _decode_span(frame.payload, resource)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
+        pass
+    return None
+
+
+def encode_resource(resource: Attributes) -> tuple[int, bytes]:
+    """Its key and payload. The key comes from the content, so any segment's copy will serve."""
+    payload = _to_json(_encode_attributes(resource)).encode()
+    return zlib.crc32(payload) << 32 | zlib.adler32(payload), payload
+
+
+def decode_resource(payload: bytes) -> Attributes:
+    try:
+        return _decode_attributes(json.loads(payload))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return {}
+
+
+def _encode_lines(lines: Lines) -> bytes:
+    head = _BLOCK.pack(
+        lines.ids.trace_id.to_bytes(16, "big"),
+        lines.ids.span_id,
+        lines.ids.flags,
+        _STREAMS.index(lines.stream),
+        _ATTRIBUTIONS.index(lines.attribution),
+        lines.pid,
+        lines.time_ns,
+        lines.partial,
+        bool(lines.severities),
+    )
+    return b"".join((head, lines.severities, lines.text))
+
+
+def _decode_lines(payload: bytes, resource: Attributes, count: int, sequence: int) -> Lines:
+    trace, span, flags, stream, owner, pid, time_ns, partial, graded = _BLOCK.unpack_from(payload)
+    text_start = _BLOCK.size + (count if graded else 0)
+    return Lines(
+        resource,
+        SpanIds(int.from_bytes(trace, "big"), span, flags),
+        _STREAMS[stream],
+        _ATTRIBUTIONS[owner],
+        pid,
+        time_ns,
+        payload[text_start:],
+        count,
+        payload[_BLOCK.size : text_start],
+        partial,
+        sequence,
+    )
+
+
+def _encode_log(log: Log) -> bytes:
+    attributes = _encode_attributes(log.attributes)
+    fields = (log.ids, log.scope, log.time_ns, log.severity, log.body, attributes, log.event_name)
+    return _to_json(fields).encode()
+
+
+def _decode_log(payload: bytes, resource: Attributes, sequence: int) -> Log:
+    ids, scope, time_ns, severity, body, stored, event = json.loads(payload)
+    attributes = _decode_attributes(stored)
+    return Log(resource, SpanIds(*ids), scope, time_ns, severity, body, attributes, event, sequence)
+
+
+def _encode_span(span: Span) -> bytes:
+    fields = (
+        span.ids,
+        span.parent_id,
+        span.name,
+        span.kind,
+        span.start_ns,
+        _encode_attributes(span.attributes),
+        span.end_ns,
+        span.status,
+        span.status_message,
+        [(e.name, e.time_ns, _encode_attributes(e.attributes)) for e in span.events],
+        [(link.ids, _encode_attributes(link.attributes)) for link in span.links],
+        span.scope,
+        span.scope_version,
+        span.trace_state,
+        span.exported_by_application,
+    )
+    return _to_json(fields).encode()
+
+
+def _decode_span(payload: bytes, resource: Attributes) -> Span:
+    fields = json.loads(payload)
+    ids, parent_id, name, kind, start_ns, attributes, end_ns, status, message = fields[:9]
+    events, links, scope, scope_version, trace_state, exported_by_application = fields[9:]
+    return Span(
+        resource,
+        SpanIds(*ids),
+        parent_id,
+        name,
+        kind,
+        start_ns,
+        _decode_attributes(attributes),
+        end_ns,
+        status,
+        message,
+        tuple(SpanEvent(event, time_ns, _decode_attributes(a)) for event, time_ns, a in events),
+        tuple(SpanLink(SpanIds(*linked), _decode_attributes(a)) for linked, a in links),
+        scope,
+        scope_version,
+        trace_state,
+        exported_by_application,
+    )
+
+
+def _encode_attributes(attributes: Attributes) -> Attributes:
+    if type(attributes) is dict and _PLAIN.issuperset(map(type, attributes.values())):
+        return attributes
+    return {str(key): _encode_value(value) for key, value in attributes.items()}
+
+
+def _encode_value(value: object) -> object:
+    """What JSON lacks becomes an object with one key, and so does a mapping, to stay apart."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else {"float": str(float(value))}
+    if isinstance(value, bytes | bytearray | memoryview):
+        return {"bytes": binascii.b2a_base64(value, newline=False).decode()}
+    if isinstance(value, Mapping):
+        return {"map": _encode_attributes(value)}
+    if isinstance(value, Sequence):
+        return [_encode_value(item) for item in value]
+    return str(value)
+
+
+def _decode_attributes(stored: dict[str, Any]) -> Attributes:
+    if _PLAIN.issuperset(map(type, stored.values())):
+        return stored
+    return {key: _decode_value(value) for key, value in stored.items()}
+
+
+def _decode_value(stored: object) -> object:
+    if isinstance(stored, list):
+        return tuple(map(_decode_value, stored))  # as the SDK keeps sequences
+    if not isinstance(stored, dict):
+        return stored
+    if "float" in stored:
+        return float(stored["float"])
+    if "bytes" in stored:
+        return binascii.a2b_base64(stored["bytes"])
+    return _decode_attributes(stored["map"])

@@ -1,0 +1,234 @@
+"""Reading a journal: one lane from a position, or a whole run in order. Nothing here writes.
+
+A position is a count of bytes from the start of a lane, over all its segments. 0 is the start.
+"""
+
+from __future__ import annotations
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Final, Literal, NamedTuple
+
+from otel_sandbox._journal import frames, payloads
+from otel_sandbox._journal.cursors import acknowledged
+from otel_sandbox._journal.folder import (
+    LANES,
+    Lane,
+    Segment,
+    is_live,
+    lane_end,
+    run_id_of,
+    segments,
+)
+from otel_sandbox._journal.frames import Frame, Rubble
+from otel_sandbox._journal.runs import JournalError
+from otel_sandbox._schema import NO_SPAN, Attributes, Log, Record, Span, gap_event
+
+Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]
+
+# A run has a resource for each worker. Past this many, they are read again when needed.
+_CACHED_RESOURCES: Final = 256
+# Reports of damage take their uids from the top tenth of the counter, by lane and position.
+_DAMAGE_SEQUENCES: Final = 900_000_000_000
+_DAMAGE_SEQUENCES_PER_LANE: Final = 30_000_000_000
+
+
+class Damage(NamedTuple):
+    """Bytes of a lane that cannot be read: changed, cut short, or in a segment that is gone."""
+
+    lane: Lane
+    reason: Reason
+    size: int
+    records: int | None  # how many log records or spans were lost, where that is known
+    gap: Log  # the same as an event to deliver, with a uid that is the same on every read
+
+
+class Entry(NamedTuple):
+    """An item of a run. Entries sort in the order of writing by their first two fields."""
+
+    sequence: int
+    rank: int  # a span takes no sequence number, and comes before the record that took its one
+    lane: Lane
+    item: Record | Damage
+    position: int  # in the lane, after the item
+
+
+class Backlog(NamedTuple):
+    logs: int = 0
+    spans: int = 0
+    damaged_bytes: int = 0
+
+
+def scan_segment(run: Path, segment: Segment, start: int = 0) -> Iterator[Frame | Rubble]:
+    """What a segment holds now, from the offset `start`. One that is gone holds nothing."""
+    path = run / segment.name
+    try:
+        with open(path, "rb", buffering=0) as file:
+            fd = file.fileno()
+            yield from frames.scan(partial(os.pread, fd), start, os.fstat(fd).st_size)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise JournalError(f"cannot read {path}: {error.strerror}") from None
+
+
+class LaneReader:
+    """Reads one lane as it grows. It holds a file only while a `read` is under way.
+
+    `position` is after the last item given. Set it to read from somewhere else.
+    """
+
+    def __init__(self, run: Path, lane: Lane, position: int = 0) -> None:
+        self.run = run
+        self.run_id = run_id_of(run)
+        self.lane = lane
+        self.position = position
+        self._resources: dict[int, Attributes] = {}
+        self._sequence = 0
+
+    def read(self) -> Iterator[tuple[Record | Damage, int]]:
+        """Each item written so far, with the position after it. Call again for more."""
+        for entry in self.entries():
+            yield entry.item, entry.position
+
+    def entries(self, until: int | None = None) -> Iterator[Entry]:
+        rank = self.lane != "spans"
+        for segment, piece in _walk(self.run, self.lane, self.position):
+            end = segment.base + piece.end
+            if until is not None and end > until:
+                return
+            item = self._item(segment, piece)
+            self.position = end
+            if item is not None:
+                yield Entry(self._sequence, rank, self.lane, item, end)
+
+    def _item(self, segment: Segment, piece: Frame | Rubble | _Hole) -> Record | Damage | None:
+        if isinstance(piece, _Hole):
+            return self._damage(segment, piece, "journal_removed")
+        if isinstance(piece, Rubble):
+            reason: Reason = "journal_torn" if piece.at_tail else "journal_corrupt"
+            return self._damage(segment, piece, reason)
+        self._sequence = piece.sequence or self._sequence  # A resource has none.
+        if piece.kind == frames.RESOURCE and piece.payload is not None:
+            if piece.resource_key not in self._resources:
+                self._remember(piece.resource_key, payloads.decode_resource(piece.payload))
+            return None
+        resource = self._resources.get(piece.resource_key)
+        if resource is None:
+            resource = self._find_resource(segment, piece.resource_key)
+            self._remember(piece.resource_key, resource)
+        record = payloads.decode(piece, resource)
+        return record or self._damage(segment, piece, "journal_corrupt", piece.records, resource)
+
+    def _remember(self, key: int, resource: Attributes) -> None:
+        if len(self._resources) >= _CACHED_RESOURCES:
+            self._resources.clear()
+        self._resources[key] = resource
+
+    def _find_resource(self, own: Segment, key: int | None) -> Attributes:
+        """From its own segment, or from any other if that copy is damaged. None takes any."""
+        others = (s for lane in reversed(LANES) for s in segments(self.run, lane) if s != own)
+        for segment in (own, *others):
+            for piece in scan_segment(self.run, segment):
+                if not isinstance(piece, Frame) or piece.kind != frames.RESOURCE:
+                    continue
+                if piece.payload is not None and key in (None, piece.resource_key):
+                    return payloads.decode_resource(piece.payload)
+        return {}
+
+    def _damage(
+        self,
+        segment: Segment,
+        piece: Frame | Rubble | _Hole,
+        reason: Reason,
+        records: int | None = None,
+        resource: Attributes | None = None,
+    ) -> Damage:
+        size = piece.end - piece.start
+        try:
+            time_ns = os.stat(self.run / segment.name).st_mtime_ns
+        except OSError:
+            time_ns = 0
+        resource = resource or self._find_resource(segment, None)
+        lines = None if self.lane == "spans" else records
+        gap = gap_event(resource, NO_SPAN, time_ns, reason, lines, size)
+        sequence = _DAMAGE_SEQUENCES + LANES.index(self.lane) * _DAMAGE_SEQUENCES_PER_LANE
+        sequence += (segment.base + piece.end) % _DAMAGE_SEQUENCES_PER_LANE
+        return Damage(self.lane, reason, size, records, gap._replace(sequence=sequence))
+
+
+class _Hole(NamedTuple):
+    """Bytes that no segment holds, just before a segment: its offsets are at most 0."""
+
+    start: int
+    end: int
+
+
+def _walk(run: Path, lane: Lane, position: int) -> Iterator[tuple[Segment, Frame | Rubble | _Hole]]:
+    # A segment is complete once another follows it, so the listing must come before the reading.
+    listed = segments(run, lane)
+    for index, segment in enumerate(listed):
+        is_last = index + 1 == len(listed)
+        if not is_last and listed[index + 1].base <= position:
+            continue
+        if position < segment.base:
+            yield segment, _Hole(position - segment.base, 0)
+            position = segment.base
+        for piece in scan_segment(run, segment, position - segment.base):
+            may_grow = is_last and isinstance(piece, Rubble) and piece.at_tail
+            # The writer may also have finished the frame, and gone, since we looked.
+            if may_grow and (is_live(run) or lane_end(run, lane) != segment.base + piece.end):
+                return
+            yield segment, piece
+            position = segment.base + piece.end
+
+
+def merge(readers: Iterable[LaneReader]) -> Iterator[Entry]:
+    """What the lanes of one folder hold now, in the order of writing."""
+    # The ends are taken against the order of writing, so no exit comes before its lines.
+    last_first = sorted(readers, key=lambda reader: -LANES.index(reader.lane))
+    lanes = [reader.entries(lane_end(reader.run, reader.lane)) for reader in last_first]
+    return heapq.merge(*lanes, key=lambda entry: entry[:2])
+
+
+def read_run(run: Path, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
+    """All that one folder holds, in the order of writing. A span's start may come twice."""
+    return (entry.item for entry in merge([LaneReader(run, lane) for lane in lanes]))
+
+
+def open_spans(parts: Iterable[Path]) -> list[Span]:
+    """The spans that started in these folders of one run and did not end, oldest first."""
+    started: dict[tuple[int, int], Span] = {}
+    for part in parts:
+        for span in read_run(part, ["spans"]):
+            if isinstance(span, Span) and span.end_ns:
+                started.pop(span.ids[:2], None)
+            elif isinstance(span, Span):
+                started[span.ids[:2]] = span
+    return sorted(started.values(), key=lambda span: span.start_ns)
+
+
+def unacknowledged(run: Path, positions: Mapping[Lane, int] | None = None) -> Backlog:
+    """What a sender still owes from the cursors, or from `positions` in the lanes named there."""
+    run_id_of(run)
+    counts = dict.fromkeys(LANES, 0)
+    damaged = 0
+    for lane, position in (acknowledged(run) if positions is None else positions).items():
+        for _, piece in _walk(run, lane, position):
+            if isinstance(piece, Frame) and piece.payload is not None:
+                counts[lane] += piece.records
+            else:
+                damaged += piece.end - piece.start
+    return Backlog(counts["lines"] + counts["events"], counts["spans"], damaged)
+
+
+def is_delivered(run: Path) -> bool:
+    """Whether a sender owes nothing. It stops at the first record that is owed."""
+    return not any(
+        not isinstance(piece, Frame) or piece.records
+        for lane, position in acknowledged(run).items()
+        for _, piece in _walk(run, lane, position)
+    )

@@ -1,0 +1,64 @@
+"""Removing old runs, to keep a root within RETAIN."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from otel_sandbox._journal.cursors import SenderLock
+from otel_sandbox._journal.folder import Identity, is_live, is_ours, lock, run_id_of
+from otel_sandbox._journal.reader import is_delivered
+from otel_sandbox._journal.runs import JournalError
+
+
+def remove_old_runs(root: Path, retain: int, say: Callable[[str], None] | None) -> list[Path]:
+    sizes = _ended_runs(root)
+    excess = sum(sizes.values()) - retain
+    removed: list[Path] = []
+    undelivered = 0
+    for spare_undelivered in (True, False):
+        for run in list(sizes):
+            if excess <= 0:
+                break
+            with contextlib.suppress(OSError, JournalError):
+                if (not spare_undelivered or is_delivered(run)) and _remove(run):
+                    excess -= sizes.pop(run)
+                    removed.append(run)
+                    undelivered += not spare_undelivered
+    if undelivered and say is not None:
+        say(f"to keep within RETAIN, {undelivered} undelivered old run(s) were removed from {root}")
+    return removed
+
+
+def _ended_runs(root: Path) -> dict[Path, int]:
+    """The size of each run that may be removed, oldest first."""
+    try:
+        folders = [Path(e.path) for e in os.scandir(root) if e.is_dir(follow_symlinks=False)]
+    except OSError:
+        return {}
+    sizes = {}
+    for run in sorted(folders):
+        with contextlib.suppress(OSError, JournalError):
+            # A run under another name is a copy that someone chose to keep.
+            if run_id_of(run) == run.name and not is_live(run):
+                stats = [e.stat(follow_symlinks=False) for e in os.scandir(run) if is_ours(e.name)]
+                # Whole blocks count, or many tiny runs would take far more than RETAIN.
+                sizes[run] = sum(max(s.st_size, s.st_blocks * 512) for s in stats)
+    return sizes
+
+
+def _remove(run: Path) -> bool:
+    marker = run / Identity(run.name).marker
+    with open(marker, "rb") as writer_lock, SenderLock(run):
+        if not lock(writer_lock.fileno()):
+            return False
+        # The marker goes last, so that the next attempt finishes one that was interrupted.
+        for name in os.listdir(run):
+            if is_ours(name) and name != marker.name:
+                os.unlink(run / name)
+        marker.unlink()
+    with contextlib.suppress(OSError):
+        run.rmdir()  # It stays if someone has put files of their own in it.
+    return True

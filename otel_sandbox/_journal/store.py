@@ -1,0 +1,222 @@
+"""One run folder, open for writing: its lock, its segments and their size. Faults are raised."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+from collections import deque
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from otel_sandbox._journal import frames
+from otel_sandbox._journal.cursors import CURSORS_SIZE, acknowledged
+from otel_sandbox._journal.folder import (
+    CURSORS,
+    FINISHED,
+    LANES,
+    Identity,
+    Lane,
+    Segment,
+    is_run,
+    lock,
+    run_id_of,
+    segments,
+    size_of,
+)
+from otel_sandbox._journal.reader import scan_segment
+from otel_sandbox._journal.runs import JournalError
+from otel_sandbox._schema import Record
+
+# Readers hold the lock for an instant to see whether the run is live.
+_LOCK_WAIT: Final = 2.0
+
+
+class Packed(NamedTuple):
+    """A record that is ready to be written."""
+
+    record: Record
+    frame: bytes
+    resource_frame: bytes  # written first, if the segment does not have it yet
+
+
+class LaneFile:
+    """Appends to one lane. After a fault or a restart it always goes on in a new segment."""
+
+    def __init__(self, run: Path, lane: Lane, floor: int) -> None:
+        self._run = run
+        self._lane = lane
+        self._fd: int | None = None
+        self._resources: set[bytes] = set()
+        self.segments = deque(segments(run, lane))
+        last = self.segments[-1] if self.segments else None
+        # A power cut can leave a cursor beyond the data, and new records must not hide behind it.
+        self.end = max(floor, last.base + size_of(run, last) if last else 0)
+
+    @property
+    def size(self) -> int:
+        return self.end - self.segments[0].base if self.segments else 0
+
+    def start_segment(self, sequence: int) -> int:
+        self.close()
+        reuse = bool(self.segments) and self.segments[-1].base == self.end
+        segment = self.segments[-1] if reuse else Segment(self._lane, self.end, sequence)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        self._fd = os.open(self._run / segment.name, flags, 0o600)
+        if not reuse:
+            self.segments.append(segment)
+        return self._fd
+
+    def write(self, batch: list[Packed], sequence: int, segment_size: int) -> None:
+        """Write the batch, as a rule with one call. A fault leaves in it what was not written."""
+        while batch:
+            self._write_some(batch, sequence, segment_size)
+
+    def _write_some(self, batch: list[Packed], sequence: int, segment_size: int) -> None:
+        fd = self._fd
+        if fd is None or self.end - self.segments[-1].base >= segment_size:
+            fd = self.start_segment(sequence)
+        chunks = []
+        for _, frame, resource_frame in batch:
+            if resource_frame in self._resources:
+                chunks.append(frame)
+            else:
+                self._resources.add(resource_frame)
+                chunks.append(resource_frame + frame)
+        data = b"".join(chunks)
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(fd, data[written:])
+        except OSError as error:
+            was_empty = self.end == self.segments[-1].base
+            kept = self._keep_whole(fd, chunks, written)
+            del batch[:kept]
+            # A limit on the size of files, which the relay inherits, only calls for a new one.
+            if error.errno != errno.EFBIG or (was_empty and not kept):
+                raise
+        else:
+            self.end += written
+            batch.clear()
+
+    def _keep_whole(self, fd: int, chunks: list[bytes], written: int) -> int:
+        """Cut off a half-written frame. Whole ones stay, for a reader may have seen them."""
+        kept = 0
+        while written >= len(chunks[kept]):
+            written -= len(chunks[kept])
+            self.end += len(chunks[kept])
+            kept += 1
+        # Of a chunk that began with its resource, that frame may be whole too.
+        whole = frames.leading_frame_size(chunks[kept][:written])
+        self.end += whole
+        try:
+            os.ftruncate(fd, self.end - self.segments[-1].base)
+        except OSError:
+            self.end += written - whole
+        self.close()
+        return kept
+
+    def oldest_end(self) -> int:
+        return self.segments[1].base if len(self.segments) > 1 else self.end
+
+    def remove_oldest(self, sequence: int) -> None:
+        if len(self.segments) == 1:
+            self.start_segment(sequence)  # Its name keeps the position and the sequence number.
+        (self._run / self.segments[0].name).unlink(missing_ok=True)
+        self.segments.popleft()
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        self._resources.clear()
+        if fd is not None:
+            with contextlib.suppress(OSError):
+                os.close(fd)
+
+
+class Store:
+    """Makes or reopens a run's folder, and holds the lock that says that the run is live."""
+
+    def __init__(self, run: Path, run_id: str) -> None:
+        self.run = run
+        self.lanes: dict[Lane, LaneFile] = {}
+        self._marker = run / Identity(run_id).marker
+        self._lock = self._reopen() if is_run(run) else self._create()
+        try:
+            cursors = acknowledged(run)
+            self.lanes = {lane: LaneFile(run, lane, cursors[lane]) for lane in LANES}
+            (run / FINISHED).unlink(missing_ok=True)
+        except OSError:
+            self.close(finished=False)
+            raise
+
+    def _reopen(self) -> int:
+        run_id_of(self.run)
+        fd = os.open(self._marker, os.O_RDWR)
+        if not lock(fd, _LOCK_WAIT):
+            os.close(fd)
+            raise JournalError(f"{self.run} is being written by another process")
+        return fd
+
+    def _create(self) -> int:
+        for folder in (*reversed(self.run.parents), self.run):
+            if not os.path.isdir(folder):
+                folder.mkdir(0o700, exist_ok=True)
+        draft = self.run / "starting"
+        fd = None
+        try:
+            # The cursors get their room now, so that they still move when the disk is full.
+            with open(self.run / CURSORS, "wb", opener=_private) as cursors:
+                cursors.write(bytes(CURSORS_SIZE))
+            # Locked before it has its name, or the run could be seen as abandoned and be pruned.
+            fd = _private(str(draft), os.O_RDWR | os.O_CREAT)
+            lock(fd)
+            os.rename(draft, self._marker)
+        except OSError:
+            if fd is not None:
+                os.close(fd)
+            with contextlib.suppress(OSError):
+                draft.unlink(missing_ok=True)
+                (self.run / CURSORS).unlink(missing_ok=True)
+                self.run.rmdir()
+            raise
+        return fd
+
+    @property
+    def size(self) -> int:
+        return sum(lane.size for lane in self.lanes.values())
+
+    def was_deleted(self) -> bool:
+        return not os.path.exists(self._marker)
+
+    def close(self, finished: bool) -> None:
+        for lane in self.lanes.values():
+            lane.close()
+        with contextlib.suppress(OSError):
+            if finished:
+                os.close(_private(str(self.run / FINISHED), os.O_WRONLY | os.O_CREAT))
+        os.close(self._lock)
+
+
+def next_sequence(run: Path) -> int:
+    """A number above every one that the folder has used, even in bytes that are now lost."""
+    highest, skipped = 1, 0
+    cursors = acknowledged(run)
+    for lane in LANES:
+        for last in segments(run, lane)[-1:]:
+            taken = unreadable = 0
+            for piece in scan_segment(run, last):
+                if isinstance(piece, frames.Rubble):
+                    unreadable += piece.end - piece.start
+                elif piece.kind != frames.RESOURCE:
+                    taken = piece.sequence + (piece.records if lane != "spans" else 0)
+                    unreadable = 0
+            lost = max(0, cursors[lane] - last.base - size_of(run, last))
+            highest = max(highest, last.sequence, taken)
+            if lane != "spans":
+                skipped += unreadable + lost
+    # A record takes at least a byte, so no more numbers than this can be hidden.
+    return highest + skipped
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, 0o600)

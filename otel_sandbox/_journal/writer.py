@@ -1,0 +1,297 @@
+"""The journal's writer: it numbers records, keeps to the limit and outlives the disk's faults."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Final
+
+from otel_sandbox._journal import frames, payloads
+from otel_sandbox._journal.cursors import acknowledged
+from otel_sandbox._journal.folder import LANES, Lane
+from otel_sandbox._journal.limits import Budget, head_of
+from otel_sandbox._journal.losses import Losses
+from otel_sandbox._journal.places import Places
+from otel_sandbox._journal.reader import open_spans
+from otel_sandbox._journal.runs import JournalError, default_root
+from otel_sandbox._journal.store import Packed, Store, next_sequence
+from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds, gap_event
+from otel_sandbox._settings import Settings
+
+# How often losses are written down, and a failed disk is tried again.
+_UPKEEP_INTERVAL: Final = 1.0
+# Events and spans wait in memory for a failed disk, up to this many bytes a lane.
+_HELD_BYTES: Final = 1024 * 1024
+_CACHED_RESOURCES: Final = 256
+
+
+class JournalWriter:
+    """Writes one run, new or existing, from one thread.
+
+    A disk fault is never raised. Opening raises `JournalError` if the run has a newer format
+    or another writer. `directory` writes to that folder whatever its name.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        run_id: str,
+        say: Callable[[str], None],
+        *,
+        directory: Path | None = None,
+    ) -> None:
+        self.run_id = run_id
+        self._limit = settings.journal_limit
+        self._batches: dict[Lane, list[Packed]] = {lane: [] for lane in LANES}
+        self._resources: dict[int, tuple[Attributes, int, bytes]] = {}
+        self._losses = Losses()
+        self._last_resource: Attributes = {}
+        self._fault: OSError | None = None
+        self._upkeep_at = time.monotonic() + _UPKEEP_INTERVAL
+        self._closed = False
+        self._places = Places(
+            directory or Path(settings.dir or default_root(), run_id), run_id, say
+        )
+        earlier = self._places.directories
+        try:
+            fault = self._places.open()
+            self._sequence = max(map(next_sequence, earlier), default=1)
+            # Each open span, and a position in its lane that its start is not before.
+            self._open = {span.ids[:2]: (span, 0) for span in open_spans(earlier)}
+        except JournalError:
+            self._places.close(finished=False)
+            raise
+        self._take_stock()
+        try:
+            if fault is not None:
+                raise fault
+            self._seal_old_segments()
+        except OSError as error:
+            self._recover(error)
+
+    @property
+    def directories(self) -> list[Path]:
+        """Every folder that the run has used, in order. Empty while none could be made."""
+        return self._places.directories
+
+    @property
+    def directory(self) -> Path:
+        """The folder being written."""
+        return (self.directories or [self._places.home])[-1]
+
+    def open_spans(self) -> list[Span]:
+        """The spans that have started and not ended, oldest first."""
+        return sorted((span for span, _ in self._open.values()), key=lambda span: span.start_ns)
+
+    def append(self, record: Record) -> None:
+        """Number the record and buffer it, or count it as lost if there is no room."""
+        if self._closed:
+            raise ValueError("the journal is closed")
+        lane = payloads.lane_of(record)
+        if lane != "lines" and record.ids in self._losses.by_span:
+            self._report_losses(record.ids)  # before the event that calls the output complete
+        packed, numbers = self._pack(record)
+        ceiling = self._budget.ceiling(record, lane)
+        size = len(packed.frame) + len(packed.resource_frame)
+        fits = self._used + size <= ceiling or self._make_room(size, ceiling)
+        if isinstance(record, Span):
+            self._track(record)
+        if not fits:
+            self._drop(record, ceiling - self._used - len(packed.resource_frame))
+            return
+        self._batches[lane].append(packed)
+        self._used += size
+        self._sequence += numbers
+        if lane == "lines" and record.ids in self._losses.by_span:
+            self._report_losses(record.ids)
+
+    def commit(self, *, losses: bool = False) -> None:
+        """Write what is buffered. Losses are written each second, or now if `losses` is set."""
+        if losses or time.monotonic() >= self._upkeep_at:
+            self._upkeep()
+        self._write()
+
+    def close(self, *, finished: bool = True) -> None:
+        """Write all that is left, and mark the run as finished."""
+        if self._closed:
+            return
+        self.commit(losses=True)
+        # The totals are written even past the limit: a few records, and nothing else would tell.
+        self._losses.forget_spans()
+        for gap in self._losses.take(NO_SPAN):
+            self._force(gap)
+        self._write()
+        self._closed = True
+        self._places.close(finished)
+        if self._fault is not None:
+            self._lose_unwritten(0)
+            lines, spans = self._losses.totals()
+            if lines or spans:
+                message = f"{lines} log records and {spans} spans could not be journalled"
+                self._places.say_once("lost", f"{message} ({self._fault.strerror})")
+
+    def __enter__(self) -> JournalWriter:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _pack(self, record: Record) -> tuple[Packed, int]:
+        """The record's frame, and how many sequence numbers it takes."""
+        known = self._resources.get(id(record.resource))
+        if known is None:
+            if len(self._resources) >= _CACHED_RESOURCES:
+                self._resources.clear()
+            key, payload = payloads.encode_resource(record.resource)
+            # The entry holds the mapping, so that no other can come to have its id.
+            known = (record.resource, key, frames.pack(frames.RESOURCE, 0, 0, key, payload))
+            self._resources[id(record.resource)] = known
+            self._last_resource = record.resource
+        kind, count, payload = payloads.encode(record)
+        frame = frames.pack(kind, self._sequence, count, known[1], payload)
+        return Packed(record, frame, known[2]), 0 if kind == frames.SPAN else count
+
+    def _force(self, record: Record) -> None:
+        packed, numbers = self._pack(record)
+        self._batches[payloads.lane_of(record)].append(packed)
+        self._used += len(packed.frame) + len(packed.resource_frame)
+        self._sequence += numbers
+
+    def _track(self, span: Span) -> None:
+        if span.end_ns:
+            self._open.pop(span.ids[:2], None)
+        else:
+            store = self._places.store
+            self._open[span.ids[:2]] = (span, store.lanes["spans"].end if store else 0)
+
+    def _drop(self, record: Record, room: int) -> None:
+        if isinstance(record, Lines):
+            head, record = head_of(record, room)
+            if head is not None:
+                self._force(head)
+        self._losses.count(record, "journal_limit")
+        self._places.say_once(
+            "limit",
+            f"the journal in {self.directory} has reached its limit with undelivered records; "
+            "what does not fit is dropped and counted",
+        )
+
+    def _report_losses(self, ids: SpanIds) -> None:
+        if self._fault is None:
+            for gap in self._losses.take(ids):
+                packed, _ = self._pack(gap)
+                size = len(packed.frame) + len(packed.resource_frame)
+                if self._used + size <= self._budget.ordinary:
+                    self._force(gap)
+                else:
+                    self._losses.count(gap, "journal_limit")
+
+    def _make_room(self, size: int, ceiling: int) -> bool:
+        """Remove delivered segments, oldest first, and no more of them than it takes."""
+        self._write()
+        if (store := self._places.store) is not None:
+            self._remove_delivered(store, ceiling - size)
+        return self._used + size <= ceiling
+
+    def _remove_delivered(self, store: Store, target: int) -> None:
+        delivered = acknowledged(store.run)
+        with contextlib.suppress(OSError):
+            for lane, file in store.lanes.items():
+                while store.size > target and file.size and file.oldest_end() <= delivered[lane]:
+                    if lane == "spans":
+                        self._carry_open_spans(store, file.oldest_end())
+                    file.remove_oldest(self._sequence)
+        self._used = store.size
+
+    def _carry_open_spans(self, store: Store, before: int) -> None:
+        """Write again the starts that lie before a position, so that they outlive their segment."""
+        file = store.lanes["spans"]
+        if len(file.segments) == 1:
+            file.start_segment(self._sequence)
+        spans = [span for span, position in self._open.values() if position < before]
+        if spans:
+            position = file.end
+            batch = [self._pack(span)[0] for span in spans]
+            file.write(batch, self._sequence, self._budget.segment_size)
+            self._open.update((span.ids[:2], (span, position)) for span in spans)
+
+    def _seal_old_segments(self) -> None:
+        # Readers wait at a torn tail while the run is live, unless another segment follows it.
+        for file in self._places.store.lanes.values() if self._places.store else ():
+            if file.segments:
+                file.start_segment(self._sequence)
+
+    def _take_stock(self) -> None:
+        self._budget = Budget.of(self._places.room(self._limit))
+        self._used = self._places.store.size if self._places.store else 0
+
+    def _write(self) -> None:
+        while self._fault is None and (store := self._places.store) is not None:
+            try:
+                used = 0
+                for lane, file in store.lanes.items():
+                    if batch := self._batches[lane]:
+                        file.write(batch, self._sequence, self._budget.segment_size)
+                    used += file.size
+                self._used = used
+                return
+            except OSError as error:
+                self._recover(error)
+        self._lose_unwritten(_HELD_BYTES)
+
+    def _recover(self, fault: OSError) -> None:
+        """Find somewhere to go on, or else set `_fault` until the next upkeep."""
+        store = self._places.store
+        if self._places.fall_back(fault):
+            self._take_stock()
+            waiting = self._batches["spans"]
+            # Each folder can be read alone, so it has the starts of the spans that end in it.
+            self._open = {ids: (span, 0) for ids, (span, _) in self._open.items()}
+            waiting.extend(self._pack(span)[0] for span in self.open_spans())
+            return
+        if store is not None:
+            size = store.size
+            self._remove_delivered(store, size // 2)
+            if store.size < size:
+                return
+        self._fault = fault
+        self._places.say_once(
+            "stopped",
+            f"cannot write the journal in {self.directory} ({fault.strerror}) or in a temporary "
+            "folder; output is counted and not kept until there is room",
+        )
+
+    def _lose_unwritten(self, held_bytes: int) -> None:
+        for lane, batch in self._batches.items():
+            room = 0 if lane == "lines" else held_bytes
+            held = []
+            for packed in batch:
+                if len(packed.frame) <= room:
+                    room -= len(packed.frame)
+                    held.append(packed)
+                else:
+                    self._losses.count(packed.record, "journal_unwritable")
+            batch[:] = held
+        self._used = self._places.store.size if self._places.store else 0
+
+    def _upkeep(self) -> None:
+        self._upkeep_at = time.monotonic() + _UPKEEP_INTERVAL
+        self._fault = None
+        store = self._places.store
+        if store is None:
+            if fault := self._places.open():
+                self._recover(fault)
+        elif store.was_deleted():
+            # Writes to a deleted file succeed, so nothing else would notice.
+            gap = gap_event(
+                self._last_resource, NO_SPAN, time.time_ns(), "journal_removed", None, None
+            )
+            self._losses.count(gap, "journal_removed")
+            self._recover(FileNotFoundError(errno.ENOENT, "it was deleted"))
+        if self._losses.by_span:
+            self._make_room(0, self._budget.ordinary)
+        for ids in list(self._losses.by_span):
+            self._report_losses(ids)
