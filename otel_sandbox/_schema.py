@@ -60,6 +60,7 @@ class Attr:
     EXCEPTION_STACKTRACE: Final = "exception.stacktrace"
     EXCEPTION_TYPE: Final = "exception.type"
     EXECUTABLE: Final = "process.executable.name"
+    EXIT_ABANDONED: Final = "sandbox.exit.abandoned"
     EXIT_CAUSE: Final = "sandbox.exit.cause"
     EXIT_CODE: Final = "process.exit.code"
     EXIT_SIGNAL: Final = "sandbox.exit.signal"

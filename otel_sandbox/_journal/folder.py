@@ -23,17 +23,18 @@ FINISHED: Final = "finished"
 SENDER_LOCK: Final = "sender.lock"
 
 # The id and the version are in an empty file's name, where no torn write can reach them.
-_MARKER: Final = re.compile(r"otel-sandbox-(.+)\.v([0-9]+)")
+_MARKER: Final = re.compile(r"otel-sandbox-(.+)\.v([0-9]+)(?:\.([0-9]+))?")
 _SEGMENT: Final = re.compile(rf"({'|'.join(LANES)})-([0-9]{{16}})-([0-9]{{12}})\.seg")
 
 
 class Identity(NamedTuple):
     run_id: str
     version: int = VERSION
+    part: int = 1  # rises each time that the run falls back to another folder
 
     @property
     def marker(self) -> str:
-        return f"otel-sandbox-{self.run_id}.v{self.version}"
+        return f"otel-sandbox-{self.run_id}.v{self.version}" + f".{self.part}" * (self.part > 1)
 
 
 class Segment(NamedTuple):
@@ -49,7 +50,8 @@ class Segment(NamedTuple):
 def identify(run: Path) -> Identity:
     """Whose folder this is, whatever its version."""
     try:
-        found = [Identity(m[1], int(m[2])) for m in map(_MARKER.fullmatch, os.listdir(run)) if m]
+        matches = map(_MARKER.fullmatch, os.listdir(run))
+        found = [Identity(m[1], int(m[2]), int(m[3] or 1)) for m in matches if m]
     except OSError as error:
         raise JournalError(f"cannot read {run}: {error.strerror}") from None
     if not found:
@@ -59,7 +61,7 @@ def identify(run: Path) -> Identity:
 
 def run_id_of(run: Path) -> str:
     """The id of a run that this release can read."""
-    run_id, version = identify(run)
+    run_id, version, _ = identify(run)
     if version > VERSION:
         raise JournalError(
             f"{run} has journal format version {version}, and this release reads up to "

@@ -44,6 +44,9 @@ class Losses:
         else:
             self._count_log(record, reason)
 
+    def count_unknown(self, resource: Attributes, time_ns: int, reason: str) -> None:
+        self._add(NO_SPAN, None, reason, _Tally(resource, time_ns))
+
     def _count_log(self, log: Log, reason: str) -> None:
         named = log.attributes.get(Attr.IOSTREAM)
         stream = named if named in STREAMS else None

@@ -5,12 +5,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Final
 
-from otel_sandbox._journal.folder import is_run
+from otel_sandbox._journal.folder import Identity, identify, is_run
 from otel_sandbox._journal.runs import fallback_parts, fallback_roots, is_private
 from otel_sandbox._journal.store import Store
+
+# With less free, a fallback would fail at once: it is probably on the disk that just filled up.
+_LEAST_FREE: Final = 128 * 1024
+# Limits of the process, which are the same in every folder.
+_NOT_THE_FOLDER: Final = (errno.EFBIG, errno.EMFILE, errno.ENFILE)
 
 
 class Places:
@@ -21,29 +28,36 @@ class Places:
         self._run_id = run_id
         self._say = say
         self._said: set[str] = set()
-        self._stores: list[Store] = []
+        self._stores: dict[Path, Store] = {}
         self.store: Store | None = None  # the one being written
-        earlier = [*filter(is_run, [home]), *fallback_parts(run_id)]
+        earlier = {identify(run): run for run in filter(is_run, [*fallback_parts(run_id), home])}
+        self._last_part = max((identity.part for identity in earlier), default=0)
         # Replaced and never changed, because another thread reads it.
-        self.directories = list(dict.fromkeys(earlier))
+        self.directories = [earlier[identity] for identity in sorted(earlier)]
 
-    def open(self) -> OSError | None:
-        """Take up the run where it was last written, or start it. Returns what went wrong."""
-        fault = None
-        for run in self.directories or [self.home]:
-            try:
-                self._enter(run)
-                fault = None
-            except OSError as error:
-                self.store, fault = None, error
-        return fault
+    def open(self) -> None:
+        """Take up the run where it was last written, or start it."""
+        *earlier, last = self.directories or [self.home]
+        for run in earlier:
+            if run not in self._stores:
+                with contextlib.suppress(OSError):
+                    self._hold(run)
+        self.store = self._hold(last)
 
     def fall_back(self, fault: OSError) -> bool:
         """Go on in a temporary folder, if there is one that could do better."""
+        if fault.errno in _NOT_THE_FOLDER:
+            return False
         failed = self.directories[-1] if self.directories else self.home
-        for run in self._candidates(failed, fault):
+        for root in fallback_roots():
+            run = root / self._run_id
             with contextlib.suppress(OSError):
-                self._enter(run)
+                if run in self.directories or _free(root.parent) < _LEAST_FREE:
+                    continue
+                store = self._hold(run)
+                for lane in self.store.lanes.values() if self.store else ():
+                    lane.close()
+                self.store = store
                 self.say_once(
                     "moved",
                     f"cannot write the journal in {failed} ({fault.strerror}); it goes on in {run}",
@@ -51,45 +65,30 @@ class Places:
                 return True
         return False
 
-    def _candidates(self, failed: Path, fault: OSError) -> Iterator[Path]:
-        roots = fallback_roots()
-        # Only onwards, so that readers know the order of the folders from their names.
-        if self.directories and failed.parent in roots:
-            roots = roots[roots.index(failed.parent) + 1 :]
-        for root in roots:
-            with contextlib.suppress(OSError):
-                if self.store and fault.errno != errno.ENOENT and _same_disk(root.parent, failed):
-                    continue
-                root.mkdir(0o700, exist_ok=True)
-                if is_private(root):
-                    yield root / self._run_id
-
-    def _enter(self, run: Path) -> None:
+    def _hold(self, run: Path) -> Store:
         if run.parent in fallback_roots():
-            run.parent.mkdir(0o700, exist_ok=True)
+            if not os.path.lexists(run.parent):
+                run.parent.mkdir(0o700, exist_ok=True)
             if not is_private(run.parent):
-                raise PermissionError(errno.EACCES, "other users can reach it")
-        store = Store(run, self._run_id)
-        if self.store is not None:
-            for lane in self.store.lanes.values():
-                lane.close()
-        self._stores.append(store)
-        self.store = store
+                raise PermissionError(errno.EACCES, "the folder is not private")
+        store = Store(run, Identity(self._run_id, part=self._last_part + 1))
+        self._last_part = max(self._last_part, store.identity.part)
+        self._stores[run] = store
         if run not in self.directories:
             self.directories = [*self.directories, run]
+        return store
 
     def room(self, limit: int) -> int:
         """How much the current folder may hold, of a limit that is for the whole run."""
         if self.store is None or self.store.run == self.home:
             return limit
+        earlier = sum(store.size for store in self._stores.values() if store is not self.store)
         # Whatever the earlier folders hold, there must be room to say what happened.
-        limit = max(limit - sum(store.size for store in self._stores[:-1]), limit // 4)
-        try:
-            disk = os.statvfs(self.store.run)
-        except OSError:
-            return limit
-        # The workload needs its temporary folder too.
-        return min(limit, self.store.size + disk.f_bavail * disk.f_frsize // 2 or limit)
+        limit = max(limit - earlier, limit // 4)
+        with contextlib.suppress(OSError):
+            # The workload needs its temporary folder too.
+            return min(limit, (self.store.size + _free(self.store.run)) // 2)
+        return limit
 
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -97,12 +96,12 @@ class Places:
             self._say(message)
 
     def close(self, finished: bool) -> None:
-        stores, self._stores, self.store = self._stores, [], None
-        for store in stores:
+        stores, self._stores, self.store = self._stores, {}, None
+        for store in stores.values():
             store.close(finished)
 
 
-def _same_disk(first: Path, second: Path) -> bool:
-    one, other = os.statvfs(first), os.statvfs(second)
-    # A read-only mount and a writable one can share a device.
-    return os.stat(first).st_dev == os.stat(second).st_dev and one.f_flag == other.f_flag
+def _free(folder: Path) -> int:
+    disk = os.statvfs(folder)
+    # A file system that has no limit reports no blocks at all.
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else sys.maxsize

@@ -18,6 +18,7 @@ from otel_sandbox._journal.folder import (
     LANES,
     Lane,
     Segment,
+    identify,
     is_live,
     lane_end,
     run_id_of,
@@ -31,9 +32,10 @@ Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]
 
 # A run has a resource for each worker. Past this many, they are read again when needed.
 _CACHED_RESOURCES: Final = 256
-# Reports of damage take their uids from the top tenth of the counter, by lane and position.
+# Reports of damage take their uids from the top tenth of the counter, by where they lie.
 _DAMAGE_SEQUENCES: Final = 900_000_000_000
-_DAMAGE_SEQUENCES_PER_LANE: Final = 30_000_000_000
+_DAMAGE_SEQUENCES_PER_LANE: Final = 3_000_000_000
+_DAMAGE_PARTS: Final = 10
 
 
 class Damage(NamedTuple):
@@ -88,6 +90,7 @@ class LaneReader:
         self.position = position
         self._resources: dict[int, Attributes] = {}
         self._sequence = 0
+        self._part = identify(run).part
 
     def read(self) -> Iterator[tuple[Record | Damage, int]]:
         """Each item written so far, with the position after it. Call again for more."""
@@ -155,7 +158,8 @@ class LaneReader:
         resource = resource or self._find_resource(segment, None)
         lines = None if self.lane == "spans" else records
         gap = gap_event(resource, NO_SPAN, time_ns, reason, lines, size)
-        sequence = _DAMAGE_SEQUENCES + LANES.index(self.lane) * _DAMAGE_SEQUENCES_PER_LANE
+        lane_number = self._part % _DAMAGE_PARTS * len(LANES) + LANES.index(self.lane)
+        sequence = _DAMAGE_SEQUENCES + lane_number * _DAMAGE_SEQUENCES_PER_LANE
         sequence += (segment.base + piece.end) % _DAMAGE_SEQUENCES_PER_LANE
         return Damage(self.lane, reason, size, records, gap._replace(sequence=sequence))
 

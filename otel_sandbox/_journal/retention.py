@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otel_sandbox._journal.cursors import SenderLock
-from otel_sandbox._journal.folder import Identity, is_live, is_ours, lock, run_id_of
+from otel_sandbox._journal.folder import identify, is_live, is_ours, lock, run_id_of
 from otel_sandbox._journal.reader import is_delivered
 from otel_sandbox._journal.runs import JournalError
 
@@ -50,7 +50,7 @@ def _ended_runs(root: Path) -> dict[Path, int]:
 
 
 def _remove(run: Path) -> bool:
-    marker = run / Identity(run.name).marker
+    marker = run / identify(run).marker
     with open(marker, "rb") as writer_lock, SenderLock(run):
         if not lock(writer_lock.fileno()):
             return False

@@ -87,7 +87,7 @@ def find_runs(directory: str | os.PathLike[str] | None = None) -> list[Path]:
         raise JournalError(f"cannot read {error.filename}: {error.strerror}") from None
     if not found:
         raise JournalError(f"there is no journal in {' or '.join(map(str, places))}")
-    found.sort(key=lambda run: identify(run).run_id)
+    found.sort(key=identify)
     return list(dict.fromkeys(part for run in found for part in parts_of(run)))
 
 
@@ -95,11 +95,9 @@ def parts_of(run: Path) -> list[Path]:
     """This folder, and those that the same run fell back to, in the order they were written."""
     from otel_sandbox._journal.folder import identify
 
-    later = fallback_parts(identify(run).run_id)
-    real = os.path.realpath(run)
-    if any(os.path.realpath(part) == real for part in later):
-        return [run if os.path.realpath(part) == real else part for part in later]
-    return [run, *later]
+    own = identify(run)
+    parts = {identify(part): part for part in fallback_parts(own.run_id)} | {own: run}
+    return [parts[identity] for identity in sorted(parts)]
 
 
 def fallback_parts(run_id: str) -> list[Path]:

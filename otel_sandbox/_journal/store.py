@@ -18,6 +18,7 @@ from otel_sandbox._journal.folder import (
     Identity,
     Lane,
     Segment,
+    identify,
     is_run,
     lock,
     run_id_of,
@@ -136,11 +137,13 @@ class LaneFile:
 class Store:
     """Makes or reopens a run's folder, and holds the lock that says that the run is live."""
 
-    def __init__(self, run: Path, run_id: str) -> None:
+    def __init__(self, run: Path, identity: Identity) -> None:
         self.run = run
         self.lanes: dict[Lane, LaneFile] = {}
-        self._marker = run / Identity(run_id).marker
-        self._lock = self._reopen() if is_run(run) else self._create()
+        exists = is_run(run)
+        self.identity = identify(run) if exists else identity
+        self._marker = run / self.identity.marker
+        self._lock = self._reopen() if exists else self._create()
         try:
             cursors = acknowledged(run)
             self.lanes = {lane: LaneFile(run, lane, cursors[lane]) for lane in LANES}
@@ -199,23 +202,26 @@ class Store:
 
 def next_sequence(run: Path) -> int:
     """A number above every one that the folder has used, even in bytes that are now lost."""
-    highest, skipped = 1, 0
-    cursors = acknowledged(run)
-    for lane in LANES:
+    highest, hidden = 1, 0
+    for lane, cursor in acknowledged(run).items():
         for last in segments(run, lane)[-1:]:
-            taken = unreadable = 0
-            for piece in scan_segment(run, last):
-                if isinstance(piece, frames.Rubble):
-                    unreadable += piece.end - piece.start
-                elif piece.kind != frames.RESOURCE:
-                    taken = piece.sequence + (piece.records if lane != "spans" else 0)
-                    unreadable = 0
-            lost = max(0, cursors[lane] - last.base - size_of(run, last))
+            taken, readable = _last_frame(run, last)
             highest = max(highest, last.sequence, taken)
+            # A log record takes at least a byte, so no more numbers than this can be hidden.
             if lane != "spans":
-                skipped += unreadable + lost
-    # A record takes at least a byte, so no more numbers than this can be hidden.
-    return highest + skipped
+                hidden += max(size_of(run, last), cursor - last.base) - readable
+    return highest + hidden
+
+
+def _last_frame(run: Path, segment: Segment) -> tuple[int, int]:
+    """The sequence number and the offset that follow the last frame with a good header."""
+    taken = end = 0
+    with contextlib.suppress(JournalError):
+        for piece in scan_segment(run, segment):
+            if isinstance(piece, frames.Frame) and piece.kind != frames.RESOURCE:
+                taken = piece.sequence + (0 if piece.kind == frames.SPAN else piece.records)
+                end = piece.end
+    return taken, end
 
 
 def _private(path: str, flags: int) -> int:

@@ -18,14 +18,15 @@ from otel_sandbox._journal.places import Places
 from otel_sandbox._journal.reader import open_spans
 from otel_sandbox._journal.runs import JournalError, default_root
 from otel_sandbox._journal.store import Packed, Store, next_sequence
-from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds, gap_event
+from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds
 from otel_sandbox._settings import Settings
 
 # How often losses are written down, and a failed disk is tried again.
 _UPKEEP_INTERVAL: Final = 1.0
 # Events and spans wait in memory for a failed disk, up to this many bytes a lane.
-_HELD_BYTES: Final = 1024 * 1024
+_HELD_BYTES: Final = 256 * 1024
 _CACHED_RESOURCES: Final = 256
+_UNWRITTEN: Final = -1
 
 
 class JournalWriter:
@@ -55,22 +56,25 @@ class JournalWriter:
         self._places = Places(
             directory or Path(settings.dir or default_root(), run_id), run_id, say
         )
+        self._sequence = 1
+        # Each open span, and a position that its start is not before, or `_UNWRITTEN`.
+        self._open: dict[tuple[int, int], tuple[Span, int]] = {}
+        self._deleted: Store | None = None
         earlier = self._places.directories
+        fault = None
         try:
-            fault = self._places.open()
-            self._sequence = max(map(next_sequence, earlier), default=1)
-            # Each open span, and a position in its lane that its start is not before.
-            self._open = {span.ids[:2]: (span, 0) for span in open_spans(earlier)}
+            self._places.open()
+        except OSError as error:
+            fault = error
         except JournalError:
             self._places.close(finished=False)
             raise
-        self._take_stock()
-        try:
-            if fault is not None:
-                raise fault
-            self._seal_old_segments()
-        except OSError as error:
-            self._recover(error)
+        with contextlib.suppress(OSError, JournalError):
+            self._sequence = max(map(next_sequence, earlier), default=1)
+            self._open = {span.ids[:2]: (span, 0) for span in open_spans(earlier)}
+        self._begin_folder()
+        if fault is not None:
+            self._recover(fault)
 
     @property
     def directories(self) -> list[Path]:
@@ -82,6 +86,11 @@ class JournalWriter:
         """The folder being written."""
         return (self.directories or [self._places.home])[-1]
 
+    @property
+    def has_unwritten(self) -> bool:
+        """Whether losses or records wait for a `commit` in a second or so, even with no append."""
+        return bool(self._losses.by_span) or any(self._batches.values())
+
     def open_spans(self) -> list[Span]:
         """The spans that have started and not ended, oldest first."""
         return sorted((span for span, _ in self._open.values()), key=lambda span: span.start_ns)
@@ -92,13 +101,16 @@ class JournalWriter:
             raise ValueError("the journal is closed")
         lane = payloads.lane_of(record)
         if lane != "lines" and record.ids in self._losses.by_span:
-            self._report_losses(record.ids)  # before the event that calls the output complete
+            # Before the event that calls the output complete, or the end of the span.
+            self._report_losses(record.ids, self._budget.ordinary)
         packed, numbers = self._pack(record)
         ceiling = self._budget.ceiling(record, lane)
+        if isinstance(record, Span) and self._open.get(record.ids[:2], (0, _UNWRITTEN))[1] >= 0:
+            ceiling = self._budget.failures  # Without its end, it would seem to have died.
         size = len(packed.frame) + len(packed.resource_frame)
         fits = self._used + size <= ceiling or self._make_room(size, ceiling)
         if isinstance(record, Span):
-            self._track(record)
+            self._track(record, fits)
         if not fits:
             self._drop(record, ceiling - self._used - len(packed.resource_frame))
             return
@@ -106,7 +118,7 @@ class JournalWriter:
         self._used += size
         self._sequence += numbers
         if lane == "lines" and record.ids in self._losses.by_span:
-            self._report_losses(record.ids)
+            self._report_losses(record.ids, self._budget.ordinary)
 
     def commit(self, *, losses: bool = False) -> None:
         """Write what is buffered. Losses are written each second, or now if `losses` is set."""
@@ -119,6 +131,8 @@ class JournalWriter:
         if self._closed:
             return
         self.commit(losses=True)
+        for ids in list(self._losses.by_span):
+            self._report_losses(ids, self._budget.failures)
         # The totals are written even past the limit: a few records, and nothing else would tell.
         self._losses.forget_spans()
         for gap in self._losses.take(NO_SPAN):
@@ -160,12 +174,12 @@ class JournalWriter:
         self._used += len(packed.frame) + len(packed.resource_frame)
         self._sequence += numbers
 
-    def _track(self, span: Span) -> None:
+    def _track(self, span: Span, fits: bool) -> None:
         if span.end_ns:
             self._open.pop(span.ids[:2], None)
         else:
-            store = self._places.store
-            self._open[span.ids[:2]] = (span, store.lanes["spans"].end if store else 0)
+            position = self._places.store.lanes["spans"].end if self._places.store else 0
+            self._open[span.ids[:2]] = (span, position if fits else _UNWRITTEN)
 
     def _drop(self, record: Record, room: int) -> None:
         if isinstance(record, Lines):
@@ -179,12 +193,12 @@ class JournalWriter:
             "what does not fit is dropped and counted",
         )
 
-    def _report_losses(self, ids: SpanIds) -> None:
+    def _report_losses(self, ids: SpanIds, ceiling: int) -> None:
         if self._fault is None:
             for gap in self._losses.take(ids):
                 packed, _ = self._pack(gap)
                 size = len(packed.frame) + len(packed.resource_frame)
-                if self._used + size <= self._budget.ordinary:
+                if self._used + size <= ceiling:
                     self._force(gap)
                 else:
                     self._losses.count(gap, "journal_limit")
@@ -218,15 +232,15 @@ class JournalWriter:
             file.write(batch, self._sequence, self._budget.segment_size)
             self._open.update((span.ids[:2], (span, position)) for span in spans)
 
-    def _seal_old_segments(self) -> None:
-        # Readers wait at a torn tail while the run is live, unless another segment follows it.
-        for file in self._places.store.lanes.values() if self._places.store else ():
-            if file.segments:
-                file.start_segment(self._sequence)
-
-    def _take_stock(self) -> None:
+    def _begin_folder(self) -> None:
+        store = self._places.store
         self._budget = Budget.of(self._places.room(self._limit))
-        self._used = self._places.store.size if self._places.store else 0
+        self._used = store.size if store else 0
+        # Now, and not at the first write: the relay may be out of fds by then, and readers wait
+        # at a torn tail while the run is live, unless another segment follows it.
+        for file in store.lanes.values() if store else ():
+            with contextlib.suppress(OSError):
+                file.start_segment(self._sequence)
 
     def _write(self) -> None:
         while self._fault is None and (store := self._places.store) is not None:
@@ -246,13 +260,13 @@ class JournalWriter:
         """Find somewhere to go on, or else set `_fault` until the next upkeep."""
         store = self._places.store
         if self._places.fall_back(fault):
-            self._take_stock()
+            self._begin_folder()
             waiting = self._batches["spans"]
             # Each folder can be read alone, so it has the starts of the spans that end in it.
             self._open = {ids: (span, 0) for ids, (span, _) in self._open.items()}
             waiting.extend(self._pack(span)[0] for span in self.open_spans())
             return
-        if store is not None:
+        if store is not None and fault.errno in (errno.ENOSPC, errno.EDQUOT):
             size = store.size
             self._remove_delivered(store, size // 2)
             if store.size < size:
@@ -282,16 +296,19 @@ class JournalWriter:
         self._fault = None
         store = self._places.store
         if store is None:
-            if fault := self._places.open():
-                self._recover(fault)
-        elif store.was_deleted():
-            # Writes to a deleted file succeed, so nothing else would notice.
-            gap = gap_event(
-                self._last_resource, NO_SPAN, time.time_ns(), "journal_removed", None, None
-            )
-            self._losses.count(gap, "journal_removed")
+            try:
+                self._places.open()
+                self._begin_folder()
+            except OSError as error:
+                self._recover(error)
+            except JournalError as error:
+                self._recover(OSError(errno.EBUSY, str(error)))
+        elif store.was_deleted():  # Writes to a deleted file succeed, so nothing else would tell.
+            if self._deleted is not store:
+                self._deleted = store
+                self._losses.count_unknown(self._last_resource, time.time_ns(), "journal_removed")
             self._recover(FileNotFoundError(errno.ENOENT, "it was deleted"))
         if self._losses.by_span:
             self._make_room(0, self._budget.ordinary)
         for ids in list(self._losses.by_span):
-            self._report_losses(ids)
+            self._report_losses(ids, self._budget.ordinary)

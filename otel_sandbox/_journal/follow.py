@@ -1,0 +1,214 @@
+"""`follow`: a journal's records, live and resumable."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from otel_sandbox._journal.cursors import Cursors
+from otel_sandbox._journal.folder import LANES, identify, lane_end, runs_in, state_of
+from otel_sandbox._journal.items import LogItem, SpanItem, line_items, log_item, span_item
+from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
+from otel_sandbox._journal.recover import closing_spans, is_closed_late
+from otel_sandbox._journal.runs import JournalError, parts_of
+from otel_sandbox._schema import Lines, Span
+
+Item = LogItem | SpanItem
+
+_POLL_INTERVAL: Final = 0.05
+# A relay that was killed is restarted, and until then its run looks abandoned.
+_RESTART_GRACE: Final = 3.0
+_CURSOR_PREFIX: Final = "1"
+_PLACE: Final = re.compile(r"([^/]+\.[0-9]+)" + r":([0-9]{1,19})" * 5)
+
+
+def follow(
+    directory: str | os.PathLike[str], cursor: str | None = None, *, wait: bool | float = True
+) -> Follower:
+    """Iterate over the log records and ended spans of a run, or of every run in a folder.
+
+    Each item has a `cursor`: pass it here to go on after that item. Iteration waits for a first
+    run to appear, and ends when every run has ended and is read. With `wait=False` it ends
+    as soon as nothing is ready, and with a number, after that many seconds without a record.
+    """
+    if not wait >= 0:
+        raise ValueError(f"wait cannot be {wait!r}: use True, False or a number of seconds")
+    return Follower(Path(directory).absolute(), cursor, math.inf if wait is True else wait)
+
+
+class _Place(NamedTuple):
+    """How far one folder is read. The first three fields are positions in its lanes."""
+
+    lines: int = 0
+    events: int = 0
+    spans: int = 0
+    within_block: int = 0  # lines given of the block that follows `lines`
+    closed: int = 0  # spans of an abandoned run that were given before anyone wrote them
+
+
+class Follower:
+    """The iterator that `follow` returns. If it stops before `ended`, iterate again for more."""
+
+    def __init__(self, directory: Path, cursor: str | None, patience: float) -> None:
+        if directory.is_file():
+            raise JournalError(f"{directory} is a file, not a run's folder or a folder of runs")
+        self.ended = False
+        self._directory = directory
+        self._patience = patience
+        self._places = _parse(cursor) if cursor else {}
+        self._folders: dict[str, _Folder] = {}
+        self._items: Iterator[Item] | None = None
+
+    def __iter__(self) -> Follower:
+        return self
+
+    def __next__(self) -> Item:
+        self._items = self._items or self._follow()
+        try:
+            return next(self._items)
+        except BaseException:
+            self._items = None  # After an error or Ctrl-C too, the next call goes on from here.
+            raise
+
+    def acknowledge(self, cursor: str) -> None:
+        """Say that everything up to this cursor is safe elsewhere. Any thread may call this.
+
+        It then counts as delivered: JOURNAL_LIMIT may remove it, and `replay` skips it.
+        """
+        places = _parse(cursor)
+        for key, run in _find(self._directory).items():
+            if key not in places:
+                continue
+            positions = dict(zip(LANES, places[key], strict=False))
+            # A cursor that ran ahead would pass off records not yet written as delivered.
+            if any(position > lane_end(run, lane) for lane, position in positions.items()):
+                raise JournalError(f"the cursor is beyond the end of {run}")
+            with Cursors(run, "harness") as cursors:
+                for lane, position in positions.items():
+                    cursors.move(lane, position)
+            if cursors.error is not None:
+                raise JournalError(f"cannot acknowledge in {run}: {cursors.error.strerror}")
+
+    def _follow(self) -> Iterator[Item]:
+        deadline = time.monotonic() + self._patience
+        while True:
+            self._look_for_runs()
+            is_idle = True
+            for key, folder in self._folders.items():
+                if folder.ended:
+                    continue
+                others = "".join(_show(k, f.place) for k, f in self._folders.items() if k != key)
+                for item in folder.read(_CURSOR_PREFIX + others):
+                    is_idle = False
+                    yield item
+            if not is_idle:
+                deadline = time.monotonic() + self._patience
+                continue
+            # A run can end in a folder that it fell back to after we last looked.
+            self._look_for_runs()
+            self.ended = bool(self._folders) and all(f.ended for f in self._folders.values())
+            remaining = deadline - time.monotonic()
+            if self.ended or remaining <= 0:
+                return
+            time.sleep(min(_POLL_INTERVAL, remaining))
+
+    def _look_for_runs(self) -> None:
+        found = _find(self._directory)
+        for key, run in found.items():
+            if key not in self._folders:
+                self._folders[key] = _Folder(key, run, self._places.get(key, _Place()))
+
+
+class _Folder:
+    def __init__(self, key: str, run: Path, place: _Place) -> None:
+        self.place = place
+        self.ended = False
+        self._key = key
+        self._run = run
+        self._readers = [LaneReader(run, lane) for lane in LANES]
+        self._run_id = self._readers[0].run_id
+        self._seen_live = -math.inf
+
+    def read(self, prefix: str) -> Iterator[Item]:
+        state = state_of(self._run)  # before reading, so that an ended run is read to its end
+        if state == "live":
+            self._seen_live = time.monotonic()
+        for reader, position in zip(self._readers, self.place, strict=False):
+            reader.position = position
+        for entry in merge(self._readers):
+            yield from self._items(entry, prefix)
+        if state == "abandoned" and time.monotonic() - self._seen_live > _RESTART_GRACE:
+            yield from self._close(prefix)
+            self.ended = True
+        else:
+            self.ended = state == "finished"
+
+    def _items(self, entry: Entry, prefix: str) -> Iterator[Item]:
+        item, before = entry.item, self.place
+        after = before._replace(**{entry.lane: entry.position})
+        if entry.lane == "lines":
+            after = after._replace(within_block=0)
+        if isinstance(item, Lines):
+            cursors = self._within(item, after, prefix)
+            yield from line_items(item, self._run_id, before.within_block, cursors)
+            self.place = after
+        elif not isinstance(item, Span):
+            log = item.gap if isinstance(item, Damage) else item
+            yield log_item(log, self._run_id, self._move(after, prefix))
+        elif before.closed and is_closed_late(item):
+            self.place = after._replace(closed=before.closed - 1)
+        elif item.end_ns:
+            yield span_item(item, self._move(after, prefix))
+        else:
+            self.place = after
+
+    def _within(self, block: Lines, after: _Place, prefix: str) -> Iterator[str]:
+        lines, events, spans, given, closed = self.place
+        for count in range(given + 1, block.line_count):
+            yield self._move(_Place(lines, events, spans, count, closed), prefix)
+        yield self._move(after, prefix)
+
+    def _close(self, prefix: str) -> Iterator[Item]:
+        try:
+            is_last = parts_of(self._run)[-1] == self._run
+        except JournalError:
+            return  # It was removed while we read it.
+        for span in closing_spans(self._run)[self.place.closed :] if is_last else ():
+            after = self.place._replace(closed=self.place.closed + 1)
+            yield span_item(span, self._move(after, prefix))
+
+    def _move(self, place: _Place, prefix: str) -> str:
+        self.place = place
+        return prefix + _show(self._key, place)
+
+
+def _find(directory: Path) -> dict[str, Path]:
+    """Folders, oldest first, by a key that stays the same when they are moved."""
+    try:
+        runs = runs_in(directory)
+    except OSError as error:
+        raise JournalError(f"cannot read {directory}: {error.strerror}") from None
+    found = {}
+    for run in runs:
+        try:
+            found |= {identify(part): part for part in parts_of(run)}
+        except JournalError:
+            continue  # It was pruned just now.
+    return {f"{i.run_id}.{i.part}": found[i] for i in sorted(found)}
+
+
+def _show(key: str, place: _Place) -> str:
+    return "/{}:{}:{}:{}:{}:{}".format(key, *place)
+
+
+def _parse(cursor: str) -> dict[str, _Place]:
+    prefix, *texts = cursor.split("/") if isinstance(cursor, str) else ("",)
+    matches = [match for text in texts if (match := _PLACE.fullmatch(text))]
+    if prefix != _CURSOR_PREFIX or not texts or len(matches) < len(texts):
+        raise ValueError(f"{cursor!r} is not the cursor of an item that follow() gave")
+    return {match[1]: _Place(*map(int, match.groups()[1:])) for match in matches}

@@ -1,0 +1,144 @@
+"""Closing the spans that a dead worker left open."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+from otel_sandbox._journal.folder import is_live, run_id_of, state_of
+from otel_sandbox._journal.reader import open_spans, read_run
+from otel_sandbox._journal.runs import JournalError, parts_of
+from otel_sandbox._journal.tails import Tail, output_of
+from otel_sandbox._journal.writer import JournalWriter
+from otel_sandbox._schema import (
+    EXECUTE_TOOL,
+    STATUS_ERROR,
+    STREAMS,
+    Attr,
+    Event,
+    Lines,
+    Log,
+    Span,
+    SpanEvent,
+)
+from otel_sandbox._settings import Settings
+
+ABANDONED: Final = "The worker and its relay ended together, and the cause is unknown."
+
+_Key = tuple[int, int]
+
+
+def is_tool(span: Span) -> bool:
+    attributes = span.attributes
+    return (
+        attributes.get(Attr.OPERATION) == EXECUTE_TOOL
+        or attributes.get("openinference.span.kind") == "TOOL"
+        or attributes.get("traceloop.span.kind") == "tool"
+    )
+
+
+def reconstruct(
+    open_span: Span, end_ns: int, message: str, error_type: str, events: Iterable[SpanEvent] = ()
+) -> Span:
+    """The span as an error, under the same ids. A failure that it already has stands."""
+    has_failed = open_span.status == STATUS_ERROR and bool(open_span.status_message)
+    return open_span._replace(
+        attributes={Attr.ERROR_TYPE: error_type, **open_span.attributes, Attr.RECONSTRUCTED: True},
+        end_ns=max(end_ns, open_span.start_ns, 1),
+        status=STATUS_ERROR,
+        status_message=open_span.status_message if has_failed else message or error_type,
+        events=(*open_span.events, *events),
+        exported_by_application=False,
+    )
+
+
+def is_closed_late(span: Span) -> bool:
+    """Whether the span is one of `closing_spans`."""
+    return Attr.RECONSTRUCTED in span.attributes and any(
+        event.attributes.get(Attr.EXIT_ABANDONED) for event in span.events
+    )
+
+
+def closing_spans(run: Path, *, with_output: bool = True) -> list[Span]:
+    """What `close_abandoned` would write, innermost first. Empty unless the run is abandoned."""
+    parts = parts_of(run)
+    if state_of(parts[-1]) != "abandoned":
+        return []
+    return _close(parts, open_spans(parts), with_output)
+
+
+def close_abandoned(
+    run: Path, say: Callable[[str], None] = lambda _: None, *, with_output: bool = True
+) -> list[Span]:
+    """Close the open spans of a run whose writer died, and return them. A repeat closes none.
+
+    They go to the last of the run's folders. If that is read-only, this raises `JournalError`.
+    """
+    run_id = run_id_of(run)
+    parts = parts_of(run)
+    last = parts[-1]
+    if state_of(last) != "abandoned" or not open_spans(parts):
+        return []
+    if not os.access(last, os.W_OK):
+        raise JournalError(f"cannot close the open spans of {last}: it is read-only")
+    try:
+        writer = JournalWriter(Settings(journal_limit=sys.maxsize), run_id, say, directory=run)
+    except JournalError:
+        if is_live(last):
+            return []  # A new relay has taken over.
+        raise
+    try:
+        closed = _close(parts, writer.open_spans(), with_output)
+        for span in closed:
+            writer.append(span)
+    finally:
+        # Not finished: the run still did not end as it should, and readers go on saying so.
+        writer.close(finished=False)
+    return closed
+
+
+def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[Span]:
+    if not spans:
+        return []
+    own = {span.ids[:2]: Tail() for span in spans}
+    shared = {span.ids[:2]: (span.start_ns, Tail()) for span in spans if is_tool(span)}
+    parents: dict[_Key, _Key] = {}
+    last_ns = 0
+    for item in (item for part in parts for item in read_run(part)):
+        if isinstance(item, Span):
+            last_ns = max(last_ns, item.start_ns, item.end_ns)
+            if not is_tool(item):  # A call's tail has its children's output, not other calls'.
+                parents[item.ids[:2]] = (item.ids.trace_id, item.parent_id)
+        elif isinstance(item, Lines):
+            last_ns = max(last_ns, item.time_ns + item.line_count - 1)
+        elif isinstance(item, Log):
+            last_ns = max(last_ns, item.time_ns)
+        if not with_output or (output := output_of(item)) is None:
+            continue
+        tails = [own[key] for key in _lineage(output.ids[:2], parents) if key in own]
+        if output.is_ambiguous:
+            tails += [tail for start_ns, tail in shared.values() if start_ns <= output.time_ns]
+        for tail in tails:
+            tail.add(output.stream, output.text)
+    closed = []
+    for span in reversed(spans):
+        cause = {Attr.EXIT_CAUSE: "unknown", Attr.EXIT_ABANDONED: True}
+        events = [SpanEvent(Event.EXIT, last_ns, cause)]
+        texts = {Attr.TAIL[s]: own[span.ids[:2]].text(s) for s in STREAMS}
+        if span.ids[:2] in shared:
+            texts |= {Attr.AMBIGUOUS_TAIL[s]: shared[span.ids[:2]][1].text(s) for s in STREAMS}
+        if with_output:
+            events.append(SpanEvent(Event.OUTPUT, last_ns, {k: v for k, v in texts.items() if v}))
+        closed.append(reconstruct(span, last_ns, ABANDONED, "unknown", events))
+    return closed
+
+
+def _lineage(key: _Key, parents: dict[_Key, _Key]) -> Iterator[_Key]:
+    seen = set()
+    while key[1] and key not in seen:
+        yield key
+        seen.add(key)
+        key = parents.get(key, key)
