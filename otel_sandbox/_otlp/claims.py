@@ -1,0 +1,49 @@
+"""The folders of one run, each held under its sender lock with its cursors open."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from otel_sandbox._journal.cursors import Cursors, SenderLock, acknowledged
+from otel_sandbox._journal.folder import Lane, is_run
+
+
+class Claims:
+    """Shared by the lanes' threads."""
+
+    def __init__(self, directories: Callable[[], Sequence[Path]]) -> None:
+        self._directories = directories
+        self._lock = threading.Lock()
+        self._held = ExitStack()
+        self._cursors: dict[Path, Cursors] = {}
+        self._released = False
+
+    def folders(self) -> list[Path]:
+        """Those that still exist: a workload can delete one, and the writer then goes elsewhere."""
+        return [run for run in list(self._directories()) if is_run(run)]
+
+    def claim(self) -> dict[Path, Cursors]:
+        """Every folder's cursors, oldest first. Raises `SenderBusy` if another sender has one."""
+        folders = self.folders()
+        with self._lock:
+            if self._released:
+                return {}
+            for run in folders:
+                if run not in self._cursors:
+                    with ExitStack() as stack:
+                        stack.enter_context(SenderLock(run))
+                        self._cursors[run] = stack.enter_context(Cursors(run))
+                        self._held.push(stack.pop_all())
+            return {run: self._cursors[run] for run in folders}
+
+    def position(self, run: Path, lane: Lane) -> int:
+        cursors = self._cursors.get(run)
+        return cursors.position(lane) if cursors else acknowledged(run)[lane]
+
+    def release(self) -> None:
+        with self._lock:
+            self._released = True
+            self._held.close()

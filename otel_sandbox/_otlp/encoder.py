@@ -1,0 +1,102 @@
+"""Records to OTLP requests, by way of encoded pieces that can be batched by their exact size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+from otel_sandbox._otlp import lines, messages
+from otel_sandbox._otlp.wire import header, nested
+from otel_sandbox._schema import STREAM_SCOPE, Attributes, Lines, Log, Record
+
+# Requests for logs and for traces number their fields alike: at each level, field 1 describes a
+# group and field 2 holds its members.
+_RESOURCE_GROUPS: Final = 1
+_DESCRIPTION: Final = 1
+_MEMBERS: Final = 2
+_GROUP_HEADERS_SIZE: Final = 10
+# A run has one resource for each worker, and few workers write at the same moment.
+_REMEMBERED_RESOURCES: Final = 64
+
+
+class Piece(NamedTuple):
+    """One record, or some lines of a block, ready to go into a request."""
+
+    record: Record
+    resource: bytes
+    scope: bytes
+    content: bytes
+
+    @property
+    def record_count(self) -> int:
+        return self.record.line_count if isinstance(self.record, Lines) else 1
+
+    @property
+    def group_size(self) -> int:
+        """What a request grows by, at most, for the first piece of this resource and scope."""
+        return len(self.resource) + len(self.scope) + _GROUP_HEADERS_SIZE
+
+
+class Encoder:
+    """Encodes the records of one run."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+        self._resources: dict[int, tuple[Attributes, bytes]] = {}
+
+    def pieces(self, record: Record, size: int) -> Iterator[Piece]:
+        """Each fits a request of `size` bytes, unless it is a single line, log record or span."""
+        resource = self._resource(record.resource)
+        if isinstance(record, Lines):
+            scope = _scope(STREAM_SCOPE[record.stream], "")
+            room = max(size - len(resource) - len(scope) - _GROUP_HEADERS_SIZE, 0)
+            rest: Lines | None = record
+            while rest is not None:
+                first, rest = lines.cut(rest, self._run_id, room)
+                yield Piece(first, resource, scope, lines.encode(first, self._run_id))
+        elif isinstance(record, Log):
+            content = messages.log_record(record, self._run_id).SerializeToString()
+            yield Piece(record, resource, _scope(record.scope, ""), nested(_MEMBERS, content))
+        else:
+            content = messages.span(record).SerializeToString()
+            scope = _scope(record.scope, record.scope_version)
+            yield Piece(record, resource, scope, nested(_MEMBERS, content))
+
+    def first_and_rest(self, piece: Piece) -> list[Piece]:
+        """A piece as its first line and its other lines, if it has any."""
+        if not isinstance(piece.record, Lines):
+            return [piece]
+        return [
+            piece._replace(record=block, content=lines.encode(block, self._run_id))
+            for block in lines.cut(piece.record, self._run_id, 0)
+            if block is not None
+        ]
+
+    def _resource(self, attributes: Attributes) -> bytes:
+        # The entry keeps the mapping alive, so its id cannot pass to another.
+        if (known := self._resources.get(id(attributes))) is None:
+            if len(self._resources) >= _REMEMBERED_RESOURCES:
+                self._resources.clear()
+            encoded = nested(_DESCRIPTION, messages.resource(attributes).SerializeToString())
+            known = self._resources[id(attributes)] = (attributes, encoded)
+        return known[1]
+
+
+def request(pieces: Iterable[Piece]) -> bytes:
+    """An export request of one signal. Records keep their order within a resource and scope."""
+    groups: dict[bytes, dict[bytes, list[bytes]]] = {}
+    for _, resource, scope, content in pieces:
+        groups.setdefault(resource, {}).setdefault(scope, [scope]).append(content)
+    parts = []
+    for resource, scopes in groups.items():
+        members = [resource]
+        for contents in scopes.values():
+            members += [header(_MEMBERS, sum(map(len, contents))), *contents]
+        parts += [header(_RESOURCE_GROUPS, sum(map(len, members))), *members]
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=256)
+def _scope(name: str, version: str) -> bytes:
+    return nested(_DESCRIPTION, messages.scope(name, version).SerializeToString())

@@ -1,0 +1,195 @@
+"""The thread that delivers one lane: when it looks at the journal, and when it waits."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from otel_sandbox._journal.cursors import Cursors
+from otel_sandbox._journal.folder import Lane, lane_end
+from otel_sandbox._journal.runs import JournalError
+from otel_sandbox._otlp.claims import Claims
+from otel_sandbox._otlp.endpoint import Endpoint
+from otel_sandbox._otlp.notices import Notices
+from otel_sandbox._otlp.retry import Backoff
+from otel_sandbox._otlp.transport import Outcome, Verdict
+
+if TYPE_CHECKING:
+    from otel_sandbox._otlp.courier import Courier
+    from otel_sandbox._otlp.outbox import Outbox
+
+# The least time between requests that are not full: a line waits no longer than this, and a
+# chatty stream costs the collector 20 requests a second.
+_BATCH_DELAY: Final = 0.05
+# Shorter outages mend themselves, and are not worth a line in the workload's log.
+_QUIET_OUTAGE: Final = 30.0
+# Threads that import a package's circular modules side by side can see them half made.
+_IMPORTING: Final = threading.Lock()
+
+
+class Demand(NamedTuple):
+    """What one flush waits for."""
+
+    number: int
+    ends: dict[Path, int]
+
+
+class LaneSender:
+    """Works in rounds. A round sends what the lane holds, and ends early at a failure."""
+
+    def __init__(
+        self,
+        lane: Lane,
+        endpoint: Endpoint,
+        logs: Endpoint,
+        claims: Claims,
+        notices: Notices,
+        progress: threading.Condition,
+    ) -> None:
+        self.lane = lane
+        self.endpoint = endpoint
+        self.failure: Outcome | None = None  # of the last round
+        self.not_before = 0.0  # as the collector demands
+        self.courier: Courier | None = None
+        self.thread = threading.Thread(target=self._run, name=f"otlp-{lane}", daemon=True)
+        self._logs = logs
+        self._claims = claims
+        self._notices = notices
+        self._progress = progress
+        self._outboxes: dict[Path, Outbox] = {}
+        self._backoff = Backoff(random.random)
+        self._next_round = 0.0
+        self._failing_since = 0.0
+        self._demand = Demand(0, {})
+        # The latest demand made before a round that sent everything, or that failed for good.
+        self._drained = self._despaired = 0
+        self._written = threading.Event()
+        self._hurried = threading.Event()
+        self._stopped = threading.Event()
+        self._written.set()
+
+    def wake(self) -> None:
+        if not self._written.is_set():
+            self._written.set()
+
+    def demand(self) -> Demand:
+        """Ask for all that is in the journal now to go without delay."""
+        with self._progress:
+            ends = {run: lane_end(run, self.lane) for run in self._claims.folders()}
+            demand = self._demand = Demand(self._demand.number + 1, ends)
+        self._hurried.set()
+        self._written.set()
+        return demand
+
+    def has_met(self, demand: Demand) -> bool:
+        return self._drained >= demand.number or all(
+            self._claims.position(run, self.lane) >= end for run, end in demand.ends.items()
+        )
+
+    def cannot_meet(self, demand: Demand) -> bool:
+        return self._stopped.is_set() or self._despaired >= demand.number
+
+    def stop(self) -> None:
+        for event in (self._stopped, self._hurried, self._written):
+            event.set()
+        if self.courier is not None:
+            self.courier.transport.interrupt()
+
+    def _run(self) -> None:
+        while self._wait_for_round():
+            number = self._demand.number
+            try:
+                failure = self._round(number)
+            except (JournalError, OSError) as error:
+                failure = Outcome(Verdict.UNAVAILABLE, str(error))
+            except Exception as error:
+                fault = self.endpoint.without_secrets(f"{type(error).__name__}: {error}")
+                failure = Outcome(Verdict.DENIED, f"the sender failed with {fault}")
+                self._outboxes.clear()  # They start again from the cursors.
+                if self.courier is not None:
+                    self.courier.transport.close()
+            if failure is not None and not self._stopped.is_set():
+                self._fail(failure, number)
+            self._announce()
+        if self.courier is not None:
+            self.courier.transport.close()
+
+    def _wait_for_round(self) -> bool:
+        self._written.wait()
+        self._hurried.wait(self._next_round - time.monotonic())
+        self._stopped.wait(self.not_before - time.monotonic())
+        if self._hurried.is_set():
+            self._hurried.clear()
+            self._backoff.reset()  # Someone is waiting, so the next attempts come soon too.
+        self._written.clear()
+        self._next_round = time.monotonic() + _BATCH_DELAY
+        return not self._stopped.is_set()
+
+    def _round(self, number: int) -> Outcome | None:
+        claimed = self._claims.claim()
+        with _IMPORTING:
+            from otel_sandbox._otlp.courier import Courier
+            from otel_sandbox._otlp.outbox import Outbox
+
+            courier = self.courier = self.courier or Courier(
+                self.endpoint, self._logs, self._notices
+            )
+        for run, cursors in claimed.items():
+            if run not in self._outboxes:
+                self._outboxes[run] = Outbox(run, self.lane, cursors.position(self.lane))
+            outbox = self._outboxes[run]
+            failure = self._send(courier, outbox, cursors)
+            if len(outbox):
+                self._written.set()
+                return failure
+        self.failure = None
+        self._drained = number
+        return None
+
+    def _send(self, courier: Courier, outbox: Outbox, cursors: Cursors) -> Outcome | None:
+        """Send all but a last small request, which is left to grow until the next round."""
+        is_due = True
+        while not self._stopped.is_set():
+            courier.load(outbox)
+            cursors.move(self.lane, outbox.position)
+            if cursors.error is not None:
+                message = f"cannot note what is delivered in {outbox.run}"
+                self._notices.once(message, f"{message} ({cursors.error.strerror})")
+            self._announce()
+            is_due = is_due or outbox.position < self._demand.ends.get(outbox.run, 0)
+            if not len(outbox) or not (is_due or courier.has_full_request(outbox)):
+                break
+            if self.endpoint.problem:
+                return Outcome(Verdict.DENIED, self.endpoint.problem)
+            before = courier.accepted_at
+            failure = courier.send(outbox)
+            if courier.accepted_at > before:
+                self.failure = None
+                self._backoff.reset()
+                is_due = False
+            if failure is not None:
+                return failure
+        return None
+
+    def _fail(self, failure: Outcome, number: int) -> None:
+        now = time.monotonic()
+        if self.failure is None:
+            self._failing_since = now
+        # With no endpoint set and no collector there, the user means to keep a journal only.
+        is_unwanted = failure.verdict is Verdict.ABSENT and self.endpoint.is_default
+        is_denied = failure.verdict is Verdict.DENIED
+        if is_denied or (not is_unwanted and now - self._failing_since >= _QUIET_OUTAGE):
+            self._notices.failure(self.endpoint, failure)
+        delay = self._backoff.after(failure)
+        self._next_round, self.not_before = now + delay.backoff, now + delay.demanded
+        self.failure = failure
+        if is_denied or is_unwanted:
+            self._despaired = number
+        self._written.set()
+
+    def _announce(self) -> None:
+        with self._progress:
+            self._progress.notify_all()

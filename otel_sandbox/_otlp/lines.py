@@ -1,0 +1,141 @@
+"""Blocks of plain lines as OTLP log records, with no Python code run per line.
+
+Protobuf takes a message's fields in any order, so each record is laid out as eight parts that come
+from tables or are shared with its neighbours. A block is then a few slice assignments and a join.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from operator import getitem
+from typing import Final
+
+from otel_sandbox._otlp import messages
+from otel_sandbox._otlp.wire import header, nested, varint
+from otel_sandbox._schema import (
+    INFO,
+    Attr,
+    Attribution,
+    Lines,
+    SpanIds,
+    Stream,
+    record_uid,
+    severity_text,
+)
+
+# Field numbers, and the tags of fields that have no length.
+_LOG_RECORDS: Final = 2
+_SEVERITY_TEXT: Final = 3
+_BODY: Final = 5
+_ATTRIBUTES: Final = 6
+_KEY: Final = 1
+_VALUE: Final = 2
+_STRING: Final = 1
+_TIME_TAG: Final = b"\x09"
+_SEVERITY_TAG: Final = b"\x10"
+_OBSERVED_TAG: Final = b"\x59"
+
+_UID_ENDINGS: Final = [b"%03d%b" % (number, _TIME_TAG) for number in range(1000)]
+_LOW_BYTES: Final = [bytes([number]) for number in range(256)]
+# The time and the observed time, each with its tag.
+_TIMES_SIZE: Final = 18
+# Three lengths of up to three bytes with their tags, and the severity's number and text.
+_MOST_HEAD_SIZE: Final = 22
+# Longer lines are rare and seldom share a length, so remembering their heads only costs memory.
+_REMEMBERED_LENGTH: Final = 512
+
+
+class _Heads(dict[int, bytes]):
+    """By a line's length, all of its record that stands before its text."""
+
+    def __init__(self, severity: int, trailer_size: int) -> None:
+        text = nested(_SEVERITY_TEXT, severity_text(severity).encode())
+        self._severity = _SEVERITY_TAG + varint(severity) + text
+        self._trailer_size = trailer_size
+
+    def __missing__(self, length: int) -> bytes:
+        string = header(_STRING, length)
+        fields = self._severity + header(_BODY, len(string) + length) + string
+        head = header(_LOG_RECORDS, len(fields) + length + self._trailer_size) + fields
+        if length < _REMEMBERED_LENGTH:
+            self[length] = head
+        return head
+
+
+_heads: Final = lru_cache(maxsize=64)(_Heads)
+
+
+def encode(block: Lines, run_id: str) -> bytes:
+    """The block as entries of `ScopeLogs.log_records`."""
+    texts = block.text.split(b"\n")
+    texts.pop()
+    encoded = []
+    start = 0
+    while start < len(texts):
+        time, sequence = block.time_ns + start, block.sequence + start
+        low, ending = time % len(_LOW_BYTES), sequence % len(_UID_ENDINGS)
+        # As many lines as differ only in the time's low byte and the uid's last three digits.
+        count = min(len(texts) - start, len(_LOW_BYTES) - low, len(_UID_ENDINGS) - ending)
+        shared = _shared(block, run_id, sequence - ending)
+        trailer_size = len(shared) + 3 + _TIMES_SIZE
+        high = (time >> 8).to_bytes(7, "little")
+
+        parts = [b"", b"", shared, b"", b"", high + _OBSERVED_TAG, b"", high] * count
+        parts[1::8] = stretch = texts[start : start + count]
+        if severities := block.severities[start : start + count]:
+            tables = {number: _heads(number, trailer_size) for number in set(severities)}
+            parts[0::8] = map(getitem, map(tables.__getitem__, severities), map(len, stretch))
+        else:
+            parts[0::8] = map(_heads(INFO, trailer_size).__getitem__, map(len, stretch))
+        parts[3::8] = _UID_ENDINGS[ending : ending + count]
+        parts[4::8] = parts[6::8] = _LOW_BYTES[low : low + count]
+        encoded.append(b"".join(parts))
+        start += count
+    return b"".join(encoded)
+
+
+def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
+    """The first lines, at least one, that encode to `size` bytes at most; and the rest, if any."""
+    last = block.sequence + block.line_count
+    per_line = len(_shared(block, run_id, last - last % 1000)) + 3 + _TIMES_SIZE + _MOST_HEAD_SIZE
+    text, count = block.text, block.line_count
+    end = len(text)
+    while count > 1 and (estimate := end + count * per_line) > size:
+        end = text.rfind(b"\n", 0, end * size // estimate) + 1 or text.index(b"\n") + 1
+        count = text.count(b"\n", 0, end)
+    if count == block.line_count:
+        return block, None
+    first = block._replace(text=text[:end], line_count=count, severities=block.severities[:count])
+    rest = block._replace(
+        text=text[end:],
+        line_count=block.line_count - count,
+        severities=block.severities[count:],
+        time_ns=block.time_ns + count,
+        sequence=block.sequence + count,
+    )
+    return first, rest
+
+
+def _shared(block: Lines, run_id: str, thousand: int) -> bytes:
+    """What follows the text of each line, up to the last three digits of its uid."""
+    owner = _owner_fields(block.ids, block.stream, block.attribution, block.pid, block.partial)
+    return owner + _uid_beginning(run_id, thousand)
+
+
+@lru_cache(maxsize=1024)
+def _owner_fields(
+    ids: SpanIds, stream: Stream, attribution: Attribution, pid: int, partial: bool
+) -> bytes:
+    attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+    if pid:
+        attributes[Attr.PID] = pid
+    if partial:
+        attributes[Attr.PARTIAL] = True
+    return messages.bare_log_record(ids, attributes).SerializeToString()
+
+
+@lru_cache(maxsize=8)
+def _uid_beginning(run_id: str, thousand: int) -> bytes:
+    uid = messages.valid_text(record_uid(run_id, thousand)).encode()
+    pair = nested(_KEY, Attr.UID.encode()) + nested(_VALUE, nested(_STRING, uid))
+    return nested(_ATTRIBUTES, pair)[:-3]

@@ -1,0 +1,90 @@
+"""What delivery tells the user: each cause once, and at exit what is left."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import threading
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal
+from otel_sandbox._otlp.transport import Outcome
+
+_NOUNS = {"logs": "log record", "traces": "span"}
+
+
+class Notices:
+    """Shared by the lanes' threads."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
+        self._lock = threading.Lock()
+        self._said: set[object] = set()
+        self.rejected: Counter[Signal] = Counter()
+        self.damaged_bytes = 0
+        self._rejections_told = 0
+
+    def once(self, cause: object, message: str) -> None:
+        with self._lock:
+            if cause in self._said:
+                return
+            self._said.add(cause)
+            with contextlib.suppress(Exception):  # A closed stderr must not stop delivery.
+                self._say(message)
+
+    def failure(self, endpoint: Endpoint, outcome: Outcome) -> None:
+        message = f"{explain(endpoint, outcome)}; the records stay in the journal"
+        self.once(_cause(endpoint, outcome), message)
+
+    def has_told(self, endpoint: Endpoint, outcome: Outcome) -> bool:
+        return _cause(endpoint, outcome) in self._said
+
+    def rejection(self, endpoint: Endpoint, count: int, reason: str) -> None:
+        with self._lock:
+            if not self.rejected[endpoint.signal]:
+                self._rejections_told += count
+            self.rejected[endpoint.signal] += count
+        self.once(
+            ("rejected", endpoint.signal),
+            f"{endpoint.address} rejected {counted(endpoint.signal, count)}, "
+            f"which will not be sent again: {reason or 'it gave no reason'}",
+        )
+
+    def damage(self, run: Path, size: int) -> None:
+        with self._lock:
+            self.damaged_bytes += size
+        self.once(("damage", run), f"the journal in {run} is damaged; all that is intact is sent")
+
+    def totals(self) -> None:
+        """At the end, where the first message about rejected records was not the whole of it."""
+        if self.rejected.total() > self._rejections_told:
+            rejected = amounts(*(self.rejected[signal] for signal in SIGNALS))
+            self.once("totals", f"the collector rejected {rejected} in all")
+
+
+def _cause(endpoint: Endpoint, outcome: Outcome) -> object:
+    # What follows a colon may be the server's own words, which can differ in every answer.
+    return endpoint.address, outcome.reason.partition(":")[0]
+
+
+def explain(endpoint: Endpoint, outcome: Outcome) -> str:
+    if endpoint.problem:
+        return endpoint.problem
+    default = " (no OTEL_EXPORTER_OTLP_ENDPOINT is set)" if endpoint.is_default else ""
+    return f"cannot send to {endpoint.address}{default}: {outcome.reason}"
+
+
+def counted(signal: Signal, count: int) -> str:
+    return f"{count} {_NOUNS[signal]}{'' if count == 1 else 's'}"
+
+
+def amounts(logs: int, spans: int) -> str:
+    parts = [counted(signal, n) for signal, n in zip(SIGNALS, (logs, spans), strict=True) if n]
+    return " and ".join(parts) or "nothing"
+
+
+def replay_advice(logs: int, spans: int, why: str, run: Path) -> str:
+    left = f"{amounts(logs, spans)} not delivered{f' ({why})' if why else ''}"
+    return f"{left}; to send later, run: otel-sandbox replay {shlex.quote(str(run.absolute()))}"

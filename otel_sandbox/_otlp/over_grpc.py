@@ -1,0 +1,145 @@
+"""OTLP over gRPC. Requests are already encoded, so the call takes and returns plain bytes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Final
+
+# gRPC's core writes each failed handshake to fd 2, and reads this variable as it loads.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+import grpc
+from google.protobuf.message import DecodeError
+from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
+from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
+
+from otel_sandbox._otlp import transport
+from otel_sandbox._otlp.endpoint import Endpoint
+from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._version import __version__
+
+_METHODS: Final = {
+    "logs": "/opentelemetry.proto.collector.logs.v1.LogsService/Export",
+    "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
+}
+_COMPRESSIONS: Final = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+_OPTIONS: Final = (
+    ("grpc.primary_user_agent", f"otel-sandbox/{__version__}"),
+    # Otherwise a new channel inherits the last one's connection, and its reconnection delay.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+# gRPC gives every failure to connect one code, and tells them apart only in its text.
+_CONNECTION_FAILURES: Final = (
+    (("connection refused",), Verdict.ABSENT, "it refused the connection"),
+    (("dns", "resolving", "lookup failed"), Verdict.UNAVAILABLE, "DNS cannot find it"),
+    (
+        ("http1.x", "expected settings frame"),
+        Verdict.DENIED,
+        "it speaks HTTP, not gRPC: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, "
+        "or use its gRPC port (4317)",
+    ),
+    (
+        ("wrong_version_number",),
+        Verdict.DENIED,
+        "it does not speak TLS: begin the endpoint with http://",
+    ),
+    (
+        ("certificate_verify_failed", "verification check failed", "not in peer certificate"),
+        Verdict.DENIED,
+        "its TLS certificate is not trusted: "
+        "check the host name and OTEL_EXPORTER_OTLP_CERTIFICATE",
+    ),
+)
+
+
+class GrpcTransport:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._channel: grpc.Channel | None = None
+        self._call: grpc.Future[Any] | None = None
+
+    def export(self, request: bytes, meanwhile: Callable[[], object] = lambda: None) -> Outcome:
+        endpoint = self._endpoint
+        try:
+            channel = self._channel = self._channel or _open_channel(endpoint)
+        except OSError as error:
+            return transport.unusable_certificates(endpoint, error)
+        method: Any = channel.unary_unary(_METHODS[endpoint.signal])
+        metadata = [
+            (name, value.encode() if name.endswith("-bin") else value)
+            for name, value in endpoint.headers.items()
+        ]
+        try:
+            call = self._call = method.future(request, endpoint.timeout, metadata)
+        except ValueError:
+            return Outcome(Verdict.DENIED, "gRPC cannot carry one of the headers that are set")
+        meanwhile()
+        if call.code() is grpc.StatusCode.OK:
+            return transport.accepted(endpoint, call.result())
+        outcome = _failure(endpoint, call)
+        if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            # A channel that has failed waits out a backoff of its own, which a flush cannot cut.
+            self.close()
+        return outcome
+
+    def interrupt(self) -> None:
+        if call := self._call:
+            call.cancel()
+
+    def close(self) -> None:
+        channel, self._channel, self._call = self._channel, None, None
+        if channel is not None:
+            channel.close()
+
+
+def _open_channel(endpoint: Endpoint) -> grpc.Channel:
+    target = endpoint.url.netloc.rpartition("@")[2] or endpoint.url.path
+    compression = _COMPRESSIONS.get(endpoint.compression)
+    if not endpoint.tls:
+        return grpc.insecure_channel(target, _OPTIONS, compression)
+    # One file may hold both the certificate and its key.
+    key = endpoint.client_certificate and (endpoint.client_key or endpoint.client_certificate)
+    paths = (endpoint.certificate, key, endpoint.client_certificate)
+    credentials = grpc.ssl_channel_credentials(
+        *(Path(p).read_bytes() if p else None for p in paths)
+    )
+    return grpc.secure_channel(target, credentials, _OPTIONS, compression)
+
+
+def _failure(endpoint: Endpoint, call: grpc.Call) -> Outcome:
+    code, details = call.code(), call.details() or ""
+    status = f"gRPC {code.name}"
+    if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
+        return transport.unauthorised(endpoint, status)
+    if code in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.NOT_FOUND):
+        return transport.unsupported(endpoint, status)
+    if code is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Outcome(Verdict.UNAVAILABLE, f"it gave no answer in {endpoint.timeout:g} s")
+    delay = _retry_delay(call)
+    # A collector may pass on the text of its own failure to connect, which says nothing about ours.
+    if delay is None and details.lower().startswith(("failed to connect", "dns ", "errors resolv")):
+        for signs, verdict, reason in _CONNECTION_FAILURES:
+            if any(sign in details.lower() for sign in signs):
+                return Outcome(verdict, reason)
+    if details:
+        status += f": {endpoint.without_secrets(details)}"
+    too_large = code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is None
+    if too_large or code is grpc.StatusCode.INVALID_ARGUMENT:
+        return Outcome(Verdict.REFUSED, f"it refuses the request ({status})")
+    return Outcome(Verdict.UNAVAILABLE, f"it is unavailable ({status})", delay)
+
+
+def _retry_delay(call: grpc.Call) -> float | None:
+    trailers: dict[str, Any] = dict(call.trailing_metadata() or ())
+    try:
+        details = Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
+        found = [detail.value for detail in details if detail.Is(RetryInfo.DESCRIPTOR)]
+        encoded = found[0] if found else trailers.get("google.rpc.retryinfo-bin")
+        if encoded is None:
+            return None
+        delay = RetryInfo.FromString(encoded).retry_delay
+    except DecodeError:
+        return None
+    return max(float(delay.seconds + delay.nanos / 1e9), 0.0)

@@ -1,0 +1,84 @@
+"""When to try again, how much to send, and when a record is to blame. No I/O and no clock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from otel_sandbox._otlp.transport import Outcome, Verdict
+
+# Some receivers take 1 MiB at most, and some proxies a round million.
+LARGEST_REQUEST: Final = 1_000_000
+
+# A restarted collector is back within a second, and a sandbox may not live much longer.
+_FIRST_DELAY: Final = 0.25
+_LONGEST_DELAY: Final = 15.0
+# A header in milliseconds, or a date from a wrong clock, must not end delivery for good.
+_LONGEST_RETRY_AFTER: Final = 3600.0
+# Finding out that a size limit is still there wastes a request, so it is not done often.
+_SUCCESSES_BEFORE_GROWTH: Final = 16
+# No server has a size limit below this, so a smaller request was not dropped for its size.
+_LEAST_OVERSIZE: Final = 4096
+# Connections also break by chance.
+_RETRIALS_AFTER_DROP: Final = 3
+
+
+class Delay(NamedTuple):
+    """Two waits that both start now."""
+
+    backoff: float  # a flush may cut it short
+    demanded: float  # nothing may
+
+
+class Backoff:
+    """Exponential, with jitter so that a fleet does not come back all at once."""
+
+    def __init__(self, random: Callable[[], float]) -> None:
+        self._random = random
+        self._ceiling = _FIRST_DELAY
+
+    def reset(self) -> None:
+        self._ceiling = _FIRST_DELAY
+
+    def after(self, outcome: Outcome) -> Delay:
+        # Only a change at the other end mends a denial, and that is not a matter of seconds.
+        ceiling = _LONGEST_DELAY if outcome.verdict is Verdict.DENIED else self._ceiling
+        self._ceiling = min(self._ceiling * 2, _LONGEST_DELAY)
+        demanded = min(outcome.retry_after or 0.0, _LONGEST_RETRY_AFTER)
+        return Delay(ceiling * (1 + self._random()) / 2, demanded)
+
+
+class RequestSize:
+    """Halves on a refusal, which finds a size limit and closes in on a bad record alike."""
+
+    def __init__(self) -> None:
+        self.limit = LARGEST_REQUEST
+        self._largest_accepted = 0
+        self._successes_to_growth = 0
+
+    def accepted(self, size: int) -> None:
+        self._largest_accepted = max(self._largest_accepted, size)
+        if self._successes_to_growth:
+            self._successes_to_growth -= 1
+        else:
+            self.limit = min(self.limit * 2, LARGEST_REQUEST)
+
+    def shrinks(self, verdict: Verdict, size: int) -> bool:
+        """Whether a failed request of several records should go again at once, in halves."""
+        if verdict is Verdict.REFUSED or (verdict is Verdict.DROPPED and size > _LEAST_OVERSIZE):
+            self.limit = max(size // 2, 1)
+            self._successes_to_growth = _SUCCESSES_BEFORE_GROWTH
+            return True
+        return False
+
+    def explained(self) -> None:
+        """The refusals had another cause than size, so requests may grow again."""
+        self._successes_to_growth = 0
+
+    def retrials(self, verdict: Verdict, size: int) -> int:
+        """How often a lone record must fail again, each time just after another was accepted,
+        before it is given up. 0 means that this failure says nothing against the record.
+        """
+        if verdict is Verdict.DROPPED and size > max(_LEAST_OVERSIZE, self._largest_accepted):
+            return _RETRIALS_AFTER_DROP
+        return 1 if verdict is Verdict.REFUSED else 0

@@ -1,0 +1,85 @@
+"""What HTTP and gRPC have in common: one request, and what its answer means."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from otel_sandbox._otlp.endpoint import Endpoint
+
+
+class Verdict(enum.Enum):
+    ACCEPTED = enum.auto()
+    ABSENT = enum.auto()  # Nothing listens there.
+    UNAVAILABLE = enum.auto()  # Any other fault that may pass.
+    REFUSED = enum.auto()  # For the request's size, or for something in it.
+    DROPPED = enum.auto()  # The connection broke, which is how some servers refuse a size.
+    DENIED = enum.auto()  # Waiting will not mend it: credentials, certificates, a wrong address.
+
+
+class Outcome(NamedTuple):
+    verdict: Verdict
+    reason: str = ""  # for the user, and free of credentials
+    retry_after: float | None = None
+    rejected: int = 0  # records that a partial success left out
+
+
+class Transport(Protocol):
+    """One connection to a collector, used by one thread."""
+
+    def export(self, request: bytes, meanwhile: Callable[[], object] = ...) -> Outcome:
+        """Send a request, and call `meanwhile` while the collector works on it."""
+
+    def interrupt(self) -> None:
+        """From another thread: make a waiting `export` return."""
+
+    def close(self) -> None: ...
+
+
+def open_transport(endpoint: Endpoint) -> Transport:
+    """Imports what the protocol needs. Connects only when there is something to send."""
+    if endpoint.protocol == "grpc":
+        from otel_sandbox._otlp.over_grpc import GrpcTransport
+
+        return GrpcTransport(endpoint)
+    from otel_sandbox._otlp.over_http import HttpTransport
+
+    return HttpTransport(endpoint)
+
+
+def accepted(endpoint: Endpoint, response: bytes) -> Outcome:
+    """A success, with what its body says about records that were left out."""
+    if len(response) <= 2:  # Nothing, or an empty `partial_success`.
+        return Outcome(Verdict.ACCEPTED)
+    from google.protobuf.message import DecodeError
+    from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+
+    try:
+        # The response for traces has the same fields under other names.
+        partial = ExportLogsServiceResponse.FromString(response).partial_success
+    except (DecodeError, UnicodeDecodeError):
+        return Outcome(Verdict.ACCEPTED)
+    reason = endpoint.without_secrets(partial.error_message)
+    return Outcome(Verdict.ACCEPTED, reason, rejected=max(partial.rejected_log_records, 0))
+
+
+def unauthorised(endpoint: Endpoint, status: str) -> Outcome:
+    variable = endpoint.sources.get("HEADERS")
+    advice = f"check {variable}" if variable else "set them in OTEL_EXPORTER_OTLP_HEADERS"
+    return Outcome(Verdict.DENIED, f"it wants valid credentials ({status}): {advice}")
+
+
+def unsupported(endpoint: Endpoint, status: str) -> Outcome:
+    name = endpoint.signal.upper()
+    return Outcome(
+        Verdict.DENIED,
+        f"it takes no {endpoint.signal} ({status}): "
+        f"set OTEL_EXPORTER_OTLP_{name}_ENDPOINT, or OTEL_{name}_EXPORTER=none",
+    )
+
+
+def unusable_certificates(endpoint: Endpoint, error: OSError) -> Outcome:
+    settings = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
+    names = " or ".join(endpoint.sources[name] for name in settings if name in endpoint.sources)
+    return Outcome(Verdict.DENIED, f"TLS cannot use the file in {names}: {error.strerror or error}")

@@ -1,0 +1,82 @@
+"""Records, and a journal with a running sender, for the delivery tests."""
+
+import time
+from contextlib import contextmanager
+
+from otel_sandbox._journal.runs import new_run_id
+from otel_sandbox._journal.writer import JournalWriter
+from otel_sandbox._otlp.sender import Sender
+from otel_sandbox._schema import INFO, SCOPE, Event, Lines, Log, Span, SpanIds
+from otel_sandbox._settings import Settings
+
+RESOURCE = {"service.name": "delivery-test"}
+IDS = SpanIds(0xABC << 100 | 1, 0xDEF, 1)
+TIME = 1_790_000_000_000_000_000
+PATIENCE = 60
+
+
+def lines(*texts, stream="stdout"):
+    text = "".join(f"{line}\n" for line in texts).encode()
+    return Lines(RESOURCE, IDS, stream, "sole_call", 7, TIME, text, len(texts))
+
+
+def numbered(count, width=70):
+    return [f"line {number} ".ljust(width, ".") for number in range(count)]
+
+
+def event(body="it exited", **attributes):
+    return Log(RESOURCE, IDS, SCOPE, TIME, INFO, body, attributes, Event.EXIT)
+
+
+def span(name="execute_tool t", span_id=IDS.span_id, **fields):
+    ended = Span(RESOURCE, IDS._replace(span_id=span_id), 0, name, 0, TIME, {}, TIME + 5)
+    return ended._replace(**fields)
+
+
+def bodies(receiver):
+    """The lines that have arrived."""
+    return [record.body for record in receiver.logs if not record.event_name]
+
+
+def open_writer(root):
+    return JournalWriter(Settings(dir=str(root)), new_run_id(), print)
+
+
+def write_run(root, *records, finished=True):
+    writer = open_writer(root)
+    for record in records:
+        writer.append(record)
+    writer.close(finished=finished)
+    return writer.directory
+
+
+class Delivery:
+    def __init__(self, writer, environ):
+        self.writer = writer
+        self.said = []
+        self.sender = Sender(lambda: writer.directories, environ, self.said.append)
+
+    def write(self, *records):
+        for record in records:
+            self.writer.append(record)
+        self.writer.commit()
+        self.sender.wake()
+
+    def flush(self, timeout=PATIENCE):
+        return self.sender.flush(timeout)
+
+    def finish(self, exit_timeout=PATIENCE, within=PATIENCE):
+        return self.sender.finish(time.monotonic() + within, exit_timeout)
+
+
+@contextmanager
+def delivering(root, environ, *records):
+    """`records` are in the journal before the sender starts."""
+    with open_writer(root) as writer:
+        delivery = Delivery(writer, environ)
+        delivery.write(*records)
+        delivery.sender.start()
+        try:
+            yield delivery
+        finally:
+            delivery.sender.stop()
