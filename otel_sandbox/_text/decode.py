@@ -2,34 +2,55 @@
 
 from __future__ import annotations
 
+import codecs
+import re
+
+_UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """`text` with NUL and lone surrogates as visible escapes."""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            text = "".join(map(_printable_character, text))
-    return text.replace("\0", "\\x00")
+    if text.isascii() and "\0" not in text:
+        return text
+    return _UNPRINTABLE.sub(_escape, text)
 
 
-def _printable_character(character: str) -> str:
-    code = ord(character)
-    if 0xDC80 <= code <= 0xDCFF:  # a byte, as `surrogateescape` keeps it
-        return f"\\x{code - 0xDC00:02x}"
-    return f"\\u{code:04x}" if 0xD800 <= code <= 0xDFFF else character
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    is_byte = code == 0 or 0xDC80 <= code <= 0xDCFF  # as `surrogateescape` keeps one
+    return f"\\x{code & 0xFF:02x}" if is_byte else f"\\u{code:04x}"
 
 
 def valid_utf8(data: bytes) -> bytes:
     """`data` with NUL and bytes that are not UTF-8 as visible escapes."""
     if not data.isascii():
-        data = data.decode(errors="backslashreplace").encode()
-    return data.replace(b"\0", b"\\x00")
+        try:
+            data.decode()
+        except UnicodeDecodeError:
+            data = data.decode(errors="backslashreplace").encode()
+    return data.replace(b"\0", b"\\x00") if 0 in data else data
 
 
-def character_start(data: bytes, index: int) -> int:
-    """The start of the character that holds byte `index`."""
-    for start in range(index, max(index - 4, -1), -1):
-        if start >= len(data) or data[start] & 0xC0 != 0x80:
-            return start
+def whole_characters(data: bytes) -> int:
+    """The length of `data` without a last character whose other bytes may still come."""
+    end = data[-3:]
+    _, used = codecs.utf_8_decode(end, "ignore", False)
+    return len(data) - len(end) + used
+
+
+def character_start(text: bytes, index: int) -> int:
+    """Where the character that holds byte `index` of valid UTF-8 starts."""
+    while 0 < index < len(text) and text[index] & 0xC0 == 0x80:
+        index -= 1
     return index
+
+
+def cut(text: bytes, limit: int) -> list[bytes]:
+    """Valid UTF-8 in parts of at most `limit` bytes, cut between characters."""
+    parts = []
+    start = 0
+    while start < len(text):
+        end = character_start(text, start + limit)
+        parts.append(text[start:end])
+        start = end
+    return parts

@@ -1,51 +1,152 @@
-"""Removes secrets from text."""
+"""Replaces secrets in strings, attributes and arguments. Importing this is cheap."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox._settings import Settings
+from otel_sandbox._text.decode import printable
+from otel_sandbox._text.secret_names import is_secret_key, secret_variables, secrets_in
+
+if TYPE_CHECKING:
+    from otel_sandbox._text.secret_finder import SecretFinder
+
+__all__ = ["REDACTED", "Redactor", "masked", "redactor_for", "secret_variables"]
+
+REDACTED: Final = "[REDACTED]"
+
+# Far beyond real attributes, and far within the interpreter's recursion limit.
+_DEEPEST: Final = 32
+# `--flag value` or `name=value`, also inside the script of `sh -c`.
+_NAMED_VALUE: Final = r"(?<![\w.-])(?:(--?\w[\w.-]*)[ \t]+(?!--)|([\w.-]+)=)"
+_VALUE: Final = r""""[^"]*"?|'[^']*'?|\S+"""
+_USER_FLAGS: Final = ("-u", "--user", "--proxy-user")  # curl's, which take user:password
 
 
-def secret_variables(environ: Mapping[str, str], names: Sequence[str] = ()) -> dict[str, str]:
-    return {
-        name: value
-        for name, value in environ.items()
-        if name in names or (len(value) >= 8 and re.search("TOKEN|SECRET|PASSWORD|_KEY$", name))
-    }
+def masked(text: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
+    kept = []
+    position = 0
+    for start, end in spans:
+        kept.append(text[position:start])
+        position = end
+    return REDACTED.encode().join([*kept, text[position:]])
 
 
 class Redactor:
+    """Knows the secrets of `environ`, the usual formats, and the user's patterns and names."""
+
+    finder: SecretFinder | None
+
     def __init__(
         self, environ: Mapping[str, str], patterns: Sequence[str] = (), names: Sequence[str] = ()
     ) -> None:
-        self._names = names
-        self._values: set[str] = set()
+        from otel_sandbox._text.secret_finder import SecretFinder
+
+        self.finder = SecretFinder(patterns)
+        self._names = tuple(names)
         self.learn(environ)
 
-    def learn(self, environ: Mapping[str, str]) -> None:
-        self._values.update(filter(None, secret_variables(environ, self._names).values()))
+    def learn(self, environ: Mapping[str, str], names: Collection[str] = ()) -> None:
+        """Adds the secrets of another environment, which may have `names` of its own."""
+        if self.finder is not None:
+            names = (*self._names, *names)
+            self.finder.learn(
+                secret for name in environ for secret in secrets_in(name, environ[name], names)
+            )
 
     def text(self, text: str) -> str:
-        for value in self._values:
-            text = text.replace(value, "[REDACTED]")
+        data = printable(text).encode()
+        redacted = self._bytes(data)
+        return text if redacted is data else redacted.decode()
+
+    def attributes(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        redacted: dict[str, Any] = self._value(attributes, False, ())
+        return redacted
+
+    def arguments(self, argv: Sequence[str]) -> list[str]:
+        redacted = []
+        for flag, word in zip(("", *argv), argv, strict=False):
+            name, equals, _ = word.partition("=")
+            if _takes_secret(flag) and not word.startswith("--"):
+                word = REDACTED
+            elif flag in _USER_FLAGS and re.match(r"[^:]*\D:.", word):
+                word = f"{word.partition(':')[0]}:{REDACTED}"
+            elif equals and re.fullmatch(r"[\w.-]+", name) and is_secret_key(name):
+                word = f"{name}={REDACTED}"
+            redacted.append(_without_named_values(self.text(word)))
+        return redacted
+
+    def _bytes(self, data: bytes) -> bytes:
+        if self.finder is None:
+            return data
+        if b"\x1b" in data:  # a colour code inside a secret must not hide it
+            from otel_sandbox._text.terminal import without_escapes
+
+            plain = without_escapes(data)
+            if spans := self.finder.find(plain)[0]:
+                return masked(plain, spans)
+        spans, _ = self.finder.find(data)
+        return masked(data, spans) if spans else data
+
+    def _value(self, value: Any, secret: bool, parents: tuple[int, ...]) -> Any:
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, Mapping | list | tuple | set | frozenset):
+            if id(value) in parents or len(parents) >= _DEEPEST:
+                return "..."
+            return self._container(value, secret, (*parents, id(value)))
+        if secret:
+            return REDACTED
+        if isinstance(value, bytes | bytearray):
+            return self._bytes(bytes(value))
+        return self.text(value) if isinstance(value, str) else value
+
+    def _container(self, items: Iterable[Any], secret: bool, parents: tuple[int, ...]) -> Any:
+        if isinstance(items, Mapping):
+            return {
+                self.text(key) if isinstance(key, str) else key: self._value(
+                    value, secret or (isinstance(key, str) and is_secret_key(key)), parents
+                )
+                for key, value in items.items()
+            }
+        values = [self._value(item, secret, parents) for item in items]
+        return tuple(values) if isinstance(items, tuple) else values
+
+
+class _NoRedactor(Redactor):
+    def __init__(self) -> None:
+        self.finder = None
+
+    def text(self, text: str) -> str:
         return text
 
     def attributes(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: self.text(v) if isinstance(v, str) else v for k, v in attributes.items()}
+        return dict(attributes)
 
     def arguments(self, argv: Sequence[str]) -> list[str]:
-        return [self.text(word) for word in argv]
-
-
-class _Off(Redactor):
-    def learn(self, environ: Mapping[str, str]) -> None:
-        pass
+        return list(argv)
 
 
 def redactor_for(settings: Settings, environ: Mapping[str, str]) -> Redactor:
     if not settings.redact:
-        return _Off({})
+        return _NoRedactor()
     return Redactor(environ, settings.redact_patterns, settings.redact_env)
+
+
+def _takes_secret(flag: str) -> bool:
+    return bool(re.fullmatch(r"--?(?!no-)\w[\w.-]*", flag)) and is_secret_key(flag)
+
+
+def _without_named_values(script: str) -> str:
+    kept = []
+    position = 0
+    for named in re.finditer(_NAMED_VALUE, script):
+        is_secret = _takes_secret(named[1]) if named[1] else is_secret_key(named[2])
+        if not is_secret or named.start() < position:
+            continue
+        if value := re.compile(_VALUE).match(script, named.end()):
+            kept.append(script[position : value.start()])
+            position = value.end()
+    return REDACTED.join([*kept, script[position:]])

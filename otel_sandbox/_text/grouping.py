@@ -1,0 +1,157 @@
+"""Makes one record of each traceback, panic or dump in a stream of clean lines."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Final, NamedTuple
+
+from otel_sandbox._schema import Attr
+from otel_sandbox._text import python_notes
+from otel_sandbox._text.failure_rules import CLUES, STATES, Report
+from otel_sandbox._text.pieces import Failure
+from otel_sandbox._text.scanner import scanner
+
+# A failure goes on in another record after this much. Its text is in the record twice, as the body
+# and as the stack trace, and the record must fit a request of 1 MiB with room to spare.
+_RECORD_SIZE: Final = 128 * 1024
+# A longer line is never part of a failure, and no more than this is held in doubt.
+_DOUBT_SIZE: Final = 32 * 1024
+# Room for a message of many lines. Lines in doubt are delayed, and then read a second time.
+_DOUBT_LINES: Final = 24
+_TITLE_SIZE: Final = 4096
+
+_scan_clues: Final = scanner(CLUES)
+
+
+class _Step(NamedTuple):
+    match: Callable[[bytes, int], re.Match[bytes] | None]
+    targets: tuple[str, ...]  # by the number of the group that matched
+
+
+@functools.cache
+def _step(state: str) -> _Step:
+    edges = STATES[state].edges
+    lines = "|".join(f"((?:{line})\n)" for line in edges) or "(?!)"
+    return _Step(re.compile(lines.encode(), re.MULTILINE).match, ("", *edges.values()))
+
+
+class Grouper:
+    """Takes whole lines, and gives them back in order as runs of plain lines and failures."""
+
+    __slots__ = ("_doubts", "_held", "_report", "_state", "_sure", "_titles", "opened_at")
+
+    def __init__(self) -> None:
+        self.opened_at: float | None = None  # when the oldest line that it holds came
+        self._held = b""
+        self._state = ""
+        self._report: Report | None = None
+        self._sure = 0  # how many bytes from the failure's start are not in doubt
+        self._doubts = 0  # lines after those
+        self._titles: list[int] = []  # offsets from the failure's start
+
+    def feed(self, text: bytes, now: float) -> list[bytes | Failure]:
+        if not self._state and not _scan_clues(text):
+            return [text]
+        return self._read(text, now, None)
+
+    def end(self, following: bytes = b"") -> list[bytes | Failure]:
+        """Gives up all that it holds. `following` is the start of a line that cannot join."""
+        return self._read(b"", 0.0, following) if self._state else []
+
+    def _read(self, new: bytes, now: float, following: bytes | None) -> list[bytes | Failure]:
+        text, position = self._held + new, len(self._held)
+        items: list[bytes | Failure] = []
+        start = given = 0
+        clues = None
+        while True:
+            if not self._state:
+                if clues is None:
+                    clues = iter(_scan_clues(text))
+                for _, clue, _ in clues:
+                    if clue >= position:
+                        start = text.rfind(b"\n", 0, clue) + 1
+                        if _step("start").match(text, start):
+                            break
+                        position = text.find(b"\n", clue) + 1
+                else:
+                    start, self.opened_at = len(text), None
+                    break
+                self._state, self.opened_at, position = "start", now, start
+            position = self._follow(text, start, position)
+            is_full = self._sure >= _RECORD_SIZE
+            if position == len(text) and following is None and not is_full:
+                break
+            after = text[position : position + _TITLE_SIZE] or following or b""
+            failure, size = self._close(text[start:position], after, is_full)
+            if failure:
+                items += (text[given:start], failure)
+                given = start = position = start + size
+            else:
+                position = text.find(b"\n", start) + 1 or len(text)
+        self._held = text[start:]
+        return [item for item in (*items, text[given:start]) if item]
+
+    def _follow(self, text: bytes, start: int, position: int) -> int:
+        """Reads on while lines fit the failure at `start`, and says where it stopped."""
+        name, sure, doubts = self._state, start + self._sure, self._doubts
+        match, targets = _step(name)
+        while doubts < _DOUBT_LINES and sure - start < _RECORD_SIZE:
+            line = match(text, position)
+            if line is None or (end := line.end()) - sure > _DOUBT_SIZE:
+                break
+            target = targets[line.lastindex or 0]
+            if target != name:
+                name = target
+                match, targets = _step(name)
+            report, _, is_title = STATES[name]
+            if is_title:
+                self._titles.append(position - start)
+            if report:
+                self._report, sure, doubts = report, end, 0
+            else:
+                doubts += 1
+            position = end
+        self._state, self._sure, self._doubts = name, sure - start, doubts
+        return position
+
+    def _close(self, text: bytes, after: bytes, goes_on: bool) -> tuple[Failure | None, int]:
+        """The failure that `text` starts with, if there is one, and its size."""
+        state, report, size = self._state, self._report, self._sure
+        titles = [offset for offset in self._titles if offset < size]
+        self._sure, self._doubts, self._titles = 0, 0, []
+        if not goes_on:
+            self._state, self._report = "", None
+        if report is None or not size:
+            return None, 0
+        if state == "python message":
+            lines = re.findall(rb".*\n", text[size:])
+            count = python_notes.continuation(text[:size], lines, not after, _starts_failure)
+            size += sum(map(len, lines[:count]))
+        title = text[titles[-1] : size - 1] if titles else b""
+        if state == "python frames" and not goes_on:
+            # The exception's line may be too long to join, or unfinished; it still has the type.
+            named = re.match(rb"[\w.]+: .*", after)
+            title = named[0] if named else b""
+        return _failure(text[: size - 1].decode(), report, title), size
+
+
+def _starts_failure(line: bytes) -> bool:
+    return _step("start").match(line, 0) is not None
+
+
+@functools.cache
+def _title_pattern(report: Report) -> re.Pattern[bytes]:
+    return re.compile(report.title.encode(), re.MULTILINE)
+
+
+def _failure(body: str, report: Report, title: bytes) -> Failure:
+    attributes = {Attr.EXCEPTION_STACKTRACE: body}
+    named = _title_pattern(report).match(title[:_TITLE_SIZE])
+    parts = named.groupdict(b"") if named else {}
+    if name := parts.get("type", b"").decode(errors="ignore") or report.type:
+        attributes[Attr.EXCEPTION_TYPE] = name
+    if message := parts.get("message", b"").decode(errors="ignore").strip():
+        attributes[Attr.EXCEPTION_MESSAGE] = message
+    return Failure(body, report.severity, attributes)

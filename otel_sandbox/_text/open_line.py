@@ -1,0 +1,95 @@
+"""A line that has to be worked on before its end has come: it is very long, or it has paused."""
+
+from __future__ import annotations
+
+from otel_sandbox._text import terminal
+from otel_sandbox._text.decode import character_start, cut, valid_utf8, whole_characters
+from otel_sandbox._text.secret_finder import REACH
+from otel_sandbox._text.stream_redactor import StreamRedactor
+
+
+class OpenLine:
+    """Takes a line's raw bytes in parts, and gives clean, redacted fragments of `limit` at most."""
+
+    def __init__(self, limit: int, clean: bool, redactor: StreamRedactor) -> None:
+        self._limit = limit
+        self._clean = clean
+        self._redactor = redactor
+        self._raw = b""  # half a character or half an escape sequence
+        self._frame = b""  # the current frame's clean text, not yet redacted
+        self._ready = b""  # redacted, and waiting to fill a fragment
+        self._previous: bytes | None = None  # the last finished frame, once there are frames
+        self._frame_released = False  # part of the current frame has gone
+        self._ever_released = False
+        self._snapshot = b""
+
+    @property
+    def has_snapshot(self) -> bool:
+        return bool(self._snapshot)
+
+    def add(self, data: bytes) -> list[bytes]:
+        """The fragments that are full."""
+        data = self._raw + data
+        if self._clean:
+            end = terminal.settled_length(data)
+        else:
+            end = whole_characters(data.removesuffix(b"\r"))
+        self._raw = data[end:]
+        fragments = self._extend(data[:end])
+        if len(self._frame) > REACH + (0 if self._frame_released else self._limit):
+            self._release(character_start(self._frame, len(self._frame) - REACH))
+            *full, self._ready = cut(self._ready, self._limit) or [b""]
+            fragments += full
+        return fragments
+
+    def pause(self) -> list[bytes]:
+        """All that is safe to show now."""
+        if self._previous is not None and not self._frame_released:
+            # The frame stays, so that it is recorded whole if it proves to be the last.
+            snapshot = self._redactor.snapshot(self._previous, self._frame)
+            if not snapshot.strip() or snapshot == self._snapshot:
+                return []
+            self._snapshot = snapshot
+            return cut(snapshot, self._limit)
+        if length := self._redactor.safe_length(self._frame):
+            self._release(length)
+        ready, self._ready = self._ready, b""
+        return cut(ready, self._limit)
+
+    def finish(self, data: bytes) -> tuple[list[bytes], bytes | None]:
+        """The last fragments; and the line itself, not yet redacted, if none of it has gone."""
+        fragments = self._extend((self._raw + data).removesuffix(b"\r"))
+        if self._frame_released:
+            return fragments + self._rest(), None
+        line = self._frame if self._frame.strip() else self._previous or self._frame
+        return fragments, None if self._ever_released and not line.strip() else line
+
+    def _extend(self, data: bytes) -> list[bytes]:
+        if not self._clean:
+            self._frame += valid_utf8(data)
+            return []
+        ending, new_frame, later = terminal.without_escapes(data).partition(b"\r")
+        self._frame = terminal.erased(self._frame + ending)
+        if not new_frame:
+            return []
+        fragments = self._rest() if self._frame_released else []
+        finished, _, current = later.rpartition(b"\r")
+        frames = b"\r".join((self._previous or b"", self._frame, finished))
+        self._previous = terminal.last_frame(frames)
+        self._redactor.overwritten(frames[: max(frames.rfind(self._previous), 0)].strip())
+        self._frame = terminal.erased(current)
+        return fragments
+
+    def _release(self, length: int) -> None:
+        if self._previous:
+            self._redactor.overwritten(self._previous)
+            self._previous = b""
+        self._ready += self._redactor.part(self._frame, length)
+        self._frame = self._frame[length:]
+        self._frame_released = self._ever_released = True
+
+    def _rest(self) -> list[bytes]:
+        rest = self._ready + self._redactor.rest(self._frame)
+        self._ready = self._frame = b""
+        self._frame_released = False
+        return cut(rest, self._limit)

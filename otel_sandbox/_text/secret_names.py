@@ -1,0 +1,89 @@
+"""Which variables, keys and flags hold secrets, going by their names."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Collection, Mapping
+from typing import Final
+
+# A shorter value would be found all over ordinary text.
+SHORTEST_SECRET: Final = 8
+
+# These count at the end of a word too, as in PGPASSWORD.
+_SECRET_ENDINGS: Final = ("token", "secret", "password", "passwd", "passphrase", "apikey")
+_SECRET_WORDS: Final = frozenset(
+    ("auth", "authorization", "cookie", "credential", "credentials", "jwt", "pat", "secrets")
+)
+# Secret in a variable's name, but common in other senses among attributes and flags.
+_VARIABLE_WORDS: Final = frozenset(("key", "keys", "pass", "pwd", "pw", "salt", "webhook"))
+_KINDS_OF_KEY: Final = frozenset(
+    ("access", "account", "api", "encryption", "license", "master", "private", "secret", "signing")
+)
+# As the last word, these make it a setting about a secret: TOKEN_FILE, SSH_AUTH_SOCK.
+_ABOUT_A_SECRET: Final = re.compile(
+    "algorithm|backend|dir|domain|enabled|endpoint|file|header|helper|host|id|issuer|method|mode"
+    "|name|path|prefix|provider|region|scheme|sock|socket|store|type|uri|url|user|username"
+)
+_WORD: Final = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_FILE_PATH: Final = re.compile(r"(?:~|\.\.?)?/[\w/-]*\.[\w./-]+")
+_OTLP_HEADERS: Final = re.compile(r"OTEL_EXPORTER_OTLP_(?:\w+_)?HEADERS")
+_URL_PASSWORD: Final = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
+
+
+def secret_variables(environ: Mapping[str, str], names: Collection[str] = ()) -> dict[str, str]:
+    """The variables whose values are secrets or hold some. `names` count whatever they hold."""
+    return {name: value for name, value in environ.items() if secrets_in(name, value, names)}
+
+
+def secrets_in(name: str, value: str, names: Collection[str] = ()) -> list[str]:
+    """The secrets in one variable: its value, or the parts of it that are credentials."""
+    value = value.strip()
+    if value and name.upper() in map(str.upper, names):
+        return [value]
+    if len(value) < SHORTEST_SECRET:
+        return []
+    found = []
+    if _is_secret_variable(name) and not _FILE_PATH.fullmatch(value):
+        found.append(value)
+    if _OTLP_HEADERS.fullmatch(name):
+        for header in value.split(","):
+            for form in _plain_and_decoded(header.partition("=")[2].strip()):
+                found += (form, form.rpartition(" ")[2])  # with and without "Bearer"
+    if "@" in value:
+        # A proxy's URL may lack its scheme.
+        url = f"://{value}" if name.lower().endswith("_proxy") else value
+        for password in _URL_PASSWORD.findall(url):
+            found += _plain_and_decoded(password)
+    return [secret for secret in found if len(secret) >= SHORTEST_SECRET]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_secret_key(name: str) -> bool:
+    """Whether an attribute or a flag of this name holds a secret: `db.password`, `--api-key`."""
+    *_, before, last = "", "", *_words(name)
+    return _is_secret_word(last) or (last == "key" and before in _KINDS_OF_KEY)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_secret_variable(name: str) -> bool:
+    words = _words(name)
+    if words in ([], ["pwd"]) or "public" in words:
+        return False
+    if _ABOUT_A_SECRET.fullmatch(words[-1]) and words[-2:] != ["webhook", "url"]:
+        return False
+    return any(_is_secret_word(word) or word in _VARIABLE_WORDS for word in words)
+
+
+def _is_secret_word(word: str) -> bool:
+    return word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS)
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _plain_and_decoded(text: str) -> tuple[str, str]:
+    from urllib.parse import unquote
+
+    return text, unquote(text)

@@ -1,0 +1,84 @@
+"""Redacts a stream, in which a secret may lie across a cut or across several lines."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from otel_sandbox._text import private_keys
+from otel_sandbox._text.decode import character_start
+from otel_sandbox._text.redact import REDACTED, masked
+from otel_sandbox._text.secret_finder import REACH, SecretFinder
+
+# Enough of what stands before a secret to hold its label, such as a URL's scheme and user.
+_LABEL: Final = 256
+
+
+class StreamRedactor:
+    """Takes a stream's clean text in order: whole lines, or one line's parts and then its rest."""
+
+    __slots__ = ("_context", "_cut_in_secret", "_finder", "_key_state")
+
+    def __init__(self, finder: SecretFinder | None) -> None:
+        self._finder = finder
+        self._key_state = private_keys.OUTSIDE
+        self._context = b""  # the end of what was released of the current line, unredacted
+        self._cut_in_secret = False
+
+    def lines(self, text: bytes) -> bytes:
+        if self._finder is None:
+            return text
+        spans, self._key_state = self._finder.find(text, self._key_state)
+        return masked(text, spans) if spans else text
+
+    def safe_length(self, text: bytes) -> int:
+        """How much of the current line's unreleased `text` can go before more is known."""
+        if self._finder is None:
+            return len(text)
+        safe = self._finder.safe_length(self._context + text, self._key_state)
+        return max(safe - len(self._context), 0)
+
+    def part(self, text: bytes, length: int) -> bytes:
+        """Releases the first `length` bytes of `text`. The others must be given again."""
+        return self._release(text, length)[0]
+
+    def rest(self, text: bytes) -> bytes:
+        """Releases the end of a line whose start went as parts."""
+        released, self._key_state = self._release(text + b"\n", len(text))
+        self._context, self._cut_in_secret = b"", False
+        return released
+
+    def overwritten(self, frames: bytes) -> None:
+        """Takes note of frames that will not be recorded, since one may begin a private key."""
+        if self._key_state or private_keys.CLUE in frames:
+            _, self._key_state = private_keys.find(frames.replace(b"\r", b"\n"), self._key_state)
+
+    def snapshot(self, previous: bytes, current: bytes) -> bytes:
+        """What is safe of a progress bar's newest frame. Both frames must be given again."""
+        trial = StreamRedactor(self._finder)
+        trial._key_state = self._key_state
+        shown = trial.lines(previous + b"\n")[:-1]
+        return trial.part(current, trial.safe_length(current)) if current.strip() else shown
+
+    def _release(self, text: bytes, length: int) -> tuple[bytes, int]:
+        if self._finder is None:
+            return text[:length], self._key_state
+        line = self._context + text
+        first, last = len(self._context), len(self._context) + length
+        found, key_state = self._finder.find(line, self._key_state)
+        spans = [(start, end) for start, end in found if end > first and start < last]
+        released = masked(
+            text[:length], [(max(start - first, 0), end - first) for start, end in spans]
+        )
+        if spans and spans[0][0] < first and self._cut_in_secret:
+            released = released.removeprefix(REDACTED.encode())
+        self._cut_in_secret = bool(spans) and spans[-1][1] >= last
+        # A token of any length is known by its start, so that is the part to remember.
+        if self._cut_in_secret and spans[-1][0] < last - REACH:
+            self._context = _slice(line, spans[-1][0] - _LABEL, spans[-1][0] + REACH)
+        else:
+            self._context = _slice(line, last - REACH - _LABEL, last)
+        return released, key_state
+
+
+def _slice(text: bytes, start: int, end: int) -> bytes:
+    return text[character_start(text, max(start, 0)) : character_start(text, end)]

@@ -1,0 +1,212 @@
+import json
+import os
+import sysconfig
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+from otel_sandbox._settings import Settings
+from otel_sandbox._text.redact import Redactor, redactor_for
+from tests.text.samples import TOKENS, bodies, noise, private_key, run
+
+VALUE = noise(23) + "7"
+GONE = "[REDACTED]"
+
+
+def redacted(text, environ=None, **settings):
+    """As a string and as a stream, which must agree."""
+    result = redactor_for(Settings(**settings), environ or {}).text(text)
+    assert "\n".join(bodies(run(text.encode() + b"\n", environ=environ, **settings))) == result
+    return result
+
+
+@pytest.mark.parametrize("kind", TOKENS)
+@pytest.mark.parametrize("line", ["{}", "key={} next", '{{"a": "x\\n{}"}}', "é {}, é"])
+def test_provider_tokens(kind, line):
+    assert redacted(line.format(TOKENS[kind])) == line.format(GONE)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "> Authorization: Bearer {}",
+        "authorization: basic {}",
+        "{{'Authorization': 'token {}'}}",
+        "using bearer {} now",
+        "x-api-key: {}",
+        "postgres://app:{}@db.test:5432/app",
+        "redis://:{}@cache.test",
+        "GET /v1?page=2&access_token={}&x=1",
+        "DEPLOY_TOKEN={}",
+        'declare -x DB_PASSWORD="{}"',
+    ],
+)
+def test_labelled_secrets(line):
+    assert redacted(line.format(VALUE)) == line.format(GONE)
+
+
+@pytest.mark.parametrize("password", ["pw", "p@ss:w0rd", "$uper!", "%40bc#d"])
+def test_any_password_in_a_url(password):
+    assert redacted(f"https://me:{password}@host.test/a@b") == f"https://me:{GONE}@host.test/a@b"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "commit " + noise(40, alphabet="0123456789abcdef"),
+        "task-scheduler-with-a-very-long-name-of-many-words",
+        "uses bearer authentication",
+        "http://localhost:8080/@scope/name git@host.test:a/b.git",
+        "https://{user}:{password}@host.test https://me:${PASSWORD}@host.test",
+        "API_TOKEN=$(cat token.txt) DB_PASSWORD=os.environ['X']",
+        "\n".join(private_key(kind="CERTIFICATE")),
+        private_key()[0] + "\nis how a key begins\ndone",
+    ],
+)
+def test_ordinary_text_is_untouched(line):
+    assert redacted(line) == line
+
+
+def test_a_variable_is_found_in_its_quoted_forms():
+    value = 'pä ss"w\\ord/1'
+    text = f"{value} {json.dumps(value)} {value!r} {quote(value, safe='')}"
+    assert redacted(text, {"DB_PASSWORD": value}) == f"{GONE} \"{GONE}\" '{GONE}' {GONE}"
+
+
+def test_a_variable_that_is_not_utf8():
+    environ = {"A_TOKEN": os.fsdecode(b"caf\xe9-au-lait")}
+    assert bodies(run(b"x caf\xe9-au-lait\n", environ=environ)) == [f"x {GONE}"]
+    assert Redactor(environ).text(environ["A_TOKEN"]) == GONE
+
+
+def test_a_variable_of_several_lines():
+    value = f"pin1\n{noise(30)}\n{noise(31)}\nAb=="
+    assert redacted(f"A={value}\npin1s", {"A_SECRET": value}) == "A=" + f"{GONE}\n" * 4 + "pin1s"
+
+
+def test_a_very_long_variable():
+    value = noise(20_000, alphabet="aé日")
+    assert redacted(f"<{value}>", {"A_SECRET": value}) == f"<{GONE}>"
+
+
+def test_secrets_that_overlap():
+    environ = {"A_TOKEN": VALUE[:16], "B_TOKEN": VALUE[8:]}
+    assert redacted(f"<{VALUE}>", environ) == f"<{GONE}>"
+
+
+def test_a_colour_code_inside_a_secret():
+    assert redacted(f"{VALUE[:5]}\x1b[01;31m{VALUE[5:]}\x1b[m", {"A_TOKEN": VALUE}) == GONE
+
+
+@pytest.mark.parametrize("size", [48, 50, 400, 1190])
+@pytest.mark.parametrize("row", ["{}", "web-1 | {}", "+{}", '    "{}\\n"'])
+def test_a_private_key(size, row):
+    key = private_key(size)
+    *lines, after = redacted("\n".join(map(row.format, key)) + "\nnext").split("\n")
+    assert [lines[0], lines[-1], after] == [row.format(key[0]), row.format(key[-1]), "next"]
+    assert all(line.endswith(GONE) and len(line) <= len(row + GONE) for line in lines[1:-1])
+
+
+@pytest.mark.parametrize("joint", ["\\n", " "])
+def test_a_private_key_on_one_line(joint):
+    key = private_key()
+    assert redacted(f"<{joint.join(key)}>") == f"<{key[0]}{GONE}{key[-1]}>"
+
+
+def test_a_key_with_headers_and_another_writers_line_inside():
+    key = private_key(96)
+    lines = [key[0], "Proc-Type: 4,ENCRYPTED", "", key[1], "step 2 of 3", key[2], key[3]]
+    assert redacted("\n".join(lines)).split("\n") == [*lines[:3], GONE, lines[4], GONE, key[3]]
+
+
+def test_a_key_that_never_ends_does_not_hide_the_stream():
+    later = ["step 1 of 2"] * 10 + [noise(40)]
+    assert redacted("\n".join(private_key()[:2] + later)).split("\n")[2:] == later
+
+
+def test_the_users_patterns_and_names():
+    settings = {"redact_patterns": (r"(?i)acct-(\d+)", "^x*$"), "redact_env": ("PIN",)}
+    assert redacted("ACCT-12 4711\nxx\n", {"PIN": "4711"}, **settings) == f"{GONE} {GONE}\n{GONE}\n"
+
+
+@pytest.mark.parametrize("pattern", ["(a+)+b", "a(.*b)?", "(.*b)?"])
+def test_no_pattern_takes_for_ever(pattern):
+    found = run(b"a" * 300_000 + b"\n", redact_patterns=(pattern,))
+    assert bodies(found)[-1].endswith("a" if pattern == "(a+)+b" else GONE)
+
+
+def test_a_pattern_that_is_not_re2_is_refused():
+    with pytest.raises(ValueError, match="not an RE2 expression"):
+        Redactor({}, [r"(a)\1"])
+
+
+def test_learning_another_environment():
+    redactor = Redactor({"A_TOKEN": noise(9)})
+    redactor.learn({"B_TOKEN": noise(10), "PIN": "4711"}, ["PIN"])
+    assert redactor.text(f"{noise(9)} {noise(10)} 4711") == f"{GONE} {GONE} {GONE}"
+
+
+def test_attributes():
+    token = TOKENS["github"]
+    plain = {"input_tokens": 7, "cache_key": "abc", "token_count": 3, "has_password": True}
+    given = {"db.password": "x", "auth": {"pin": 12}, "a": [{"apiKey": "y"}, (token,)], token: b"b"}
+    assert Redactor({}).attributes(plain | given | {"raw": token.encode()}) == plain | {
+        "db.password": GONE,
+        "auth": {"pin": GONE},
+        "a": [{"apiKey": GONE}, (GONE,)],
+        GONE: b"b",
+        "raw": GONE.encode(),
+    }
+    assert given["auth"] == {"pin": 12}
+
+
+def test_attributes_that_contain_themselves():
+    loop = []
+    loop += [loop, loop]
+    assert Redactor({}).attributes({"loop": loop}) == {"loop": ["...", "..."]}
+
+
+@pytest.mark.parametrize(
+    "argv",
+    [
+        ["tool", "--token", "{}", "file"],
+        ["tool", "--api-key={}", "--no-password", "file", "--password-stdin", "file"],
+        ["tool", "--token-file", "path", "--password", "--verbose", "-password", "{}"],
+        ["env", "PGPASSWORD={}", "psql"],
+        ["curl", "-u", "me:{}", "--user", "1000:1000"],
+        ["sh", "-c", "login --password {} && DB_TOKEN={} run --max-tokens 5"],
+    ],
+)
+def test_arguments(argv):
+    given = [word.replace("{}", "abc") for word in argv]
+    assert Redactor({}).arguments(given) == [word.replace("{}", GONE) for word in argv]
+
+
+def test_it_can_be_switched_off():
+    token = TOKENS["github"]
+    assert redacted(token, {"A_TOKEN": token}, redact=False) == token
+    redactor = redactor_for(Settings(redact=False), {})
+    redactor.learn({"A_TOKEN": token})
+    assert redactor.attributes({"password": token}) == {"password": token}
+    assert redactor.arguments(["--token", token]) == ["--token", token]
+
+
+def test_the_standard_librarys_source_is_left_alone():
+    root = Path(sysconfig.get_path("stdlib"))
+    redactor = Redactor({})
+    lines, changed = 0, []
+    for path in root.rglob("*.py"):
+        if "site-packages" not in (name := path.relative_to(root)).parts:
+            source = path.read_bytes().decode(errors="replace")
+            pairs = zip(source.split("\n"), redactor.text(source).split("\n"), strict=True)
+            changed += [(name, old.strip()) for old, new in pairs if old != new]
+            lines += source.count("\n")
+    print(
+        f"{len(changed)} of {lines} lines", *(f"{name}: {old}" for name, old in changed), sep="\n"
+    )
+    assert lines > 100_000
+    assert len(changed) < 40
+    # Each is a made-up credential where a real one would stand.
+    for _, old in changed:
+        assert ("://" in old and "@" in old) or "Authorization" in old

@@ -1,0 +1,78 @@
+import pytest
+
+from otel_sandbox._schema import DEBUG, ERROR, FATAL, INFO, WARN
+from tests.text.samples import new_stream, run
+
+LINES = {
+    DEBUG: ["DEBUG:app:query", "debug: x", '{"level":20,"time":1,"msg":"x"}'],
+    WARN: [
+        "WARNING: pip is old",
+        "warning: unused variable",
+        "[WARN ] slow",
+        "npm warn deprecated x",
+        "12:00:01.123 [main] WARN  a.B - error ahead",
+        "main.c:3:9: warning: unused variable",
+        "/app/a.py:3: DeprecationWarning: old",
+        "W0102 12:00:01.000000 1 a.go:1] slow",
+        '{"event": "x", "data": {"level": "error"}, "level": "warning"}',
+    ],
+    ERROR: [
+        "ERROR:root:it broke",
+        "ERROR",
+        "error[E0308]: mismatched types",
+        "Error: no such file",
+        "[error] it broke",
+        "\x1b[31mERROR\x1b[0m it broke",
+        "npm ERR! code 1",
+        "2026-01-02 12:00:01,123 - app.db - ERROR - it broke",
+        "2026-01-02 12:00:01.123 | ERROR    | app:run:3 - it broke",
+        "2026-01-02T12:00:01Z [error    ] it broke",
+        "[2026-01-02T12:00:01Z ERROR app] it broke",
+        'time="2026-01-02 12:00:01" level=error msg=x',
+        "main.c:1:10: fatal error: a.h: No such file or directory",
+        '{"severity":"ERROR","message":"x"}',
+    ],
+    FATAL: ["CRITICAL:root:down", "fatal: not a git repository", '{"level":"fatal"}'],
+    INFO: [
+        "",
+        "Downloading 3 of 7",
+        "0 errors, 0 warnings",
+        "Error handling is covered in chapter 3",
+        "error.c compiled",
+        "ERRORS_FOUND=0",
+        "DEBUG = False",
+        "INFO:app:ERROR is a level",
+        "2026-01-02 12:00:01 INFO - ERROR is a level",
+        "tests/test_a.py::test_error PASSED",
+        "    error: str",
+        '{"level":"info","msg":"error"}',
+        '{"result":{"level":"error"}}',
+        '{"level":50,"name":"error wizard"}',
+        '{"level":"error"',
+        '{"error":' + "[" * 5000,
+    ],
+}
+CASES = [(line, level) for level, lines in LINES.items() for line in lines]
+
+
+@pytest.mark.parametrize(("line", "level"), CASES, ids=lambda value: str(value)[:40])
+def test_a_line_has_the_level_that_it_states(line, level):
+    assert run(line.encode() + b"\n")[0][1] == level
+
+
+def test_mixed_levels_stay_one_block():
+    [block] = new_stream(group=False).feed("".join(f"{x}\n" for x, _ in CASES).encode(), 0.0)
+    assert list(block.severities) == [level for _, level in CASES]
+
+
+def test_a_block_that_is_all_info_lists_no_levels():
+    assert new_stream().feed(b"no error here\n", 0.0)[0].severities == b""
+
+
+def test_fragments_have_the_level_of_their_line():
+    found = run(b"WARNING: 1234567ERROR: inside\n0123456789abcdefERROR: inside\n", line_limit=16)
+    assert [level for _, level, _ in found] == [WARN, WARN, INFO, INFO]
+
+
+def test_it_can_be_switched_off():
+    assert run(b"ERROR: x\n", severity=False) == [("ERROR: x", INFO, False)]

@@ -1,0 +1,81 @@
+import io
+
+import pytest
+from tqdm import tqdm
+
+from otel_sandbox._schema import INFO
+from tests.text.samples import bodies, new_stream, records, run
+
+NOISE = [
+    (b"\x1b[1;31mred\x1b[0m \x1b[38:2::1:2:3mtrue\x1b[m\x1b[K", "red true"),
+    (b"\x1b]0;a title\x07text", "text"),
+    (b"\x1b]8;;file:///a\x1b\\link\x1b]8;;\x1b\\", "link"),
+    (b"\x1b(B\x1b[m\x0f\x1b7\x1b[?25lreset\x1b8\a", "reset"),
+    (b"\x1b]0;never closed", "0;never closed"),
+    (b"stray\x1b", "stray"),
+    (b"\xef\xbb\xbfmarked", "marked"),
+    (b"10%\r20%\r100%", "100%"),
+    (b"100%\r      \r", "100%"),
+    (b"one\x1b[2K\x1b[1Gtwo", "two"),
+    (b"working -\b\\\b|\bdone", "working done"),
+    ("é\bè _\bb\b\b".encode(), "è b"),
+    (b"a\tb  \r\r", "a\tb  "),
+]
+
+
+@pytest.mark.parametrize(("data", "shown"), NOISE)
+def test_what_is_meant_for_a_terminal_is_removed(data, shown):
+    assert bodies(run(data + b"\nnext\n")) == [shown, "next"]
+    assert bodies(run(data)) == [shown]
+
+
+@pytest.mark.parametrize(("data", "shown"), NOISE[:4])
+def test_a_pause_inside_a_sequence_leaves_no_debris(data, shown):
+    for index in range(len(data)):
+        stream = new_stream(redact=False)
+        pieces = stream.feed(data[:index], 0.0) + stream.flush()
+        pieces += stream.feed(data[index:] + b"\n", 1.0)
+        assert "".join(bodies(records(pieces))) == shown
+
+
+@pytest.mark.parametrize("clean", [True, False])
+def test_crlf_gives_the_same_records_as_lf(clean):
+    text = b"one\n\nERROR: two\n"
+    assert run(text.replace(b"\n", b"\r\n"), clean=clean) == run(text, clean=clean)
+
+
+def test_with_cleaning_off_escapes_and_frames_stay():
+    assert bodies(run(b"\x1b[1ma\rb\n", clean=False)) == ["\x1b[1ma\rb"]
+
+
+@pytest.mark.parametrize("frame", ["\rstep {} of 10000", "step {} of 10000\r"])
+def test_a_bar_that_never_pauses_gives_snapshots_and_its_last_frame(frame):
+    stream = new_stream()
+    pieces = []
+    for step in range(1, 10_001):
+        pieces += stream.feed(frame.format(step).encode(), step / 1000)
+    *snapshots, last = records(pieces + stream.feed(b"\n", 10.0))
+    assert last == ("step 10000 of 10000", INFO, False)
+    assert len(snapshots) == 4
+    assert all(partial and text.endswith(" of 10000") for text, _, partial in snapshots)
+
+
+def test_a_slow_bar_is_sampled_and_the_frame_that_it_hangs_on_arrives():
+    stream = new_stream()
+    pieces = []
+    for step in range(20):
+        pieces += stream.feed(b"\r%d%% done" % step, step * 0.6) + stream.idle(step * 0.6 + 0.55)
+    assert 4 <= len(pieces) <= 7
+    assert bodies(records(stream.idle(stream.deadline))) == ["19% done"]
+    assert stream.deadline is None
+
+
+def test_nested_tqdm_bars_give_few_records():
+    out = io.StringIO()
+    for _ in tqdm(range(5), "outer", file=out, mininterval=0):
+        for _ in tqdm(range(50), "inner", file=out, mininterval=0, miniters=1, leave=False):
+            pass
+    assert out.getvalue().count("\n") > 250
+    lines = [line for line in bodies(run(out.getvalue().encode())) if line]
+    assert len(lines) <= 6
+    assert lines[-1].startswith("outer: 100%")
