@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_sandbox._journal.cursors import Cursors
-from otel_sandbox._journal.folder import LANES, identify, lane_end, runs_in, state_of
+from otel_sandbox._journal.folder import LANES, Identity, identify, lane_end, runs_in, state_of
 from otel_sandbox._journal.items import LogItem, SpanItem, line_items, log_item, span_item
 from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, is_closed_late
@@ -57,18 +57,22 @@ class Follower:
     def __init__(self, directory: Path, cursor: str | None, patience: float) -> None:
         if directory.is_file():
             raise JournalError(f"{directory} is a file, not a run's folder or a folder of runs")
-        self.ended = False
         self._directory = directory
         self._patience = patience
-        self._places = _parse(cursor) if cursor else {}
-        self._folders: dict[str, _Folder] = {}
+        # Apart from this object, so that no cycle keeps a file open once the caller drops it.
+        self._runs = _Runs(directory, _parse(cursor) if cursor else {})
         self._items: Iterator[Item] | None = None
+
+    @property
+    def ended(self) -> bool:
+        """Whether every run has ended and is read."""
+        return self._runs.ended
 
     def __iter__(self) -> Follower:
         return self
 
     def __next__(self) -> Item:
-        self._items = self._items or self._follow()
+        self._items = self._items or self._runs.follow(self._patience)
         try:
             return next(self._items)
         except BaseException:
@@ -94,8 +98,16 @@ class Follower:
             if cursors.error is not None:
                 raise JournalError(f"cannot acknowledge in {run}: {cursors.error.strerror}")
 
-    def _follow(self) -> Iterator[Item]:
-        deadline = time.monotonic() + self._patience
+
+class _Runs:
+    def __init__(self, directory: Path, places: dict[str, _Place]) -> None:
+        self.ended = False
+        self._directory = directory
+        self._places = places
+        self._folders: dict[str, _Folder] = {}
+
+    def follow(self, patience: float) -> Iterator[Item]:
+        deadline = time.monotonic() + patience
         while True:
             self._look_for_runs()
             is_idle = True
@@ -107,7 +119,7 @@ class Follower:
                     is_idle = False
                     yield item
             if not is_idle:
-                deadline = time.monotonic() + self._patience
+                deadline = time.monotonic() + patience
                 continue
             # A run can end in a folder that it fell back to after we last looked.
             self._look_for_runs()
@@ -193,7 +205,7 @@ def _find(directory: Path) -> dict[str, Path]:
         runs = runs_in(directory)
     except OSError as error:
         raise JournalError(f"cannot read {directory}: {error.strerror}") from None
-    found = {}
+    found: dict[Identity, Path] = {}
     for run in runs:
         try:
             found |= {identify(part): part for part in parts_of(run)}

@@ -42,6 +42,7 @@ class Rubble(NamedTuple):
     start: int
     end: int
     at_tail: bool  # nothing follows, so a live writer may yet complete it
+    sequence_end: int = 0  # the first number that it did not take, if its header is whole
 
 
 def pack(kind: int, sequence: int, records: int, resource_key: int, payload: bytes) -> bytes:
@@ -68,7 +69,7 @@ def scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
         kind, size, sequence, records, resource_key, checksum = header
         payload = window.read(start + HEADER_SIZE, size)
         if len(payload) < size:
-            yield Rubble(start, end, True)
+            yield Rubble(start, end, True, sequence + records)
             return
         stop = start + HEADER_SIZE + size
         intact = payload if crc32(payload) == checksum else None

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Final
 
 from otel_sandbox._journal.cursors import SenderLock
 from otel_sandbox._journal.folder import identify, is_live, is_ours, lock, run_id_of
 from otel_sandbox._journal.reader import is_delivered
 from otel_sandbox._journal.runs import JournalError
 
+# Every run prunes as it starts. Where thousands of runs are kept, only one a minute measures them.
+_CROWDED: Final = 200
+_CROWDED_INTERVAL: Final = 60.0
+_STAMP: Final = ".otel-sandbox-pruned"
+
 
 def remove_old_runs(root: Path, retain: int, say: Callable[[str], None] | None) -> list[Path]:
+    with contextlib.suppress(OSError):
+        if 0 <= time.time() - os.stat(root / _STAMP).st_mtime < _CROWDED_INTERVAL:
+            return []
     sizes = _ended_runs(root)
+    if len(sizes) > _CROWDED:
+        with contextlib.suppress(OSError):
+            (root / _STAMP).touch(0o600)
     excess = sum(sizes.values()) - retain
     removed: list[Path] = []
     undelivered = 0

@@ -218,7 +218,9 @@ def _last_frame(run: Path, segment: Segment) -> tuple[int, int]:
     taken = end = 0
     with contextlib.suppress(JournalError):
         for piece in scan_segment(run, segment):
-            if isinstance(piece, frames.Frame) and piece.kind != frames.RESOURCE:
+            if isinstance(piece, frames.Rubble):
+                taken = max(taken, piece.sequence_end)
+            elif piece.kind != frames.RESOURCE:
                 taken = piece.sequence + (0 if piece.kind == frames.SPAN else piece.records)
                 end = piece.end
     return taken, end

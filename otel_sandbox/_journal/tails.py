@@ -46,9 +46,10 @@ def output_of(item: object) -> Output | None:
 
 
 class Tail:
-    """The last `TAIL_BYTES` of each stream, and the order in which they came."""
+    """The last `limit` bytes of each stream, and the order in which they came."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int = TAIL_BYTES) -> None:
+        self._limit = limit
         self._pieces: dict[Stream | None, deque[tuple[int, bytes]]] = {}
         self._sizes: dict[Stream | None, int] = {}
         self._added = 0
@@ -56,10 +57,10 @@ class Tail:
     def add(self, stream: Stream | None, text: bytes) -> None:
         pieces = self._pieces.setdefault(stream, deque())
         # One byte more than is kept shows whether the first line is whole.
-        pieces.append((self._added, text[-TAIL_BYTES - 1 :]))
+        pieces.append((self._added, text[-self._limit - 1 :]))
         self._added += 1
         size = self._sizes.get(stream, 0) + len(pieces[-1][1])
-        while (excess := size - TAIL_BYTES) > 0:
+        while (excess := size - self._limit) > 0:
             order, first = pieces.popleft()
             cut = first.find(b"\n", excess - 1) + 1 or len(first)
             if cut == len(first) and not pieces:

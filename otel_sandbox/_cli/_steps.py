@@ -1,0 +1,187 @@
+"""A run's calls, children and workers as a tree, from its spans and exit events. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Final, Literal
+
+from otel_sandbox._journal.folder import State
+from otel_sandbox._journal.recover import is_tool
+from otel_sandbox._journal.tails import Tail
+from otel_sandbox._schema import (
+    NO_SPAN,
+    STATUS_ERROR,
+    Attr,
+    Attributes,
+    Event,
+    Log,
+    Span,
+    SpanIds,
+)
+
+Kind = Literal["worker", "call", "process", "span"]
+Outcome = Literal["ok", "failed", "running", "unknown"]
+
+# What a worker with no exit event is taken to be. One that uninstalled has none.
+_UNTOLD: Final[Mapping[State, Outcome]] = {
+    "live": "running",
+    "finished": "ok",
+    "abandoned": "unknown",
+}
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """A worker, a tool call, a process, or another span."""
+
+    kind: Kind
+    name: str
+    resource: Attributes
+    start_ns: int
+    end_ns: int = 0
+    ids: SpanIds = NO_SPAN
+    parent_id: int = 0
+    outcome: Outcome = "ok"
+    message: str = ""
+    error_type: str = ""
+    call_id: str = ""
+    pid: int | None = None
+    is_reconstructed: bool = False
+    exit: Attributes | None = None
+    recorded_tails: Attributes = field(default_factory=dict)  # of its `sandbox.output` event
+    records: int = 0
+    has_gap: bool = False
+    tail: Tail | None = None
+    parent: Step | None = None
+    children: list[Step] = field(default_factory=list)
+
+    def fail(self, message: str) -> None:
+        self.outcome = "failed"
+        self.message = self.message or message
+
+    def lineage(self) -> Iterator[Step]:
+        """This step and those above it."""
+        step: Step | None = self
+        while step is not None:
+            yield step
+            step = step.parent
+
+    def walk(self) -> Iterator[tuple[Step, int]]:
+        """This step and those below it, each with its depth, in the order they are shown."""
+        stack = [(self, 0)]
+        while stack:
+            step, depth = stack.pop()
+            yield step, depth
+            stack += [(child, depth + 1) for child in reversed(step.children)]
+
+
+class Tree:
+    """Give it every span, then `link` it with the exit events."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._by_span: dict[tuple[int, int], Step] = {}
+        self._workers: dict[str, Step] = {}
+
+    @property
+    def workers(self) -> list[Step]:
+        return sorted(self._workers.values(), key=lambda worker: worker.start_ns)
+
+    def add(self, span: Span) -> None:
+        known = self._by_span.get(span.ids[:2])
+        # A start can be repeated, and an end resent. The first failure stands.
+        if known and known.end_ns and (known.outcome == "failed" or span.status != STATUS_ERROR):
+            return
+        self._by_span[span.ids[:2]] = _from_span(span, self._state)
+
+    def owner(self, ids: SpanIds, resource: Attributes, time_ns: int) -> Step:
+        """The step on whose span a record lies, or else its worker."""
+        return self._by_span.get(ids[:2]) or self._worker(resource, time_ns)
+
+    def link(self, exits: Iterable[Log]) -> None:
+        for step in self._by_span.values():
+            parent = self._by_span.get((step.ids.trace_id, step.parent_id))
+            if parent is None or step in parent.lineage():
+                parent = self._worker(step.resource, step.start_ns)
+            _adopt(parent, step)
+        for exit in exits:
+            self._add_exit(exit)
+        for step in [step for worker in self.workers for step, _ in worker.walk()]:
+            step.children.sort(key=lambda child: child.start_ns)
+            if step.kind == "process" and step.exit and _is_crash(step.exit):
+                call = next((above for above in step.lineage() if above.kind == "call"), None)
+                if call is not None:
+                    call.fail(step.message)
+
+    def _worker(self, resource: Attributes, time_ns: int) -> Step:
+        key = str(resource.get(Attr.INSTANCE_ID, ""))
+        if key not in self._workers:
+            name = str(resource.get(Attr.SERVICE_NAME, ""))
+            name = "worker" if name.startswith("unknown_service") else name or "worker"
+            outcome = _UNTOLD[self._state]
+            self._workers[key] = Step("worker", name, resource, time_ns, outcome=outcome)
+            self._workers[key].pid = resource.get(Attr.PID)
+        return self._workers[key]
+
+    def _add_exit(self, exit: Log) -> None:
+        step = self.owner(exit.ids, exit.resource, exit.time_ns)
+        pid = exit.attributes.get(Attr.PID)
+        is_process = step.kind in ("worker", "process") or step.pid is not None
+        is_unclaimed = step.pid is None and (step.exit is None or pid is None)
+        if not is_process or not (is_unclaimed or step.pid == pid):
+            # A process with no span of its own: a pool's, or a worker under a shell.
+            name = str(exit.attributes.get(Attr.EXECUTABLE, "process"))
+            step = _adopt(step, Step("process", name, exit.resource, exit.time_ns, exit.time_ns))
+        step.exit, step.pid = exit.attributes, pid
+        step.end_ns = step.end_ns or exit.time_ns
+        if _is_abnormal(exit.attributes):
+            step.fail(exit.body)
+        elif step.outcome != "failed":
+            step.outcome = "ok"
+
+
+def _adopt(parent: Step, child: Step) -> Step:
+    child.parent = parent
+    parent.children.append(child)
+    return child
+
+
+def _from_span(span: Span, state: State) -> Step:
+    attributes = span.attributes
+    step = Step("span", span.name, span.resource, span.start_ns, span.end_ns, span.ids)
+    if is_tool(span):
+        step.kind = "call"
+        step.name = str(attributes.get(Attr.TOOL_NAME) or span.name.removeprefix("execute_tool "))
+    elif Attr.PID in attributes or Attr.EXECUTABLE in attributes:
+        step.kind = "process"
+    step.parent_id = span.parent_id
+    step.pid = attributes.get(Attr.PID)
+    step.call_id = str(attributes.get(Attr.CALL_ID, ""))
+    step.error_type = str(attributes.get(Attr.ERROR_TYPE, ""))
+    step.is_reconstructed = bool(attributes.get(Attr.RECONSTRUCTED))
+    if span.status == STATUS_ERROR:
+        step.fail(span.status_message or step.error_type)
+    elif not span.end_ns:
+        step.outcome = "running" if state == "live" else "unknown"
+    for event in span.events:
+        if event.name == Event.OUTPUT:
+            step.recorded_tails = {**step.recorded_tails, **event.attributes}
+        elif event.name == Event.EXIT and step.kind == "process":
+            step.exit = step.exit or event.attributes
+        elif event.name == Event.EXIT and step.kind == "call" and _is_crash(event.attributes):
+            step.outcome = "failed"  # The library that owns the span may have called it OK.
+    return step
+
+
+def _is_abnormal(exit: Attributes) -> bool:
+    return exit.get(Attr.EXIT_CAUSE) != "exited" or bool(exit.get(Attr.EXIT_CODE))
+
+
+def _is_crash(exit: Attributes) -> bool:
+    """Whether a child's end fails the call around it."""
+    return (
+        exit.get(Attr.EXIT_CAUSE) in ("signaled", "oom")
+        and exit.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
+        and not exit.get(Attr.KILLED_BY_WORKER)
+    )

@@ -1,0 +1,87 @@
+from otel_sandbox._journal.folder import state_of
+from otel_sandbox._journal.reader import unacknowledged
+from otel_sandbox._journal.recover import close_abandoned, closing_spans, reconstruct
+from otel_sandbox._schema import STATUS_ERROR, Attr, Event, SpanEvent
+from tests.journal.samples import (
+    MS,
+    T0,
+    call,
+    child,
+    contents,
+    ended,
+    event,
+    everything,
+    lines,
+    open_writer,
+    put,
+    span,
+    write_run,
+)
+
+
+def told(closed, name):
+    return next(event.attributes for event in closed.events if event.name == name)
+
+
+def test_a_reconstructed_span_is_an_error_under_the_same_ids_and_ours_to_send():
+    start = call(2, "a", parent=1)._replace(exported_by_application=True)
+    tail = SpanEvent(Event.OUTPUT, 1, {})
+    closed = reconstruct(start, 0, "It died.", "SIGSEGV", [tail])
+    assert (closed.ids, closed.parent_id, closed.events) == (start.ids, start.parent_id, (tail,))
+    assert (closed.status, closed.status_message) == (STATUS_ERROR, "It died.")
+    marks = {Attr.RECONSTRUCTED: True, Attr.ERROR_TYPE: "SIGSEGV"}
+    assert closed.attributes == start.attributes | marks
+    assert (closed.end_ns, closed.exported_by_application) == (start.start_ns, False)
+
+
+def test_an_earlier_failure_stands():
+    first = reconstruct(call(1, "a"), T0, "First.", "first")
+    again = reconstruct(first, T0, "Second.", "second")
+    assert (again.status_message, again.attributes[Attr.ERROR_TYPE]) == ("First.", "first")
+
+
+def test_an_abandoned_run_is_closed_once_with_each_calls_own_tail(tmp_path):
+    run = write_run(
+        tmp_path,
+        span(1, "agent"),
+        lines("before any call", attribution="ambiguous"),
+        call(2, "a", parent=1, at=1),
+        call(3, "b", parent=1, at=2),
+        child(4, "cc", 9, parent=2, at=3),
+        lines("from its child", on=4, at=4),
+        ended(child(4, "cc", 9, parent=2, at=3), 2),
+        lines("its own", on=2, at=6),
+        event("", "Traceback\nValueError", {Attr.IOSTREAM: "stderr"}, on=3, at=7),
+        lines("from either", stream="stderr", attribution="ambiguous", at=8),
+        finished=False,
+    )
+    before = contents(run)
+    foreseen = closing_spans(run)
+    assert contents(run) == before
+    b, a, agent = close_abandoned(run)
+    assert [b, a, agent] == foreseen == everything(run)[-3:]
+    shared = {Attr.AMBIGUOUS_TAIL["stderr"]: "from either"}
+    assert told(a, Event.OUTPUT) == {Attr.TAIL["stdout"]: "from its child\nits own", **shared}
+    assert told(b, Event.OUTPUT) == {Attr.TAIL["stderr"]: "Traceback\nValueError", **shared}
+    assert told(agent, Event.OUTPUT) == {}
+    assert (told(a, Event.EXIT)[Attr.EXIT_CAUSE], a.end_ns) == ("unknown", T0 + 8 * MS)
+    assert (unacknowledged(run).spans, state_of(run)) == (4, "abandoned")
+    after = contents(run)
+    assert close_abandoned(run) == closing_spans(run) == []
+    assert contents(run) == after
+
+
+def test_a_run_that_was_moved_is_closed_where_it_lies_and_tails_can_be_left_out(tmp_path):
+    run = write_run(tmp_path, call(1, "a"), lines("private", on=1), finished=False)
+    moved = run.rename(tmp_path / "moved")
+    [closed] = close_abandoned(moved, with_output=False)
+    assert [event.name for event in closed.events] == [Event.EXIT]
+    assert (everything(moved)[-1], list(tmp_path.iterdir())) == (closed, [moved])
+
+
+def test_live_and_finished_runs_are_left_open(tmp_path):
+    with open_writer(tmp_path) as writer:
+        put(writer, call(1, "a"))
+        assert close_abandoned(writer.directory) == []
+    assert close_abandoned(writer.directory) == []
+    assert everything(writer.directory) == [call(1, "a")]
