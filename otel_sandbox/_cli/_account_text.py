@@ -173,7 +173,7 @@ class _Page:
         terminal = self._terminal
         first = _first_to_quote(lines, most)
         for stream, text in lines[first : first + most]:
-            rule = terminal.glyphs("│", YELLOW if stream == "stderr" else DIM)
+            rule = terminal.glyphs("┃", YELLOW if stream == "stderr" else DIM)
             cut = terminal.glyphs("…", DIM) if len(text) > _LINE_CHARS else ""
             yield f"{rule} {escaped(text[:_LINE_CHARS])}{cut}".rstrip(" ")
         if len(lines) > most and step.outcome != "running":

@@ -17,7 +17,7 @@ CYAN: Final = "36"
 _UNSAFE: Final = re.compile(
     r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
-_ASCII: Final = str.maketrans("✓✗…·│├└─", "+x~-||`-")
+_ASCII: Final = str.maketrans("✓✗…·│├└─┃", "+x~-||`->")
 
 
 def escaped(text: str) -> str:

@@ -19,6 +19,7 @@ class Budget(NamedTuple):
     """The size up to which a run takes each sort of record."""
 
     lines: int
+    interim_gaps: int  # reports of losses that go on, which must not use up the reserve
     ordinary: int  # events and spans
     failures: int  # error spans with their tails, and events of severity WARN or above
     segment_size: int
@@ -26,7 +27,13 @@ class Budget(NamedTuple):
     @classmethod
     def of(cls, limit: int) -> Budget:
         reserve = max(limit // 8, min(limit // 2, _LEAST_RESERVE))
-        return cls(limit - reserve, limit - reserve // 4, limit, min(limit // 16, _LARGEST_SEGMENT))
+        return cls(
+            lines=limit - reserve,
+            interim_gaps=limit - reserve * 3 // 4,
+            ordinary=limit - reserve // 4,
+            failures=limit,
+            segment_size=min(limit // 16, _LARGEST_SEGMENT),
+        )
 
     def ceiling(self, record: Record, lane: Lane) -> int:
         if isinstance(record, Lines) or lane == "lines":

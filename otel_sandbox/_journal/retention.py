@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox._journal.cursors import SenderLock
-from otel_sandbox._journal.folder import identify, is_live, is_ours, lock, run_id_of
-from otel_sandbox._journal.reader import is_delivered
+from otel_sandbox._journal.folder import identify, is_live, is_ours, lock, run_id_of, state_of
+from otel_sandbox._journal.reader import is_delivered, open_spans
 from otel_sandbox._journal.runs import JournalError
 
 # Every run prunes as it starts. Where thousands of runs are kept, only one a minute measures them.
@@ -36,7 +36,7 @@ def remove_old_runs(root: Path, retain: int, say: Callable[[str], None] | None) 
             if excess <= 0:
                 break
             with contextlib.suppress(OSError, JournalError):
-                if (not spare_undelivered or is_delivered(run)) and _remove(run):
+                if (not spare_undelivered or _owes_nothing(run)) and _remove(run):
                     excess -= sizes.pop(run)
                     removed.append(run)
                     undelivered += not spare_undelivered
@@ -60,6 +60,11 @@ def _ended_runs(root: Path) -> dict[Path, int]:
                 # Whole blocks count, or many tiny runs would take far more than RETAIN.
                 sizes[run] = sum(max(s.st_size, s.st_blocks * 512) for s in stats)
     return sizes
+
+
+def _owes_nothing(run: Path) -> bool:
+    # The open spans of an abandoned run are still to be closed and sent.
+    return is_delivered(run) and (state_of(run) == "finished" or not open_spans([run]))
 
 
 def _remove(run: Path) -> bool:

@@ -53,10 +53,11 @@ class LaneFile:
         last = self.segments[-1] if self.segments else None
         # A power cut can leave a cursor beyond the data, and new records must not hide behind it.
         self.end = max(floor, last.base + size_of(run, last) if last else 0)
+        self.start = self.segments[0].base if self.segments else self.end
 
     @property
     def size(self) -> int:
-        return self.end - self.segments[0].base if self.segments else 0
+        return self.end - self.start
 
     def start_segment(self, sequence: int) -> int:
         self.close()
@@ -125,6 +126,7 @@ class LaneFile:
             self.start_segment(sequence)  # Its name keeps the position and the sequence number.
         (self._run / self.segments[0].name).unlink(missing_ok=True)
         self.segments.popleft()
+        self.start = self.segments[0].base
 
     def close(self) -> None:
         fd, self._fd = self._fd, None

@@ -105,7 +105,7 @@ class JournalWriter:
             self._report_losses(record.ids, self._budget.ordinary)
         packed, numbers = self._pack(record)
         ceiling = self._budget.ceiling(record, lane)
-        if isinstance(record, Span) and self._open.get(record.ids[:2], (0, _UNWRITTEN))[1] >= 0:
+        if lane == "spans" and self._has_written_start(record.ids):
             ceiling = self._budget.failures  # Without its end, it would seem to have died.
         size = len(packed.frame) + len(packed.resource_frame)
         fits = self._used + size <= ceiling or self._make_room(size, ceiling)
@@ -118,7 +118,7 @@ class JournalWriter:
         self._used += size
         self._sequence += numbers
         if lane == "lines" and record.ids in self._losses.by_span:
-            self._report_losses(record.ids, self._budget.ordinary)
+            self._report_losses(record.ids, self._budget.interim_gaps)
 
     def commit(self, *, losses: bool = False) -> None:
         """Write what is buffered. Losses are written each second, or now if `losses` is set."""
@@ -173,6 +173,9 @@ class JournalWriter:
         self._batches[payloads.lane_of(record)].append(packed)
         self._used += len(packed.frame) + len(packed.resource_frame)
         self._sequence += numbers
+
+    def _has_written_start(self, ids: SpanIds) -> bool:
+        return ids[:2] in self._open and self._open[ids[:2]][1] != _UNWRITTEN
 
     def _track(self, span: Span, fits: bool) -> None:
         if span.end_ns:
@@ -249,7 +252,7 @@ class JournalWriter:
                 for lane, file in store.lanes.items():
                     if batch := self._batches[lane]:
                         file.write(batch, self._sequence, self._budget.segment_size)
-                    used += file.size
+                    used += file.end - file.start
                 self._used = used
                 return
             except OSError as error:
@@ -262,7 +265,7 @@ class JournalWriter:
         if self._places.fall_back(fault):
             self._begin_folder()
             waiting = self._batches["spans"]
-            # Each folder can be read alone, so it has the starts of the spans that end in it.
+            # So that the new folder, read alone, still says which spans are open.
             self._open = {ids: (span, 0) for ids, (span, _) in self._open.items()}
             waiting.extend(self._pack(span)[0] for span in self.open_spans())
             return
@@ -309,6 +312,6 @@ class JournalWriter:
                 self._losses.count_unknown(self._last_resource, time.time_ns(), "journal_removed")
             self._recover(FileNotFoundError(errno.ENOENT, "it was deleted"))
         if self._losses.by_span:
-            self._make_room(0, self._budget.ordinary)
+            self._make_room(0, self._budget.lines)
         for ids in list(self._losses.by_span):
-            self._report_losses(ids, self._budget.ordinary)
+            self._report_losses(ids, self._budget.interim_gaps)

@@ -75,13 +75,13 @@ def test_a_run_is_a_tree_with_each_failure_told_once_beside_its_last_lines(show)
         "├─ ✓ search       1.2 s",
         "│  └─ ✗ grep       5 ms  1 line · pid 50",
         f"│       {GREP}",
-        "│       │ grep: no such file",
+        "│       ┃ grep: no such file",
         "└─ ✗ parse        31 ms  2 lines",
         f"     Tool 'parse': {DEATH}",
-        "     │ decoding",
-        "     │ Fatal Python error: Segmentation fault",
-        "     │",
-        "     │   File x",
+        "     ┃ decoding",
+        "     ┃ Fatal Python error: Segmentation fault",
+        "     ┃",
+        "     ┃   File x",
         "",
         "3 calls · 1 failed · 5 lines",
     ]
@@ -141,7 +141,7 @@ def test_a_command_stands_for_its_worker(show):
     assert show(records=records).splitlines()[2:5] == [
         "✗ make    10 ms  1 line · pid 7",
         "  It failed.",
-        "  │ no rule",
+        "  ┃ no rule",
     ]
 
 
@@ -170,7 +170,7 @@ def test_an_abandoned_run_reads_the_same_before_and_after_it_is_closed(show, tmp
     run = write_run(tmp_path, *records, lines("whose?", attribution="ambiguous"), finished=False)
     before, text = contents(run), show()
     assert contents(run) == before
-    for expected in ("ended abruptly", "cause is unknown", "│ mine", "overlapped", "as above"):
+    for expected in ("ended abruptly", "cause is unknown", "┃ mine", "overlapped", "as above"):
         assert expected in text
     close_abandoned(run)
     assert show().splitlines()[:-1] == text.splitlines()[:-1]
@@ -183,7 +183,7 @@ def test_the_spans_own_tail_is_shown_when_lines_were_dropped(show):
         records=[lines("head", on=1), gap, gap, ended(call(1, "a"), 1, "No.", events=(tail,))]
     )
     assert "Output not kept (journal_limit): 3,000 lines, 5.9 KiB" in text
-    assert "│ the real end" in text
+    assert "┃ the real end" in text
     assert "head" not in text
 
 
@@ -203,7 +203,7 @@ def test_damage_is_reported_beside_all_that_is_intact(show, tmp_path):
     text = show()
     assert "Journal damaged: " in text
     assert "Journal cut short: 4 bytes of lines" in text
-    assert "│ decoding" in text
+    assert "┃ decoding" in text
 
 
 @pytest.mark.parametrize("flags", [[], ["--output"], ["--json"]])
@@ -237,7 +237,7 @@ def test_an_ascii_stream_gets_ascii(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     assert main(["show", str(tmp_path)]) == 0
     assert b"`- x a" in sys.stdout.buffer.getvalue()
-    assert b"| \\xe9" in sys.stdout.buffer.getvalue()
+    assert b"> \\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_the_newest_run_is_shown(show, tmp_path):

@@ -16,7 +16,7 @@ from otel_sandbox._journal.runs import (
     new_run_id,
     prune,
 )
-from tests.journal.samples import contents, lines, open_writer, output, put, write_run
+from tests.journal.samples import call, contents, lines, open_writer, output, put, write_run
 
 BIG = lines("x" * 100_000)
 
@@ -108,6 +108,13 @@ def test_prune_removes_delivered_runs_first_then_the_oldest_and_says_so(tmp_path
     assert prune(tmp_path, 150_000, said.append) == [a]
     assert "1 undelivered" in said[0]
     assert list(tmp_path.iterdir()) == [c]
+
+
+def test_prune_takes_open_spans_of_an_abandoned_run_for_undelivered(tmp_path):
+    write_run(tmp_path, call(1, "open"), finished=False)
+    said = []
+    prune(tmp_path, 0, said.append)
+    assert "1 undelivered" in said[0]
 
 
 def test_prune_spares_all_that_is_in_use_newer_or_not_ours(tmp_path):

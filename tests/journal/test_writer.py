@@ -218,6 +218,18 @@ def test_losses_can_be_written_before_the_run_ends(tmp_path):
         assert len(gaps(everything(writer.directory))) == 1
 
 
+def test_a_long_flood_does_not_spend_the_reserve_on_its_own_gap_events(tmp_path):
+    with open_writer(tmp_path, journal_limit=LIMIT) as writer:
+        for _ in range(1000):
+            writer.append(lines("x" * 999))
+            writer.commit(losses=True)
+        put(writer, ended(call(1, "a")), exit_event("Done.", 7, code=0))
+    items = everything(writer.directory)
+    assert ended(call(1, "a")) in items
+    assert "Done." in [item.body for item in items if isinstance(item, Log)]
+    assert len(texts(items)) + sum(g.attributes[Attr.GAP_LINES] for g in gaps(items)) == 1000
+
+
 def test_a_commit_is_one_write_for_each_lane_that_has_records(tmp_path, monkeypatch):
     writes, write = [], os.write
     with open_writer(tmp_path) as writer:
