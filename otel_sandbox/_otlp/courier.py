@@ -93,12 +93,14 @@ class Courier:
             if control.verdict is not Verdict.ACCEPTED:
                 self._refused_before = suspect
                 return control
-            outcome, _ = self._export([suspect])
-            if outcome.verdict is Verdict.ACCEPTED:
-                outbox.remove(1)
-                return None
-            if outcome.verdict is not verdict:
-                return outcome
+            # Twice running, or a balancer with one broken collector of two would convict it.
+            for _ in range(2):
+                outcome = self._export([suspect])[0]
+                if outcome.verdict is Verdict.ACCEPTED:
+                    outbox.remove(1)
+                    return None
+                if outcome.verdict is not verdict:
+                    return outcome
         self._notices.rejection(self._endpoint, 1, outcome.reason)
         self._give_up_first(outbox, suspect)
         return None

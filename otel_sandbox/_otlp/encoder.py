@@ -78,8 +78,7 @@ class Encoder:
         if (known := self._resources.get(id(attributes))) is None:
             if len(self._resources) >= _REMEMBERED_RESOURCES:
                 self._resources.clear()
-            encoded = nested(_DESCRIPTION, messages.resource(attributes).SerializeToString())
-            known = self._resources[id(attributes)] = (attributes, encoded)
+            known = self._resources[id(attributes)] = (attributes, _describe(attributes))
         return known[1]
 
 
@@ -95,6 +94,15 @@ def request(pieces: Iterable[Piece]) -> bytes:
             members += [header(_MEMBERS, sum(map(len, contents))), *contents]
         parts += [header(_RESOURCE_GROUPS, sum(map(len, members))), *members]
     return b"".join(parts)
+
+
+def empty_request(resource: Attributes) -> bytes:
+    """A request of either signal with no records. Some servers refuse a body of no bytes."""
+    return nested(_RESOURCE_GROUPS, _describe(resource))
+
+
+def _describe(resource: Attributes) -> bytes:
+    return nested(_DESCRIPTION, messages.resource(resource).SerializeToString())
 
 
 @lru_cache(maxsize=256)

@@ -10,6 +10,8 @@ from functools import lru_cache
 from operator import getitem
 from typing import Final
 
+from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+
 from otel_sandbox._otlp import messages
 from otel_sandbox._otlp.wire import header, nested, varint
 from otel_sandbox._schema import (
@@ -116,22 +118,28 @@ def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
     return first, rest
 
 
+def owner_record(block: Lines) -> LogRecord:
+    """The fields that all lines of the block have in common."""
+    return _owner(block.ids, block.stream, block.attribution, block.pid, block.partial)[0]
+
+
 def _shared(block: Lines, run_id: str, thousand: int) -> bytes:
     """What follows the text of each line, up to the last three digits of its uid."""
-    owner = _owner_fields(block.ids, block.stream, block.attribution, block.pid, block.partial)
+    _, owner = _owner(block.ids, block.stream, block.attribution, block.pid, block.partial)
     return owner + _uid_beginning(run_id, thousand)
 
 
-@lru_cache(maxsize=1024)
-def _owner_fields(
+@lru_cache(maxsize=512)
+def _owner(
     ids: SpanIds, stream: Stream, attribution: Attribution, pid: int, partial: bool
-) -> bytes:
+) -> tuple[LogRecord, bytes]:
     attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
     if pid:
         attributes[Attr.PID] = pid
     if partial:
         attributes[Attr.PARTIAL] = True
-    return messages.bare_log_record(ids, attributes).SerializeToString()
+    message = messages.bare_log_record(ids, attributes)
+    return message, message.SerializeToString()
 
 
 @lru_cache(maxsize=8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
@@ -25,33 +26,24 @@ _METHODS: Final = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
 }
 _COMPRESSIONS: Final = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+_HEADER: Final = re.compile(r"[0-9a-z_.-]+(-bin=.*|=[ -~]*)")
 _OPTIONS: Final = (
     ("grpc.primary_user_agent", f"otel-sandbox/{__version__}"),
     # Otherwise a new channel inherits the last one's connection, and its reconnection delay.
     ("grpc.use_local_subchannel_pool", 1),
 )
 # gRPC gives every failure to connect one code, and tells them apart only in its text.
-_CONNECTION_FAILURES: Final = (
-    (("connection refused",), Verdict.ABSENT, "it refused the connection"),
-    (("dns", "resolving", "lookup failed"), Verdict.UNAVAILABLE, "DNS cannot find it"),
-    (
-        ("http1.x", "expected settings frame"),
-        Verdict.DENIED,
-        "it speaks HTTP, not gRPC: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, "
-        "or use its gRPC port (4317)",
+_CONNECTION_FAILURES: Final = {
+    "connection refused": Outcome(Verdict.ABSENT, "it refused the connection"),
+    "^dns |^errors resolving": Outcome(Verdict.UNAVAILABLE, "DNS cannot find it"),
+    "http1.x|expected settings frame|alpn": transport.SPEAKS_HTTP,
+    "wrong_version_number": transport.SPEAKS_NO_TLS,
+    "certificate_verify_failed": transport.untrusted("unknown issuer"),
+    "verification check failed|not in peer certificate": transport.untrusted("wrong name"),
+    "socket closed|connection reset|end of tcp stream|handshake|broken pipe": Outcome(
+        Verdict.DROPPED, "it closed the connection without an answer"
     ),
-    (
-        ("wrong_version_number",),
-        Verdict.DENIED,
-        "it does not speak TLS: begin the endpoint with http://",
-    ),
-    (
-        ("certificate_verify_failed", "verification check failed", "not in peer certificate"),
-        Verdict.DENIED,
-        "its TLS certificate is not trusted: "
-        "check the host name and OTEL_EXPORTER_OTLP_CERTIFICATE",
-    ),
-)
+}
 
 
 class GrpcTransport:
@@ -62,19 +54,19 @@ class GrpcTransport:
 
     def export(self, request: bytes, meanwhile: Callable[[], object] = lambda: None) -> Outcome:
         endpoint = self._endpoint
+        if not all(_HEADER.fullmatch(f"{name}={text}") for name, text in endpoint.headers.items()):
+            variable = endpoint.sources["HEADERS"]
+            return Outcome(Verdict.DENIED, f"gRPC cannot carry one of the headers in {variable}")
         try:
             channel = self._channel = self._channel or _open_channel(endpoint)
         except OSError as error:
             return transport.unusable_certificates(endpoint, error)
         method: Any = channel.unary_unary(_METHODS[endpoint.signal])
         metadata = [
-            (name, value.encode() if name.endswith("-bin") else value)
+            (name, value.encode(errors="surrogateescape") if name.endswith("-bin") else value)
             for name, value in endpoint.headers.items()
         ]
-        try:
-            call = self._call = method.future(request, endpoint.timeout, metadata)
-        except ValueError:
-            return Outcome(Verdict.DENIED, "gRPC cannot carry one of the headers that are set")
+        call = self._call = method.future(request, endpoint.timeout, metadata)
         meanwhile()
         if call.code() is grpc.StatusCode.OK:
             return transport.accepted(endpoint, call.result())
@@ -120,14 +112,17 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> Outcome:
     delay = _retry_delay(call)
     # A collector may pass on the text of its own failure to connect, which says nothing about ours.
     if delay is None and details.lower().startswith(("failed to connect", "dns ", "errors resolv")):
-        for signs, verdict, reason in _CONNECTION_FAILURES:
-            if any(sign in details.lower() for sign in signs):
-                return Outcome(verdict, reason)
+        for signs, outcome in _CONNECTION_FAILURES.items():
+            if re.search(signs, details, re.IGNORECASE):
+                return outcome
     if details:
         status += f": {endpoint.without_secrets(details)}"
-    too_large = code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is None
-    if too_large or code is grpc.StatusCode.INVALID_ARGUMENT:
-        return Outcome(Verdict.REFUSED, f"it refuses the request ({status})")
+    is_exhausted = code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is None
+    if is_exhausted or code is grpc.StatusCode.INVALID_ARGUMENT:
+        # Rate limiters use that code too, and then no record is to blame.
+        is_vague = is_exhausted and "larger than max" not in details
+        verdict = Verdict.DROPPED if is_vague else Verdict.REFUSED
+        return Outcome(verdict, f"it refuses the request ({status})")
     return Outcome(Verdict.UNAVAILABLE, f"it is unavailable ({status})", delay)
 
 

@@ -29,10 +29,7 @@ _WINDOW_BITS: Final = {"gzip": 31, "deflate": 15}
 _COMPRESSION_LEVEL: Final = 1
 _BROKEN: Final = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError)
 # The type, flags and stream of the SETTINGS frame with which an HTTP/2 server begins.
-_HTTP2_GREETING: Final = "\x04\x00\x00\x00\x00\x00"
-_SPEAKS_GRPC: Final = (
-    "it speaks gRPC, not HTTP: set OTEL_EXPORTER_OTLP_PROTOCOL=grpc, or use its HTTP port (4318)"
-)
+_HTTP2_GREETING: Final = b"\x04\x00\x00\x00\x00\x00"
 
 
 class HttpTransport:
@@ -134,7 +131,7 @@ class _Answer(io.RawIOBase):
             raise TimeoutError
         self._socket.settimeout(left)
         count = self._file.readinto(buffer)
-        if not self._begun and bytes(buffer[:count])[3:9] == _HTTP2_GREETING.encode():
+        if not self._begun and bytes(buffer[:count])[3:9] == _HTTP2_GREETING:
             raise _SpeaksHttp2
         self._begun = True
         return count
@@ -197,7 +194,7 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
     status = f"HTTP {code}"
     content_type = response.getheader("Content-Type", "").lower()
     if content_type.startswith("application/grpc"):
-        return Outcome(Verdict.DENIED, _SPEAKS_GRPC)
+        return transport.SPEAKS_GRPC
     if 200 <= code < 300:
         if "html" in content_type and content.lstrip().startswith(b"<"):
             return Outcome(Verdict.DENIED, "it answers with a web page, not with OTLP")
@@ -212,7 +209,7 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
         # Following it would hand the credentials to whoever it names.
         return Outcome(Verdict.DENIED, f"it redirects ({status}): set the final address instead")
     if code == 400 and b"HTTPS" in content and not endpoint.tls:
-        return Outcome(Verdict.DENIED, "it speaks TLS: begin the endpoint with https://")
+        return transport.SPEAKS_TLS
     if explanation := endpoint.without_secrets(_explanation(content_type, content)):
         status += f": {explanation}"
     if code in (400, 413, 422):
@@ -267,9 +264,9 @@ def _failure(endpoint: Endpoint, error: Exception) -> Outcome:
     if isinstance(error, ssl.SSLError):
         return _tls_failure(error)
     if isinstance(error, _SpeaksHttp2):
-        return Outcome(Verdict.DENIED, _SPEAKS_GRPC)
+        return transport.SPEAKS_GRPC
     if isinstance(error, http.client.HTTPException):
-        return Outcome(Verdict.UNAVAILABLE, f"{peer} does not answer in HTTP")
+        return Outcome(Verdict.DROPPED, f"{peer} does not answer in HTTP")
     if detail.startswith("Tunnel connection failed: 407"):
         return _proxy_wants_credentials(endpoint)
     # Where a sandbox has no network, or no IPv6, "localhost" fails in other ways than a refusal.
@@ -279,18 +276,15 @@ def _failure(endpoint: Endpoint, error: Exception) -> Outcome:
 
 def _tls_failure(error: ssl.SSLError) -> Outcome:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return Outcome(
-            Verdict.DENIED,
-            f"its TLS certificate is not trusted ({error.verify_message}): "
-            "check the host name and OTEL_EXPORTER_OTLP_CERTIFICATE",
-        )
+        return transport.untrusted(error.verify_message)
     reason = (getattr(error, "reason", None) or "error").lower().replace("_", " ")
     if reason in ("wrong version number", "record layer failure"):
-        return Outcome(Verdict.DENIED, "it does not speak TLS: begin the endpoint with http://")
+        return transport.SPEAKS_NO_TLS
     if "certificate" in reason or "unknown ca" in reason:
         return Outcome(
             Verdict.DENIED,
             f"it wants a valid TLS client certificate ({reason}): "
             "check OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE",
+            guarded=True,
         )
     return Outcome(Verdict.UNAVAILABLE, f"TLS failed ({reason})")

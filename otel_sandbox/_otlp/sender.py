@@ -20,6 +20,7 @@ from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.lane import Demand, LaneSender
+from otel_sandbox._otlp.transport import Verdict
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5
@@ -32,6 +33,7 @@ class Undelivered(NamedTuple):
     spans: int = 0
     message: str | None = None  # one line for the user, with the replay command
     why: str = ""  # the last failure, unless `say` has told of it already
+    unreachable: frozenset[endpoint.Signal] = frozenset()
 
 
 class Totals(NamedTuple):
@@ -105,7 +107,13 @@ class Sender:
         if first is None:
             return Undelivered()
         why = self._why()
-        return Undelivered(logs, spans, notices.replay_advice(logs, spans, why, first), why)
+        unreachable = frozenset(
+            lane.endpoint.signal
+            for lane in self._lanes
+            if lane.failure and lane.failure.verdict in (Verdict.ABSENT, Verdict.UNAVAILABLE)
+        )
+        message = notices.replay_advice(logs, spans, why, first)
+        return Undelivered(logs, spans, message, why, unreachable)
 
     def totals(self) -> Totals:
         accepted = dict.fromkeys(endpoint.SIGNALS, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol
 
 from otel_sandbox._otlp.endpoint import Endpoint
 
@@ -14,7 +14,7 @@ class Verdict(enum.Enum):
     ABSENT = enum.auto()  # Nothing listens there.
     UNAVAILABLE = enum.auto()  # Any other fault that may pass.
     REFUSED = enum.auto()  # For the request's size, or for something in it.
-    DROPPED = enum.auto()  # The connection broke, which is how some servers refuse a size.
+    DROPPED = enum.auto()  # Unexplained, as by a reset: perhaps for its size, perhaps by chance.
     DENIED = enum.auto()  # Waiting will not mend it: credentials, certificates, a wrong address.
 
 
@@ -23,6 +23,27 @@ class Outcome(NamedTuple):
     reason: str = ""  # for the user, and free of credentials
     retry_after: float | None = None
     rejected: int = 0  # records that a partial success left out
+    guarded: bool = False  # by credentials or a certificate
+
+    @property
+    def understood(self) -> bool:
+        """Whether the server speaks the protocol that it was spoken to in."""
+        return self.guarded or self.verdict is Verdict.ACCEPTED
+
+
+SPEAKS_TLS: Final = Outcome(Verdict.DENIED, "it speaks TLS: begin the endpoint with https://")
+SPEAKS_NO_TLS: Final = Outcome(
+    Verdict.DENIED, "it does not speak TLS: begin the endpoint with http://"
+)
+SPEAKS_GRPC: Final = Outcome(
+    Verdict.DENIED,
+    "it speaks gRPC, not HTTP: set OTEL_EXPORTER_OTLP_PROTOCOL=grpc, or use its HTTP port (4318)",
+)
+SPEAKS_HTTP: Final = Outcome(
+    Verdict.DENIED,
+    "it speaks HTTP, not gRPC: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, "
+    "or use its gRPC port (4317)",
+)
 
 
 class Transport(Protocol):
@@ -67,7 +88,14 @@ def accepted(endpoint: Endpoint, response: bytes) -> Outcome:
 def unauthorised(endpoint: Endpoint, status: str) -> Outcome:
     variable = endpoint.sources.get("HEADERS")
     advice = f"check {variable}" if variable else "set them in OTEL_EXPORTER_OTLP_HEADERS"
-    return Outcome(Verdict.DENIED, f"it wants valid credentials ({status}): {advice}")
+    reason = f"it wants valid credentials ({status}): {advice}"
+    return Outcome(Verdict.DENIED, reason, guarded=True)
+
+
+def untrusted(detail: str) -> Outcome:
+    advice = "check the host name and OTEL_EXPORTER_OTLP_CERTIFICATE"
+    reason = f"its TLS certificate is not trusted ({detail}): {advice}"
+    return Outcome(Verdict.DENIED, reason, guarded=True)
 
 
 def unsupported(endpoint: Endpoint, status: str) -> Outcome:

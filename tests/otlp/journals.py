@@ -80,3 +80,22 @@ def delivering(root, environ, *records):
             yield delivery
         finally:
             delivery.sender.stop()
+
+
+def random_block(random):
+    """Lengths, times and numbers lie near the places where their encodings grow or carry."""
+    lengths = [0, 1, 80, random.randrange(140), random.randrange(120, 130)]
+    count = random.choice([1, 1, 2, 30, 300])
+    texts = [random.choice('a"\\\0\r é\u2028😀') * random.choice(lengths) for _ in range(count)]
+    if random.random() < 0.2:
+        texts[random.randrange(count)] = "x" * random.randrange(16_000, 16_400)
+    return lines(*texts, stream=random.choice(["stdout", "stderr"]))._replace(
+        resource=random.choice([RESOURCE, {"service.name": "other", "process.pid": 9}]),
+        ids=random.choice([SpanIds(), SpanIds(random.getrandbits(128), random.getrandbits(64), 1)]),
+        attribution=random.choice(["child", "context", "worker"]),
+        pid=random.choice([0, 7, 4_000_000]),
+        time_ns=(TIME >> 32 << 32) - random.randrange(300),
+        severities=random.choice([b"", bytes(random.randint(1, 24) for _ in texts)]),
+        partial=random.random() < 0.3,
+        sequence=random.choice([1000, 10**6, 10**12]) - random.randrange(300),
+    )

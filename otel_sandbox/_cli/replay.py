@@ -1,0 +1,170 @@
+"""`otel-sandbox replay`: deliver what the journals still hold."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+from otel_sandbox import _settings
+from otel_sandbox._cli import CommandError
+from otel_sandbox._journal.cursors import SenderBusy
+from otel_sandbox._journal.folder import identify
+from otel_sandbox._journal.reader import is_delivered, unacknowledged
+from otel_sandbox._journal.recover import close_abandoned
+from otel_sandbox._journal.runs import JournalError, find_runs
+from otel_sandbox._otlp import endpoint
+from otel_sandbox._otlp.notices import amounts, counted
+from otel_sandbox._otlp.sender import Sender
+
+# Seconds between reports of progress, on a terminal and in a log.
+_REDRAW_INTERVAL: Final = 0.2
+_LOG_INTERVAL: Final = 2.0
+_ERASE_LINE: Final = "\r\x1b[K"
+
+
+def add_directory(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "directory",
+        nargs="?",
+        metavar="DIR",
+        help="one run's folder, or the folder that holds runs (default: where runs are kept)",
+    )
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_directory(parser)
+    parser.add_argument(
+        "--timeout",
+        default="15s",  # Longer than a request may take by default.
+        metavar="DURATION",
+        help="give up after this long without an acknowledgement (default: %(default)s)",
+    )
+
+
+def runs_by_id(directory: str | None) -> dict[str, list[Path]]:
+    """Each run's folders, oldest run first."""
+    runs: dict[str, list[Path]] = {}
+    try:
+        for folder in find_runs(directory):
+            runs.setdefault(identify(folder).run_id, []).append(folder)
+    except JournalError as error:
+        raise CommandError(str(error)) from None
+    return runs
+
+
+def main(arguments: argparse.Namespace) -> int:
+    replay = _Replay(_settings.parse("exit_timeout", arguments.timeout, "--timeout"))
+    runs = runs_by_id(arguments.directory)
+    status = 0
+    for run_id, parts in runs.items():
+        try:
+            if not replay.deliver(run_id, parts):
+                status = 1
+        except JournalError as error:
+            replay.say(str(error))
+            status = 1
+    if status == 0:
+        print(f"nothing is left to deliver in {len(runs)} run{'' if len(runs) == 1 else 's'}")
+    return status
+
+
+class _Replay:
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._with_output = _settings.load(os.environ).span_output != "none"
+        self._environ = dict(os.environ)
+        self._said: set[str] = set()
+        # Why a signal is not sent: it is switched off, or an earlier run waited for it in vain.
+        self._skipped = {
+            signal: reason
+            for signal in endpoint.SIGNALS
+            if (reason := endpoint.load(signal, os.environ).off)
+        }
+
+    def say(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            erase = _ERASE_LINE if sys.stderr.isatty() else ""
+            sys.stderr.write(f"{erase}otel-sandbox: {message}\n")
+
+    def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
+        """Whether nothing is left of the run."""
+        sender = Sender(lambda: parts, self._environ, self.say)
+        try:
+            sender.claim()
+            is_closed = self._close_spans(run_id, parts[0])
+            if all(map(is_delivered, parts)):
+                return is_closed
+            return self._send(run_id, parts, sender) and is_closed
+        except SenderBusy:
+            if all(map(is_delivered, parts)):
+                return True
+            raise
+        finally:
+            sender.stop()
+
+    def _close_spans(self, run_id: str, run: Path) -> bool:
+        try:
+            closed = close_abandoned(run, self.say, with_output=self._with_output)
+        except JournalError as error:
+            self.say(str(error))
+            return False
+        if closed:
+            print(f"{run_id}: closed {counted('traces', len(closed))} that the run left open")
+        return True
+
+    def _send(self, run_id: str, parts: Sequence[Path], sender: Sender) -> bool:
+        backlogs = [unacknowledged(part) for part in parts]
+        owed = {"logs": sum(b.logs for b in backlogs), "traces": sum(b.spans for b in backlogs)}
+        sender.start()
+        with _progress(run_id, sender, sum(owed.values())):
+            undelivered = sender.finish(math.inf, self._patience)
+        totals = sender.totals()
+        if totals.logs or totals.spans:
+            print(f"{run_id}: delivered {amounts(totals.logs, totals.spans)}", flush=True)
+        if totals.damaged_bytes:
+            self.say(f"{run_id}: {totals.damaged_bytes} damaged bytes could not be read")
+
+        left = {"logs": undelivered.logs, "traces": undelivered.spans}
+        left |= {signal: owed[signal] for signal in self._skipped}
+        if any(left.values()):
+            skips = (reason for signal, reason in self._skipped.items() if left[signal])
+            why = "; ".join(dict.fromkeys(filter(None, (undelivered.why, *skips))))
+            self.say(f"{amounts(*left.values())} left in {parts[0]}{f': {why}' if why else ''}")
+        for signal in undelivered.unreachable:
+            self._skipped[signal] = "not tried, after the failure above"
+            self._environ[f"OTEL_{signal.upper()}_EXPORTER"] = "none"
+        return not any(left.values())
+
+
+@contextmanager
+def _progress(run_id: str, sender: Sender, total: int) -> Iterator[None]:
+    on_terminal = sys.stderr.isatty()
+    ended = threading.Event()
+
+    def report() -> None:
+        shown = None
+        while not ended.wait(_REDRAW_INTERVAL if on_terminal else _LOG_INTERVAL):
+            totals = sender.totals()
+            line = f"{run_id}: {min(totals.logs + totals.spans, total)} of {total} records sent"
+            if line != shown:
+                sys.stderr.write(_ERASE_LINE + line if on_terminal else f"{line}\n")
+                sys.stderr.flush()
+            shown = line
+        if on_terminal:
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+
+    reporter = threading.Thread(target=report)
+    reporter.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        reporter.join()

@@ -1,0 +1,158 @@
+import os
+import shutil
+import time
+
+import pytest
+
+from otel_sandbox._cli import replay
+from otel_sandbox._journal.cursors import SenderLock
+from otel_sandbox._journal.reader import unacknowledged
+from tests.otlp.command import command as command
+from tests.otlp.journals import TIME, bodies, delivering, event, lines, span, write_run
+from tests.support.receiver import OK, Receiver, Reply
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+def test_every_run_is_delivered_and_only_once(tmp_path, command, receiver):
+    first = write_run(tmp_path, lines("a", "b"), event(), span())
+    write_run(tmp_path, lines("c"))
+
+    ended = command("replay", environ=receiver.environ)
+    again = command("replay", tmp_path, environ=receiver.environ)
+
+    assert (ended.status, ended.err) == (0, "")
+    assert f"{first.name}: delivered 3 log records and 1 span\n" in ended.out
+    assert again == (0, "nothing is left to deliver in 2 runs\n", "")
+    assert (sorted(bodies(receiver)), len(receiver.spans)) == (["a", "b", "c"], 1)
+
+
+def test_a_copy_under_another_name_goes_on_from_the_cursor_with_its_ids(
+    tmp_path, command, receiver
+):
+    with delivering(tmp_path / "runs", receiver.environ, lines("sent")) as run:
+        assert run.flush()
+        run.sender.stop()
+        run.write(lines("left"))
+    copy = shutil.copytree(run.writer.directory, tmp_path / "copy")
+
+    assert command("replay", copy, environ=receiver.environ).status == 0
+
+    assert bodies(receiver) == ["sent", "left"]
+    assert receiver.logs[1].uid == f"{run.writer.run_id}-000000000002"
+    assert receiver.logs[1].time_ns == TIME
+
+
+def test_an_abandoned_runs_open_spans_arrive_as_errors(tmp_path, command, receiver):
+    write_run(tmp_path, span(end_ns=0), lines("last words", stream="stderr"), finished=False)
+
+    ended = command("replay", environ=receiver.environ)
+
+    (closed,) = receiver.spans
+    assert (ended.status, closed.status_code) == (0, 2)
+    assert closed.attributes["sandbox.reconstructed"] is True
+    assert "closed 1 span" in ended.out
+
+
+@pytest.mark.parametrize("lane", ["lines", "spans"])
+@pytest.mark.parametrize("harm", ["flipped", "torn"])
+def test_damage_is_reported_and_the_rest_is_delivered(tmp_path, command, receiver, lane, harm):
+    names = ["first", "second", "third"]
+    folder = write_run(tmp_path, *map(lines, names), *(span(n, i + 1) for i, n in enumerate(names)))
+    (segment,) = folder.glob(f"{lane}-*")
+    data = segment.read_bytes()
+    segment.write_bytes(data[:-2] if harm == "torn" else data.replace(b"second", b"secONd"))
+
+    ended = command("replay", environ=receiver.environ)
+
+    arrived = bodies(receiver) if lane == "lines" else [s.name for s in receiver.spans]
+    assert arrived == ["first", "second" if harm == "torn" else "third"]
+    assert [log.event_name for log in receiver.logs if log.event_name] == ["sandbox.output.gap"]
+    assert ended.status == 0
+    assert "damaged bytes could not be read" in ended.err
+
+
+def test_a_collector_that_is_down_is_waited_for_once_and_loses_nothing(tmp_path, command):
+    folders = [write_run(tmp_path, lines("a"), span()) for _ in range(2)]
+    with Receiver(listening=False) as receiver:
+        ended = command("replay", "--timeout", "1s", environ=receiver.environ)
+
+    assert ended.status == 1
+    assert all(f"1 log record and 1 span left in {folder}: " in ended.err for folder in folders)
+    assert "refused the connection" in ended.err
+    assert "not tried" in ended.err
+    assert [unacknowledged(folder) for folder in folders] == [(1, 1, 0)] * 2
+
+
+def test_the_spans_of_every_run_reach_a_backend_that_takes_no_logs(tmp_path, command, receiver):
+    for _ in range(2):
+        write_run(tmp_path, lines("a"), span())
+    receiver.always(Reply(405), "logs")
+
+    ended = command("replay", environ=receiver.environ)
+
+    assert (ended.status, len(receiver.spans)) == (1, 2)
+    assert ended.err.count("it takes no logs") == 1
+
+
+def test_a_signal_that_is_off_counts_as_left(tmp_path, command, receiver):
+    folder = write_run(tmp_path, lines("a"), span())
+
+    ended = command("replay", environ=receiver.environ | {"OTEL_LOGS_EXPORTER": "none"})
+
+    assert (ended.status, len(receiver.spans)) == (1, 1)
+    assert ended.err == f"otel-sandbox: 1 log record left in {folder}: OTEL_LOGS_EXPORTER=none\n"
+
+
+def test_the_holder_of_a_journal_is_named_and_other_runs_go_on(tmp_path, command, receiver):
+    held = write_run(tmp_path, lines("held"))
+    write_run(tmp_path, lines("free"))
+
+    with SenderLock(held):
+        ended = command("replay", environ=receiver.environ)
+
+    assert (ended.status, bodies(receiver)) == (1, ["free"])
+    assert f"is being delivered by pid {os.getpid()} on " in ended.err
+
+
+def test_a_newer_format_is_refused_and_left_as_it_is(tmp_path, command, receiver):
+    folder = write_run(tmp_path, lines("a"))
+    (marker,) = folder.glob("otel-sandbox-*")
+    marker.rename(folder / marker.name.replace(".v1", ".v99"))
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+
+    ended = command("replay", environ=receiver.environ)
+
+    assert (ended.status, receiver.requests) == (1, [])
+    assert "version 99" in ended.err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_progress_is_shown_while_the_collector_works(tmp_path, command, receiver, monkeypatch):
+    reports = []
+
+    def answer_after_a_report(_):
+        while len(reports) < 2:
+            time.sleep(0.01)
+        return OK
+
+    totals = replay.Sender.totals
+    monkeypatch.setattr(replay.Sender, "totals", lambda self: reports.append(1) or totals(self))
+    monkeypatch.setattr(replay, "_LOG_INTERVAL", 0.01)
+    write_run(tmp_path, lines("a", "b"))
+    receiver.always(answer_after_a_report)
+
+    assert "0 of 2 records sent\n" in command("replay", environ=receiver.environ).err
+
+
+def test_bad_arguments_get_one_line(tmp_path, command, receiver):
+    missing = command("replay", tmp_path / "none", environ=receiver.environ)
+    timeout = command("replay", "--timeout", "soon", environ=receiver.environ)
+
+    assert missing == (1, "", f"otel-sandbox: there is no journal in {tmp_path / 'none'}\n")
+    assert timeout.status == 2
+    assert timeout.err.startswith("otel-sandbox: --timeout cannot be 'soon'")

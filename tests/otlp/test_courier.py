@@ -1,0 +1,126 @@
+"""Refusals: for size, for one record, and for no good reason."""
+
+from itertools import cycle
+
+import pytest
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+
+from tests.otlp.journals import bodies, delivering, lines, numbered, span
+from tests.support.receiver import OK, RESET, Receiver, Reply
+
+REFUSALS = pytest.mark.parametrize(
+    "refusal", [Reply(413), Reply(400), RESET], ids=["413", "400", "reset"]
+)
+
+
+def refuse_poison(request):
+    return Reply(400) if b"poison" in request.body else OK
+
+
+def gaps(receiver):
+    return [record for record in receiver.logs if record.event_name == "sandbox.output.gap"]
+
+
+@REFUSALS
+def test_requests_shrink_to_the_servers_limit(tmp_path, refusal):
+    texts = numbered(3000)
+    with (
+        Receiver(max_body=30_000, oversize=refusal) as receiver,
+        delivering(tmp_path, receiver.environ, lines(*texts)) as run,
+    ):
+        assert run.flush()
+
+    assert bodies(receiver) == texts
+    assert len(receiver.requests) < 100
+    assert run.said == []
+
+
+@REFUSALS
+def test_a_line_beyond_the_limit_is_counted_in_a_gap_and_its_neighbours_arrive(tmp_path, refusal):
+    texts = numbered(200)
+    block = lines(*texts[:100], "x" * 50_000, *texts[100:])
+    with (
+        Receiver(max_body=30_000, oversize=refusal) as receiver,
+        delivering(tmp_path, receiver.environ, block) as run,
+    ):
+        assert run.flush()
+
+    assert bodies(receiver) == texts
+    (gap,) = gaps(receiver)
+    assert gap.span_id == receiver.logs[0].span_id
+    assert gap.attributes["sandbox.gap.reason"] == "refused"
+    assert (gap.attributes["sandbox.gap.lines"], gap.attributes["sandbox.gap.bytes"]) == (1, 50_001)
+    assert len({record.uid for record in receiver.logs}) == 201
+    (message,) = run.said
+    assert "rejected 1 log record" in message
+
+
+@pytest.mark.parametrize("bad", [{0}, {39}, {0, 1}, {38, 39}, {3, 17, 30}, set(range(5, 35))])
+def test_bad_lines_in_any_place_cost_only_themselves(tmp_path, bad):
+    texts = [f"poison {n}" if n in bad else f"good {n}" for n in range(40)]
+    with Receiver() as receiver:
+        receiver.always(refuse_poison)
+        with delivering(tmp_path, receiver.environ, lines(*texts)) as run:
+            assert run.flush()
+
+    assert set(bodies(receiver)) == {text for text in texts if text.startswith("good")}
+    assert len({gap.uid for gap in gaps(receiver)}) == len(bad)
+    assert run.sender.totals().rejected_logs == len(bad)
+    assert len(run.said) == (1 if len(bad) == 1 else 2)
+    assert f"rejected {len(bad)} log record" in run.said[-1]
+
+
+def test_a_bad_span_is_counted_in_a_gap_and_the_others_arrive(tmp_path):
+    spans = [span(name, number) for number, name in enumerate(["a", "poison", "b"], start=1)]
+    with Receiver() as receiver:
+        receiver.always(refuse_poison)
+        with delivering(tmp_path, receiver.environ, *spans) as run:
+            assert run.flush()
+
+    assert [ended.name for ended in receiver.spans] == ["a", "b"]
+    assert [gap.attributes["sandbox.gap.spans"] for gap in gaps(receiver)] == [1]
+
+
+@REFUSALS
+def test_a_server_that_turns_to_refusing_everything_costs_no_record(tmp_path, refusal):
+    texts = numbered(20, width=6000)
+    with Receiver() as receiver, delivering(tmp_path, receiver.environ, lines("first")) as run:
+        assert run.flush()
+        receiver.always(refusal)
+        run.write(lines(*texts))
+        receiver.wait_for(lambda: len(receiver.requests) > 12)
+        assert run.finish(exit_timeout=0.1).logs == 20
+
+        receiver.always(OK)
+        assert run.flush()
+
+    assert set(bodies(receiver)) == {"first", *texts}
+    assert (gaps(receiver), run.said) == ([], [])
+
+
+def test_a_server_that_refuses_every_other_request_costs_no_record(tmp_path):
+    replies, texts = cycle([Reply(400), OK]), numbered(30)
+    with Receiver() as receiver:
+        receiver.always(lambda _: next(replies))
+        with delivering(tmp_path, receiver.environ, lines(*texts)) as run:
+            assert run.flush()
+
+    assert set(bodies(receiver)) == set(texts)
+
+
+def test_a_partial_success_is_counted_and_not_sent_again(tmp_path):
+    partial = {"rejected_log_records": 2, "error_message": "too old"}
+    with Receiver() as receiver:
+        receiver.always(
+            Reply(body=ExportLogsServiceResponse(partial_success=partial).SerializeToString())
+        )
+        with delivering(tmp_path, receiver.environ) as run:
+            for _ in range(2):
+                run.write(lines("a", "b", "c"))
+                assert run.flush()
+
+    assert len(receiver.requests) == 2
+    assert run.said == [
+        f"{receiver.endpoint} rejected 2 log records, which will not be sent again: too old",
+        "the collector rejected 4 log records in all",
+    ]
