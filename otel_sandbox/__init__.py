@@ -1,0 +1,41 @@
+"""A sandboxed worker's output and process deaths, on the right OpenTelemetry tool-call span."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from otel_sandbox._version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from otel_sandbox._journal.follow import follow as follow
+    from otel_sandbox._worker.install import flush as flush
+    from otel_sandbox._worker.install import install as install
+    from otel_sandbox._worker.install import uninstall as uninstall
+    from otel_sandbox._worker.tool_call import tool as tool
+    from otel_sandbox._worker.tool_call import tool_call as tool_call
+
+# Each name is imported on first use: the relay and the command share this package, and start
+# faster without the worker's side.
+_HOMES = {
+    "flush": "_worker.install",
+    "follow": "_journal.follow",
+    "install": "_worker.install",
+    "tool": "_worker.tool_call",
+    "tool_call": "_worker.tool_call",
+    "uninstall": "_worker.install",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"{__name__}.{_HOMES[name]}"), name
+        )
+        return value
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -64,6 +64,7 @@ class Attr:
     EXIT_CAUSE: Final = "sandbox.exit.cause"
     EXIT_CODE: Final = "process.exit.code"
     EXIT_SIGNAL: Final = "sandbox.exit.signal"
+    EXIT_OF_WORKER: Final = "sandbox.exit.worker"
     GAP_BYTES: Final = "sandbox.gap.bytes"
     GAP_LINES: Final = "sandbox.gap.lines"
     GAP_REASON: Final = "sandbox.gap.reason"
@@ -217,3 +218,11 @@ def gap_event(
     known = [f"{n} {unit}" for n, unit in ((lines, "lines"), (size, "bytes")) if n is not None]
     body = f"Output is missing ({reason}): {', '.join(known) or 'an unknown amount'}."
     return Log(resource, ids, SCOPE, time_ns, WARN, body, attributes, Event.GAP)
+
+
+def tail_with_ambiguous(own: str, ambiguous: str) -> str:
+    """A call's tail when its worker has died, with what may or may not be that call's."""
+    label = b"[written while calls overlapped; it may be another call's]\n"
+    unsure = label + ambiguous.encode()[-(TAIL_BYTES * 3 // 4) :]
+    sure = own.encode()[-(TAIL_BYTES - len(unsure) - 1) :]
+    return (sure + b"\n" + unsure if sure else unsure).decode(errors="ignore")

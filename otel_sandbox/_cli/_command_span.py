@@ -1,0 +1,51 @@
+"""The span of the command under `run`. It is built by hand: the SDK takes 100 ms to import."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from otel_sandbox._schema import EXECUTE_TOOL, KIND_CLIENT, KIND_INTERNAL, Attr, Span, SpanIds
+from otel_sandbox._settings import Settings
+from otel_sandbox._version import __version__
+
+
+def command_span(
+    name: str, argv: Sequence[str], tool: str, settings: Settings, environ: Mapping[str, str]
+) -> Span:
+    parent = _parse_traceparent(environ.get("TRACEPARENT", ""))
+    attributes: dict[str, Any] = {Attr.EXECUTABLE: name}
+    if tool:
+        attributes |= {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
+    if settings.command_args:
+        from otel_sandbox._text.redact import redactor_for
+
+        attributes[Attr.COMMAND_ARGS] = redactor_for(settings, environ).arguments(argv)
+    trace_id, parent_id, flags = parent or (_new_id(16), 0, 1)
+    return Span(
+        resource={},
+        ids=SpanIds(trace_id, _new_id(8), flags),
+        parent_id=parent_id,
+        name=f"{EXECUTE_TOOL} {tool}" if tool else name,
+        kind=KIND_INTERNAL if tool else KIND_CLIENT,
+        start_ns=0,
+        attributes=attributes,
+        scope_version=__version__,
+        trace_state=environ.get("TRACESTATE", "").strip() if parent else "",
+    )
+
+
+def traceparent(ids: SpanIds) -> str:
+    return f"00-{ids.trace_id:032x}-{ids.span_id:016x}-{ids.flags:02x}"
+
+
+def _parse_traceparent(text: str) -> SpanIds | None:
+    match = re.match(r"\s*(?!ff)[\da-f]{2}-([\da-f]{32})-([\da-f]{16})-([\da-f]{2})\b", text)
+    ids = SpanIds._make(int(field, 16) for field in match.groups()) if match else None
+    return ids if ids and ids.trace_id and ids.span_id else None
+
+
+def _new_id(size: int) -> int:
+    return int.from_bytes(os.urandom(size), "big") or 1

@@ -1,0 +1,195 @@
+"""The memory that a worker shares with its relay.
+
+A socket would fill while the relay boots or is stopped, and a queue inside the worker would die
+with it. A frame in this ring is safe once it is put, and putting it takes no system call.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+import struct
+import termios
+from collections.abc import Iterator
+from typing import Any, Final
+from zlib import crc32
+
+from otel_sandbox._protocol import Hello, decode, encode
+from otel_sandbox._schema import STREAMS, Stream
+
+# Cells of 64 bits. The worker moves the first two and clears ASLEEP; the relay writes the rest.
+HEAD: Final = 0
+PIPES_SENT: Final = 1
+TAIL: Final = 8  # a cache line apart
+ASLEEP: Final = 16  # the relay wants a wake-up for the next frame
+READY: Final = 17
+PIPE_CREDIT: Final = 18  # how many pipes the worker may have sent in all
+RELAYS: Final = 21  # how many relays have served this mailbox
+STALLED: Final[dict[Stream, int]] = {"stdout": 19, "stderr": 20}
+_CELLS_SIZE: Final = 256
+
+_METERS_AT: Final = 256
+_METER_SIZE: Final = 64
+_SWITCH_AT: Final = 512
+_HELLO_AT: Final = 1024
+_RING_AT: Final = 256 * 1024
+# About 8,000 tool calls. Pages take memory only once they are used.
+RING_SIZE: Final = 4 * 1024 * 1024
+LARGEST_FRAME: Final = RING_SIZE // 4
+
+_SIZE: Final = struct.Struct("<I")
+_FRAME: Final = struct.Struct("<II")  # size, checksum
+_WRAP: Final = 0xFFFFFFFF
+
+
+def unread(fd: int) -> int:
+    """How many bytes wait in a pipe."""
+    size: int = _SIZE.unpack(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"))[0]
+    return size
+
+
+class Meter:
+    """Counts the bytes that have ever entered a pipe, without a lock that could stop the worker.
+
+    The count is what the relay has read plus what the pipe holds. A counter that the relay raised
+    after each read would be wrong in between, and for long if the relay were stopped there. So the
+    relay announces each read, and has the kernel put the read's first bytes into this memory, over
+    a pattern that no text contains. The kernel does that under the pipe's lock, so the pattern is
+    gone exactly when the bytes have left the pipe.
+    """
+
+    _SLOT: Final = struct.Struct("<QI4s")  # position, size of the announced read, its first bytes
+    _UNTOUCHED: Final = b"\xf9\xfb\xfa\xf8"
+
+    def __init__(self, memory: mmap.mmap, start: int) -> None:
+        self._memory = memory
+        # One byte says which of two slots is current, so a half-written slot is never seen.
+        self._start = start
+        self._end = start + 8 + 2 * self._SLOT.size
+
+    def written(self, fd: int) -> int:
+        while True:
+            state = self._memory[self._start : self._end]
+            waiting = unread(fd)
+            if state == self._memory[self._start : self._end]:
+                return self._consumed(state) + waiting
+
+    def consumed(self) -> int:
+        return self._consumed(self._memory[self._start : self._end])
+
+    def _consumed(self, state: bytes) -> int:
+        position, size, first = self._SLOT.unpack_from(state, 8 + (state[0] & 1) * self._SLOT.size)
+        return int(position if first == self._UNTOUCHED else position + size)
+
+    def read(self, fd: int, position: int) -> bytes:
+        """Like `os.read` for all that the pipe holds; `position` bytes were read before."""
+        size = unread(fd) or 1
+        first_at = self._announce(position, size)
+        rest = bytearray(max(size - 4, 0))
+        with memoryview(self._memory)[first_at : first_at + min(size, 4)] as first:
+            got = os.readv(fd, [first, rest])
+            data = first.tobytes() + rest
+        if got < size or self._UNTOUCHED.startswith(data[:4]):
+            self._announce(position + got, 0)
+        return data if got == size else data[:got]
+
+    def _announce(self, position: int, size: int) -> int:
+        turn = (self._memory[self._start] + 1) % 256
+        slot_at = self._start + 8 + (turn & 1) * self._SLOT.size
+        self._SLOT.pack_into(self._memory, slot_at, position, size, self._UNTOUCHED)
+        self._memory[self._start] = turn
+        return slot_at + self._SLOT.size - 4
+
+
+class Mailbox:
+    """A ring of frames with one writer and one reader, a few cells, and a meter for each stream."""
+
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, _RING_AT + RING_SIZE)
+        self.cells = memoryview(self._memory)[:_CELLS_SIZE].cast("Q")
+        self.meters = {
+            stream: Meter(self._memory, _METERS_AT + index * _METER_SIZE)
+            for index, stream in enumerate(STREAMS)
+        }
+
+    @staticmethod
+    def create_file() -> int:
+        try:
+            fd = os.memfd_create("otel-sandbox")
+        except (AttributeError, OSError):
+            import tempfile
+
+            with tempfile.TemporaryFile() as file:
+                fd = os.dup(file.fileno())
+        os.ftruncate(fd, _RING_AT + RING_SIZE)
+        return fd
+
+    def close(self) -> None:
+        self.cells.release()
+        self._memory.close()
+
+    def put(self, payload: bytes, reserve: int = 0) -> bool:
+        """False, with nothing put, if fewer than `reserve` bytes would stay free."""
+        head = self.cells[HEAD]
+        size = _FRAME.size + (len(payload) + 7 & ~7)
+        to_end = RING_SIZE - head % RING_SIZE
+        start = head if size <= to_end else head + to_end
+        if start + size + reserve - self.cells[TAIL] > RING_SIZE:
+            return False
+        if start != head:
+            _FRAME.pack_into(self._memory, _RING_AT + head % RING_SIZE, _WRAP, head & _WRAP)
+        at = _RING_AT + start % RING_SIZE
+        frame = _FRAME.pack(len(payload), crc32(payload, start & _WRAP)) + payload
+        self._memory[at : at + len(frame)] = frame
+        self.cells[HEAD] = start + size
+        return True
+
+    def take(self) -> Iterator[bytes]:
+        """The frames that were put before this call."""
+        head, tail = self.cells[HEAD], self.cells[TAIL]
+        while tail < head:
+            at = _RING_AT + tail % RING_SIZE
+            size, checksum = _FRAME.unpack_from(self._memory, at)
+            if size == _WRAP and checksum == tail & _WRAP:
+                self.cells[TAIL] = tail = tail + RING_SIZE - tail % RING_SIZE
+                continue
+            payload = self._memory[at + _FRAME.size : at + _FRAME.size + size]
+            # A weakly ordered CPU may show the new head before the frame. It is read next time.
+            if not size or crc32(payload, tail & _WRAP) != checksum:
+                return
+            self.cells[TAIL] = tail = tail + _FRAME.size + (size + 7 & ~7)
+            yield payload
+
+    @property
+    def has_frames(self) -> bool:
+        return self.cells[HEAD] != self.cells[TAIL]
+
+    @property
+    def hello(self) -> Hello:
+        return Hello._make(self._load(_HELLO_AT))
+
+    @hello.setter
+    def hello(self, hello: Hello) -> None:
+        self._store(_HELLO_AT, _RING_AT, tuple(hello))
+
+    @property
+    def last_switch(self) -> Any:
+        """A note from the relay to its successor, or None."""
+        return self._load(_SWITCH_AT)
+
+    @last_switch.setter
+    def last_switch(self, value: Any) -> None:
+        self._store(_SWITCH_AT, _HELLO_AT, value)
+
+    def _load(self, start: int) -> Any:
+        (size,) = _SIZE.unpack_from(self._memory, start)
+        start += _SIZE.size
+        return decode(self._memory[start : start + size]) if size else None
+
+    def _store(self, start: int, end: int, value: Any) -> None:
+        payload = encode(value)
+        data = _SIZE.pack(len(payload)) + payload
+        if len(data) > end - start:
+            raise ValueError(f"{len(data)} bytes do not fit the mailbox")
+        self._memory[start : start + len(data)] = data

@@ -1,0 +1,299 @@
+"""What a worker and its relay say to each other.
+
+The worker's messages go through its mailbox, in frames. A frame also says how many bytes each
+stream had carried when it was sent, which places its messages exactly among the output. The socket
+carries only descriptors, wake-ups and the relay's replies.
+
+An owner is a tool call or a child, named by a key: its span id where it has one. Key 0 is the
+worker itself.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import socket
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, NamedTuple, get_args
+
+from otel_sandbox._schema import Attributes, Attribution, Span, SpanEvent, SpanIds, SpanLink, Stream
+
+VERSION: Final = 1
+RELAY_VARIABLE: Final = "OTEL_SANDBOX_RELAY"
+# Lets a child that runs as another user open /dev/stderr, and marks the pipe as a relay's.
+PIPE_MODE: Final = 0o622
+WORKER: Final = 0
+# As an offset: all that the pipe holds when the relay reads the frame.
+SO_FAR: Final = -1
+
+Ids = tuple[int, int, int]
+PipeId = tuple[int, int]  # device and inode
+PackedSpan = tuple[Any, ...]  # the fields of `Span` as plain values; None for the worker's resource
+
+
+class Address(NamedTuple):
+    """Where a relay listens. Only a process that was given the token may join it."""
+
+    socket_name: str
+    token: str
+    run_id: str
+    root: str  # the DIR setting, or empty
+
+    def encode(self) -> str:
+        return "|".join((str(VERSION), *self))
+
+    @classmethod
+    def decode(cls, text: str) -> Address | None:
+        version, *fields = text.split("|", len(cls._fields))
+        return cls(*fields) if version == str(VERSION) and len(fields) == len(cls._fields) else None
+
+    @property
+    def path(self) -> str:
+        return "\0" + self.socket_name[1:] if self.socket_name[:1] == "@" else self.socket_name
+
+
+class Hello(NamedTuple):
+    """Who a worker is. It stays in the mailbox, where a restarted relay finds it again."""
+
+    token: str
+    pid: int
+    executable: str
+    resource: Attributes
+    secrets: Mapping[str, str]
+    streams: tuple[Stream, ...]
+    # For a worker that joins: the relay's pipes that its own took the place of, one a stream.
+    replaced: tuple[PipeId, ...] = ()
+    supervises: bool = False  # its pipes are a command's
+    # Whose its output is outside any call.
+    ids: Ids = (0, 0, 0)
+    attribution: Attribution = "worker"
+    tool: str = ""
+    resend_window: float = 0.0
+
+
+class ProviderFound(NamedTuple):
+    resource: Attributes
+    resend_window: float  # seconds for which an ended span may wait in the application's queue
+
+
+class SecretsFound(NamedTuple):
+    variables: Mapping[str, str]
+
+
+class SpanSeen(NamedTuple):
+    """A span has started or ended."""
+
+    span: PackedSpan
+
+
+class CallOpened(NamedTuple):
+    key: int
+    ids: Ids
+    parent: int
+    tool: str
+
+
+class ChildOpened(NamedTuple):
+    """The read ends for `streams` were sent on the socket before this, under the same key."""
+
+    key: int
+    ids: Ids
+    parent: int
+    attribution: Attribution
+    streams: tuple[Stream, ...]
+
+
+class ChildStarted(NamedTuple):
+    key: int
+    pid: int
+
+
+class OwnerClosed(NamedTuple):
+    key: int
+
+
+class Switch(NamedTuple):
+    """From here on, bytes on the worker's own pipes are this owner's."""
+
+    key: int
+    attribution: Attribution
+
+
+class Write(NamedTuple):
+    """Bytes that did not go through a pipe."""
+
+    key: int
+    stream: Stream
+    data: bytes
+    passthrough: bool = True
+    record: bool = True
+
+
+class Logged(NamedTuple):
+    ids: Ids
+    scope: str
+    time_ns: int
+    severity: int
+    body: str
+    attributes: Attributes
+    event_name: str = ""
+
+
+class ProcessEnded(NamedTuple):
+    key: int
+    exit: tuple[Any, ...]  # the fields of `ProcessExit`
+    tool: str
+
+
+class Lost(NamedTuple):
+    """The mailbox was full, and so many frames were not sent."""
+
+    frames: int
+
+
+class Notice(NamedTuple):
+    """A message of our own, for the original stderr."""
+
+    text: str
+
+
+class AskTail(NamedTuple):
+    """Answered with the attributes of `sandbox.output`, and the last exception type or None."""
+
+    request: int
+    key: int
+    last: bool  # the owner's own writing is over
+
+
+class Drain(NamedTuple):
+    """Answered with True once the container log and the collector have all before it."""
+
+    request: int
+    timeout: float
+
+
+class Goodbye(NamedTuple):
+    """The worker is exiting or, if `leaving`, lives on without capture. Answered when it may."""
+
+    request: int
+    leaving: bool
+    command_exit: tuple[Any, ...] | None = None  # from the supervisor: the fields of `ProcessExit`
+
+
+Message = (
+    ProviderFound
+    | SecretsFound
+    | SpanSeen
+    | CallOpened
+    | ChildOpened
+    | ChildStarted
+    | OwnerClosed
+    | Switch
+    | Write
+    | Logged
+    | ProcessEnded
+    | Lost
+    | Notice
+    | AskTail
+    | Drain
+    | Goodbye
+)
+_TYPES: Final[tuple[Any, ...]] = get_args(Message)
+_TAGS: Final = {kind: tag for tag, kind in enumerate(_TYPES)}
+
+Offsets = tuple[int, int]  # of stdout and stderr
+
+
+class Frame(NamedTuple):
+    offsets: Offsets
+    time_ns: int
+    messages: list[Message]
+
+
+def encode(value: Any) -> bytes:
+    # Every supported Python reads version 2 alike, so a joiner may run another interpreter.
+    try:
+        return marshal.dumps(value, 2)
+    except ValueError:
+        return marshal.dumps(_plain(value), 2)
+
+
+def decode(payload: bytes) -> Any:
+    return marshal.loads(payload)
+
+
+def _plain(value: Any) -> Any:
+    """`marshal` refuses subclasses, such as enums and named tuples."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return tuple(_plain(item) for item in value)
+    return repr(value)
+
+
+def encode_frame(offsets: Offsets, time_ns: int, messages: Sequence[Message]) -> bytes:
+    return encode((offsets, time_ns, [(_TAGS[type(message)], *message) for message in messages]))
+
+
+def decode_frame(payload: bytes) -> Frame:
+    offsets, time_ns, messages = decode(payload)
+    return Frame(offsets, time_ns, [_TYPES[fields[0]]._make(fields[1:]) for fields in messages])
+
+
+def unpack_span(packed: PackedSpan, resource: Attributes) -> Span:
+    span = Span(packed[0] or resource, SpanIds._make(packed[1]), *packed[2:])
+    if not (span.events or span.links):
+        return span
+    return span._replace(
+        events=tuple(SpanEvent._make(event) for event in span.events),
+        links=tuple(SpanLink(SpanIds._make(ids), attributes) for ids, attributes in span.links),
+    )
+
+
+def describe_fault(error: Exception) -> str:
+    """Where a bug of ours struck. The exception's text is left out: it might hold a secret."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    if trace is None:
+        return type(error).__name__
+    file = os.path.basename(trace.tb_frame.f_code.co_filename)
+    return f"{type(error).__name__} at {file}:{trace.tb_lineno}"
+
+
+def pipe_id(fd: int) -> PipeId | None:
+    """What the descriptor is open on, or None if it is closed."""
+    try:
+        status = os.fstat(fd)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+# Towards the relay, the socket carries keys, each with its descriptors. Key 0 is a wake-up, or,
+# with descriptors, a greeting: the mailbox, each stream's read end, and a pidfd if there is one.
+KEY: Final = struct.Struct("<Q")
+MOST_FDS: Final = 4
+# Towards the worker, it carries this header and an encoded value.
+REPLY: Final = struct.Struct("<QI")  # request, size
+# Replies that nobody asked for have these numbers.
+NO_RELAY: Final = 0  # none can be started, and the keeper only copies the output
+RESTARTED: Final = 1  # questions that the last relay took will not be answered
+FIRST_REQUEST: Final = 2
+
+
+def send_packet(connection: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
+    # A program that has restored SIGPIPE's default must not die of our socket.
+    connection.sendmsg([packet], rights if fds else [], getattr(socket, "MSG_NOSIGNAL", 0))

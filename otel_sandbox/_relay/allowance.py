@@ -1,0 +1,90 @@
+"""CALL_LIMIT: a call's first lines, a count of those that follow, and its last lines."""
+
+from __future__ import annotations
+
+import sys
+from collections import deque
+from collections.abc import Iterator
+from typing import Final, Generic, TypeVar
+
+from otel_sandbox._settings import KIB, CallLimit
+from otel_sandbox._text.pieces import Block, Failure
+
+LAST_BYTES: Final = 256 * KIB
+
+Text = Block | Failure
+Source = TypeVar("Source")
+
+
+def measure(text: Text) -> tuple[int, int]:
+    """How many records it makes, and how many bytes the workload wrote for them."""
+    if isinstance(text, Failure):
+        return 1, len(text.text.encode()) + 1
+    return text.line_count, len(text.text) - (text.line_count if text.partial else 0)
+
+
+def _split(block: Block, cut: int) -> tuple[Block, Block]:
+    """`cut` is just after a line's end."""
+    count = block.text.count(b"\n", 0, cut)
+    return (
+        Block(block.text[:cut], count, block.severities[:count], block.partial),
+        Block(block.text[cut:], block.line_count - count, block.severities[count:], block.partial),
+    )
+
+
+class Allowance:
+    """What a call and its children may still record."""
+
+    def __init__(self, limit: CallLimit) -> None:
+        self._size = limit.size or sys.maxsize
+        self._lines = limit.lines or sys.maxsize
+
+    def take(self, text: Text) -> tuple[Text | None, Text | None]:
+        """The part that is within the limit, and the part that is not."""
+        lines, size = measure(text)
+        if lines <= self._lines and size <= self._size:
+            self._lines -= lines
+            self._size -= size
+            return text, None
+        most_lines, most_size, self._lines, self._size = self._lines, self._size, 0, 0
+        if isinstance(text, Failure) or not (most_lines and most_size):
+            return None, text
+        fitting = text.text[: text.text.rfind(b"\n", 0, most_size) + 1]
+        cut = len(fitting) - len(fitting.split(b"\n", min(most_lines, len(fitting)))[-1])
+        return _split(text, cut) if cut else (None, text)
+
+
+class LastLines(Generic[Source]):
+    """The end of one stream of a call that is past its limit, and the count of what came before."""
+
+    def __init__(self) -> None:
+        self.dropped: dict[Source, tuple[int, int]] = {}
+        self._kept: deque[tuple[Source, Text, int]] = deque()
+        self._size = 0
+
+    def add(self, source: Source, text: Text) -> None:
+        size = measure(text)[1]
+        self._kept.append((source, text, size))
+        self._size += size
+        while self._size - self._kept[0][2] >= LAST_BYTES:
+            source, text, size = self._kept.popleft()
+            self._size -= size
+            self._drop(source, text)
+
+    def _drop(self, source: Source, text: Text) -> None:
+        lines, size = measure(text)
+        lines_before, size_before = self.dropped.get(source, (0, 0))
+        self.dropped[source] = (lines_before + lines, size_before + size)
+
+    def trim(self) -> None:
+        """Cuts the oldest block to size, which `add` does not spend time on."""
+        excess = self._size - LAST_BYTES
+        source, text, _ = self._kept[0]
+        if excess > 0 and isinstance(text, Block):
+            head, rest = _split(text, text.text.index(b"\n", excess - 1) + 1)
+            if rest.line_count or len(self._kept) > 1:
+                self._drop(source, head)
+                self._kept[0] = (source, rest, 0)
+
+    def kept(self) -> Iterator[tuple[Source, Text]]:
+        return ((source, text) for source, text, _ in self._kept if measure(text)[0])

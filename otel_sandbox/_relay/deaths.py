@@ -1,0 +1,213 @@
+"""The ends of workers and children: noticing them, waiting for their output, and reporting them."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Final
+
+from otel_sandbox._process import report
+from otel_sandbox._process.oom import OomLedger
+from otel_sandbox._process.watch import has_ended, status_of_stranger
+from otel_sandbox._protocol import Goodbye
+from otel_sandbox._relay import epitaph
+from otel_sandbox._relay.loop import Flow, Step
+from otel_sandbox._relay.owner import Owner
+from otel_sandbox._relay.worker import Worker
+from otel_sandbox._schema import ProcessExit
+
+if TYPE_CHECKING:
+    from otel_sandbox._relay.relay import Relay
+
+_POLL_WITHOUT_PIDFD: Final = 0.1
+# A parent knows more about a death than we can learn, and reports it within a second.
+_REPORT_PATIENCE: Final = 2.0
+_REPORT_POLL: Final = 0.02
+# Of DRAIN_TIMEOUT. The rest is for delivery, so that a stalled log cannot keep the exit from it.
+_LOG_SHARE: Final = 0.8
+_NOTICE_PATIENCE: Final = 0.25
+
+
+class Deaths:
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._loop = relay.loop
+        self._oom = OomLedger()
+        self._reporters: dict[int, Worker] = {}  # by the pid that each will report on
+        self._reported_by_us: set[int] = set()
+        self._claimed: set[Worker] = set()
+        self._exit_began: dict[Worker, float] = {}
+
+    def watch(self, worker: Worker) -> None:
+        """By pid, never by the end of a pipe or socket, which a descendant may hold or not."""
+        entry = self._relay.store.entries.get(f"{worker.name}.pidfd")
+        if entry is None:
+            self._poll(worker)
+        else:
+            self._loop.watch(entry.fd, lambda: self._noticed(worker, entry.fd))
+
+    def _poll(self, worker: Worker) -> None:
+        if worker.gone:
+            return
+        if has_ended(worker.hello.pid):
+            self._noticed(worker, None)
+        else:
+            self._loop.later(_POLL_WITHOUT_PIDFD, lambda: self._poll(worker))
+
+    def _noticed(self, worker: Worker, pidfd: int | None) -> None:
+        if pidfd is not None:
+            self._loop.unwatch(pidfd)
+        hello = worker.hello
+        status = status_of_stranger(hello.pid, pidfd)
+        self._loop.start(
+            self._died(worker, report.from_wait_status(hello.pid, hello.executable, status))
+        )
+
+    def _died(self, worker: Worker, exit: ProcessExit) -> Flow:
+        pid, given_up_at = worker.hello.pid, time.monotonic() + _REPORT_PATIENCE
+        self._relay.receive_all()
+        while worker not in self._claimed and not worker.gone:
+            reporter = self._reporters.get(pid)
+            if reporter is None or reporter.gone or time.monotonic() > given_up_at:
+                break
+            yield self._loop.sleep(_REPORT_POLL)
+        if not self._claim(worker):
+            return
+        if self._reporters.pop(pid, None):
+            self._reported_by_us.add(pid)
+        yield from self._drain(worker)
+        exit = self._judge(worker, exit)
+        epitaph.exit_event(worker, worker.sole_call or worker.base, exit)
+        self._bury(worker, exit)
+
+    def _claim(self, worker: Worker) -> bool:
+        """True for the first flow that comes to end this worker."""
+        first = not worker.gone and worker not in self._claimed
+        if first:
+            self._claimed.add(worker)
+        return first
+
+    def _judge(self, worker: Worker, exit: ProcessExit) -> ProcessExit:
+        if exit.cause == "unknown" and worker.said_goodbye:
+            return exit._replace(detail=epitaph.ORDERLY)
+        return epitaph.with_exception(self._oom.judge(exit), worker.base)
+
+    def expect_report(self, reporter: Worker, pid: int) -> None:
+        self._reporters[pid] = reporter
+        self._reported_by_us.discard(pid)
+
+    def reported(
+        self, reporter: Worker, child: Owner, exit: ProcessExit, tool: str, caught_up: Step
+    ) -> None:
+        """A worker tells how its child ended. That child may have been a worker too."""
+        if exit.cause == "oom" or exit.oom_suspected:
+            self._oom.forget()
+        self._reporters.pop(exit.pid or 0, None)
+        if exit.pid in self._reported_by_us:
+            self._reported_by_us.remove(exit.pid)
+            return
+        joined = self._claim_by_pid(exit.pid)
+
+        def flow() -> Flow:
+            yield caught_up
+            if joined is not None:
+                yield from self._drain(joined)
+            child.flush()
+            known = epitaph.with_exception(exit, child)
+            if joined is not None:
+                self._bury(joined, known)
+            epitaph.exit_event(reporter, child, known, tool)
+
+        self._loop.start(flow())
+
+    def _claim_by_pid(self, pid: int | None) -> Worker | None:
+        workers = (w for w in self._relay.workers if w.hello.pid == pid and self._claim(w))
+        return next(workers, None)
+
+    def replaced(self, worker: Worker) -> None:
+        """The process has called `exec`, and its new program has joined."""
+
+        def flow() -> Flow:
+            yield from self._drain(worker)
+            self._retire(worker)
+
+        if not worker.said_goodbye and self._claim(worker):
+            self._loop.start(flow())
+
+    def goodbye(self, worker: Worker, message: Goodbye) -> None:
+        worker.said_goodbye = True
+        if message.leaving and not self._claim(worker):
+            return
+        exit = ProcessExit._make(message.command_exit) if message.command_exit else None
+        joined = self._claim_by_pid(exit.pid) if exit else None
+        self._loop.start(self._farewell(worker, message, exit, joined))
+
+    def _farewell(
+        self, worker: Worker, message: Goodbye, exit: ProcessExit | None, joined: Worker | None
+    ) -> Flow:
+        relay = self._relay
+        if joined is not None:
+            yield from self._drain(joined)
+        yield from self._drain(worker)
+        deadline = self._deadline(worker, 1.0)
+        if exit is not None:
+            self._command_ended(worker, exit, joined)
+        if message.leaving:
+            self._retire(worker, keep_connection=True)
+        if worker is relay.founder:
+            relay.recorder.commit(losses=True)
+            yield from self._deliver(deadline)
+        if not message.leaving:
+            worker.connection.reply(message.request, True)
+        else:
+            relay.release(worker, message.request)
+
+    def _command_ended(self, worker: Worker, exit: ProcessExit, joined: Worker | None) -> None:
+        exit = epitaph.with_exception(exit, worker.base)
+        if exit.pid not in self._reported_by_us:
+            call = joined and joined.sole_call
+            epitaph.exit_event(joined or worker, call or worker.base, exit)
+        if joined is not None:
+            self._bury(joined, exit)
+        epitaph.end_command_span(worker, exit, self._relay.inherited_spans)
+
+    def _deliver(self, deadline: float) -> Flow:
+        relay = self._relay
+        sender, patience = relay.recorder.sender, relay.settings.exit_timeout
+        left = yield self._loop.in_thread(lambda: sender.finish(deadline, patience))
+        if left is not None and left.message:
+            relay.logs.say(left.message, always=True)
+        yield from relay.logs.drain_or_give_up(time.monotonic() + _NOTICE_PATIENCE)
+
+    def _deadline(self, worker: Worker, share: float) -> float:
+        began = self._exit_began.setdefault(worker, time.monotonic())
+        return began + share * self._relay.settings.drain_timeout
+
+    def _drain(self, worker: Worker) -> Flow:
+        """Everything that the worker wrote goes to the journal, and then to the container log."""
+        relay, deadline = self._relay, self._deadline(worker, _LOG_SHARE)
+        worker.receive()
+        yield worker.caught_up(forced=True)
+        for owner in (*worker.owners.values(), worker.ambiguous, worker.base):
+            # A child that is still running may be in the middle of a line.
+            owner.flush() if owner.open_pipes and owner is not worker.base else owner.end_streams()
+        if worker is relay.founder:
+            relay.recorder.commit()
+            yield from relay.logs.drain_or_give_up(deadline)
+            relay.on_logs_changed()
+            relay.report_skipped()
+
+    def _bury(self, worker: Worker, exit: ProcessExit) -> None:
+        inherited = self._relay.inherited_spans
+        if not any(w is not worker and not w.hello.supervises for w in self._relay.workers):
+            epitaph.adopt_spans(worker, inherited, [w.base.ids for w in self._relay.workers])
+        epitaph.close_spans(worker, exit)
+        if not worker.said_goodbye or exit.signal is not None:
+            worker.spans.resend()
+        self._retire(worker)
+
+    def _retire(self, worker: Worker, *, keep_connection: bool = False) -> None:
+        epitaph.close_spans(worker, None)
+        self._relay.remove(worker, keep_connection=keep_connection)
+        self._claimed.discard(worker)
+        self._exit_began.pop(worker, None)
+        self._reporters = {pid: w for pid, w in self._reporters.items() if w is not worker}

@@ -1,0 +1,71 @@
+"""The relay's life."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from otel_sandbox import _settings
+from otel_sandbox._journal.runs import prune
+from otel_sandbox._protocol import RELAY_VARIABLE, Address
+from otel_sandbox._relay import admission
+from otel_sandbox._relay.relay import Relay
+from otel_sandbox._relay.store import Store
+
+
+def serve(store: Store) -> None:
+    address = Address.decode(os.environ[RELAY_VARIABLE])
+    assert address is not None
+    # The loop gives up the GIL at each system call, and must get it back soon from the sender.
+    sys.setswitchinterval(0.0005)
+    relay = Relay(store, _settings.load(os.environ), address)
+    gc.freeze()
+    admission.restore(relay)
+    relay.turn()
+    relay.recorder.sender.start()
+    pruning = _prune_in_background(relay)
+
+    while not relay.finished:
+        relay.turn()
+
+    relay.door.close()
+    if not address.path.startswith("\0"):
+        Path(address.path).unlink(missing_ok=True)
+    deadline = relay.drain_deadline()
+    _drain_logs(relay, deadline)
+    relay.recorder.journal.close()
+    for log in relay.logs.each():
+        relay.logs.let_go(log)
+    if relay.last_to_leave is None:  # Otherwise its goodbye has waited for delivery just now.
+        relay.recorder.sender.finish(deadline, relay.settings.exit_timeout)
+    relay.recorder.sender.stop()
+    if pruning.is_alive():
+        pruning.join(max(deadline - time.monotonic(), 0))
+    if relay.last_to_leave is not None:
+        worker, request = relay.last_to_leave
+        worker.connection.reply(request, True)
+
+
+def _prune_in_background(relay: Relay) -> threading.Thread:
+    root = relay.recorder.journal.directory.parent
+    thread = threading.Thread(
+        target=relay.loop.guarded,
+        args=[lambda: prune(root, relay.settings.retain, relay.logs.say)],
+        daemon=True,
+    )
+    with contextlib.suppress(RuntimeError):  # The sandbox is at its limit of threads.
+        thread.start()
+    return thread
+
+
+def _drain_logs(relay: Relay, deadline: float) -> None:
+    """For what background processes wrote after the founder had gone."""
+    if not relay.logs.drained(deadline):
+        for log in relay.logs.each():
+            log.give_up()
+    relay.report_skipped()

@@ -1,0 +1,245 @@
+"""Whose output it is: a worker, a tool call or a child. An owner turns its bytes into records."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from otel_sandbox._relay.allowance import Allowance, LastLines, Text, measure
+from otel_sandbox._relay.loop import Loop
+from otel_sandbox._relay.recorder import Recorder
+from otel_sandbox._schema import (
+    INFO,
+    STREAM_SCOPE,
+    STREAMS,
+    TAIL_BYTES,
+    Attr,
+    Attributes,
+    Attribution,
+    Event,
+    Lines,
+    Log,
+    SpanIds,
+    Stream,
+    gap_event,
+    tail_with_ambiguous,
+)
+from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
+from otel_sandbox._text.stream import TextStream
+from otel_sandbox._text.tail import Tail
+
+# A traceback explains an exit only if little came after it.
+_LINES_AFTER_FAILURE: Final = 20
+
+
+class Desk:
+    """What the owners of one worker share."""
+
+    def __init__(self, recorder: Recorder, loop: Loop, resource: Attributes) -> None:
+        self.recorder = recorder
+        self.resource = resource
+        self._loop = loop
+        self._unfinished: dict[Owner, None] = {}
+        self._wake_at: float | None = None
+
+    def expect(self, owner: Owner, deadline: float) -> None:
+        """Has the owner's unfinished text looked at again. One timer serves all owners."""
+        self._unfinished[owner] = None
+        if self._wake_at is None or deadline < self._wake_at:
+            self._wake_at = deadline
+            self._loop.later(deadline - time.monotonic(), self._wake)
+
+    def _wake(self) -> None:
+        now = time.monotonic()
+        if self._wake_at is not None and now >= self._wake_at:
+            owners, self._unfinished, self._wake_at = self._unfinished, {}, None
+            for owner in owners:
+                owner.release(lambda text: text.idle(now))
+
+    def flush(self) -> None:
+        for owner in list(self._unfinished):
+            owner.flush()
+
+
+class Owner:
+    def __init__(
+        self,
+        desk: Desk,
+        ids: SpanIds,
+        attribution: Attribution,
+        pid: int = 0,
+        outer: Owner | None = None,
+        tool: str = "",
+    ) -> None:
+        """`outer` also gets this owner's output in its tail. An owner with a `tool` is a call."""
+        self.desk = desk
+        self.ids = ids
+        self.attribution = attribution
+        self.pid = pid
+        self.tool = tool
+        self.opened_ns = 0
+        self.open_pipes = 0
+        self.closed = False
+        self._outer = outer
+        self._call: Owner | None = self if tool else outer and outer._call
+        self._allowance: Allowance | None = None
+        self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
+        self._texts: dict[Stream, TextStream] = {}
+        self._attributions: dict[Stream, Attribution] = {}
+        self._tails: dict[Stream, Tail] = {}
+        self._counts: dict[Stream, tuple[int, int]] = {}
+        self._exception: str | None = None
+        self._lines_after_exception = 0
+
+    def feed(self, stream: Stream, data: bytes, attribution: Attribution, time_ns: int) -> None:
+        text = self._texts.get(stream)
+        if text is None:
+            recorder = self.desk.recorder
+            text = self._texts[stream] = TextStream(recorder.settings, recorder.redactor)
+        self._attributions[stream] = attribution
+        try:
+            pieces = text.feed(data, time.monotonic())
+        except Exception:
+            del self._texts[stream]
+            self._take(stream, [Skipped("fault", data.count(b"\n"), len(data))], time_ns)
+            raise
+        self._take(stream, pieces, time_ns)
+        if text.deadline is not None:
+            self.desk.expect(self, text.deadline)
+
+    def release(self, how: Callable[[TextStream], list[Piece]]) -> None:
+        for stream, text in self._texts.items():
+            self._take(stream, how(text), time.time_ns())
+            if text.deadline is not None:
+                self.desk.expect(self, text.deadline)
+
+    def flush(self) -> None:
+        self.release(TextStream.flush)
+
+    def end_stream(self, stream: Stream, time_ns: int = 0) -> None:
+        if text := self._texts.pop(stream, None):
+            self._take(stream, text.close(), time_ns or time.time_ns())
+
+    def end_streams(self) -> None:
+        for stream in STREAMS:
+            self.end_stream(stream)
+
+    def _take(self, stream: Stream, pieces: list[Piece], time_ns: int) -> None:
+        attribution = self._attributions[stream] if pieces else self.attribution
+        for piece in pieces:
+            if isinstance(piece, Skipped):
+                self._count(stream, piece.lines, piece.size)
+                self._gap(stream, piece.reason, piece.lines, piece.size)
+                continue
+            self._count(stream, *measure(piece))
+            self._remember(stream, piece)
+            within, beyond = (piece, None) if self._call is None else self._call._allow(piece)
+            if within is not None:
+                self._record(stream, within, attribution, time_ns)
+            if beyond is not None and self._call is not None:
+                last = self._call._last_lines.setdefault(stream, LastLines())
+                last.add((self, attribution), beyond)
+
+    def _allow(self, text: Text) -> tuple[Text | None, Text | None]:
+        if self._allowance is None:
+            self._allowance = Allowance(self.desk.recorder.settings.call_limit)
+        return self._allowance.take(text)
+
+    def _count(self, stream: Stream, lines: int, size: int) -> None:
+        lines_before, size_before = self._counts.get(stream, (0, 0))
+        self._counts[stream] = (lines_before + lines, size_before + size)
+
+    def _lineage(self) -> Iterator[Owner]:
+        owner: Owner | None = self
+        while owner is not None:
+            yield owner
+            owner = owner._outer
+
+    def _remember(self, stream: Stream, text: Text) -> None:
+        data = text.text if isinstance(text, Block) else text.text.encode() + b"\n"
+        for owner in self._lineage():
+            if stream not in owner._tails:
+                owner._tails[stream] = Tail(TAIL_BYTES)
+            owner._tails[stream].add(data)
+            if isinstance(text, Failure):
+                owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
+                owner._lines_after_exception = 0
+            elif stream == "stderr":
+                owner._lines_after_exception += text.line_count
+
+    def _record(self, stream: Stream, text: Text, attribution: Attribution, time_ns: int) -> None:
+        recorder, resource = self.desk.recorder, self.desk.resource
+        if isinstance(text, Block):
+            first = recorder.stamp(stream, time_ns, text.line_count)
+            recorder.append(Lines(resource, self.ids, stream, attribution, self.pid, first, *text))
+            return
+        attributes = {**text.attributes, Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+        if self.pid:
+            attributes[Attr.PID] = self.pid
+        when = recorder.stamp(stream, time_ns, 1)
+        scope = STREAM_SCOPE[stream]
+        recorder.append(Log(resource, self.ids, scope, when, text.severity, text.text, attributes))
+
+    def _gap(self, stream: Stream, reason: str, lines: int, size: int) -> None:
+        when = self.desk.recorder.stamp(stream, time.time_ns(), 1)
+        self.desk.recorder.append(
+            gap_event(self.desk.resource, self.ids, when, reason, lines, size, stream)
+        )
+
+    @property
+    def exception_type(self) -> str | None:
+        """Of the traceback or panic that this owner's output ends with."""
+        return self._exception if self._lines_after_exception <= _LINES_AFTER_FAILURE else None
+
+    def tail(self, ambiguous: Owner | None = None) -> Attributes:
+        """The attributes of a `sandbox.output` event."""
+        attributes = {}
+        for stream in STREAMS:
+            text = self._tail_text(stream)
+            if ambiguous is not None and (unsure := ambiguous._tail_text(stream)):
+                text = tail_with_ambiguous(text, unsure)
+                attributes[Attr.ATTRIBUTION] = "ambiguous"
+            attributes[Attr.TAIL[stream]] = text
+        return attributes
+
+    def _tail_text(self, stream: Stream) -> str:
+        return self._tails[stream].text() if stream in self._tails else ""
+
+    def forget_tail(self, stream: Stream) -> None:
+        self._tails.pop(stream, None)
+
+    def close(self) -> None:
+        """The worker is done with this owner. A background process may still hold its pipes."""
+        self.closed = True
+        if not self.open_pipes:
+            self.finish()
+
+    def pipe_ended(self, stream: Stream) -> None:
+        self.open_pipes -= 1
+        self.end_stream(stream)
+        if self.closed and not self.open_pipes:
+            self.finish()
+
+    def finish(self) -> None:
+        """Records all that is held back, and the totals since this was last called."""
+        self.end_streams()
+        if self._call is not None and self._call.closed:
+            self._call._release_last_lines()
+        counts, self._counts = self._counts, {}
+        if not counts:
+            return
+        totals = {stream: counts.get(stream, (0, 0)) for stream in STREAMS}
+        attributes = {Attr.LINES[stream]: lines for stream, (lines, _) in totals.items()}
+        attributes |= {Attr.BYTES[stream]: size for stream, (_, size) in totals.items()}
+        body = f"Output ended after {sum(lines for lines, _ in totals.values())} lines."
+        self.desk.recorder.event(self.desk.resource, self.ids, Event.CLOSED, INFO, body, attributes)
+
+    def _release_last_lines(self) -> None:
+        while self._last_lines:
+            stream, last = self._last_lines.popitem()
+            last.trim()
+            for (owner, _), (lines, size) in last.dropped.items():
+                owner._gap(stream, "call_limit", lines, size)
+            for (owner, attribution), text in last.kept():
+                owner._record(stream, text, attribution, time.time_ns())

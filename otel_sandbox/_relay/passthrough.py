@@ -1,0 +1,156 @@
+"""The container log: the workload's bytes, unchanged, to where they went before."""
+
+from __future__ import annotations
+
+import os
+import select
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Final
+
+from otel_sandbox._settings import MIB
+
+# With this much queued, we stop reading the stream and its writers wait, as they would without us.
+_FULL: Final = 1 * MIB
+# Up to here we still read when a tail or an exit report needs what the pipes hold.
+_BRIMFUL: Final = 4 * MIB
+# With `drop`, a log that is merely slower than a burst should lose nothing.
+_DROP_ABOVE: Final = 8 * MIB
+_WRITE_SIZE: Final = 256 * 1024
+
+
+class ContainerLog:
+    """One destination, with a bounded queue and a thread that may block on it.
+
+    A thread, because O_NONBLOCK would also change the descriptor for whoever shares it.
+    """
+
+    def __init__(self, fd: int, mode: str, on_change: Callable[[], None]) -> None:
+        """`on_change` is called, from the thread, when the log is no longer full or has broken."""
+        self.broken = False
+        self._fd = fd
+        self._mode = mode
+        self._on_change = on_change
+        self._changed = threading.Condition()
+        self._chunks: deque[bytes] = deque()
+        self._queued = 0  # bytes ever queued
+        self._settled = 0  # of those, written or given up
+        self._skipping = False
+        self._mid_line = False
+        self._skipped_lines = self._skipped_bytes = 0
+        threading.Thread(target=self._run, name="passthrough", daemon=True).start()
+
+    @property
+    def full(self) -> bool:
+        return self._holds_back(_FULL)
+
+    @property
+    def brimful(self) -> bool:
+        return self._holds_back(_BRIMFUL)
+
+    def _holds_back(self, limit: int) -> bool:
+        return (
+            self._queued - self._settled >= limit and self._mode == "block" and not self._skipping
+        )
+
+    @property
+    def empty(self) -> bool:
+        return self._queued == self._settled
+
+    def write(self, data: bytes) -> None:
+        if self._mode == "off" or self.broken:
+            return
+        with self._changed:
+            overflows = self._mode == "drop" and self._queued - self._settled >= _DROP_ABOVE
+            self._skip(data) if overflows or self._skipping else self._queue(data)
+
+    def say(self, message: str) -> None:
+        """A whole line of our own. Any thread may call this."""
+        line = f"otel-sandbox: {' '.join(message.splitlines())}\n".encode(errors="backslashreplace")
+        with self._changed:
+            if not self.broken:
+                self._queue(b"\n" + line if self._mid_line else line)
+
+    def _queue(self, data: bytes) -> None:
+        self._chunks.append(data)
+        self._queued += len(data)
+        self._mid_line = data[-1] != ord("\n")
+        self._changed.notify_all()
+
+    def _skip(self, data: bytes) -> None:
+        self._skipped_lines += data.count(b"\n")
+        self._skipped_bytes += len(data)
+
+    def take_skipped(self) -> tuple[int, int]:
+        """The lines and bytes that did not reach the log since this was last called."""
+        with self._changed:
+            counts = self._skipped_lines, self._skipped_bytes
+            self._skipped_lines = self._skipped_bytes = 0
+        return counts
+
+    def drain(self, deadline: float) -> bool:
+        """Blocks until all that is queued now has been written."""
+        with self._changed:
+            target = self._queued
+            timeout = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+            self._changed.wait_for(lambda: self._settled >= target or self._skipping, timeout)
+            return self._settled >= target
+
+    def give_up(self) -> None:
+        """Skips what is queued, and all that comes until the log takes something again."""
+        with self._changed:
+            self._skipping = not self.empty
+            while self._chunks:
+                chunk = self._chunks.pop()
+                self._skip(chunk)
+                self._settled += len(chunk)
+            self._changed.notify_all()
+
+    def let_go(self) -> None:
+        """Writes no more, so that the descriptor can be closed."""
+        with self._changed:
+            self.broken = True
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        while data := self._next_batch():
+            rest = self._write_all(data)
+            with self._changed:
+                was_full = self.full
+                self._settled += len(data)
+                self._skipping = False
+                if self.broken:
+                    self._chunks.clear()
+                    self._settled = self._queued
+                else:
+                    self._skip(rest)
+                self._changed.notify_all()
+            if self.broken or (was_full and not self.full):
+                self._on_change()
+
+    def _next_batch(self) -> bytes:
+        with self._changed:
+            self._changed.wait_for(lambda: self._chunks or self.broken)
+            batch, size = [], 0
+            while self._chunks and size < _WRITE_SIZE and not self.broken:
+                batch.append(self._chunks.popleft())
+                size += len(batch[-1])
+        return b"".join(batch)
+
+    def _write_all(self, data: bytes) -> bytes:
+        """What could not be written."""
+        rest = memoryview(data)
+        while rest and not self.broken:
+            try:
+                rest = rest[os.write(self._fd, rest) :]
+            except BlockingIOError:
+                poller = select.poll()
+                poller.register(self._fd, select.POLLOUT)
+                poller.poll()
+            except ConnectionError:
+                self.broken = True
+            except OSError:  # A full disk may have room again for the next batch.
+                break
+        return bytes(rest)

@@ -1,0 +1,201 @@
+"""One pipe from the workload, and the rule that keeps program order across pipes.
+
+A mark is something that happened when the pipe had carried a certain number of bytes: a change of
+owner, a diverted write, the start of a child. A child's pipe is read only once its mark is reached,
+and is then emptied before each later batch of its parent's. So `a`, a child's `b`, `c` comes out in
+that order however far the relay lags.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from otel_sandbox._mailbox import Meter, unread
+from otel_sandbox._protocol import SO_FAR, pipe_id
+from otel_sandbox._relay.owner import Owner
+from otel_sandbox._schema import Attr, Attribution, Stream
+from otel_sandbox._settings import KIB, MIB
+
+if TYPE_CHECKING:
+    from otel_sandbox._relay.relay import Relay
+
+_USUAL_CAPACITY: Final = 64 * KIB
+_BUSY_CAPACITY: Final = 1 * MIB
+# The kernel shrinks a user's new pipes once its large ones add up.
+_MOST_ENLARGED: Final = 4
+
+
+class Mark(NamedTuple):
+    offset: int
+    time_ns: int
+    action: Callable[[], object]
+
+
+class Pipe:
+    def __init__(
+        self, relay: Relay, name: str, stream: Stream, owner: Owner, meter: Meter | None = None
+    ) -> None:
+        """`name` is its entry in the relay's store. Only a worker's own pipe has a `meter`."""
+        self._relay = relay
+        self._name = name
+        entry = relay.store.entries.get(name)
+        self.fd = entry.fd if entry else -1
+        self.id = pipe_id(self.fd)
+        self.stream = stream
+        self.log: Stream = entry.label[0] if entry and entry.label else stream
+        self.home = owner
+        self.owner = owner
+        self.attribution: Attribution = owner.attribution
+        # For a worker's own pipe: reads the mailbox, whose frames may add marks.
+        self.gather_marks: Callable[[], None] | None = None
+        self.enlarged = False
+        self.started = False
+        self.urgent = False  # read it even if its container log is full
+        self.forced = False  # and even if that is brimful
+        self._meter = meter
+        self._read = self._emitted = meter.consumed() if meter else 0
+        self._marks: deque[Mark] = deque()
+        self._inner: list[Pipe] = []
+        if self.fd >= 0:
+            os.set_blocking(self.fd, False)
+            owner.open_pipes += 1
+            relay.pipes[self.id] = self
+
+    def start(self) -> None:
+        self.started = True
+        self.resume()
+
+    def resume(self) -> None:
+        if self.started:
+            self._relay.due[self] = None
+            if self.fd >= 0:
+                self._relay.loop.watch(self.fd, self.on_readable)
+
+    def on_readable(self) -> None:
+        self._relay.due[self] = None
+
+    def mark(self, offset: int, time_ns: int, action: Callable[[], object]) -> None:
+        if offset == SO_FAR:
+            offset = self._read + (unread(self.fd) if self.fd >= 0 else 0)
+        self._marks.append(Mark(offset, time_ns, action))
+        if self.started:
+            self._relay.due[self] = None
+
+    def adopt(self, inner: Pipe, offset: int, time_ns: int) -> None:
+        def begin() -> None:
+            self._inner.append(inner)
+            inner.start()
+            inner.pump(deep=True)
+
+        self.mark(offset, time_ns, begin)
+
+    def serve(self) -> None:
+        """Pumps, unless the container log holds this stream back."""
+        log = self._relay.logs.of(self.log)
+        if log is None or not log.full or self.forced or (self.urgent and not log.brimful):
+            self.pump()
+        else:
+            self._relay.hold_back(self)
+
+    def pump(self, *, deep: bool = False) -> None:
+        """Emits all that was written before now. `deep` visits children even if that is none."""
+        self._relay.due.pop(self, None)
+        earlier_marks = len(self._marks)
+        data, ended = self._take()
+        self.urgent = self.forced = False
+        # Marks come second: every mark that lies within `data` was made before it was read.
+        if self.gather_marks is not None:
+            self.gather_marks()
+        if ended or (data and (self._inner or self.gather_marks)):
+            self._relay.admit_joiners()
+        if self._inner and (data or self._marks or deep):
+            for inner in self._inner:
+                inner.pump(deep=True)
+            self._inner = [inner for inner in self._inner if not inner._spent]
+        self._emit(data, earlier_marks)
+        if ended:
+            self.close()
+
+    def _take(self) -> tuple[bytes, bool]:
+        """What the pipe holds, and whether it has ended."""
+        data = b""
+        try:
+            # A second read finds the end, so that a last unfinished line precedes the exit event.
+            for _ in range(2 if self._meter is None or self.forced else 1):
+                if self.fd < 0:
+                    break
+                if self._meter is None:
+                    more = os.read(self.fd, unread(self.fd) or 1)
+                else:
+                    more = self._meter.read(self.fd, self._read)
+                if not more:
+                    return data, True
+                self._read += len(more)
+                data += more
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._report(error)
+            return data, True
+        self._relay.bytes_read += len(data)
+        if len(data) >= _USUAL_CAPACITY and not self.enlarged:
+            self._enlarge()
+        return data, False
+
+    def _enlarge(self) -> None:
+        if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < _MOST_ENLARGED:
+            self.enlarged = True
+            with contextlib.suppress(AttributeError, OSError):
+                fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
+
+    def _report(self, error: OSError) -> None:
+        name = errno.errorcode.get(error.errno or 0, "unknown")
+        attributes = {Attr.IOSTREAM: self.stream, Attr.ERRNO: error.errno or 0}
+        self._relay.stream_failed(self.owner, f"Reading {self.stream} failed ({name}).", attributes)
+
+    def _emit(self, data: bytes, earlier_marks: int) -> None:
+        start, base, marks = 0, self._emitted, self._marks
+        now = time.time_ns()
+        while marks and (earlier_marks > 0 or marks[0].offset <= self._read or self.fd < 0):
+            earlier_marks -= 1
+            offset, time_ns, action = marks.popleft()
+            end = min(offset - base, len(data))
+            if end > start:
+                # A mark is later than the bytes before it, and a better time for them than now.
+                self.write(self.owner, self.attribution, data[start:end], min(now, time_ns))
+                start = end
+            self._relay.loop.guarded(action)
+        if start < len(data):
+            self.write(self.owner, self.attribution, data[start:], now)
+        self._emitted = self._read
+
+    def write(self, owner: Owner | None, attribution: Attribution, data: bytes, when: int) -> None:
+        """To the container log and, unless there is no `owner`, to the journal."""
+        if log := self._relay.logs.of(self.log):
+            log.write(data)
+        try:
+            if owner is not None:
+                owner.feed(self.stream, data, attribution, when)
+        except Exception as error:
+            self._relay.report_fault(error)
+
+    @property
+    def _spent(self) -> bool:
+        return self.fd < 0 and not (self._marks or self._inner or self.gather_marks)
+
+    def close(self) -> None:
+        if self.fd < 0:
+            return
+        self._relay.loop.unwatch(self.fd)
+        self._relay.store.close(self._name)
+        del self._relay.pipes[self.id]
+        self.fd = -1
+        self.resume()  # for marks that wait for bytes which will not come
+        self.home.pipe_ended(self.stream)

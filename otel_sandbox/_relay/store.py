@@ -1,0 +1,63 @@
+"""The descriptors that outlive a relay, because its keeper holds a copy of each.
+
+A name is `listener`, `log.<stream>`, or `<worker or child>.<part>`, where the part is `socket`,
+`memory`, `pidfd` or a stream. A pipe's label starts with the stream of the log that it goes to.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Mapping
+from typing import Any, Final, NamedTuple
+
+from otel_sandbox._protocol import MOST_FDS, decode, encode, send_packet
+
+_KEEPER_PATIENCE: Final = 1.0
+
+
+class Entry(NamedTuple):
+    fd: int
+    label: Any = None
+
+
+class Store:
+    """The relay's side. It owns the descriptors in `entries`."""
+
+    def __init__(self, entries: dict[str, Entry], keeper: socket.socket) -> None:
+        self.entries = entries
+        self._keeper: socket.socket | None = keeper
+        keeper.settimeout(_KEEPER_PATIENCE)
+
+    def keep(self, entries: Mapping[str, Entry]) -> None:
+        self.entries.update(entries)
+        labels = [(name, entry.label) for name, entry in entries.items()]
+        self._tell(labels, [entry.fd for entry in entries.values()])
+
+    def keep_note(self, text: str) -> None:
+        """Why this relay fails, for the keeper to say if it gives up."""
+        self._tell([("note", text)], [])
+
+    def close(self, *names: str) -> None:
+        held = [name for name in names if name in self.entries]
+        for name in held:
+            os.close(self.entries.pop(name).fd)
+        if held:
+            self._tell([(name, None) for name in held], [])
+
+    def _tell(self, labels: list[tuple[str, Any]], fds: list[int]) -> None:
+        try:
+            if self._keeper is not None:
+                send_packet(self._keeper, encode(labels), fds)
+        except OSError:
+            self._keeper = None  # Capture goes on, with nobody to restart it.
+
+
+def apply_update(entries: dict[str, Entry], relay: socket.socket) -> None:
+    """The keeper's side. A name that comes without a descriptor is dropped."""
+    payload, fds, _, _ = socket.recv_fds(relay, 1 << 16, MOST_FDS + 1)
+    for index, (name, label) in enumerate(decode(payload)):
+        if (old := entries.pop(name, None)) and old.fd >= 0:
+            os.close(old.fd)
+        if index < len(fds) or name == "note":
+            entries[name] = Entry(fds[index] if fds else -1, label)

@@ -1,0 +1,136 @@
+"""Tool calls, ours and adopted, and whose the worker's output is while they are open."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Final
+
+from opentelemetry import context, trace
+from opentelemetry.trace import Span, Status, StatusCode
+
+from otel_sandbox._protocol import WORKER, Ids, Switch
+from otel_sandbox._schema import Attr
+from otel_sandbox._text.decode import printable
+from otel_sandbox._worker import state
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
+
+CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
+_STATUS_BYTES: Final = 1000
+_TYPE_BYTES: Final = 200
+_NO_CALL: Final = Switch(WORKER, "worker")
+_AMBIGUOUS: Final = Switch(WORKER, "ambiguous")
+
+
+def ids_of(span: Span) -> Ids:
+    ids = span.get_span_context()
+    return ids.trace_id, ids.span_id, int(ids.trace_flags)
+
+
+def new_key() -> int:
+    """A key for an owner that has no span of its own."""
+    return int.from_bytes(os.urandom(8), "little") | 1
+
+
+class Call:
+    def __init__(self, span: Span, tool: str) -> None:
+        self.span = span
+        self.tool = tool
+        self.ids = ids_of(span)
+        self.key = self.ids[1] or new_key()
+        self.failed = False
+        self.session: Session | None = None  # set while the call is open
+        self.outer: Call | None = None
+        self.inner: set[Call] = set()
+
+    def fail(self, message: str, error_type: str = "_OTHER") -> None:
+        """Marks the span as an error, unless an earlier failure has."""
+        if self.failed:
+            return
+        self.failed = True
+        if self.span.is_recording() and not has_error_status(self.span):
+            text = printable(state.redactor().text(str(message))).strip()
+            self.span.set_attribute(Attr.ERROR_TYPE, _cut(printable(error_type), _TYPE_BYTES))
+            description = _cut(text or f"Tool '{self.tool}' failed.", _STATUS_BYTES)
+            self.span.set_status(Status(StatusCode.ERROR, description))
+
+
+def has_error_status(span: Span) -> bool:
+    status = getattr(span, "status", None)
+    return status is not None and status.status_code is StatusCode.ERROR
+
+
+def _cut(text: str, size: int) -> str:
+    data = text.encode()
+    return text if len(data) <= size else data[: size - 3].decode(errors="ignore") + "..."
+
+
+class OpenCalls:
+    """The open calls of one worker, as a forest."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[int, Call] = {}
+        self.count = 0
+        self.adopted = 0
+        # Children that could not be given a channel, and so write to the worker's own pipes.
+        self.strays = 0
+        self._innermost: set[Call] = set()
+
+    def add(self, call: Call, outer: Call | None) -> None:
+        self.by_key[call.key] = call
+        self.count += 1
+        self._innermost.add(call)
+        call.outer = outer
+        if outer is not None:
+            outer.inner.add(call)
+            self._innermost.discard(outer)
+
+    def remove(self, call: Call) -> None:
+        if self.by_key.get(call.key) is call:
+            del self.by_key[call.key]
+        self.count -= 1
+        self._innermost.discard(call)
+        outer = call.outer
+        for inner in call.inner:
+            inner.outer = outer
+        if outer is not None:
+            outer.inner.discard(call)
+            outer.inner |= call.inner
+            if not outer.inner:
+                self._innermost.add(outer)
+        call.inner = set()
+
+    @property
+    def need_context(self) -> bool:
+        """Whether a write on the pipes could be attributed better by the context it is made in."""
+        return self.count > 1 or bool(self.count and self.strays)
+
+    def owner_of_pipes(self) -> Switch:
+        if not self.count:
+            return _NO_CALL
+        if len(self._innermost) > 1 or self.strays:
+            return _AMBIGUOUS
+        (call,) = self._innermost
+        return Switch(call.key, "sole_call")
+
+
+def current_call(parent: context.Context | None = None) -> Call | None:
+    """The innermost open call in this thread's or task's context."""
+    session = state.live_session()
+    call = _above_current_span(session, parent) if session and session.calls.adopted else None
+    if call is None:
+        found = context.get_value(CALL_IN_CONTEXT, parent)
+        call = found if isinstance(found, Call) else None
+    while call is not None and call.session is not session:
+        call = call.outer
+    return call
+
+
+def _above_current_span(session: Session, parent: context.Context | None) -> Call | None:
+    span: Span | None = trace.get_current_span(parent)
+    while span is not None:
+        if call := session.calls.by_key.get(span.get_span_context().span_id):
+            return call
+        span = session.tracing.open_parent(span)
+    return None

@@ -1,0 +1,120 @@
+"""A child's own pipes to the relay, and what the worker tells the relay about that child."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, Final, NamedTuple
+
+from otel_sandbox._protocol import (
+    WORKER,
+    AskTail,
+    ChildOpened,
+    ChildStarted,
+    Ids,
+    OwnerClosed,
+    ProcessEnded,
+    Write,
+)
+from otel_sandbox._schema import STREAMS, Attr, Attributes, Attribution, ProcessExit, Stream
+from otel_sandbox._worker.calls import Call, new_key
+from otel_sandbox._worker.descriptor import Descriptor, open_pipe
+from otel_sandbox._worker.link import Link
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
+
+_TAIL_WAIT: Final = 0.25
+_PIECE: Final = 256 * 1024
+
+
+class OutputTail(NamedTuple):
+    attributes: Attributes  # of the `sandbox.output` event
+    exception_type: str | None
+
+
+def ask_tail(link: Link, key: int, *, last: bool = False, wait: float = _TAIL_WAIT) -> OutputTail:
+    """`last` says that the owner will write no more, so an unfinished line is whole."""
+    reply = link.ask(functools.partial(AskTail, key=key, last=last), wait, urgent=True)
+    return OutputTail({Attr.TAIL_MISSING: True}, None) if reply is None else OutputTail(*reply)
+
+
+class Channel:
+    # Those whose child is being started, perhaps by another thread. A fork must not keep their
+    # write ends, or their output would never be complete.
+    _starting: ClassVar[set[Channel]] = set()
+
+    def __init__(self, session: Session, ids: Ids, call: Call | None, fds: Sequence[int]) -> None:
+        self._session = session
+        self._link = session.link
+        # A plain fork writes on its call's span, and so cannot be named by it.
+        self.key = ids[1] if ids[1] and not (call and call.ids == ids) else new_key()
+        self._write_ends: dict[Stream, Descriptor] = {}
+        self._closed = False
+        ours = {fd: stream for fd in fds if (stream := session.attachment.stream_of(fd))}
+        streams = tuple(stream for stream in STREAMS if stream in ours.values())
+        self._stray = bool(streams) and not self._open_pipes(streams)
+        attribution: Attribution = "child" if ids[1] else "worker"
+        parent = call.key if call else WORKER
+        opened = ChildOpened(self.key, ids, parent, attribution, tuple(self._write_ends))
+        if not self._link.send(opened) and self._write_ends:
+            self.close_write_ends()
+            self._write_ends, self._stray = {}, True
+        if self._stray:
+            session.count_strays(+1)
+        # For each of the caller's descriptors that is ours, the write end to give the child.
+        self.fds = {fd: self._write_ends[s].fd for fd, s in ours.items() if not self._stray}
+
+    def _open_pipes(self, streams: Sequence[Stream]) -> bool:
+        read_ends: list[Descriptor] = []
+        self._starting.add(self)
+        try:
+            for stream in streams:
+                read_end, self._write_ends[stream] = open_pipe()
+                read_ends.append(read_end)
+            sent = self._link.send_pipes(self.key, [end.fd for end in read_ends])
+        except OSError:
+            sent = False
+        for end in read_ends:
+            end.close()
+        if not sent:
+            self.close_write_ends()
+            self._write_ends = {}
+        return sent
+
+    @classmethod
+    def close_all_write_ends(cls) -> None:
+        for channel in list(cls._starting):
+            channel.close_write_ends()
+
+    def close_write_ends(self) -> None:
+        self._starting.discard(self)
+        for end in self._write_ends.values():
+            end.close()
+
+    def started(self, pid: int) -> None:
+        """Promises that `ended` will tell how this process ends."""
+        self.close_write_ends()
+        self._link.send(ChildStarted(self.key, pid), placed=False)
+
+    def collected(self, stream: Stream, data: bytes) -> None:
+        """Records bytes that the caller has read from the child, without passing them through."""
+        for start in range(0, len(data), _PIECE):
+            self._link.send(Write(self.key, stream, data[start : start + _PIECE], False))
+
+    def ended(self, exit: ProcessExit, tool: str = "") -> None:
+        """Has the exit event emitted, after the child's output."""
+        self._link.send(ProcessEnded(self.key, tuple(exit), tool))
+
+    def tail(self) -> OutputTail:
+        return ask_tail(self._link, self.key)
+
+    def close(self) -> None:
+        """The relay goes on reading the pipes for as long as a descendant holds them."""
+        if self._closed:
+            return
+        self._closed = True
+        self.close_write_ends()
+        self._link.send(OwnerClosed(self.key))
+        if self._stray:
+            self._session.count_strays(-1)

@@ -1,0 +1,66 @@
+"""Descriptors that we hold inside someone else's process."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import stat
+
+from otel_sandbox._protocol import PIPE_MODE, pipe_id
+
+
+class Descriptor:
+    """Owns one descriptor, which is never 0, 1 or 2 and is not inherited.
+
+    A program may close every descriptor that it does not know, and then reuse the numbers. So a
+    number is closed only while it still names what we opened.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self.fd = above_stdio(fd)
+        self.id = pipe_id(self.fd)
+
+    @classmethod
+    def copy_of(cls, fd: int) -> Descriptor:
+        return cls(fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3))
+
+    @property
+    def intact(self) -> bool:
+        return self.fd >= 0 and pipe_id(self.fd) == self.id
+
+    def close(self) -> None:
+        if self.intact:
+            os.close(self.fd)
+        self.fd = -1
+
+
+def above_stdio(fd: int) -> int:
+    """Moves a new descriptor away from a closed fd 0, 1 or 2, which must stay closed."""
+    if fd > 2:
+        return fd
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    finally:
+        os.close(fd)
+
+
+def open_pipe() -> tuple[Descriptor, Descriptor]:
+    """The read end and the write end of a new pipe to the relay."""
+    read_end, write_end = os.pipe()
+    with contextlib.suppress(OSError):  # Not every system lets a pipe have a mode.
+        os.fchmod(write_end, PIPE_MODE)
+    return Descriptor(read_end), Descriptor(write_end)
+
+
+def is_relay_pipe(fd: int) -> bool:
+    mode = os.fstat(fd).st_mode
+    return stat.S_ISFIFO(mode) and stat.S_IMODE(mode) == PIPE_MODE
+
+
+def is_standard_stream(fd: int) -> bool:
+    """False if it is closed, or was closed and its number now belongs to a file of the program."""
+    try:
+        return os.get_inheritable(fd)
+    except OSError:
+        return False

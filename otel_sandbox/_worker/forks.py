@@ -1,0 +1,91 @@
+"""A fork neither stops nor repeats the parent's capture.
+
+The child moves to a channel of its own and drops its copy of the parent's session. It joins the
+relay as a worker only if it comes to make a tool call or start a child itself.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+
+from otel_sandbox._schema import NO_SPAN
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import current_call
+from otel_sandbox._worker.channel import Channel
+from otel_sandbox._worker.session import Session
+
+
+class _Plan(threading.local):
+    """How this thread's next fork is to go."""
+
+    prepared = False
+    channel: Channel | None = None
+
+
+_plan = _Plan()
+
+
+@contextlib.contextmanager
+def prepared(channel: Channel | None) -> Iterator[None]:
+    """Forks in this block use the caller's channel or, with None, leave fds 1 and 2 alone."""
+    before = _plan.prepared, _plan.channel
+    _plan.prepared, _plan.channel = True, channel
+    try:
+        yield
+    finally:
+        _plan.prepared, _plan.channel = before
+
+
+@functools.cache
+def register() -> None:
+    """Fork hooks cannot be removed, so they are added once and do nothing without `install`."""
+    os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+def _before() -> None:
+    session = state.live_session()
+    if session is None or _plan.prepared:
+        return
+    try:
+        call = current_call()
+        _plan.channel = session.open_channel(call.ids if call else NO_SPAN, call)
+    except Exception as error:
+        state.report_fault(error)
+
+
+def _in_parent() -> None:
+    if not _plan.prepared and (channel := _plan.channel) is not None:
+        _plan.channel = None
+        channel.close()
+
+
+def _in_child() -> None:
+    channel, was_prepared = _plan.channel, _plan.prepared
+    _plan.channel, _plan.prepared = None, False
+    state.lock = threading.RLock()
+    installation = state.installation
+    if installation is None:
+        return
+    installation.tracing.after_fork()
+    session, installation.session = installation.session, None
+    if session is None:
+        return
+    with contextlib.suppress(OSError):
+        for fd, write_end in channel.fds.items() if channel else ():
+            if fd in (1, 2) and session.attachment.stream_of(fd):  # `forkpty` has moved them
+                os.dup2(write_end, fd)
+    if channel is not None or not was_prepared:  # Otherwise `subprocess` is about to use them.
+        Channel.close_all_write_ends()
+    session.close(forked=True)
+    installation.join = functools.partial(_join, installation)
+
+
+def _join(installation: state.Installation) -> Session | None:
+    try:
+        return Session(installation.settings, installation.tracing, join_only=True)
+    except OSError:
+        return None

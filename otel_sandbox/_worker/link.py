@@ -1,0 +1,256 @@
+"""A worker's end of its connection to the relay. Every wait here has a deadline but one."""
+
+from __future__ import annotations
+
+import itertools
+import resource
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+from otel_sandbox import _protocol
+from otel_sandbox._mailbox import (
+    ASLEEP,
+    HEAD,
+    LARGEST_FRAME,
+    PIPE_CREDIT,
+    PIPES_SENT,
+    READY,
+    STALLED,
+    TAIL,
+    Mailbox,
+)
+from otel_sandbox._protocol import KEY, REPLY, SO_FAR, WORKER, Lost, Message, Offsets, Switch
+from otel_sandbox._schema import Stream
+
+_POLL: Final = 0.005
+# A relay that takes nothing from a full mailbox for so long is stopped or gone.
+_PATIENCE: Final = 2.0
+_BOOT_PATIENCE: Final = 10.0
+# Kept free in the mailbox for the frame that says that the next ones are missing.
+_RESERVE: Final = 512
+
+
+class Link:
+    def __init__(
+        self, mailbox: Mailbox, connection: socket.socket, gauges: Mapping[Stream, int]
+    ) -> None:
+        """`gauges` are descriptors of the worker's pipes. Without them frames are not placed."""
+        self.lock = threading.RLock()
+        # Called when the relay and its keeper are both gone; gives a connection to new ones.
+        self.reconnect: Callable[[], socket.socket | None] = lambda: None
+        self.closed = False
+        self._mailbox = mailbox
+        self._cells = mailbox.cells
+        self._gauges = gauges
+        self._queue: deque[bytes] = deque()
+        self._putting = False
+        self._lost = 0
+        self._stuck_at = -1
+        self._requests = itertools.count(_protocol.FIRST_REQUEST)
+        self._replies: dict[int, list[Any]] = {}
+        self._next_check = 0
+        self._relays_seen = 0
+        self._use(connection)
+        self._cells[PIPE_CREDIT] = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 256)
+
+    def _use(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._connection_id = _protocol.pipe_id(connection.fileno())
+        self._inbox = b""
+
+    def send(self, *messages: Message, only: Stream | None = None, placed: bool = True) -> bool:
+        """If `placed`, the messages follow all that was written so far, or `only` on one stream."""
+        with self.lock:
+            if self.closed:
+                return False
+            now = time.time_ns()
+            offsets = self._offsets(only) if placed else (0, 0)
+            payload = _protocol.encode_frame(offsets, now, messages)
+            # A signal handler or a finalizer may send while this thread is in the middle of a put.
+            if self._putting:
+                self._queue.append(payload)
+                return True
+            self._putting = True
+            try:
+                sent = self._put(payload)
+                while self._queue:
+                    self._put(self._queue.popleft())
+            finally:
+                self._putting = False
+            if self._cells[ASLEEP] or now > self._next_check:
+                self._next_check = now + 1_000_000_000
+                self._wake()
+            return sent
+
+    def _offsets(self, only: Stream | None) -> Offsets:
+        return (
+            0 if only == "stderr" else self._offset("stdout"),
+            0 if only == "stdout" else self._offset("stderr"),
+        )
+
+    def _offset(self, stream: Stream) -> int:
+        try:
+            return self._mailbox.meters[stream].written(self._gauges[stream])
+        except (KeyError, OSError):
+            return SO_FAR
+
+    def _put(self, payload: bytes) -> bool:
+        if len(payload) > LARGEST_FRAME:
+            self._put(self._frame(Lost(1)))
+            return False
+        if self._lost and self._mailbox.put(self._frame(Lost(self._lost)), _RESERVE):
+            self._lost = 0
+        if not self._lost and (self._mailbox.put(payload, _RESERVE) or self._put_later(payload)):
+            return True
+        if not self._lost:
+            # A change of owner may be among the frames that are lost, so there is no owner.
+            self._mailbox.put(self._frame(Switch(WORKER, "ambiguous")))
+        self._lost += 1
+        return False
+
+    def _frame(self, message: Message) -> bytes:
+        return _protocol.encode_frame(self._offsets(None), time.time_ns(), [message])
+
+    def _put_later(self, payload: bytes) -> bool:
+        deadline, tail = 0.0, -1
+        while not self.closed:
+            if self._cells[TAIL] != tail:
+                deadline, tail = time.monotonic() + _PATIENCE, self._cells[TAIL]
+            elif time.monotonic() > deadline:
+                break
+            self._wake()
+            time.sleep(_POLL)
+            if not self.closed and self._mailbox.put(payload, _RESERVE):
+                return True
+        return False
+
+    def send_pipes(self, key: int, read_ends: Sequence[int]) -> bool:
+        """False if the relay has no room for them: it would drop them, and the writer would die."""
+        with self.lock:
+            if self.closed or self._cells[PIPES_SENT] + len(read_ends) > self._cells[PIPE_CREDIT]:
+                return False
+            sent = self._send_key(key, read_ends)
+            self._cells[PIPES_SENT] += len(read_ends) if sent else 0
+            return sent
+
+    def _wake(self) -> None:
+        self._cells[ASLEEP] = 0
+        self._send_key(WORKER)
+
+    def _send_key(self, key: int, fds: Sequence[int] = ()) -> bool:
+        if not self._connection_intact():
+            return False
+        try:
+            _protocol.send_packet(self._connection, KEY.pack(key), fds)
+        except ConnectionError:
+            self._receive()
+            return False
+        except OSError:
+            return False
+        return True
+
+    def _connection_intact(self) -> bool:
+        return _protocol.pipe_id(self._connection.fileno()) == self._connection_id
+
+    def is_stalled(self, stream: Stream) -> bool:
+        return not self.closed and bool(self._cells[STALLED[stream]])
+
+    def wait_while_stalled(self, stream: Stream) -> None:
+        """The back-pressure of `PASSTHROUGH=block`, for bytes that go through the mailbox."""
+        while self.is_stalled(stream):
+            self._wait_for_replies()
+
+    def ask(self, question: Callable[[int], Message], timeout: float, urgent: bool = False) -> Any:
+        """The relay's reply to `question(request)`, or None if none comes in time.
+
+        An `urgent` question waits longer while the relay boots, and not at all if the relay has
+        taken nothing since the last one went unanswered.
+        """
+        request = next(self._requests)
+        reply = self._replies[request] = []
+        try:
+            with self.lock:
+                if self.closed or (urgent and self._cells[TAIL] == self._stuck_at):
+                    return None
+                if not self.send(question(request)):
+                    return None
+                self._wake()
+                asked_at, relay = self._cells[HEAD], self._relays_seen
+            started = time.monotonic()
+            deadline = started + timeout
+            while not reply and not self.closed:
+                now = time.monotonic()
+                if urgent and not self._cells[READY] and now < started + _BOOT_PATIENCE:
+                    deadline = now + timeout
+                if now >= deadline:
+                    self._stuck_at = self._cells[TAIL] if self._cells[TAIL] < asked_at else -1
+                    break
+                self._wait_for_replies()
+                if self._relays_seen != relay and not reply:
+                    relay = self._relays_seen
+                    self.send(question(request))
+            return reply[0] if reply else None
+        finally:
+            del self._replies[request]
+
+    def _wait_for_replies(self) -> None:
+        # In short turns, since another thread may take our reply off the socket.
+        if not self._connection_intact():
+            time.sleep(_POLL)
+            return
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        if poller.poll(_POLL * 1000):
+            self._receive()
+
+    def _receive(self) -> None:
+        with self.lock:
+            ended = self.closed
+            while not ended:
+                try:
+                    data = self._connection.recv(1 << 16)
+                except BlockingIOError:
+                    break
+                except OSError:
+                    data = b""
+                self._inbox += data
+                ended = not data
+            self._sort_replies()
+            if ended and not self.closed:
+                self._replace_connection()
+
+    def _sort_replies(self) -> None:
+        while len(self._inbox) >= REPLY.size:
+            request, size = REPLY.unpack_from(self._inbox)
+            end = REPLY.size + size
+            if len(self._inbox) < end:
+                return
+            payload, self._inbox = self._inbox[REPLY.size : end], self._inbox[end:]
+            if request == _protocol.NO_RELAY:
+                self.closed = True
+            elif request == _protocol.RESTARTED:
+                self._relays_seen += 1
+            elif request in self._replies:
+                self._replies[request].append(_protocol.decode(payload))
+
+    def _replace_connection(self) -> None:
+        self._connection.close()
+        self._cells[READY] = 0
+        connection = self.reconnect()
+        if connection is None:
+            self.closed = True
+        else:
+            self._use(connection)
+
+    def close(self) -> None:
+        """Takes no lock, so that it works in a forked child."""
+        self.closed = True
+        if self._connection_intact():
+            self._connection.close()
+        else:
+            self._connection.detach()

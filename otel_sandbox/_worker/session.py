@@ -1,0 +1,162 @@
+"""Capture in one process, from attaching to the relay to the goodbye."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+from opentelemetry.trace import Span
+
+from otel_sandbox._protocol import (
+    WORKER,
+    CallOpened,
+    Drain,
+    Goodbye,
+    Ids,
+    Logged,
+    Message,
+    OwnerClosed,
+    SecretsFound,
+    SpanSeen,
+)
+from otel_sandbox._schema import SCOPE, Attributes, Event
+from otel_sandbox._settings import Settings
+from otel_sandbox._text.redact import secret_variables
+from otel_sandbox._worker.attachment import Attachment
+from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
+from otel_sandbox._worker.channel import Channel, ask_tail
+from otel_sandbox._worker.spans import pack_span
+from otel_sandbox._worker.taps import Taps
+from otel_sandbox._worker.tracing import Tracing
+
+_MOST_ANCESTORS: Final = 64
+
+
+class Session:
+    def __init__(self, settings: Settings, tracing: Tracing, *, join_only: bool = False) -> None:
+        self.settings = settings
+        self.tracing = tracing
+        self.attachment = Attachment(settings, join_only=join_only)
+        self.link = self.attachment.link
+        self.calls = OpenCalls()
+        self.taps = Taps(self.attachment, self._key_in_context)
+        self._edge = threading.RLock()
+        self._announced: dict[int, bool] = {}  # by span id: whether the application exports it
+        self._provider: tuple[object, object] = (None, None)
+        self._secrets: set[tuple[str, str]] = set()
+        self._exiting = False
+        self.describe_provider()
+        self.taps.prepare()
+        self.attachment.take_fds()
+        self.taps.find_streams()
+
+    def _key_in_context(self) -> int | None:
+        call = current_call()
+        return None if call is None else call.key
+
+    def describe_provider(self) -> None:
+        resource, processors = identity = self.tracing.provider_identity()
+        if resource is not self._provider[0] or processors is not self._provider[1]:
+            self._provider = identity
+            if found := self.tracing.describe(self.attachment.resource):
+                self.link.send(found)
+
+    def learn_secrets(self, environ: Mapping[str, str]) -> None:
+        found = secret_variables(environ, self.settings.redact_env) if self.settings.redact else {}
+        new = found.items() - self._secrets
+        if new and self.link.send(SecretsFound(dict(new))):
+            self._secrets |= new
+
+    def open_call(self, call: Call, outer: Call | None) -> None:
+        self.describe_provider()
+        # What this thread has buffered is flushed outside the lock, since a flush may block.
+        self.taps.flush()
+        opened = CallOpened(call.key, call.ids, outer.key if outer else WORKER, call.tool)
+        with self._edge:
+            call.session = self
+            self.calls.add(call, outer if outer and outer.session is self else None)
+            self._switch(*self._announcements(call.span), opened)
+
+    def close_call(self, call: Call) -> None:
+        """To be called just before the call's span ends."""
+        self.taps.flush()
+        failed = call.failed or has_error_status(call.span)
+        wanted = self.settings.span_output in (("failed", "all") if failed else ("all",))
+        closed = OwnerClosed(call.key)
+        with self._edge:
+            call.session = None
+            self.calls.remove(call)
+            if not (wanted and call.span.is_recording()):
+                self._switch(closed)
+                return
+            self._switch()
+        try:
+            call.span.add_event(Event.OUTPUT, ask_tail(self.link, call.key, last=True).attributes)
+        finally:
+            self.link.send(closed)
+
+    def count_strays(self, change: int) -> None:
+        with self._edge:
+            self.calls.strays += change
+            self._switch()
+
+    def _switch(self, *messages: Message) -> None:
+        if self.taps.set_diverting(self.calls.need_context and not self._exiting):
+            self.taps.flush()  # what the call that was alone until now has buffered
+        self.link.send(*messages, self.calls.owner_of_pipes())
+
+    def announce(self, span: Span) -> None:
+        """Tells the relay of a span and its open ancestors, so that it can close them."""
+        if messages := self._announcements(span):
+            self.link.send(*messages)
+
+    def _announcements(self, span: Any) -> list[Message]:
+        messages: list[Message] = []
+        for _ in range(_MOST_ANCESTORS):
+            if span is None or not span.is_recording() or not hasattr(span, "resource"):
+                break
+            span_id = span.get_span_context().span_id
+            if span_id in self._announced:
+                break
+            exported = self._announced[span_id] = self.tracing.exported_by_application(span)
+            messages.insert(0, SpanSeen(pack_span(span, exported)))
+            span = self.tracing.open_parent(span)
+        return messages
+
+    def span_ended(self, span: Any) -> None:
+        exported = self._announced.pop(span.context.span_id, None)
+        if exported is not None:
+            self.link.send(SpanSeen(pack_span(span, exported)), placed=False)
+
+    def open_channel(self, ids: Ids, call: Call | None, fds: Sequence[int] = (1, 2)) -> Channel:
+        """For a child on the span `ids` that would inherit `fds`. No span makes it the worker's."""
+        self.taps.flush()
+        return Channel(self, ids, call, fds)
+
+    def log(
+        self, ids: Ids, event_name: str, severity: int, body: str, attributes: Attributes
+    ) -> None:
+        self.link.send(Logged(ids, SCOPE, time.time_ns(), severity, body, attributes, event_name))
+
+    def flush(self, timeout: float) -> bool:
+        self.taps.flush()
+        question = functools.partial(Drain, timeout=timeout)
+        return bool(self.link.ask(question, timeout))
+
+    def say_goodbye(self, *, leaving: bool) -> None:
+        """Waits for the container log and the collector, within the exit deadlines."""
+        with self._edge:
+            # The interpreter may take our modules apart before its last flush.
+            self._exiting = True
+            self.taps.set_diverting(False)
+        self.taps.flush()
+        if leaving:
+            self.attachment.restore_fds()
+        self.link.ask(functools.partial(Goodbye, leaving=leaving), self.attachment.exit_wait)
+
+    def close(self, *, forked: bool = False) -> None:
+        self.taps.remove(forked=forked)
+        self.attachment.close()

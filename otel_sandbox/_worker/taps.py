@@ -1,0 +1,228 @@
+"""Python's and libc's own buffers over fds 1 and 2.
+
+The stream objects stay the program's, so that references taken before `install` are covered too.
+While one call or none is open, they write to the pipe as ever. While calls overlap, attributes on
+the binary layer divert each write, with the call in its context, to the mailbox.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, Final
+
+from otel_sandbox._protocol import Write
+from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._worker.attachment import Attachment
+from otel_sandbox._worker.patches import Patches
+
+_PIECE: Final = 64 * 1024
+# How long a call's edge waits for another thread's write, which a full pipe may be holding.
+_WRITE_PATIENCE: Final = 0.25
+
+# The key of the call that a write belongs to; None if the context names none; or UNRECORDED.
+Resolver = Callable[[], int | None]
+UNRECORDED: Final = -1
+
+
+class _Tap:
+    """One binary stream object."""
+
+    def __init__(self, buffer: Any, attachment: Attachment, resolve: Resolver) -> None:
+        self.buffer = buffer
+        self._fd: int = buffer.fileno()
+        self._attachment = attachment
+        self._resolve = resolve
+        self._write = buffer.write
+        self._flush = buffer.flush
+        self._unbuffered = isinstance(buffer, io.RawIOBase)
+        self._lock = threading.RLock()
+        self._diverting = False
+        self._pending: list[tuple[int, bytes]] = []
+        self._pending_size = 0
+        self._patches = Patches()
+        if self._unbuffered:
+            buffer.write = self._unbuffered_write
+
+    def _unbuffered_write(self, data: Any) -> Any:
+        # A buffered stream has a lock that `flush` waits for. Without one, a write that had let go
+        # of the GIL could land after another thread's call has opened.
+        with self._lock:
+            if not self._diverting:
+                return self._write(data)
+        return self._diverted_write(data)
+
+    def divert(self) -> None:
+        locked = self._lock.acquire(timeout=_WRITE_PATIENCE)
+        self._diverting = True
+        if locked:
+            self._lock.release()
+        if not self._unbuffered:
+            self._patches.set(self.buffer, "write", self._diverted_write)
+            self._patches.set(self.buffer, "flush", self._diverted_flush)
+
+    def stop_diverting(self) -> None:
+        # Twice, for a write that comes in between.
+        self.send_pending()
+        self._diverting = False
+        self._patches.undo()
+        self.send_pending()
+
+    def remove(self) -> None:
+        """Takes no lock and sends nothing, so that it works in a forked child."""
+        self._diverting = False
+        self._lock = threading.RLock()
+        self._pending = []
+        self._patches.undo()
+        if self._unbuffered:
+            vars(self.buffer).pop("write", None)
+
+    def _diverted_write(self, data: Any) -> Any:
+        key = self._resolve() if self._diverting else None
+        if key is None or self.buffer.closed:
+            self.send_pending()
+            return self._write(data)
+        if type(data) is not bytes:
+            data = bytes(memoryview(data))
+        self._pending.append((key, data))
+        self._pending_size += len(data)
+        if self._unbuffered or self._pending_size > io.DEFAULT_BUFFER_SIZE or not self._diverting:
+            self._diverted_flush()
+        return len(data)
+
+    def _diverted_flush(self) -> None:
+        self._flush()
+        if self._pending and (stream := self._attachment.stream_of(self._fd)):
+            self._attachment.link.wait_while_stalled(stream)
+            self._send(stream)
+        else:
+            self.send_pending()
+
+    def send_pending(self) -> None:
+        if self._pending:
+            self._send(self._attachment.stream_of(self._fd))
+
+    def _send(self, stream: Stream | None) -> None:
+        link = self._attachment.link
+        refused: list[bytes] = []
+        with link.lock:
+            pending, self._pending, self._pending_size = self._pending, [], 0
+            while pending:
+                key, data = pending.pop(0)
+                while pending and pending[0][0] == key:
+                    data += pending.pop(0)[1]
+                for start in range(0, len(data), _PIECE):
+                    piece = data[start : start + _PIECE]
+                    if (
+                        refused
+                        or stream is None
+                        or not link.send(
+                            Write(max(key, 0), stream, piece, True, key != UNRECORDED), only=stream
+                        )
+                    ):
+                        refused.append(piece)
+        # The program has redirected the fd, or the mailbox is full: the bytes go the usual way.
+        for piece in refused:
+            self._write(piece)
+            self._flush()
+
+
+class Taps:
+    def __init__(self, attachment: Attachment, resolve: Resolver) -> None:
+        self._attachment = attachment
+        self._resolve = resolve
+        self._taps: list[_Tap] = []
+        self._texts: list[tuple[Stream, io.TextIOWrapper]] = []
+        self._configured: list[tuple[io.TextIOWrapper, bool, bool]] = []
+        self._patches = Patches()
+        self._diverting = False
+        self._stdout: object = None
+        self._stderr: object = None
+
+    def prepare(self) -> None:
+        """To be called before fds 1 and 2 become pipes."""
+        captured = self._attachment.write_ends
+        for text in (sys.__stdout__, sys.__stderr__, sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                if isinstance(text, io.TextIOWrapper) and text.fileno() in captured:
+                    text.flush()
+                    if text.isatty():
+                        raw: Any = getattr(text.buffer, "raw", text.buffer)
+                        self._patches.set(raw, "isatty", functools.partial(self._isatty, raw))
+
+    def _isatty(self, raw: io.FileIO) -> bool:
+        return self._attachment.stream_of(raw.fileno()) is not None or io.FileIO.isatty(raw)
+
+    def find_streams(self) -> None:
+        """Taps each text stream over our pipes, also one that the program has put there since."""
+        self._stdout, self._stderr = sys.stdout, sys.stderr
+        for text in (sys.__stdout__, sys.__stderr__, sys.stdout, sys.stderr):
+            if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t in self._texts):
+                with contextlib.suppress(OSError, ValueError, AttributeError):
+                    if stream := self._attachment.stream_of(text.fileno()):
+                        self._tap(stream, text)
+
+    def _tap(self, stream: Stream, text: io.TextIOWrapper) -> None:
+        self._configured.append((text, text.line_buffering, text.write_through))
+        # The text layer must keep nothing, or one call's fragment would leave with another's line.
+        text.reconfigure(line_buffering=True, write_through=True)
+        self._texts.append((stream, text))
+        if all(tap.buffer is not text.buffer for tap in self._taps):
+            self._taps.append(_Tap(text.buffer, self._attachment, self._resolve))
+            if self._diverting:
+                self._taps[-1].divert()
+
+    def set_diverting(self, diverting: bool) -> bool:
+        """True if diverting starts now."""
+        if diverting == self._diverting:
+            return False
+        self._diverting = diverting
+        for tap in self._taps:
+            tap.divert() if diverting else tap.stop_diverting()
+        return diverting
+
+    def flush(self) -> None:
+        """A stalled stream is left alone: it may hold back its writers, but not every call."""
+        if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
+            self.find_streams()
+        is_stalled = self._attachment.link.is_stalled
+        for stream, text in self._texts:
+            if not is_stalled(stream):
+                # RuntimeError: a signal handler has interrupted a write to this very stream.
+                try:  # noqa: SIM105 (this is on every call's path)
+                    text.flush()
+                except (OSError, ValueError, RuntimeError):
+                    pass
+        for stream, flush in _libc_flushes():
+            if not is_stalled(stream):
+                flush()
+
+    def remove(self, *, forked: bool = False) -> None:
+        for tap in self._taps:
+            tap.remove()
+        if forked:
+            return  # The child's streams still lead to a relay.
+        self._patches.undo()
+        for text, line_buffering, write_through in self._configured:
+            with contextlib.suppress(OSError, ValueError):
+                text.reconfigure(line_buffering=line_buffering, write_through=write_through)
+
+
+@functools.cache
+def _libc_flushes() -> list[tuple[Stream, Callable[[], object]]]:
+    """Not `fflush(NULL)`, which waits for a thread that is reading stdin."""
+    try:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        form = "__{}p" if sys.platform == "darwin" else "{}"
+        return [
+            (s, functools.partial(libc.fflush, ctypes.c_void_p.in_dll(libc, form.format(s))))
+            for s in STREAM_FD
+        ]
+    except (ImportError, OSError, ValueError, AttributeError):
+        return []

@@ -1,0 +1,170 @@
+"""`tool_call` and `@tool`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Final, TypeVar, cast, overload
+
+from opentelemetry import context, trace
+from opentelemetry.trace import Span
+
+from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event
+from otel_sandbox._text.decode import printable
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_call
+from otel_sandbox._worker.tracing import parent_context
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# With the other attributes, an exception event stays far below what a receiver takes.
+_EXCEPTION_CHARS: Final = 16 * 1024
+
+
+class ToolCall:
+    """One tool call, as a context manager for `with` or `async with`."""
+
+    def __init__(self, name: str, call_id: str | None) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a tool's name cannot be {name!r}: use a string that is not empty")
+        self._name = printable(name)
+        self._call_id = call_id
+        self._call: Call | None = None
+
+    @property
+    def span(self) -> Span:
+        """The call's `execute_tool` span."""
+        return self._entered().span
+
+    def fail(self, message: str) -> None:
+        """Marks the call as failed without an exception. The first failure stands."""
+        self._entered().fail(message)
+
+    def _entered(self) -> Call:
+        if self._call is None:
+            raise RuntimeError("the tool call has not started: use it in a `with` statement")
+        return self._call
+
+    def __enter__(self) -> ToolCall:
+        if self._call is not None:
+            raise RuntimeError("a tool call can be entered once: call `tool_call` again")
+        session = state.session()
+        attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: self._name}
+        if self._call_id is not None:
+            attributes[Attr.CALL_ID] = printable(str(self._call_id))
+        parent = parent_context()
+        name = f"{EXECUTE_TOOL} {self._name}"
+        span = state.tracer().start_span(name, parent, attributes=attributes)
+        self._call = call = Call(span, self._name)
+        self._pid = os.getpid()
+        if session is not None:
+            try:
+                session.tracing.remember_current(parent)
+                session.open_call(call, current_call())
+            except Exception as error:
+                state.report_fault(error)
+        inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
+        self._token = context.attach(inside)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        call = self._entered()
+        # A generator that is collected or resumed elsewhere leaves in another context.
+        if context.get_value(CALL_IN_CONTEXT) is call:
+            context.detach(self._token)
+        if os.getpid() != self._pid:
+            return  # A forked child is leaving its parent's call.
+        try:
+            if error is not None and _is_failure(error):
+                _record_exception(call, error)
+            if call.session is not None:
+                call.session.close_call(call)
+        except Exception as fault:
+            state.report_fault(fault)
+        finally:
+            call.span.end()
+
+    async def __aenter__(self) -> ToolCall:
+        return self.__enter__()
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.__exit__(kind, error, trace)
+
+
+def _is_failure(error: BaseException) -> bool:
+    """A generator that its consumer stops early has not failed."""
+    return not isinstance(error, GeneratorExit)
+
+
+def _record_exception(call: Call, error: BaseException) -> None:
+    """In place of the SDK's way, which copies the exception's text without redacting it."""
+    kind = type(error)
+    builtin = kind.__module__ in ("builtins", "__main__")
+    name = printable(kind.__qualname__ if builtin else f"{kind.__module__}.{kind.__qualname__}")
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    call.fail(f"{kind.__name__}: {message}" if message else kind.__name__, name)
+    if not call.span.is_recording():
+        return
+    redact = state.redactor().text
+    stack = "".join(traceback.format_exception(error))
+    attributes = {
+        Attr.EXCEPTION_TYPE: name,
+        Attr.EXCEPTION_MESSAGE: printable(redact(message))[:_EXCEPTION_CHARS],
+        Attr.EXCEPTION_STACKTRACE: printable(redact(stack))[-_EXCEPTION_CHARS:],
+    }
+    call.span.add_event(Event.EXCEPTION, attributes)
+
+
+def tool_call(name: str, *, call_id: str | None = None) -> ToolCall:
+    """A span for one call of the tool `name`. What is written while it is open belongs to it."""
+    return ToolCall(name, call_id)
+
+
+@overload
+def tool(function: Function, /) -> Function: ...
+@overload
+def tool(*, name: str | None = None) -> Callable[[Function], Function]: ...
+def tool(function: Any = None, /, *, name: str | None = None) -> Any:
+    """Makes each call of a function, sync or async, a tool call named after it."""
+    if function is None:
+        return functools.partial(tool, name=name)
+    if not callable(function):
+        raise TypeError(f"@tool cannot decorate {function!r}: to name it, use @tool(name=...)")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("@tool cannot decorate a generator: put `tool_call` around its consumer")
+    label = name or cast(str, getattr(function, "__name__", type(function).__name__))
+
+    if inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    ):
+
+        @functools.wraps(function)
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
+            with ToolCall(label, None):
+                return await function(*args, **kwargs)
+
+        return call_async
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ToolCall(label, None):
+            return function(*args, **kwargs)
+
+    return call
