@@ -11,9 +11,13 @@ from typing import Final, NamedTuple
 _PIDFD_GET_INFO: Final = 0xC040FF0B
 _PIDFD_INFO_SIZE: Final = 64
 _PIDFD_INFO_EXIT: Final = 1 << 3
+_PF_EXITING: Final = 0x4  # among a task's flags, from linux/sched.h
 
 
 class _Stat(NamedTuple):
+    session: int
+    group: int
+    ending: bool
     ended: bool
     status: int | None
 
@@ -40,6 +44,28 @@ def has_ended(pid: int) -> bool:
     except OSError as error:
         return isinstance(error, ProcessLookupError)
     return False
+
+
+def is_ending(pid: int) -> bool:
+    """Whether it is too late for a signal to be what ends the process."""
+    stat = _read_stat(pid)
+    return has_ended(pid) if stat is None else stat.ending
+
+
+def live_groups(session: int) -> set[int]:
+    """The process groups of a session that still have a running member.
+
+    Programs such as `timeout` move to a group of their own, and a container without an init keeps
+    zombies for ever. Without /proc, only the leader's group is seen, and its zombies count.
+    """
+    if _read_stat(os.getpid()) is None:
+        try:
+            os.killpg(session, 0)
+        except OSError:
+            return set()
+        return {session}
+    stats = (_read_stat(int(name)) for name in os.listdir("/proc") if name.isdecimal())
+    return {stat.group for stat in stats if stat and stat.session == session and not stat.ended}
 
 
 def status_of_child(pid: int) -> int | None:
@@ -98,4 +124,5 @@ def _read_stat(pid: int) -> _Stat | None:
     # wait channel, which otherwise reads 1 for a zombie.
     status = int(field.get(52, 0))
     believable = status != 0 or (52 in field and field[35] != b"0")
-    return _Stat(ended, status if believable else None)
+    ending = ended or bool(int(field[9]) & _PF_EXITING)
+    return _Stat(int(field[6]), int(field[5]), ending, ended, status if believable else None)

@@ -1,0 +1,102 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from otel_sandbox._process import watch
+
+ENDINGS = [("exit 0", 0), ("exit 3", 3 << 8), ("kill -9 $$", signal.SIGKILL)]
+
+
+def until_zombie(process):
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+
+
+@pytest.fixture(params=["with /proc", "without /proc"])
+def any_system(request, monkeypatch):
+    if request.param == "without /proc":
+        monkeypatch.setattr(watch, "_read_stat", lambda pid: None)
+
+
+def test_a_process_has_ended_once_it_is_a_zombie_or_gone(start, any_system):
+    process = start("cat", stdin=subprocess.PIPE)
+    assert not watch.has_ended(process.pid)
+    assert not watch.is_ending(process.pid)
+    process.stdin.close()
+    until_zombie(process)
+    assert watch.has_ended(process.pid)
+    assert watch.is_ending(process.pid)
+    process.wait()
+    assert watch.has_ended(process.pid)
+
+
+def test_a_process_whose_main_thread_has_left_has_not_ended(start):
+    code = """
+import ctypes, sys, threading
+def outlive():
+    while open("/proc/self/stat").read().split()[2] != "Z": pass
+    print(flush=True)
+    sys.stdin.read()
+threading.Thread(target=outlive).start()
+ctypes.CDLL(None).pthread_exit(None)
+"""
+    process = start(sys.executable, "-Sc", code, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    assert process.stdout.readline() == b"\n"
+    assert not watch.has_ended(process.pid)
+
+
+@pytest.mark.parametrize(("script", "status"), ENDINGS)
+def test_a_zombies_status_is_read_and_left_for_its_owner(start, script, status):
+    process = start("sh", "-c", script)
+    until_zombie(process)
+    assert watch.status_of_child(process.pid) == status
+    assert watch.status_of_stranger(process.pid, None) == status
+    assert os.waitpid(process.pid, 0)[1] == status
+
+
+@pytest.mark.parametrize(("script", "status"), ENDINGS)
+def test_after_the_reaping_only_a_pidfd_can_tell(start, script, status):
+    process = start("sh", "-c", script)
+    pidfd = watch.open_pidfd(process.pid)
+    process.wait()
+    try:
+        kernel = tuple(map(int, os.uname().release.split(".")[:2]))
+        allowed = [status] if kernel >= (6, 15) else [status, None]
+        assert watch.status_of_stranger(process.pid, pidfd) in allowed
+        assert watch.status_of_stranger(process.pid, None) is None
+    finally:
+        os.close(pidfd)
+
+
+def test_a_running_process_has_no_status(start):
+    process = start("sleep", "600")
+    assert watch.status_of_child(process.pid) is None
+    assert watch.status_of_stranger(process.pid, None) is None
+
+
+def test_a_reader_without_the_right_to_trace_gets_no_false_zero(start):
+    process = start(sys.executable, "-Sc", "import ctypes; ctypes.CDLL(None).prctl(4, 0); 1 / 0")
+    until_zombie(process)
+    reader = f"""
+import os
+from otel_sandbox._process import watch
+if os.getuid() == 0:
+    os.setuid(65534)
+print(watch.status_of_stranger({process.pid}, None))
+"""
+    assert subprocess.check_output([sys.executable, "-c", reader]).strip() in (b"None", b"256")
+
+
+def test_there_is_no_pidfd_where_python_has_none(monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open")
+    assert watch.open_pidfd(os.getpid()) is None
+
+
+def test_a_session_lives_until_its_last_member_ends(start, any_system):
+    process = start("sleep", "600", start_new_session=True)
+    assert watch.live_groups(process.pid) == {process.pid}
+    process.kill()
+    process.wait()
+    assert watch.live_groups(process.pid) == set()
