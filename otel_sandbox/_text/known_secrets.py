@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Final
-from urllib.parse import quote
 
 from ahocorasick_rs import BytesAhoCorasick
 
@@ -67,6 +66,11 @@ class KnownSecrets:
 
 def _quoted_forms(value: str) -> set[str]:
     """The value as it looks in JSON, in a Python `repr` and in a URL, where that differs."""
+    if re.fullmatch(r"[A-Za-z0-9_.~-]*", value):
+        return set()
+    import json
+    from urllib.parse import quote  # milliseconds of the relay's start, and seldom needed
+
     in_url = quote(value.encode(errors="backslashreplace"), safe="")
     return {json.dumps(value)[1:-1], repr(value)[1:-1], in_url} - {value}
 

@@ -83,7 +83,9 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
-def _plain_and_decoded(text: str) -> tuple[str, str]:
-    from urllib.parse import unquote
+def _plain_and_decoded(text: str) -> tuple[str, ...]:
+    if "%" not in text:
+        return (text,)
+    from urllib.parse import unquote  # milliseconds of the worker's start, and seldom needed
 
     return text, unquote(text)

@@ -29,6 +29,8 @@ LONGEST_WAIT: Final = 2.0
 _WINDOW: Final = 96 * 1024
 # A window is taken only when this much follows it, since `join_redrawn` rewrites a line's end.
 _WINDOW_MARGIN: Final = 256
+# Lines of only these need neither decoding nor cleaning.
+_PLAIN: Final = b"\t\n" + bytes(range(0x20, 0x7F))
 
 
 class TextStream:
@@ -144,12 +146,15 @@ class TextStream:
             self._take_filtered(self._binary.flush())
 
     def _filter(self, data: bytes) -> None:
-        binary = self._binary
-        if self._settings.clean and ((binary is not None and binary.alert) or has_controls(data)):
-            self._binary = binary = binary or BinaryFilter()
-            self._take_filtered(binary.filter(data))
-        else:
+        unusual = data.translate(None, _PLAIN)
+        is_alert = self._binary is not None and self._binary.alert
+        if is_alert or (unusual and self._settings.clean and has_controls(unusual)):
+            self._binary = self._binary or BinaryFilter()
+            self._take_filtered(self._binary.filter(data))
+        elif unusual or self._line is not None or not data.endswith(b"\n"):
             self._take(data)
+        else:
+            self._records.add_lines(self._redactor.lines(data), self._fed_at)
 
     def _take_filtered(self, items: list[bytes | Skipped]) -> None:
         for item in items:

@@ -53,11 +53,12 @@ class StreamRedactor:
             _, self._key_state = private_keys.find(frames.replace(b"\r", b"\n"), self._key_state)
 
     def snapshot(self, previous: bytes, current: bytes) -> bytes:
-        """What is safe of a progress bar's newest frame. Both frames must be given again."""
+        """What is safe of a bar's newest frame, or else the one before. Neither is used up."""
         trial = StreamRedactor(self._finder)
         trial._key_state = self._key_state
-        shown = trial.lines(previous + b"\n")[:-1]
-        return trial.part(current, trial.safe_length(current)) if current.strip() else shown
+        finished = trial.lines(previous + b"\n")[:-1]
+        newest = trial.part(current, trial.safe_length(current))
+        return newest if newest.strip() else finished
 
     def _release(self, text: bytes, length: int) -> tuple[bytes, int]:
         if self._finder is None:

@@ -20,6 +20,8 @@ _UP: Final = b"\x1b[A"
 _SEQUENCE: Final = re.compile(
     rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]|)"
 )
+# Nearly all sequences are these, and a pattern with no branch removes them in half the time.
+_COLOUR: Final = re.compile(rb"\x1b\[[0-9;]*[mK]")
 _UNFINISHED: Final = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
 # Room for a title or a link. A sequence that is still open after this much is taken as text.
 _LONGEST_SEQUENCE: Final = 4096
@@ -43,6 +45,8 @@ def without_crlf(text: bytes) -> bytes:
 
 def without_escapes(data: bytes) -> bytes:
     """Valid text in which only carriage returns and backspaces are left to interpret."""
+    if _ESCAPE in data:
+        data = b"".join(_COLOUR.split(data))
     if _ESCAPE in data:
         data = _SEQUENCE.sub(b"", _FIRST_COLUMN.sub(b"\r", data))
     if _BELL in data or _SHIFT_IN in data:

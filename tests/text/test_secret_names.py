@@ -7,22 +7,22 @@ from otel_sandbox._text.redact import Redactor, secret_variables
 from tests.text.samples import noise
 
 VALUE = noise(14)
+SECRET_NAMES = """
+    OPENAI_API_KEY GITHUB_TOKEN PGPASSWORD MYSQL_PWD DB_PASS AWS_SECRET_ACCESS_KEY SECRET_KEY_BASE
+    npm_config__authToken apiKey SLACK_WEBHOOK_URL TOKEN_2
+"""
+OTHER_NAMES = """
+    PWD OLDPWD PATH SSH_AUTH_SOCK GIT_AUTHOR_NAME TOKENIZERS_PARALLELISM MAX_TOKENS TOKEN_FILE
+    KEYBOARD MONKEY SSH_PUBLIC_KEY OTEL_SANDBOX_PASSTHROUGH _
+"""
 
 
-@pytest.mark.parametrize(
-    "name",
-    "OPENAI_API_KEY GITHUB_TOKEN PGPASSWORD MYSQL_PWD DB_PASS AWS_SECRET_ACCESS_KEY SECRET_KEY_BASE"
-    " npm_config__authToken apiKey SLACK_WEBHOOK_URL TOKEN_2".split(),
-)
+@pytest.mark.parametrize("name", SECRET_NAMES.split())
 def test_a_secret_looking_name_is_picked(name):
     assert secret_variables({name: VALUE, "HOME": "/home/someone"}) == {name: VALUE}
 
 
-@pytest.mark.parametrize(
-    "name",
-    "PWD OLDPWD PATH SSH_AUTH_SOCK GIT_AUTHOR_NAME TOKENIZERS_PARALLELISM MAX_TOKENS TOKEN_FILE"
-    " KEYBOARD MONKEY SSH_PUBLIC_KEY OTEL_SANDBOX_PASSTHROUGH _".split(),
-)
+@pytest.mark.parametrize("name", OTHER_NAMES.split())
 def test_other_names_are_not(name):
     assert secret_variables({name: VALUE}) == {}
 

@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import pytest
 from tqdm import tqdm
@@ -49,8 +51,9 @@ def test_with_cleaning_off_escapes_and_frames_stay():
 
 
 @pytest.mark.parametrize("frame", ["\rstep {} of 10000", "step {} of 10000\r"])
-def test_a_bar_that_never_pauses_gives_snapshots_and_its_last_frame(frame):
-    stream = new_stream()
+@pytest.mark.parametrize("patterns", [(), ("any words",)])
+def test_a_bar_that_never_pauses_gives_snapshots_and_its_last_frame(frame, patterns):
+    stream = new_stream(redact_patterns=patterns)
     pieces = []
     for step in range(1, 10_001):
         pieces += stream.feed(frame.format(step).encode(), step / 1000)
@@ -79,3 +82,27 @@ def test_nested_tqdm_bars_give_few_records():
     lines = [line for line in bodies(run(out.getvalue().encode())) if line]
     assert len(lines) <= 6
     assert lines[-1].startswith("outer: 100%")
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("command", "on", "off"),
+    [
+        (["gcc", "-Wall", "-fsyntax-only", "a.c"], "-fdiagnostics-color", "-fno-diagnostics-color"),
+        (["git", "diff", "--no-index", "a.c", "test_a.py"], "--color=always", "--color=never"),
+        ([sys.executable, "-m", "pytest", "-qq", "--tb=short"], "--color=yes", "--color=no"),
+    ],
+    ids=["gcc", "git", "pytest"],
+)
+def test_a_real_tool_gives_the_same_records_with_colour_as_without(command, on, off, tmp_path):
+    (tmp_path / "a.c").write_text("int main(void) { int unused; return missing; }\n")
+    (tmp_path / "test_a.py").write_text("def test_it():\n    assert 1 + 1 == 3\n")
+
+    def output(flag):
+        argv = [*command[:3], flag, *command[3:]]
+        result = subprocess.run(argv, cwd=tmp_path, capture_output=True)
+        return result.stdout + result.stderr
+
+    coloured = output(on)
+    assert b"\x1b[" in coloured
+    assert run(coloured) == run(output(off))
