@@ -1,0 +1,33 @@
+"""The receiving side, for a program that starts sandboxes.
+
+with Receiver() as receiver:
+    subprocess.run(command, env=os.environ | receiver.environment("rollout-7"))
+    for call in receiver.calls(outcome="failed"):
+        print(call.explanation, receiver.text(call), sep="\\n")
+"""
+
+from importlib.util import find_spec
+
+if find_spec("aiohttp") is None:
+    raise ModuleNotFoundError(
+        "the host view needs aiohttp: install otel-sandbox with its [view] extra,"
+        " or run: pip install aiohttp",
+        name="aiohttp",
+    )
+
+from otel_sandbox.host._access import Tokens
+from otel_sandbox.host._database import DatabaseError
+from otel_sandbox.host._follow import Follower
+from otel_sandbox.host._model import Call, Completeness, Record, Worker
+from otel_sandbox.host._receiver import Receiver
+
+__all__ = [
+    "Call",
+    "Completeness",
+    "DatabaseError",
+    "Follower",
+    "Receiver",
+    "Record",
+    "Tokens",
+    "Worker",
+]

@@ -1,0 +1,191 @@
+"""What one request, file line or stretch of a journal holds, in the form that the store takes."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+from otel_sandbox._schema import (
+    INFO,
+    STREAM_SCOPE,
+    STREAMS,
+    Attr,
+    Attributes,
+    Lines,
+    Log,
+    Span,
+    SpanIds,
+)
+
+MAX_INTEGER: Final = 2**63 - 1  # SQLite's; OTLP's times are unsigned
+# Attribute values deeper than this are refused. Protobuf's own parser stops not far beyond it.
+MAX_DEPTH: Final = 24
+# An empty record takes two bytes, so the limit on a body's size alone does not bound the work.
+MAX_RECORDS: Final = 500_000
+COUNTER_DIGITS: Final = 12
+
+_UID: Final = re.compile(rf"(.+)-([0-9]{{{COUNTER_DIGITS}}})")
+_SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}
+# Many lines in a row have the same values for these, so they are stored once, with the source.
+_SHARED: Final = frozenset((Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL))
+
+
+class MalformedError(ValueError):
+    """The data is not OTLP."""
+
+
+class TooLargeError(ValueError):
+    """The data would be taken in smaller pieces."""
+
+
+class Origin(NamedTuple):
+    """The worker that a resource stands for."""
+
+    instance: str
+    service: str
+    resource: str  # JSON
+
+
+class Source(NamedTuple):
+    """All that a series of records have in common."""
+
+    origin: Origin
+    run: str  # the part of their uids before the counter; empty if they have another form
+    ids: SpanIds
+    scope: str
+    event: str
+    stream: str  # empty for records that are not output
+    attributes: str  # JSON
+
+
+class Row(NamedTuple):
+    """What is particular to one record."""
+
+    position: int  # the uid's counter, or else the time
+    time_ns: int
+    severity: int
+    body: str
+    attributes: str | None = None  # JSON
+    uid: str | None = None  # only if it has no counter
+
+
+class Batch:
+    def __init__(self) -> None:
+        self.rows: defaultdict[Source, list[Row]] = defaultdict(list)
+        self.spans: list[tuple[Origin, Span]] = []
+        self._announced = 0
+
+    def __len__(self) -> int:
+        return len(self.spans) + sum(map(len, self.rows.values()))
+
+    def expect(self, count: int) -> None:
+        """Called before `count` records or groups of them are decoded."""
+        self._announced += count
+        if self._announced > MAX_RECORDS:
+            raise TooLargeError(f"more than {MAX_RECORDS} records in one request")
+
+    def add_log(self, origin: Origin, log: Log) -> Source:
+        """Adds a record whose uid, if it has one, is among its attributes."""
+        own = dict(log.attributes)
+        uid = text(own.pop(Attr.UID, ""))
+        event = text(log.event_name or own.pop("event.name", ""))
+        named = own.get(Attr.IOSTREAM)
+        stream = "" if event else _SCOPE_STREAM.get(log.scope, named if named in STREAMS else "")
+        shared = {key: own.pop(key) for key in sorted(_SHARED & own.keys())} if stream else {}
+        counted = split_uid(uid)
+        time_ns = instant(log.time_ns) or time.time_ns()
+        source = Source(
+            origin,
+            counted[0] if counted else "",
+            log.ids,
+            text(log.scope),
+            event,
+            str(stream),
+            to_json(shared),
+        )
+        self.rows[source].append(
+            Row(
+                counted[1] if counted else time_ns,
+                time_ns,
+                log.severity,
+                text(log.body),
+                to_json(own) if own else None,
+                uid if uid and not counted else None,
+            )
+        )
+        return source
+
+    def add_lines(self, origin: Origin, run: str, block: Lines) -> None:
+        shared = {Attr.IOSTREAM: block.stream, Attr.ATTRIBUTION: block.attribution}
+        known = {Attr.PID: block.pid, Attr.PARTIAL: block.partial}
+        attributes = shared | {key: value for key, value in known.items() if value}
+        encoded = to_json(dict(sorted(attributes.items())))
+        source = Source(
+            origin, run, block.ids, STREAM_SCOPE[block.stream], "", block.stream, encoded
+        )
+        severities = block.severities or bytes([INFO]) * block.line_count
+        self.rows[source] += (
+            Row(block.sequence + index, block.time_ns + index, severity, line)
+            for index, (severity, line) in enumerate(
+                zip(severities, text(block.text).split("\n"), strict=False)
+            )
+        )
+
+    def add_span(self, origin: Origin, span: Span) -> None:
+        if not span.ids.trace_id or not span.ids.span_id:
+            raise MalformedError("a span has no trace id or no span id")
+        self.spans.append((origin, span))
+
+
+def origin_of(resource: Attributes) -> Origin:
+    service = text(resource.get(Attr.SERVICE_NAME, ""))
+    stand_in = [service, text(resource.get("host.name", "")), text(resource.get(Attr.PID, ""))]
+    instance = text(resource.get(Attr.INSTANCE_ID, "")) or "/".join(filter(None, stand_in))
+    return Origin(instance or "unknown", service, to_json(resource))
+
+
+def split_uid(uid: str) -> tuple[str, int] | None:
+    """The run and the counter, if the uid has that form."""
+    match = _UID.fullmatch(uid)
+    return (match[1], int(match[2])) if match else None
+
+
+def id_number(raw: bytes, size: int) -> int:
+    if len(raw) not in (0, size):
+        raise MalformedError(f"a trace or span id has {len(raw)} bytes, not {size}")
+    return int.from_bytes(raw, "big")
+
+
+def instant(time_ns: int) -> int:
+    return min(max(time_ns, 0), MAX_INTEGER)
+
+
+def text(value: object) -> str:
+    """Any value as text that SQLite can hold and search to its end."""
+    if value is None:
+        return ""
+    plain = _plain(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def to_json(value: object) -> str:
+    return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, bytes):
+        value = value.decode("utf-8", "backslashreplace")
+    if isinstance(value, str):
+        return value.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

@@ -1,0 +1,76 @@
+"""What queries return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from otel_sandbox._schema import Attributes, Stream
+
+Outcome = Literal["running", "ok", "failed", "unknown"]
+OUTCOMES: tuple[Outcome, ...] = ("running", "ok", "failed", "unknown")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One tool call, as it stood when it was looked up."""
+
+    trace_id: str
+    span_id: str
+    worker: str
+    tool: str
+    outcome: Outcome
+    cause: str  # a word or two, such as "SIGSEGV" or "exit 3"; empty unless it failed
+    explanation: str  # one sentence
+    start_ns: int
+    end_ns: int | None
+    attributes: Attributes = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    """One sender. Its outcome is that of its own process, whatever became of its calls."""
+
+    id: str
+    service: str
+    outcome: Outcome
+    explanation: str
+    first_ns: int | None
+    last_ns: int | None
+    calls: int
+    failed_calls: int
+    running_calls: int
+    resource: Attributes = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A line, a grouped traceback, a structured record or an event."""
+
+    number: int  # in order of arrival
+    worker: str
+    time_ns: int
+    severity: int
+    body: str
+    stream: Stream | None
+    scope: str
+    event: str | None
+    uid: str | None
+    trace_id: str | None
+    span_id: str | None
+    trace_flags: int
+    attributes: Attributes = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Completeness:
+    """How the lines here compare with what the sandbox says it captured."""
+
+    lines: int  # in the store
+    missing: int  # dropped by the sandbox, not delivered yet, or removed to make room
+    closed: bool  # the sandbox has given a final count for all of the output
+    uncounted_gap: bool  # more is missing, and nobody knows how much
+
+    @property
+    def complete(self) -> bool:
+        return self.closed and not self.missing and not self.uncounted_gap

@@ -1,0 +1,157 @@
+"""Decodes OTLP's binary form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Final
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+from opentelemetry.proto.common.v1 import common_pb2
+from opentelemetry.proto.logs.v1 import logs_pb2
+from opentelemetry.proto.resource.v1 import resource_pb2
+from opentelemetry.proto.trace.v1 import trace_pb2
+
+from otel_sandbox._schema import Attr, Attributes, Log, Span, SpanEvent, SpanIds
+from otel_sandbox.host._batch import (
+    COUNTER_DIGITS,
+    MAX_DEPTH,
+    MAX_INTEGER,
+    Batch,
+    MalformedError,
+    Origin,
+    Row,
+    id_number,
+    origin_of,
+    text,
+)
+
+
+def _logs_with_raw_attributes() -> Any:
+    """The official `LogsData`, except that each attribute of a record stays as its bytes."""
+    pool = descriptor_pool.DescriptorPool()
+    for module in (common_pb2, resource_pb2, logs_pb2):
+        file = descriptor_pb2.FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        for message in file.message_type:
+            for field in message.field:
+                if (message.name, field.name) == ("LogRecord", "attributes"):
+                    field.type = field.TYPE_BYTES
+                    field.ClearField("type_name")
+        pool.AddSerializedFile(file.SerializeToString())
+    name = logs_pb2.LogsData.DESCRIPTOR.full_name
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
+
+
+_LogsData: Final = _logs_with_raw_attributes()
+
+
+def decode_logs(body: bytes) -> Batch:
+    batch = Batch()
+    try:
+        resources = _LogsData.FromString(body).resource_logs
+        batch.expect(len(resources))
+        for resource in resources:
+            origin = origin_of(_attributes(resource.resource.attributes))
+            batch.expect(len(resource.scope_logs))
+            for scope in resource.scope_logs:
+                batch.expect(len(scope.log_records))
+                _add_records(batch, origin, scope.scope.name, scope.log_records)
+    except DecodeError:
+        raise MalformedError("not an OTLP logs request, or nested too deeply") from None
+    return batch
+
+
+def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any]) -> None:
+    """Decodes attributes once for all the lines whose attributes differ only in their counter."""
+    known: dict[tuple[object, ...], list[Row]] = {}
+    uid_index = 0
+    for record in records:
+        raw = record.attributes[:]
+        if uid_index < len(raw):
+            counter = raw[uid_index][-COUNTER_DIGITS:]
+            rows = known.get(_likeness(record, raw, uid_index))
+            if rows is not None and counter.isdigit():
+                line, time_ns = record.body.string_value, record.time_unix_nano
+                if 0 < time_ns <= MAX_INTEGER:
+                    if not line or "\0" in line:
+                        line = text(_value(record.body))
+                    rows.append(Row(int(counter), time_ns, record.severity_number, line))
+                    continue
+            raw = record.attributes[:]
+        batch.expect(len(raw) // 8)
+        pairs = [common_pb2.KeyValue.FromString(attribute) for attribute in raw]
+        log = Log(
+            {},
+            _ids(record),
+            scope,
+            record.time_unix_nano or record.observed_time_unix_nano,
+            record.severity_number,
+            text(_value(record.body)),
+            _attributes(pairs),
+            record.event_name,
+        )
+        source = batch.add_log(origin, log)
+        rows = batch.rows[source]
+        if source.run and rows[-1].attributes is None:
+            uid_index = [pair.key for pair in pairs].index(Attr.UID)
+            if raw[uid_index].endswith(b"%0*d" % (COUNTER_DIGITS, rows[-1].position)):
+                known[_likeness(record, raw, uid_index)] = rows
+
+
+def _likeness(record: Any, raw: list[bytes], uid_index: int) -> tuple[object, ...]:
+    """Equal for records of one source. Cuts the counter off the uid in `raw`."""
+    raw[uid_index] = raw[uid_index][:-COUNTER_DIGITS]
+    return (record.span_id, record.trace_id, record.flags, record.event_name, *raw)
+
+
+def decode_spans(body: bytes) -> Batch:
+    try:
+        resources = trace_pb2.TracesData.FromString(body).resource_spans
+    except DecodeError:
+        raise MalformedError("not an OTLP traces request, or nested too deeply") from None
+    batch = Batch()
+    batch.expect(len(resources))
+    for resource in resources:
+        origin = origin_of(_attributes(resource.resource.attributes))
+        batch.expect(len(resource.scope_spans))
+        for scope in resource.scope_spans:
+            batch.expect(len(scope.spans))
+            for span in scope.spans:
+                batch.expect(len(span.events))
+                batch.add_span(origin, _span(span))
+    return batch
+
+
+def _span(span: trace_pb2.Span) -> Span:
+    return Span(
+        {},
+        _ids(span),
+        id_number(span.parent_span_id, 8),
+        span.name,
+        span.kind,
+        span.start_time_unix_nano,
+        _attributes(span.attributes),
+        span.end_time_unix_nano or span.start_time_unix_nano or 1,
+        span.status.code,
+        span.status.message,
+        tuple(SpanEvent(e.name, e.time_unix_nano, _attributes(e.attributes)) for e in span.events),
+    )
+
+
+def _ids(record: Any) -> SpanIds:
+    return SpanIds(id_number(record.trace_id, 16), id_number(record.span_id, 8), record.flags & 255)
+
+
+def _attributes(pairs: Iterable[Any], depth: int = 0) -> Attributes:
+    return {pair.key: _value(pair.value, depth) for pair in pairs}
+
+
+def _value(value: Any, depth: int = 0) -> object:
+    if depth > MAX_DEPTH:
+        raise MalformedError("a value is nested too deeply")
+    kind = value.WhichOneof("value")
+    if kind == "array_value":
+        return [_value(item, depth + 1) for item in value.array_value.values]
+    if kind == "kvlist_value":
+        return _attributes(value.kvlist_value.values, depth + 1)
+    return getattr(value, kind) if kind else None

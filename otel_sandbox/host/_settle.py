@@ -1,0 +1,131 @@
+"""Writes down the verdicts on the calls and workers that new spans and events bear on."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections.abc import Iterable
+
+from otel_sandbox._schema import Attr, Event
+from otel_sandbox.host._database import EACH, each
+from otel_sandbox.host._tree import CALL_OF_SPAN, Standing
+from otel_sandbox.host._verdict import Ending, Exit, Verdict, judge_call, judge_worker
+
+
+def settle(db: sqlite3.Connection, spans: Iterable[int], workers: Iterable[int]) -> None:
+    calls, workers = set(), set(workers)
+    for call, worker in db.execute(
+        f"SELECT {CALL_OF_SPAN}, worker FROM spans WHERE id IN {EACH}", (each(spans),)
+    ).fetchall():
+        calls.add(call)
+        workers.add(worker)
+    for call in calls - {None}:
+        _settle_call(db, call)
+    for worker in workers:
+        _settle_worker(db, worker)
+
+
+def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]:
+    """The exits that these spans or the log events on them report, each once, oldest first."""
+    found = {}
+    keys = []
+    for span in spans:
+        keys.append(span["id"])
+        for name, time_ns, attributes in json.loads(span["events"]):
+            if name == Event.EXIT:
+                found[str(attributes.get(Attr.PID))] = Exit(time_ns, attributes)
+    for row in db.execute(
+        "SELECT time_ns, body, records.attributes FROM sources JOIN records"
+        f" ON source = sources.id WHERE span IN {EACH} AND event = ?",
+        (each(keys), Event.EXIT),
+    ):
+        logged = _exit(row)
+        found[str(logged.attributes.get(Attr.PID))] = logged
+    return sorted(found.values(), key=lambda end: end.time_ns)
+
+
+def _exit(row: sqlite3.Row) -> Exit:
+    return Exit(row["time_ns"], json.loads(row["attributes"] or "{}"), row["body"])
+
+
+def _settle_call(db: sqlite3.Connection, key: int) -> None:
+    call = db.execute(
+        "SELECT spans.*, exited FROM spans JOIN workers ON workers.id = worker WHERE spans.id = ?",
+        (key,),
+    ).fetchone()
+    # A child whose owner is only assumed is no evidence against the call.
+    children = db.execute(
+        "SELECT id, events FROM spans WHERE owner = ? AND tool IS NULL AND standing > ?",
+        (key, Standing.CHILD),
+    ).fetchall()
+    raised = [found for name, _, found in json.loads(call["events"]) if name == Event.EXCEPTION]
+    ending = Ending(
+        call["end_ns"] is not None,
+        call["error"],
+        json.loads(call["attributes"]),
+        raised[-1] if raised else {},
+    )
+    verdict = judge_call(ending, exits_on(db, [call, *children]), bool(call["exited"]))
+    db.execute(
+        "UPDATE spans SET outcome = ?, cause = ?, explanation = ? WHERE id = ?", (*verdict, key)
+    )
+
+
+def _settle_worker(db: sqlite3.Connection, key: int) -> None:
+    """A worker has a failure of its own only where no failed call already tells of it."""
+    (resource,) = db.execute("SELECT resource FROM workers WHERE id = ?", (key,)).fetchone()
+    pid = json.loads(resource).get(Attr.PID)
+    own = stray = None
+    for row in db.execute(
+        "SELECT time_ns, body, records.attributes, span, call.outcome AS call_outcome,"
+        " spans.standing FROM sources JOIN records ON source = sources.id"
+        " LEFT JOIN spans ON spans.id = span"
+        f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
+        " WHERE sources.worker = ? AND event = ? ORDER BY time_ns",
+        (key, Event.EXIT),
+    ).fetchall():
+        end = _exit(row)
+        if _is_own(end, row["span"], pid):
+            own = row
+        elif stray is None and end.crashed:
+            in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
+            stray = None if in_call else row
+    verdict = judge_worker(_exit(own)) if own else Verdict("running")
+    culprit = stray
+    if own and verdict.outcome == "failed" and not _died_in_call(db, key, own):
+        culprit = own
+    failure = _exit(culprit).failure() if culprit else verdict._replace(cause="")
+    tool = _exit(culprit).attributes.get(Attr.TOOL_NAME) if culprit else None
+    db.execute(
+        "UPDATE workers SET exited = ?, outcome = ?, cause = ?, explanation = ?, tool = ?,"
+        " culprit = ? WHERE id = ?",
+        (
+            own is not None,
+            verdict.outcome,
+            failure.cause,
+            failure.explanation,
+            None if tool is None else str(tool),
+            culprit["span"] if culprit else None,
+            key,
+        ),
+    )
+    if own:
+        for (call,) in db.execute(
+            "SELECT id FROM spans WHERE worker = ? AND outcome = 'running' AND tool IS NOT NULL",
+            (key,),
+        ).fetchall():
+            _settle_call(db, call)
+
+
+def _is_own(end: Exit, span: int | None, worker_pid: object) -> bool:
+    return span is None or (worker_pid is not None and end.attributes.get(Attr.PID) == worker_pid)
+
+
+def _died_in_call(db: sqlite3.Connection, worker: int, own: sqlite3.Row) -> bool:
+    return own["call_outcome"] == "failed" or bool(
+        db.execute(
+            "SELECT 1 FROM spans"
+            " WHERE worker = ? AND outcome = 'failed' AND tool IS NOT NULL AND standing = ?",
+            (worker, Standing.RECONSTRUCTED),
+        ).fetchone()
+    )

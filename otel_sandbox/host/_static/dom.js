@@ -1,0 +1,61 @@
+// Builds elements. A string only ever becomes a text node, never markup.
+
+// What would be invisible, or would reverse the text around it.
+const CONTROLS = /[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+
+export function visible(text) {
+  return String(text).replace(CONTROLS, (control) => {
+    const code = control.charCodeAt(0).toString(16);
+    return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
+  });
+}
+
+function nodes(children) {
+  return children
+    .flat(Infinity)
+    .filter((child) => child || child === 0)
+    .map((child) => (child instanceof Node ? child : visible(child)));
+}
+
+/** h("a.row", { href }, "text", child): the properties are optional. */
+export function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  if (children[0]?.constructor === Object) {
+    const { dataset, ...properties } = children.shift();
+    Object.assign(element, properties);
+    Object.assign(element.dataset, dataset);
+  }
+  element.append(...nodes(children));
+  return element;
+}
+
+export function fill(element, ...children) {
+  element.replaceChildren(...nodes(children));
+}
+
+/** An element that is drawn again only when its data changes, and then keeps the focus. */
+export function region(selector, draw) {
+  const element = h(selector);
+  let drawn;
+  element.show = (data) => {
+    const state = JSON.stringify(data);
+    if (state === drawn) return;
+    drawn = state;
+    const focused = element.contains(document.activeElement) && document.activeElement.href;
+    const opened = [...element.querySelectorAll("details")].map((fold) => fold.open);
+    fill(element, draw(data));
+    element.querySelectorAll("details").forEach((fold, i) => (fold.open = opened[i] ?? fold.open));
+    const link = focused && [...element.querySelectorAll("a")].find((a) => a.href === focused);
+    if (link) link.focus({ preventScroll: true });
+  };
+  return element;
+}
+
+/** The text, with every match of `needle` marked. */
+export function marked(text, needle) {
+  if (!needle) return text;
+  const pattern = new RegExp(`(${needle.replace(/[.*+?^${}()|[\]\\]/g, "\\$&")})`, "i");
+  return text.split(pattern).map((part, i) => (i % 2 ? h("mark", part) : part));
+}

@@ -1,0 +1,50 @@
+// One record as a row of the terminal.
+
+import { h, marked } from "./dom.js";
+import { clock, count } from "./format.js";
+import { workerName } from "./parts.js";
+import { callLink, workerLink } from "./server.js";
+
+const LEVELS = ["TRACE", "DEBUG", "INFO", "WARN", "ERROR", "FATAL"];
+const [WARN, ERROR] = [13, 17];
+
+/** `withOrigin` names the worker and the tool. A row's link opens it among its neighbours. */
+export function line(record, { needle, withOrigin }) {
+  const tone = record.severity >= ERROR ? "error" : record.severity >= WARN ? "warning" : "";
+  const kind = record.stream ?? (record.event ? "event" : "log");
+  const gap = record.event === "sandbox.output.gap" ? "gap" : "";
+  const at = { at: record.number };
+  const href = record.call ? callLink(record.call, at) : workerLink(record.worker, at);
+  const time = clock(record.time_ns, true);
+  return h(
+    `div.line.${kind}.${tone}.${gap}`,
+    { dataset: { number: record.number } },
+    h("a.time", { href, tabIndex: -1, title: "Link to this line" }, time),
+    withOrigin && h("a.origin", { href }, workerName(record.worker), " ", record.call?.tool),
+    h("span.gutter", { stderr: "err", log: "log", event: "◆" }[kind]),
+    h("div.text", text(record, kind, needle)),
+  );
+}
+
+function text(record, kind, needle) {
+  const ours = record.event?.startsWith("sandbox.");
+  const level = record.severity > 0 && LEVELS[Math.min((record.severity - 1) >> 2, 5)];
+  const label = kind === "log" ? [level, record.scope] : ours ? [] : [record.event];
+  const heading = label.some(Boolean) && h("span.label", label.filter(Boolean).join(" "), " ");
+  const extras = Object.entries(ours ? {} : record.attributes)
+    .filter(([key]) => !/^(code|thread|process|exception|sandbox)\./.test(key))
+    .map(([key, value]) => h("span.extra", ` ${key}=${value}`));
+  const body = marked(record.body, needle);
+  if (record.headline === null) {
+    const partial = record.partial && h("span.partial", { title: "No line end here" });
+    return [heading, body, extras, partial];
+  }
+  const has = (text) => text.toLowerCase().includes(needle.toLowerCase());
+  const size = h("span.size", count(record.body.trimEnd().split("\n").length, "line"));
+  return h(
+    "details",
+    { open: Boolean(needle) && !has(record.headline) },
+    h("summary", heading, marked(record.headline, needle), extras, size),
+    h("div.folded", body),
+  );
+}

@@ -1,0 +1,54 @@
+// Requests to the view, and the addresses of its pages.
+
+// Storage belongs to one port. A cookie would also go to every other server on this host.
+const TOKEN = "read-token";
+
+export const keepToken = (token) => localStorage.setItem(TOKEN, token);
+
+function query(parameters) {
+  const given = Object.entries(parameters).filter(([, value]) => value || value === 0);
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+async function request(name, parameters) {
+  const token = localStorage.getItem(TOKEN);
+  const headers = token ? { Authorization: `Bearer ${encodeURI(token)}` } : {};
+  const response = await fetch(`api/${name}${query(parameters)}`, { headers });
+  if (response.ok) return response;
+  const { message } = await response.json().catch(() => ({ message: response.statusText }));
+  throw Object.assign(new Error(message), { status: response.status });
+}
+
+export const get = async (name, parameters = {}) => (await request(name, parameters)).json();
+
+export async function download(parameters) {
+  const response = await request("download", parameters);
+  const link = document.createElement("a");
+  link.download = response.headers.get("Content-Disposition").split('"')[1];
+  link.href = URL.createObjectURL(await response.blob());
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+export function pageLink(parts, parameters = {}) {
+  return `#/${parts.map(encodeURIComponent).join("/")}${query(parameters)}`;
+}
+
+export const callLink = (call, more) => pageLink(["call", call.trace_id, call.span_id], more);
+export const workerLink = (worker, more) => pageLink(["worker", worker], more);
+
+export function currentRoute() {
+  const [path, search] = location.hash.replace(/^#\/?/, "").split(/\?(.*)/s);
+  // This decoder leaves a stray % as it is, where decodeURIComponent throws.
+  const decode = (part) => new URLSearchParams(`_=${part.replace(/[+&]/g, encodeURIComponent)}`).get("_");
+  return {
+    parts: path.split("/").map(decode),
+    parameters: Object.fromEntries(new URLSearchParams(search)),
+  };
+}
+
+/** Puts a page's filters into its address, without a step in the history. */
+export function remember(changes) {
+  const { parts, parameters } = currentRoute();
+  history.replaceState(null, "", pageLink(parts, { ...parameters, ...changes }));
+}

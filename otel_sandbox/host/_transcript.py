@@ -1,0 +1,46 @@
+"""Records as text that is safe to print. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from otel_sandbox._schema import Attr, severity_text
+from otel_sandbox.host._model import Record
+
+# What would steer a terminal or reverse the text around it. Tabs and newlines stay.
+_CONTROLS: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def full_text(record: Record) -> str:
+    """The body, and the traceback that a structured record keeps beside it."""
+    trace = record.attributes.get(Attr.EXCEPTION_STACKTRACE)
+    if record.stream or not isinstance(trace, str) or trace.strip() in record.body:
+        return record.body
+    return f"{record.body}\n{trace.rstrip()}"
+
+
+def transcript(records: Iterable[Record]) -> Iterator[str]:
+    """Pieces to be joined as they are. The fragments of a long line become one line again."""
+    unfinished = None
+    for record in records:
+        writer = (record.stream, record.span_id)
+        before = "\n" if unfinished not in (None, writer) else ""
+        unfinished = writer if record.stream and record.attributes.get(Attr.PARTIAL) else None
+        yield before + visible(_line(record)) + ("" if unfinished else "\n")
+    if unfinished:
+        yield "\n"
+
+
+def _line(record: Record) -> str:
+    if record.stream:
+        return record.body
+    if record.event:
+        return f"[{record.event}] {record.body}".rstrip()
+    level = severity_text(record.severity) if record.severity else ""
+    return f"[{f'{level} {record.scope}'.strip() or 'log'}] {full_text(record)}"

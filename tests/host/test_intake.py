@@ -1,0 +1,205 @@
+import base64
+import gzip
+import json
+import logging
+import sqlite3
+import zlib
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import closing
+
+import pytest
+from google.protobuf import json_format
+from google.rpc.status_pb2 import Status
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
+from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+
+from otel_sandbox._schema import NO_SPAN, Span
+from otel_sandbox.host import _intake, _json, _protobuf
+from otel_sandbox.host._batch import MalformedError
+from tests.host.sending import JSON, PROTOBUF, Sandbox, api, ask
+
+MIB = 2**20
+GZIP = {"Content-Encoding": "gzip"}
+
+
+def as_json(message):
+    def with_hex_ids(found):
+        ids = found.keys() & {"traceId", "spanId", "parentSpanId"}
+        return found | {key: base64.b64decode(found[key]).hex() for key in ids}
+
+    document = json.loads(json_format.MessageToJson(message), object_hook=with_hex_ids)
+    return json.dumps(document).encode()
+
+
+def json_logs(*records):
+    return json.dumps({"resourceLogs": [{"scopeLogs": [{"logRecords": records}]}]}).encode()
+
+
+def nested_protobuf(depth):
+    logs = LogsData()
+    value = logs.resource_logs.add().scope_logs.add().log_records.add().body
+    for _ in range(depth):
+        value = value.array_value.values.add()
+    return logs.SerializeToString()
+
+
+@pytest.mark.parametrize("kind", [PROTOBUF, JSON], ids=["protobuf", "json"])
+@pytest.mark.parametrize(
+    ("encoding", "pack"),
+    [
+        ("identity", bytes),
+        ("gzip", gzip.compress),
+        ("gzip", lambda body: gzip.compress(body[:9]) + gzip.compress(body[9:])),
+        ("deflate", zlib.compress),
+    ],
+)
+def test_every_form_of_request_is_taken(receiver, sandbox, kind, encoding, pack):
+    sandbox.crash()
+    for signal, message in (("logs", LogsData), ("traces", TracesData)):
+        body = sandbox.encode(
+            r for r in sandbox.unsent if isinstance(r, Span) == (signal != "logs")
+        )
+        body = as_json(message.FromString(body)) if kind is JSON else body
+        answer = ask(receiver, f"/v1/{signal}", pack(body), kind | {"Content-Encoding": encoding})
+        assert (answer.status, answer.headers["Content-Type"]) == (200, kind["Content-Type"])
+    [call] = receiver.calls(outcome="failed")
+    assert receiver.text(call, stream="stderr") == "about to crash\n"
+
+
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.integers(0, 2),
+            st.sampled_from(["stdout", "stderr", "log", "traceback"]),
+            st.booleans(),
+            st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\n")), min_size=1),
+        )
+    )
+)
+def test_the_fast_path_for_lines_agrees_with_the_plain_decoder(blocks):
+    sandbox = Sandbox()
+    spans = [NO_SPAN, sandbox.begin(), sandbox.begin()]
+    for span, kind, partial, texts in blocks:
+        if kind == "log":
+            sandbox.log(spans[span], texts[0], attributes={"n": len(texts)} if partial else {})
+        elif kind == "traceback":
+            sandbox.traceback(spans[span])
+        else:
+            sandbox.lines(spans[span], *texts, stream=kind, partial=partial)
+    body = sandbox.encode(sandbox.unsent)
+    assert _protobuf.decode_logs(body).rows == _json.decode(as_json(LogsData.FromString(body))).rows
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(st.data())
+def test_json_of_the_wrong_shape_is_refused_or_taken_but_never_crashes(data):
+    sandbox = Sandbox(start_ns=1)
+    sandbox.crash()
+    document = json.loads(as_json(LogsData.FromString(sandbox.encode(sandbox.unsent[:3]))))
+    document |= json.loads(as_json(TracesData.FromString(sandbox.encode(sandbox.unsent[-1:]))))
+    places, pending = [], [document]
+    while pending:
+        holder = pending.pop()
+        for key in holder if isinstance(holder, dict) else range(len(holder)):
+            places.append((holder, key))
+            pending += [holder[key]] if isinstance(holder[key], dict | list) else []
+    holder, key = places[data.draw(st.integers(0, len(places) - 1))]
+    holder[key] = data.draw(st.sampled_from([None, -1, 1e400, "\ud800", "zz", [], [1], {}, True]))
+    try:
+        assert len(_json.decode(json.dumps(document).encode())) <= 4
+    except MalformedError as error:
+        assert str(error)
+
+
+def test_spans_from_the_stock_exporter_are_taken(receiver):
+    provider = TracerProvider(resource=Resource({"service.name": "other"}))
+    exporter = OTLPSpanExporter(endpoint=f"{receiver.endpoint}/v1/traces")
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    marks = {"openinference.span.kind": "TOOL", "tool.name": "search"}
+    with pytest.raises(KeyError), provider.get_tracer("t").start_as_current_span("s", None) as span:
+        span.set_attributes(marks)
+        raise KeyError("q")
+    provider.shutdown()
+    [call] = receiver.calls()
+    assert (call.worker, call.tool, call.cause) == ("other", "search", "KeyError")
+
+
+def test_records_of_other_senders_are_shown_in_order_of_time(receiver):
+    pairs = {"kvlistValue": {"values": [{"key": "loss", "value": {"doubleValue": "NaN"}}]}}
+    uid = [{"key": "log.record.uid", "value": {"stringValue": "01ARZ3NDEKTSV4RRFFQ69G5FAV"}}]
+    body = json_logs(
+        {"timeUnixNano": "30", "body": pairs, "attributes": uid},
+        {"timeUnixNano": "31", "body": pairs, "attributes": uid},
+        {"observedTimeUnixNano": 20, "body": {"bytesValue": "/wA="}, "severityNumber": 13},
+        {"timeUnixNano": "10", "body": {"stringValue": "same \ud800"}},
+        {"timeUnixNano": "10", "body": {"stringValue": "same \ud800"}},
+        {"timeUnixNano": str(2**64 - 1), "eventName": "tick"},
+    )
+    assert ask(receiver, "/v1/logs", body, JSON).status == 200
+    [worker] = receiver.workers()
+    assert receiver.text(worker).splitlines() == [
+        "[log] same \\ud800",
+        "[log] same \\ud800",
+        "[WARN] \\xff\\x00",
+        '[log] {"loss": "nan"}',
+        "[tick]",
+    ]
+    assert len(api(receiver, "search")["records"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "make"),
+    [
+        (400, PROTOBUF, lambda: b"\x0a\xff\xff"),
+        (400, PROTOBUF, lambda: nested_protobuf(30)),
+        (400, PROTOBUF, lambda: nested_protobuf(300)),
+        (400, PROTOBUF | GZIP, lambda: b"not gzip"),
+        (400, PROTOBUF | GZIP, lambda: gzip.compress(nested_protobuf(1))[:-4]),
+        (400, JSON, lambda: b"{"),
+        (400, JSON, lambda: b"[]"),
+        (400, JSON, lambda: b"[" * 200_000),
+        (400, JSON, lambda: json_logs({"traceId": "abcd"})),
+        (413, PROTOBUF, lambda: bytes(20 * MIB + 1)),
+        (413, PROTOBUF, lambda: iter([bytes(MIB)] * 21)),
+        (413, PROTOBUF | GZIP, lambda: gzip.compress(bytes(MIB)) * 2000),
+        (413, PROTOBUF, lambda: b"\x0a\x00" * 600_000),
+        (415, {"Content-Type": "text/plain"}, lambda: b"{}"),
+        (415, JSON | {"Content-Encoding": "br"}, lambda: b"{}"),
+    ],
+)
+def test_a_bad_request_is_refused_with_a_reason(receiver, sandbox, caplog, status, headers, make):
+    answer = ask(receiver, "/v1/logs", make(), headers)
+    assert answer.status == status
+    if headers["Content-Type"] == PROTOBUF["Content-Type"]:
+        assert Status.FromString(answer.body).message
+    else:
+        assert json.loads(answer.body)["message"]
+    assert receiver.workers() == []
+    sandbox.crash()
+    sandbox.send(receiver)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_nothing_is_acknowledged_before_the_commit_and_overload_gets_503(
+    receiver, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_intake, "MAX_WAITING", 15_000)
+    bodies = [json_logs({"body": {"stringValue": letter * 10_000}}) for letter in "ab"]
+    with closing(sqlite3.connect(tmp_path / "view.db", 60)) as db, ThreadPoolExecutor() as pool:
+        db.execute("BEGIN IMMEDIATE")
+        asked = {pool.submit(ask, receiver, "/v1/logs", body, JSON): body for body in bodies}
+        [refused], [waiting] = wait(asked, return_when=FIRST_COMPLETED)
+        assert (refused.result().status, refused.result().headers["Retry-After"]) == (503, "1")
+        assert receiver.workers() == []
+        assert not waiting.done()
+        db.rollback()
+        assert waiting.result().status == 200
+    assert ask(receiver, "/v1/logs", asked[refused], JSON).status == 200
+    assert len(list(receiver.output(receiver.workers()[0]))) == 2

@@ -1,0 +1,244 @@
+"""Calls, workers and their output, whatever order their records come in."""
+
+import random
+
+import pytest
+
+from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
+from otel_sandbox.host import Completeness, Receiver
+from tests.host.sending import Sandbox, api
+
+
+def bodies(receiver, of, **only):
+    return [record.body for record in receiver.output(of, **only)]
+
+
+def groups(receiver):
+    return [
+        (g["kind"], g["tool"], g["cause"], g["count"]) for g in api(receiver, "failures")["groups"]
+    ]
+
+
+def test_a_crash_is_explained_with_its_childs_output(receiver, sandbox):
+    sandbox.crash()
+    sandbox.send(receiver)
+    [call] = receiver.calls()
+    assert (call.worker, call.tool, call.outcome, call.cause) == (
+        "w1",
+        "build",
+        "failed",
+        "SIGSEGV",
+    )
+    assert call.explanation == "Tool 'build': python (pid 100) was killed by signal 11 (SIGSEGV)."
+    assert bodies(receiver, call) == ["compiling", "about to crash", call.explanation]
+    assert bodies(receiver, call, stream="stderr") == ["about to crash"]
+    assert receiver.completeness(call) == Completeness(2, 0, True, False)
+    assert groups(receiver) == [("call", "build", "SIGSEGV", 1)]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_order_and_any_repeats_give_the_same_result(receiver, sandbox, seed):
+    outer = sandbox.begin()
+    inner, step, child = (sandbox.begin(outer) for _ in range(3))
+    sandbox.lines(outer, "one")
+    sandbox.running(inner, "inner")
+    sandbox.lines(child, "two", "three", stream="stderr", attribution="child")
+    sandbox.log(inner, "four")
+    death = sandbox.exit(child, "oom", signal=9).body
+    sandbox.closed(child, stderr=2)
+    sandbox.closed(outer, stdout=1)
+    sandbox.span(child, "python", step)
+    sandbox.span(step, "step", inner)
+    sandbox.call(inner, "inner", parent=outer)
+    sandbox.call(outer, "outer", error="gone", attributes={Attr.RECONSTRUCTED: True})
+    sandbox.call(outer, "outer")
+    sandbox.call(outer, "outer", attributes={Attr.RESENT: True})
+    sandbox.exit(code=0)
+    chance = random.Random(seed)
+    records = sandbox.unsent + chance.sample(sandbox.unsent, 5)
+    chance.shuffle(records)
+    for record in records:
+        sandbox.send(receiver, [record])
+
+    calls = {call.tool: call for call in receiver.calls()}
+    assert {tool: (c.outcome, c.cause) for tool, c in calls.items()} == {
+        "outer": ("ok", ""),
+        "inner": ("failed", "out of memory"),
+    }
+    assert bodies(receiver, calls["inner"]) == ["two", "three", "four", death]
+    assert bodies(receiver, calls["outer"]) == ["one", "two", "three", "four", death]
+    assert receiver.completeness(calls["outer"]).complete
+    assert groups(receiver) == [("call", "inner", "out of memory", 1)]
+    [worker] = receiver.workers()
+    assert (worker.outcome, worker.calls, worker.failed_calls) == ("ok", 2, 1)
+
+
+def test_a_uid_is_stored_once_even_if_the_copy_differs(receiver, sandbox):
+    line = sandbox.lines(NO_SPAN, "first")
+    sandbox.send(receiver, [line, line._replace(time_ns=5, text=b"again\n")])
+    assert bodies(receiver, receiver.workers()[0]) == ["first"]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "name"),
+    [
+        ({Attr.OPERATION: "execute_tool", Attr.TOOL_NAME: "a"}, "a"),
+        ({"openinference.span.kind": "TOOL", "tool.name": "b"}, "b"),
+        ({"traceloop.span.kind": "tool"}, "search.tool"),
+        ({"openinference.span.kind": "LLM"}, None),
+    ],
+)
+def test_tool_spans_are_known_in_each_convention(receiver, sandbox, attributes, name):
+    sandbox.span(sandbox.begin(), "search.tool", attributes=attributes)
+    sandbox.send(receiver)
+    assert [call.tool for call in receiver.calls()] == ([name] if name else [])
+
+
+@pytest.mark.parametrize(
+    ("ending", "outcome"),
+    [
+        ({"cause": "signaled", "signal": 6}, "failed"),
+        ({"cause": "exited", "code": 1}, "ok"),
+        ({"cause": "signaled", "signal": 13}, "ok"),
+        ({"cause": "signaled", "signal": 9, "killed_by_worker": True}, "ok"),
+    ],
+)
+def test_only_a_crash_overrules_a_good_status(receiver, sandbox, ending, outcome):
+    call = sandbox.begin()
+    child = sandbox.begin(call)
+    sandbox.exit(child, **ending)
+    sandbox.span(child, "python", call, error="ended")
+    sandbox.call(call)
+    sandbox.send(receiver)
+    assert [call.outcome for call in receiver.calls()] == [outcome]
+    assert len(groups(receiver)) == (outcome == "failed")
+
+
+def test_a_harmless_exit_is_not_blamed_for_a_later_exception(receiver, sandbox):
+    call = sandbox.begin()
+    grep = sandbox.begin(call)
+    sandbox.exit(grep, code=1)
+    sandbox.span(grep, "grep", call, error="exited with code 1")
+    raised = {Attr.EXCEPTION_TYPE: "KeyError", Attr.EXCEPTION_MESSAGE: "'x'"}
+    sandbox.call(call, error="", events=[SpanEvent(Event.EXCEPTION, sandbox.now, raised)])
+    sandbox.send(receiver)
+    [found] = receiver.calls()
+    assert (found.cause, found.explanation) == ("KeyError", "KeyError: 'x'")
+
+
+def test_a_running_call_shows_its_running_childs_output(receiver, sandbox):
+    call = sandbox.begin()
+    sandbox.lines(sandbox.begin(call), "step 1", attribution="child")
+    sandbox.running(call, "train")
+    sandbox.send(receiver)
+    [found] = receiver.calls(outcome="running")
+    assert (found.tool, found.end_ns, bodies(receiver, found)) == ("train", None, ["step 1"])
+    [child] = api(receiver, "call", trace=found.trace_id, span=found.span_id)["children"]
+    assert child["assumed"]
+
+
+def test_a_running_child_is_not_given_to_one_of_two_calls(receiver, sandbox):
+    first = sandbox.begin()
+    second, child = sandbox.begin(first), sandbox.begin(first)
+    sandbox.lines(child, "whose?", attribution="child")
+    sandbox.running(first, "first")
+    sandbox.running(second, "second")
+    sandbox.send(receiver)
+    assert [bodies(receiver, call) for call in receiver.calls()] == [[], []]
+    assert bodies(receiver, receiver.workers()[0]) == ["whose?"]
+    sandbox.span(child, "python", second)
+    sandbox.send(receiver)
+    assert [bodies(receiver, call) for call in receiver.calls()] == [[], ["whose?"]]
+
+
+def test_a_call_does_not_run_on_after_its_worker(receiver, sandbox):
+    sandbox.running(sandbox.begin(), "train")
+    sandbox.send(receiver)
+    sandbox.exit(code=0)
+    sandbox.send(receiver)
+    assert [call.outcome for call in receiver.calls()] == ["unknown"]
+
+
+def test_a_workers_death_counts_once_inside_a_call_and_once_outside(receiver):
+    inside, outside = Sandbox("inside"), Sandbox("outside")
+    death = inside.exit(cause="signaled", signal=9)
+    event = SpanEvent(Event.EXIT, death.time_ns, death.attributes)
+    inside.call(
+        inside.begin(), error=death.body, attributes={Attr.RECONSTRUCTED: 1}, events=[event]
+    )
+    outside.lines(NO_SPAN, "no config", stream="stderr", attribution="worker")
+    outside.exit(code=2)
+    inside.send(receiver)
+    outside.send(receiver)
+    assert groups(receiver) == [("call", "bash", "SIGKILL", 1), ("worker", None, "exit 2", 1)]
+    assert api(receiver, "failures")["groups"][1]["examples"][0]["last_words"] == ["no config"]
+    assert len(receiver.workers(outcome="failed")) == 2
+
+
+def test_missing_lines_are_counted_until_they_arrive(receiver, sandbox):
+    ids = sandbox.begin()
+    early, late = sandbox.lines(ids, "a"), sandbox.lines(ids, "b", "c")
+    sandbox.send(receiver, [early, sandbox.call(ids)])
+    [call] = receiver.calls()
+    assert receiver.completeness(call) == Completeness(1, 0, False, False)
+    sandbox.send(receiver, [sandbox.closed(ids, 1), sandbox.closed(ids, 2)])
+    assert receiver.completeness(call) == Completeness(1, 2, True, False)
+    sandbox.send(receiver, [late])
+    assert receiver.completeness(call).complete
+    sandbox.send(receiver, [sandbox.gap(ids, 40), sandbox.closed(ids, 40)])
+    assert receiver.completeness(call) == Completeness(3, 40, True, False)
+    sandbox.send(receiver, [sandbox.gap(ids, None)])
+    assert receiver.completeness(call).uncounted_gap
+
+
+def test_parents_in_a_circle_do_no_harm(receiver, sandbox):
+    first = sandbox.begin()
+    second, third = sandbox.begin(first), sandbox.begin(first)
+    sandbox.lines(third, "round")
+    sandbox.call(first, parent=third)
+    sandbox.call(second, parent=first)
+    sandbox.span(third, parent=second)
+    sandbox.send(receiver)
+    assert [bodies(receiver, call) for call in receiver.calls()] == [["round"], ["round"]]
+
+
+def test_a_flood_loses_its_oldest_lines_and_spares_an_earlier_failure(tmp_path, sandbox):
+    limit = 2**20
+    with Receiver(db=tmp_path / "view.db", size_limit=limit) as receiver:
+        sandbox.crash()
+        flood = sandbox.begin()
+        for block in range(40):
+            sandbox.lines(flood, *(f"{block} {n} {'x' * 100}" for n in range(1000)))
+            sandbox.send(receiver)
+        sandbox.closed(flood, 40_000)
+        sandbox.call(flood)
+        sandbox.send(receiver)
+        crashed, flooded = receiver.calls()
+        assert (crashed.cause, receiver.completeness(crashed).missing) == ("SIGSEGV", 2)
+        kept = bodies(receiver, flooded)
+        assert len(kept) > 3000
+        assert kept[-1].startswith("39 999 ")
+        assert receiver.completeness(flooded).missing == 40_000 - len(kept)
+    assert (tmp_path / "view.db").stat().st_size < limit * 1.1
+
+
+def test_spans_and_workers_stay_within_the_limit_too(tmp_path):
+    limit = 512 * 1024
+    with Receiver(db=tmp_path / "view.db", size_limit=limit) as receiver:
+        for number in range(60):
+            sandbox = Sandbox(f"w{number}")
+            for _ in range(10):
+                sandbox.crash()
+            sandbox.send(receiver)
+        names = [worker.id for worker in receiver.workers()]
+        assert "w0" not in names
+        assert [call.cause for call in receiver.calls(worker="w59")] == ["SIGSEGV"] * 10
+    assert (tmp_path / "view.db").stat().st_size < limit * 1.1
+
+
+def test_a_lower_limit_shrinks_the_file(tmp_path, sandbox):
+    with Receiver(db=tmp_path / "view.db") as receiver:
+        sandbox.lines(NO_SPAN, *["x" * 200] * 10_000)
+        sandbox.send(receiver)
+    Receiver(db=tmp_path / "view.db", size_limit="512k").close()
+    assert (tmp_path / "view.db").stat().st_size < 600 * 1024
