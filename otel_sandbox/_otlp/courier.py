@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Final
 
@@ -51,7 +51,7 @@ class Courier:
     def send(self, outbox: Outbox) -> Outcome | None:
         """Make some headway, or return the failure that calls for a wait."""
         batch = outbox.front(self._size.limit)
-        outcome, size = self._export(batch, outbox.fill)
+        outcome, size = self._export(batch)
         if outcome.verdict is Verdict.ACCEPTED:
             outbox.remove(len(batch))
             return None
@@ -60,11 +60,9 @@ class Courier:
             return self._judge_first(outbox, outcome, size)
         return None if self._size.shrinks(outcome.verdict, size) else outcome
 
-    def _export(
-        self, batch: Sequence[Piece], meanwhile: Callable[[], object] = lambda: None
-    ) -> tuple[Outcome, int]:
+    def _export(self, batch: Sequence[Piece]) -> tuple[Outcome, int]:
         request = encoder.request(batch)
-        outcome = self.transport.export(request, meanwhile)
+        outcome = self.transport.export(request)
         if outcome.verdict is Verdict.ACCEPTED:
             self._size.accepted(len(request))
             self._note_acceptance(batch, outcome)

@@ -1,6 +1,6 @@
 """Blocks of plain lines as OTLP log records, with no Python code run per line.
 
-Protobuf takes a message's fields in any order, so each record is laid out as eight parts that come
+Protobuf takes a message's fields in any order, so each record is laid out as seven parts that come
 from tables or are shared with its neighbours. A block is then a few slice assignments and a join.
 """
 
@@ -37,8 +37,11 @@ _TIME_TAG: Final = b"\x09"
 _SEVERITY_TAG: Final = b"\x10"
 _OBSERVED_TAG: Final = b"\x59"
 
-_UID_ENDINGS: Final = [b"%03d%b" % (number, _TIME_TAG) for number in range(1000)]
-_LOW_BYTES: Final = [bytes([number]) for number in range(256)]
+_UID_ENDINGS: Final = [b"%03d" % number for number in range(1000)]
+# Each time field up to its low byte, which comes first.
+_LOW_BYTES: Final = 256
+_TIME_STARTS: Final = [_TIME_TAG + bytes([low]) for low in range(_LOW_BYTES)]
+_OBSERVED_STARTS: Final = [_OBSERVED_TAG + bytes([low]) for low in range(_LOW_BYTES)]
 # The time and the observed time, each with its tag.
 _TIMES_SIZE: Final = 18
 # Three lengths of up to three bytes with their tags, and the severity's number and text.
@@ -75,22 +78,23 @@ def encode(block: Lines, run_id: str) -> bytes:
     start = 0
     while start < len(texts):
         time, sequence = block.time_ns + start, block.sequence + start
-        low, ending = time % len(_LOW_BYTES), sequence % len(_UID_ENDINGS)
+        low, ending = time % _LOW_BYTES, sequence % len(_UID_ENDINGS)
         # As many lines as differ only in the time's low byte and the uid's last three digits.
-        count = min(len(texts) - start, len(_LOW_BYTES) - low, len(_UID_ENDINGS) - ending)
+        count = min(len(texts) - start, _LOW_BYTES - low, len(_UID_ENDINGS) - ending)
         shared = _shared(block, run_id, sequence - ending)
         trailer_size = len(shared) + 3 + _TIMES_SIZE
         high = (time >> 8).to_bytes(7, "little")
 
-        parts = [b"", b"", shared, b"", b"", high + _OBSERVED_TAG, b"", high] * count
-        parts[1::8] = stretch = texts[start : start + count]
+        parts = [b"", b"", b"", high, b"", high + shared, b""] * count
+        parts[1::7] = stretch = texts[start : start + count]
         if severities := block.severities[start : start + count]:
             tables = {number: _heads(number, trailer_size) for number in set(severities)}
-            parts[0::8] = map(getitem, map(tables.__getitem__, severities), map(len, stretch))
+            parts[0::7] = map(getitem, map(tables.__getitem__, severities), map(len, stretch))
         else:
-            parts[0::8] = map(_heads(INFO, trailer_size).__getitem__, map(len, stretch))
-        parts[3::8] = _UID_ENDINGS[ending : ending + count]
-        parts[4::8] = parts[6::8] = _LOW_BYTES[low : low + count]
+            parts[0::7] = map(_heads(INFO, trailer_size).__getitem__, map(len, stretch))
+        parts[2::7] = _TIME_STARTS[low : low + count]
+        parts[4::7] = _OBSERVED_STARTS[low : low + count]
+        parts[6::7] = _UID_ENDINGS[ending : ending + count]
         encoded.append(b"".join(parts))
         start += count
     return b"".join(encoded)
@@ -124,7 +128,7 @@ def owner_record(block: Lines) -> LogRecord:
 
 
 def _shared(block: Lines, run_id: str, thousand: int) -> bytes:
-    """What follows the text of each line, up to the last three digits of its uid."""
+    """What follows the times of each line, up to the last three digits of its uid."""
     _, owner = _owner(block.ids, block.stream, block.attribution, block.pid, block.partial)
     return owner + _uid_beginning(run_id, thousand)
 

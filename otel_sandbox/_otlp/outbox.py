@@ -16,8 +16,8 @@ from otel_sandbox._schema import Record, Span
 
 # Whole pieces make up a request, so a full one is at least three quarters of the limit.
 _PIECE_SIZE: Final = LARGEST_REQUEST // 4
-# The request that is under way, and the next.
-_READ_AHEAD: Final = 2 * LARGEST_REQUEST
+# More than one request, to tell a full one from the end of the lane.
+_READ_AHEAD: Final = LARGEST_REQUEST + 1
 
 
 class _Waiting(NamedTuple):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
@@ -52,7 +51,7 @@ class GrpcTransport:
         self._channel: grpc.Channel | None = None
         self._call: grpc.Future[Any] | None = None
 
-    def export(self, request: bytes, meanwhile: Callable[[], object] = lambda: None) -> Outcome:
+    def export(self, request: bytes) -> Outcome:
         endpoint = self._endpoint
         if not all(_HEADER.fullmatch(f"{name}={text}") for name, text in endpoint.headers.items()):
             variable = endpoint.sources["HEADERS"]
@@ -67,7 +66,6 @@ class GrpcTransport:
             for name, value in endpoint.headers.items()
         ]
         call = self._call = method.future(request, endpoint.timeout, metadata)
-        meanwhile()
         if call.code() is grpc.StatusCode.OK:
             return transport.accepted(endpoint, call.result())
         outcome = _failure(endpoint, call)

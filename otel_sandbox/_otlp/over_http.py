@@ -11,7 +11,6 @@ import socket
 import ssl
 import time
 import zlib
-from collections.abc import Callable
 from datetime import timezone
 from email.utils import parsedate_to_datetime
 from typing import Any, Final
@@ -39,7 +38,7 @@ class HttpTransport:
         self._context: ssl.SSLContext | None = None
         self._interrupted = False
 
-    def export(self, request: bytes, meanwhile: Callable[[], object] = lambda: None) -> Outcome:
+    def export(self, request: bytes) -> Outcome:
         endpoint = self._endpoint
         if endpoint.tls and self._context is None:
             try:
@@ -50,10 +49,10 @@ class HttpTransport:
             compressor = zlib.compressobj(_COMPRESSION_LEVEL, wbits=bits)
             request = compressor.compress(request) + compressor.flush()
         reused = self._connection is not None
-        outcome = self._attempt(request, meanwhile)
+        outcome = self._attempt(request)
         if reused and outcome.verdict is Verdict.DROPPED and not self._interrupted:
             # Servers close idle connections, and the next request is the first to find out.
-            outcome = self._attempt(request, meanwhile)
+            outcome = self._attempt(request)
         return outcome
 
     def interrupt(self) -> None:
@@ -68,7 +67,7 @@ class HttpTransport:
         if connection is not None:
             connection.close()
 
-    def _attempt(self, body: bytes, meanwhile: Callable[[], object]) -> Outcome:
+    def _attempt(self, body: bytes) -> Outcome:
         endpoint = self._endpoint
         try:
             connection = self._connection or self._connect()
@@ -76,7 +75,6 @@ class HttpTransport:
             # A server may answer, and close, before it has read a body that it does not want.
             with contextlib.suppress(*_BROKEN):
                 connection.request("POST", _target(endpoint), body, _headers(endpoint))
-            meanwhile()
             with connection.getresponse() as response:
                 content = response.read(_MOST_RESPONSE_SIZE)
                 reusable = response.isclosed() and not response.will_close

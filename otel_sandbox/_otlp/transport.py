@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
 from typing import Final, NamedTuple, Protocol
 
 from otel_sandbox._otlp.endpoint import Endpoint
@@ -49,8 +48,8 @@ SPEAKS_HTTP: Final = Outcome(
 class Transport(Protocol):
     """One connection to a collector, used by one thread."""
 
-    def export(self, request: bytes, meanwhile: Callable[[], object] = ...) -> Outcome:
-        """Send a request, and call `meanwhile` while the collector works on it."""
+    def export(self, request: bytes) -> Outcome:
+        """Send a request, and wait for its answer until the endpoint's timeout."""
 
     def interrupt(self) -> None:
         """From another thread: make a waiting `export` return."""

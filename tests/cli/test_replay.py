@@ -79,7 +79,7 @@ def test_damage_is_reported_and_the_rest_is_delivered(tmp_path, command, receive
 def test_a_collector_that_is_down_is_waited_for_once_and_loses_nothing(tmp_path, command):
     folders = [write_run(tmp_path, lines("a"), span()) for _ in range(2)]
     with Receiver(listening=False) as receiver:
-        ended = command("replay", "--timeout", "1s", environ=receiver.environ)
+        ended = command("replay", "--timeout", "2s", environ=receiver.environ)
 
     assert ended.status == 1
     assert all(f"1 log record and 1 span left in {folder}: " in ended.err for folder in folders)
