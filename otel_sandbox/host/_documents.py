@@ -35,6 +35,8 @@ _TIMELINE: Final = 200
 _SHOWN_CHARACTERS: Final = 16_384
 _TOOLS: Final = 1000
 
+_EXIT_FIGURES: Final = {"pid": Attr.PID, "memory": Attr.PEAK_MEMORY, "cpu": Attr.CPU_TIME}
+
 
 def status(db: sqlite3.Connection) -> Document:
     outcomes = db.execute("SELECT outcome, count(*) FROM spans WHERE tool IS NOT NULL GROUP BY 1")
@@ -125,7 +127,7 @@ def call_detail(db: sqlite3.Connection, trace_id: str, span_id: str) -> Document
         "outer": outer and _fields(call_from(outer), without="attributes"),
         "children": sorted((_child(db, span) for span in below[:_TIMELINE]), key=_start),
         "more_children": len(below) > _TIMELINE,
-        "exception": raised[-1] if raised else None,
+        "traceback": str(raised[-1].get(Attr.EXCEPTION_STACKTRACE, "")) if raised else "",
         "tails": _tails(row),
         "completeness": _completeness(Output.of_span(db, row["id"])),
     }
@@ -151,7 +153,11 @@ def _child(db: sqlite3.Connection, span: sqlite3.Row) -> Document:
         "end_ns": end_ns,
         "outcome": "failed" if failed else "ok" if end_ns else "running",
         "cause": end.label if end else span["cause"],
-        "exit": end and end.attributes,
+        **{
+            label: value
+            for label, key in _EXIT_FIGURES.items()
+            if end and isinstance(value := end.attributes.get(key), int | float)
+        },
     }
 
 

@@ -22,6 +22,8 @@ SPANS_OF_CALL: Final = (
     "WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT spans.id FROM spans JOIN tree"
     " ON owner = tree.id) SELECT id FROM tree"
 )
+# These lines are missing from the container's log, not from the record.
+_PASSTHROUGH_GAP: Final = "container_log"
 _READ_ALL_PAGE: Final = 2000
 _SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed"
 
@@ -100,6 +102,8 @@ class Output:
         dropped: Counter[object] = Counter()
         uncounted = False
         for writer, attributes in self._events(Event.GAP):
+            if attributes.get(Attr.GAP_REASON) == _PASSTHROUGH_GAP:
+                continue
             lines = _count(attributes, Attr.GAP_LINES)
             dropped[writer] += lines or 0
             uncounted |= lines is None and Attr.GAP_SPANS not in attributes

@@ -73,21 +73,18 @@ def _settle_call(db: sqlite3.Connection, key: int) -> None:
 
 def _settle_worker(db: sqlite3.Connection, key: int) -> None:
     """A worker has a failure of its own only where no failed call already tells of it."""
-    (resource,) = db.execute("SELECT resource FROM workers WHERE id = ?", (key,)).fetchone()
-    pid = json.loads(resource).get(Attr.PID)
     own = stray = None
     for row in db.execute(
         "SELECT time_ns, body, records.attributes, span, call.outcome AS call_outcome,"
-        " spans.standing FROM sources JOIN records ON source = sources.id"
+        " spans.standing, spans.tool FROM sources JOIN records ON source = sources.id"
         " LEFT JOIN spans ON spans.id = span"
         f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
         " WHERE sources.worker = ? AND event = ? ORDER BY time_ns",
         (key, Event.EXIT),
     ).fetchall():
-        end = _exit(row)
-        if _is_own(end, row["span"], pid):
+        if _is_own(db, row):
             own = row
-        elif stray is None and end.crashed:
+        elif stray is None and _exit(row).crashed:
             in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
             stray = None if in_call else row
     verdict = judge_worker(_exit(own)) if own else Verdict("running")
@@ -117,8 +114,12 @@ def _settle_worker(db: sqlite3.Connection, key: int) -> None:
             _settle_call(db, call)
 
 
-def _is_own(end: Exit, span: int | None, worker_pid: object) -> bool:
-    return span is None or (worker_pid is not None and end.attributes.get(Attr.PID) == worker_pid)
+def _is_own(db: sqlite3.Connection, row: sqlite3.Row) -> bool:
+    """Whether an exit is the worker's, or the command's under `run`. A child's has its own span."""
+    if row["span"] is None or row["tool"] or _exit(row).attributes.get(Attr.EXIT_OF_WORKER):
+        return True
+    sources = db.execute("SELECT attributes FROM sources WHERE span = ?", (row["span"],)).fetchall()
+    return any(json.loads(shared).get(Attr.ATTRIBUTION) == "worker" for (shared,) in sources)
 
 
 def _died_in_call(db: sqlite3.Connection, worker: int, own: sqlite3.Row) -> bool:

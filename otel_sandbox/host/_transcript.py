@@ -11,6 +11,7 @@ from otel_sandbox.host._model import Record
 
 # What would steer a terminal or reverse the text around it. Tabs and newlines stay.
 _CONTROLS: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LONGEST_CHARACTER: Final = 4  # bytes
 
 
 def visible(text: str) -> str:
@@ -27,11 +28,16 @@ def full_text(record: Record) -> str:
 
 def transcript(records: Iterable[Record]) -> Iterator[str]:
     """Pieces to be joined as they are. The fragments of a long line become one line again."""
-    unfinished = None
+    unfinished, previous_size = None, 0
     for record in records:
-        writer = (record.stream, record.span_id)
-        before = "\n" if unfinished not in (None, writer) else ""
-        unfinished = writer if record.stream and record.attributes.get(Attr.PARTIAL) else None
+        fragment = record.stream and record.attributes.get(Attr.PARTIAL)
+        writer = (record.stream, record.span_id) if fragment else None
+        goes_on = writer is not None and writer == unfinished
+        before = "\n" if unfinished and not goes_on else ""
+        # Nothing marks a line's last fragment, except that the others were cut to one size.
+        size = len(record.body.encode()) if fragment else 0
+        is_last = goes_on and size < previous_size - _LONGEST_CHARACTER
+        unfinished, previous_size = None if is_last else writer, size
         yield before + visible(_line(record)) + ("" if unfinished else "\n")
     if unfinished:
         yield "\n"

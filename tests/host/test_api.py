@@ -101,8 +101,9 @@ def test_huge_records_are_cut_on_the_page_and_whole_in_the_download(receiver, sa
 def test_a_download_is_plain_text_that_cannot_steer_a_terminal(receiver):
     sandbox = Sandbox('a"\r\nb')
     sandbox.lines(NO_SPAN, "<script>\x1b]0;title\x07\u202e")
-    sandbox.lines(NO_SPAN, "one long ", partial=True)
-    sandbox.lines(NO_SPAN, "line")
+    sandbox.lines(NO_SPAN, "one long ", "line", partial=True)
+    sandbox.lines(NO_SPAN, "unfinished", partial=True)
+    sandbox.lines(NO_SPAN, "whole")
     sandbox.lines(NO_SPAN, "prompt> ", partial=True)
     sandbox.gap(NO_SPAN, 3)
     sandbox.send(receiver)
@@ -112,6 +113,8 @@ def test_a_download_is_plain_text_that_cannot_steer_a_terminal(receiver):
     assert answer.body.decode().splitlines() == [
         "<script>\\x1b]0;title\\x07\\u202e",
         "one long line",
+        "unfinished",
+        "whole",
         "prompt> ",
         "[sandbox.output.gap] Output is missing (call_limit): 3 lines.",
     ]

@@ -76,9 +76,8 @@ function drawCompleteness({ lines, missing, uncounted_gap, complete, running, ex
 }
 
 function drawCall(call) {
-  const { outer, exception, completeness } = call;
+  const { outer, traceback, completeness } = call;
   const whole = completeness.complete && completeness.lines > 0;
-  const trace = exception?.["exception.stacktrace"];
   return [
     h(
       "div.title",
@@ -96,7 +95,7 @@ function drawCall(call) {
     call.tails.filter((tail) => !(tail.sure && whole)).map((tail) => drawTail(tail, completeness)),
     h(
       "div.folds",
-      trace && h("details", h("summary", "Traceback of the call"), h("pre", String(trace))),
+      traceback && h("details", h("summary", "Traceback of the call"), h("pre", traceback)),
       facts("Attributes", { trace_id: call.trace_id, span_id: call.span_id, ...call.attributes }),
     ),
   ];
@@ -132,10 +131,7 @@ function timeline(call) {
   return h("div.timeline", rows, more);
 }
 
-function ending({ cause, exit, assumed }) {
-  const [pid, memory, cpu] = ["process.pid", "sandbox.exit.peak_memory", "sandbox.exit.cpu_time"].map(
-    (key) => Number(exit?.[key]),
-  );
+function ending({ cause, pid, memory, cpu, assumed }) {
   const notes = [
     pid > 0 && `pid ${pid}`,
     memory > 0 && bytes(memory),

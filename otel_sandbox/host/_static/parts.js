@@ -44,7 +44,7 @@ export function callList({ calls }) {
 
 export function workerBadge({ outcome, cause }) {
   const label = { ok: "exited", failed: cause || "died", unknown: "ended" }[outcome];
-  return badge(outcome, label);
+  return badge(outcome === "unknown" ? "neutral" : outcome, label);
 }
 
 export function workerList({ workers }) {

@@ -1,0 +1,116 @@
+"""The driver's side, with real workers."""
+
+import logging
+import threading
+
+import psutil
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+
+from otel_sandbox.host import Receiver, Tokens
+from tests.host.sending import api
+
+CRASH = """
+    import ctypes
+    with sandbox.tool_call("fine"):
+        print("all well")
+    with sandbox.tool_call("native"):
+        print("about to read address 0", file=sys.stderr)
+        ctypes.string_at(0)
+"""
+
+
+def groups(receiver):
+    return [(g["tool"], g["cause"], g["count"]) for g in api(receiver, "failures")["groups"]]
+
+
+def test_a_driver_sees_a_workers_crash_under_its_own_span(box):
+    tracer = TracerProvider().get_tracer("driver")
+    with Receiver(tokens=Tokens()) as receiver, tracer.start_as_current_span("rollout") as rollout:
+        environment = receiver.environment("rollout 7,b")
+        box.command("run", "--", *box.script(CRASH), env=environment)
+        fine, crashed = receiver.calls(worker="rollout 7,b")
+        assert (fine.outcome, receiver.text(fine)) == ("ok", "all well\n")
+        assert (crashed.tool, crashed.outcome, crashed.cause) == ("native", "failed", "SIGSEGV")
+        assert int(crashed.trace_id, 16) == rollout.get_span_context().trace_id
+        assert receiver.text(crashed).startswith("about to read address 0\n")
+        assert receiver.completeness(fine).complete
+        assert receiver.completeness(crashed).complete
+        assert [worker.outcome for worker in receiver.workers()] == ["failed"]
+
+
+@pytest.mark.parametrize(
+    ("words", "failures", "outcome"),
+    [
+        (["--", "sh", "-c", "echo fine"], [], "ok"),
+        (["--", "true"], [], "ok"),
+        (["--", "sh", "-c", "echo no >&2; exit 3"], [(None, "exit 3", 1)], "failed"),
+        (["--", "false"], [(None, "exit 1", 1)], "failed"),
+        (["--", "no-such-program"], [(None, "could not start", 1)], "failed"),
+        (["--tool", "t", "--", "sh", "-c", "exit 3"], [("t", "exit 3", 1)], "failed"),
+        (["--tool", "t", "--", "sh", "-c", "kill -9 $$"], [("t", "SIGKILL", 1)], "failed"),
+    ],
+)
+def test_a_commands_failure_is_counted_once(box, receiver, words, failures, outcome):
+    box.command("run", *words, env=receiver.environment())
+    assert groups(receiver) == failures
+    assert [worker.outcome for worker in receiver.workers()] == [outcome]
+
+
+def test_childrens_ends_are_told_apart(box, receiver):
+    code = """
+        import subprocess
+        subprocess.run(["false"])
+        with sandbox.tool_call("grep"):
+            subprocess.run(["false"])
+        with sandbox.tool_call("crash"):
+            subprocess.run(["sh", "-c", "echo last words >&2; kill -ABRT $$"])
+        sandbox.run(["sh", "-c", "exit 4"], tool="status")
+        sandbox.run(["sleep", "600"], tool="slow", timeout=0.1)
+    """
+    box.worker(code, env=receiver.environment())
+    calls = receiver.calls()
+    causes = {"grep": "", "crash": "SIGABRT", "status": "exit 4", "slow": "timeout"}
+    assert {call.tool: call.cause for call in calls} == causes
+    assert receiver.text(calls[1], stream="stderr") == "last words\n"
+    assert len(groups(receiver)) == 3
+
+
+def test_a_workers_output_reaches_the_drivers_logging_in_order(box, caplog):
+    caplog.set_level(logging.INFO)
+    code = """
+        import logging
+        logging.getLogger("agent").addHandler(logging.NullHandler())
+        for n in range(50):
+            print(n)
+        logging.getLogger("agent").warning("done")
+    """
+    with Receiver() as receiver:
+        receiver.forward_to_logging()
+        box.worker(code, env=receiver.environment())
+    seen = [(name, text) for name, _, text in caplog.record_tuples]
+    assert [text for name, text in seen if name == "sandbox.stdout"] == list(map(str, range(50)))
+    assert seen.count(("agent", "done")) == 1
+
+
+def test_closing_leaves_nothing_behind(tmp_path, sandbox, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    before = (set(threading.enumerate()), psutil.Process().num_fds())
+    with Receiver() as receiver:
+        receiver.forward_to_logging()
+        sandbox.crash()
+        sandbox.send(receiver)
+        [call] = receiver.calls()
+        assert receiver.url(call) == f"{receiver.endpoint}/#/call/{call.trace_id}/{call.span_id}"
+        assert api(receiver, "status")["workers"] == 1
+    receiver.close()
+    assert set(threading.enumerate()) <= before[0]
+    assert psutil.Process().num_fds() <= before[1]
+    assert list(tmp_path.iterdir()) == []
+    with pytest.raises(RuntimeError, match="closed"):
+        receiver.calls()
+
+
+def test_a_wrong_filter_is_an_error_and_not_an_empty_list(receiver):
+    with pytest.raises(ValueError, match="use running, ok, failed, unknown"):
+        receiver.calls(outcome="error")
