@@ -9,18 +9,36 @@ from otel_sandbox._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from otel_sandbox._journal.follow import follow as follow
+    from otel_sandbox._schema import ProcessExit as ProcessExit
     from otel_sandbox._worker.install import flush as flush
     from otel_sandbox._worker.install import install as install
     from otel_sandbox._worker.install import uninstall as uninstall
     from otel_sandbox._worker.tool_call import tool as tool
     from otel_sandbox._worker.tool_call import tool_call as tool_call
+    from otel_sandbox._worker.tools.command import Result as Result
+    from otel_sandbox._worker.tools.command import arun as arun
+    from otel_sandbox._worker.tools.command import run as run
+    from otel_sandbox._worker.tools.errors import ToolDied as ToolDied
+    from otel_sandbox._worker.tools.errors import ToolError as ToolError
+    from otel_sandbox._worker.tools.errors import ToolTimeout as ToolTimeout
+    from otel_sandbox._worker.tools.function import acall as acall
+    from otel_sandbox._worker.tools.function import call as call
 
 # Each name is imported on first use: the relay and the command share this package, and start
 # faster without the worker's side.
 _HOMES = {
+    "ProcessExit": "_schema",
+    "Result": "_worker.tools.command",
+    "ToolDied": "_worker.tools.errors",
+    "ToolError": "_worker.tools.errors",
+    "ToolTimeout": "_worker.tools.errors",
+    "acall": "_worker.tools.function",
+    "arun": "_worker.tools.command",
+    "call": "_worker.tools.function",
     "flush": "_worker.install",
     "follow": "_journal.follow",
     "install": "_worker.install",
+    "run": "_worker.tools.command",
     "tool": "_worker.tool_call",
     "tool_call": "_worker.tool_call",
     "uninstall": "_worker.install",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Final, NamedTuple
@@ -44,20 +45,30 @@ class Channel:
     # write ends, or their output would never be complete.
     _starting: ClassVar[set[Channel]] = set()
 
-    def __init__(self, session: Session, ids: Ids, call: Call | None, fds: Sequence[int]) -> None:
+    def __init__(
+        self,
+        session: Session,
+        ids: Ids,
+        call: Call | None,
+        fds: Sequence[int],
+        *,
+        pooled: bool = False,
+    ) -> None:
+        """A `pooled` child serves many calls, so its output is attributed to the worker."""
         self._session = session
         self._link = session.link
         # A plain fork writes on its call's span, and so cannot be named by it.
         self.key = ids[1] if ids[1] and not (call and call.ids == ids) else new_key()
         self._write_ends: dict[Stream, Descriptor] = {}
         self._closed = False
+        self._was_collected = False
         ours = {fd: stream for fd in fds if (stream := session.attachment.stream_of(fd))}
         streams = tuple(stream for stream in STREAMS if stream in ours.values())
         self._stray = bool(streams) and not self._open_pipes(streams)
-        attribution: Attribution = "child" if ids[1] else "worker"
+        attribution: Attribution = "child" if ids[1] and not pooled else "worker"
         parent = call.key if call else WORKER
-        opened = ChildOpened(self.key, ids, parent, attribution, tuple(self._write_ends))
-        if not self._link.send(opened) and self._write_ends:
+        self._opened = ChildOpened(self.key, ids, parent, attribution, tuple(self._write_ends))
+        if not self._link.send(self._opened) and self._write_ends:
             self.close_write_ends()
             self._write_ends, self._stray = {}, True
         if self._stray:
@@ -99,15 +110,31 @@ class Channel:
 
     def collected(self, stream: Stream, data: bytes) -> None:
         """Records bytes that the caller has read from the child, without passing them through."""
+        self._was_collected = True
         for start in range(0, len(data), _PIECE):
             self._link.send(Write(self.key, stream, data[start : start + _PIECE], False))
+
+    def sequel(self) -> Channel:
+        """A channel on the same span, without pipes, for bytes collected after `close`."""
+        sequel = copy.copy(self)
+        sequel.key, sequel._closed, sequel._stray = new_key(), False, False
+        self._link.send(self._opened._replace(key=sequel.key, streams=()))
+        return sequel
+
+    def hand_over(self, fd: int, read_end: int) -> bool:
+        """Has the relay read a pipe that a descendant still holds, as if it were its `fd`."""
+        stream, key = self._session.attachment.stream_of(fd), new_key()
+        if stream is None or not self._link.send_pipes(key, [read_end]):
+            return False
+        return self._link.send(self._opened._replace(key=key, streams=(stream,)), OwnerClosed(key))
 
     def ended(self, exit: ProcessExit, tool: str = "") -> None:
         """Has the exit event emitted, after the child's output."""
         self._link.send(ProcessEnded(self.key, tuple(exit), tool))
 
     def tail(self) -> OutputTail:
-        return ask_tail(self._link, self.key)
+        # Collected bytes have no end of file to say that their last line is whole.
+        return ask_tail(self._link, self.key, last=self._was_collected)
 
     def close(self) -> None:
         """The relay goes on reading the pipes for as long as a descendant holds them."""

@@ -1,0 +1,230 @@
+"""One child of the worker, from just before it starts until its end has been reported."""
+
+from __future__ import annotations
+
+import functools
+import os
+import resource
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+from otel_sandbox._process import oom, report, watch
+from otel_sandbox._schema import STREAMS, ProcessExit, Stream
+from otel_sandbox._worker import state
+from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.children.faults import contained
+from otel_sandbox._worker.children.lookout import Lookout
+from otel_sandbox._worker.children.telemetry import ChildTelemetry
+
+# How long a dead child's owner has to come for it, bringing its resource use and its output.
+_OWNER_PATIENCE: Final = 0.3
+# A kill that follows a wait's timeout more slowly than this has some other reason.
+_TIMEOUT_REACTION: Final = 1.0
+_STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT))
+_ATTRIBUTE: Final = "_otel_sandbox_child"
+
+# Those that have started and are not yet reported. Hooks that may run in a signal handler or a
+# finalizer only read this and leave notes on a child, so it needs no lock.
+unreported: Final[dict[int, Child]] = {}
+lookout: Final = Lookout()
+
+
+def _forget_after_fork() -> None:
+    unreported.clear()
+    lookout.reset()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+@functools.cache
+def _ledger(folder: str | None) -> oom.OomLedger:
+    return oom.OomLedger(folder)
+
+
+class Child:
+    def __init__(
+        self,
+        executable: str,
+        argv: Sequence[Any] = (),
+        fds: Sequence[int] = (1, 2),
+        *,
+        pooled: bool = False,
+    ) -> None:
+        """`fds` are those that it would inherit. A `pooled` child serves more than one call."""
+        self.pid = 0
+        self.piped = False  # its owner may yet collect output that is to be recorded
+        self.collecting = False  # and is doing so now
+        self._worker_pid = os.getpid()
+        self._ledger = _ledger(os.environ.get(oom.FOLDER_VARIABLE))
+        self._kills_before = self._ledger.count()
+        self.ending: ProcessExit | None = None
+        self._reported: ProcessExit | None = None
+        self._noticed_at: float | None = None
+        self._ask_owner: Callable[[], object] | None = None
+        self._signals_sent: set[int] = set()
+        self._expired_waits: list[tuple[float, float]] = []  # when, and the limit
+        self._time_limit: float | None = None
+        self._held_stdout: list[bytes] = []
+        self._lock = threading.RLock()
+        self.telemetry = ChildTelemetry(executable, argv, fds, pooled)
+        self.executable = self.telemetry.executable
+
+    def attach_to(self, owner: object) -> None:
+        setattr(owner, _ATTRIBUTE, self)
+
+    @staticmethod
+    def of(owner: object) -> Child | None:
+        child: Child | None = getattr(owner, _ATTRIBUTE, None)
+        return child if child is not None and child._worker_pid == os.getpid() else None
+
+    def environment(self, env: Mapping[Any, Any] | None) -> Any:
+        if env is not None and (session := self.telemetry.session):
+            session.learn_secrets(environment.as_text(env))
+        return environment.with_trace(env, self.telemetry.trace_variables())
+
+    def started(
+        self, pid: int, *, attended: bool = False, ask: Callable[[], object] | None = None
+    ) -> None:
+        """`attended`: its owner waits from now on. `ask`: for a child that a server has forked for
+        us, which only the server can reap; it calls `note_returncode` if the child has ended.
+        """
+        self.pid = pid
+        self._ask_owner = ask
+        unreported[pid] = self
+        self.telemetry.started(pid)
+        if not attended:
+            self.unattended()
+
+    def unattended(self) -> None:
+        if self._reported is None:
+            lookout.add(self._check)
+
+    def failed_to_start(self, error: BaseException) -> None:
+        self.report(report.from_spawn_error(self.executable, error))
+
+    def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
+        if os.WIFEXITED(status) or os.WIFSIGNALED(status):
+            self.ending = describe(self.pid, self.executable, status, usage)
+
+    def note_returncode(self, returncode: int) -> None:
+        self.ending = report.from_returncode(self.pid, self.executable, returncode)
+
+    def note_signal(self, number: int) -> None:
+        """To be called before the worker sends it."""
+        if not number or self.ending is not None or watch.is_ending(self.pid):
+            return
+        # A loop of short waits is polling, and its limit is not the child's.
+        if not self._signals_sent and len(self._expired_waits) == 1:
+            when, limit = self._expired_waits[0]
+            if time.monotonic() - when < _TIMEOUT_REACTION and number in _STOPPING_SIGNALS:
+                self._time_limit = limit
+        self._signals_sent.add(number)
+
+    def note_expired_wait(self, limit: float) -> None:
+        self._expired_waits = [*self._expired_waits[:1], (time.monotonic(), limit)]
+
+    def collected(self, stream: Stream, data: bytes) -> None:
+        """Output that the owner has read. Unless all is wanted, stdout waits for a failure."""
+        with self._lock:
+            if stream == "stderr" or state.settings().piped == "all":
+                self.telemetry.record(stream, data)
+            elif self._reported is None:
+                self._held_stdout.append(data)
+            elif report.is_abnormal(self._reported):
+                self.telemetry.record(stream, data)
+
+    def waited(self) -> None:
+        """Its owner is about to learn that it has ended."""
+        if self.collecting:
+            return
+        with contained:
+            for stream in STREAMS:
+                self.telemetry.end_of_late_output(stream)
+            if self.ending is not None:
+                self.report(self.ending)
+            else:
+                self.unattended()  # Another thread has reaped it, and may be about to say how.
+
+    def report(self, exit: ProcessExit) -> ProcessExit:
+        """Once. Whoever comes second waits until the first has finished."""
+        with self._lock:
+            if self._reported is None:
+                self._reported = exit  # a signal handler that comes in here must find it taken
+                self._reported = exit = self._with_evidence(exit)
+                self._forget()
+                held, self._held_stdout = self._held_stdout, []
+                with contained:
+                    if held and report.is_abnormal(exit):
+                        self.telemetry.record("stdout", b"".join(held))
+                    self._reported = self.telemetry.ended(exit)
+            return self._reported
+
+    def release(self) -> None:
+        """Capture ends, whether the child has or not."""
+        if (exit := self._look()) is not None:
+            self.report(exit)
+            return
+        with self._lock:
+            if self._reported is None:
+                self._reported = ProcessExit(self.pid, self.executable, "unknown")
+                self._forget()
+                self.telemetry.close()
+
+    def _forget(self) -> None:
+        if unreported.get(self.pid) is self:
+            del unreported[self.pid]
+        lookout.discard(self._check)
+
+    def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
+        if exit.signal in self._signals_sent:
+            exit = exit._replace(killed_by_worker=True)
+        if self._time_limit is not None and (exit.killed_by_worker or exit.cause == "exited"):
+            exit = exit._replace(cause="timeout", detail=f"{self._time_limit:g}s")
+        rivals = 0
+        if exit.signal == signal.SIGKILL and not exit.killed_by_worker:
+            others = [other for other in list(unreported.values()) if other is not self]
+            rivals = sum(other._was_killed_from_outside() for other in others)
+        return self._ledger.judge(exit, self._kills_before, rivals)
+
+    def _was_killed_from_outside(self) -> bool:
+        exit = self._look() if self._ask_owner is None else self.ending
+        killed = exit is not None and exit.signal == signal.SIGKILL
+        return killed and signal.SIGKILL not in self._signals_sent
+
+    def _look(self) -> ProcessExit | None:
+        """How it has ended, if it has. The status stays for its owner to collect."""
+        if self.ending is not None:
+            return self.ending
+        if self._ask_owner is not None:
+            self._ask_owner()
+            return self.ending
+        try:
+            status = watch.status_of_child(self.pid)
+        except ChildProcessError:
+            return self.ending or ProcessExit(self.pid, self.executable, "unknown")
+        return None if status is None else describe(self.pid, self.executable, status)
+
+    def _check(self) -> None:
+        if self._reported is not None:
+            self._forget()
+        elif (exit := self._look()) is not None:
+            self._noticed_at = self._noticed_at or time.monotonic()
+            if time.monotonic() - self._noticed_at >= _OWNER_PATIENCE:
+                self.report(exit)
+
+
+def describe(
+    pid: int, executable: str, status: int | None, usage: resource.struct_rusage | None = None
+) -> ProcessExit:
+    own_peak = report.peak_memory(resource.getrusage(resource.RUSAGE_SELF)) if usage else 0
+    return report.from_wait_status(pid, executable, status, usage, own_peak)
+
+
+def release_all() -> None:
+    for child in list(unreported.values()):
+        with contained:
+            child.release()

@@ -1,0 +1,178 @@
+"""Children of `subprocess`, and so also those of asyncio and `os.popen`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Final
+
+from otel_sandbox._schema import STREAMS, Stream
+from otel_sandbox._worker import forks, state
+from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.faults import contained
+from otel_sandbox._worker.patches import Patches
+
+# Where `Popen._execute_child` takes these arguments. They have stood there since Python 3.3.
+_ARGS: Final = 0
+_EXECUTABLE: Final = 1
+_PREEXEC_FN: Final = 2
+_ENV: Final = 6
+_SHELL: Final = 9
+_OUTPUTS: Final = {1: 13, 2: 15}  # by the child's fd; -1 there means that it is inherited
+_OWN_READ_ENDS: Final = (12, 14)  # -1 unless the caller asked for a pipe
+
+_PATH_TYPES: Final = (str, bytes, os.PathLike)
+
+
+class Unwatched(subprocess.Popen[bytes]):
+    """Only starts the process, which the caller then reaps and reports."""
+
+    unwatched = True
+
+    def __del__(self) -> None:
+        pass
+
+
+def install(patches: Patches) -> None:
+    hooks = {
+        "_execute_child": _execute_child,
+        "communicate": _communicate,
+        "wait": _wait,
+        "poll": _wait,
+    }
+    for name, hook in hooks.items():
+        patches.set(subprocess.Popen, name, method(getattr(subprocess.Popen, name), hook))
+
+
+def method(original: Any, hook: Any) -> Any:
+    """A method that looks like `original`, and calls `hook` with that as its first argument."""
+
+    @functools.wraps(original)
+    def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(original, self, *args, **kwargs)
+
+    return hooked
+
+
+def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> None:
+    child, arguments = None, list(given)
+    if isinstance(arguments[_ARGS] if arguments else None, Iterator):
+        arguments[_ARGS] = list(arguments[_ARGS])
+    if not keywords and not getattr(popen, "unwatched", False):
+        with contained:
+            if state.session() is not None:
+                child = _open_child(arguments)
+                _redirect(child, arguments)
+    try:
+        if len(arguments) > _PREEXEC_FN and arguments[_PREEXEC_FN] is not None:
+            with forks.prepared(None):
+                original(popen, *arguments, **keywords)
+        else:
+            original(popen, *arguments, **keywords)
+    except BaseException as error:
+        if child is not None:
+            with contained:
+                interrupted = popen._child_created and not isinstance(error, Exception)
+                child.started(popen.pid) if interrupted else child.failed_to_start(error)
+        raise
+    if child is not None:
+        with contained:
+            child.attach_to(popen)
+            child.started(popen.pid, attended=_is_started_by_run())
+
+
+def _open_child(arguments: list[Any]) -> Child:
+    args = arguments[_ARGS]
+    argv = [args] if isinstance(args, _PATH_TYPES) else args if isinstance(args, Sequence) else []
+    if arguments[_SHELL]:
+        argv = [arguments[_EXECUTABLE] or "/bin/sh", "-c", *argv]
+    path = arguments[_EXECUTABLE] or (argv[0] if argv else "")
+    fds = [fd if arguments[place] == -1 else arguments[place] for fd, place in _OUTPUTS.items()]
+    child = Child(os.fsdecode(path) if isinstance(path, _PATH_TYPES) else "", argv, fds)
+    has_pipes = any(arguments[place] != -1 for place in _OWN_READ_ENDS)
+    child.piped = (
+        has_pipes and child.telemetry.call is not None and state.settings().piped != "none"
+    )
+    return child
+
+
+def _redirect(child: Child, arguments: list[Any]) -> None:
+    # `Popen` closes only the descriptors that it made, so ours stay the channel's.
+    for fd, place in _OUTPUTS.items():
+        inherited = fd if arguments[place] == -1 else arguments[place]
+        arguments[place] = child.telemetry.fds.get(inherited, arguments[place])
+    if arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):
+        arguments[_ENV] = child.environment(arguments[_ENV])
+
+
+def _is_started_by_run() -> bool:
+    """`subprocess.run` and `call` wait at once, so their children need no thread to watch them."""
+    # Above this frame: the hook, its method, `Popen.__init__`, and its caller.
+    try:
+        return sys._getframe(4).f_globals is vars(subprocess)
+    except ValueError:
+        return False
+
+
+def _wait(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
+    child = Child.of(popen)
+    if child is None or child.collecting:
+        return original(popen, *args, **kwargs)
+    try:
+        return original(popen, *args, **kwargs)
+    except subprocess.TimeoutExpired as expired:
+        child.note_expired_wait(expired.timeout)
+        raise
+    except BaseException:
+        child.unattended()
+        raise
+    finally:
+        if popen.returncode is not None:
+            child.waited()
+
+
+def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
+    child = Child.of(popen)
+    if child is None:
+        return original(popen, *args, **kwargs)
+    chunks_before = {stream: len(_chunks(popen, stream) or ()) for stream in STREAMS}
+    result = (None, None)
+    child.collecting = True
+    try:
+        result = original(popen, *args, **kwargs)
+        return result
+    except subprocess.TimeoutExpired as expired:
+        limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
+        child.note_expired_wait(expired.timeout if limit is None else limit)
+        raise
+    except BaseException:
+        child.unattended()
+        raise
+    finally:
+        child.collecting = False
+        if child.piped:
+            with contained:
+                for stream, returned in zip(STREAMS, result, strict=True):
+                    child.collected(stream, _new_bytes(popen, stream, chunks_before, returned))
+        if popen.returncode is not None:
+            child.waited()
+
+
+def _chunks(popen: Any, stream: Stream) -> list[bytes] | None:
+    """What `communicate` has read so far, over all its calls, before any decoding."""
+    chunks: list[bytes] | None = getattr(popen, "_fileobj2output", {}).get(getattr(popen, stream))
+    return chunks
+
+
+def _new_bytes(
+    popen: Any, stream: Stream, chunks_before: Mapping[Stream, int], returned: str | bytes | None
+) -> bytes:
+    if (chunks := _chunks(popen, stream)) is not None:
+        return b"".join(chunks[chunks_before[stream] :])
+    # With one pipe and no timeout, `communicate` simply reads it to its end.
+    if isinstance(returned, str):
+        return returned.encode(errors="backslashreplace")
+    return returned or b""

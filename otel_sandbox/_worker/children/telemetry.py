@@ -1,0 +1,167 @@
+"""A child's span, its channel, and what its end does to the tool call around it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Final
+
+from opentelemetry import context, trace
+from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
+
+from otel_sandbox._process import report
+from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream
+from otel_sandbox._text.decode import printable
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import Call, current_call, ids_of
+from otel_sandbox._worker.channel import Channel
+from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.tracing import parent_context
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
+
+_NAME_CHARS: Final = 255  # the longest name of a file
+# With these, a span stays far below what a receiver takes, however long the command line.
+_MOST_ARGUMENTS: Final = 128
+_ARGUMENT_CHARS: Final = 1024
+
+
+class ChildTelemetry:
+    """Without `install` there is no channel, and only the span and its events remain."""
+
+    def __init__(
+        self, executable: str, argv: Sequence[Any], fds: Sequence[int], pooled: bool
+    ) -> None:
+        self.session = session = state.session()
+        self._settings = state.settings()
+        self.executable = name_of(executable)
+        self.call, parent = _place(session, pooled)
+        attributes: dict[str, Any] = {Attr.EXECUTABLE: self.executable}
+        if self._settings.command_args and argv:
+            attributes[Attr.COMMAND_ARGS] = _arguments(argv)
+        self._span = state.tracer().start_span(
+            self.executable, parent, SpanKind.CLIENT, attributes=attributes
+        )
+        self.channel: Channel | None = None
+        if session is not None:
+            session.tracing.remember_current(parent)
+            session.announce(self._span)
+            session.taps.flush()
+            self.channel = Channel(session, ids_of(self._span), self.call, fds, pooled=pooled)
+        # For each inherited descriptor that is captured: the one to give the child instead.
+        self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
+        self._has_output = bool(self.fds)
+        self._closed = False
+        self._sequels: dict[Stream, Channel] = {}
+
+    def trace_variables(self) -> dict[bytes, bytes]:
+        return environment.trace_variables(self._span.get_span_context())
+
+    def become_the_child(self) -> None:
+        """In the forked child: its own spans go under this one."""
+        environment.adopt(self.trace_variables())
+        context.attach(trace.set_span_in_context(NonRecordingSpan(self._span.get_span_context())))
+
+    def started(self, pid: int) -> None:
+        self._span.set_attribute(Attr.PID, pid)
+        if self.channel is not None:
+            self.channel.started(pid)
+
+    def record(self, stream: Stream, data: bytes) -> None:
+        if self.channel is None or not data:
+            return
+        self._has_output = True
+        if self._closed and stream not in self._sequels:
+            self._sequels[stream] = self.channel.sequel()
+        self._sequels.get(stream, self.channel).collected(stream, data)
+
+    def end_of_late_output(self, stream: Stream) -> None:
+        """No more will be recorded of what was read after the child's end had been reported."""
+        if (sequel := self._sequels.pop(stream, None)) is not None:
+            sequel.close()
+
+    def stream_failed(self, stream: str, error: OSError) -> None:
+        attributes: dict[str, Any] = {Attr.IOSTREAM: stream, Attr.ERRNO: error.errno or 0}
+        for span in (self._span, *([self.call.span] if self.call else [])):
+            if span.is_recording():
+                span.add_event(Event.STREAM_ERROR, attributes)
+        if self.session is not None:
+            body = f"Reading {self.executable}'s {stream} failed ({report.describe_error(error)})."
+            self.session.log(ids_of(self._span), Event.STREAM_ERROR, ERROR, body, attributes)
+
+    def ended(self, exit: ProcessExit) -> ProcessExit:
+        """Returns `exit` with what the child's output adds to it."""
+        try:
+            abnormal = report.is_abnormal(exit)
+            tool = self.call.tool if self.call else ""
+            if exit.code is not None:
+                self._span.set_attribute(Attr.EXIT_CODE, exit.code)
+            if abnormal or self._settings.span_output == "all":
+                exit = self._add_tail(exit)
+            if self.channel is not None:
+                self.channel.ended(exit, tool)
+            if abnormal:
+                self._mark_failure(exit, tool)
+            return exit
+        finally:
+            self.close()
+
+    def _add_tail(self, exit: ProcessExit) -> ProcessExit:
+        if self.channel is None or not self._has_output or exit.cause == "spawn_failed":
+            return exit
+        tail = self.channel.tail()
+        if tail.attributes and self._settings.span_output != "none":
+            self._span.add_event(Event.OUTPUT, tail.attributes)
+        if report.is_abnormal(exit) and exit.exception_type is None:
+            return exit._replace(exception_type=tail.exception_type)
+        return exit
+
+    def _mark_failure(self, exit: ProcessExit, tool: str) -> None:
+        attributes = report.attributes(exit, tool)
+        sentence, error_type = report.sentence(exit, tool), report.error_type(exit)
+        self._span.add_event(Event.EXIT, attributes)
+        self._span.set_attribute(Attr.ERROR_TYPE, error_type)
+        self._span.set_status(Status(StatusCode.ERROR, sentence))
+        if self.call is not None and self.call.span.is_recording():
+            self.call.span.add_event(Event.EXIT, attributes)
+            if report.fails_call(exit):
+                self.call.fail(sentence, error_type)
+
+    def close(self) -> None:
+        self._closed = True
+        if self.channel is not None:
+            self.channel.close()
+        self._span.end()
+
+
+def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.Context]:
+    """The call that a new child belongs to, and the context of its span's parent."""
+    call, parent = current_call(), parent_context()
+    if pooled and call is not None:
+        while call.outer is not None:
+            call = call.outer
+        above = getattr(call.span, "parent", None)
+        return None, trace.set_span_in_context(
+            NonRecordingSpan(above)
+        ) if above else context.Context()
+    # As with its output, a thread that has no context of its own works for the only open call.
+    has_context = trace.get_current_span().get_span_context().is_valid
+    if session is not None and call is None and not pooled and not has_context:
+        call = session.calls.by_key.get(session.calls.owner_of_pipes().key)
+        if call is not None:
+            parent = trace.set_span_in_context(call.span, parent)
+    return call, parent
+
+
+def name_of(executable: str) -> str:
+    if " " in executable:  # perhaps a whole command line, given by mistake, with a token in it
+        executable = state.redactor().text(executable)
+    return printable(os.path.basename(executable))[:_NAME_CHARS] or "process"
+
+
+def _arguments(argv: Sequence[Any]) -> list[str]:
+    kinds = (str, bytes, os.PathLike)
+    words = [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
+    redacted = state.redactor().arguments(words)[:_MOST_ARGUMENTS]
+    return [printable(word)[:_ARGUMENT_CHARS] for word in redacted]

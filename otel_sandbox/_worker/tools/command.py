@@ -1,0 +1,232 @@
+"""`run` and `arun`: a command as a tool call."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import errno
+import functools
+import inspect
+import os
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Final, NamedTuple
+
+from otel_sandbox._process import report
+from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
+from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.for_subprocess import Unwatched
+from otel_sandbox._worker.children.telemetry import name_of
+from otel_sandbox._worker.tool_call import tool_call
+from otel_sandbox._worker.tools.attempt import Attempt
+from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
+from otel_sandbox._worker.tools.supervision import GRACE, Limits
+
+Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+OnOutput = Callable[[Stream, Any], object]
+
+_MAX_OUTPUT: Final = 1024 * 1024
+# A return code is never None or 0 for want of a status, since `if returncode:` would read that as
+# success. These are the shell's, and asyncio's for a status that was lost.
+_NOT_FOUND: Final = 127
+_CANNOT_EXECUTE: Final = 126
+_STATUS_LOST: Final = 255
+
+
+class Result(NamedTuple):
+    """How a command went. `stdout` and `stderr` are text, or bytes with `text=False`."""
+
+    returncode: int  # as in `subprocess`: minus the signal's number if one killed it
+    stdout: Any
+    stderr: Any
+    exit: ProcessExit
+    truncated: bool  # the middle of a stream is left out
+    error: ToolError | None  # what `check=True` would have raised
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None
+
+
+class _Command(NamedTuple):
+    argv: Sequence[Word]
+    tool: str | None
+    call_id: str | None
+    input: str | bytes | None
+    cwd: Word | None
+    env: Mapping[str, str] | None
+    limits: Limits
+    check: bool
+    on_output: OnOutput | None
+    text: bool
+    max_output: int
+
+
+def run(
+    argv: Sequence[Word],
+    *,
+    tool: str | None = None,
+    call_id: str | None = None,
+    input: str | bytes | None = None,
+    cwd: Word | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    grace: float = GRACE,
+    check: bool = False,
+    on_output: OnOutput | None = None,
+    text: bool = True,
+    max_output: int = _MAX_OUTPUT,
+) -> Result:
+    """Runs a command as a call of `tool`, and returns how it went, a timeout or a crash included.
+
+    With `check`, anything but exit code 0 raises a `ToolError`. After `timeout` seconds the command
+    and its descendants get SIGTERM, and `grace` seconds later SIGKILL. `on_output(stream, data)`
+    gets the output as it comes. The result keeps `max_output` bytes of each stream.
+    """
+    limits = Limits(timeout, grace)
+    running = _Running(
+        _Command(argv, tool, call_id, input, cwd, env, limits, check, on_output, text, max_output)
+    )
+    with running.attempt() as attempt:
+        if attempt.supervision is not None:
+            attempt.supervision.wait()
+    return running.result
+
+
+async def arun(
+    argv: Sequence[Word],
+    *,
+    tool: str | None = None,
+    call_id: str | None = None,
+    input: str | bytes | None = None,
+    cwd: Word | None = None,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = None,
+    grace: float = GRACE,
+    check: bool = False,
+    on_output: OnOutput | None = None,
+    text: bool = True,
+    max_output: int = _MAX_OUTPUT,
+) -> Result:
+    """`run` for asyncio. Cancelling it stops the command as a timeout does."""
+    limits = Limits(timeout, grace)
+    running = _Running(
+        _Command(argv, tool, call_id, input, cwd, env, limits, check, on_output, text, max_output)
+    )
+    with running.attempt() as attempt:
+        if attempt.supervision is not None:
+            await attempt.supervision.wait_async()
+    return running.result
+
+
+class _Running:
+    result: Result
+
+    def __init__(self, command: _Command) -> None:
+        self._command = command
+        self._argv = _checked(command)
+        self._on_output = command.on_output
+        self._decoders = {
+            s: codecs.getincrementaldecoder("utf-8")("backslashreplace") for s in STREAMS
+        }
+        self._start_error: OSError | None = None
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[Attempt]:
+        command, path = self._command, os.fsdecode(self._argv[0])
+        tool = name_of(path) if command.tool is None else command.tool
+        with tool_call(tool, call_id=command.call_id) as call:
+            child = Child(path, self._argv, fds=())
+            call.span.set_attribute(Attr.EXECUTABLE, child.executable)
+            with Attempt(tool, child, command.limits, command.max_output) as attempt:
+                self._start(attempt)
+                yield attempt
+            for stream in STREAMS:
+                self._tell(stream, b"", final=True)
+            if attempt.exit.code is not None:
+                call.span.set_attribute(Attr.EXIT_CODE, attempt.exit.code)
+            self.result = self._result(attempt)
+            if command.check and self.result.error is not None:
+                raise self.result.error
+
+    def _start(self, attempt: Attempt) -> None:
+        command = self._command
+        if command.env is not None:
+            attempt.secrets = environment.as_text(command.env)
+        data = command.input or b""
+        data = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
+        try:
+            pid = Unwatched(
+                self._argv,
+                stdin=subprocess.DEVNULL if command.input is None else attempt.input_pipe(),
+                stdout=attempt.read("stdout", functools.partial(self._receive, attempt, "stdout")),
+                stderr=attempt.read("stderr", functools.partial(self._receive, attempt, "stderr")),
+                cwd=command.cwd,
+                env=attempt.child.environment(command.env),
+                start_new_session=True,
+            ).pid
+        except OSError as error:
+            self._start_error = error
+            in_cwd = command.cwd is not None and error.filename is command.cwd
+            attempt.failed_to_start(error, "its working directory" if in_cwd else "")
+        else:
+            attempt.supervise(pid, data)
+
+    def _receive(self, attempt: Attempt, stream: Stream, data: bytes) -> None:
+        attempt.output[stream].add(data)
+        attempt.child.telemetry.record(stream, data)
+        self._tell(stream, data)
+
+    def _tell(self, stream: Stream, data: bytes, final: bool = False) -> None:
+        if self._on_output is None:
+            return
+        piece = self._decoders[stream].decode(data, final) if self._command.text else data
+        if piece:
+            # A callback that has raised is not called again while the command is being stopped.
+            on_output, self._on_output = self._on_output, None
+            on_output(stream, piece)
+            self._on_output = on_output
+
+    def _result(self, attempt: Attempt) -> Result:
+        exit, error = attempt.exit, None
+        if report.is_abnormal(exit):
+            error = attempt.failure(kind_of_error(exit))
+            error.__cause__ = self._start_error
+        stdout, stderr = (self._decoded(attempt.output[stream].content()) for stream in STREAMS)
+        truncated = any(excerpt.truncated for excerpt in attempt.output.values())
+        return Result(self._returncode(exit), stdout, stderr, exit, truncated, error)
+
+    def _decoded(self, data: bytes) -> str | bytes:
+        return data.decode(errors="backslashreplace") if self._command.text else data
+
+    def _returncode(self, exit: ProcessExit) -> int:
+        if self._start_error is not None:
+            return _NOT_FOUND if self._start_error.errno == errno.ENOENT else _CANNOT_EXECUTE
+        if exit.signal is not None:
+            return -exit.signal
+        return _STATUS_LOST if exit.code is None else exit.code
+
+
+def _checked(command: _Command) -> list[Word]:
+    if isinstance(command.argv, str | bytes | os.PathLike):
+        raise TypeError("argv must be a list of words: for a shell command, use ['sh', '-c', text]")
+    argv = list(command.argv)
+    if not argv:
+        raise ValueError("argv must hold at least the program to run")
+    for word in argv:
+        if not isinstance(word, str | bytes | os.PathLike):
+            raise TypeError(f"argv must hold strings or paths, not {type(word).__name__}")
+    if not isinstance(command.input, str | bytes | bytearray | memoryview | None):
+        raise TypeError(f"input must be a string or bytes, not {type(command.input).__name__}")
+    if not isinstance(command.env, Mapping | None):
+        raise TypeError(f"env must be a mapping, not {type(command.env).__name__}")
+    if not isinstance(command.max_output, int) or command.max_output < 1:
+        raise ValueError(f"max_output must be a number of bytes, not {command.max_output!r}")
+    on_output = command.on_output
+    if on_output is not None and (
+        inspect.iscoroutinefunction(on_output) or not callable(on_output)
+    ):
+        raise TypeError("on_output must be a plain function of (stream, data)")
+    command.limits.check()
+    return argv

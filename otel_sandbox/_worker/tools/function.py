@@ -1,0 +1,260 @@
+"""`call` and `acall`: a Python function, computed in a child process, as a tool call."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from typing import Any, Final, NoReturn, TypeVar
+
+from otel_sandbox._process import report
+from otel_sandbox._schema import STREAM_FD, ProcessExit, Stream
+from otel_sandbox._worker import state
+from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.for_multiprocessing import launching
+from otel_sandbox._worker.descriptor import is_standard_stream
+from otel_sandbox._worker.tool_call import tool_call
+from otel_sandbox._worker.tools import outcome, pipes
+from otel_sandbox._worker.tools.attempt import Attempt
+from otel_sandbox._worker.tools.errand import (
+    Ends,
+    Errand,
+    UnpicklableWork,
+    Work,
+    without_our_frames,
+)
+from otel_sandbox._worker.tools.errors import ToolDied, ToolError, kind_of_error
+from otel_sandbox._worker.tools.supervision import GRACE, Limits
+
+Value = TypeVar("Value")
+Reraise = type[BaseException] | Iterable[type[BaseException]]
+
+# With the tool's name and the exception's type, a message stays under 1 KiB.
+_EXCEPTION_BYTES: Final = 400
+_TYPE_BYTES: Final = 100
+_LATER_OUTPUT_PATIENCE: Final = 5.0
+
+
+class ChildTraceback(Exception):
+    """Shows where an exception came from, as its cause, since frames cannot be pickled."""
+
+
+def call(
+    fn: Callable[..., Value | Coroutine[Any, Any, Value]],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tool: str | None = None,
+    call_id: str | None = None,
+    timeout: float | None = None,
+    grace: float = GRACE,
+    start_method: str | None = None,
+    reraise: Reraise = (),
+) -> Value:
+    """`fn(*args, **kwargs)`, computed in a child process as a call of `tool`.
+
+    Raises `ToolTimeout` after `timeout` seconds, `ToolDied` if the child ends without a whole
+    result, and `ToolError` if `fn` raises, unless the exception's type is one of `reraise`.
+    `start_method` is one of `multiprocessing`'s, and by default its default.
+    """
+    calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
+    with calling.attempt(tool, call_id) as attempt:
+        if attempt.supervision is not None:
+            attempt.supervision.wait()
+    value: Value = calling.value
+    return value
+
+
+async def acall(
+    fn: Callable[..., Value | Coroutine[Any, Any, Value]],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    tool: str | None = None,
+    call_id: str | None = None,
+    timeout: float | None = None,
+    grace: float = GRACE,
+    start_method: str | None = None,
+    reraise: Reraise = (),
+) -> Value:
+    """`call` for asyncio. Cancelling it stops the child as a timeout does."""
+    calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
+    with calling.attempt(tool, call_id) as attempt:
+        if attempt.supervision is not None:
+            await attempt.supervision.wait_async()
+    value: Value = calling.value
+    return value
+
+
+def _work(fn: Any, args: Iterable[Any], kwargs: Mapping[str, Any] | None) -> Work:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}")
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+        raise TypeError("args must be a tuple or a list: for one argument, use (value,)")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a mapping, not {type(kwargs).__name__}")
+    return Work(fn, tuple(args), dict(kwargs or {}))
+
+
+class _Calling:
+    value: Any
+
+    def __init__(self, work: Work, limits: Limits, method: str | None, reraise: Reraise) -> None:
+        limits.check()
+        methods = multiprocessing.get_all_start_methods()
+        # Asking for the default context would fix the start method for the whole program.
+        self._method = method or multiprocessing.get_start_method(allow_none=True) or methods[0]
+        if self._method not in methods:
+            raise ValueError(f"start_method cannot be {method!r}: use {', '.join(methods)}")
+        self._reraise = tuple(reraise) if isinstance(reraise, Iterable) else (reraise,)
+        if not all(isinstance(k, type) and issubclass(k, BaseException) for k in self._reraise):
+            raise TypeError(f"reraise must hold exception classes, not {reraise!r}")
+        self._work = work
+        self._limits = limits
+        self._inbox = outcome.Inbox()
+        self._logs: dict[int, io.FileIO] = {}
+        self._start_error: Exception | None = None
+
+    @contextlib.contextmanager
+    def attempt(self, tool: str | None, call_id: str | None) -> Iterator[Attempt]:
+        tool = _name_of(self._work.function) if tool is None else tool
+        with tool_call(tool, call_id=call_id), contextlib.ExitStack() as cleanup:
+            with Attempt(tool, Child(sys.executable or "python"), self._limits) as attempt:
+                try:
+                    self._start(attempt, cleanup)
+                except (OSError, EOFError, UnpicklableWork) as error:
+                    self._start_error = error
+                    attempt.failed_to_start(error)
+                try:
+                    yield attempt
+                finally:
+                    for log in self._logs.values():
+                        pipes.close(log)
+            self.value = self._conclude(attempt)
+
+    def _start(self, attempt: Attempt, cleanup: contextlib.ExitStack) -> None:
+        telemetry = attempt.child.telemetry
+        for fd, write_end in telemetry.fds.items():
+            self._logs[fd] = pipes.worker_end(os.dup(write_end), "w")
+            cleanup.callback(pipes.close, self._logs[fd])
+        attempt.adopt = functools.partial(_adopt, attempt.child)
+        attempt.tidy = without_our_frames
+        ends = Ends(
+            stdout=attempt.read("stdout", functools.partial(self._receive, attempt, "stdout")),
+            stderr=attempt.read("stderr", functools.partial(self._receive, attempt, "stderr")),
+            result=attempt.read("result", functools.partial(self._receive_result, attempt)),
+            work=attempt.input_pipe(),
+        )
+        errand = Errand(self._work, ends, telemetry.trace_variables(), self._reraise)
+        process: Any = multiprocessing.get_context(self._method).Process(  # type: ignore[attr-defined]
+            target=errand, daemon=False
+        )
+        # Not `start()`: that refuses to work in a pool's worker, and lets any thread that starts
+        # another process reap this one and take its status.
+        with launching(attempt.child, self._method):
+            popen = process._Popen(process)
+        cleanup.callback(popen.close)
+        reap = functools.partial(_ask_forkserver, popen, attempt.child.executable)
+        attempt.supervise(
+            popen.pid, errand.pickled_work, reap if self._method == "forkserver" else None
+        )
+
+    def _receive(self, attempt: Attempt, stream: Stream, data: bytes) -> None:
+        """What the function prints goes where it would have gone without a process of its own."""
+        assert attempt.supervision is not None
+        attempt.output[stream].add(data)
+        fd = STREAM_FD[stream]
+        if fd in self._logs:
+            pipes.pass_on(self._logs[fd].fileno(), data, attempt.supervision.time_to_stop)
+        elif is_standard_stream(fd):
+            pipes.pass_on(fd, data, attempt.supervision.time_to_stop)
+
+    def _receive_result(self, attempt: Attempt, data: bytes) -> None:
+        assert attempt.supervision is not None
+        was_whole = self._inbox.whole
+        self._inbox.add(data)
+        if self._inbox.whole and not was_whole:
+            attempt.supervision.expect_end()
+
+    def _conclude(self, attempt: Attempt) -> Any:
+        if isinstance(self._start_error, UnpicklableWork):
+            problem = f"or its arguments cannot be pickled, which {self._method} needs:"
+            self._raise_about(attempt, problem, self._start_error.__cause__ or self._start_error)
+        if attempt.exit.cause in ("spawn_failed", "stream_error", "timeout"):
+            raise attempt.failure(kind_of_error(attempt.exit)) from self._start_error
+        began = not self._inbox.empty
+        answer = self._inbox.take()
+        if answer is None:
+            when = "while it was sending its result" if began else "before it returned a result"
+            subject, ending = (
+                report.subject(attempt.exit, attempt.tool),
+                report.predicate(attempt.exit),
+            )
+            raise attempt.failure(ToolDied, f"{subject} {ending}, {when}.")
+        if isinstance(answer, outcome.Raised):
+            self._raise_again(attempt, answer)
+        try:
+            return pickle.loads(answer.pickled)
+        except Exception as error:
+            self._raise_about(attempt, "returned a value that cannot be unpickled:", error)
+
+    def _raise_about(self, attempt: Attempt, problem: str, error: BaseException) -> NoReturn:
+        name = type(error).__name__
+        message = _message(attempt.tool, problem, name, str(error))
+        raise attempt.failure(ToolError, message, name) from error
+
+    def _raise_again(self, attempt: Attempt, raised: outcome.Raised) -> NoReturn:
+        origin = ChildTraceback(f"\n{raised.traceback.rstrip()}")
+        error = outcome.rebuild(raised, self._reraise)
+        if error is not None:
+            error.__cause__ = origin
+            if isinstance(error, self._reraise) and raised.problem == "raised":
+                raise error
+        problem = raised.problem
+        if error is None and problem == "raised":
+            problem = "raised an exception that cannot be pickled,"
+        message = _message(attempt.tool, problem, raised.type_name, raised.text)
+        attempt.exit = attempt.exit._replace(exception_type=raised.type_name)
+        failure = attempt.failure(ToolError, message, raised.type_name, raised.traceback)
+        raise failure from (origin if error is None else error)
+
+
+def _message(tool: str, problem: str, type_name: str, text: str) -> str:
+    text = _cut(" ".join(state.redactor().text(text).split()), _EXCEPTION_BYTES)
+    exception = _cut(type_name, _TYPE_BYTES) + (f": {text}" if text else "")
+    return f"{report.tool_label(tool)} {problem} {exception}"
+
+
+def _cut(text: str, size: int) -> str:
+    data = report.printable(text).encode()
+    return data[:size].decode(errors="ignore") + ("..." if len(data) > size else "")
+
+
+def _name_of(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def _ask_forkserver(popen: Any, executable: str, pidfd: int | None) -> ProcessExit | None:
+    returncode = popen.poll()
+    return None if returncode is None else report.from_returncode(popen.pid, executable, returncode)
+
+
+def _adopt(child: Child, stream: Stream, pipe: io.FileIO) -> None:
+    """A background process goes on writing to the worker's streams, by the relay if it can."""
+    channel = child.telemetry.channel
+    if channel is not None and channel.hand_over(STREAM_FD[stream], pipe.fileno()):
+        pipes.close(pipe)
+    else:
+        pipes.drain_in_background(pipe, functools.partial(_pass_on_later, stream))
+
+
+def _pass_on_later(stream: Stream, data: bytes) -> None:
+    if is_standard_stream(STREAM_FD[stream]):
+        pipes.pass_on(STREAM_FD[stream], data, _LATER_OUTPUT_PATIENCE)

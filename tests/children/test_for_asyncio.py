@@ -1,0 +1,67 @@
+from tests.children.scenario import ERROR, SYSTEMS, child_of, exit_of, scenario
+from tests.support.sandbox import event
+
+ran = scenario(
+    """
+    import asyncio
+    from asyncio import create_subprocess_shell as shell
+    from subprocess import PIPE
+
+    async def one_of_many(n):
+        async with sandbox.tool_call(f"many {n}"):
+            script = f"for i in 1 2 3; do echo {n}; echo {n} >&2; done"
+            if n % 2:
+                await (await shell(script)).wait()
+            else:
+                await sandbox.arun(["sh", "-c", script], tool=f"arun {n}")
+
+    async def main():
+        async with sandbox.tool_call("blocked"):
+            process = await shell("yes $(printf %0999d) | head -n 5000; touch written")
+            until(lambda: os.path.exists("written"))
+            await process.wait()
+        async with sandbox.tool_call("crash"):
+            script = "ulimit -c 0; echo so far; echo last words >&2; kill -SEGV $$"
+            process = await shell(script, stdout=PIPE, stderr=PIPE)
+            note("crash", [data.decode() for data in await process.communicate()])
+        async with sandbox.tool_call("timeout"):
+            process = await shell("echo so far; touch ready; exec sleep 600", stdout=PIPE)
+            until(lambda: os.path.exists("ready"))
+            try:
+                await asyncio.wait_for(process.communicate(), 0.1)
+            except asyncio.TimeoutError:
+                process.kill()
+                await process.wait()
+        await asyncio.gather(*map(one_of_many, range(100)))
+
+    asyncio.run(main())
+    """,
+    SYSTEMS,
+)
+
+
+def test_a_child_writes_megabytes_while_the_event_loop_is_blocked(ran):
+    assert ran.text("stdout", child_of(ran, "blocked")) == ["0" * 999] * 5000
+
+
+def test_a_crash_fails_the_call_with_what_was_collected(ran):
+    assert ran.notes["crash"] == ["so far\n", "last words\n"]
+    assert ran.call("crash").status_code == ERROR
+    assert event(child_of(ran, "crash"), "sandbox.output") == {
+        "sandbox.stdout.tail": "so far",
+        "sandbox.stderr.tail": "last words",
+    }
+
+
+def test_what_a_cancelled_communicate_had_read_is_recorded(ran):
+    child = child_of(ran, "timeout")
+    assert ran.text("stdout", child) == ["so far"]
+    assert exit_of(ran, child)["killed_by_worker"]
+    assert ran.call("timeout").status_code != ERROR
+
+
+def test_a_hundred_concurrent_calls_put_no_line_on_a_wrong_span(ran):
+    for n in range(100):
+        child = child_of(ran, f"many {n}" if n % 2 else f"arun {n}")
+        assert ran.text(span=child) == [str(n)] * 6
+        assert exit_of(ran, child)["code"] == 0

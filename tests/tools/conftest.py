@@ -1,0 +1,33 @@
+import os
+
+import psutil
+import pytest
+
+from tests.support.sandbox import until
+
+
+@pytest.fixture(params=["pidfd", "no pidfd"])
+def any_system(request, monkeypatch):
+    if request.param == "no pidfd":
+        monkeypatch.delattr(os, "pidfd_open")
+
+
+def _pipes_and_children():
+    links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+    pipes = {link for link in links if "pipe:" in link or "pidfd" in link}
+    return pipes | {child.pid for child in psutil.Process().children()}
+
+
+@pytest.fixture
+def no_leaks():
+    before = _pipes_and_children()
+    yield
+    until(lambda: _pipes_and_children() <= before, "the test's pipes and children to go")
+
+
+@pytest.fixture
+def oom_counter(tmp_path, monkeypatch):
+    """A folder of cgroup files, in which a child plays the kernel's part."""
+    monkeypatch.setenv("_OTEL_SANDBOX_CGROUP", str(tmp_path))
+    (tmp_path / "memory.events").write_text("oom_kill 0\n")
+    return tmp_path / "memory.events"

@@ -1,0 +1,37 @@
+import pickle
+
+import pytest
+
+import otel_sandbox as sandbox
+from otel_sandbox._schema import ProcessExit
+
+CRASH = ProcessExit(7, "cc", "signaled", signal=11, peak_memory=300 * 2**20, cpu_time=1.5)
+LINES = "\n".join(f"line {n}" for n in range(1000))
+
+
+@pytest.mark.parametrize("kind", [sandbox.ToolError, sandbox.ToolDied, sandbox.ToolTimeout])
+def test_errors_pickle_whole(kind):
+    error = kind("It died.", "build", CRASH, stderr="last words")
+    copy = pickle.loads(pickle.dumps(error))
+    assert isinstance(copy, kind) and isinstance(copy, RuntimeError)
+    assert (str(copy), copy.tool, copy.exit) == ("It died.", "build", CRASH)
+    assert copy.explain() == error.explain()
+
+
+def test_explain_adds_the_evidence_and_the_last_whole_lines():
+    text = sandbox.ToolDied("It died.", "build", CRASH, stderr=LINES).explain(400)
+    assert text.startswith("It died.\nSIGSEGV usually means")
+    assert "300 MiB" in text and "1.50s" in text
+    assert "Last lines of stderr:\n...\nline 9" in text
+    assert text.endswith("line 999")
+
+
+def test_explain_never_passes_its_limit():
+    error = sandbox.ToolError("It died.", "build", CRASH, stderr=LINES, traceback="x" * 999)
+    for limit in range(1, 700):
+        assert 0 < len(error.explain(max_chars=limit)) <= limit
+
+
+def test_stdout_stands_in_for_an_empty_stderr():
+    error = sandbox.ToolError("It failed.", stdout="2 tests failed")
+    assert error.explain() == "It failed.\nLast lines of stdout:\n2 tests failed"
