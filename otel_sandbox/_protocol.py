@@ -70,6 +70,8 @@ class Hello(NamedTuple):
     attribution: Attribution = "worker"
     tool: str = ""
     resend_window: float = 0.0
+    takes_logs: bool = False  # it reads the run's log records for its own provider
+    exporter_variables: Mapping[str, str] = {}  # as auto-instrumentation has left them
 
 
 class ProviderFound(NamedTuple):
@@ -140,6 +142,24 @@ class Logged(NamedTuple):
     event_name: str = ""
 
 
+class LoggingRecord(NamedTuple):
+    ids: Ids  # all zero if the context names no span
+    site: tuple[str, str, str, int, str, int]  # logger, file, function, line, thread and pid
+    time_ns: int
+    severity: int
+    body: str
+    attributes: Attributes
+
+
+class Bridged(NamedTuple):
+    """A record of `logging`, what a handler printed for one, or both. Only the record is kept."""
+
+    key: int  # of the call in the context; WORKER leaves it to whoever owns the pipes
+    stream: Stream | None
+    printed: bytes
+    record: tuple[Any, ...] | None  # the fields of `LoggingRecord`
+
+
 class ProcessEnded(NamedTuple):
     key: int
     exit: tuple[Any, ...]  # the fields of `ProcessExit`
@@ -173,6 +193,13 @@ class Drain(NamedTuple):
     timeout: float
 
 
+class AskJournal(NamedTuple):
+    """Answered with the run's folders, or False if its logs are not this worker's to deliver."""
+
+    request: int
+    settle: bool  # all that was written before is to be in them
+
+
 class Goodbye(NamedTuple):
     """The worker is exiting or, if `leaving`, lives on without capture. Answered when it may."""
 
@@ -198,6 +225,8 @@ Message = (
     | AskTail
     | Drain
     | Goodbye
+    | AskJournal
+    | Bridged
 )
 _TYPES: Final[tuple[Any, ...]] = get_args(Message)
 _TAGS: Final = {kind: tag for tag, kind in enumerate(_TYPES)}
@@ -272,6 +301,12 @@ def describe_fault(error: Exception) -> str:
     return f"{type(error).__name__} at {file}:{trace.tb_lineno}"
 
 
+def exporter_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that say where logs and spans are sent."""
+    names = ("OTEL_EXPORTER_OTLP_", "OTEL_LOGS_EXPORTER", "OTEL_TRACES_EXPORTER")
+    return {name: value for name, value in environ.items() if value and name.startswith(names)}
+
+
 def pipe_id(fd: int) -> PipeId | None:
     """What the descriptor is open on, or None if it is closed."""
     try:
@@ -287,10 +322,8 @@ KEY: Final = struct.Struct("<Q")
 MOST_FDS: Final = 4
 # Towards the worker, it carries this header and an encoded value.
 REPLY: Final = struct.Struct("<QI")  # request, size
-# Replies that nobody asked for have these numbers.
-NO_RELAY: Final = 0  # none can be started, and the keeper only copies the output
-RESTARTED: Final = 1  # questions that the last relay took will not be answered
-FIRST_REQUEST: Final = 2
+# A reply to this request, which nobody made, says that a new relay has not heard earlier ones.
+RESTARTED: Final = 0
 
 
 def send_packet(connection: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:

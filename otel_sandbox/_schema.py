@@ -51,6 +51,10 @@ class Attr:
 
     ATTRIBUTION: Final = "sandbox.attribution"
     CALL_ID: Final = "gen_ai.tool.call.id"
+    CODE_FILE: Final = "code.file.path"
+    CODE_FUNCTION: Final = "code.function.name"
+    CODE_LINE: Final = "code.line.number"
+    CODE_STACKTRACE: Final = "code.stacktrace"
     COMMAND_ARGS: Final = "process.command_args"
     CORE_DUMPED: Final = "sandbox.exit.core_dumped"
     CPU_TIME: Final = "sandbox.exit.cpu_time"
@@ -82,7 +86,9 @@ class Attr:
     RESENT: Final = "sandbox.resent"
     SERVICE_NAME: Final = "service.name"
     TAIL_MISSING: Final = "sandbox.tail.missing"
+    THREAD_NAME: Final = "thread.name"
     TOOL_NAME: Final = "gen_ai.tool.name"
+    TRUNCATED: Final = "sandbox.truncated"
     UID: Final = "log.record.uid"
 
     TAIL: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.tail" for s in STREAMS}
@@ -96,6 +102,13 @@ class Attr:
 
 
 EXECUTE_TOOL: Final = "execute_tool"
+# Any one of these attributes, with this value, makes a span a tool call.
+TOOL_MARKERS: Final[Mapping[str, str]] = {
+    Attr.OPERATION: EXECUTE_TOOL,
+    "openinference.span.kind": "TOOL",
+    "traceloop.span.kind": "tool",
+}
+AMBIGUOUS_LABEL: Final = "[written while calls overlapped; it may be another call's]\n"
 
 
 class SpanIds(NamedTuple):
@@ -220,9 +233,26 @@ def gap_event(
     return Log(resource, ids, SCOPE, time_ns, WARN, body, attributes, Event.GAP)
 
 
-def tail_with_ambiguous(own: str, ambiguous: str) -> str:
-    """A call's tail when its worker has died, with what may or may not be that call's."""
-    label = b"[written while calls overlapped; it may be another call's]\n"
-    unsure = label + ambiguous.encode()[-(TAIL_BYTES * 3 // 4) :]
+def output_attributes(own: Mapping[Stream, str], ambiguous: Mapping[Stream, str]) -> Attributes:
+    """Of a `sandbox.output` event. When a worker dies, each open call gets the ambiguous tail."""
+    attributes = {Attr.TAIL[stream]: own.get(stream, "") for stream in STREAMS}
+    for stream, text in ambiguous.items():
+        if text:
+            attributes[Attr.TAIL[stream]] = _with_ambiguous(own.get(stream, ""), text)
+            attributes[Attr.ATTRIBUTION] = "ambiguous"
+    return attributes
+
+
+def split_tail(output: Attributes, stream: Stream) -> tuple[str, str]:
+    """The call's own tail and the ambiguous one, from a `sandbox.output` event."""
+    text = str(output.get(Attr.TAIL[stream], ""))
+    if output.get(Attr.ATTRIBUTION) != "ambiguous":
+        return text, ""
+    own, _, ambiguous = text.partition(AMBIGUOUS_LABEL)
+    return own.removesuffix("\n"), ambiguous
+
+
+def _with_ambiguous(own: str, ambiguous: str) -> str:
+    unsure = AMBIGUOUS_LABEL.encode() + ambiguous.encode()[-(TAIL_BYTES * 3 // 4) :]
     sure = own.encode()[-(TAIL_BYTES - len(unsure) - 1) :]
     return (sure + b"\n" + unsure if sure else unsure).decode(errors="ignore")

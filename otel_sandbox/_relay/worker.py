@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 from otel_sandbox import _protocol as protocol
 from otel_sandbox._mailbox import Mailbox
 from otel_sandbox._protocol import SO_FAR, WORKER, Frame
+from otel_sandbox._relay.bridged import BridgedRecords
 from otel_sandbox._relay.connection import Connection
 from otel_sandbox._relay.loop import Flow, Step
 from otel_sandbox._relay.owner import Desk, Owner
@@ -46,7 +47,7 @@ class Worker:
         self.hello = hello = mailbox.hello
         self._relay = relay
         self._recorder = recorder = relay.recorder
-        recorder.redactor.learn(hello.secrets)
+        recorder.redactor.learn(hello.secrets, names=tuple(hello.secrets))
         self.desk = Desk(recorder, relay.loop, recorder.redactor.attributes(hello.resource))
         self.spans = Spans(recorder, relay.inherited_spans)
         self.spans.resend_window = hello.resend_window
@@ -63,6 +64,7 @@ class Worker:
         }
         for pipe in self.pipes.values():
             pipe.gather_marks = self.receive
+        self.bridged: BridgedRecords = BridgedRecords(self)
         self.active_at = time.monotonic()
         self.gone = False
         self.said_goodbye = False
@@ -79,6 +81,8 @@ class Worker:
             for payload in self.mailbox.take():
                 frame = protocol.decode_frame(payload)
                 for message in frame.messages:
+                    if type(message) is not protocol.Bridged:
+                        self.bridged.end_batch()
                     try:
                         _HANDLERS[type(message)](self, message, frame)
                     except Exception as error:
@@ -140,6 +144,7 @@ class Worker:
 
         for stream, pipe in self.pipes.items():
             pipe.urgent, pipe.forced = True, pipe.forced or forced
+            self._mark(stream, frame, pipe.pump_children)
             self._mark(stream, frame, passed)
             if forced and not pipe.started:
                 pipe.start()
@@ -153,10 +158,10 @@ class Worker:
         self._remember(resource=message.resource, resend_window=message.resend_window)
 
     def _secrets_found(self, message: protocol.SecretsFound, frame: Frame) -> None:
-        self._recorder.redactor.learn(message.variables)
+        self._recorder.redactor.learn(message.variables, names=tuple(message.variables))
         # Under a name of its own, since a variable's earlier value stays a secret too.
         known = self.hello.secrets
-        renamed = {f"SECRET_{len(known) + n}": v for n, v in enumerate(message.variables.values())}
+        renamed = {str(len(known) + n): v for n, v in enumerate(message.variables.values())}
         self._remember(secrets={**known, **renamed})
 
     def _remember(self, **fields: Any) -> None:
@@ -215,9 +220,7 @@ class Worker:
             self.gap(child, "channel_lost")
         name = self._relay.new_name("child")
         entries = {
-            f"{name}.{stream}": Entry(
-                fd, (self.pipes[stream].log, tuple(child.ids), child.attribution)
-            )
+            f"{name}.{stream}": Entry(fd, self.pipes[stream].label_for(child, message.key))
             for stream, fd in zip(message.streams, fds, strict=False)
         }
         self._relay.store.keep(entries)
@@ -228,7 +231,7 @@ class Worker:
     def _child_started(self, message: protocol.ChildStarted, frame: Frame) -> None:
         child = self.owner(message.key)
         if child is not self.ambiguous:
-            child.pid = message.pid
+            child.pid, child.awaited = message.pid, child is not self.base
         self._relay.deaths.expect_report(self, message.pid)
 
     def _owner_closed(self, message: protocol.OwnerClosed, frame: Frame) -> None:
@@ -315,7 +318,7 @@ class Worker:
 
         def delivered() -> bool:
             sent = self._recorder.sender.flush(deadline - time.monotonic())
-            return relay.logs.drained(deadline) and sent
+            return relay.logs.drained(deadline) and sent and not self._recorder.blind
 
         def answer() -> Flow:
             yield caught_up
@@ -324,6 +327,9 @@ class Worker:
             self.connection.reply(message.request, (yield relay.loop.in_thread(delivered)))
 
         relay.loop.start(answer())
+
+    def _ask_journal(self, message: protocol.AskJournal, frame: Frame) -> None:
+        self._relay.routes.answer(self, message, frame)
 
     def _goodbye(self, message: protocol.Goodbye, frame: Frame) -> None:
         self._relay.admit_joiners()
@@ -351,10 +357,12 @@ _HANDLERS: Final[dict[type, Callable[[Worker, Any, Frame], None]]] = {
     protocol.Switch: Worker._switch,
     protocol.Write: Worker._write,
     protocol.Logged: Worker._logged,
+    protocol.Bridged: lambda worker, message, frame: worker.bridged.add(message, frame),
     protocol.ProcessEnded: Worker._process_ended,
     protocol.Lost: Worker._lost,
     protocol.Notice: Worker._notice,
     protocol.AskTail: Worker._ask_tail,
     protocol.Drain: Worker._drain,
     protocol.Goodbye: Worker._goodbye,
+    protocol.AskJournal: Worker._ask_journal,
 }

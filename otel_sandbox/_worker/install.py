@@ -6,42 +6,79 @@ import atexit
 import faulthandler
 import os
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from otel_sandbox import _settings
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.route import Route, choose_route
 from otel_sandbox._worker.tracing import Tracing
 
 if TYPE_CHECKING:
+    from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.trace import TracerProvider
+
+    from otel_sandbox._worker.log_pump import LogPump
+    from otel_sandbox._worker.session import Session
 
 _patches = Patches()
 _variables_before: dict[str, str | None] = {}
 _enabled_faulthandler = False
+_pump: LogPump | None = None
 
 
-def install(*, tracer_provider: TracerProvider | None = None, **settings: Any) -> None:
+def install(
+    *,
+    tracer_provider: TracerProvider | None = None,
+    logger_provider: Any = None,
+    is_tool_span: Callable[[ReadableSpan], object] | None = None,
+    **settings: Any,
+) -> None:
     """Starts capturing this process's output, its children and its death.
 
-    Each keyword is a setting, and overrides its `OTEL_SANDBOX_*` variable. A second call changes
-    nothing. Only a bad keyword raises: if capture cannot start, one line on stderr says why.
+    With `logger_provider`, log records go through it and not through the relay's sender.
+    `is_tool_span` names spans that are tool calls though they bear no standard marker.
+    Each other keyword is a setting, and overrides its `OTEL_SANDBOX_*` variable. A second call
+    changes nothing. Only a bad keyword raises: if capture cannot start, a line on stderr says why.
     """
-    warnings: list[str] = []
-    chosen = _settings.load(os.environ, settings, warnings.append)
     if tracer_provider is not None and not hasattr(tracer_provider, "get_tracer"):
         raise TypeError(f"tracer_provider cannot be {tracer_provider!r}: use a TracerProvider")
+    if logger_provider is not None and not (
+        hasattr(logger_provider, "get_logger") and hasattr(logger_provider, "force_flush")
+    ):
+        raise TypeError(
+            f"logger_provider cannot be {logger_provider!r}: use the SDK's LoggerProvider"
+        )
+    if is_tool_span is not None and not callable(is_tool_span):
+        raise TypeError(f"is_tool_span cannot be {is_tool_span!r}: use a function of a span")
+    _install(Tracing(tracer_provider, is_tool_span), logger_provider, settings, automatic=False)
+
+
+def install_automatically(logger_provider: Any) -> None:
+    _install(Tracing(), logger_provider, {}, automatic=True)
+
+
+def _install(
+    tracing: Tracing, logger_provider: Any, settings: Mapping[str, Any], *, automatic: bool
+) -> None:
+    warnings: list[str] = []
+    chosen = _settings.load(os.environ, settings, warnings.append)
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return
     with state.lock:
         if state.installation is not None:
+            _warn_of_second_call(state.installation, tracing, logger_provider)
             return
-        state.installation = installation = state.Installation(chosen, Tracing(tracer_provider))
+        state.installation = installation = state.Installation(chosen, tracing)
+        route = choose_route(takes_logs=logger_provider is not None, automatic=automatic)
         try:
             installation.tracing.install(_patches)
-            _start_capture(installation, [name for name, v in settings.items() if v is not None])
+            _start_capture(installation, route, [k for k, v in settings.items() if v is not None])
+            if logger_provider is not None and installation.session is not None:
+                _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
             warnings.append(f"cannot capture output ({error}); tool spans still work")
         except Exception as error:
@@ -50,13 +87,29 @@ def install(*, tracer_provider: TracerProvider | None = None, **settings: Any) -
         state.say(warning)
 
 
-def _start_capture(installation: state.Installation, keywords: list[str]) -> None:
+def _warn_of_second_call(first: state.Installation, tracing: Tracing, logger_provider: Any) -> None:
+    new_predicate = tracing.spotter.predicate and not first.tracing.spotter.predicate
+    if new_predicate or (logger_provider is not None and _pump is None):
+        name = "is_tool_span" if new_predicate else "logger_provider"
+        state.say(f"{name} is not used, since capture is installed already; call uninstall() first")
+
+
+def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
+    global _pump
+    from otel_sandbox._worker.log_pump import LogPump
+
+    pump = LogPump(provider, session.link, session.settings, asked_for=asked_for)
+    pump.start()
+    _pump = pump
+
+
+def _start_capture(installation: state.Installation, route: Route, keywords: list[str]) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
-    from otel_sandbox._worker import children, forks
+    from otel_sandbox._worker import children, forks, logs
     from otel_sandbox._worker.session import Session
 
-    installation.session = session = Session(installation.settings, installation.tracing)
+    installation.session = session = Session(installation.settings, installation.tracing, route)
     atexit.register(_at_exit)
     _export(
         {
@@ -68,6 +121,7 @@ def _start_capture(installation: state.Installation, keywords: list[str]) -> Non
     _watch_for_secrets()
     _enable_faulthandler()
     children.install(_patches)
+    logs.install(_patches, installation.settings)
     if os.getpid() == 1:
         state.say(
             "this worker is PID 1, so its crash would end the relay too and lose the last lines; "
@@ -106,11 +160,21 @@ def _at_exit() -> None:
     # The fds stay ours, since native code may yet crash while the interpreter shuts down.
     if session := state.live_session():
         try:
+            _finish_exports(session)
             session.say_goodbye(leaving=False)
         except KeyboardInterrupt:
             pass  # The user will not wait, and the relay finishes alone.
         except Exception as error:
             state.report_fault(error)
+
+
+def _finish_exports(session: Session) -> None:
+    global _pump
+    pump, _pump = _pump, None
+    if pump is not None:
+        pump.finish()
+    if session.hides_exports and "console" in os.environ.get("OTEL_TRACES_EXPORTER", ""):
+        session.tracing.flush_application()  # while what it prints can still be told apart
 
 
 def uninstall() -> None:
@@ -130,6 +194,7 @@ def uninstall() -> None:
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         try:
             if installation.session is not None:
+                _finish_exports(installation.session)
                 installation.session.say_goodbye(leaving=True)
         finally:
             state.installation = None
@@ -144,5 +209,8 @@ def flush(timeout: float = 5.0) -> bool:
     """
     if state.installation is None:
         return True
-    session = state.session()
-    return session is not None and session.flush(timeout)
+    session, pump, deadline = state.session(), _pump, time.monotonic() + timeout
+    if session is None:
+        return False
+    delivered = session.flush(timeout)
+    return (pump is None or pump.flush(deadline - time.monotonic())) and delivered

@@ -2,7 +2,8 @@
 
 The stream objects stay the program's, so that references taken before `install` are covered too.
 While one call or none is open, they write to the pipe as ever. While calls overlap, attributes on
-the binary layer divert each write, with the call in its context, to the mailbox.
+the binary layer divert each write, with the call in its context, to the mailbox. A logging
+handler's writes go there too, and the next other write takes those attributes off again.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import io
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from otel_sandbox._protocol import Write
 from otel_sandbox._schema import STREAM_FD, Stream
@@ -24,9 +25,21 @@ _PIECE: Final = 64 * 1024
 # How long a call's edge waits for another thread's write, which a full pipe may be holding.
 _WRITE_PATIENCE: Final = 0.25
 
-# The key of the call that a write belongs to; None if the context names none; or UNRECORDED.
+# The key of the call that a write belongs to, or None if the context names none.
 Resolver = Callable[[], int | None]
+# In place of a key, for an exporter's write: it is passed through and not recorded.
 UNRECORDED: Final = -1
+
+
+class Listener(Protocol):
+    """The logging bridge, which sends on what handlers print."""
+
+    @property
+    def active(self) -> bool:
+        """Whether a handler is running in any thread."""
+
+    def claim(self) -> Callable[[Stream, bytes], bool] | None:
+        """If the write in progress is a handler's, what sends its bytes; that may refuse them."""
 
 
 class _Tap:
@@ -45,10 +58,16 @@ class _Tap:
         self._pending: list[tuple[int, bytes]] = []
         self._pending_size = 0
         self._patches = Patches()
+        self.listener: Listener | None = None
+        self._patched = False
+        # Not `_lock`, which an unbuffered write holds for as long as it blocks.
+        self._patching = threading.RLock()
         if self._unbuffered:
             buffer.write = self._unbuffered_write
 
     def _unbuffered_write(self, data: Any) -> Any:
+        if self.listener is not None and (size := self._offer(data)):
+            return size
         # A buffered stream has a lock that `flush` waits for. Without one, a write that had let go
         # of the GIL could land after another thread's call has opened.
         with self._lock:
@@ -56,26 +75,73 @@ class _Tap:
                 return self._write(data)
         return self._diverted_write(data)
 
+    def _buffered_write(self, data: Any) -> Any:
+        if self.listener is not None and (size := self._offer(data)):
+            return size
+        return self._diverted_write(data)
+
+    def _update_patches(self) -> None:
+        with self._patching:
+            # A signal handler may change what is wanted while this runs.
+            while self._patched != (wanted := self._diverting or self.listener is not None):
+                self._patched = wanted
+                if not wanted:
+                    self._patches.undo()
+                elif not self._unbuffered:
+                    self._patches.set(self.buffer, "write", self._buffered_write)
+                    self._patches.set(self.buffer, "flush", self._diverted_flush)
+
+    def listen(self, listener: Listener) -> None:
+        with self._patching:
+            self.listener = listener
+            self._update_patches()
+
+    def _stop_listening(self, listener: Listener) -> None:
+        with self._patching:
+            # Cleared before the look: a handler that starts after it then calls `listen`.
+            self.listener = None
+            if listener.active:
+                self.listener = listener
+            self._update_patches()
+
+    def _offer(self, data: Any) -> int:
+        """The size of `data` if it was a handler's and has been dealt with, otherwise 0."""
+        listener = self.listener
+        if listener is None or self.buffer.closed:
+            return 0
+        if not listener.active:
+            self._stop_listening(listener)
+            return 0
+        send = listener.claim()
+        if send is None or (stream := self._attachment.stream_of(self._fd)) is None:
+            return 0
+        data = data if type(data) is bytes else bytes(memoryview(data))
+        self._diverted_flush()
+        self._attachment.link.wait_while_stalled(stream)
+        for start in range(0, len(data), _PIECE):
+            if not send(stream, data[start : start + _PIECE]):
+                return start and start + self._diverted_write(data[start:])
+        return len(data)
+
     def divert(self) -> None:
         locked = self._lock.acquire(timeout=_WRITE_PATIENCE)
         self._diverting = True
         if locked:
             self._lock.release()
-        if not self._unbuffered:
-            self._patches.set(self.buffer, "write", self._diverted_write)
-            self._patches.set(self.buffer, "flush", self._diverted_flush)
+        self._update_patches()
 
     def stop_diverting(self) -> None:
         # Twice, for a write that comes in between.
         self.send_pending()
         self._diverting = False
-        self._patches.undo()
+        self._update_patches()
         self.send_pending()
 
     def remove(self) -> None:
         """Takes no lock and sends nothing, so that it works in a forked child."""
-        self._diverting = False
-        self._lock = threading.RLock()
+        self._diverting = self._patched = False
+        self.listener = None
+        self._lock, self._patching = threading.RLock(), threading.RLock()
         self._pending = []
         self._patches.undo()
         if self._unbuffered:
@@ -139,6 +205,7 @@ class Taps:
         self._texts: list[tuple[Stream, io.TextIOWrapper]] = []
         self._configured: list[tuple[io.TextIOWrapper, bool, bool]] = []
         self._patches = Patches()
+        self._adding = threading.RLock()
         self._diverting = False
         self._stdout: object = None
         self._stderr: object = None
@@ -161,20 +228,39 @@ class Taps:
         """Taps each text stream over our pipes, also one that the program has put there since."""
         self._stdout, self._stderr = sys.stdout, sys.stderr
         for text in (sys.__stdout__, sys.__stderr__, sys.stdout, sys.stderr):
-            if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t in self._texts):
-                with contextlib.suppress(OSError, ValueError, AttributeError):
-                    if stream := self._attachment.stream_of(text.fileno()):
-                        self._tap(stream, text)
+            self._tap_if_ours(text)
+
+    def listen(self, listener: Listener, text: object) -> None:
+        """Offers it the writes that follow, also those on `text`, a handler's own stream."""
+        if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
+            self.find_streams()
+        if text is not self._stderr and text is not self._stdout:
+            self._tap_if_ours(text)
+        for _, known in self._texts:
+            # The program has reconfigured it. What it holds must not leave as the handler's.
+            if not known.write_through:
+                with contextlib.suppress(OSError, ValueError, RuntimeError):
+                    known.flush()
+        for tap in self._taps:
+            if tap.listener is None:
+                tap.listen(listener)
+
+    def _tap_if_ours(self, text: object) -> None:
+        if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t in self._texts):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                if stream := self._attachment.stream_of(text.fileno()):
+                    self._tap(stream, text)
 
     def _tap(self, stream: Stream, text: io.TextIOWrapper) -> None:
         self._configured.append((text, text.line_buffering, text.write_through))
         # The text layer must keep nothing, or one call's fragment would leave with another's line.
         text.reconfigure(line_buffering=True, write_through=True)
         self._texts.append((stream, text))
-        if all(tap.buffer is not text.buffer for tap in self._taps):
-            self._taps.append(_Tap(text.buffer, self._attachment, self._resolve))
-            if self._diverting:
-                self._taps[-1].divert()
+        with self._adding:
+            if all(tap.buffer is not text.buffer for tap in self._taps):
+                self._taps.append(_Tap(text.buffer, self._attachment, self._resolve))
+                if self._diverting:
+                    self._taps[-1].divert()
 
     def set_diverting(self, diverting: bool) -> bool:
         """True if diverting starts now."""

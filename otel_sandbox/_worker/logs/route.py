@@ -1,0 +1,80 @@
+"""What the program's configuration of `logging` will do with a record."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import sys
+import weakref
+from collections.abc import Iterable
+from logging.handlers import MemoryHandler, QueueHandler, QueueListener
+from typing import Any, Final
+
+Origin = logging.Logger | logging.Handler | QueueListener
+
+listeners: Final[weakref.WeakSet[QueueListener]] = weakref.WeakSet()
+_is_opentelemetry: Final[dict[type, bool]] = {}
+
+
+def handlers_from(origin: Origin) -> tuple[list[logging.Handler], bool]:
+    """The handlers that a record is offered to, and whether it reaches the root logger."""
+    if isinstance(origin, logging.Handler):
+        return [origin], False
+    handlers = list(origin.handlers)
+    if isinstance(origin, QueueListener):
+        return handlers, False
+    while origin.propagate and origin.parent is not None:
+        origin = origin.parent
+        handlers += origin.handlers
+    return handlers, origin is logging.root
+
+
+def is_unconfigured(handlers: Iterable[logging.Handler]) -> bool:
+    """A library's `NullHandler` leaves the choice to the application, and so decides nothing."""
+    return all(isinstance(handler, logging.NullHandler) for handler in handlers)
+
+
+def is_exported(record: logging.LogRecord, handlers: Iterable[logging.Handler]) -> bool:
+    """Whether one of OpenTelemetry's handlers takes the record to the application's exporter."""
+    for handler in handlers:
+        if _exports(handler, record):
+            return True
+        behind = isinstance(handler, QueueHandler | MemoryHandler) and _behind(handler)
+        if behind and any(_exports(h, record) for h in behind) and _accepts(handler, record):
+            return True
+    return False
+
+
+def _behind(handler: QueueHandler | MemoryHandler) -> list[logging.Handler]:
+    if isinstance(handler, MemoryHandler):
+        return [] if handler.target is None else [handler.target]
+    return [h for each in list(listeners) if each.queue is handler.queue for h in each.handlers]
+
+
+def _exports(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    kind = type(handler)
+    if kind not in _is_opentelemetry:
+        # By name: the class has had two homes, and importing either is slow.
+        _is_opentelemetry[kind] = any(
+            base.__name__ == "LoggingHandler" and base.__module__.startswith("opentelemetry.")
+            for base in kind.__mro__
+        )
+    return _is_opentelemetry[kind] and _has_processors(handler) and _accepts(handler, record)
+
+
+def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
+    if record.levelno < handler.level:
+        return False
+    # A copy, since a filter may change the record, and its turn has not come.
+    return not handler.filters or bool(handler.filter(copy.copy(record)))
+
+
+def _has_processors(handler: logging.Handler) -> bool:
+    """Without any, the handler discards its records. The SDK has no public way to ask."""
+    provider: Any = getattr(handler, "_logger_provider", None)
+    if type(provider).__name__ == "ProxyLoggerProvider":
+        provider = sys.modules[type(provider).__module__].get_logger_provider()
+    if type(provider).__name__ in ("ProxyLoggerProvider", "NoOpLoggerProvider"):
+        return False
+    processor = getattr(provider, "_multi_log_record_processor", None)
+    return bool(getattr(processor, "_log_record_processors", True))
