@@ -62,11 +62,17 @@ class OomLedger:
 
 
 def _read_counter(path: str) -> int | None:
-    for line in _lines(path):
-        name, _, value = line.partition(" ")
-        if name == "oom_kill" and value.isdecimal():
-            return int(value)
-    return None
+    """Without file objects, since every spawn passes here."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            text = os.read(fd, 4096)
+        finally:
+            os.close(fd)
+    except OSError:
+        return None
+    value = (b"\n" + text).partition(b"\noom_kill ")[2].partition(b"\n")[0]
+    return int(value) if value.isdigit() else None
 
 
 def _own_cgroups() -> Iterator[str]:

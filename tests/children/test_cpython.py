@@ -16,8 +16,6 @@ RUNNER = """
     with open("outcomes.json", "w") as file:
         json.dump([result.testsRun, outcomes], file)
 """
-# Each is in the manual's limits, with its reason.
-KNOWN_DIFFERENCES = set()
 
 
 @pytest.mark.parametrize("module", ["test.test_subprocess", "test.test_asyncio.test_subprocess"])
@@ -32,15 +30,10 @@ def test_the_results_are_the_same(box, module):
     (count, without), (count_installed, installed) = runs
     assert count == count_installed > 30
     assert len(box.events("sandbox.process.exit")) > 30
-    differences = {
-        test: installed.get(test, "passed")
-        for test in without.keys() | installed.keys()
-        if without.get(test, "")[:6] != installed.get(test, "")[:6]
-    }
-    unexpected = [
-        f"{test} {outcome}"
-        for test, outcome in sorted(differences.items())
-        if test.split()[0].rpartition(".")[2] not in KNOWN_DIFFERENCES
+    differences = [
+        f"{test} {installed.get(test, 'passed')}"
+        for test in sorted(without.keys() | installed.keys())
+        if without.get(test, "").partition(":")[0] != installed.get(test, "").partition(":")[0]
     ]
-    assert not unexpected, "\n".join(unexpected)
-    print(count, "tests;", sorted(differences), "differ")
+    assert not differences, "\n".join(differences)
+    print(f"{module}: {count} tests, of which {len(without)} fail or are skipped either way")

@@ -96,6 +96,8 @@ def test_the_pool_worker_that_crashed_is_told_from_those_that_the_pool_stopped(p
     assert "sandbox.exit.killed_by_worker" not in crashed
     stopped = [exit for exit in exits.values() if exit.get("sandbox.exit.killed_by_worker")]
     assert [exit["sandbox.exit.signal"] for exit in stopped] == ["SIGTERM"] * 3
+    failed = [span for span in pool.receiver.spans if span.status_code == ERROR]
+    assert [span.attributes["process.pid"] for span in failed] == [crashed["process.pid"]]
 
 
 def test_pool_workers_are_the_workers_and_not_the_calls(pool):

@@ -160,7 +160,7 @@ streams = scenario(
         note("explicit", subprocess.check_output(["env"], env={"A": "1"}, text=True).splitlines())
         note("chosen", subprocess.check_output(["env"], env={"TRACEPARENT": "mine"}, text=True))
     with sandbox.tool_call("preexec"):
-        sh("echo preexec", preexec_fn=os.setsid)
+        sh("echo ${TRACEPARENT:+$WORD}", preexec_fn=lambda: os.putenv("WORD", "preexec"))
     with sandbox.tool_call("thread"):
         thread = threading.Thread(target=sh, args=("echo threaded",))
         thread.start()
@@ -232,6 +232,10 @@ def test_a_successful_child_has_a_plain_span_and_an_exit_record(streams):
         "process.exit.code",
     }
     assert exit_of(streams, child)["code"] == 0
+
+
+def test_lines_carry_the_childs_pid(streams):
+    child = child_of(streams, "background")
     assert streams.lines(span=child)[0].attributes["process.pid"] == child.attributes["process.pid"]
 
 

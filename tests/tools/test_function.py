@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -196,6 +197,27 @@ def test_a_fork_does_not_keep_a_commands_input_open():
         return result
 
     assert asyncio.run(main()).stdout.strip() == "1000000"
+
+
+def test_a_fork_from_a_pools_thread_keeps_its_exit_code():
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(fork, sys.exit, 4).exception().exit.code == 4
+
+
+def test_threads_that_fork_do_not_hold_up_threads_that_run_commands():
+    read_end, write_end = os.pipe()
+    with ThreadPoolExecutor(40) as pool:
+        try:
+            pairs = [
+                (pool.submit(fork, os.read, read_end, 1), pool.submit(sandbox.run, ["true"]))
+                for _ in range(20)
+            ]
+            assert all(command.result(60).ok for _, command in pairs)
+        finally:
+            os.write(write_end, b"x" * 20)
+    assert [function.result() for function, _ in pairs] == [b"x"] * 20
+    os.close(read_end)
+    os.close(write_end)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import forks, state
+from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.faults import contained
 from otel_sandbox._worker.patches import Patches
@@ -104,7 +105,14 @@ def _redirect(child: Child, arguments: list[Any]) -> None:
     for fd, place in _OUTPUTS.items():
         inherited = fd if arguments[place] == -1 else arguments[place]
         arguments[place] = child.telemetry.fds.get(inherited, arguments[place])
-    if arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):
+    if arguments[_ENV] is None and callable(preexec_fn := arguments[_PREEXEC_FN]):
+        # It may change the environment, which would have no effect if we passed a copy.
+        def adopt_and_go_on() -> None:
+            environment.adopt(child.telemetry.trace_variables())
+            preexec_fn()
+
+        arguments[_PREEXEC_FN] = adopt_and_go_on
+    elif arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):
         arguments[_ENV] = child.environment(arguments[_ENV])
 
 

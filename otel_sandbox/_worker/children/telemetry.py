@@ -35,6 +35,7 @@ class ChildTelemetry:
     ) -> None:
         self.session = session = state.session()
         self._settings = state.settings()
+        self._pooled = pooled
         self.executable = name_of(executable)
         self.call, parent = _place(session, pooled)
         attributes: dict[str, Any] = {Attr.EXECUTABLE: self.executable}
@@ -46,7 +47,6 @@ class ChildTelemetry:
         self.channel: Channel | None = None
         if session is not None:
             session.tracing.remember_current(parent)
-            session.announce(self._span)
             session.taps.flush()
             self.channel = Channel(session, ids_of(self._span), self.call, fds, pooled=pooled)
         # For each inherited descriptor that is captured: the one to give the child instead.
@@ -67,6 +67,11 @@ class ChildTelemetry:
         self._span.set_attribute(Attr.PID, pid)
         if self.channel is not None:
             self.channel.started(pid)
+        self._announce()  # only now, while the child runs, since its owner is about to wait anyway
+
+    def _announce(self) -> None:
+        if self.session is not None:
+            self.session.announce(self._span)
 
     def record(self, stream: Stream, data: bytes) -> None:
         if self.channel is None or not data:
@@ -93,6 +98,8 @@ class ChildTelemetry:
     def ended(self, exit: ProcessExit) -> ProcessExit:
         """Returns `exit` with what the child's output adds to it."""
         try:
+            if exit.pid is None:
+                self._announce()
             abnormal = report.is_abnormal(exit)
             tool = self.call.tool if self.call else ""
             if exit.code is not None:
@@ -121,6 +128,8 @@ class ChildTelemetry:
         attributes = report.attributes(exit, tool)
         sentence, error_type = report.sentence(exit, tool), report.error_type(exit)
         self._span.add_event(Event.EXIT, attributes)
+        if self._pooled and exit.killed_by_worker:
+            return  # This is how `with Pool()` ends its workers every time.
         self._span.set_attribute(Attr.ERROR_TYPE, error_type)
         self._span.set_status(Status(StatusCode.ERROR, sentence))
         if self.call is not None and self.call.span.is_recording():

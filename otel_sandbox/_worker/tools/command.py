@@ -19,6 +19,7 @@ from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.for_subprocess import Unwatched
 from otel_sandbox._worker.children.telemetry import name_of
 from otel_sandbox._worker.tool_call import tool_call
+from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.attempt import Attempt
 from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
@@ -140,7 +141,8 @@ class _Running:
             child = Child(path, self._argv, fds=())
             call.span.set_attribute(Attr.EXECUTABLE, child.executable)
             with Attempt(tool, child, command.limits, command.max_output) as attempt:
-                self._start(attempt)
+                with pipes.starting:
+                    self._start(attempt)
                 yield attempt
             for stream in STREAMS:
                 self._tell(stream, b"", final=True)

@@ -81,6 +81,9 @@ class Errand:
         # A fork has the worker's handlers, and would tell the worker's event loop of its signals.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # Some Pythons would try to join the parent's pool threads at exit, and so exit with 1.
+        if thread_pools := sys.modules.get("concurrent.futures.thread"):
+            getattr(thread_pools, "_threads_queues", {}).clear()
         os.setsid()
         for fd, end in ((1, self._ends.stdout), (2, self._ends.stderr)):
             os.dup2(end, fd)

@@ -126,7 +126,8 @@ class _Calling:
         with tool_call(tool, call_id=call_id), contextlib.ExitStack() as cleanup:
             with Attempt(tool, Child(sys.executable or "python"), self._limits) as attempt:
                 try:
-                    self._start(attempt, cleanup)
+                    with pipes.starting:
+                        self._start(attempt, cleanup)
                 except (OSError, EOFError, UnpicklableWork) as error:
                     self._start_error = error
                     attempt.failed_to_start(error)

@@ -17,14 +17,19 @@ from otel_sandbox._worker.tools.supervision import READ_SIZE
 
 # A fork that kept one of these open would keep another tool from seeing the end of its input.
 _worker_ends: Final[weakref.WeakSet[io.FileIO]] = weakref.WeakSet()
+# Held while a tool starts. A fork in the middle of another thread's start would inherit that
+# child's ends, and among them the pipe whose closing `subprocess` waits for.
+starting = _thread.RLock()
 
 
-def _close_worker_ends() -> None:
+def _after_fork() -> None:
+    global starting
+    starting = _thread.RLock()
     for end in list(_worker_ends):
         close(end)
 
 
-os.register_at_fork(after_in_child=_close_worker_ends)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def worker_end(fd: int, mode: str) -> io.FileIO:
