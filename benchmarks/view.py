@@ -35,7 +35,7 @@ from tests.host.sending import PROTOBUF, Sandbox, api, ask
 
 _LINES_PER_REQUEST = 2000
 _BASELINE_LINES = 100_000
-_ROUNDS = 4
+_ROUNDS = 5
 _SMALL_CALL, _LARGE_CALL = 200, 200_000
 _OPENINGS = 9
 _MIB = 2**20
@@ -152,7 +152,9 @@ def ingest(view: View, calls: list[Call]) -> tuple[float, float]:
 
 
 def _share(requests: list[tuple[str, bytes]], index: int) -> list[tuple[str, bytes]]:
-    return requests[len(requests) * index // _ROUNDS : len(requests) * (index + 1) // _ROUNDS]
+    start, end = (len(requests[:-2]) * n // _ROUNDS for n in (index, index + 1))
+    # The last round also has the closing count and the span.
+    return requests[start : end if index + 1 < _ROUNDS else None]
 
 
 def is_whole(view: View, call: Call) -> bool:

@@ -70,13 +70,17 @@ class Row(NamedTuple):
     time_ns: int
     severity: int
     body: str
-    attributes: str | None = None  # JSON
-    uid: str | None = None  # only if it has no counter
+    attributes: str = ""  # JSON
+    uid: str = ""  # only if it has no counter
+
+
+# A `Row`'s fields. Lines come as plain tuples, which cost far less to make and to collect.
+RowFields = tuple[int, int, int, str, str, str]
 
 
 class Batch:
     def __init__(self) -> None:
-        self.rows: defaultdict[Source, list[Row]] = defaultdict(list)
+        self.rows: defaultdict[Source, list[RowFields]] = defaultdict(list)
         self.spans: list[tuple[Origin, Span]] = []
         self._announced = 0
 
@@ -114,8 +118,8 @@ class Batch:
                 time_ns,
                 log.severity,
                 text(log.body),
-                to_json(own) if own else None,
-                uid if uid and not counted else None,
+                to_json(own) if own else "",
+                "" if counted else uid,
             )
         )
         return source
@@ -130,7 +134,7 @@ class Batch:
         )
         severities = block.severities or bytes([INFO]) * block.line_count
         self.rows[source] += (
-            Row(block.sequence + index, block.time_ns + index, severity, line)
+            (block.sequence + index, block.time_ns + index, severity, line, "", "")
             for index, (severity, line) in enumerate(
                 zip(severities, text(block.text).split("\n"), strict=False)
             )

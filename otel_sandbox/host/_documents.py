@@ -91,7 +91,7 @@ def _examples(db: sqlite3.Connection, group: sqlite3.Row) -> list[Document]:
 
 def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
     words = []
-    if row["outcome"] == "failed":
+    if row["outcome"] in ("failed", "running"):
         words = _last_words(Output.of_span(db, row["id"]))
         if not words and (tails := _tails(row)):
             lines = tails[-1]["text"].strip().split("\n")

@@ -18,6 +18,8 @@ from otel_sandbox.host._tree import Tree
 # Few, large statements: each one gives up the GIL, and a busy program is slow to give it back.
 # Few sizes, because SQLite compiles each of them.
 _ROWS_PER_STATEMENT: Final = (512, 64, 8, 1)
+# The sqlite3 module takes several times longer to bind None than to bind a string.
+_VALUES: Final = "(?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''))"
 # A source's or an event's row and index entries, apart from its text.
 _ROW_OVERHEAD: Final = 120
 
@@ -43,7 +45,7 @@ class Ingestion:
             self._heard(worker, instant(span.start_ns), instant(span.end_ns or span.start_ns))
         values: list[tuple[object, ...]] = []
         for source, rows in batch.rows.items():
-            keys = self._source(source, rows)
+            keys = self._source(source, Row(*rows[0]))
             values += [keys + row for row in rows]
         # A request groups its records by scope; readers want them as they were written.
         values.sort(key=itemgetter(1, 2))
@@ -52,6 +54,10 @@ class Ingestion:
         self._count_after(last)
 
     def finish(self) -> None:
+        # What looked like a worker's end may not have been, if it has sent more since.
+        query = f"SELECT id FROM workers WHERE exited AND id IN {EACH}"
+        for (worker,) in self._db.execute(query, (each(self._workers.values()),)):
+            self._unsettled_workers.add(worker)
         settle(self._db, self._tree.unsettled, self._unsettled_workers)
 
     def _worker(self, origin: Origin) -> int:
@@ -73,14 +79,14 @@ class Ingestion:
         statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
         return self._db.execute(statement, tuple(columns.values())).lastrowid or 0
 
-    def _source(self, source: Source, rows: list[Row]) -> tuple[int, int]:
+    def _source(self, source: Source, first: Row) -> tuple[int, int]:
         """The ids of the source and of its run."""
         worker = self._worker(source.origin)
         run = self._find_or_add("runs", name=source.run) if source.run else 0
         span = None
         if source.ids.trace_id and source.ids.span_id:
-            span = self._tree.mention(source.ids, worker, rows[0].time_ns)
-            self._learn_of_span(span, worker, source, rows[0])
+            span = self._tree.mention(source.ids, worker, first.time_ns)
+            self._learn_of_span(span, worker, source, first)
         if source.event == Event.EXIT:
             self._unsettled_workers.add(worker)
         identity = json.dumps((worker, run, span, *source[2:]))
@@ -120,7 +126,7 @@ class Ingestion:
             statement = (
                 "INSERT OR IGNORE INTO records"
                 " (source, run, position, time_ns, severity, body, attributes, uid)"
-                f" VALUES {','.join(['(?,?,?,?,?,?,?,?)'] * count)}"
+                f" VALUES {','.join([_VALUES] * count)}"
             )
             while len(values) - done >= count:
                 self._db.execute(statement, list(chain.from_iterable(values[done : done + count])))

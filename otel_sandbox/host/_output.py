@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Final
 
-from otel_sandbox._schema import STREAMS, Attr, Attributes, Event
+from otel_sandbox._schema import ERROR, STREAMS, Attr, Attributes, Event
 from otel_sandbox.host._database import EACH, each, reading
 from otel_sandbox.host._model import Completeness, Record
 from otel_sandbox.host._records import Page, containing, read_page
@@ -24,6 +24,9 @@ SPANS_OF_CALL: Final = (
 )
 # These lines are missing from the container's log, not from the record.
 _PASSTHROUGH_GAP: Final = "container_log"
+# The order between the two streams is only known to about this.
+_STREAM_SKEW_NS: Final = 500_000_000
+_BLANK_LINES: Final = 8  # that may end an output, and are passed over
 _READ_ALL_PAGE: Final = 2000
 _SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed"
 
@@ -84,12 +87,16 @@ class Output:
         )
 
     def last_words(self, count: int) -> list[Record]:
-        """The end of stderr, or else of stdout."""
-        for stream in reversed(STREAMS):
-            found = self.page(count + 8, backwards=True, streams=[stream]).records
-            if said := [record for record in found if record.body.strip()]:
-                return said[:count][::-1]
-        return []
+        """The end of stderr, unless it had no error and stdout went on well after it."""
+        out, err = (self._last_said(stream, count) for stream in STREAMS)
+        if not (out and err):
+            return out or err
+        stale = out[-1].time_ns - err[-1].time_ns > _STREAM_SKEW_NS
+        return out if stale and all(record.severity < ERROR for record in err) else err
+
+    def _last_said(self, stream: str, count: int) -> list[Record]:
+        found = self.page(count + _BLANK_LINES, backwards=True, streams=[stream]).records
+        return [record for record in found if record.body.strip()][:count][::-1]
 
     def completeness(self) -> Completeness:
         received: Counter[object] = Counter()

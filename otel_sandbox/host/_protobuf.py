@@ -21,6 +21,7 @@ from otel_sandbox.host._batch import (
     MalformedError,
     Origin,
     Row,
+    RowFields,
     id_number,
     origin_of,
     text,
@@ -63,21 +64,23 @@ def decode_logs(body: bytes) -> Batch:
 
 def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any]) -> None:
     """Decodes attributes once for all the lines whose attributes differ only in their counter."""
-    known: dict[tuple[object, ...], list[Row]] = {}
+    known: dict[tuple[object, ...], list[RowFields]] = {}
     uid_index = 0
     for record in records:
         raw = record.attributes[:]
+        place = (record.span_id, record.trace_id, record.flags, record.event_name)
         if uid_index < len(raw):
-            counter = raw[uid_index][-COUNTER_DIGITS:]
-            rows = known.get(_likeness(record, raw, uid_index))
-            if rows is not None and counter.isdigit():
-                line, time_ns = record.body.string_value, record.time_unix_nano
-                if 0 < time_ns <= MAX_INTEGER:
-                    if not line or "\0" in line:
-                        line = text(_value(record.body))
-                    rows.append(Row(int(counter), time_ns, record.severity_number, line))
-                    continue
-            raw = record.attributes[:]
+            uid = raw[uid_index]
+            raw[uid_index], counter = uid[:-COUNTER_DIGITS], uid[-COUNTER_DIGITS:]
+            rows = known.get((*place, *raw))
+            time_ns = record.time_unix_nano
+            if rows is not None and counter.isdigit() and 0 < time_ns <= MAX_INTEGER:
+                line = record.body.string_value
+                if not line or "\0" in line:
+                    line = text(_value(record.body))
+                rows.append((int(counter), time_ns, record.severity_number, line, "", ""))
+                continue
+            raw[uid_index] = uid
         batch.expect(len(raw) // 8)
         pairs = [common_pb2.KeyValue.FromString(attribute) for attribute in raw]
         log = Log(
@@ -92,16 +95,12 @@ def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any
         )
         source = batch.add_log(origin, log)
         rows = batch.rows[source]
-        if source.run and rows[-1].attributes is None:
+        added = Row(*rows[-1])
+        if source.run and not added.attributes:
             uid_index = [pair.key for pair in pairs].index(Attr.UID)
-            if raw[uid_index].endswith(b"%0*d" % (COUNTER_DIGITS, rows[-1].position)):
-                known[_likeness(record, raw, uid_index)] = rows
-
-
-def _likeness(record: Any, raw: list[bytes], uid_index: int) -> tuple[object, ...]:
-    """Equal for records of one source. Cuts the counter off the uid in `raw`."""
-    raw[uid_index] = raw[uid_index][:-COUNTER_DIGITS]
-    return (record.span_id, record.trace_id, record.flags, record.event_name, *raw)
+            if raw[uid_index].endswith(b"%0*d" % (COUNTER_DIGITS, added.position)):
+                raw[uid_index] = raw[uid_index][:-COUNTER_DIGITS]
+                known[(*place, *raw)] = rows
 
 
 def decode_spans(body: bytes) -> Batch:

@@ -6,7 +6,7 @@ import json
 import sqlite3
 from typing import Final, NamedTuple
 
-from otel_sandbox._schema import STREAMS
+from otel_sandbox._schema import INFO, STREAMS, Event
 from otel_sandbox.host._model import OUTCOMES, Call, Worker
 from otel_sandbox.host._output import HIDDEN_EVENTS
 from otel_sandbox.host._records import Page, containing, read_page
@@ -143,6 +143,9 @@ def search(
         "source IN (SELECT sources.id FROM sources LEFT JOIN spans ON spans.id = span"
         f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN} WHERE {' AND '.join(of_source)})"
     ]
+    # A clean exit for every child would be half of the lines.
+    where.append("(severity > ? OR source NOT IN (SELECT id FROM sources WHERE event = ?))")
+    parameters += (INFO, Event.EXIT)
     if needle:
         condition, pattern = containing(needle)
         where.append(condition)

@@ -82,7 +82,7 @@ def _settle_worker(db: sqlite3.Connection, key: int) -> None:
         " WHERE sources.worker = ? AND event = ? ORDER BY time_ns",
         (key, Event.EXIT),
     ).fetchall():
-        if _is_own(db, row):
+        if _is_own(db, key, row):
             own = row
         elif stray is None and _exit(row).crashed:
             in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
@@ -106,20 +106,30 @@ def _settle_worker(db: sqlite3.Connection, key: int) -> None:
             key,
         ),
     )
-    if own:
-        for (call,) in db.execute(
-            "SELECT id FROM spans WHERE worker = ? AND outcome = 'running' AND tool IS NOT NULL",
-            (key,),
-        ).fetchall():
-            _settle_call(db, call)
+    # These are the calls whose outcome turns on whether the worker is still there.
+    for (call,) in db.execute(
+        "SELECT id FROM spans WHERE worker = ? AND outcome = ? AND tool IS NOT NULL",
+        (key, "running" if own else "unknown"),
+    ).fetchall():
+        _settle_call(db, call)
 
 
-def _is_own(db: sqlite3.Connection, row: sqlite3.Row) -> bool:
-    """Whether an exit is the worker's, or the command's under `run`. A child's has its own span."""
-    if row["span"] is None or row["tool"] or _exit(row).attributes.get(Attr.EXIT_OF_WORKER):
+def _is_own(db: sqlite3.Connection, worker: int, row: sqlite3.Row) -> bool:
+    """Whether an exit is the worker's, or the command's under `run`, and not a child's."""
+    attributes = _exit(row).attributes
+    if row["span"] is None or row["tool"] or attributes.get(Attr.EXIT_OF_WORKER):
         return True
+    if Attr.TOOL_NAME in attributes:
+        return False
+    # A command's span holds the worker's own output or, if it wrote none, all that was sent.
     sources = db.execute("SELECT attributes FROM sources WHERE span = ?", (row["span"],)).fetchall()
-    return any(json.loads(shared).get(Attr.ATTRIBUTION) == "worker" for (shared,) in sources)
+    if writers := {json.loads(shared).get(Attr.ATTRIBUTION) for (shared,) in sources} - {None}:
+        return "worker" in writers
+    others = (
+        "SELECT 1 FROM sources WHERE worker = :worker AND span IS NOT :span"
+        " UNION ALL SELECT 1 FROM spans WHERE worker = :worker AND tool IS NOT NULL"
+    )
+    return not db.execute(others, {"worker": worker, "span": row["span"]}).fetchone()
 
 
 def _died_in_call(db: sqlite3.Connection, worker: int, own: sqlite3.Row) -> bool:

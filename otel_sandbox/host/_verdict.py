@@ -125,7 +125,8 @@ def _explain_error(
     raised = str(span.exception.get(Attr.EXCEPTION_TYPE, ""))
     if raised and not message:
         message = f"{raised}: {span.exception.get(Attr.EXCEPTION_MESSAGE, '')}".rstrip(": ")
-    label = raised if kind in ("", "_OTHER") else kind
+    # An exception goes by its class's own name, so that it fits a column.
+    label = raised.rpartition(".")[2] if kind in ("", "_OTHER", raised) else kind
     return _failed(label or "error", message or "The call failed, and its span does not say why.")
 
 

@@ -175,6 +175,15 @@ def test_a_workers_death_counts_once_inside_a_call_and_once_outside(receiver):
     assert len(receiver.workers(outcome="failed")) == 2
 
 
+def test_a_childs_exit_does_not_end_a_worker_that_goes_on(receiver, sandbox):
+    sandbox.exit(sandbox.begin(), code=1)
+    sandbox.send(receiver)
+    sandbox.running(sandbox.begin(), "train")
+    sandbox.send(receiver)
+    assert [found.outcome for found in receiver.workers() + receiver.calls()] == ["running"] * 2
+    assert groups(receiver) == []
+
+
 def test_missing_lines_are_counted_until_they_arrive(receiver, sandbox):
     ids = sandbox.begin()
     early, late = sandbox.lines(ids, "a"), sandbox.lines(ids, "b", "c")

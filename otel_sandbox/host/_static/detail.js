@@ -138,7 +138,7 @@ function ending({ cause, pid, memory, cpu, assumed }) {
     cpu >= 0.1 && `CPU ${duration(cpu * 1e9)}`,
     assumed && "assumed to be this call's",
   ];
-  return [cause && h("b", cause, " "), notes.filter(Boolean).join(" · ")];
+  return [cause && h("b", cause, " "), h("span.figures", notes.filter(Boolean).join(" · "))];
 }
 
 function drawWorker(worker) {
@@ -155,7 +155,7 @@ function drawWorker(worker) {
         [" · last heard ", moment(worker.last_ns)],
       ),
     ),
-    worker.explanation && h(`p.cause.${worker.cause ? "failed" : worker.outcome}`, worker.explanation),
+    (worker.cause || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
     h("div.folds", facts("Resource", worker.resource)),
   ];
 }

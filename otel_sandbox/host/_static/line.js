@@ -30,7 +30,7 @@ function text(record, kind, needle) {
   const ours = record.event?.startsWith("sandbox.");
   const level = record.severity > 0 && LEVELS[Math.min((record.severity - 1) >> 2, 5)];
   const label = kind === "log" ? [level, record.scope] : ours ? [] : [record.event];
-  const heading = label.some(Boolean) && h("span.label", label.filter(Boolean).join(" "), " ");
+  const heading = label.some(Boolean) && h("span.label", label.filter(Boolean).join(" "), ": ");
   const extras = Object.entries(ours ? {} : record.attributes)
     .filter(([key]) => !/^(code|thread|process|exception|sandbox)\./.test(key))
     .map(([key, value]) => h("span.extra", ` ${key}=${value}`));

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { OUTCOMES, callList, controls, growingList, workerList } from "./parts.js";
 import { Terminal, jumpButtons } from "./terminal.js";
 
-const WORKER_FILTER = "Worker id, or a part";
+const WORKER_FILTER = "Worker";
 
 export function calls(_, filters) {
   const list = growingList("calls", callList, filters);

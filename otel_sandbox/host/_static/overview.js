@@ -2,7 +2,7 @@
 
 import { h, region } from "./dom.js";
 import { count, moment, number } from "./format.js";
-import { badge, callList, growingList, row, workerList, workerName } from "./parts.js";
+import { badge, callList, gist, growingList, row, workerList, workerName } from "./parts.js";
 import { callLink, get, pageLink, workerLink } from "./server.js";
 
 export function overview() {
@@ -41,7 +41,8 @@ function drawHeadline({ calls, workers, troubled_workers, worker_failures, needs
   const title = failures
     ? `${count(failures, "failure")} in ${number(troubled_workers)} of ${count(workers, "worker")}`
     : `No failures in ${count(workers, "worker")}`;
-  return h("div.title", h("h1", title), h("p.meta", count(total, "tool call"), tally));
+  const outside = worker_failures > 0 && ` · ${count(worker_failures, "failure")} outside calls`;
+  return h("div.title", h("h1", title), h("p.meta", count(total, "tool call"), tally, outside));
 }
 
 function drawGroup({ kind, tool, cause, count: size, examples }) {
@@ -74,7 +75,7 @@ function drawGroup({ kind, tool, cause, count: size, examples }) {
         row(
           link(example),
           workerName(example.worker),
-          example.last_words.length ? h("code", example.last_words.at(-1)) : example.explanation,
+          gist(example),
           moment(example.end_ns ?? example.start_ns),
         ),
       ),

@@ -23,6 +23,12 @@ export function row(href, ...cells) {
   return h("a.row", { href }, cells.map((cell) => h("span", cell)));
 }
 
+/** The one line that best says why: an exception's message, or else the last thing printed. */
+export function gist({ cause, explanation, last_words }) {
+  const raised = cause && explanation.includes(`${cause}: `);
+  return last_words.length && !raised ? h("code", last_words.at(-1)) : explanation;
+}
+
 export function callList({ calls }) {
   if (!calls.length) return h("p.none", "No calls.");
   return list(
@@ -34,7 +40,7 @@ export function callList({ calls }) {
         badge(call.outcome, call.cause),
         h("b", call.tool),
         workerName(call.worker),
-        call.last_words.length ? h("code", call.last_words.at(-1)) : call.explanation,
+        gist(call),
         moment(call.start_ns),
         took(call),
       ),
