@@ -179,9 +179,11 @@ def _patterns(value: object) -> tuple[str, ...]:
         options.log_errors = False
         for pattern in patterns:
             try:
-                re2.compile(pattern, options)
+                matches_nothing = re2.compile(pattern, options).fullmatch("")
             except re2.error:
                 raise ValueError from None
+            if matches_nothing:
+                raise ValueError
     return patterns
 
 
@@ -221,7 +223,7 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
     "logging": (_SWITCH, "send records of the logging module as structured records"),
     "redact": (_SWITCH, "remove secrets from records"),
     "redact_patterns": (
-        Form("RE2 expressions (no lookaround or backreferences), one a line", _patterns, "\n".join),
+        Form("RE2 expressions that cannot match empty text, one a line", _patterns, "\n".join),
         "more patterns to redact",
     ),
     "redact_env": (

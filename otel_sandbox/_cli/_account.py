@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, NamedTuple
@@ -13,7 +13,7 @@ from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledg
 from otel_sandbox._journal.recover import closing_spans
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._journal.tails import Tail, output_of
-from otel_sandbox._schema import STREAMS, Attr, Event, Log, Record, Span, Stream
+from otel_sandbox._schema import STREAMS, Attr, Event, Log, Record, Span, Stream, split_tail
 
 # A long tail holds a whole crash dump. Thousands of failed calls cannot each have one.
 _LONG_TAIL: Final = 16 * 1024
@@ -114,11 +114,11 @@ class Account:
         is_holed = step.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
         is_shown_below = any(below.tail for below, depth in step.walk() if depth)
         if step.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
-            return _recorded_lines(step, Attr.TAIL) or kept
+            return _recorded_lines(step, ambiguous=False) or kept
         return kept
 
     def ambiguous_lines(self, step: Step) -> list[Line]:
-        return _recorded_lines(step, Attr.AMBIGUOUS_TAIL)
+        return _recorded_lines(step, ambiguous=True)
 
     def _count_gap(self, event: Log) -> None:
         step = self.tree.owner(event.ids, event.resource, event.time_ns)
@@ -139,8 +139,8 @@ class Account:
         self.end_ns = max(self.end_ns, first, last)
 
 
-def _recorded_lines(step: Step, names: Mapping[Stream, str]) -> list[Line]:
-    texts = [(stream, str(step.recorded_tails.get(names[stream], ""))) for stream in STREAMS]
+def _recorded_lines(step: Step, *, ambiguous: bool) -> list[Line]:
+    texts = [(stream, split_tail(step.recorded_tails, stream)[ambiguous]) for stream in STREAMS]
     return [
         Line(stream, line)
         for stream, text in texts

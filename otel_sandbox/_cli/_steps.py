@@ -10,6 +10,7 @@ from otel_sandbox._journal.folder import State
 from otel_sandbox._journal.recover import is_tool
 from otel_sandbox._journal.tails import Tail
 from otel_sandbox._schema import (
+    INFO,
     NO_SPAN,
     STATUS_ERROR,
     Attr,
@@ -127,6 +128,9 @@ class Tree:
     def _add_exit(self, exit: Log) -> None:
         step = self.owner(exit.ids, exit.resource, exit.time_ns)
         pid = exit.attributes.get(Attr.PID)
+        if exit.attributes.get(Attr.EXIT_OF_WORKER):
+            # The event lies on the call that the death cut short, and tells of what is around it.
+            step = next(s for s in step.lineage() if s.kind == "worker" or s.pid is not None)
         is_process = step.kind in ("worker", "process") or step.pid is not None
         is_unclaimed = step.pid is None and (step.exit is None or pid is None)
         if not is_process or not (is_unclaimed or step.pid == pid):
@@ -135,7 +139,7 @@ class Tree:
             step = _adopt(step, Step("process", name, exit.resource, exit.time_ns, exit.time_ns))
         step.exit, step.pid = exit.attributes, pid
         step.end_ns = step.end_ns or exit.time_ns
-        if _is_abnormal(exit.attributes):
+        if exit.severity > INFO:
             step.fail(exit.body)
         elif step.outcome != "failed":
             step.outcome = "ok"
@@ -172,10 +176,6 @@ def _from_span(span: Span, state: State) -> Step:
         elif event.name == Event.EXIT and step.kind == "call" and _is_crash(event.attributes):
             step.outcome = "failed"  # The library that owns the span may have called it OK.
     return step
-
-
-def _is_abnormal(exit: Attributes) -> bool:
-    return exit.get(Attr.EXIT_CAUSE) != "exited" or bool(exit.get(Attr.EXIT_CODE))
 
 
 def _is_crash(exit: Attributes) -> bool:

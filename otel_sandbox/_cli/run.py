@@ -19,6 +19,7 @@ from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Goodbye, SpanSeen
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._settings import Settings
+from otel_sandbox._text.decode import printable
 from otel_sandbox._worker.attachment import Attachment
 
 _PYTHON_DEFAULTS: Final = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
@@ -70,8 +71,8 @@ def _starting_environment() -> dict[str, str]:
 def _record(
     supervisor: Supervisor, argv: list[str], environ: dict[str, str], settings: Settings, tool: str
 ) -> ProcessExit:
-    name = report.printable(os.path.basename(argv[0]) or argv[0] or "''")
-    tool = report.printable(tool)
+    name = printable(os.path.basename(argv[0]) or argv[0] or "''")
+    tool = printable(tool)
     span = command_span(name, argv, tool, settings, os.environ)
     attachment = _attach(settings, command=name, ids=tuple(span.ids), tool=tool)
     if attachment is None:

@@ -23,6 +23,7 @@ from otel_sandbox._schema import (
     Log,
     Span,
     SpanEvent,
+    output_attributes,
 )
 from otel_sandbox._settings import Settings
 
@@ -127,11 +128,11 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
     for span in reversed(spans):
         cause = {Attr.EXIT_CAUSE: "unknown", Attr.EXIT_ABANDONED: True}
         events = [SpanEvent(Event.EXIT, last_ns, cause)]
-        texts = {Attr.TAIL[s]: own[span.ids[:2]].text(s) for s in STREAMS}
-        if span.ids[:2] in shared:
-            texts |= {Attr.AMBIGUOUS_TAIL[s]: shared[span.ids[:2]][1].text(s) for s in STREAMS}
+        key = span.ids[:2]
+        unsure = {s: shared[key][1].text(s) for s in STREAMS if key in shared}
         if with_output:
-            events.append(SpanEvent(Event.OUTPUT, last_ns, {k: v for k, v in texts.items() if v}))
+            tail = output_attributes({s: own[key].text(s) for s in STREAMS}, unsure)
+            events.append(SpanEvent(Event.OUTPUT, last_ns, tail))
         closed.append(reconstruct(span, last_ns, ABANDONED, "unknown", events))
     return closed
 

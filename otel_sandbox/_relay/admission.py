@@ -11,7 +11,7 @@ from otel_sandbox._mailbox import RELAYS, Mailbox
 from otel_sandbox._protocol import SO_FAR
 from otel_sandbox._relay.connection import Connection
 from otel_sandbox._relay.owner import Desk, Owner
-from otel_sandbox._relay.pipe import Pipe
+from otel_sandbox._relay.pipe import Label, Pipe
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.worker import Worker
 from otel_sandbox._schema import NO_SPAN, STREAMS, SpanIds
@@ -25,29 +25,37 @@ _RETRY_DELAY: Final = 0.1
 
 def restore(relay: Relay) -> None:
     """Takes up the founder and, after a restart, every worker and child that the keeper held."""
-    names = list(relay.store.entries)
-    for name in (name.removesuffix(".memory") for name in names if name.endswith(".memory")):
-        mailbox = Mailbox(relay.store.entries[f"{name}.memory"].fd)
-        connection = Connection(relay.store.entries[f"{name}.socket"].fd, relay.loop)
-        worker = Worker(relay, name, mailbox, connection, None)
+    entries = dict(relay.store.entries)
+    workers = {}
+    for name in (name.removesuffix(".memory") for name in entries if name.endswith(".memory")):
+        mailbox = Mailbox(entries[f"{name}.memory"].fd)
+        connection = Connection(entries[f"{name}.socket"].fd, relay.loop)
+        worker = workers[name] = Worker(relay, name, mailbox, connection, None)
         if mailbox.cells[RELAYS]:
             worker.take_over()
         relay.add(worker)
-        for pipe in worker.pipes.values():
-            pipe.start()
-    resource = relay.workers[0].desk.resource if relay.workers else {}
-    desk = Desk(relay.recorder, relay.loop, resource)
-    for name in names:
-        holder, _, part = name.partition(".")
-        if part in STREAMS and holder != "log" and f"{holder}.memory" not in names:
-            label = relay.store.entries[name].label
-            owner = (
-                Owner(desk, SpanIds(*label[1]), label[2])
-                if label
-                else Owner(desk, NO_SPAN, "worker")
-            )
-            owner.closed = True
-            Pipe(relay, name, part, owner).start()
+    pipes = {pipe.name: pipe for worker in workers.values() for pipe in worker.pipes.values()}
+    desk = Desk(relay.recorder, relay.loop, relay.workers[0].desk.resource if workers else {})
+    for name, entry in entries.items():
+        holder, _, stream = name.partition(".")
+        if stream not in STREAMS or holder == "log":
+            continue
+        label = Label(*entry.label) if entry.label else Label(stream, "", NO_SPAN, "worker", 0)
+        if name not in pipes:
+            parent = workers.get(label.outer.partition(".")[0])
+            pipes[name] = Pipe(relay, name, stream, _owner(label, parent, desk))
+        outer = pipes.get(label.outer)
+        outer.attach(pipes[name]) if outer else pipes[name].start()
+
+
+def _owner(label: Label, parent: Worker | None, spare_desk: Desk) -> Owner:
+    ids = SpanIds._make(label.ids)
+    if parent is None or not label.key:
+        orphan = Owner(spare_desk, ids, label.attribution)
+        orphan.closed = True
+        return orphan
+    child = Owner(parent.desk, ids, label.attribution, outer=parent.base)
+    return parent.owners.setdefault(label.key, child)
 
 
 class Door:
@@ -127,8 +135,7 @@ class Door:
         entries = {f"{name}.socket": Entry(connection.fd)}
         for part, fd in zip(("memory", *hello.streams, "pidfd"), fds, strict=False):
             outer = outers.get(part) if part in STREAMS else None
-            label = outer and (outer.log, tuple(outer.home.ids), outer.home.attribution)
-            entries[f"{name}.{part}"] = Entry(fd, label)
+            entries[f"{name}.{part}"] = Entry(fd, outer and outer.label_for(outer.home))
         relay.store.keep(entries)
         for earlier in relay.workers:
             if earlier.hello.pid == hello.pid:

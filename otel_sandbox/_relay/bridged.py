@@ -9,10 +9,10 @@ from otel_sandbox._protocol import WORKER, Bridged, Frame, LoggingRecord
 from otel_sandbox._relay.owner import Owner
 from otel_sandbox._schema import Attr, Attributes, Attribution, Log, SpanIds, Stream
 from otel_sandbox._text.pieces import Skipped
-from otel_sandbox._text.stream import TextStream
 
 if TYPE_CHECKING:
     from otel_sandbox._relay.worker import Worker
+    from otel_sandbox._text.stream import TextStream
 
 _SITE: Final = (
     Attr.CODE_FILE,
@@ -99,7 +99,9 @@ class BridgedRecords:
         """A trace UI that shows no logs must still show what a failed call logged."""
         last_owner, text = self._texts.get(stream, (None, None))
         if text is None or last_owner is not owner:
-            text = TextStream(self._recorder.settings, self._recorder.redactor)
+            if self._recorder.new_text_stream is None:
+                return
+            text = self._recorder.new_text_stream()
             self._texts[stream] = owner, text
         for piece in text.feed(printed, time.monotonic()) + text.flush():
             if not isinstance(piece, Skipped):

@@ -76,7 +76,7 @@ class Deaths:
             self._reported_by_us.add(pid)
         yield from self._drain(worker)
         exit = self._judge(worker, exit)
-        epitaph.exit_event(worker, worker.sole_call or worker.base, exit)
+        epitaph.worker_exit_event(worker, exit)
         self._bury(worker, exit)
 
     def _claim(self, worker: Worker) -> bool:
@@ -163,11 +163,11 @@ class Deaths:
 
     def _command_ended(self, worker: Worker, exit: ProcessExit, joined: Worker | None) -> None:
         exit = epitaph.with_exception(exit, worker.base)
-        if exit.pid not in self._reported_by_us:
-            call = joined and joined.sole_call
-            epitaph.exit_event(joined or worker, call or worker.base, exit)
         if joined is not None:
+            epitaph.worker_exit_event(joined, exit)
             self._bury(joined, exit)
+        elif exit.pid not in self._reported_by_us:
+            epitaph.exit_event(worker, worker.base, exit, worker.base.tool)
         epitaph.end_command_span(worker, exit, self._relay.inherited_spans)
 
     def _deliver(self, deadline: float) -> Flow:

@@ -14,6 +14,7 @@ from otel_sandbox._schema import (
     INFO,
     STATUS_ERROR,
     Attr,
+    Attributes,
     Event,
     ProcessExit,
     Span,
@@ -23,6 +24,7 @@ from otel_sandbox._schema import (
 
 # The `detail` of a worker that ran its exit handlers, on a system that does not tell its status.
 ORDERLY: Final = "orderly"
+_OF_WORKER: Final[dict[str, object]] = {Attr.EXIT_OF_WORKER: True}
 
 
 def with_exception(exit: ProcessExit, owner: Owner) -> ProcessExit:
@@ -31,13 +33,20 @@ def with_exception(exit: ProcessExit, owner: Owner) -> ProcessExit:
     return exit
 
 
-def exit_event(worker: Worker, owner: Owner, exit: ProcessExit, tool: str = "") -> None:
-    tool = tool or owner.tool
+def worker_exit_event(worker: Worker, exit: ProcessExit) -> None:
+    """It lies on the call that the death cut short, if there is just one."""
+    owner = worker.sole_call or worker.base
+    exit_event(worker, owner, exit, owner.tool, _OF_WORKER)
+
+
+def exit_event(
+    worker: Worker, owner: Owner, exit: ProcessExit, tool: str, more: Attributes | None = None
+) -> None:
     severity, body = report.severity(exit), report.sentence(exit, tool)
     if exit.detail == ORDERLY:
         severity = INFO
         body = f"{report.subject(exit, tool)} shut down, and the system did not give its exit code."
-    attributes = report.attributes(exit, tool)
+    attributes = {**report.attributes(exit, tool), **(more or {})}
     worker.desk.recorder.event(
         worker.desk.resource, owner.ids, Event.EXIT, severity, body, attributes
     )
@@ -67,7 +76,9 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
         if is_child:
             message = f"Its parent {message}"  # How the child itself ends is not known.
         else:
-            events.append(SpanEvent(Event.EXIT, now, report.attributes(exit, owner.tool)))
+            events.append(
+                SpanEvent(Event.EXIT, now, report.attributes(exit, owner.tool) | _OF_WORKER)
+            )
         if worker.desk.recorder.settings.span_output != "none":
             is_call = owner is not worker.base and not is_child
             tail = owner.tail(worker.ambiguous if is_call else None)

@@ -15,12 +15,11 @@ import sys
 import time
 from typing import Final
 
-from otel_sandbox._protocol import NO_RELAY, REPLY
 from otel_sandbox._relay.store import Entry, Store, apply_update
-from otel_sandbox._schema import STREAMS
 
-# A relay that fails this often, each time soon after it starts, will go on failing.
-_MOST_FAILURES: Final = 5
+# A relay that fails this often, each time soon after it starts, will go on failing. The next ones
+# are blind: they pass output through and record nothing.
+_MOST_FAILURES: Final = 3
 _SOON: Final = 2.0
 # A signal to every process in the sandbox must leave us to record what it does to the workload.
 _IGNORED: Final = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGPIPE")
@@ -31,15 +30,15 @@ def main() -> None:
     pairs = (argument.split("=") for argument in sys.argv[1:])
     entries = {name: Entry(int(fd)) for name, fd in pairs}
     failures = 0
-    while failures < _MOST_FAILURES:
+    while failures < 2 * _MOST_FAILURES:
         started = time.monotonic()
-        status = _run_relay(entries)
+        why = entries.pop("note", Entry(-1, "it crashes")).label
+        status = _run_relay(entries, why if failures >= _MOST_FAILURES else None)
         if status == 0:
             os._exit(0)
         # Someone who kills relays does not make them unfit to run.
         if status != -signal.SIGKILL:
             failures = failures + 1 if time.monotonic() < started + _SOON else 1
-    _copy_only(entries)
     os._exit(1)
 
 
@@ -59,7 +58,7 @@ def _rename(name: str) -> None:
         file.write(name)
 
 
-def _run_relay(entries: dict[str, Entry]) -> int:
+def _run_relay(entries: dict[str, Entry], why_blind: str | None) -> int:
     """Keeps `entries` as the relay says, until it ends. Gives its return code."""
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
     ended, alive = os.pipe()
@@ -70,7 +69,7 @@ def _run_relay(entries: dict[str, Entry]) -> int:
     if pid == 0:
         ours.close()
         os.close(ended)
-        _become_relay(Store(entries, theirs))
+        _become_relay(Store(entries, theirs), why_blind)
     theirs.close()
     os.close(alive)
     poller = select.poll()
@@ -83,44 +82,13 @@ def _run_relay(entries: dict[str, Entry]) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if pid > 0 else 1
 
 
-def _become_relay(store: Store) -> None:
+def _become_relay(store: Store, why_blind: str | None) -> None:
     _rename("otel-relay")
     try:
         from otel_sandbox._relay.main import serve
 
-        serve(store)
+        serve(store, why_blind)
     except BaseException as error:
         store.keep_note(f"{type(error).__name__}: {error}"[:200])
         os._exit(1)
     os._exit(0)
-
-
-def _copy_only(entries: dict[str, Entry]) -> None:
-    """The last resort: the workload's output still reaches the container log."""
-    logs = {s: entries[f"log.{s}"].fd for s in STREAMS if f"log.{s}" in entries}
-    cause = entries.pop("note", Entry(-1)).label or "it crashes"
-    with contextlib.suppress(OSError, KeyError):
-        line = f"otel-sandbox: the relay cannot run ({cause}); output is not recorded\n"
-        os.write(logs["stderr"], line.encode(errors="backslashreplace"))
-    targets = {}
-    for name, entry in entries.items():
-        owner, _, part = name.partition(".")
-        with contextlib.suppress(OSError):
-            if name == "listener":
-                os.close(entry.fd)
-            elif part == "socket":
-                os.write(entry.fd, REPLY.pack(NO_RELAY, 0))
-            elif part in STREAMS and owner != "log":
-                targets[entry.fd] = logs.get(entry.label[0] if entry.label else part)
-    poller = select.poll()
-    for fd in targets:
-        poller.register(fd, select.POLLIN)
-    while targets:
-        for fd, _ in poller.poll():
-            data = os.read(fd, 1 << 16)
-            if not data:
-                poller.unregister(fd)
-                del targets[fd]
-            with contextlib.suppress(OSError):
-                while data and (target := targets[fd]) is not None:
-                    data = data[os.write(target, data) :]

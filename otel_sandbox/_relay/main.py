@@ -18,12 +18,15 @@ from otel_sandbox._relay.relay import Relay
 from otel_sandbox._relay.store import Store
 
 
-def serve(store: Store) -> None:
+def serve(store: Store, why_blind: str | None) -> None:
+    """A blind relay only passes output through: its predecessors failed, for the reason given."""
     address = Address.decode(os.environ[RELAY_VARIABLE])
     assert address is not None
     # The loop gives up the GIL at each system call, and must get it back soon from the sender.
     sys.setswitchinterval(0.0005)
-    relay = Relay(store, _settings.load(os.environ), address)
+    relay = Relay(store, _settings.load(os.environ), address, blind=why_blind is not None)
+    if why_blind is not None:
+        relay.logs.say(f"the relay cannot run ({why_blind}); output is passed on and not recorded")
     gc.freeze()
     admission.restore(relay)
     relay.turn()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._relay.allowance import Allowance, LastLines, Text, measure
 from otel_sandbox._relay.loop import Loop
@@ -23,14 +23,18 @@ from otel_sandbox._schema import (
     SpanIds,
     Stream,
     gap_event,
-    tail_with_ambiguous,
+    output_attributes,
 )
 from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
-from otel_sandbox._text.stream import TextStream
-from otel_sandbox._text.tail import Tail
+from otel_sandbox._text.tail import Tail, piece_text
+
+if TYPE_CHECKING:
+    from otel_sandbox._text.stream import TextStream
 
 # A traceback explains an exit only if little came after it.
 _LINES_AFTER_FAILURE: Final = 20
+_BUSY: Final = 0.4
+_TURN_PATIENCE: Final = 3.0
 
 
 class Desk:
@@ -42,10 +46,13 @@ class Desk:
         self._loop = loop
         self._unfinished: dict[Owner, None] = {}
         self._wake_at: float | None = None
+        self._busy_until = 0.0
+        self.fed_at = 0.0
 
     def expect(self, owner: Owner, deadline: float) -> None:
         """Has the owner's unfinished text looked at again. One timer serves all owners."""
         self._unfinished[owner] = None
+        deadline = max(deadline, self._busy_until)
         if self._wake_at is None or deadline < self._wake_at:
             self._wake_at = deadline
             self._loop.later(deadline - time.monotonic(), self._wake)
@@ -54,8 +61,11 @@ class Desk:
         now = time.monotonic()
         if self._wake_at is not None and now >= self._wake_at:
             owners, self._unfinished, self._wake_at = self._unfinished, {}, None
+            # While others write, a call that pauses in mid-line is most likely waiting its turn.
+            busy = now < self.fed_at + _BUSY
+            self._busy_until = now + _BUSY if busy else 0.0
             for owner in owners:
-                owner.release(lambda text: text.idle(now))
+                owner.release(lambda text: text.idle(now - _TURN_PATIENCE if busy else now))
 
     def flush(self) -> None:
         for owner in list(self._unfinished):
@@ -81,6 +91,7 @@ class Owner:
         self.opened_ns = 0
         self.open_pipes = 0
         self.closed = False
+        self.awaited = False  # a running child, whose end the worker will mark
         self._outer = outer
         self._call: Owner | None = self if tool else outer and outer._call
         self._allowance: Allowance | None = None
@@ -95,11 +106,13 @@ class Owner:
     def feed(self, stream: Stream, data: bytes, attribution: Attribution, time_ns: int) -> None:
         text = self._texts.get(stream)
         if text is None:
-            recorder = self.desk.recorder
-            text = self._texts[stream] = TextStream(recorder.settings, recorder.redactor)
+            if (new_text_stream := self.desk.recorder.new_text_stream) is None:
+                return
+            text = self._texts[stream] = new_text_stream()
         self._attributions[stream] = attribution
         try:
-            pieces = text.feed(data, time.monotonic())
+            self.desk.fed_at = time.monotonic()
+            pieces = text.feed(data, self.desk.fed_at)
         except Exception:
             del self._texts[stream]
             self._take(stream, [Skipped("fault", data.count(b"\n"), len(data))], time_ns)
@@ -115,7 +128,7 @@ class Owner:
                 self.desk.expect(self, text.deadline)
 
     def flush(self) -> None:
-        self.release(TextStream.flush)
+        self.release(lambda text: text.flush())
 
     def end_stream(self, stream: Stream, time_ns: int = 0) -> None:
         if text := self._texts.pop(stream, None):
@@ -157,7 +170,7 @@ class Owner:
             owner = owner._outer
 
     def _remember(self, stream: Stream, text: Text) -> None:
-        data = text.text if isinstance(text, Block) else text.text.encode() + b"\n"
+        data = piece_text(text)
         for owner in self._lineage():
             if stream not in owner._tails:
                 owner._tails[stream] = Tail(TAIL_BYTES)
@@ -174,7 +187,8 @@ class Owner:
             first = recorder.stamp(stream, time_ns, text.line_count)
             recorder.append(Lines(resource, self.ids, stream, attribution, self.pid, first, *text))
             return
-        attributes = {**text.attributes, Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+        attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+        attributes |= text.attributes
         if self.pid:
             attributes[Attr.PID] = self.pid
         when = recorder.stamp(stream, time_ns, 1)
@@ -194,24 +208,17 @@ class Owner:
 
     def tail(self, ambiguous: Owner | None = None) -> Attributes:
         """The attributes of a `sandbox.output` event."""
-        attributes = {}
-        for stream in STREAMS:
-            text = self._tail_text(stream)
-            if ambiguous is not None and (unsure := ambiguous._tail_text(stream)):
-                text = tail_with_ambiguous(text, unsure)
-                attributes[Attr.ATTRIBUTION] = "ambiguous"
-            attributes[Attr.TAIL[stream]] = text
-        return attributes
+        return output_attributes(self._tail_texts(), ambiguous._tail_texts() if ambiguous else {})
 
-    def _tail_text(self, stream: Stream) -> str:
-        return self._tails[stream].text() if stream in self._tails else ""
+    def _tail_texts(self) -> dict[Stream, str]:
+        return {stream: tail.text() for stream, tail in self._tails.items()}
 
     def forget_tail(self, stream: Stream) -> None:
         self._tails.pop(stream, None)
 
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""
-        self.closed = True
+        self.closed, self.awaited = True, False
         if not self.open_pipes:
             self.finish()
 

@@ -18,7 +18,8 @@ _FULL: Final = 1 * MIB
 _BRIMFUL: Final = 4 * MIB
 # With `drop`, a log that is merely slower than a burst should lose nothing.
 _DROP_ABOVE: Final = 8 * MIB
-_WRITE_SIZE: Final = 256 * 1024
+# Also how far the count of what a stalled log did not take may be too high.
+_WRITE_SIZE: Final = 64 * 1024
 
 
 class ContainerLog:
@@ -35,6 +36,7 @@ class ContainerLog:
         self._on_change = on_change
         self._changed = threading.Condition()
         self._chunks: deque[bytes] = deque()
+        self._writing = b""
         self._queued = 0  # bytes ever queued
         self._settled = 0  # of those, written or given up
         self._skipping = False
@@ -74,7 +76,7 @@ class ContainerLog:
                 self._queue(b"\n" + line if self._mid_line else line)
 
     def _queue(self, data: bytes) -> None:
-        self._chunks.append(data)
+        self._chunks.extend(data[at : at + _WRITE_SIZE] for at in range(0, len(data), _WRITE_SIZE))
         self._queued += len(data)
         self._mid_line = data[-1] != ord("\n")
         self._changed.notify_all()
@@ -102,6 +104,8 @@ class ContainerLog:
         """Skips what is queued, and all that comes until the log takes something again."""
         with self._changed:
             self._skipping = not self.empty
+            self._skip(self._writing)
+            self._writing = b""
             while self._chunks:
                 chunk = self._chunks.pop()
                 self._skip(chunk)
@@ -124,8 +128,9 @@ class ContainerLog:
                 if self.broken:
                     self._chunks.clear()
                     self._settled = self._queued
-                else:
+                elif self._writing:
                     self._skip(rest)
+                self._writing = b""
                 self._changed.notify_all()
             if self.broken or (was_full and not self.full):
                 self._on_change()
@@ -134,10 +139,11 @@ class ContainerLog:
         with self._changed:
             self._changed.wait_for(lambda: self._chunks or self.broken)
             batch, size = [], 0
-            while self._chunks and size < _WRITE_SIZE and not self.broken:
+            while self._chunks and size + len(self._chunks[0]) <= _WRITE_SIZE and not self.broken:
                 batch.append(self._chunks.popleft())
                 size += len(batch[-1])
-        return b"".join(batch)
+            self._writing = b"".join(batch)
+            return self._writing
 
     def _write_all(self, data: bytes) -> bytes:
         """What could not be written."""

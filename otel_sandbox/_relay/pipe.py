@@ -1,9 +1,10 @@
 """One pipe from the workload, and the rule that keeps program order across pipes.
 
 A mark is something that happened when the pipe had carried a certain number of bytes: a change of
-owner, a diverted write, the start of a child. A child's pipe is read only once its mark is reached,
-and is then emptied before each later batch of its parent's. So `a`, a child's `b`, `c` comes out in
-that order however far the relay lags.
+owner, a diverted write, the start or the end of a child. A child's pipe is not read before the mark
+of its start, and is emptied at the mark of its end. Where no such mark will come, it is emptied
+before each batch of its parent's. So `a`, a child's `b`, `c` comes out in that order however far
+the relay lags.
 """
 
 from __future__ import annotations
@@ -38,18 +39,26 @@ class Mark(NamedTuple):
     action: Callable[[], object]
 
 
+class Label(NamedTuple):
+    log: Stream  # which container log its bytes go to
+    outer: str  # the name of the pipe that adopted it
+    ids: tuple[int, ...]
+    attribution: Attribution
+    key: int
+
+
 class Pipe:
     def __init__(
         self, relay: Relay, name: str, stream: Stream, owner: Owner, meter: Meter | None = None
     ) -> None:
         """`name` is its entry in the relay's store. Only a worker's own pipe has a `meter`."""
         self._relay = relay
-        self._name = name
+        self.name = name
         entry = relay.store.entries.get(name)
         self.fd = entry.fd if entry else -1
         self.id = pipe_id(self.fd)
         self.stream = stream
-        self.log: Stream = entry.label[0] if entry and entry.label else stream
+        self.log: Stream = Label(*entry.label).log if entry and entry.label else stream
         self.home = owner
         self.owner = owner
         self.attribution: Attribution = owner.attribution
@@ -90,11 +99,30 @@ class Pipe:
 
     def adopt(self, inner: Pipe, offset: int, time_ns: int) -> None:
         def begin() -> None:
-            self._inner.append(inner)
-            inner.start()
-            inner.pump(deep=True)
+            self.attach(inner)
+            if not inner.awaited:
+                inner.pump(deep=True)
 
         self.mark(offset, time_ns, begin)
+
+    def attach(self, inner: Pipe) -> None:
+        self._inner.append(inner)
+        inner.start()
+
+    def label_for(self, owner: Owner, key: int = 0) -> tuple[object, ...]:
+        """What a later relay needs to know of a pipe that this one adopts."""
+        return tuple(Label(self.log, self.name, tuple(owner.ids), owner.attribution, key))
+
+    @property
+    def awaited(self) -> bool:
+        return self.home.awaited
+
+    def pump_children(self, *, awaited_too: bool = True) -> None:
+        if self._inner:
+            for inner in self._inner:
+                if awaited_too or not inner.awaited:
+                    inner.pump(deep=True)
+            self._inner = [inner for inner in self._inner if not inner._spent]
 
     def serve(self) -> None:
         """Pumps, unless the container log holds this stream back."""
@@ -115,11 +143,11 @@ class Pipe:
             self.gather_marks()
         if ended or (data and (self._inner or self.gather_marks)):
             self._relay.admit_joiners()
-        if self._inner and (data or self._marks or deep):
-            for inner in self._inner:
-                inner.pump(deep=True)
-            self._inner = [inner for inner in self._inner if not inner._spent]
+        if data or self._marks or deep:
+            self.pump_children(awaited_too=False)
         self._emit(data, earlier_marks)
+        if deep:
+            self.pump_children()
         if ended:
             self.close()
 
@@ -194,7 +222,7 @@ class Pipe:
         if self.fd < 0:
             return
         self._relay.loop.unwatch(self.fd)
-        self._relay.store.close(self._name)
+        self._relay.store.close(self.name)
         del self._relay.pipes[self.id]
         self.fd = -1
         self.resume()  # for marks that wait for bytes which will not come

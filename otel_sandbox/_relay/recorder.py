@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp.sender import Sender
+from otel_sandbox._relay.loop import Loop
 from otel_sandbox._schema import (
     SCOPE,
     STREAMS,
@@ -21,11 +23,35 @@ from otel_sandbox._schema import (
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import redactor_for
 
+if TYPE_CHECKING:
+    from otel_sandbox._text.stream import TextStream
+
+_UPKEEP_DELAY: Final = 1.0
+
 
 class Recorder:
-    def __init__(self, settings: Settings, run_id: str, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        run_id: str,
+        loop: Loop,
+        say: Callable[[str], None],
+        *,
+        blind: bool,
+    ) -> None:
+        self._loop = loop
+        self._will_retry = False
+        self.blind = blind
         self.settings = settings
-        self.redactor = redactor_for(settings, os.environ)
+        self.redactor = redactor_for(
+            settings._replace(redact=False) if blind else settings, os.environ
+        )
+        # None in a blind relay, which must run even if the text stages cannot be imported.
+        self.new_text_stream: Callable[[], TextStream] | None = None
+        if not blind:
+            from otel_sandbox._text import stream
+
+            self.new_text_stream = lambda: stream.TextStream(settings, self.redactor)
         self.journal = JournalWriter(settings, run_id, say)
         self.sender = Sender(lambda: self.journal.directories, os.environ, say)
         self._next_time = dict.fromkeys(STREAMS, 0)
@@ -39,8 +65,9 @@ class Recorder:
 
     def append(self, record: Record) -> None:
         """For a record that holds no text of the workload's, or is redacted already."""
-        self.journal.append(record)
-        self._uncommitted = True
+        if not self.blind:
+            self.journal.append(record)
+            self._uncommitted = True
 
     def event(
         self,
@@ -80,3 +107,11 @@ class Recorder:
             self._uncommitted = False
             self.journal.commit(losses=losses)
             self.sender.wake()
+            if self.journal.has_unwritten and not self._will_retry:
+                self._will_retry = True
+                self._loop.later(_UPKEEP_DELAY, self._commit_again)
+
+    def _commit_again(self) -> None:
+        """Counts of lost lines, and what waits for a failed disk, are due even if all is quiet."""
+        self._will_retry = False
+        self.commit(losses=True)

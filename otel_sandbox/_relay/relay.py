@@ -17,6 +17,7 @@ from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.owner import Owner
 from otel_sandbox._relay.pipe import Pipe
 from otel_sandbox._relay.recorder import Recorder
+from otel_sandbox._relay.routes import Routes
 from otel_sandbox._relay.store import Store
 from otel_sandbox._relay.worker import Worker
 from otel_sandbox._schema import ERROR, NO_SPAN, Attributes, Event, SpanEvent, gap_event
@@ -26,6 +27,7 @@ from otel_sandbox._settings import Settings
 _MAILBOX_POLL: Final = 0.004
 # After so long without a frame we ask for wake-ups, and after twice that we rely on them.
 _QUIET: Final = 0.02
+_DEAF_POLL: Final = 0.1
 # A trickle is left to gather for this long: each turn costs the same, however little it reads.
 _GATHER: Final = 0.001
 _TRICKLE: Final = 16 * 1024
@@ -35,12 +37,12 @@ _MOST_PIPES_IN_FLIGHT: Final = 256
 
 
 class Relay:
-    def __init__(self, store: Store, settings: Settings, address: Address) -> None:
+    def __init__(self, store: Store, settings: Settings, address: Address, *, blind: bool) -> None:
         self.store = store
         self.settings = settings
         self.loop = Loop(self.report_fault)
         self.logs = Logs(store, self.loop, settings.passthrough, self.on_logs_changed)
-        self.recorder = Recorder(settings, address.run_id, self.logs.say)
+        self.recorder = Recorder(settings, address.run_id, self.loop, self.logs.say, blind=blind)
         self.inherited_spans = {s.ids.span_id: s for s in self.recorder.journal.open_spans()}
         self.workers: list[Worker] = []
         self.founder: Worker | None = None
@@ -49,6 +51,7 @@ class Relay:
         self.bytes_read = 0
         self.last_to_leave: tuple[Worker, int] | None = None
         self.deaths = Deaths(self)
+        self.routes = Routes(self)
         self.door = Door(self, address.token)
         self._held_back: set[Pipe] = set()
         self._names = (f"{os.getpid()}-{number}" for number in itertools.count())
@@ -67,6 +70,7 @@ class Relay:
 
     def add(self, worker: Worker) -> None:
         self.workers.append(worker)
+        self.routes.admit(worker)
         if worker.name == "founder":
             self.founder, self._supervised = worker, worker.hello.supervises
             self._resource = worker.desk.resource
@@ -132,7 +136,8 @@ class Relay:
         # Twice, so that a flow which has only waited for marks ends in this turn.
         for _ in range(2):
             self.loop.run_soon()
-            for pipe in list(self.due):
+            # Where order is in doubt, a running child is more often answering than being answered.
+            for pipe in sorted(self.due, key=lambda pipe: pipe.awaited):
                 if self.due.pop(pipe, False) is None:
                     self.loop.guarded(pipe.serve)
         self.loop.run_soon()
@@ -151,6 +156,8 @@ class Relay:
                 worker.active_at = now - _QUIET
             if now < worker.active_at + 2 * _QUIET or worker.mailbox.has_frames:
                 wait = _MAILBOX_POLL
+            elif worker.connection.ended:  # It has closed our descriptors, and cannot wake us.
+                wait = wait or _DEAF_POLL
         return wait
 
     def _let_trickle_gather(self) -> None:

@@ -1,7 +1,7 @@
 """The descriptors that outlive a relay, because its keeper holds a copy of each.
 
 A name is `listener`, `log.<stream>`, or `<worker or child>.<part>`, where the part is `socket`,
-`memory`, `pidfd` or a stream. A pipe's label starts with the stream of the log that it goes to.
+`memory`, `pidfd` or a stream.
 """
 
 from __future__ import annotations

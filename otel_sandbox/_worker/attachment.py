@@ -23,6 +23,7 @@ from otel_sandbox._worker.descriptor import (
     is_relay_pipe,
     is_standard_stream,
     open_pipe,
+    stdio_plugged,
 )
 from otel_sandbox._worker.link import Link
 
@@ -32,6 +33,9 @@ _MOST_RELAUNCHES: Final = 3
 _JOINER_EXIT_WAIT: Final = 2.0
 # The relay keeps the deadline. This is for its reply to travel.
 _REPLY_GRACE: Final = 0.5
+
+# A mapping closes its own descriptor, whose number the program may have taken since.
+_never_closed: list[Mailbox] = []
 
 
 class Attachment:
@@ -59,8 +63,9 @@ class Attachment:
         try:
             self._open_pipes()
             self._memory = self._hold(Descriptor(Mailbox.create_file()))
-            mailbox = Mailbox(self._memory.fd)
-            mailbox.hello = self._hello()._replace(supervises=bool(command), **hello)
+            with stdio_plugged():
+                self._mailbox = Mailbox(self._memory.fd)
+            self._mailbox.hello = self._hello()._replace(supervises=bool(command), **hello)
             connection = self._greet(joined[1]) if joined else self._launch()
         except BaseException:
             self._close_descriptors()
@@ -68,7 +73,7 @@ class Attachment:
         self._stream_by_pipe: dict[PipeId | None, Stream] = {
             end.id: stream for stream, end in self._write_ends.items()
         }
-        self.link = Link(mailbox, connection, self._keep_gauges(bool(command)))
+        self.link = Link(self._mailbox, connection, self._keep_gauges(bool(command)))
 
     def _hold(self, descriptor: Descriptor) -> Descriptor:
         self._held.append(descriptor)
@@ -184,6 +189,10 @@ class Attachment:
 
     def close(self) -> None:
         self.link.close()
+        if self._memory.intact:
+            self._mailbox.close()
+        else:
+            _never_closed.append(self._mailbox)
         self._close_descriptors()
 
     def _close_descriptors(self) -> None:

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import os
 import stat
+from collections.abc import Iterator
 
 from otel_sandbox._protocol import PIPE_MODE, pipe_id
 
@@ -43,6 +44,19 @@ def above_stdio(fd: int) -> int:
         return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
     finally:
         os.close(fd)
+
+
+@contextlib.contextmanager
+def stdio_plugged() -> Iterator[None]:
+    """For code that keeps a descriptor where we cannot move it, as `mmap` does."""
+    plugs: list[int] = []
+    try:
+        while None in map(pipe_id, (0, 1, 2)):
+            plugs.append(os.open(os.devnull, os.O_RDONLY))
+        yield
+    finally:
+        for plug in plugs:
+            os.close(plug)
 
 
 def open_pipe() -> tuple[Descriptor, Descriptor]:

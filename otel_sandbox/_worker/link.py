@@ -25,7 +25,7 @@ from otel_sandbox._mailbox import (
     Mailbox,
 )
 from otel_sandbox._protocol import KEY, REPLY, SO_FAR, WORKER, Lost, Message, Offsets, Switch
-from otel_sandbox._schema import Stream
+from otel_sandbox._schema import STREAM_FD, Stream
 
 _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
@@ -50,8 +50,9 @@ class Link:
         self._queue: deque[bytes] = deque()
         self._putting = False
         self._lost = 0
-        self._stuck_at = -1
-        self._requests = itertools.count(_protocol.FIRST_REQUEST)
+        # Where the relay's end of the mailbox stood when a wait ran out. None begins there again.
+        self._stuck_at = self._full_at = -1
+        self._requests = itertools.count(_protocol.RESTARTED + 1)
         self._replies: dict[int, list[Any]] = {}
         self._next_check = 0
         self._relays_seen = 0
@@ -117,11 +118,12 @@ class Link:
         return _protocol.encode_frame(self._offsets(None), time.time_ns(), [message])
 
     def _put_later(self, payload: bytes) -> bool:
-        deadline, tail = 0.0, -1
+        deadline, tail = 0.0, self._full_at
         while not self.closed:
             if self._cells[TAIL] != tail:
                 deadline, tail = time.monotonic() + _PATIENCE, self._cells[TAIL]
             elif time.monotonic() > deadline:
+                self._full_at = tail
                 break
             self._wake()
             time.sleep(_POLL)
@@ -155,7 +157,11 @@ class Link:
         return True
 
     def _connection_intact(self) -> bool:
-        return _protocol.pipe_id(self._connection.fileno()) == self._connection_id
+        """False once the program has closed our descriptors. The relay then polls the mailbox."""
+        intact = _protocol.pipe_id(self._connection.fileno()) == self._connection_id
+        if not intact:
+            self._gauges = {stream: STREAM_FD[stream] for stream in self._gauges}
+        return intact
 
     def is_stalled(self, stream: Stream) -> bool:
         return not self.closed and bool(self._cells[STALLED[stream]])
@@ -189,6 +195,8 @@ class Link:
                     deadline = now + timeout
                 if now >= deadline:
                     self._stuck_at = self._cells[TAIL] if self._cells[TAIL] < asked_at else -1
+                    break
+                if not self._connection_intact() and self._cells[TAIL] >= asked_at:
                     break
                 self._wait_for_replies()
                 if self._relays_seen != relay and not reply:
@@ -231,9 +239,7 @@ class Link:
             if len(self._inbox) < end:
                 return
             payload, self._inbox = self._inbox[REPLY.size : end], self._inbox[end:]
-            if request == _protocol.NO_RELAY:
-                self.closed = True
-            elif request == _protocol.RESTARTED:
+            if request == _protocol.RESTARTED:
                 self._relays_seen += 1
             elif request in self._replies:
                 self._replies[request].append(_protocol.decode(payload))
@@ -250,6 +256,7 @@ class Link:
     def close(self) -> None:
         """Takes no lock, so that it works in a forked child."""
         self.closed = True
+        self._cells = memoryview(bytearray(self._cells)).cast("Q")  # The mailbox may be unmapped.
         if self._connection_intact():
             self._connection.close()
         else:

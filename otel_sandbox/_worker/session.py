@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import time
@@ -28,18 +29,31 @@ from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker.attachment import Attachment
 from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
 from otel_sandbox._worker.channel import Channel, ask_tail
-from otel_sandbox._worker.spans import pack_span
-from otel_sandbox._worker.taps import Taps
+from otel_sandbox._worker.route import Route, is_exporting
+from otel_sandbox._worker.taps import UNRECORDED, Taps
 from otel_sandbox._worker.tracing import Tracing
 
 _MOST_ANCESTORS: Final = 64
 
 
 class Session:
-    def __init__(self, settings: Settings, tracing: Tracing, *, join_only: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        tracing: Tracing,
+        route: Route | None = None,
+        *,
+        join_only: bool = False,
+    ) -> None:
+        route = route or Route()
         self.settings = settings
         self.tracing = tracing
-        self.attachment = Attachment(settings, join_only=join_only)
+        self.attachment = Attachment(
+            settings,
+            join_only=join_only,
+            takes_logs=route.takes_logs,
+            exporter_variables=route.exporter_variables,
+        )
         self.link = self.attachment.link
         self.calls = OpenCalls()
         self.taps = Taps(self.attachment, self._key_in_context)
@@ -48,13 +62,19 @@ class Session:
         self._provider: tuple[object, object] = (None, None)
         self._secrets: set[tuple[str, str]] = set()
         self._exiting = False
+        self._overlapping = False
+        self.hides_exports = route.hides_exports
+        self._switching = False
         self.describe_provider()
         self.taps.prepare()
         self.attachment.take_fds()
         self.taps.find_streams()
+        self.taps.set_diverting(self.hides_exports)
 
     def _key_in_context(self) -> int | None:
-        call = current_call()
+        if self.hides_exports and is_exporting():
+            return UNRECORDED
+        call = current_call() if self._overlapping else None
         return None if call is None else call.key
 
     def describe_provider(self) -> None:
@@ -72,13 +92,23 @@ class Session:
 
     def open_call(self, call: Call, outer: Call | None) -> None:
         self.describe_provider()
+        if len(self.settings.streams) == 1:
+            self.taps.find_streams()  # An MCP server points fd 1 at stderr once it serves.
         # What this thread has buffered is flushed outside the lock, since a flush may block.
         self.taps.flush()
         opened = CallOpened(call.key, call.ids, outer.key if outer else WORKER, call.tool)
         with self._edge:
-            call.session = self
-            self.calls.add(call, outer if outer and outer.session is self else None)
-            self._switch(*self._announcements(call.span), opened)
+            if self._switching:
+                # A signal handler has interrupted another call's edge. Its output is that call's.
+                self.announce(call.span)
+                return
+            self._switching = True
+            try:
+                call.session = self
+                self.calls.add(call, outer if outer and outer.session is self else None)
+                self._switch(*self._announcements(call.span), opened)
+            finally:
+                self._switching = False
 
     def close_call(self, call: Call) -> None:
         """To be called just before the call's span ends."""
@@ -87,12 +117,16 @@ class Session:
         wanted = self.settings.span_output in (("failed", "all") if failed else ("all",))
         closed = OwnerClosed(call.key)
         with self._edge:
-            call.session = None
-            self.calls.remove(call)
-            if not (wanted and call.span.is_recording()):
-                self._switch(closed)
-                return
-            self._switch()
+            self._switching = True
+            try:
+                call.session = None
+                self.calls.remove(call)
+                if not (wanted and call.span.is_recording()):
+                    self._switch(closed)
+                    return
+                self._switch()
+            finally:
+                self._switching = False
         try:
             call.span.add_event(Event.OUTPUT, ask_tail(self.link, call.key, last=True).attributes)
         finally:
@@ -104,7 +138,9 @@ class Session:
             self._switch()
 
     def _switch(self, *messages: Message) -> None:
-        if self.taps.set_diverting(self.calls.need_context and not self._exiting):
+        was_overlapping, self._overlapping = self._overlapping, self.calls.need_context
+        self.taps.set_diverting((self._overlapping or self.hides_exports) and not self._exiting)
+        if self._overlapping and not was_overlapping:
             self.taps.flush()  # what the call that was alone until now has buffered
         self.link.send(*messages, self.calls.owner_of_pipes())
 
@@ -122,14 +158,23 @@ class Session:
             if span_id in self._announced:
                 break
             exported = self._announced[span_id] = self.tracing.exported_by_application(span)
-            messages.insert(0, SpanSeen(pack_span(span, exported)))
+            messages.insert(0, SpanSeen(self.tracing.pack(span, exported)))
             span = self.tracing.open_parent(span)
         return messages
 
     def span_ended(self, span: Any) -> None:
         exported = self._announced.pop(span.context.span_id, None)
         if exported is not None:
-            self.link.send(SpanSeen(pack_span(span, exported)), placed=False)
+            self.link.send(SpanSeen(self.tracing.pack(span, exported)), placed=False)
+
+    def carry(self, span: Any) -> None:
+        """Has the relay deliver a span of the application's, which is open or has ended."""
+        self.describe_provider()
+        known = span.context.span_id in self._announced
+        if not span.end_time:
+            self._announced[span.context.span_id] = False
+        if span.end_time or not known:
+            self.link.send(SpanSeen(self.tracing.pack(span, False)), placed=False)
 
     def open_channel(self, ids: Ids, call: Call | None, fds: Sequence[int] = (1, 2)) -> Channel:
         """For a child on the span `ids` that would inherit `fds`. No span makes it the worker's."""
@@ -159,4 +204,5 @@ class Session:
 
     def close(self, *, forked: bool = False) -> None:
         self.taps.remove(forked=forked)
-        self.attachment.close()
+        with contextlib.nullcontext() if forked else self.link.lock:
+            self.attachment.close()

@@ -1,7 +1,7 @@
 from otel_sandbox._journal.folder import state_of
 from otel_sandbox._journal.reader import unacknowledged
 from otel_sandbox._journal.recover import close_abandoned, closing_spans, reconstruct
-from otel_sandbox._schema import STATUS_ERROR, Attr, Event, SpanEvent
+from otel_sandbox._schema import STATUS_ERROR, Attr, Event, SpanEvent, split_tail
 from tests.journal.samples import (
     MS,
     T0,
@@ -60,10 +60,10 @@ def test_an_abandoned_run_is_closed_once_with_each_calls_own_tail(tmp_path):
     assert contents(run) == before
     b, a, agent = close_abandoned(run)
     assert [b, a, agent] == foreseen == everything(run)[-3:]
-    shared = {Attr.AMBIGUOUS_TAIL["stderr"]: "from either"}
-    assert told(a, Event.OUTPUT) == {Attr.TAIL["stdout"]: "from its child\nits own", **shared}
-    assert told(b, Event.OUTPUT) == {Attr.TAIL["stderr"]: "Traceback\nValueError", **shared}
-    assert told(agent, Event.OUTPUT) == {}
+    assert split_tail(told(a, Event.OUTPUT), "stdout") == ("from its child\nits own", "")
+    assert split_tail(told(a, Event.OUTPUT), "stderr") == ("", "from either")
+    assert split_tail(told(b, Event.OUTPUT), "stderr") == ("Traceback\nValueError", "from either")
+    assert set(told(agent, Event.OUTPUT).values()) == {""}
     assert (told(a, Event.EXIT)[Attr.EXIT_CAUSE], a.end_ns) == ("unknown", T0 + 8 * MS)
     assert (unacknowledged(run).spans, state_of(run)) == (4, "abandoned")
     after = contents(run)

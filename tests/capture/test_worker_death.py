@@ -1,0 +1,169 @@
+"""When the worker dies, its last words and its cause arrive on the open call's span."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.capture.test_calls import APPLICATION
+from tests.support.sandbox import CLI, EXIT, WITHOUT_PIDFD, event
+
+DEATHS = {
+    "ctypes.string_at(0)": ("SIGSEGV", None, "Segmentation fault"),
+    "os.abort()": ("SIGABRT", None, "Aborted"),
+    "os._exit(3)": (None, 3, None),
+    "os._exit(0)": (None, 0, None),
+    "os.kill(os.getpid(), 15)": ("SIGTERM", None, None),
+    "os.kill(os.getpid(), 9)": ("SIGKILL", None, None),
+}
+CRASH = """
+    import ctypes
+    with sandbox.tool_call("outer"), sandbox.tool_call("t"):
+        print("last words")
+        {}
+"""
+NEW_PID_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+
+
+def pid_namespace():
+    if subprocess.run([*NEW_PID_NAMESPACE, "true"], capture_output=True).returncode:
+        assert not os.environ.get("CI"), "CI needs user and PID namespaces"
+        pytest.skip("this machine does not allow new namespaces")
+    return NEW_PID_NAMESPACE
+
+
+@pytest.mark.parametrize("start", ["alone", "without pidfd", "under run"])
+@pytest.mark.parametrize("death", DEATHS)
+def test_a_death_closes_the_open_spans_with_its_cause(box, death, start):
+    argv = box.script(CRASH.format(death), prelude=WITHOUT_PIDFD * (start == "without pidfd"))
+    done = box.run([*CLI, "run", "--", *argv] if start == "under run" else argv)
+    signal_name, code, dump = DEATHS[death]
+    call = box.call("t")
+    (exit,) = box.events(EXIT)
+    assert done.stdout == b"last words\n"
+    assert box.text("stdout", call) == ["last words"]
+    assert exit.span_id == call.span_id
+    assert exit.attributes["gen_ai.tool.name"] == "t"
+    for span in (call, box.call("outer")):
+        assert (span.status_code, span.attributes["sandbox.reconstructed"]) == (2, True)
+        assert (signal_name or f"code {code}") in span.status_message
+        for attributes in (exit.attributes, event(span, EXIT)):
+            assert attributes.get("sandbox.exit.signal") == signal_name
+            assert attributes.get("process.exit.code") == code
+        assert event(span, "sandbox.output")["sandbox.stdout.tail"] == "last words"
+    if dump:
+        assert dump in event(call, "sandbox.output")["sandbox.stderr.tail"]
+        assert dump in box.text("stderr", call)[0]
+
+
+def test_a_death_that_the_system_does_not_explain_is_unknown(box):
+    code = "sandbox.flush(30); print(flush=True); sys.stdin.readline()\n"
+    worker = box.start(
+        box.script(code + "with sandbox.tool_call('t'): os.abort()", prelude=WITHOUT_PIDFD)
+    )
+    worker.stdout.readline()
+    relay = box.relay()
+    relay.suspend()
+    worker.stdin.write(b"\n")
+    worker.stdin.flush()
+    worker.wait()
+    relay.resume()
+    box.settle()
+    assert event(box.call("t"), EXIT)["sandbox.exit.cause"] == "unknown"
+    assert "Aborted" in event(box.call("t"), "sandbox.output")["sandbox.stderr.tail"]
+
+
+@pytest.mark.parametrize("runs", [2, pytest.param(100, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("start", ["alone", "run as PID 1"])
+@pytest.mark.timeout(900)
+def test_a_crashs_last_line_and_dump_arrive_every_time(box, start, runs):
+    argv = box.script(CRASH.format("ctypes.string_at(0)"))
+    for _ in range(runs):
+        box.run(argv if start == "alone" else [*pid_namespace(), *CLI, "run", "--", *argv])
+    calls = box.spans("execute_tool t")
+    assert len(calls) == runs
+    for call in calls:
+        assert box.text("stdout", call) == ["last words"]
+        assert "string_at" in "\n".join(box.text("stderr", call))
+        assert event(call, EXIT)["sandbox.exit.signal"] == "SIGSEGV"
+
+
+def test_install_as_pid_1_says_once_to_use_run(box):
+    done = box.run([*pid_namespace(), *box.script("sandbox.install(); print('fine')")])
+    assert done.stdout == b"fine\n"
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(b"otel-sandbox: ") and b"otel-sandbox run" in line
+    assert box.text() == ["fine"]
+
+
+def test_overlapping_calls_each_get_the_dump_labelled_as_ambiguous(box):
+    box.worker("""
+        import asyncio, ctypes
+        async def call(name):
+            async with sandbox.tool_call(name):
+                print("from", name, file=sys.stderr)
+                await asyncio.sleep(0)
+                ctypes.string_at(0)
+        async def both():
+            await asyncio.gather(call("a"), call("b"))
+        asyncio.run(both())
+    """)
+    for name in "ab":
+        output = event(box.call(name), "sandbox.output")
+        own, label, dump = output["sandbox.stderr.tail"].split("\n", 2)
+        assert (own, output["sandbox.attribution"]) == (f"from {name}", "ambiguous")
+        assert "overlapped" in label and "Segmentation fault" in dump
+        assert box.text(span=box.call(name)) == [f"from {name}"]
+    assert box.events(EXIT)[0].span_id == ""
+
+
+def test_the_applications_open_and_queued_spans_are_sent_for_it(box):
+    code = """
+        trace.set_tracer_provider(provider)
+        tracer = trace.get_tracer("app")
+        with tracer.start_as_current_span("episode"), tracer.start_as_current_span("turn"):
+            with sandbox.tool_call("queued"): pass
+            with sandbox.tool_call("open"): os.kill(os.getpid(), 9)
+    """
+    box.worker(code, prelude=APPLICATION, env={"OTEL_BSP_SCHEDULE_DELAY": "600000"})
+    queued = box.call("queued")
+    assert (queued.status_code, queued.attributes["sandbox.resent"]) == (0, True)
+    episode, turn, call = box.span("episode"), box.span("turn"), box.call("open")
+    assert (turn.parent_id, call.parent_id) == (episode.span_id, turn.span_id)
+    assert [span.status_code for span in (episode, turn, call)] == [2, 2, 2]
+    assert (episode.scope, episode.resource["service.name"]) == ("app", "agent")
+
+
+def test_an_uncaught_exception_is_named_in_the_exit_event(box):
+    assert box.worker("{}['missing']").returncode == 1
+    (exit,) = box.events(EXIT)
+    assert (exit.attributes["process.exit.code"], exit.attributes["exception.type"]) == (
+        1,
+        "KeyError",
+    )
+
+
+def test_a_crash_while_the_interpreter_shuts_down_is_recorded(box):
+    box.worker("import atexit; atexit.register(os.abort); sandbox.install()", install=False)
+    assert "Aborted" in box.text("stderr")[0]
+    assert box.events(EXIT)[0].attributes["sandbox.exit.signal"] == "SIGABRT"
+
+
+@pytest.mark.parametrize("start", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
+def test_ctrl_c_reaches_the_worker_once_and_its_clean_up_arrives(box, start):
+    argv = box.script("""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        signal.signal(signal.SIGINT, lambda *_: print("cleaning up"))
+        print("ready")
+        signal.sigwaitinfo([signal.SIGUSR1])
+    """)
+    worker = box.start([*start, *argv], start_new_session=True)
+    assert worker.stdout.readline() == b"ready\n"
+    os.killpg(worker.pid, signal.SIGINT)
+    assert worker.stdout.readline() == b"cleaning up\n"
+    # A supervisor forwards in order, so a second SIGINT would come before this.
+    worker.send_signal(signal.SIGUSR1)
+    assert worker.communicate() == (b"", b"")
+    assert (worker.returncode, box.text()) == (0, ["ready", "cleaning up"])

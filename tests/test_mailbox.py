@@ -1,0 +1,75 @@
+import os
+import random
+import threading
+
+import pytest
+
+from otel_sandbox._mailbox import RING_SIZE, Mailbox
+
+
+@pytest.fixture
+def ends():
+    """Two mappings of one mailbox, as worker and relay have."""
+    fd = Mailbox.create_file()
+    pair = Mailbox(fd), Mailbox(fd)
+    os.close(fd)
+    yield pair
+    for mailbox in pair:
+        mailbox.close()
+
+
+def test_frames_come_out_whole_and_in_order_around_the_ring(ends):
+    worker, relay = ends
+    chance, put, taken = random.Random(0), [], []
+    while sum(map(len, put)) < 5 * RING_SIZE:
+        frame = chance.randbytes(chance.choice([1, 8, 9, 1000, 300_000]))
+        if worker.put(frame):
+            put.append(frame)
+        else:
+            taken += relay.take()
+    assert taken + list(relay.take()) == put
+    assert not relay.has_frames
+
+
+def test_a_reserve_is_kept_for_the_frame_that_does_not_ask_for_one(ends):
+    worker, relay = ends
+    while worker.put(b"x" * 100, reserve=512):
+        pass
+    assert worker.put(b"last")
+    assert list(relay.take())[-1] == b"last"
+
+
+def test_the_meter_is_exact_whatever_the_reader_is_doing(ends):
+    worker, relay = (mailbox.meters["stdout"] for mailbox in ends)
+    read_end, write_end = os.pipe()
+    received = bytearray()
+
+    def read():
+        while data := relay.read(read_end, len(received)):
+            received.extend(data)
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    chance, sent = random.Random(0), bytearray()
+    for _ in range(30_000):
+        data = b"text"[: chance.randrange(1, 5)] * chance.choice([1, 1, 50])
+        sent += data
+        os.write(write_end, data)
+        assert worker.written(read_end) == len(sent)
+    os.close(write_end)
+    reader.join()
+    os.close(read_end)
+    assert received == sent
+
+
+def test_bytes_that_look_like_the_meters_pattern_are_counted(ends):
+    worker, relay = (mailbox.meters["stderr"] for mailbox in ends)
+    read_end, write_end = os.pipe()
+    position = 0
+    for data in (b"\xf9", b"\xf9\xfb\xfa\xf8", b"\xf9\xfb\xfa\xf8 and more"):
+        os.write(write_end, data)
+        assert relay.read(read_end, position) == data
+        position += len(data)
+        assert worker.written(read_end) == position
+    os.close(read_end)
+    os.close(write_end)
