@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+# For trying another OpenTelemetry, such as PINS='opentelemetry-sdk==1.45.*'.
+PINS ?=
+BIN := $(VENV)/bin
+# The demo needs no collector, so its records stay in the journal.
+JOURNAL_ONLY := OTEL_LOGS_EXPORTER=none OTEL_TRACES_EXPORTER=none OTEL_SANDBOX_DIR=.demo
+
+.PHONY: demo view test test-peers test-soak lint format bench clean
+
+demo: $(VENV)/.runtime
+	@ulimit -c 0; $(JOURNAL_ONLY) $(BIN)/python examples/demo.py >/dev/null 2>&1; \
+		echo "The worker is gone, with status $$?. This is what it left:"; echo
+	@$(BIN)/otel-sandbox show .demo
+
+view: $(VENV)/.runtime
+	@test -d .demo || $(MAKE) --no-print-directory demo
+	$(BIN)/otel-sandbox view .demo
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 3
+
+test-peers: $(VENV)/.dev
+	$(BIN)/pytest -q -m peer
+
+test-soak: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 -m soak
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+clean:
+	rm -rf $(VENV) .demo
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[view]'
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]' $(foreach pin,$(PINS),'$(pin)')
+	@touch $@ $(VENV)/.runtime

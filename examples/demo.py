@@ -1,0 +1,53 @@
+"""A worker makes several tool calls, some at once, and crashes in the last. Run by `make demo`."""
+
+import asyncio
+import contextlib
+import ctypes
+import json
+import subprocess
+import sys
+
+import otel_sandbox as sandbox
+
+
+@sandbox.tool
+def list_files() -> None:
+    print("README.md\nparser.c\ntests/")
+
+
+@sandbox.tool
+async def fetch(page: str, seconds: float) -> None:
+    print(f"fetching {page} ...", end=" ")
+    await asyncio.sleep(seconds)
+    print("200 OK")
+
+
+@sandbox.tool
+def read_config() -> None:
+    print("reading settings.json")
+    json.loads('{"retries": 3,}')
+
+
+@sandbox.tool
+def run_tests() -> None:
+    script = "echo 'test_parser ...'; echo 'stack smashing detected' >&2; kill -ABRT $$"
+    subprocess.run(["sh", "-c", script])
+
+
+@sandbox.tool
+def decode_image() -> None:
+    print("libimage: header claims 4294967295 rows", file=sys.stderr)
+    ctypes.string_at(0)
+
+
+async def fetch_pages() -> None:
+    await asyncio.gather(fetch("/index", 0.05), fetch("/changelog", 0.02), fetch("/faq", 0.03))
+
+
+sandbox.install()
+list_files()
+asyncio.run(fetch_pages())
+with contextlib.suppress(ValueError):
+    read_config()
+run_tests()
+decode_image()
