@@ -31,6 +31,7 @@ class Deaths:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._loop = relay.loop
+        self.ran_out_of_time = False  # The founder's goodbye was cut short by DRAIN_TIMEOUT.
         self._oom = OomLedger()
         self._reporters: dict[int, Worker] = {}  # by the pid that each will report on
         self._reported_by_us: set[int] = set()
@@ -175,6 +176,7 @@ class Deaths:
         sender, patience = relay.recorder.sender, relay.settings.exit_timeout
         left = yield self._loop.in_thread(lambda: sender.finish(deadline, patience))
         if left is not None and left.message:
+            self.ran_out_of_time = time.monotonic() >= deadline
             relay.logs.say(left.message, always=True)
         yield from relay.logs.drain_or_give_up(time.monotonic() + _NOTICE_PATIENCE)
 

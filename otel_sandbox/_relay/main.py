@@ -44,14 +44,19 @@ def serve(store: Store, why_blind: str | None) -> None:
     relay.recorder.journal.close()
     for log in relay.logs.each():
         relay.logs.let_go(log)
-    if relay.last_to_leave is None:  # Otherwise its goodbye has waited for delivery just now.
-        relay.recorder.sender.finish(deadline, relay.settings.exit_timeout)
-    relay.recorder.sender.stop()
     if pruning.is_alive():
         pruning.join(max(deadline - time.monotonic(), 0))
-    if relay.last_to_leave is not None:
+    sender = relay.recorder.sender
+    if relay.last_to_leave is None:
+        sender.finish(deadline, relay.settings.exit_timeout)
+    else:
         worker, request = relay.last_to_leave
+        if not relay.deaths.ran_out_of_time:
+            sender.stop()  # first, so that `replay` can follow at once
         worker.connection.reply(request, True)
+        if relay.deaths.ran_out_of_time:  # Nobody waits for this, and the exit may yet arrive.
+            sender.flush(relay.settings.exit_timeout)
+    sender.stop()
 
 
 def _prune_in_background(relay: Relay) -> threading.Thread:
