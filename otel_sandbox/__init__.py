@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.install import flush as flush
     from otel_sandbox._worker.install import install as install
     from otel_sandbox._worker.install import uninstall as uninstall
+    from otel_sandbox._worker.instrumentor import SandboxInstrumentor as SandboxInstrumentor
+    from otel_sandbox._worker.journal_spans import JournalSpanProcessor as JournalSpanProcessor
     from otel_sandbox._worker.tool_call import tool as tool
     from otel_sandbox._worker.tool_call import tool_call as tool_call
     from otel_sandbox._worker.tools.command import Result as Result
@@ -27,8 +29,10 @@ if TYPE_CHECKING:
 # Each name is imported on first use: the relay and the command share this package, and start
 # faster without the worker's side.
 _HOMES = {
+    "JournalSpanProcessor": "_worker.journal_spans",
     "ProcessExit": "_schema",
     "Result": "_worker.tools.command",
+    "SandboxInstrumentor": "_worker.instrumentor",
     "ToolDied": "_worker.tools.errors",
     "ToolError": "_worker.tools.errors",
     "ToolTimeout": "_worker.tools.errors",

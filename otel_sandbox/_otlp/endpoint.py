@@ -19,6 +19,7 @@ DEFAULT_URLS: Final[dict[Protocol, str]] = {
 _GRPC_PORT: Final = re.compile(r":4317/?$")
 _OTLP_EXPORTERS: Final[Mapping[str, Protocol | None]] = {
     "otlp": None,
+    "otel_sandbox": None,  # The application's spans go through the journal.
     "otlp_proto_http": "http/protobuf",
     "otlp_proto_grpc": "grpc",
 }

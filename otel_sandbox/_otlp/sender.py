@@ -55,6 +55,7 @@ class Sender:
         environ: Mapping[str, str],
         say: Callable[[str], None],
     ) -> None:
+        self.started = False
         self._claims = Claims(directories)
         self._notices = notices.Notices(say)
         self._progress = threading.Condition()
@@ -70,6 +71,7 @@ class Sender:
         self._claims.claim()
 
     def start(self) -> None:
+        self.started = True
         for lane in self._lanes:
             for warning in lane.endpoint.warnings:
                 self._notices.once(warning, warning)

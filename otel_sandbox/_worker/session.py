@@ -26,6 +26,7 @@ from otel_sandbox._protocol import (
 from otel_sandbox._schema import SCOPE, Attributes, Event
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
+from otel_sandbox._worker import state
 from otel_sandbox._worker.attachment import Attachment
 from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
 from otel_sandbox._worker.channel import Channel, ask_tail
@@ -87,6 +88,8 @@ class Session:
     def learn_secrets(self, environ: Mapping[str, str]) -> None:
         found = secret_variables(environ, self.settings.redact_env) if self.settings.redact else {}
         new = found.items() - self._secrets
+        if state.installation is not None:
+            state.installation.secrets |= new
         if new and self.link.send(SecretsFound(dict(new))):
             self._secrets |= new
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
-from otel_sandbox._protocol import Ids, PackedSpan
+from otel_sandbox._protocol import Ids, PackedSpan, encode
 from otel_sandbox._schema import Attributes
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.trace import SpanContext
+
+
+_SHORTEST_CUT: Final = 64
 
 
 def pack_span(
@@ -38,6 +41,27 @@ def pack_span(
         ids.trace_state.to_header() if ids.trace_state else "",
         exported_by_application,
     )
+
+
+def fitted(packed: PackedSpan, size: int) -> PackedSpan:
+    """Cuts the longest values until the span encodes to `size` bytes, or nothing is left to cut."""
+    longest = size
+    while len(encode(packed)) > size and longest > _SHORTEST_CUT:
+        longest //= 2
+        packed = _cut(packed, longest)
+    return packed
+
+
+def _cut(value: Any, longest: int) -> Any:
+    if isinstance(value, str):
+        return value if len(value) <= longest else value[: longest - 3] + "..."
+    if isinstance(value, bytes):
+        return value[:longest]
+    if isinstance(value, dict):
+        return {key: _cut(item, longest) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(_cut(item, longest) for item in value[:longest])
+    return value
 
 
 def _ids(ids: SpanContext) -> Ids:

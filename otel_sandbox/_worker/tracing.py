@@ -5,22 +5,29 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 import weakref
 from typing import TYPE_CHECKING, Any, Final
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanContext, Tracer
 
-from otel_sandbox._protocol import ProviderFound
+from otel_sandbox._protocol import PackedSpan, ProviderFound
 from otel_sandbox._schema import SCOPE, Attr, Attributes
 from otel_sandbox._version import __version__
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.spans import fitted, pack_span
+from otel_sandbox._worker.spotter import Predicate, Spotter
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
 _DEFAULT_BATCH_DELAY: Final = 5.0
+# Frameworks put whole prompts and results on spans. One that the relay delivers must fit a frame of
+# the mailbox and a request of 1 MiB. Any other is only a stand-in, and may share its frame.
+_DELIVERED_BYTES: Final = 896 * 1024
+_STAND_IN_BYTES: Final = 64 * 1024
 # Tells the private provider's spans apart. It is never sent: the relay gives them their resource.
 _PRIVATE_MARK: Final = "otel_sandbox.private"
 
@@ -55,14 +62,18 @@ def _extract(traceparent: str, tracestate: str) -> Span | None:
 class Tracing:
     """Uses the application's provider as soon as it has one, and until then a private one."""
 
-    def __init__(self, provider: Any = None) -> None:
+    def __init__(self, provider: Any = None, is_tool_span: Predicate | None = None) -> None:
+        self.spotter = Spotter(is_tool_span, self._is_open)
+        self._patches = Patches()
         self._application: Any = None
         self._tracer: Tracer | None = None
         self._lock = threading.RLock()
         self._open: weakref.WeakValueDictionary[int, Span] = weakref.WeakValueDictionary()
         self._chosen = provider
+        self._forked_ns = 0
 
     def install(self, patches: Patches) -> None:
+        self._patches = patches
         self._attach(self._chosen or trace.get_tracer_provider())
         # A provider that is set later must be known before its first span, to adopt that span.
         if self._application is None and hasattr(trace, "_set_tracer_provider"):
@@ -80,6 +91,7 @@ class Tracing:
                 return
             self._application = provider
             self._tracer = provider.get_tracer(SCOPE, __version__)
+            self.spotter.watch_attributes(self._patches)
             # A processor cannot be removed, so a second `install` finds the first one's.
             if provider not in _watched:
                 _watched.add(provider)
@@ -104,6 +116,24 @@ class Tracing:
     def exported_by_application(self, span: Any) -> bool:
         return self._application is not None and _PRIVATE_MARK not in span.resource.attributes
 
+    def pack(self, span: Any, exported_by_application: bool) -> PackedSpan:
+        scope = span.instrumentation_scope
+        if scope is not None and scope.name == SCOPE:
+            return pack_span(span, exported_by_application)
+        is_workers = span.resource is getattr(self._application, "resource", None)
+        resource = None if is_workers else dict(span.resource.attributes)
+        size = (
+            _DELIVERED_BYTES if span.end_time and not exported_by_application else _STAND_IN_BYTES
+        )
+        return fitted(pack_span(span, exported_by_application, resource), size)
+
+    def flush_application(self) -> None:
+        if flush := getattr(self._application, "force_flush", None):
+            flush()
+
+    def _is_open(self, span: Span) -> bool:
+        return self._open.get(span.get_span_context().span_id) is span
+
     def remember(self, span: Span) -> None:
         self._open[span.get_span_context().span_id] = span
 
@@ -117,8 +147,9 @@ class Tracing:
         parent: SpanContext | None = getattr(span, "parent", None)
         found = self._open.get(parent.span_id) if parent else None
         # With a seeded generator, ids repeat, and a span could seem to be its own ancestor.
-        older = found is not None and _start_of(found) <= _start_of(span) and found is not span
-        return found if older and found is not None and found.is_recording() else None
+        if found is None or found is span or not found.is_recording():
+            return None
+        return found if self._forked_ns <= _start_of(found) <= _start_of(span) else None
 
     def provider_identity(self) -> tuple[object, object]:
         """Cheap to get, and changes when `describe` would."""
@@ -135,6 +166,7 @@ class Tracing:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
+        self._forked_ns = time.time_ns()  # Spans from before are the parent's to end.
 
 
 def _start_of(span: Span) -> int:
@@ -171,6 +203,7 @@ class _Watcher:
         try:
             if installation.tracing.uses(self._provider()):
                 installation.tracing.remember(span)
+                installation.tracing.spotter.look(span, parent_context)
         except Exception as error:
             state.report_fault(error)
 

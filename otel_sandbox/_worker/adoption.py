@@ -1,0 +1,100 @@
+"""Other libraries' tool spans, treated as tool calls."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import Any, Final
+
+from opentelemetry import context, trace
+from opentelemetry.trace import StatusCode
+
+from otel_sandbox._schema import EXECUTE_TOOL, Attr
+from otel_sandbox._text.decode import printable
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import Call, current_call, has_error_status
+from otel_sandbox._worker.session import Session
+
+_NAME_ATTRIBUTES: Final = (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name")
+_counting = threading.RLock()
+
+
+def _new_lock() -> None:
+    global _counting
+    _counting = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_lock)
+
+
+def adopt(span: Any, parent: context.Context | None, *, marked: bool) -> None:
+    """Opens a call on an SDK span, and closes it as the span ends."""
+    if isinstance(vars(span).get("end"), _Ending):
+        return
+    # A library that gives the status first and the marker later has finished with the tool.
+    if not span.is_recording() or span.status.status_code is not StatusCode.UNSET:
+        return
+    session = state.session()
+    if session is None:
+        return
+    call = Call(span, _tool_name(span))
+    _Ending(call, session)
+    if not marked:  # The journal's readers and trace UIs know a tool call by these.
+        span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
+    if parent is None and (above := session.tracing.open_parent(span)) is not None:
+        parent = trace.set_span_in_context(above)
+    session.tracing.remember_current(parent or context.get_current())
+    session.open_call(call, current_call(parent))
+
+
+def _tool_name(span: Any) -> str:
+    named = next(filter(None, map(span.attributes.get, _NAME_ATTRIBUTES)), None)
+    return printable(str(named or span.name.removeprefix(f"{EXECUTE_TOOL} ") or "tool"))
+
+
+class _Ending:
+    """Stands in for one span's `end`. Before SDK 1.46, a processor hears of the end too late."""
+
+    def __init__(self, call: Call, session: Session) -> None:
+        self._call = call
+        self._session = session
+        self._span: Any = call.span
+        self._end = self._span.end
+        self._set_status = self._span.set_status
+        self._error_type: object = None
+        self._span.end, self._span.set_status = self, self._keep_failure
+        with _counting:
+            session.calls.adopted += 1
+
+    def _keep_failure(self, *args: Any, **kwargs: Any) -> None:
+        """A library that saw the tool return says OK, which would erase a child's crash."""
+        if self._call.failed and has_error_status(self._span):
+            return
+        self._set_status(*args, **kwargs)
+        if self._call.failed:
+            self._error_type = self._span.attributes.get(Attr.ERROR_TYPE)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            self._close()
+        except Exception as error:
+            state.report_fault(error)
+        finally:
+            try:
+                self._end(*args, **kwargs)
+            finally:
+                # Without these the span is in no cycle, and is freed at once.
+                vars(self._span).pop("end", None)
+                vars(self._span).pop("set_status", None)
+
+    def _close(self) -> None:
+        # After a fork or `uninstall`, the call is no longer this process's to close.
+        if self._call.session is not state.live_session() or self._call.session is None:
+            return
+        try:
+            if self._error_type is not None:
+                self._span.set_attribute(Attr.ERROR_TYPE, self._error_type)
+            self._session.close_call(self._call)
+        finally:
+            with _counting:
+                self._session.calls.adopted -= 1

@@ -1,0 +1,110 @@
+"""The application's logger provider, as something that either takes a batch or does not."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Final
+
+from opentelemetry import context, trace
+from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
+
+from otel_sandbox._journal.items import LogItem
+from otel_sandbox._worker import state
+from otel_sandbox._worker.patches import Patches
+
+try:
+    from opentelemetry.logs import SeverityNumber
+except ImportError:  # before 1.46
+    from opentelemetry._logs import SeverityNumber
+
+# Half of the SDK's default batch, so that a batch of ours is one request.
+_MOST_RECORDS: Final = 256
+# The SDK never splits a request, and some receivers take no more than 1 MiB.
+_MOST_CHARACTERS: Final = 256 * 1024
+
+
+class LogProvider:
+    """The SDK drops records when a queue fills or an export fails, and `force_flush` says True
+    all the same. It has no public way to ask, so this looks at its processors where it knows them.
+    """
+
+    def __init__(self, provider: Any, patches: Patches) -> None:
+        self._provider = provider
+        self._patches = patches
+        self._logger = functools.lru_cache(maxsize=256)(provider.get_logger)
+        self._processors: Sequence[Any] | None = None
+        self._exporters: list[Any] = []
+        self._most_records = _MOST_RECORDS
+        self._failures = 0
+
+    def enter_thread(self) -> None:
+        """What a processor prints or requests in this thread is not the workload's."""
+        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
+
+    def is_full(self, records: int, characters: int) -> bool:
+        self._look_at_processors()
+        return records >= self._most_records or characters >= _MOST_CHARACTERS
+
+    def send(self, batch: Sequence[LogItem]) -> bool:
+        """False if the batch must be sent again."""
+        failures = self._failures
+        for item in batch:
+            try:
+                self._emit(item)
+            except Exception as error:  # The same record would make it raise again.
+                state.say(f"a processor of the logger provider raised {type(error).__name__}")
+        try:
+            flushed = self._provider.force_flush()
+        except Exception:
+            return False
+        return flushed is not False and self._failures == failures
+
+    def _emit(self, item: LogItem) -> None:
+        span = NonRecordingSpan(
+            SpanContext(
+                int(item.trace_id or "0", 16),
+                int(item.span_id or "0", 16),
+                is_remote=False,
+                trace_flags=TraceFlags(item.trace_flags),
+            )
+        )
+        self._logger(item.scope).emit(
+            timestamp=item.time_ns,
+            context=trace.set_span_in_context(span),
+            severity_number=SeverityNumber(min(max(item.severity, 0), 24)),
+            severity_text=item.severity_text,
+            body=item.body,
+            attributes=item.attributes,
+            event_name=item.event_name or None,
+        )
+
+    def _look_at_processors(self) -> None:
+        multi = getattr(self._provider, "_multi_log_record_processor", None)
+        processors = getattr(multi, "_log_record_processors", None)
+        if processors is self._processors:
+            return
+        self._processors = processors
+        for processor in processors or ():
+            holder = getattr(processor, "_batch_processor", processor)
+            if queue := getattr(holder, "_max_queue_size", None):
+                # The other half is for the application's own records.
+                self._most_records = min(self._most_records, max(queue // 2, 1))
+            exporter = getattr(holder, "_exporter", None)
+            if hasattr(exporter, "__dict__") and all(exporter is not e for e in self._exporters):
+                self._exporters.append(exporter)
+                self._count_failures(exporter)
+
+    def _count_failures(self, exporter: Any) -> None:
+        export = exporter.export
+
+        def export_and_count(*args: Any, **kwargs: Any) -> Any:
+            failed = True
+            try:
+                result = export(*args, **kwargs)
+                failed = getattr(result, "name", "") == "FAILURE"
+                return result
+            finally:
+                self._failures += failed
+
+        self._patches.set(exporter, "export", export_and_count)

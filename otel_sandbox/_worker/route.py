@@ -1,0 +1,30 @@
+"""What a worker's own pipeline means for its relay and its streams."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from opentelemetry import context
+
+from otel_sandbox._protocol import exporter_variables
+
+
+class Route(NamedTuple):
+    takes_logs: bool = False  # for the application's logger provider
+    exporter_variables: Mapping[str, str] = {}
+    # What exporters print is passed through and not recorded, or it would be exported again.
+    hides_exports: bool = False
+
+
+def choose_route(*, takes_logs: bool, automatic: bool) -> Route:
+    signals = ("TRACES", "LOGS", "METRICS")
+    console = any("console" in os.environ.get(f"OTEL_{s}_EXPORTER", "").lower() for s in signals)
+    variables = exporter_variables(os.environ) if automatic else {}
+    return Route(takes_logs, variables, takes_logs or console)
+
+
+def is_exporting() -> bool:
+    """The SDK sets this key around every call of an exporter."""
+    return bool(context.get_value(context._SUPPRESS_INSTRUMENTATION_KEY))

@@ -1,0 +1,223 @@
+"""A pytest fixture for asserting on tools' output, exits and spans.
+
+Put `pytest_plugins = ["otel_sandbox.testing"]` in the top `conftest.py`, or import
+`sandbox_capture` from here. Tests that do not ask for the fixture run no code of this module.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+import pytest
+
+import otel_sandbox
+from otel_sandbox._schema import STREAM_FD, STREAM_SCOPE, TOOL_MARKERS, Attr, Event, Stream
+
+if TYPE_CHECKING:
+    from otel_sandbox._journal.items import LogItem, SpanItem
+
+__all__ = ["Capture", "CapturedCall", "CapturedExit", "sandbox_capture"]
+
+# Long enough for a relay to start on a crowded CI machine.
+_PATIENCE: Final = 60.0
+
+
+@dataclass(frozen=True)
+class CapturedExit:
+    """How one process ended."""
+
+    executable: str
+    cause: str
+    code: int | None
+    signal: str | None  # such as "SIGSEGV"
+    message: str
+    attributes: Mapping[str, Any]
+
+
+class _Records:
+    @property
+    def logs(self) -> list[LogItem]:
+        raise NotImplementedError
+
+    @property
+    def stdout(self) -> list[str]:
+        """The records of standard output: a line each, or a whole traceback."""
+        return self._text("stdout")
+
+    @property
+    def stderr(self) -> list[str]:
+        return self._text("stderr")
+
+    def _text(self, stream: Stream) -> list[str]:
+        return [log.body for log in self.logs if log.scope == STREAM_SCOPE[stream]]
+
+    @property
+    def exits(self) -> list[CapturedExit]:
+        """The processes that have ended, in that order."""
+        return [
+            CapturedExit(
+                log.attributes.get(Attr.EXECUTABLE, ""),
+                log.attributes[Attr.EXIT_CAUSE],
+                log.attributes.get(Attr.EXIT_CODE),
+                log.attributes.get(Attr.EXIT_SIGNAL),
+                log.body,
+                log.attributes,
+            )
+            for log in self.logs
+            if log.event_name == Event.EXIT and not log.attributes.get(Attr.EXIT_OF_WORKER)
+        ]
+
+
+class CapturedCall(_Records):
+    """One finished tool call, with its children and the calls inside it."""
+
+    def __init__(self, span: SpanItem, logs: list[LogItem]) -> None:
+        self.span = span
+        self.name: str = span.attributes.get(Attr.TOOL_NAME) or span.attributes.get(
+            "tool.name", span.name
+        )
+        self.failed = span.status == "error"
+        self.error = span.status_message
+        self._logs = logs
+
+    @property
+    def logs(self) -> list[LogItem]:
+        return self._logs
+
+    def __repr__(self) -> str:
+        return f"<call of {self.name!r}: {self.error if self.failed else 'ok'}>"
+
+
+class Capture(_Records):
+    """What the test has caused so far. Every read first waits for the relay to catch up."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        # Keywords for `install`, which another fixture may set before the test's body runs.
+        self.settings: dict[str, Any] = {}
+        self._records = otel_sandbox.follow(directory, wait=False)
+        self._logs: list[LogItem] = []
+        self._spans: list[SpanItem] = []
+        self._running = False
+
+    def _read(self) -> None:
+        if self._running and not otel_sandbox.flush(_PATIENCE):
+            raise AssertionError("the relay did not answer; its reason, if any, is on stderr")
+        for item in self._records:
+            self._logs.append(item) if item.type == "log" else self._spans.append(item)
+
+    @property
+    def logs(self) -> list[LogItem]:
+        """Every log record, as `follow` gives it."""
+        self._read()
+        return list(self._logs)
+
+    @property
+    def spans(self) -> list[SpanItem]:
+        """The tool calls and children that have ended, and their ancestors that have."""
+        self._read()
+        return list(self._spans)
+
+    @property
+    def calls(self) -> list[CapturedCall]:
+        """The tool calls that have ended, in the order in which they began."""
+        spans = sorted(self.spans, key=lambda span: span.start_ns)
+        return [self._call(span, spans) for span in spans if _is_tool(span)]
+
+    def _call(self, top: SpanItem, by_start: list[SpanItem]) -> CapturedCall:
+        inside = {top.span_id}
+        for span in by_start:
+            if span.parent_span_id in inside:
+                inside.add(span.span_id)
+        return CapturedCall(top, [log for log in self._logs if log.span_id in inside])
+
+    def call(self, name: str) -> CapturedCall:
+        """The one finished call of this tool. It fails the test if there is none, or several."""
+        __tracebackhide__ = True
+        calls = self.calls
+        found = [call for call in calls if call.name == name]
+        if len(found) != 1:
+            raise AssertionError(f"{len(found)} calls of {name!r} have ended, among {calls}")
+        return found[0]
+
+    # Between a fixture and its test, pytest puts its own files on fds 1 and 2 again.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        otel_sandbox.uninstall()
+        with pytest.MonkeyPatch.context() as patch, _through("stdout"), _through("stderr"):
+            patch.setenv("OTEL_LOGS_EXPORTER", "none")
+            patch.setenv("OTEL_TRACES_EXPORTER", "none")
+            patch.delenv("OTEL_SDK_DISABLED", raising=False)
+            otel_sandbox.install(**{**self.settings, "dir": self.directory})
+            self._running = True
+            try:
+                return (yield)
+            finally:
+                self._running = False
+                otel_sandbox.uninstall()
+
+
+def _is_tool(span: SpanItem) -> bool:
+    return any(span.attributes.get(key) == value for key, value in TOOL_MARKERS.items())
+
+
+@contextlib.contextmanager
+def _through(stream: Stream) -> Iterator[None]:
+    """Has `print` write to the fd, which pytest's own streams bypass, and still reach pytest."""
+    fd, theirs = STREAM_FD[stream], getattr(sys, stream)
+    theirs.flush()
+    with contextlib.ExitStack() as stack:
+        if not _leads_to(theirs, fd):
+            stack.enter_context(_copied_to(theirs, fd))
+        ours = io.TextIOWrapper(
+            io.FileIO(fd, "w", closefd=False), "utf-8", "backslashreplace", write_through=True
+        )
+        setattr(sys, stream, ours)
+        try:
+            yield
+        finally:
+            setattr(sys, stream, theirs)
+
+
+def _leads_to(stream: Any, fd: int) -> bool:
+    try:
+        return os.path.sameopenfile(stream.fileno(), fd)
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+@contextlib.contextmanager
+def _copied_to(stream: Any, fd: int) -> Iterator[None]:
+    """For `--capture=sys`, whose streams are in memory."""
+    with tempfile.TemporaryFile() as file:
+        original = os.dup(fd)
+        os.dup2(file.fileno(), fd)
+        try:
+            yield
+        finally:
+            os.dup2(original, fd)
+            os.close(original)
+            file.seek(0)
+            stream.write(file.read().decode(errors="replace"))
+
+
+@pytest.fixture
+def sandbox_capture(
+    request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
+) -> Iterator[Capture]:
+    """Captures the test's body into a journal of its own. Nothing is sent to a collector."""
+    for rival in {"capsys", "capsysbinary", "capfd", "capfdbinary"} & {*request.fixturenames}:
+        pytest.fail(f"cannot use sandbox_capture and {rival} in one test", pytrace=False)
+    capture = Capture(tmp_path_factory.mktemp("otel-sandbox"))
+    plugins = request.config.pluginmanager
+    plugins.register(capture)
+    yield capture
+    plugins.unregister(capture)

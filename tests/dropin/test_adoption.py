@@ -1,0 +1,213 @@
+import signal
+
+from tests.dropin.setups import FAILED, FRAMEWORK
+from tests.support.sandbox import EXIT, event
+
+
+def work(box, code, **options):
+    result = box.worker(code, prelude=FRAMEWORK, **options)
+    assert b"otel-sandbox:" not in result.stderr
+    return result
+
+
+def test_each_kind_of_marker_makes_a_call_and_no_second_span(box):
+    work(
+        box,
+        """
+        for name, marks in {
+            "genai": {"gen_ai.operation.name": "execute_tool"},
+            "openinference": {"openinference.span.kind": "TOOL"},
+            "traceloop": {"traceloop.span.kind": "tool"},
+            "chat": {"gen_ai.operation.name": "chat"},
+        }.items():
+            with tracer.start_as_current_span(name, attributes=marks):
+                os.write(1, f"in {name}\\n".encode())
+        """,
+    )
+    assert [span.scope for span in box.receiver.spans] == ["framework"] * 4
+    for name in ("genai", "openinference", "traceloop"):
+        assert box.text(span=box.span(name)) == [f"in {name}"]
+    assert box.text(span=box.span("chat")) == []
+    assert box.text()[-1] == "in chat"
+
+
+def test_a_childs_crash_fails_the_span_though_the_library_says_ok(box):
+    work(
+        box,
+        """
+        with tool("parse") as span:
+            crash()
+            span.set_attribute("error.type", "later")
+            span.set_status(trace.StatusCode.ERROR, "a later failure")
+            span.set_status(trace.StatusCode.OK)
+        with tool("fine") as span:
+            span.set_status(trace.StatusCode.OK)
+        """,
+    )
+    call = box.call("parse")
+    assert (call.status_code, call.attributes["error.type"]) == (FAILED, "SIGSEGV")
+    assert "SIGSEGV" in call.status_message
+    assert event(call, EXIT)["sandbox.exit.signal"] == "SIGSEGV"
+    assert "last words" in event(call, "sandbox.output")["sandbox.stderr.tail"]
+    assert box.span("sh").parent_id == call.span_id
+    assert (box.call("fine").status_code, box.call("fine").events) == (1, [])
+
+
+def test_a_span_that_the_library_fails_gets_the_tail(box):
+    work(
+        box,
+        """
+        with contextlib.suppress(KeyError), tool("lookup"):
+            print("trying the cache")
+            raise KeyError("x")
+        """,
+    )
+    assert "trying the cache" in event(box.call("lookup"), "sandbox.output")["sandbox.stdout.tail"]
+
+
+def test_the_workers_death_closes_the_span_and_its_ancestors(box):
+    result = work(
+        box,
+        """
+        with tracer.start_as_current_span("agent"), tool("load"):
+            print("mapping weights")
+            os.kill(os.getpid(), 9)
+        """,
+    )
+    assert result.returncode == -signal.SIGKILL
+    call, agent = box.call("load"), box.span("agent")
+    assert (call.scope, call.parent_id) == ("framework", agent.span_id)
+    assert call.attributes["sandbox.reconstructed"] and agent.status_code == FAILED
+    assert "mapping weights" in event(call, "sandbox.output")["sandbox.stdout.tail"]
+
+
+def test_a_marker_that_is_set_after_the_start_counts_from_then(box):
+    work(
+        box,
+        """
+        with tracer.start_as_current_span("one") as span:
+            print("before")
+            span.set_attribute("openinference.span.kind", "TOOL")
+            span.set_attribute("gen_ai.operation.name", "execute_tool")
+            print("after one")
+        with tracer.start_as_current_span("many") as span:
+            span.set_attributes({"traceloop.span.kind": "tool"})
+            print("after many")
+        with tracer.start_as_current_span("over") as span:
+            span.set_status(trace.StatusCode.ERROR, "it has run")
+            span.set_attribute("openinference.span.kind", "TOOL")
+        print("outside")
+        """,
+    )
+    assert box.text(span=box.span("one")) == ["after one"]
+    assert box.text(span=box.span("many")) == ["after many"]
+    assert box.span("over").events == []
+    assert box.lines()[-1].attributes["sandbox.attribution"] == "worker"
+
+
+def test_overlapping_spans_keep_their_own_output_also_from_inner_spans(box):
+    work(
+        box,
+        """
+        import asyncio
+        async def use(name, mine, theirs):
+            with tool(name), tracer.start_as_current_span("step"):
+                mine.set()
+                await theirs.wait()
+                print("from", name)
+                await asyncio.sleep(0)
+        async def main():
+            a, b = asyncio.Event(), asyncio.Event()
+            await asyncio.gather(use("a", a, b), use("b", b, a))
+        asyncio.run(main())
+        """,
+    )
+    assert [box.text(span=box.call(name)) for name in "ab"] == [["from a"], ["from b"]]
+
+
+def test_our_own_call_nests_inside_and_is_not_adopted_again(box):
+    work(
+        box,
+        """
+        with tool("outer"):
+            with sandbox.tool_call("inner"):
+                os.write(1, b"inner\\n")
+            os.write(1, b"outer\\n")
+        os.write(1, b"neither\\n")
+        """,
+    )
+    assert box.call("inner").parent_id == box.call("outer").span_id
+    owners = [box.call("inner").span_id, box.call("outer").span_id, ""]
+    assert [line.span_id for line in box.lines()] == owners
+
+
+def test_a_predicate_names_other_spans_and_its_error_stays_out_of_the_workload(box):
+    result = box.worker(
+        """
+        sandbox.install(is_tool_span=lambda span: span.attributes["kind"] == "action")
+        with tracer.start_as_current_span("compile", attributes={"kind": "action"}):
+            crash()
+        with tracer.start_as_current_span("late") as span:
+            span.set_attribute("kind", "action")
+            print("named late")
+        """,
+        prelude=FRAMEWORK,
+        install=False,
+    )
+    assert result.returncode == 0
+    assert result.stderr.count(b"otel-sandbox: is_tool_span raised KeyError") == 1
+    call = box.span("compile")
+    assert (call.status_code, call.attributes["gen_ai.tool.name"]) == (FAILED, "compile")
+    assert box.text(span=box.span("late")) == ["named late"]
+
+
+def test_a_provider_that_is_set_after_install_is_adopted_from(box):
+    box.worker(FRAMEWORK + "with tool('late'): print('hello')")
+    assert box.text(span=box.call("late")) == ["hello"]
+
+
+def test_a_huge_result_on_the_span_arrives_once_and_whole(box):
+    work(
+        box,
+        """
+        with tool("read") as span:
+            span.set_attribute("gen_ai.tool.call.result", "x" * 3_000_000)
+        """,
+    )
+    call = box.call("read")
+    assert (call.status_code, len(call.attributes["gen_ai.tool.call.result"])) == (0, 3_000_000)
+    assert box.events("sandbox.output.gap") == []
+
+
+def test_lines_arrive_when_the_span_is_sampled_out(box):
+    work(
+        box,
+        """
+        with tool("theirs"):
+            print("one")
+            crash()
+        with sandbox.tool_call("ours"):
+            print("two")
+        """,
+        env={"OTEL_TRACES_SAMPLER": "always_off"},
+    )
+    assert (box.text("stdout"), box.text("stderr")) == (["one", "two"], ["last words"])
+    assert "SIGSEGV" in [log.attributes.get("sandbox.exit.signal") for log in box.events(EXIT)]
+    assert box.receiver.spans == []
+
+
+def test_uninstall_inside_a_span_leaves_the_span_and_the_sdk_as_they_were(box):
+    result = work(
+        box,
+        """
+        from opentelemetry.sdk.trace import Span
+        before = dict(vars(Span))
+        sandbox.install()
+        with tool("open") as span:
+            sandbox.uninstall()
+        assert dict(vars(Span)) == before and "end" not in vars(span)
+        """,
+        install=False,
+    )
+    assert result.returncode == 0, result.stderr
+    assert box.call("open").status_code == 0
