@@ -22,7 +22,7 @@ import otel_sandbox
 from otel_sandbox._schema import STREAM_FD, STREAM_SCOPE, TOOL_MARKERS, Attr, Event, Stream
 
 if TYPE_CHECKING:
-    from otel_sandbox._journal.items import LogItem, SpanItem
+    from otel_sandbox import LogItem, SpanItem
 
 __all__ = ["Capture", "CapturedCall", "CapturedExit", "sandbox_capture"]
 
