@@ -4,7 +4,8 @@
 
 The view runs as `otel-sandbox view`. Each worker is a thread with a connection of its own, which
 sends requests that the relay's encoder made beforehand, so that the view is what is measured. The
-baseline exports to a server that only keeps bodies. Exits with 1 if a line is lost or repeated.
+baseline exports to a server that only keeps bodies. Real workers then send as many lines.
+Exits with 1 if a line is lost or repeated.
 """
 
 from __future__ import annotations
@@ -201,6 +202,33 @@ def measure_openings(view: View) -> None:
         compare_openings("in Chromium", calls, in_browser)
 
 
+def measure_real_workers(workers: int, lines_each: int) -> bool:
+    """All start at once and exit at once, on the view's own cores. True if no line is lost."""
+    command = [sys.executable, "-m", "otel_sandbox"]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with started_view() as view, tempfile.TemporaryDirectory() as journals:
+        endpoint = f"http://127.0.0.1:{view.port}"
+        env = _plain() | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_SANDBOX_DIR": journals}
+
+        def stored() -> int:
+            calls = api(view, "calls", limit=workers)["calls"]
+            found = (api(view, "call", trace=c["trace_id"], span=c["span_id"]) for c in calls)
+            return sum(call["completeness"]["lines"] for call in found)
+
+        began = time.perf_counter()
+        run = [*command, "run", "--tool", "seq", "--", "seq", str(lines_each)]
+        for process in [subprocess.Popen(run, env=env, **quiet) for _ in range(workers)]:
+            process.wait()
+        seconds, at_exit = time.perf_counter() - began, stored()
+        subprocess.run([*command, "replay", journals], env=env, **quiet)
+        at_last = stored()
+    print(
+        f"{workers} real workers, start-up included: {at_exit:,} lines stored when the last exited"
+        f" after {seconds:.1f} s, and {at_last:,} after `otel-sandbox replay`"
+    )
+    return at_last == workers * lines_each
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, default=50)
@@ -228,7 +256,8 @@ def main() -> int:
             f"A search of all lines that finds none: {(time.perf_counter() - began) * 1000:.0f} ms"
         )
         measure_openings(view)
-    return 1 if damaged else 0
+    all_stored = measure_real_workers(len(calls), calls[0].lines)
+    return 0 if all_stored and not damaged else 1
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ CREATE TABLE workers (
     first_ns INTEGER,
     last_ns INTEGER,
     exited INTEGER NOT NULL DEFAULT 0,
+    exit_span INTEGER,  -- the span that its own exit is on, if any
     outcome TEXT NOT NULL DEFAULT 'running',
     cause TEXT NOT NULL DEFAULT '',  -- set if it failed outside any call
     explanation TEXT NOT NULL DEFAULT '',
@@ -56,10 +57,11 @@ CREATE TABLE spans (
     events TEXT NOT NULL DEFAULT '[]',
     UNIQUE (trace_id, span_id)
 );
-CREATE INDEX spans_by_parent ON spans (trace_id, parent_id, standing);
+CREATE INDEX spans_by_parent ON spans (trace_id, parent_id, standing, start_ns);
 CREATE INDEX spans_by_owner ON spans (owner) WHERE owner IS NOT NULL;
 CREATE INDEX spans_by_age ON spans (touched, size, worker);
 CREATE INDEX calls_by_start ON spans (start_ns) WHERE tool IS NOT NULL;
+CREATE INDEX calls_by_end ON spans (trace_id, end_ns) WHERE tool IS NOT NULL;
 CREATE INDEX calls_by_worker ON spans (worker, outcome, start_ns) WHERE tool IS NOT NULL;
 CREATE INDEX calls_by_outcome ON spans (outcome, tool, cause, start_ns) WHERE tool IS NOT NULL;
 
@@ -81,7 +83,7 @@ CREATE TABLE sources (
     size INTEGER NOT NULL
 );
 CREATE INDEX sources_by_span ON sources (span);
-CREATE INDEX sources_by_worker ON sources (worker, event);
+CREATE INDEX sources_by_worker ON sources (worker, event, span);
 
 CREATE TABLE records (
     id INTEGER PRIMARY KEY AUTOINCREMENT,  -- in order of arrival, and never used twice

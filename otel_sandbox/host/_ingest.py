@@ -111,13 +111,14 @@ class Ingestion:
             self._db.execute(
                 "UPDATE spans SET worker = ? WHERE id = ? AND worker != ?", (worker, span, worker)
             )
+        attribution = json.loads(source.attributes).get(Attr.ATTRIBUTION)
         if source.event == Event.CALL_RUNNING:
             attributes = first.attributes or "{}"
             tool = str(json.loads(attributes).get(Attr.TOOL_NAME) or "unnamed")
             self._tree.note_running(span, tool, first.time_ns, attributes)
-        elif source.event == Event.EXIT:
+        elif source.event == Event.EXIT or attribution == "worker":
             self._tree.unsettled.add(span)
-        elif json.loads(source.attributes).get(Attr.ATTRIBUTION) == "child":
+        elif attribution == "child":
             self._tree.note_child(span)
 
     def _insert(self, values: list[tuple[object, ...]]) -> None:

@@ -57,7 +57,9 @@ class Intake:
         parts: list[bytes] = []
         try:
             await asyncio.wait_for(self._read(request, encoding, parts), _READ_SECONDS)
-            await asyncio.wrap_future(self._writer.submit(lambda: decode(b"".join(parts))))
+            size = sum(map(len, parts))
+            stored = self._writer.submit(lambda: decode(b"".join(parts)), size=size)
+            await asyncio.wrap_future(stored)
         except TooLargeError as error:
             return refusal(request, 413, str(error))
         except MalformedError as error:

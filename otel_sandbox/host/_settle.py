@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Iterable
+from typing import Final
 
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._database import EACH, each
@@ -12,17 +13,26 @@ from otel_sandbox.host._tree import CALL_OF_SPAN, Standing
 from otel_sandbox.host._verdict import Ending, Exit, Verdict, judge_call, judge_worker
 
 
+_EXITS: Final = (
+    "SELECT time_ns, body, records.attributes, span, call.outcome AS call_outcome, spans.standing,"
+    " spans.tool FROM sources JOIN records ON source = sources.id"
+    f" LEFT JOIN spans ON spans.id = span LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
+    " WHERE sources.worker = ? AND event = ?"
+)
+
+
 def settle(db: sqlite3.Connection, spans: Iterable[int], workers: Iterable[int]) -> None:
-    calls, workers = set(), set(workers)
-    for call, worker in db.execute(
-        f"SELECT {CALL_OF_SPAN}, worker FROM spans WHERE id IN {EACH}", (each(spans),)
+    calls = set()
+    changed: dict[int, list[int]] = {worker: [] for worker in workers}
+    for span, call, worker in db.execute(
+        f"SELECT id, {CALL_OF_SPAN}, worker FROM spans WHERE id IN {EACH}", (each(spans),)
     ).fetchall():
         calls.add(call)
-        workers.add(worker)
+        changed.setdefault(worker, []).append(span)
     for call in calls - {None}:
         _settle_call(db, call)
-    for worker in workers:
-        _settle_worker(db, worker)
+    for worker, its_spans in changed.items():
+        _settle_worker(db, worker, its_spans)
 
 
 def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]:
@@ -71,33 +81,27 @@ def _settle_call(db: sqlite3.Connection, key: int) -> None:
     )
 
 
-def _settle_worker(db: sqlite3.Connection, key: int) -> None:
-    """A worker has a failure of its own only where no failed call already tells of it."""
-    own = stray = None
-    for row in db.execute(
-        "SELECT time_ns, body, records.attributes, span, call.outcome AS call_outcome,"
-        " spans.standing, spans.tool FROM sources JOIN records ON source = sources.id"
-        " LEFT JOIN spans ON spans.id = span"
-        f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
-        " WHERE sources.worker = ? AND event = ? ORDER BY time_ns",
-        (key, Event.EXIT),
-    ).fetchall():
-        if _is_own(db, key, row):
-            own = row
-        elif stray is None and _exit(row).crashed:
-            in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
-            stray = None if in_call else row
+def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int]) -> None:
+    # A worker may have had thousands of children, so only what could change the verdict is read.
+    before = db.execute("SELECT exit_span, culprit FROM workers WHERE id = ?", (key,)).fetchone()
+    spans = each({*changed, *before} - {None})
+    exits = db.execute(
+        f"{_EXITS} AND span IS NULL UNION ALL {_EXITS} AND span IN {EACH} ORDER BY time_ns",
+        (key, Event.EXIT, key, Event.EXIT, spans),
+    ).fetchall()
+    own, culprit = _own_and_culprit(db, key, exits)
+    if before["culprit"] and not culprit:
+        exits = db.execute(f"{_EXITS} ORDER BY time_ns", (key, Event.EXIT)).fetchall()
+        own, culprit = _own_and_culprit(db, key, exits)
     verdict = judge_worker(_exit(own)) if own else Verdict("running")
-    culprit = stray
-    if own and verdict.outcome == "failed" and not _died_in_call(db, key, own):
-        culprit = own
     failure = _exit(culprit).failure() if culprit else verdict._replace(cause="")
     tool = _exit(culprit).attributes.get(Attr.TOOL_NAME) if culprit else None
     db.execute(
-        "UPDATE workers SET exited = ?, outcome = ?, cause = ?, explanation = ?, tool = ?,"
-        " culprit = ? WHERE id = ?",
+        "UPDATE workers SET exited = ?, exit_span = ?, outcome = ?, cause = ?, explanation = ?,"
+        " tool = ?, culprit = ? WHERE id = ?",
         (
             own is not None,
+            own["span"] if own else None,
             verdict.outcome,
             failure.cause,
             failure.explanation,
@@ -114,6 +118,21 @@ def _settle_worker(db: sqlite3.Connection, key: int) -> None:
         _settle_call(db, call)
 
 
+def _own_and_culprit(
+    db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]
+) -> tuple[sqlite3.Row | None, sqlite3.Row | None]:
+    """The worker's own exit, and the exit of a failure that no failed call tells of."""
+    own = stray = None
+    for row in exits:
+        if _is_own(db, worker, row):
+            own = row
+        elif stray is None and _exit(row).crashed:
+            in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
+            stray = None if in_call else row
+    failed = own and judge_worker(_exit(own)).outcome == "failed"
+    return own, own if own and failed and not _died_in_call(db, worker, own) else stray
+
+
 def _is_own(db: sqlite3.Connection, worker: int, row: sqlite3.Row) -> bool:
     """Whether an exit is the worker's, or the command's under `run`, and not a child's."""
     attributes = _exit(row).attributes
@@ -123,7 +142,8 @@ def _is_own(db: sqlite3.Connection, worker: int, row: sqlite3.Row) -> bool:
         return False
     # A command's span holds the worker's own output or, if it wrote none, all that was sent.
     sources = db.execute("SELECT attributes FROM sources WHERE span = ?", (row["span"],)).fetchall()
-    if writers := {json.loads(shared).get(Attr.ATTRIBUTION) for (shared,) in sources} - {None}:
+    writers = [json.loads(shared).get(Attr.ATTRIBUTION) for (shared,) in sources]
+    if any(writers):
         return "worker" in writers
     others = (
         "SELECT 1 FROM sources WHERE worker = :worker AND span IS NOT :span"

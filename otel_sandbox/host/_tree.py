@@ -101,7 +101,8 @@ class Tree:
     def _link(self, key: int) -> None:
         """Finds the span's owner, and hands down the result to what arrived before it."""
         span = self._db.execute(
-            "SELECT trace_id, span_id, parent_id, tool, start_ns FROM spans WHERE id = ?", (key,)
+            "SELECT trace_id, span_id, parent_id, tool, start_ns, end_ns FROM spans WHERE id = ?",
+            (key,),
         ).fetchone()
         above = self._db.execute(
             f"SELECT {CALL_OF_SPAN} FROM spans WHERE trace_id = ? AND span_id = ?",
@@ -124,9 +125,10 @@ class Tree:
                     pending.append((below["id"], below["span_id"], below["tool"], call))
         if span["tool"] is not None:
             for child in self._db.execute(
-                "SELECT id FROM spans"
-                " WHERE trace_id = ? AND parent_id IS NULL AND standing = ? AND start_ns >= ?",
-                (span["trace_id"], Standing.CHILD, span["start_ns"]),
+                "SELECT id FROM spans WHERE trace_id = :trace_id AND parent_id IS NULL"
+                " AND standing = :child AND start_ns BETWEEN :start_ns AND coalesce(:end_ns, 9e999)"
+                " UNION SELECT id FROM spans WHERE owner = :key AND standing = :child",
+                {**span, "key": key, "child": Standing.CHILD},
             ).fetchall():
                 self._assume_owner(child["id"])
 
@@ -136,13 +138,14 @@ class Tree:
         Until then its output is shown with the one call of its worker and trace that was open
         when it first wrote, and with none if there are several.
         """
+        span = self._db.execute("SELECT * FROM spans WHERE id = ?", (child,)).fetchone()
+        begun = (
+            "SELECT id FROM spans INDEXED BY calls_by_end WHERE tool IS NOT NULL"
+            " AND trace_id = :trace_id AND worker = :worker AND start_ns <= :start_ns"
+        )
         calls = self._db.execute(
-            "SELECT call.id FROM spans AS child JOIN spans AS call INDEXED BY calls_by_worker"
-            " ON call.worker = child.worker AND call.tool IS NOT NULL"
-            " WHERE child.id = ? AND call.trace_id = child.trace_id"
-            " AND call.start_ns <= child.start_ns"
-            " AND (call.end_ns IS NULL OR call.end_ns >= child.start_ns) LIMIT 2",
-            (child,),
+            f"{begun} AND end_ns IS NULL UNION ALL {begun} AND end_ns >= :start_ns LIMIT 2",
+            {**span},
         ).fetchall()
         owner = calls[0]["id"] if len(calls) == 1 else None
         self._db.execute("UPDATE spans SET owner = ? WHERE id = ?", (owner, child))

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from otel_sandbox._settings import MIB
 from otel_sandbox.host._batch import Batch
 from otel_sandbox.host._database import open_for_writing
 from otel_sandbox.host._ingest import Ingestion
 from otel_sandbox.host._trim import shrink_file, trim
 
 # Requests that wait together share a commit, and so the cost of its flush to disk.
-_RECORDS_PER_COMMIT: Final = 20_000
+_RECORDS_PER_COMMIT: Final = 10_000
+# A request of 1 MiB or more lets smaller ones pass for this long, so that exits and spans do not
+# wait behind floods of lines.
+_LONGEST_YIELD_SECONDS: Final = 3.0
 
 
 class Bookmark(NamedTuple):
@@ -36,20 +43,24 @@ class Writer:
     def __init__(self, path: Path, size_limit: int) -> None:
         self._db = open_for_writing(path)
         self._size_limit = size_limit
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: queue.PriorityQueue[tuple[float, int, _Job | None]] = queue.PriorityQueue()
+        self._tickets = itertools.count()
         self._thread = threading.Thread(target=self._work, name="otel-sandbox-store", daemon=True)
         self._thread.start()
         self.submit(Batch)  # applies a limit that is lower than it was last time
 
-    def submit(self, decode: Callable[[], Batch], bookmark: Bookmark | None = None) -> Future[None]:
+    def submit(
+        self, decode: Callable[[], Batch], bookmark: Bookmark | None = None, size: int = 0
+    ) -> Future[None]:
         """Resolves after the commit. Decoding is done here so that few batches exist at once."""
         job = _Job(decode, bookmark, Future())
-        self._jobs.put(job)
+        due = time.monotonic() + _LONGEST_YIELD_SECONDS * min(size / MIB, 1)
+        self._jobs.put((due, next(self._tickets), job))
         return job.done
 
     def close(self) -> None:
         """Stores what was submitted first."""
-        self._jobs.put(None)
+        self._jobs.put((math.inf, next(self._tickets), None))
         self._thread.join()
 
     def _work(self) -> None:
@@ -59,7 +70,7 @@ class Writer:
                 group: list[tuple[_Job, Batch]] = []
                 records = 0
                 while not group or (records < _RECORDS_PER_COMMIT and not self._jobs.empty()):
-                    if (job := self._jobs.get()) is None:
+                    if (job := self._jobs.get()[2]) is None:
                         stopping = True
                         break
                     if not job.done.set_running_or_notify_cancel():

@@ -55,8 +55,8 @@ def roll_out(receiver, folder, number):
     subprocess.run([*command, str(number), fault], env=environment, capture_output=True, check=True)
 
 
-def main(database=None):
-    with Receiver(db=database) as receiver, tempfile.TemporaryDirectory() as folder:
+def main():
+    with Receiver() as receiver, tempfile.TemporaryDirectory() as folder:
         with ThreadPoolExecutor(2) as pool:
             list(pool.map(lambda number: roll_out(receiver, folder, number), range(ROLLOUTS)))
         take(receiver)

@@ -1,11 +1,15 @@
 """Calls, workers and their output, whatever order their records come in."""
 
 import random
+from contextlib import closing
 
 import pytest
 
-from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
+from otel_sandbox._schema import NO_SPAN, Attr, Event, Span, SpanEvent
 from otel_sandbox.host import Completeness, Receiver
+from otel_sandbox.host._database import open_for_writing
+from otel_sandbox.host._ingest import Ingestion
+from otel_sandbox.host._protobuf import decode_logs, decode_spans
 from tests.host.sending import Sandbox, api
 
 
@@ -182,6 +186,48 @@ def test_a_childs_exit_does_not_end_a_worker_that_goes_on(receiver, sandbox):
     sandbox.send(receiver)
     assert [found.outcome for found in receiver.workers() + receiver.calls()] == ["running"] * 2
     assert groups(receiver) == []
+
+
+def test_a_crash_belongs_to_the_worker_until_its_call_arrives(receiver, sandbox):
+    sandbox.lines(NO_SPAN, "started", attribution="worker")
+    call = sandbox.begin()
+    child = sandbox.begin(call)
+    sandbox.exit(child, "signaled", "build", signal=11)
+    sandbox.exit(sandbox.begin(), "signaled", signal=6)
+    sandbox.send(receiver)
+    assert groups(receiver) == [("worker", "build", "SIGSEGV", 1)]
+    sandbox.span(child, parent=call)
+    sandbox.call(call, "build")
+    sandbox.send(receiver)
+    assert groups(receiver) == [("call", "build", "SIGSEGV", 1), ("worker", None, "SIGABRT", 1)]
+
+
+def test_storing_a_call_takes_no_more_steps_after_hundreds_of_them(tmp_path, sandbox):
+    root = sandbox.begin()
+
+    def steps_to_store(db, count):
+        for _ in range(count):
+            call = sandbox.begin(root)
+            child = sandbox.begin(call)
+            sandbox.lines(child, "hello", attribution="child")
+            sandbox.exit(child, tool="t", code=0)
+            sandbox.span(child, parent=call)
+            sandbox.call(call, "t", parent=root)
+        steps = []
+        db.set_progress_handler(lambda: steps.append(1), 100)
+        for decode, is_span in ((decode_logs, False), (decode_spans, True)):
+            ingestion = Ingestion(db)
+            records = [record for record in sandbox.unsent if isinstance(record, Span) == is_span]
+            ingestion.add(decode(sandbox.encode(records)))
+            ingestion.finish()
+        sandbox.unsent = []
+        return len(steps)
+
+    with closing(open_for_writing(tmp_path / "view.db")) as db:
+        db.execute("BEGIN")
+        early, many, late = (steps_to_store(db, count) for count in (10, 400, 10))
+    assert late < early * 1.3
+    assert many < early * 40 * 1.3
 
 
 def test_missing_lines_are_counted_until_they_arrive(receiver, sandbox):
