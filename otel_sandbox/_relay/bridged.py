@@ -13,6 +13,7 @@ from otel_sandbox._text.pieces import Skipped
 if TYPE_CHECKING:
     from otel_sandbox._relay.worker import Worker
     from otel_sandbox._text.stream import TextStream
+from otel_sandbox._text.terminal import without_escapes
 
 _SITE: Final = (
     Attr.CODE_FILE,
@@ -81,6 +82,8 @@ class BridgedRecords:
                 printed_on = {Attr.IOSTREAM: stream} if stream else {}
                 sites[site] = redactor.text(logger), redactor.attributes(known) | printed_on
             scope, common = sites[site]
+            if "\x1b" in body and recorder.settings.clean:
+                body = without_escapes(body.encode()).decode()
             attributes = {**common, **redactor.attributes(own)} if own else dict(common)
             attributes[Attr.ATTRIBUTION] = "context" if ids[1] else attribution
             recorder.append(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from otel_sandbox import _settings
 from otel_sandbox._protocol import Notice, describe_fault
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.redact import Redactor, redactor_for
+from otel_sandbox._text.redact import Redactor, redactor_for, secret_variables
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -25,6 +25,8 @@ class Installation:
         self.settings = settings
         self.tracing = tracing
         self.session: Session | None = None
+        # Secret variables for the redactor, which may be gone from `os.environ` before it looks.
+        self.secrets = set(secret_variables(os.environ, settings.redact_env).items())
         # Set in a forked child, which joins the relay only when it has something to tell it.
         self.join: Callable[[], Session | None] | None = None
 
@@ -75,6 +77,10 @@ def redactor() -> Redactor:
         _redactor = (current, redactor_for(current, os.environ))
     else:
         _redactor[1].learn(os.environ)
+    unseen = set() if installation is None else installation.secrets
+    for name, value in unseen.copy():
+        _redactor[1].learn({name: value})
+        unseen.discard((name, value))
     return _redactor[1]
 
 

@@ -1,5 +1,7 @@
 """Which records arrive, and that the program's logging works as it does without capture."""
 
+import sys
+
 import pytest
 
 from otel_sandbox._schema import ERROR, INFO, WARN
@@ -116,6 +118,19 @@ def test_what_the_configuration_drops_or_keeps_private_is_not_sent(box, logged, 
     assert box.text() == []
 
 
+def test_a_record_that_a_filter_returns_in_place_of_another_is_the_one_sent(logged, unchanged):
+    result = unchanged(
+        """
+        logging.basicConfig(format="%(message)s")
+        mask = lambda record: logging.makeLogRecord({**vars(record), "msg": "masked"})
+        logging.root.handlers[0].addFilter(mask)
+        logging.warning("original")
+        """
+    )
+    expected = "masked" if sys.version_info >= (3, 12) else "original"
+    assert (result.stderr.decode(), bodies(logged())) == (f"{expected}\n", [expected])
+
+
 def test_a_record_that_many_handlers_get_or_one_gets_twice_arrives_once(box, logged, unchanged):
     result = unchanged(
         """
@@ -123,7 +138,8 @@ def test_a_record_that_many_handlers_get_or_one_gets_twice_arrives_once(box, log
         kept = logging.handlers.MemoryHandler(100, target=logging.StreamHandler())
         own = open(1, "w", closefd=False)
         logging.basicConfig(format="%(message)s", handlers=[
-            logging.FileHandler("app.log"), logging.StreamHandler(), logging.StreamHandler(own), kept,
+            logging.FileHandler("app.log"), logging.StreamHandler(),
+            logging.StreamHandler(own), kept,
         ])
         logging.warning("one")
         record = logging.makeLogRecord({"name": "x", "msg": "two", "levelno": 30})
@@ -162,8 +178,8 @@ def test_a_handler_that_prints_in_pieces_gives_one_record(box, logged, unchanged
                 sys.stdout.buffer.write(b"----\\n")
         class OwnHandle(logging.Handler):
             def handle(self, record):
-                print("own", record.getMessage())
-        logging.basicConfig(handlers=[Printing(), OwnHandle()])
+                print("own", record.getMessage(), flush=True)
+        logging.basicConfig(handlers=[OwnHandle(), Printing()])
         sys.stdout.reconfigure(line_buffering=False, write_through=False)
         print("held by the text layer")
         logging.warning("hello")

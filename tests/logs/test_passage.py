@@ -287,14 +287,14 @@ def test_with_the_mailbox_full_records_arrive_as_lines(box, logged):
     assert bodies(logged()) + box.text("stderr") == numbers
 
 
-@pytest.mark.parametrize("count", [20_000, pytest.param(300_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [5000, pytest.param(200_000, marks=pytest.mark.soak)])
 def test_a_flood_larger_than_the_mailbox_arrives_whole(box, logged, count):
     result = box.worker(
         f"""
         import logging
         logging.basicConfig(format="%(message)s")
         for n in range({count}):
-            logging.warning("%d", n)
+            logging.warning("%d", n, extra={{"padding": " " * (5_000_000 // {count})}})
         """
     )
     numbers = [str(n) for n in range(count)]

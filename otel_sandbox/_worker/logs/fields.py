@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
 import traceback
@@ -36,6 +37,7 @@ _STANDARD: Final = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))
 _MESSAGE_KEYS: Final = ("event", "message", "msg")
 
 
+@functools.lru_cache(maxsize=64)
 def severity(level: int) -> int:
     """DEBUG is 5 and each level above it four more. Levels in between use the steps in between."""
     return min(max(1 + level // 10 * 4 + min(level % 10, 3), 1), FATAL + 3)
@@ -44,7 +46,7 @@ def severity(level: int) -> int:
 def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], bool]:
     """The record, in fragments if its message is long, and whether all of it is there."""
     values = vars(record)
-    attributes = {k: values[k] for k in values if k not in _STANDARD and str(k)[:1] != "_"}
+    attributes = {} if _STANDARD.issuperset(values) else _extras(values)
     exc_info: Any = record.exc_info
     if isinstance(record.msg, dict) and not record.args:
         body, items = _split_mapping(record.msg)
@@ -60,13 +62,13 @@ def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], 
     if attributes:
         budget = _Budget()
         attributes, is_whole = budget.attributes(attributes), not budget.has_cut
-    site = (
-        _text(record.name or "root"),
-        _text(record.pathname or ""),
-        _text(record.funcName or ""),
-        record.lineno if type(record.lineno) is int else 0,
-        _text(record.threadName or ""),
-        record.process if type(record.process) is int else 0,
+    site = _site(
+        record.name,
+        record.pathname,
+        record.funcName,
+        record.lineno,
+        record.threadName,
+        record.process,
     )
     when, level = int(record.created * 1e9), severity(int(record.levelno or logging.INFO))
     if len(body) * _MOST_BYTES_PER_CHARACTER <= _BODY_BYTES:
@@ -77,6 +79,25 @@ def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], 
         LoggingRecord(ids, site, when + n, level, part.decode(), later if n else attributes | later)
         for n, part in enumerate(parts)
     ], is_whole
+
+
+def _extras(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    return {k: v for k, v in values.items() if k not in _STANDARD and str(k)[:1] != "_"}
+
+
+@functools.lru_cache(maxsize=1024)
+def _site(
+    logger: object, file: object, function: object, line: object, thread: object, pid: object
+) -> tuple[str, str, str, int, str, int]:
+    """A record that was made by hand may lack any of them."""
+    return (
+        printable(_text(logger or "root")),
+        printable(_text(file or "")),
+        printable(_text(function or "")),
+        line if type(line) is int else 0,
+        printable(_text(thread or "")),
+        pid if type(pid) is int else 0,
+    )
 
 
 def _message(record: logging.LogRecord) -> str:

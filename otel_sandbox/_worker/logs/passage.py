@@ -7,6 +7,7 @@ reuse: `__str__` runs no more often than without us.
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import signal
@@ -44,13 +45,15 @@ _PLUMBING: Final = frozenset(
     code.co_filename
     for code in (logging.Handler.format.__code__, taps.Taps.flush.__code__, sys._getframe().f_code)
 )
+_NO_IDS: Final = (0, 0, 0)
 _SIGNALS: Final = tuple(map(int, signal.valid_signals()))
 
 _current: Final[ContextVar[Passage | None]] = ContextVar("otel_sandbox.passage", default=None)
 _open: Final[set[Passage]] = set()
 _entrances: Final[set[CodeType]] = set()
-# Records that have reached the relay whole, or that the application exports itself.
-_delivered: Final[weakref.WeakValueDictionary[int, object]] = weakref.WeakValueDictionary()
+# Records that have reached the relay whole, or that the application exports itself, by `id`.
+# A mark on the record would show up in JSON formatters.
+_delivered: Final[dict[int, weakref.ref[logging.LogRecord]]] = {}
 
 os.register_at_fork(after_in_child=_open.clear)
 
@@ -59,6 +62,10 @@ def entrance(function: Function) -> Function:
     """Marks a function that opens passages. Frames above it are no part of a handler."""
     _entrances.add(function.__code__)
     return function
+
+
+def _note_delivered(record: logging.LogRecord) -> None:
+    _delivered[id(record)] = weakref.ref(record, functools.partial(_delivered.pop, id(record)))
 
 
 def of(record: logging.LogRecord) -> Passage | None:
@@ -93,7 +100,7 @@ class Passage:
     def _begin(self) -> None:
         record = self.record
         if vars(record).pop(_SENT_MARK, False):
-            _delivered[id(record)] = record
+            _note_delivered(record)
         if self._depth >= _MOST_NESTED:
             return
         # Now, and not under a handler's lock: a forked child joins the relay here.
@@ -107,12 +114,17 @@ class Passage:
         self._delivered = id(record) in _delivered or route.is_exported(record, self._handlers)
         self._session = session
         _open.add(self)
+        for handler in self._handlers:
+            # Its `handle` may print without calling the one that we have wrapped.
+            handle = getattr(type(handler), "handle", None)
+            if handle is not logging.Handler.handle and handle is not logging.NullHandler.handle:
+                self.meet(handler)
 
     def __exit__(self, *_: object) -> None:
         _open.discard(self)
         _current.reset(self._token)
         if self._delivered:
-            _delivered[id(self.record)] = self.record
+            _note_delivered(self.record)
 
     def meet(self, handler: logging.Handler) -> None:
         """The handler is about to get the record."""
@@ -148,7 +160,7 @@ class Passage:
         session = self._session
         if session is None or (self._tried and not self._delivered):
             return False
-        call = current_call()
+        call = current_call() if session.calls.count else None
         key = WORKER if call is None else call.key
         send = session.link.send
         if self._delivered:
@@ -170,7 +182,8 @@ class Passage:
 
 
 def _span_ids(of_call: Ids | None) -> Ids:
-    ids = ids_of(trace.get_current_span())
+    span = trace.get_current_span()
+    ids = _NO_IDS if span is trace.INVALID_SPAN else ids_of(span)
     return ids if ids[1] or of_call is None else of_call
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import logging
 import sys
 import weakref
@@ -13,7 +14,7 @@ from typing import Any, Final
 Origin = logging.Logger | logging.Handler | QueueListener
 
 listeners: Final[weakref.WeakSet[QueueListener]] = weakref.WeakSet()
-_is_opentelemetry: Final[dict[type, bool]] = {}
+_HOLDERS: Final = (QueueHandler, MemoryHandler)
 
 
 def handlers_from(origin: Origin) -> tuple[list[logging.Handler], bool]:
@@ -39,7 +40,7 @@ def is_exported(record: logging.LogRecord, handlers: Iterable[logging.Handler]) 
     for handler in handlers:
         if _exports(handler, record):
             return True
-        behind = isinstance(handler, QueueHandler | MemoryHandler) and _behind(handler)
+        behind = isinstance(handler, _HOLDERS) and _behind(handler)
         if behind and any(_exports(h, record) for h in behind) and _accepts(handler, record):
             return True
     return False
@@ -52,14 +53,17 @@ def _behind(handler: QueueHandler | MemoryHandler) -> list[logging.Handler]:
 
 
 def _exports(handler: logging.Handler, record: logging.LogRecord) -> bool:
-    kind = type(handler)
-    if kind not in _is_opentelemetry:
-        # By name: the class has had two homes, and importing either is slow.
-        _is_opentelemetry[kind] = any(
-            base.__name__ == "LoggingHandler" and base.__module__.startswith("opentelemetry.")
-            for base in kind.__mro__
-        )
-    return _is_opentelemetry[kind] and _has_processors(handler) and _accepts(handler, record)
+    kind: type = type(handler)
+    return _is_opentelemetry(kind) and _has_processors(handler) and _accepts(handler, record)
+
+
+@functools.lru_cache(maxsize=64)
+def _is_opentelemetry(kind: type) -> bool:
+    """By name: the class has had two homes, and importing either is slow."""
+    return any(
+        base.__name__ == "LoggingHandler" and base.__module__.startswith("opentelemetry.")
+        for base in kind.__mro__
+    )
 
 
 def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
