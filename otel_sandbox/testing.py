@@ -6,6 +6,7 @@ Put `pytest_plugins = ["otel_sandbox.testing"]` in the top `conftest.py`, or imp
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import io
 import os
@@ -42,10 +43,10 @@ class CapturedExit:
     attributes: Mapping[str, Any]
 
 
-class _Records:
+class _Records(abc.ABC):
     @property
-    def logs(self) -> list[LogItem]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def logs(self) -> list[LogItem]: ...
 
     @property
     def stdout(self) -> list[str]:
@@ -213,7 +214,7 @@ def _copied_to(stream: Any, fd: int) -> Iterator[None]:
 def sandbox_capture(
     request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
 ) -> Iterator[Capture]:
-    """Captures the test's body into a journal of its own. Nothing is sent to a collector."""
+    """Captures the test's body into a journal of its own. Its relay sends nothing."""
     for rival in {"capsys", "capsysbinary", "capfd", "capfdbinary"} & {*request.fixturenames}:
         pytest.fail(f"cannot use sandbox_capture and {rival} in one test", pytrace=False)
     capture = Capture(tmp_path_factory.mktemp("otel-sandbox"))

@@ -89,12 +89,13 @@ class _Ending:
 
     def _close(self) -> None:
         # After a fork or `uninstall`, the call is no longer this process's to close.
-        if self._call.session is not state.live_session() or self._call.session is None:
+        if self._session is not state.live_session():
             return
         try:
             if self._error_type is not None:
                 self._span.set_attribute(Attr.ERROR_TYPE, self._error_type)
-            self._session.close_call(self._call)
+            if self._call.session is not None:
+                self._session.close_call(self._call)
         finally:
             with _counting:
                 self._session.calls.adopted -= 1

@@ -22,7 +22,7 @@ class SandboxInstrumentor(BaseInstrumentor):  # type: ignore[misc, unused-ignore
         return ()
 
     def _instrument(self, **keywords: Any) -> None:
-        keywords.pop("meter_provider", None)  # Distributions hand every instrumentor all three.
+        keywords.pop("meter_provider", None)  # Callers often give every instrumentor all three.
         if keywords:
             install.install(**keywords)
             return

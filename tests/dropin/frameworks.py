@@ -1,4 +1,4 @@
-"""An environment for each agent framework. `python -m tests.dropin.frameworks` builds them ahead."""
+"""An environment for each framework. `python -m tests.dropin.frameworks` builds them ahead."""
 
 import sys
 

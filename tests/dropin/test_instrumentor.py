@@ -4,6 +4,8 @@ import sys
 import pytest
 
 from tests.dropin.setups import EXAMPLES, FAILED, instrumented, plain_script
+from tests.peers import FIRST_BUILD_TIMEOUT
+from tests.peers.collector import collector
 from tests.support.sandbox import CLI, EXIT, event
 
 UNTOUCHED = """
@@ -84,6 +86,21 @@ def test_under_run_the_relay_follows_the_launchers_flags(box):
     assert {request.path for request in box.receiver.requests} == {"/v1/logs", "/v1/traces"}
 
 
+@pytest.mark.peer
+@pytest.mark.timeout(FIRST_BUILD_TIMEOUT)
+def test_under_run_lines_from_before_the_choice_of_grpc_arrive_too(box):
+    wrapper = ["sh", "-c", 'echo early; exec "$@"', "sh"]
+    worker = instrumented(plain_script(box, "print('late')"))
+    with collector() as peer:
+        del box.environ["OTEL_EXPORTER_OTLP_PROTOCOL"]
+        box.run(
+            [*CLI, "run", "--", *wrapper, *worker], {"OTEL_EXPORTER_OTLP_ENDPOINT": peer.grpc_url}
+        )
+        peer.stop()
+        assert [log.body for log in peer.logs() if not log.event_name] == ["early", "late"]
+        assert [span.name for span in peer.spans()] == ["sh"]
+
+
 def test_console_exporters_print_each_record_once_and_are_not_recorded(box):
     consoles = {"OTEL_LOGS_EXPORTER": "console,otlp", "OTEL_TRACES_EXPORTER": "console,otlp"}
     result = box.run(instrumented(plain_script(box, FAMILY)), consoles)
@@ -110,7 +127,8 @@ def test_our_failure_stops_neither_the_worker_nor_the_next_instrumentor(box):
         ours = importlib.metadata.entry_points(group="opentelemetry_instrumentor")["otel_sandbox"]
         after = importlib.metadata.EntryPoint("next", "__main__:Next", ours.group)._for(ours.dist)
         found = _load.entry_points
-        _load.entry_points = lambda group: (ours, after) if group == ours.group else found(group=group)
+        listed = {ours.group: (ours, after)}
+        _load.entry_points = lambda group: listed.get(group) or found(group=group)
         install.Tracing = None
         initialize()
         print("the worker ran")

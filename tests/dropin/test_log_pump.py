@@ -90,7 +90,8 @@ def test_a_failed_export_is_tried_again_while_the_worker_runs(box):
 def test_what_an_exporter_prints_or_logs_does_not_loop(box, kind):
     console = (
         "import logging\nlogging.basicConfig(level='DEBUG')\n"
-        "console = export.ConsoleLogRecordExporter(formatter=lambda r: f'<{r.log_record.body}>\\n')\n"
+        "brief = lambda record: f'<{record.log_record.body}>\\n'\n"
+        "console = export.ConsoleLogRecordExporter(formatter=brief)\n"
         f"provider.add_log_record_processor(export.{kind}LogRecordProcessor(console))\n"
     )
     code = """
@@ -110,6 +111,16 @@ def test_what_an_exporter_prints_or_logs_does_not_loop(box, kind):
 def test_shutting_the_provider_down_first_delivers_what_came_before(box):
     result = box.run(script(box, "print('before'); provider.shutdown(); print('after')"))
     assert (result.stderr, box.text()) == (b"", ["before"])
+
+
+def test_a_restarted_relay_still_leaves_the_records_to_the_provider(box):
+    worker = box.start(script(box, "print('before'); input(); print('after')"))
+    until(box.text, "the first line")
+    box.relay().kill()
+    until(lambda: box.events("sandbox.output.gap"), "the next relay")
+    worker.communicate(b"\n")
+    box.settle()
+    assert (box.text(), routes(box)) == (["before", "after"], {"the application"})
 
 
 def test_a_child_does_not_take_its_parents_records(box):

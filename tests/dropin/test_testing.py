@@ -6,6 +6,7 @@ import pytest
 from tests.dropin.setups import plain_script
 from tests.support.sandbox import ROOT
 
+XDIST = pytest.param("-p xdist.plugin -n 2", marks=pytest.mark.peer, id="xdist")
 USERS_TESTS = """
     import os, subprocess, sys
     import pytest
@@ -23,7 +24,8 @@ USERS_TESTS = """
         call = sandbox_capture.call("build")
         assert call.failed and "SIGSEGV" in call.error
         assert (call.stdout, call.stderr) == (["compiling", "from C"], ["boom"])
-        assert [(e.executable, e.cause, e.signal) for e in call.exits] == [("sh", "signaled", "SIGSEGV")]
+        (exit,) = call.exits
+        assert (exit.executable, exit.cause, exit.signal) == ("sh", "signaled", "SIGSEGV")
         assert sandbox_capture.stdout == ["compiling", "from C", "outside"]
         assert [span.name for span in sandbox_capture.spans] == ["sh", "execute_tool build"]
         with pytest.raises(AssertionError, match="0 calls of 'lint'.*build"):
@@ -51,7 +53,7 @@ def run_pytest(box, *options, **more):
     return box.run(argv, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **more}).stdout.decode()
 
 
-@pytest.mark.parametrize("options", ["--capture=fd", "--capture=sys", "-s", "-p xdist.plugin -n 2"])
+@pytest.mark.parametrize("options", ["--capture=fd", "--capture=sys", "-s", XDIST])
 def test_the_fixture_works_however_pytest_captures(box, options):
     plain_script(box, 'pytest_plugins = ["otel_sandbox.testing"]', "conftest.py")
     plain_script(box, USERS_TESTS, "test_tools.py")
@@ -77,7 +79,7 @@ def test_pytest_loads_nothing_of_ours_unless_asked(box):
     assert b"1 passed" in result.stdout
 
 
-@pytest.mark.parametrize("options", ["", "-p xdist.plugin -n 2"], ids=["alone", "xdist"])
+@pytest.mark.parametrize("options", ["--capture=fd", XDIST])
 def test_install_in_a_conftest_leaves_pytests_capture_working(box, options):
     plain_script(box, "import otel_sandbox; otel_sandbox.install()", "conftest.py")
     tests = """

@@ -1,0 +1,14 @@
+import sys
+
+from tests.dropin.setups import EXAMPLES
+
+
+def test_the_harness_carries_a_crash_out_and_leaves_nothing_to_replay(box):
+    result = box.run([sys.executable, EXAMPLES / "own_channel.py"])
+    assert (result.returncode, result.stderr) == (0, b"")
+    lines = result.stdout.decode().splitlines()
+    assert lines[0] == "otel_sandbox.stdout: step 1 of 3"
+    assert "span execute_tool simulate: error" in lines
+    assert sum(line.startswith("sandbox.process.exit: ") for line in lines) == 1
+    assert box.command("replay").returncode == 0
+    assert box.receiver.requests == []
