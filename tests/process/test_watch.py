@@ -56,6 +56,7 @@ def test_a_zombies_status_is_read_and_left_for_its_owner(start, script, status):
     assert os.waitpid(process.pid, 0)[1] == status
 
 
+@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without pidfds")
 @pytest.mark.parametrize(("script", "status"), ENDINGS)
 def test_after_the_reaping_only_a_pidfd_can_tell(start, script, status):
     process = start("sh", "-c", script)
@@ -90,7 +91,7 @@ print(watch.status_of_stranger({process.pid}, None))
 
 
 def test_there_is_no_pidfd_where_python_has_none(monkeypatch):
-    monkeypatch.delattr(os, "pidfd_open")
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
     assert watch.open_pidfd(os.getpid()) is None
 
 
