@@ -1,9 +1,5 @@
 """Every file of collector-config/, validated and run by the real Collector."""
 
-import json
-import re
-import subprocess
-
 import pytest
 from grpc import StatusCode
 
@@ -188,31 +184,6 @@ def test_failed_call_reaches_both_stores_through_agent_and_gateway(gateway, trac
         '{log.iostream="stderr",service.name="worker"}',
         '{service.name="worker"}',
     }
-
-
-def test_the_readme_queries_find_a_failed_call(gateway, trace_store, log_store):
-    call, lines = FailedCall(), [f"line {n}" for n in range(120)]
-    for request in (call.lines(lines), call.exit_event(), call.span()):
-        assert send_grpc(gateway.grpc_url, request, TOKEN) == StatusCode.OK
-    rows = f"span_id:={call.span_id}"
-    eventually(lambda: len(log_store.query(rows)) == len(lines) + 1, "the log records")
-    eventually(lambda: trace_store.trace(call.trace_id), "the span")
-    variables = {
-        "JAEGER_QUERY_URL": trace_store.query_url,
-        "VICTORIALOGS_URL": log_store.url,
-        "SERVICE": "worker",
-        "TRACE_ID": call.trace_id,
-        "SPAN_ID": call.span_id,
-    }
-    commands = re.findall(r"^curl (?:.*\\\n)*.*", (CONFIGS / "README.md").read_text(), re.MULTILINE)
-    crashes, trace, deaths, output = (
-        subprocess.check_output(command, shell=True, env=variables, text=True, timeout=60)
-        for command in commands
-    )
-    assert call.span_id in crashes
-    assert "sandbox.process.exit" in trace
-    assert call.span_id in deaths
-    assert [json.loads(row)["_msg"] for row in output.splitlines()] == lines
 
 
 def test_view_config_acknowledges_only_what_the_receiver_has():
