@@ -104,6 +104,7 @@ class ChildOpened(NamedTuple):
     parent: int
     attribution: Attribution
     streams: tuple[Stream, ...]
+    passthrough: bool = True
 
 
 class ChildStarted(NamedTuple):

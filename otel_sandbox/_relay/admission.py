@@ -11,7 +11,7 @@ from otel_sandbox._mailbox import RELAYS, Mailbox
 from otel_sandbox._protocol import SO_FAR
 from otel_sandbox._relay.connection import Connection
 from otel_sandbox._relay.owner import Desk, Owner
-from otel_sandbox._relay.pipe import Label, Pipe
+from otel_sandbox._relay.pipe import Label, Pipe, label
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.worker import Worker
 from otel_sandbox._schema import NO_SPAN, STREAMS, SpanIds
@@ -40,22 +40,22 @@ def restore(relay: Relay) -> None:
         holder, _, stream = name.partition(".")
         if stream not in STREAMS or holder == "log":
             continue
-        label = Label(*entry.label) if entry.label else Label(stream, "", NO_SPAN, "worker", 0)
+        known = Label(*entry.label) if entry.label else Label(stream, "", NO_SPAN, "worker", 0)
         if name not in pipes:
-            parent = workers.get(label.outer.partition(".")[0])
-            pipes[name] = Pipe(relay, name, stream, _owner(label, parent, desk))
-        outer = pipes.get(label.outer)
+            parent = workers.get(known.outer.partition(".")[0])
+            pipes[name] = Pipe(relay, name, stream, _owner(known, parent, desk))
+        outer = pipes.get(known.outer)
         outer.attach(pipes[name]) if outer else pipes[name].start()
 
 
-def _owner(label: Label, parent: Worker | None, spare_desk: Desk) -> Owner:
-    ids = SpanIds._make(label.ids)
-    if parent is None or not label.key:
-        orphan = Owner(spare_desk, ids, label.attribution)
+def _owner(known: Label, parent: Worker | None, spare_desk: Desk) -> Owner:
+    ids = SpanIds._make(known.ids)
+    if parent is None or not known.key:
+        orphan = Owner(spare_desk, ids, known.attribution)
         orphan.closed = True
         return orphan
-    child = Owner(parent.desk, ids, label.attribution, outer=parent.base)
-    return parent.owners.setdefault(label.key, child)
+    child = Owner(parent.desk, ids, known.attribution, outer=parent.base)
+    return parent.owners.setdefault(known.key, child)
 
 
 class Door:
@@ -135,7 +135,7 @@ class Door:
         entries = {f"{name}.socket": Entry(connection.fd)}
         for part, fd in zip(("memory", *hello.streams, "pidfd"), fds, strict=False):
             outer = outers.get(part) if part in STREAMS else None
-            entries[f"{name}.{part}"] = Entry(fd, outer and outer.label_for(outer.home))
+            entries[f"{name}.{part}"] = Entry(fd, outer and label(outer, outer.home))
         relay.store.keep(entries)
         for earlier in relay.workers:
             if earlier.hello.pid == hello.pid:

@@ -33,8 +33,8 @@ class Logs:
                     )
                 self._by_stream[stream] = by_file[file]
 
-    def of(self, stream: Stream) -> ContainerLog | None:
-        return self._by_stream.get(stream)
+    def of(self, stream: Stream | None) -> ContainerLog | None:
+        return self._by_stream.get(stream) if stream else None
 
     def each(self) -> dict[ContainerLog, list[Stream]]:
         streams: dict[ContainerLog, list[Stream]] = {}

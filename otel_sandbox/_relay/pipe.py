@@ -40,11 +40,17 @@ class Mark(NamedTuple):
 
 
 class Label(NamedTuple):
-    log: Stream  # which container log its bytes go to
+    log: Stream | None  # which container log its bytes go to
     outer: str  # the name of the pipe that adopted it
     ids: tuple[int, ...]
     attribution: Attribution
     key: int
+
+
+def label(outer: Pipe | None, owner: Owner, key: int = 0) -> tuple[object, ...]:
+    """What a later relay needs to know of a pipe. Without an `outer`, it has no passthrough."""
+    log, name = (outer.log, outer.name) if outer else (None, "")
+    return tuple(Label(log, name, tuple(owner.ids), owner.attribution, key))
 
 
 class Pipe:
@@ -58,7 +64,7 @@ class Pipe:
         self.fd = entry.fd if entry else -1
         self.id = pipe_id(self.fd)
         self.stream = stream
-        self.log: Stream = Label(*entry.label).log if entry and entry.label else stream
+        self.log = Label(*entry.label).log if entry and entry.label else stream
         self.home = owner
         self.owner = owner
         self.attribution: Attribution = owner.attribution
@@ -108,10 +114,6 @@ class Pipe:
     def attach(self, inner: Pipe) -> None:
         self._inner.append(inner)
         inner.start()
-
-    def label_for(self, owner: Owner, key: int = 0) -> tuple[object, ...]:
-        """What a later relay needs to know of a pipe that this one adopts."""
-        return tuple(Label(self.log, self.name, tuple(owner.ids), owner.attribution, key))
 
     @property
     def awaited(self) -> bool:

@@ -13,7 +13,7 @@ from otel_sandbox._relay.bridged import BridgedRecords
 from otel_sandbox._relay.connection import Connection
 from otel_sandbox._relay.loop import Flow, Step
 from otel_sandbox._relay.owner import Desk, Owner
-from otel_sandbox._relay.pipe import Pipe
+from otel_sandbox._relay.pipe import Pipe, label
 from otel_sandbox._relay.spans import Spans
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._schema import (
@@ -219,14 +219,18 @@ class Worker:
         if len(fds) < len(message.streams):
             self.gap(child, "channel_lost")
         name = self._relay.new_name("child")
+        outers = self.pipes if message.passthrough else {}
         entries = {
-            f"{name}.{stream}": Entry(fd, self.pipes[stream].label_for(child, message.key))
+            f"{name}.{stream}": Entry(fd, label(outers.get(stream), child, message.key))
             for stream, fd in zip(message.streams, fds, strict=False)
         }
         self._relay.store.keep(entries)
         for stream in message.streams[: len(fds)]:
             pipe = Pipe(self._relay, f"{name}.{stream}", stream, child)
-            self.pipes[stream].adopt(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
+            if stream in outers:
+                outers[stream].adopt(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
+            else:
+                pipe.start()
 
     def _child_started(self, message: protocol.ChildStarted, frame: Frame) -> None:
         child = self.owner(message.key)

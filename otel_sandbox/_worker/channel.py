@@ -17,7 +17,15 @@ from otel_sandbox._protocol import (
     ProcessEnded,
     Write,
 )
-from otel_sandbox._schema import STREAMS, Attr, Attributes, Attribution, ProcessExit, Stream
+from otel_sandbox._schema import (
+    STREAM_FD,
+    STREAMS,
+    Attr,
+    Attributes,
+    Attribution,
+    ProcessExit,
+    Stream,
+)
 from otel_sandbox._worker.calls import Call, new_key
 from otel_sandbox._worker.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.link import Link
@@ -121,12 +129,14 @@ class Channel:
         self._link.send(self._opened._replace(key=sequel.key, streams=()))
         return sequel
 
-    def hand_over(self, fd: int, read_end: int) -> bool:
-        """Has the relay read a pipe that a descendant still holds, as if it were its `fd`."""
-        stream, key = self._session.attachment.stream_of(fd), new_key()
-        if stream is None or not self._link.send_pipes(key, [read_end]):
+    def hand_over(self, stream: Stream, read_end: int, *, passthrough: bool) -> bool:
+        """Has the relay read a pipe that a descendant still holds, even after we have gone."""
+        target = self._session.attachment.stream_of(STREAM_FD[stream]) if passthrough else stream
+        key = new_key()
+        if target is None or not self._link.send_pipes(key, [read_end]):
             return False
-        return self._link.send(self._opened._replace(key=key, streams=(stream,)), OwnerClosed(key))
+        opened = self._opened._replace(key=key, streams=(target,), passthrough=passthrough)
+        return self._link.send(opened, OwnerClosed(key))
 
     def ended(self, exit: ProcessExit, tool: str = "") -> None:
         """Has the exit event emitted, after the child's output."""

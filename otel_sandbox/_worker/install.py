@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
 
 _patches = Patches()
-_variables_before: dict[str, str | None] = {}
-_enabled_faulthandler = False
 _pump: LogPump | None = None
 
 
@@ -131,7 +129,14 @@ def _start_capture(installation: state.Installation, route: Route, keywords: lis
 
 def _export(variables: Mapping[str, str]) -> None:
     """Python children find the relay, and the same settings, in their environment."""
-    _variables_before.update({name: os.environ.get(name) for name in variables})
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+
+    def restore() -> None:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+    _patches.on_undo(restore)
     os.environ.update(variables)
 
 
@@ -148,12 +153,11 @@ def _watch_for_secrets() -> None:
 
 
 def _enable_faulthandler() -> None:
-    global _enabled_faulthandler
     from otel_sandbox._worker.descriptor import is_standard_stream
 
     if not faulthandler.is_enabled() and is_standard_stream(2):
         faulthandler.enable(2)
-        _enabled_faulthandler = True
+        _patches.on_undo(faulthandler.disable)
 
 
 def _at_exit() -> None:
@@ -179,19 +183,12 @@ def _finish_exports(session: Session) -> None:
 
 def uninstall() -> None:
     """Restores fds 1 and 2 and every patch, after waiting for delivery as an exit would."""
-    global _enabled_faulthandler
     with state.lock:
         installation = state.installation
         if installation is None:
             return
         atexit.unregister(_at_exit)
         _patches.undo()
-        if _enabled_faulthandler:
-            faulthandler.disable()
-            _enabled_faulthandler = False
-        while _variables_before:
-            name, value = _variables_before.popitem()
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
         try:
             if installation.session is not None:
                 _finish_exports(installation.session)

@@ -1,5 +1,7 @@
 """Each line lands on the call that wrote it, or says that this cannot be known."""
 
+import os
+
 import pytest
 
 from tests.support.sandbox import until
@@ -231,3 +233,12 @@ def test_a_python_child_joins_the_relay_and_nothing_arrives_twice(box):
     assert box.call("nested").parent_id == process.span_id
     assert len(list(box.journals.iterdir())) == 1
     assert len(box.events("sandbox.process.exit")) == 2
+
+
+def test_what_run_leaves_in_the_background_outlives_the_worker_and_is_recorded(box):
+    os.mkfifo(box.folder / "gate")
+    code = "sandbox.run(['sh', '-c', '(read x <gate; echo late) &'], tool='starter')"
+    assert box.worker(code, settle=False).stdout == b""
+    (box.folder / "gate").write_text("\n")
+    box.settle()
+    assert box.text(span=box.span("sh")) == ["late"]

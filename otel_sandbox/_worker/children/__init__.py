@@ -15,27 +15,22 @@ if TYPE_CHECKING:
 
 
 def install(patches: Patches) -> None:
-    from otel_sandbox._worker.children import for_os_system, for_subprocess, system_calls
+    from otel_sandbox._worker.children import (
+        child,
+        for_asyncio,
+        for_multiprocessing,
+        for_os_system,
+        for_subprocess,
+        system_calls,
+    )
+    from otel_sandbox._worker.children.imports import AfterImport
 
     system_calls.install(patches)
     for_subprocess.install(patches)
     for_os_system.install(patches)
-    patches.set(_Lifetime(patches), "installed", True)
-
-
-class _Lifetime:
-    """The hooks that are not attributes. Undoing the patch that sets `installed` removes them."""
-
-    def __init__(self, patches: Patches) -> None:
-        from otel_sandbox._worker.children import child, for_asyncio, for_multiprocessing
-        from otel_sandbox._worker.children.imports import AfterImport
-
-        hooks = for_asyncio.HOOKS | for_multiprocessing.HOOKS
-        self._imports = AfterImport({m: functools.partial(f, patches) for m, f in hooks.items()})
-        self._release = child.release_all
-        atexit.register(self._release)
-
-    def __delattr__(self, name: str) -> None:
-        atexit.unregister(self._release)
-        self._imports.remove()
-        self._release()
+    hooks = for_asyncio.HOOKS | for_multiprocessing.HOOKS
+    imports = AfterImport({name: functools.partial(hook, patches) for name, hook in hooks.items()})
+    atexit.register(child.release_all)
+    patches.on_undo(child.release_all)
+    patches.on_undo(imports.remove)
+    patches.on_undo(lambda: atexit.unregister(child.release_all))

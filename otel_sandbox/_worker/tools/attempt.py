@@ -109,6 +109,11 @@ class Attempt:
             self.fail_call()
 
     def _record_in_background(self, stream: Stream, pipe: io.FileIO) -> None:
+        channel = self.child.telemetry.channel
+        if channel is not None and channel.hand_over(stream, pipe.fileno(), passthrough=False):
+            pipes.close(pipe)
+            return
+
         telemetry = self.child.telemetry
 
         def record(data: bytes) -> None:

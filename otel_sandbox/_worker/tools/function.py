@@ -250,7 +250,7 @@ def _ask_forkserver(popen: Any, executable: str, pidfd: int | None) -> ProcessEx
 def _adopt(child: Child, stream: Stream, pipe: io.FileIO) -> None:
     """A background process goes on writing to the worker's streams, by the relay if it can."""
     channel = child.telemetry.channel
-    if channel is not None and channel.hand_over(STREAM_FD[stream], pipe.fileno()):
+    if channel is not None and channel.hand_over(stream, pipe.fileno(), passthrough=True):
         pipes.close(pipe)
     else:
         pipes.drain_in_background(pipe, functools.partial(_pass_on_later, stream))
