@@ -210,23 +210,27 @@ def measure_real_workers(workers: int, lines_each: int) -> bool:
         endpoint = f"http://127.0.0.1:{view.port}"
         env = _plain() | {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint, "OTEL_SANDBOX_DIR": journals}
 
-        def stored() -> int:
-            calls = api(view, "calls", limit=workers)["calls"]
-            found = (api(view, "call", trace=c["trace_id"], span=c["span_id"]) for c in calls)
-            return sum(call["completeness"]["lines"] for call in found)
+        def stored() -> list[list[bytes]]:
+            paths = (
+                f"/api/download?stream=stdout&trace={call['trace_id']}&span={call['span_id']}"
+                for call in api(view, "calls", limit=workers)["calls"]
+            )
+            return [ask(view, path).body.splitlines() for path in paths]
 
         began = time.perf_counter()
         run = [*command, "run", "--tool", "seq", "--", "seq", str(lines_each)]
         for process in [subprocess.Popen(run, env=env, **quiet) for _ in range(workers)]:
             process.wait()
-        seconds, at_exit = time.perf_counter() - began, stored()
+        seconds = time.perf_counter() - began
+        written = [b"%d" % number for number in range(1, lines_each + 1)]
+        at_exit = stored().count(written)
         subprocess.run([*command, "replay", journals], env=env, **quiet)
-        at_last = stored()
+        at_last = stored().count(written)
     print(
-        f"{workers} real workers, start-up included: {at_exit:,} lines stored when the last exited"
-        f" after {seconds:.1f} s, and {at_last:,} after `otel-sandbox replay`"
+        f"{workers} real workers ended in {seconds:.1f} s, start-up included. Outputs that were"
+        f" whole: {at_exit} then, {at_last} after `otel-sandbox replay`"
     )
-    return at_last == workers * lines_each
+    return at_last == workers
 
 
 def main() -> int:

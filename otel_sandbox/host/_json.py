@@ -106,7 +106,7 @@ def _id(holder: _Object, key: str, size: int) -> int:
 
 
 def _number(holder: _Object, key: str, bits: int = 64) -> int:
-    value = holder.get(key) or 0
+    value: Any = holder.get(key) or 0
     number = int(_ENUMS.get(value, value))
     if not 0 <= number < 1 << bits:
         raise MalformedError(f"{key} is out of range")

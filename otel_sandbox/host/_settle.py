@@ -12,7 +12,6 @@ from otel_sandbox.host._database import EACH, each
 from otel_sandbox.host._tree import CALL_OF_SPAN, Standing
 from otel_sandbox.host._verdict import Ending, Exit, Verdict, judge_call, judge_worker
 
-
 _EXITS: Final = (
     "SELECT time_ns, body, records.attributes, span, call.outcome AS call_outcome, spans.standing,"
     " spans.tool FROM sources JOIN records ON source = sources.id"
