@@ -44,7 +44,7 @@ class BridgedRecords:
             if owner is None:
                 owner = worker.ambiguous if _has_open_calls(worker) else worker.base
             alone = key == WORKER and owner is worker.sole_call
-            self._record([message], owner, "sole_call" if alone else owner.attribution, None)
+            self._record([message], owner, "sole_call" if alone else owner.attribution)
             return
         offset = frame.offsets[stream == "stderr"]
         if self._place == (key, stream, offset) and self._batch:
@@ -61,14 +61,12 @@ class BridgedRecords:
             attribution = call.attribution if call else pipe.attribution
             printed = b"".join([each.printed for each in messages])
             pipe.write(None, attribution, printed, frame.time_ns)
-            self._record(messages, owner, attribution, stream)
+            self._record(messages, owner, attribution)
             self._add_to_tail(owner, stream, printed)
 
         pipe.mark(offset, frame.time_ns, emit)
 
-    def _record(
-        self, messages: list[Bridged], owner: Owner, attribution: Attribution, stream: Stream | None
-    ) -> None:
+    def _record(self, messages: list[Bridged], owner: Owner, attribution: Attribution) -> None:
         recorder, redactor = self._recorder, self._recorder.redactor
         # Kept for one batch only, since the redactor goes on learning.
         sites: dict[tuple[Any, ...], tuple[str, Attributes]] = {}
@@ -79,8 +77,8 @@ class BridgedRecords:
             if site not in sites:
                 logger, *values = site
                 known = {k: v for k, v in zip(_SITE, values, strict=True) if v}
-                printed_on = {Attr.IOSTREAM: stream} if stream else {}
-                sites[site] = redactor.text(logger), redactor.attributes(known) | printed_on
+                # No `log.iostream`: readers count such records against a stream's total of lines.
+                sites[site] = redactor.text(logger), redactor.attributes(known)
             scope, common = sites[site]
             if "\x1b" in body and recorder.settings.clean:
                 body = without_escapes(body.encode()).decode()

@@ -47,7 +47,6 @@ def test_a_printed_record_arrives_once_structured_and_in_program_order(box, logg
             "code.file.path": str(program),
             "code.function.name": "work",
             "thread.name": "MainThread",
-            "log.iostream": "stderr",
             "sandbox.attribution": "context",
         }.items()
     )
@@ -68,10 +67,10 @@ def test_without_handlers_the_last_resort_prints_and_levels_decide(box, logged, 
         """
     )
     assert result.stderr == b"printed\n"
-    assert {r.body: (r.severity, r.attributes.get("log.iostream")) for r in logged()} == {
-        "printed": (WARN, "stderr"),
-        "wanted, and printed by nobody": (INFO, None),
-        "from a library": (ERROR, None),
+    assert {r.body: r.severity for r in logged()} == {
+        "printed": WARN,
+        "wanted, and printed by nobody": INFO,
+        "from a library": ERROR,
     }
     assert box.text() == []
 

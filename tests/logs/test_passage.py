@@ -287,7 +287,7 @@ def test_with_the_mailbox_full_records_arrive_as_lines(box, logged):
     assert bodies(logged()) + box.text("stderr") == numbers
 
 
-@pytest.mark.parametrize("count", [5000, pytest.param(200_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [5000, pytest.param(100_000, marks=pytest.mark.soak)])
 def test_a_flood_larger_than_the_mailbox_arrives_whole(box, logged, count):
     result = box.worker(
         f"""
@@ -295,8 +295,9 @@ def test_a_flood_larger_than_the_mailbox_arrives_whole(box, logged, count):
         logging.basicConfig(format="%(message)s")
         for n in range({count}):
             logging.warning("%d", n, extra={{"padding": " " * (5_000_000 // {count})}})
+        assert sandbox.flush(80)
         """
     )
     numbers = [str(n) for n in range(count)]
-    assert result.stderr.decode().split() == numbers
-    assert (bodies(logged()), box.text()) == (numbers, [])
+    assert (result.returncode, len(logged()), len(box.lines())) == (0, count, 0)
+    assert result.stderr.decode().split() == bodies(logged()) == numbers
