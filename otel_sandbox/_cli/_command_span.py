@@ -9,6 +9,7 @@ from typing import Any
 
 from otel_sandbox._schema import EXECUTE_TOOL, KIND_CLIENT, KIND_INTERNAL, Attr, Span, SpanIds
 from otel_sandbox._settings import Settings
+from otel_sandbox._text.decode import printable
 from otel_sandbox._version import __version__
 
 
@@ -22,7 +23,9 @@ def command_span(
     if settings.command_args:
         from otel_sandbox._text.redact import redactor_for
 
-        attributes[Attr.COMMAND_ARGS] = redactor_for(settings, environ).arguments(argv)
+        attributes[Attr.COMMAND_ARGS] = [
+            *map(printable, redactor_for(settings, environ).arguments(argv))
+        ]
     trace_id, parent_id, flags = parent or (_new_id(16), 0, 1)
     return Span(
         resource={},

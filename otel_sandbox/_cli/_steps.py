@@ -48,6 +48,7 @@ class Step:
     error_type: str = ""
     call_id: str = ""
     pid: int | None = None
+    is_process: bool = False  # a call is one too, under `run --tool`
     is_reconstructed: bool = False
     exit: Attributes | None = None
     recorded_tails: Attributes = field(default_factory=dict)  # of its `sandbox.output` event
@@ -130,7 +131,7 @@ class Tree:
         pid = exit.attributes.get(Attr.PID)
         if exit.attributes.get(Attr.EXIT_OF_WORKER):
             # The event lies on the call that the death cut short, and tells of what is around it.
-            step = next(s for s in step.lineage() if s.kind == "worker" or s.pid is not None)
+            step = next(s for s in step.lineage() if s.kind == "worker" or s.is_process)
         is_process = step.kind in ("worker", "process") or step.pid is not None
         is_unclaimed = step.pid is None and (step.exit is None or pid is None)
         if not is_process or not (is_unclaimed or step.pid == pid):
@@ -161,6 +162,7 @@ def _from_span(span: Span, state: State) -> Step:
         step.kind = "process"
     step.parent_id = span.parent_id
     step.pid = attributes.get(Attr.PID)
+    step.is_process = step.pid is not None or step.kind == "process"
     step.call_id = str(attributes.get(Attr.CALL_ID, ""))
     step.error_type = str(attributes.get(Attr.ERROR_TYPE, ""))
     step.is_reconstructed = bool(attributes.get(Attr.RECONSTRUCTED))

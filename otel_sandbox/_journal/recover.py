@@ -131,8 +131,8 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
         key = span.ids[:2]
         unsure = {s: shared[key][1].text(s) for s in STREAMS if key in shared}
         if with_output:
-            tail = output_attributes({s: own[key].text(s) for s in STREAMS}, unsure)
-            events.append(SpanEvent(Event.OUTPUT, last_ns, tail))
+            texts = output_attributes({s: own[key].text(s) for s in STREAMS}, unsure)
+            events.append(SpanEvent(Event.OUTPUT, last_ns, texts))
         closed.append(reconstruct(span, last_ns, ABANDONED, "unknown", events))
     return closed
 

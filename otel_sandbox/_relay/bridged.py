@@ -106,7 +106,7 @@ class BridgedRecords:
             self._texts[stream] = owner, text
         for piece in text.feed(printed, time.monotonic()) + text.flush():
             if not isinstance(piece, Skipped):
-                owner._remember(stream, piece)
+                owner.add_to_tails(stream, piece)
 
 
 def _has_open_calls(worker: Worker) -> bool:

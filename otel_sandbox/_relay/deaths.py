@@ -167,7 +167,11 @@ class Deaths:
         if joined is not None:
             epitaph.worker_exit_event(joined, exit)
             self._bury(joined, exit)
-        elif exit.pid not in self._reported_by_us:
+        elif exit.pid in self._reported_by_us:
+            pass
+        elif worker is self._relay.founder:
+            epitaph.worker_exit_event(worker, exit)
+        else:
             epitaph.exit_event(worker, worker.base, exit, worker.base.tool)
         epitaph.end_command_span(worker, exit, self._relay.inherited_spans)
 

@@ -146,7 +146,7 @@ class Owner:
                 self._gap(stream, piece.reason, piece.lines, piece.size)
                 continue
             self._count(stream, *measure(piece))
-            self._remember(stream, piece)
+            self.add_to_tails(stream, piece)
             within, beyond = (piece, None) if self._call is None else self._call._allow(piece)
             if within is not None:
                 self._record(stream, within, attribution, time_ns)
@@ -169,7 +169,7 @@ class Owner:
             yield owner
             owner = owner._outer
 
-    def _remember(self, stream: Stream, text: Text) -> None:
+    def add_to_tails(self, stream: Stream, text: Text) -> None:
         data = piece_text(text)
         for owner in self._lineage():
             if stream not in owner._tails:

@@ -49,7 +49,7 @@ def test_tool_makes_it_a_tool_call_under_the_callers_trace(box):
 
 def test_arguments_are_recorded_on_request_whatever_their_bytes(box):
     box.run([*CLI, "run", "--command-args", "on", "--tool", b"t\xff", "true", b"caf\xe9"])
-    assert len(box.call(r"t\xff").attributes["process.command_args"]) == 2
+    assert list(box.call(r"t\xff").attributes["process.command_args"]) == ["true", r"caf\xe9"]
 
 
 def test_a_signal_and_exit_137_are_told_apart(box):
