@@ -10,7 +10,7 @@ from tests.host.browser import chromium
 
 def main(url, text, picture):
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page = browser.new_page(viewport={"width": 1400, "height": 940})
         page.set_default_timeout(120_000)
         page.goto(url)
         page.get_by_role("tab", name="Events").click()
@@ -18,6 +18,8 @@ def main(url, text, picture):
         for name in ("sandbox.process.exit", "sandbox.output"):
             events.get_by_role("button", name=name).click()
         events.get_by_text(text).wait_for()
+        events.get_by_role("button", name="Wrap each row").last.click()
+        page.get_by_role("tab", name="Events").click()  # Otherwise a tooltip covers the text.
         page.get_by_role("dialog").screenshot(path=picture, animations="disabled")
 
 

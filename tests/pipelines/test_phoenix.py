@@ -14,7 +14,9 @@ from tests.support.sandbox import EXIT, ROOT
 pytestmark = [pytest.mark.peer, pytest.mark.timeout(FIRST_BUILD_TIMEOUT)]
 
 WORKER = """
-sandbox.run([os.environ["PROGRAM"]], tool="check_dataset")
+import subprocess
+with sandbox.tool_call("check_dataset"):
+    subprocess.run([os.environ["PROGRAM"]], stdout=subprocess.DEVNULL)
 """
 
 
