@@ -62,7 +62,7 @@ class _Ending:
         self._end = self._span.end
         self._set_status = self._span.set_status
         self._error_type: object = None
-        self._span.end, self._span.set_status = self, self._keep_failure
+        vars(self._span).update(end=self, set_status=self._keep_failure)
         with _counting:
             session.calls.adopted += 1
 

@@ -55,7 +55,8 @@ class Spotter:
         if scope is not None and scope.name == SCOPE:
             return
         attributes = span.attributes
-        marked = any(attributes.get(key) == value for key, value in TOOL_MARKERS.items())
+        # Not `get`: a miss in the SDK's mapping costs an exception, and most spans are no tools.
+        marked = any(attributes[k] == TOOL_MARKERS[k] for k in TOOL_MARKERS.keys() & attributes)
         if (marked or self._is_named(span)) and state.session() is not None:
             from otel_sandbox._worker.adoption import adopt
 

@@ -5,6 +5,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from tests.support.sandbox import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -30,6 +32,11 @@ def tool(name):
 def crash():
     subprocess.run(["sh", "-c", "echo last words >&2; kill -SEGV $$"])
 """
+
+
+def as_peer(value):
+    """A further way of driving the real launcher or pytest, left out of the quick tests."""
+    return pytest.param(value, marks=pytest.mark.peer)
 
 
 def instrumented(*argv, python=sys.executable, flags=()):

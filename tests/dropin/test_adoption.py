@@ -211,3 +211,22 @@ def test_uninstall_inside_a_span_leaves_the_span_and_the_sdk_as_they_were(box):
     )
     assert result.returncode == 0, result.stderr
     assert box.call("open").status_code == 0
+
+
+def test_a_forked_child_adopts_its_own_spans_and_leaves_its_parents_open(box):
+    work(
+        box,
+        """
+        with tool("parent"):
+            if (pid := os.fork()) == 0:
+                with tool("forked"):
+                    print("in the fork")
+                    crash()
+                os._exit(0)
+            os.waitpid(pid, 0)
+            print("in the parent")
+        """,
+    )
+    assert box.text(span=box.call("forked")) == ["in the fork"]
+    assert box.text(span=box.call("parent")) == ["in the parent"]
+    assert (box.call("forked").status_code, box.call("parent").status_code) == (FAILED, 0)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.dropin.setups import EXAMPLES, FAILED, instrumented, plain_script
+from tests.dropin.setups import EXAMPLES, FAILED, as_peer, instrumented, plain_script
 from tests.peers import FIRST_BUILD_TIMEOUT
 from tests.peers.collector import collector
 from tests.support.sandbox import CLI, EXIT, event
@@ -58,7 +58,7 @@ def test_switched_off_it_leaves_the_fds_and_starts_no_process(box, switch):
     assert not box.journals.exists()
 
 
-@pytest.mark.parametrize("order", ["alone", "inside run", "around run"])
+@pytest.mark.parametrize("order", ["alone", as_peer("inside run"), as_peer("around run")])
 def test_python_children_join_and_nothing_arrives_twice(box, order):
     script = plain_script(box, FAMILY)
     argv = {

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from tests.dropin.setups import plain_script
+from tests.dropin.setups import as_peer, plain_script
 from tests.support.sandbox import ROOT
 
-XDIST = pytest.param("-p xdist.plugin -n 2", marks=pytest.mark.peer, id="xdist")
+XDIST = as_peer("-p xdist.plugin -n 2")
 USERS_TESTS = """
     import os, subprocess, sys
     import pytest
@@ -53,7 +53,9 @@ def run_pytest(box, *options, **more):
     return box.run(argv, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **more}).stdout.decode()
 
 
-@pytest.mark.parametrize("options", ["--capture=fd", "--capture=sys", "-s", XDIST])
+@pytest.mark.parametrize(
+    "options", ["--capture=fd", as_peer("--capture=sys"), as_peer("-s"), XDIST]
+)
 def test_the_fixture_works_however_pytest_captures(box, options):
     plain_script(box, 'pytest_plugins = ["otel_sandbox.testing"]', "conftest.py")
     plain_script(box, USERS_TESTS, "test_tools.py")
@@ -64,6 +66,7 @@ def test_the_fixture_works_however_pytest_captures(box, options):
     assert box.receiver.requests == []
 
 
+@pytest.mark.peer
 def test_the_manuals_example_passes(box):
     blocks = re.findall(
         r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S
@@ -73,6 +76,7 @@ def test_the_manuals_example_passes(box):
     assert re.search(r"^2 passed", run_pytest(box), re.M)
 
 
+@pytest.mark.peer
 def test_pytest_loads_nothing_of_ours_unless_asked(box):
     test = "import sys\ndef test_it(): assert 'otel_sandbox' not in sys.modules"
     result = box.run([sys.executable, "-m", "pytest", plain_script(box, test, "test_it.py")])
