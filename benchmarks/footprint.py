@@ -46,7 +46,7 @@ def memory(size: Size, folder: Path) -> Result:
 
 
 def scaling(size: Size, folder: Path) -> Result:
-    few, many = (inputs.plain(folder, size.lines // 5 * factor) for factor in (1, 10))
+    few, many = (inputs.plain(folder, size.lines // 10 * factor) for factor in (1, 10))
     pairs = {
         "lines": [partial(_lines, text, outage=False) for text in (few, many)],
         "calls": [partial(_calls, size.calls * factor) for factor in (1, 10)],

@@ -96,7 +96,7 @@ def storm(folder: Path, *, lines: int, kills: int, outages: int, seed: int) -> O
         workers_killed=kills,
         killed_in_a_call=sum(each.entered > each.leaving for each in progress),
         collector_kills=outages,
-        runs_left_for_replay=notices.read_text().count("otel-sandbox replay"),
+        runs_left_for_replay=(replay.stdout + replay.stderr).count(b": delivered "),
         lines_missing=audit.lines_missing,
         duplicates_removed=audit.duplicates,
         seconds=round(time.monotonic() - began),
