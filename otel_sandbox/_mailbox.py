@@ -10,6 +10,7 @@ import fcntl
 import mmap
 import os
 import struct
+import sys
 import termios
 from collections.abc import Iterator
 from typing import Any, Final
@@ -25,6 +26,7 @@ TAIL: Final = 8  # a cache line apart
 ASLEEP: Final = 16  # the relay wants a wake-up for the next frame
 READY: Final = 17
 PIPE_CREDIT: Final = 18  # how many pipes the worker may have sent in all
+OUT_OF_FDS: Final = 22  # more credit will not come by waiting
 RELAYS: Final = 21  # how many relays have served this mailbox
 STALLED: Final[dict[Stream, int]] = {"stdout": 19, "stderr": 20}
 _CELLS_SIZE: Final = 256
@@ -45,8 +47,7 @@ _WRAP: Final = 0xFFFFFFFF
 
 def unread(fd: int) -> int:
     """How many bytes wait in a pipe."""
-    size: int = _SIZE.unpack(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"))[0]
-    return size
+    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder)
 
 
 class Meter:
@@ -66,17 +67,21 @@ class Meter:
         self._memory = memory
         # One byte says which of two slots is current, so a half-written slot is never seen.
         self._start = start
-        self._end = start + 8 + 2 * self._SLOT.size
+        self._state = slice(start, start + 8 + 2 * self._SLOT.size)
+        self._last = (b"", 0)  # a state, and the count that it stands for
 
     def written(self, fd: int) -> int:
         while True:
-            state = self._memory[self._start : self._end]
+            state = self._memory[self._state]
             waiting = unread(fd)
-            if state == self._memory[self._start : self._end]:
-                return self._consumed(state) + waiting
+            if state == self._memory[self._state]:
+                known, consumed = self._last
+                if state != known:
+                    self._last = _, consumed = state, self._consumed(state)
+                return consumed + waiting
 
     def consumed(self) -> int:
-        return self._consumed(self._memory[self._start : self._end])
+        return self._consumed(self._memory[self._state])
 
     def _consumed(self, state: bytes) -> int:
         position, size, first = self._SLOT.unpack_from(state, 8 + (state[0] & 1) * self._SLOT.size)

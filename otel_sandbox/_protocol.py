@@ -24,6 +24,8 @@ RELAY_VARIABLE: Final = "OTEL_SANDBOX_RELAY"
 # Lets a child that runs as another user open /dev/stderr, and marks the pipe as a relay's.
 PIPE_MODE: Final = 0o622
 WORKER: Final = 0
+# In place of a key, for an exporter's write: it is passed through and not recorded.
+UNRECORDED: Final = -1
 # As an offset: all that the pipe holds when the relay reads the frame.
 SO_FAR: Final = -1
 
@@ -130,7 +132,6 @@ class Write(NamedTuple):
     stream: Stream
     data: bytes
     passthrough: bool = True
-    record: bool = True
 
 
 class Logged(NamedTuple):
@@ -231,6 +232,7 @@ Message = (
 )
 _TYPES: Final[tuple[Any, ...]] = get_args(Message)
 _TAGS: Final = {kind: tag for tag, kind in enumerate(_TYPES)}
+_WRITE_TAG: Final = _TAGS[Write]
 
 Offsets = tuple[int, int]  # of stdout and stderr
 
@@ -274,6 +276,11 @@ def _plain(value: Any) -> Any:
 
 def encode_frame(offsets: Offsets, time_ns: int, messages: Sequence[Message]) -> bytes:
     return encode((offsets, time_ns, [(_TAGS[type(message)], *message) for message in messages]))
+
+
+def encode_write(offset: int, time_ns: int, key: int, stream: Stream, data: bytes) -> bytes:
+    """`encode_frame` for one `Write`, in half the time: every diverted `print` makes one."""
+    return marshal.dumps(((offset, offset), time_ns, [(_WRITE_TAG, key, stream, data, True)]), 2)
 
 
 def decode_frame(payload: bytes) -> Frame:

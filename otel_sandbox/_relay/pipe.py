@@ -32,6 +32,9 @@ _BUSY_CAPACITY: Final = 1 * MIB
 # The kernel shrinks a user's new pipes once its large ones add up.
 _MOST_ENLARGED: Final = 4
 
+# One owner's consecutive writes, and the time of the first.
+_Run = tuple[Owner | None, int, list[bytes]]
+
 
 class Mark(NamedTuple):
     offset: int
@@ -78,6 +81,8 @@ class Pipe:
         self._read = self._emitted = meter.consumed() if meter else 0
         self._marks: deque[Mark] = deque()
         self._inner: list[Pipe] = []
+        self._batch: list[_Run] = []
+        self._batch_mark: Mark | None = None
         if self.fd >= 0:
             os.set_blocking(self.fd, False)
             owner.open_pipes += 1
@@ -102,6 +107,26 @@ class Pipe:
         self._marks.append(Mark(offset, time_ns, action))
         if self.started:
             self._relay.due[self] = None
+
+    def insert(self, offset: int, time_ns: int, owner: Owner | None, data: bytes) -> None:
+        """Bytes that came through the mailbox. Those with nothing between them go as one batch."""
+        marks = self._marks
+        if not (marks and marks[-1] is self._batch_mark and marks[-1].offset == offset):
+            batch = self._batch = []
+            self.mark(offset, time_ns, lambda: self._write_batch(batch))
+            self._batch_mark = marks[-1]
+        if self._batch and self._batch[-1][0] is owner:
+            self._batch[-1][2].append(data)
+        else:
+            self._batch.append((owner, time_ns, [data]))
+
+    def _write_batch(self, batch: list[_Run]) -> None:
+        runs = [(owner, time_ns, b"".join(pieces)) for owner, time_ns, pieces in batch]
+        batch.clear()
+        self.write(None, self.attribution, b"".join([data for _, _, data in runs]), 0)
+        for owner, time_ns, data in runs:
+            if owner is not None:
+                self._record(owner, owner.attribution, data, time_ns)
 
     def adopt(self, inner: Pipe, offset: int, time_ns: int) -> None:
         def begin() -> None:
@@ -210,9 +235,12 @@ class Pipe:
         """To the container log and, unless there is no `owner`, to the journal."""
         if log := self._relay.logs.of(self.log):
             log.write(data)
+        if owner is not None:
+            self._record(owner, attribution, data, when)
+
+    def _record(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
         try:
-            if owner is not None:
-                owner.feed(self.stream, data, attribution, when)
+            owner.feed(self.stream, data, attribution, when)
         except Exception as error:
             self._relay.report_fault(error)
 

@@ -8,7 +8,15 @@ import resource
 import time
 from typing import Final
 
-from otel_sandbox._mailbox import ASLEEP, PIPE_CREDIT, PIPES_SENT, READY, RELAYS, STALLED
+from otel_sandbox._mailbox import (
+    ASLEEP,
+    OUT_OF_FDS,
+    PIPE_CREDIT,
+    PIPES_SENT,
+    READY,
+    RELAYS,
+    STALLED,
+)
 from otel_sandbox._protocol import Address, PipeId, describe_fault
 from otel_sandbox._relay.admission import Door
 from otel_sandbox._relay.deaths import Deaths
@@ -85,11 +93,10 @@ class Relay:
         sent = cells[PIPES_SENT]
         worker.connection.receive()
         worker.receive()
-        self._grant_pipes(worker, sent)
+        cells[PIPE_CREDIT] = sent + self._pipe_share()
 
-    def _grant_pipes(self, worker: Worker, received: int) -> None:
-        share = max(self.spare_fds, 0) // len(self.workers)
-        worker.mailbox.cells[PIPE_CREDIT] = received + min(share, _MOST_PIPES_IN_FLIGHT)
+    def _pipe_share(self) -> int:
+        return min(max(self.spare_fds, 0) // len(self.workers), _MOST_PIPES_IN_FLIGHT)
 
     def remove(self, worker: Worker, *, keep_connection: bool) -> None:
         worker.leave()
@@ -174,6 +181,7 @@ class Relay:
                 cells[STALLED[stream]] = log is not None and log.full
             if cells[PIPE_CREDIT] < cells[PIPES_SENT] + len(STALLED):
                 self._woken_by(worker)
+            cells[OUT_OF_FDS] = not self.due and self._pipe_share() < len(STALLED)
 
     def hold_back(self, pipe: Pipe) -> None:
         self.loop.unwatch(pipe.fd)

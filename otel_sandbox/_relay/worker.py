@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _protocol as protocol
 from otel_sandbox._mailbox import Mailbox
-from otel_sandbox._protocol import SO_FAR, WORKER, Frame
+from otel_sandbox._protocol import SO_FAR, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.bridged import BridgedRecords
 from otel_sandbox._relay.connection import Connection
 from otel_sandbox._relay.loop import Flow, Step
@@ -275,15 +275,13 @@ class Worker:
             self._mark(stream, frame, lambda pipe=pipe: switch(pipe))  # type: ignore[misc]
 
     def _write(self, message: protocol.Write, frame: Frame) -> None:
-        key, stream, data, passthrough, record = message
+        key, stream, data, passthrough = message
         owner = self.owner(key)
         if not passthrough:
             owner.feed(stream, data, owner.attribution, frame.time_ns)
             return
-        pipe, recorded = self.pipes[stream], owner if record else None
-        self._mark(
-            stream, frame, lambda: pipe.write(recorded, owner.attribution, data, frame.time_ns)
-        )
+        offset = frame.offsets[stream == "stderr"]
+        self.pipes[stream].insert(offset, frame.time_ns, None if key == UNRECORDED else owner, data)
 
     def _logged(self, message: protocol.Logged, frame: Frame) -> None:
         ids = SpanIds._make(message.ids) if message.ids[1] else self.base.ids

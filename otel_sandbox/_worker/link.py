@@ -17,6 +17,7 @@ from otel_sandbox._mailbox import (
     ASLEEP,
     HEAD,
     LARGEST_FRAME,
+    OUT_OF_FDS,
     PIPE_CREDIT,
     PIPES_SENT,
     READY,
@@ -31,6 +32,8 @@ _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
 _PATIENCE: Final = 2.0
 _BOOT_PATIENCE: Final = 10.0
+# A wake-up that was not asked for, because its failure shows that relay and keeper are gone.
+_CHECK_INTERVAL_NS: Final = 1_000_000_000
 # Kept free in the mailbox for the frame that says that the next ones are missing.
 _RESERVE: Final = 512
 
@@ -71,22 +74,31 @@ class Link:
                 return False
             now = time.time_ns()
             offsets = self._offsets(only) if placed else (0, 0)
-            payload = _protocol.encode_frame(offsets, now, messages)
-            # A signal handler or a finalizer may send while this thread is in the middle of a put.
-            if self._putting:
-                self._queue.append(payload)
-                return True
-            self._putting = True
-            try:
-                sent = self._put(payload)
-                while self._queue:
-                    self._put(self._queue.popleft())
-            finally:
-                self._putting = False
-            if self._cells[ASLEEP] or now > self._next_check:
-                self._next_check = now + 1_000_000_000
-                self._wake()
-            return sent
+            return self._post(_protocol.encode_frame(offsets, now, messages), now)
+
+    def write(self, key: int, stream: Stream, data: bytes) -> bool:
+        """Sends a `Write`. The caller holds the lock."""
+        if self.closed:
+            return False
+        now = time.time_ns()
+        return self._post(_protocol.encode_write(self._offset(stream), now, key, stream, data), now)
+
+    def _post(self, payload: bytes, now: int) -> bool:
+        # A signal handler or a finalizer may send while this thread is in the middle of a put.
+        if self._putting:
+            self._queue.append(payload)
+            return True
+        self._putting = True
+        try:
+            sent = self._put(payload)
+            while self._queue:
+                self._put(self._queue.popleft())
+        finally:
+            self._putting = False
+        if self._cells[ASLEEP] or now > self._next_check:
+            self._next_check = now + _CHECK_INTERVAL_NS
+            self._wake()
+        return sent
 
     def _offsets(self, only: Stream | None) -> Offsets:
         return (
@@ -106,7 +118,10 @@ class Link:
             return False
         if self._lost and self._mailbox.put(self._frame(Lost(self._lost)), _RESERVE):
             self._lost = 0
-        if not self._lost and (self._mailbox.put(payload, _RESERVE) or self._put_later(payload)):
+        if not self._lost and (
+            self._mailbox.put(payload, _RESERVE)
+            or self._wait_for(lambda: self._mailbox.put(payload, _RESERVE))
+        ):
             return True
         if not self._lost:
             # A change of owner may be among the frames that are lost, so there is no owner.
@@ -117,7 +132,8 @@ class Link:
     def _frame(self, message: Message) -> bytes:
         return _protocol.encode_frame(self._offsets(None), time.time_ns(), [message])
 
-    def _put_later(self, payload: bytes) -> bool:
+    def _wait_for(self, success: Callable[[], bool]) -> bool:
+        """Tries for as long as the relay makes progress."""
         deadline, tail = 0.0, self._full_at
         while not self.closed:
             if self._cells[TAIL] != tail:
@@ -127,16 +143,23 @@ class Link:
                 break
             self._wake()
             time.sleep(_POLL)
-            if not self.closed and self._mailbox.put(payload, _RESERVE):
+            if not self.closed and success():
                 return True
         return False
 
     def send_pipes(self, key: int, read_ends: Sequence[int]) -> bool:
         """False if the relay has no room for them: it would drop them, and the writer would die."""
+
+        def has_credit() -> bool:
+            return self._cells[PIPES_SENT] + len(read_ends) <= self._cells[PIPE_CREDIT]
+
+        def is_settled() -> bool:
+            return has_credit() or bool(self._cells[OUT_OF_FDS])
+
         with self.lock:
-            if self.closed or self._cells[PIPES_SENT] + len(read_ends) > self._cells[PIPE_CREDIT]:
-                return False
-            sent = self._send_key(key, read_ends)
+            if not is_settled():
+                self._wait_for(is_settled)
+            sent = not self.closed and has_credit() and self._send_key(key, read_ends)
             self._cells[PIPES_SENT] += len(read_ends) if sent else 0
             return sent
 
@@ -168,7 +191,7 @@ class Link:
 
     def wait_while_stalled(self, stream: Stream) -> None:
         """The back-pressure of `PASSTHROUGH=block`, for bytes that go through the mailbox."""
-        while self.is_stalled(stream):
+        while self._cells[STALLED[stream]] and not self.closed:
             self._wait_for_replies()
 
     def ask(self, question: Callable[[int], Message], timeout: float, urgent: bool = False) -> Any:

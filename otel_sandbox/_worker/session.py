@@ -9,9 +9,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+from opentelemetry import context
 from opentelemetry.trace import Span
 
 from otel_sandbox._protocol import (
+    UNRECORDED,
     WORKER,
     CallOpened,
     Drain,
@@ -31,7 +33,7 @@ from otel_sandbox._worker.attachment import Attachment
 from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
 from otel_sandbox._worker.channel import Channel, ask_tail
 from otel_sandbox._worker.route import Route, is_exporting
-from otel_sandbox._worker.taps import UNRECORDED, Taps
+from otel_sandbox._worker.taps import Taps
 from otel_sandbox._worker.tracing import Tracing
 
 _MOST_ANCESTORS: Final = 64
@@ -64,6 +66,8 @@ class Session:
         self._secrets: set[tuple[str, str]] = set()
         self._exiting = False
         self._overlapping = False
+        self._edges = 0
+        self._last_lookup: tuple[object, int, int | None] = (None, 0, None)
         self.hides_exports = route.hides_exports
         self._switching = False
         self.describe_provider()
@@ -75,8 +79,16 @@ class Session:
     def _key_in_context(self) -> int | None:
         if self.hides_exports and is_exporting():
             return UNRECORDED
-        call = current_call() if self._overlapping else None
-        return None if call is None else call.key
+        if not self._overlapping:
+            return None
+        # A context never changes, so its call can change only at an edge.
+        current, edges = context.get_current(), self._edges
+        known, known_edges, key = self._last_lookup
+        if current is not known or edges != known_edges:
+            call = current_call()
+            key = None if call is None else call.key
+            self._last_lookup = (current, edges, key)
+        return key
 
     def describe_provider(self) -> None:
         resource, processors = identity = self.tracing.provider_identity()
@@ -141,6 +153,7 @@ class Session:
             self._switch()
 
     def _switch(self, *messages: Message) -> None:
+        self._edges += 1
         was_overlapping, self._overlapping = self._overlapping, self.calls.need_context
         self.taps.set_diverting((self._overlapping or self.hides_exports) and not self._exiting)
         if self._overlapping and not was_overlapping:
@@ -162,7 +175,7 @@ class Session:
                 break
             exported = self._announced[span_id] = self.tracing.exported_by_application(span)
             messages.insert(0, SpanSeen(self.tracing.pack(span, exported)))
-            span = self.tracing.open_parent(span)
+            span = span.parent and self.tracing.open_parent(span)
         return messages
 
     def span_ended(self, span: Any) -> None:

@@ -11,12 +11,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, Final, Protocol
 
-from otel_sandbox._protocol import Write
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._worker.attachment import Attachment
 from otel_sandbox._worker.patches import Patches
@@ -27,8 +27,6 @@ _WRITE_PATIENCE: Final = 0.25
 
 # The key of the call that a write belongs to, or None if the context names none.
 Resolver = Callable[[], int | None]
-# In place of a key, for an exporter's write: it is passed through and not recorded.
-UNRECORDED: Final = -1
 
 
 class Listener(Protocol):
@@ -73,12 +71,7 @@ class _Tap:
         with self._lock:
             if not self._diverting:
                 return self._write(data)
-        return self._diverted_write(data)
-
-    def _buffered_write(self, data: Any) -> Any:
-        if self.listener is not None and (size := self._offer(data)):
-            return size
-        return self._diverted_write(data)
+        return self._diverted_write(data, True)
 
     def _update_patches(self) -> None:
         with self._patching:
@@ -88,7 +81,7 @@ class _Tap:
                 if not wanted:
                     self._patches.undo()
                 elif not self._unbuffered:
-                    self._patches.set(self.buffer, "write", self._buffered_write)
+                    self._patches.set(self.buffer, "write", self._diverted_write)
                     self._patches.set(self.buffer, "flush", self._diverted_flush)
 
     def listen(self, listener: Listener) -> None:
@@ -120,7 +113,7 @@ class _Tap:
         self._attachment.link.wait_while_stalled(stream)
         for start in range(0, len(data), _PIECE):
             if not send(stream, data[start : start + _PIECE]):
-                return start and start + self._diverted_write(data[start:])
+                return start and start + self._diverted_write(data[start:], True)
         return len(data)
 
     def divert(self) -> None:
@@ -147,7 +140,9 @@ class _Tap:
         if self._unbuffered:
             vars(self.buffer).pop("write", None)
 
-    def _diverted_write(self, data: Any) -> Any:
+    def _diverted_write(self, data: Any, offered: bool = False) -> Any:
+        if self.listener is not None and not offered and (size := self._offer(data)):
+            return size
         key = self._resolve() if self._diverting else None
         if key is None or self.buffer.closed:
             self.send_pending()
@@ -162,11 +157,11 @@ class _Tap:
 
     def _diverted_flush(self) -> None:
         self._flush()
-        if self._pending and (stream := self._attachment.stream_of(self._fd)):
-            self._attachment.link.wait_while_stalled(stream)
+        if self._pending:
+            stream = self._attachment.stream_of(self._fd)
+            if stream is not None:
+                self._attachment.link.wait_while_stalled(stream)
             self._send(stream)
-        else:
-            self.send_pending()
 
     def send_pending(self) -> None:
         if self._pending:
@@ -177,24 +172,22 @@ class _Tap:
         refused: list[bytes] = []
         with link.lock:
             pending, self._pending, self._pending_size = self._pending, [], 0
-            while pending:
-                key, data = pending.pop(0)
-                while pending and pending[0][0] == key:
-                    data += pending.pop(0)[1]
+            for key, data in _merged(pending):
                 for start in range(0, len(data), _PIECE):
                     piece = data[start : start + _PIECE]
-                    if (
-                        refused
-                        or stream is None
-                        or not link.send(
-                            Write(max(key, 0), stream, piece, True, key != UNRECORDED), only=stream
-                        )
-                    ):
+                    if refused or stream is None or not link.write(key, stream, piece):
                         refused.append(piece)
         # The program has redirected the fd, or the mailbox is full: the bytes go the usual way.
         for piece in refused:
             self._write(piece)
             self._flush()
+
+
+def _merged(writes: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    if len(writes) == 2 and writes[0][0] == writes[1][0]:  # as from `print`
+        return [(writes[0][0], writes[0][1] + writes[1][1])]
+    runs = itertools.groupby(writes, key=lambda write: write[0])
+    return [(key, b"".join([data for _, data in run])) for key, run in runs]
 
 
 class Taps:
