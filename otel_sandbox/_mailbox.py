@@ -87,9 +87,9 @@ class Meter:
         position, size, first = self._SLOT.unpack_from(state, 8 + (state[0] & 1) * self._SLOT.size)
         return int(position if first == self._UNTOUCHED else position + size)
 
-    def read(self, fd: int, position: int) -> bytes:
-        """Like `os.read` for all that the pipe holds; `position` bytes were read before."""
-        size = unread(fd) or 1
+    def read(self, fd: int, position: int, most: int = sys.maxsize) -> bytes:
+        """Like `os.read`, when `position` bytes have been read before."""
+        size = min(unread(fd), most) or 1
         first_at = self._announce(position, size)
         rest = bytearray(max(size - 4, 0))
         with memoryview(self._memory)[first_at : first_at + min(size, 4)] as first:
@@ -169,6 +169,11 @@ class Mailbox:
     @property
     def has_frames(self) -> bool:
         return self.cells[HEAD] != self.cells[TAIL]
+
+    @property
+    def backlog(self) -> int:
+        """In bytes."""
+        return self.cells[HEAD] - self.cells[TAIL]
 
     @property
     def hello(self) -> Hello:

@@ -40,6 +40,11 @@ class Connection:
             elif fds:
                 self._fds.setdefault(KEY.unpack(packet)[0], []).extend(fds)
 
+    @property
+    def waiting_fds(self) -> int:
+        """How many have come ahead of the frames that say what they are."""
+        return sum(map(len, self._fds.values()))
+
     def take_fds(self, key: int = WORKER, most: int = MOST_FDS) -> list[int]:
         if len(self._fds.get(key, ())) < most:
             self.receive()

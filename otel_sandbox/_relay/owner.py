@@ -93,7 +93,7 @@ class Owner:
         self.closed = False
         self.awaited = False  # a running child, whose end the worker will mark
         self._outer = outer
-        self._call: Owner | None = self if tool else outer and outer._call
+        self._outer_call: Owner | None = outer._call if outer else None
         self._allowance: Allowance | None = None
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
         self._texts: dict[Stream, TextStream] = {}
@@ -102,6 +102,11 @@ class Owner:
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
         self._lines_after_exception = 0
+
+    @property
+    def _call(self) -> Owner | None:
+        """The call whose limit this owner is under. As a field it would be a reference cycle."""
+        return self if self.tool else self._outer_call
 
     def feed(self, stream: Stream, data: bytes, attribution: Attribution, time_ns: int) -> None:
         text = self._texts.get(stream)

@@ -13,12 +13,13 @@ import contextlib
 import errno
 import fcntl
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final, NamedTuple
 
-from otel_sandbox._mailbox import Meter, unread
+from otel_sandbox._mailbox import Mailbox, Meter, unread
 from otel_sandbox._protocol import SO_FAR, pipe_id
 from otel_sandbox._relay.owner import Owner
 from otel_sandbox._schema import Attr, Attribution, Stream
@@ -73,12 +74,14 @@ class Pipe:
         self.attribution: Attribution = owner.attribution
         # For a worker's own pipe: reads the mailbox, whose frames may add marks.
         self.gather_marks: Callable[[], None] | None = None
+        self.mailbox: Mailbox | None = None
         self.enlarged = False
         self.started = False
         self.urgent = False  # read it even if its container log is full
         self.forced = False  # and even if that is brimful
         self._meter = meter
         self._read = self._emitted = meter.consumed() if meter else 0
+        self._framed = 0  # every frame from before this offset has been handled
         self._marks: deque[Mark] = deque()
         self._inner: list[Pipe] = []
         self._batch: list[_Run] = []
@@ -104,6 +107,8 @@ class Pipe:
     def mark(self, offset: int, time_ns: int, action: Callable[[], object]) -> None:
         if offset == SO_FAR:
             offset = self._read + (unread(self.fd) if self.fd >= 0 else 0)
+        elif offset > self._framed:
+            self._framed = offset
         self._marks.append(Mark(offset, time_ns, action))
         if self.started:
             self._relay.due[self] = None
@@ -154,10 +159,26 @@ class Pipe:
     def serve(self) -> None:
         """Pumps, unless the container log holds this stream back."""
         log = self._relay.logs.of(self.log)
-        if log is None or not log.full or self.forced or (self.urgent and not log.brimful):
-            self.pump()
-        else:
+        if log and log.full and not self.forced and (log.brimful or not self.urgent):
             self._relay.hold_back(self)
+        elif (
+            self._marks and self.mailbox is not None and self.mailbox.has_frames and not self.forced
+        ):
+            self._pump_to_last_frame()
+        else:
+            self.pump()
+
+    def _pump_to_last_frame(self) -> None:
+        """To read further, we would have to hold the mailbox's whole backlog as marks."""
+        size = self._framed - self._read
+        data, _ = self._take(size) if size > 0 else (b"", False)
+        if data or self._inner:
+            self._relay.admit_joiners()
+        self.pump_children(awaited_too=False)
+        self._emit(data, 0)
+        self.urgent = self.urgent and bool(self._marks)
+        if self._marks:
+            self._relay.due[self] = None
 
     def pump(self, *, deep: bool = False) -> None:
         """Emits all that was written before now. `deep` visits children even if that is none."""
@@ -166,7 +187,7 @@ class Pipe:
         data, ended = self._take()
         self.urgent = self.forced = False
         # Marks come second: every mark that lies within `data` was made before it was read.
-        if self.gather_marks is not None:
+        if self.gather_marks is not None and (data or deep or ended):
             self.gather_marks()
         if ended or (data and (self._inner or self.gather_marks)):
             self._relay.admit_joiners()
@@ -178,7 +199,7 @@ class Pipe:
         if ended:
             self.close()
 
-    def _take(self) -> tuple[bytes, bool]:
+    def _take(self, most: int = sys.maxsize) -> tuple[bytes, bool]:
         """What the pipe holds, and whether it has ended."""
         data = b""
         try:
@@ -189,7 +210,7 @@ class Pipe:
                 if self._meter is None:
                     more = os.read(self.fd, unread(self.fd) or 1)
                 else:
-                    more = self._meter.read(self.fd, self._read)
+                    more = self._meter.read(self.fd, self._read, most)
                 if not more:
                     return data, True
                 self._read += len(more)

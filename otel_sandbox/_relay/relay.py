@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import resource
@@ -36,6 +37,8 @@ _MAILBOX_POLL: Final = 0.004
 # After so long without a frame we ask for wake-ups, and after twice that we rely on them.
 _QUIET: Final = 0.02
 _DEAF_POLL: Final = 0.1
+# A frame takes ten times its size once it has become marks and records.
+_FRAMES_A_TURN: Final = 500
 # A trickle is left to gather for this long: each turn costs the same, however little it reads.
 _GATHER: Final = 0.001
 _TRICKLE: Final = 16 * 1024
@@ -89,11 +92,13 @@ class Relay:
 
     def _woken_by(self, worker: Worker) -> None:
         worker.active_at = time.monotonic()
+        self._grant_pipes(worker)
+
+    def _grant_pipes(self, worker: Worker) -> None:
         cells = worker.mailbox.cells
         sent = cells[PIPES_SENT]
         worker.connection.receive()
-        worker.receive()
-        cells[PIPE_CREDIT] = sent + self._pipe_share()
+        cells[PIPE_CREDIT] = sent - worker.connection.waiting_fds + self._pipe_share()
 
     def _pipe_share(self) -> int:
         return min(max(self.spare_fds, 0) // len(self.workers), _MOST_PIPES_IN_FLIGHT)
@@ -137,9 +142,10 @@ class Relay:
         return not (self.workers or self.door.has_visitors)
 
     def turn(self) -> None:
-        self.loop.wait(0.0 if self.due else self._mailbox_wait())
+        self.loop.wait(0.0 if self.due or self._is_behind() else self._mailbox_wait())
         self.bytes_read = 0
-        self.loop.guarded(self.receive_all)
+        for worker in list(self.workers):
+            self.loop.guarded(functools.partial(worker.receive, _FRAMES_A_TURN))
         # Twice, so that a flow which has only waited for marks ends in this turn.
         for _ in range(2):
             self.loop.run_soon()
@@ -167,8 +173,13 @@ class Relay:
                 wait = wait or _DEAF_POLL
         return wait
 
+    def _is_behind(self) -> bool:
+        return any(worker.mailbox.backlog > _TRICKLE for worker in self.workers)
+
     def _let_trickle_gather(self) -> None:
-        if 0 < self.bytes_read < _TRICKLE and not self.loop.flows:
+        if 0 < self.bytes_read < _TRICKLE and not (
+            self.loop.flows or self.due or self._is_behind()
+        ):
             if time.monotonic() < self._read_at + 2 * _GATHER:
                 time.sleep(_GATHER)
             self._read_at = time.monotonic()
@@ -180,7 +191,7 @@ class Relay:
                 log = self.logs.of(pipe.log)
                 cells[STALLED[stream]] = log is not None and log.full
             if cells[PIPE_CREDIT] < cells[PIPES_SENT] + len(STALLED):
-                self._woken_by(worker)
+                self._grant_pipes(worker)
             cells[OUT_OF_FDS] = not self.due and self._pipe_share() < len(STALLED)
 
     def hold_back(self, pipe: Pipe) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
@@ -63,23 +64,25 @@ class Worker:
             for stream in hello.streams
         }
         for pipe in self.pipes.values():
-            pipe.gather_marks = self.receive
+            pipe.gather_marks, pipe.mailbox = self.receive, mailbox
         self.bridged: BridgedRecords = BridgedRecords(self)
         self.active_at = time.monotonic()
         self.gone = False
         self.said_goodbye = False
         self.receiving = False
+        self._heard_ns = 0
         self._young_calls: dict[int, Owner] = {}
         self._last_switch: tuple[Any, ...] | None = None
 
-    def receive(self) -> None:
+    def receive(self, most: int | None = None) -> None:
         """Handles the mailbox's frames. It only sets marks and starts flows, and pumps no pipe."""
         if self.receiving or self.gone or not self.mailbox.has_frames:
             return
         self.receiving = True
         try:
-            for payload in self.mailbox.take():
+            for payload in itertools.islice(self.mailbox.take(), most):
                 frame = protocol.decode_frame(payload)
+                self._heard_ns = frame.time_ns
                 for message in frame.messages:
                     if type(message) is not protocol.Bridged:
                         self.bridged.end_batch()
@@ -186,13 +189,13 @@ class Worker:
         self._young_calls[key] = call
 
     def _report_long_calls(self) -> None:
-        self.receive()
         del self._young_calls[-1]
         calls, self._young_calls = self._young_calls, {}
         for key, call in calls.items():
             if self.gone or call.closed:
                 continue
-            if time.time_ns() - call.opened_ns < _LONG_CALL * 1e9:
+            # Its end may be among the frames that wait.
+            if time.time_ns() - call.opened_ns < _LONG_CALL * 1e9 or self._is_behind(call):
                 self.watch_for_long_call(key, call, call.opened_ns)
                 continue
             body, attributes = f"Tool '{call.tool}' is running.", {Attr.TOOL_NAME: call.tool}
@@ -205,6 +208,9 @@ class Worker:
                 attributes,
                 call.opened_ns,
             )
+
+    def _is_behind(self, call: Owner) -> bool:
+        return self.mailbox.has_frames and self._heard_ns - call.opened_ns < _LONG_CALL * 1e9
 
     def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
         outer = self.owners.get(message.parent, self.base)
@@ -344,7 +350,7 @@ class Worker:
             owner.closed = True
             owner.finish()
         for pipe in self.pipes.values():
-            pipe.gather_marks = None
+            pipe.gather_marks = pipe.mailbox = None
             pipe.owner, pipe.attribution = self.base, self.base.attribution
 
 
