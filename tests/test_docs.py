@@ -1,0 +1,83 @@
+"""The manual's examples run, its links lead somewhere, and it names all that there is."""
+
+import os
+import re
+import sys
+
+import pytest
+
+from otel_sandbox import _settings
+from otel_sandbox._schema import Attr, Event
+from tests.support.sandbox import ROOT
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("collector-config/*.md")])
+
+
+def blocks(language, keep):
+    """Fenced blocks that `keep` accepts, as test parameters."""
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+        )
+        if keep(block)
+    ]
+
+
+@pytest.fixture
+def env(box):
+    """With the command on the PATH, and one run in the journal."""
+    box.command("run", "echo", "earlier")
+    return {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
+
+
+def is_program(block):
+    # The fixture's examples are run by pytest, in its own tests.
+    return re.search(r"^(import|from) otel_sandbox", block, re.M) and "def test_" not in block
+
+
+@pytest.mark.parametrize("code", blocks("python", is_program))
+def test_a_program_runs(box, env, code):
+    (box.folder / "example.py").write_text(code)
+    done = box.run([sys.executable, "example.py", box.journals], env)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"otel-sandbox:" not in done.stderr
+
+
+def needs_no_server(block):
+    return re.match("otel-sandbox (run|show|export) ", block) and "http://" not in block
+
+
+@pytest.mark.parametrize("commands", blocks("sh", needs_no_server))
+def test_commands_run(box, env, commands):
+    commands = commands.partition("\nfor ")[0]
+    done = box.run(["sh", "-ec", commands], env)
+    assert done.returncode == 0, done.stderr.decode()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_every_setting_is_listed_with_its_default():
+    page = (ROOT / "docs/settings.md").read_text()
+    for name in _settings.DEFINITIONS:
+        default = _settings.show(_settings.Settings(), name)
+        assert f"| `{name.upper()}` |" + (f" `{default}` |" if default else "") in page
+
+
+def test_every_telemetry_name_is_listed():
+    text = "".join((ROOT / "docs" / name).read_text() for name in ("telemetry.md", "logging.md"))
+    names = [value for key, value in {**vars(Attr), **vars(Event)}.items() if key.isupper()]
+    flat = [n for name in names for n in ([name] if isinstance(name, str) else name.values())]
+    assert [name for name in flat if f"`{name}`" not in text] == []
