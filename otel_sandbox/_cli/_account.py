@@ -19,6 +19,8 @@ from otel_sandbox._schema import STREAMS, Attr, Event, Log, Record, Span, Stream
 _LONG_TAIL: Final = 16 * 1024
 _LONG_TAILS: Final = 200
 _SHORT_TAIL: Final = 1024
+# The one reason for a gap whose lines are in the journal. Only the container log lacks them.
+CONTAINER_LOG: Final = "container_log"
 
 
 class Line(NamedTuple):
@@ -35,6 +37,10 @@ class Gap:
     lines: int = 0
     size: int = 0
     spans: int = 0
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.reason == CONTAINER_LOG
 
 
 @dataclass(slots=True)
@@ -65,7 +71,7 @@ class Account:
         return [step for worker in self.tree.workers for step, _ in worker.walk()]
 
     def backlog(self) -> Backlog:
-        return Backlog(*map(sum, zip(*map(unacknowledged, self.parts), strict=True)))
+        return Backlog.total(map(unacknowledged, self.parts))
 
     def _read_steps(self) -> None:
         # Events are read first: while a run is live, each then finds the span that it lies on.
@@ -122,9 +128,9 @@ class Account:
 
     def _count_gap(self, event: Log) -> None:
         step = self.tree.owner(event.ids, event.resource, event.time_ns)
-        step.has_gap = True
         reason = str(event.attributes.get(Attr.GAP_REASON, "unknown"))
         gap = self.gaps.setdefault((step, reason), Gap(step, reason))
+        step.has_gap |= not gap.is_recorded
         gap.lines += event.attributes.get(Attr.GAP_LINES, 0)
         gap.size += event.attributes.get(Attr.GAP_BYTES, 0)
         gap.spans += event.attributes.get(Attr.GAP_SPANS, 0)

@@ -28,6 +28,7 @@ def as_json(account: Account, shown: Container[Step]) -> dict[str, Any]:
             {
                 "span_id": hex_id(gap.step.ids.span_id, 16) or None,
                 "reason": gap.reason,
+                "recorded": gap.is_recorded,
                 "lines": gap.lines or None,
                 "bytes": gap.size or None,
                 "spans": gap.spans or None,

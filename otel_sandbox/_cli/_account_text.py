@@ -59,7 +59,10 @@ def write_account(account: Account, shown: Container[Step], terminal: Terminal) 
 def _describe_gap(gap: Gap) -> str:
     amounts = [counted(gap.lines, "line")] * bool(gap.lines)
     amounts += [size(gap.size)] * bool(gap.size) + [counted(gap.spans, "span")] * bool(gap.spans)
-    return f"Output not kept ({escaped(gap.reason)}): {', '.join(amounts) or 'an unknown amount'}"
+    fate = f"Output not kept ({escaped(gap.reason)})"
+    if gap.is_recorded:
+        fate = "Recorded, but not passed on to the container log"
+    return f"{fate}: {', '.join(amounts) or 'an unknown amount'}"
 
 
 class _Page:
@@ -71,7 +74,8 @@ class _Page:
         self._now = time.time_ns()
         self._gaps: dict[Step, list[Gap]] = {}
         for gap in account.gaps.values():
-            self._gaps.setdefault(gap.step, []).append(gap)
+            if not gap.is_recorded:
+                self._gaps.setdefault(gap.step, []).append(gap)
 
     def write(self) -> None:
         self._heading()
@@ -148,7 +152,9 @@ class _Page:
         for gap in self._gaps.get(step, ()):
             yield paint(_describe_gap(gap), YELLOW)
         most = _BRIEF_LINES if is_said_below or step.outcome == "running" else _FAILED_LINES
-        yield from self._quote(step, self._account.last_lines(step), most)
+        lines = self._account.last_lines(step)
+        if not (is_said_below and lines and self._is_quoted_below(step, lines[-1])):
+            yield from self._quote(step, lines, most)
         if ambiguous := self._account.ambiguous_lines(step):
             label = "Written while calls overlapped, so perhaps by another call"
             if ambiguous == self._last_ambiguous:
@@ -168,6 +174,11 @@ class _Page:
                     return True
                 stack += below.children
         return False
+
+    def _is_quoted_below(self, step: Step, line: Line) -> bool:
+        """What a dead worker wrote while calls overlapped is shown with those calls."""
+        calls = (below for below, depth in step.walk() if depth and below in self._shown)
+        return any(line in self._account.ambiguous_lines(call) for call in calls)
 
     def _quote(self, step: Step, lines: list[Line], most: int) -> Iterator[str]:
         terminal = self._terminal
@@ -191,9 +202,12 @@ class _Page:
         if all(step.outcome != "failed" for step in steps):
             totals.append("no failures")
         totals.append(counted(sum(step.records for step in steps), "line"))
-        if lost := sum(gap.lines for gap in account.gaps.values()):
+        if lost := sum(gap.lines for gap in account.gaps.values() if not gap.is_recorded):
             totals.append(terminal.paint(f"{lost:,} more not kept", YELLOW))
         terminal.line(terminal.glyphs(" · ", DIM).join(totals))
+        for gap in account.gaps.values():
+            if gap.is_recorded:
+                terminal.line(terminal.paint(_describe_gap(gap), DIM))
         for damage in account.unreadable.values():
             fate = _UNREADABLE[damage.reason]
             terminal.line(

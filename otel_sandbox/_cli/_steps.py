@@ -48,7 +48,7 @@ class Step:
     error_type: str = ""
     call_id: str = ""
     pid: int | None = None
-    is_process: bool = False  # a call is one too, under `run --tool`
+    is_process: bool = False  # a worker is one, and so is a call under `run --tool`
     is_reconstructed: bool = False
     exit: Attributes | None = None
     recorded_tails: Attributes = field(default_factory=dict)  # of its `sandbox.output` event
@@ -121,9 +121,8 @@ class Tree:
         if key not in self._workers:
             name = str(resource.get(Attr.SERVICE_NAME, ""))
             name = "worker" if name.startswith("unknown_service") else name or "worker"
-            outcome = _UNTOLD[self._state]
-            self._workers[key] = Step("worker", name, resource, time_ns, outcome=outcome)
-            self._workers[key].pid = resource.get(Attr.PID)
+            worker = self._workers[key] = Step("worker", name, resource, time_ns, is_process=True)
+            worker.outcome, worker.pid = _UNTOLD[self._state], resource.get(Attr.PID)
         return self._workers[key]
 
     def _add_exit(self, exit: Log) -> None:
@@ -131,10 +130,9 @@ class Tree:
         pid = exit.attributes.get(Attr.PID)
         if exit.attributes.get(Attr.EXIT_OF_WORKER):
             # The event lies on the call that the death cut short, and tells of what is around it.
-            step = next(s for s in step.lineage() if s.kind == "worker" or s.is_process)
-        is_process = step.kind in ("worker", "process") or step.pid is not None
+            step = next(above for above in step.lineage() if above.is_process)
         is_unclaimed = step.pid is None and (step.exit is None or pid is None)
-        if not is_process or not (is_unclaimed or step.pid == pid):
+        if not step.is_process or not (is_unclaimed or step.pid == pid):
             # A process with no span of its own: a pool's, or a worker under a shell.
             name = str(exit.attributes.get(Attr.EXECUTABLE, "process"))
             step = _adopt(step, Step("process", name, exit.resource, exit.time_ns, exit.time_ns))

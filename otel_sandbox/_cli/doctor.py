@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from otel_sandbox import _settings
+from otel_sandbox._cli._terminal import escaped
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.endpoint import Endpoint
@@ -49,7 +50,7 @@ def main(arguments: argparse.Namespace) -> int:
     print("Checks")
     status = 0
     for check in _checks(mistakes, root, endpoints):
-        print(f"  {check.result:<4}  {check.subject}: {_printable(check.finding)}", flush=True)
+        print(f"  {check.result:<4}  {check.subject}: {escaped(check.finding)}", flush=True)
         status |= check.result == "FAIL"
     return status
 
@@ -93,12 +94,8 @@ def _endpoint_rows(to: Endpoint) -> Iterator[_Row]:
 def _print_table(title: str, rows: Iterable[_Row]) -> None:
     print(title)
     for name, value, source in rows:
-        print(f"  {name:<19} {_printable(value) or '-':<38} {_printable(source) or 'default'}")
+        print(f"  {name:<19} {escaped(value) or '-':<38} {escaped(source) or 'default'}")
     print()
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _checks(mistakes: list[str], root: Path, endpoints: list[Endpoint]) -> Iterator[_Check]:

@@ -6,9 +6,10 @@ import argparse
 import math
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Final
 
@@ -16,12 +17,14 @@ from otel_sandbox import _settings
 from otel_sandbox._cli import CommandError
 from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.folder import identify
-from otel_sandbox._journal.reader import is_delivered, unacknowledged
-from otel_sandbox._journal.recover import close_abandoned
-from otel_sandbox._journal.runs import JournalError, find_runs
+from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
+from otel_sandbox._journal.recover import close_abandoned, closing_spans
+from otel_sandbox._journal.runs import JournalError, find_runs, new_run_id
+from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.notices import amounts, counted
 from otel_sandbox._otlp.sender import Sender
+from otel_sandbox._settings import Settings
 
 # Seconds between reports of progress, on a terminal and in a log.
 _REDRAW_INTERVAL: Final = 0.2
@@ -96,24 +99,36 @@ class _Replay:
 
     def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
         """Whether nothing is left of the run."""
-        sender = Sender(lambda: parts, self._environ, self.say)
-        try:
-            sender.claim()
-            is_closed = self._close_spans(run_id, parts[0])
-            if all(map(is_delivered, parts)):
-                return is_closed
-            return self._send(run_id, parts, sender) and is_closed
-        except SenderBusy:
-            if all(map(is_delivered, parts)):
-                return True
-            raise
-        finally:
-            sender.stop()
+        folders = list(parts)
+        sender = Sender(lambda: folders, self._environ, self.say)
+        with ExitStack() as scratch:
+            try:
+                sender.claim()
+                is_closed = self._close_spans(run_id, folders, scratch)
+                if all(map(is_delivered, folders)):
+                    return is_closed
+                return self._send(run_id, folders, sender) and is_closed
+            except SenderBusy:
+                if all(map(is_delivered, folders)):
+                    return True
+                raise
+            finally:
+                sender.stop()
 
-    def _close_spans(self, run_id: str, run: Path) -> bool:
+    def _close_spans(self, run_id: str, folders: list[Path], scratch: ExitStack) -> bool:
+        """The ends of a read-only run's spans go in a temporary journal, added to `folders`."""
         try:
-            closed = close_abandoned(run, self.say, with_output=self._with_output)
-        except JournalError as error:
+            if os.access(folders[-1], os.W_OK):
+                closed = close_abandoned(folders[0], self.say, with_output=self._with_output)
+            elif closed := closing_spans(folders[0], with_output=self._with_output):
+                root = scratch.enter_context(tempfile.TemporaryDirectory())
+                with JournalWriter(Settings(dir=root), new_run_id(), self.say) as writer:
+                    for span in closed:
+                        writer.append(span)
+                folders += writer.directories
+                if unacknowledged(writer.directory).spans < len(closed):
+                    return False  # The writer has said why.
+        except (JournalError, OSError) as error:
             self.say(str(error))
             return False
         if closed:
@@ -121,8 +136,8 @@ class _Replay:
         return True
 
     def _send(self, run_id: str, parts: Sequence[Path], sender: Sender) -> bool:
-        backlogs = [unacknowledged(part) for part in parts]
-        owed = {"logs": sum(b.logs for b in backlogs), "traces": sum(b.spans for b in backlogs)}
+        backlog = Backlog.total(map(unacknowledged, parts))
+        owed = {"logs": backlog.logs, "traces": backlog.spans}
         sender.start()
         with _progress(run_id, sender, sum(owed.values())):
             undelivered = sender.finish(math.inf, self._patience)

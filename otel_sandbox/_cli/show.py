@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from otel_sandbox._cli import CommandError
-from otel_sandbox._cli._account import Account
+from otel_sandbox._cli._account import CONTAINER_LOG, Account
 from otel_sandbox._cli._account_json import as_json
 from otel_sandbox._cli._account_text import write_account
 from otel_sandbox._cli._steps import Step
@@ -19,7 +19,7 @@ from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import JournalError, find_runs
 from otel_sandbox._journal.tails import Output, output_of
-from otel_sandbox._schema import Event, Log, Span
+from otel_sandbox._schema import Attr, Event, Log, Span
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +102,8 @@ def _write_output(account: Account, arguments: argparse.Namespace) -> None:
         if chosen is not None and owner not in chosen and not isinstance(item, Damage):
             continue
         if isinstance(record, Log) and record.event_name == Event.GAP:
+            if record.attributes.get(Attr.GAP_REASON) == CONTAINER_LOG:
+                continue
             sys.stdout.flush()  # so that the note stands where the output is missing
             notes.line(notes.paint(f"otel-sandbox: {escaped(record.body)}", YELLOW))
         elif (output := output_of(record)) is not None:

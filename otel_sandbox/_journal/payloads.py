@@ -44,6 +44,7 @@ _ATTRIBUTIONS: Final[tuple[Attribution, ...]] = (
 _PLAIN: Final = frozenset({str, int, bool, type(None)})
 
 _to_json: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_scan_json: Final = json.JSONDecoder().raw_decode
 
 
 def lane_of(record: Record) -> Lane:
@@ -54,17 +55,14 @@ def lane_of(record: Record) -> Lane:
     return "events" if record.event_name else "lines"
 
 
-def is_to_be_sent(span: Span) -> bool:
-    return bool(span.end_ns) and not span.exported_by_application
-
-
 def encode(record: Record) -> tuple[int, int, bytes]:
     """A record's frame kind, record count and payload."""
     if isinstance(record, Lines):
         return frames.LINES, record.line_count, _encode_lines(record)
     if isinstance(record, Log):
         return frames.LOG, 1, _encode_log(record)
-    return frames.SPAN, is_to_be_sent(record), _encode_span(record)
+    is_to_be_sent = bool(record.end_ns) and not record.exported_by_application
+    return frames.SPAN, is_to_be_sent, _encode_span(record)
 
 
 def decode(frame: frames.Frame, resource: Attributes) -> Record | None:
@@ -91,9 +89,14 @@ def encode_resource(resource: Attributes) -> tuple[int, bytes]:
 
 def decode_resource(payload: bytes) -> Attributes:
     try:
-        return _decode_attributes(json.loads(payload))
+        return _decode_attributes(_from_json(payload))
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
         return {}
+
+
+def _from_json(payload: bytes) -> Any:
+    """`json.loads` spends longer on guessing the encoding and on white space than on a record."""
+    return _scan_json(payload.decode())[0]
 
 
 def _encode_lines(lines: Lines) -> bytes:
@@ -136,7 +139,7 @@ def _encode_log(log: Log) -> bytes:
 
 
 def _decode_log(payload: bytes, resource: Attributes, sequence: int) -> Log:
-    ids, scope, time_ns, severity, body, stored, event = json.loads(payload)
+    ids, scope, time_ns, severity, body, stored, event = _from_json(payload)
     attributes = _decode_attributes(stored)
     return Log(resource, SpanIds(*ids), scope, time_ns, severity, body, attributes, event, sequence)
 
@@ -163,7 +166,7 @@ def _encode_span(span: Span) -> bytes:
 
 
 def _decode_span(payload: bytes, resource: Attributes) -> Span:
-    fields = json.loads(payload)
+    fields = _from_json(payload)
     ids, parent_id, name, kind, start_ns, attributes, end_ns, status, message = fields[:9]
     events, links, scope, scope_version, trace_state, exported_by_application = fields[9:]
     return Span(
@@ -177,13 +180,23 @@ def _decode_span(payload: bytes, resource: Attributes) -> Span:
         end_ns,
         status,
         message,
-        tuple(SpanEvent(event, time_ns, _decode_attributes(a)) for event, time_ns, a in events),
-        tuple(SpanLink(SpanIds(*linked), _decode_attributes(a)) for linked, a in links),
+        tuple(map(_decode_event, events)),
+        tuple(map(_decode_link, links)),
         scope,
         scope_version,
         trace_state,
         exported_by_application,
     )
+
+
+def _decode_event(stored: list[Any]) -> SpanEvent:
+    name, time_ns, attributes = stored
+    return SpanEvent(name, time_ns, _decode_attributes(attributes))
+
+
+def _decode_link(stored: list[Any]) -> SpanLink:
+    ids, attributes = stored
+    return SpanLink(SpanIds(*ids), _decode_attributes(attributes))
 
 
 def _encode_attributes(attributes: Attributes) -> Attributes:

@@ -6,8 +6,10 @@ A position is a count of bytes from the start of a lane, over all its segments. 
 from __future__ import annotations
 
 import heapq
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
@@ -36,6 +38,8 @@ _CACHED_RESOURCES: Final = 256
 _DAMAGE_SEQUENCES: Final = 900_000_000_000
 _DAMAGE_SEQUENCES_PER_LANE: Final = 3_000_000_000
 _DAMAGE_PARTS: Final = 10
+# This much of a lane takes milliseconds to count, so a small backlog is always told exactly.
+_ALWAYS_COUNTED: Final = 256 * 1024
 
 
 class Damage(NamedTuple):
@@ -61,7 +65,12 @@ class Entry(NamedTuple):
 class Backlog(NamedTuple):
     logs: int = 0
     spans: int = 0
-    damaged_bytes: int = 0
+    is_cut_short: bool = False  # the counting was, so there may be more
+
+    @classmethod
+    def total(cls, backlogs: Iterable[Backlog]) -> Backlog:
+        logs, spans, cuts = zip(cls(), *backlogs, strict=True)
+        return cls(sum(logs), sum(spans), any(cuts))
 
 
 def scan_segment(run: Path, segment: Segment, start: int = 0) -> Iterator[Frame | Rubble]:
@@ -81,9 +90,13 @@ class LaneReader:
     """Reads one lane as it grows. It holds a file only while a `read` is under way.
 
     `position` is after the last item given. Set it to read from somewhere else.
+    `owed_only` passes over the spans that are not to be sent, without decoding them.
     """
 
-    def __init__(self, run: Path, lane: Lane, position: int = 0) -> None:
+    def __init__(
+        self, run: Path, lane: Lane, position: int = 0, *, owed_only: bool = False
+    ) -> None:
+        self._owed_only = owed_only
         self.run = run
         self.run_id = run_id_of(run)
         self.lane = lane
@@ -92,21 +105,21 @@ class LaneReader:
         self._sequence = 0
         self._part = identify(run).part
 
-    def read(self) -> Iterator[tuple[Record | Damage, int]]:
+    def read(self, until: float = math.inf) -> Generator[tuple[Record | Damage, int]]:
         """Each item written so far, with the position after it. Call again for more."""
-        for entry in self.entries():
-            yield entry.item, entry.position
-
-    def entries(self, until: int | None = None) -> Iterator[Entry]:
-        rank = self.lane != "spans"
         for segment, piece in _walk(self.run, self.lane, self.position):
             end = segment.base + piece.end
-            if until is not None and end > until:
+            if end > until:
                 return
             item = self._item(segment, piece)
             self.position = end
             if item is not None:
-                yield Entry(self._sequence, rank, self.lane, item, end)
+                yield item, end
+
+    def entries(self, until: float = math.inf) -> Iterator[Entry]:
+        rank = self.lane != "spans"
+        for item, end in self.read(until):
+            yield Entry(self._sequence, rank, self.lane, item, end)
 
     def _item(self, segment: Segment, piece: Frame | Rubble | _Hole) -> Record | Damage | None:
         if isinstance(piece, _Hole):
@@ -118,6 +131,8 @@ class LaneReader:
         if piece.kind == frames.RESOURCE and piece.payload is not None:
             if piece.resource_key not in self._resources:
                 self._remember(piece.resource_key, payloads.decode_resource(piece.payload))
+            return None
+        if self._owed_only and not piece.records and piece.payload is not None:
             return None
         resource = self._resources.get(piece.resource_key)
         if resource is None:
@@ -215,18 +230,25 @@ def open_spans(parts: Iterable[Path]) -> list[Span]:
     return sorted(started.values(), key=lambda span: span.start_ns)
 
 
-def unacknowledged(run: Path, positions: Mapping[Lane, int] | None = None) -> Backlog:
-    """What a sender still owes from the cursors, or from `positions` in the lanes named there."""
+def unacknowledged(
+    run: Path, positions: Mapping[Lane, int] | None = None, until: float = math.inf
+) -> Backlog:
+    """What a sender still owes from the cursors, or from `positions` in the lanes named there.
+
+    Once the monotonic clock has passed `until`, it counts only the start of each lane.
+    """
     run_id_of(run)
     counts = dict.fromkeys(LANES, 0)
-    damaged = 0
+    is_cut_short = False
     for lane, position in (acknowledged(run) if positions is None else positions).items():
-        for _, piece in _walk(run, lane, position):
+        for segment, piece in _walk(run, lane, position):
+            is_far = counts[lane] and segment.base + piece.start - position > _ALWAYS_COUNTED
+            if is_far and time.monotonic() > until:
+                is_cut_short = True
+                break
             if isinstance(piece, Frame) and piece.payload is not None:
                 counts[lane] += piece.records
-            else:
-                damaged += piece.end - piece.start
-    return Backlog(counts["lines"] + counts["events"], counts["spans"], damaged)
+    return Backlog(counts["lines"] + counts["events"], counts["spans"], is_cut_short)
 
 
 def is_delivered(run: Path) -> bool:

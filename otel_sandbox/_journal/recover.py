@@ -14,9 +14,9 @@ from otel_sandbox._journal.runs import JournalError, parts_of
 from otel_sandbox._journal.tails import Tail, output_of
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._schema import (
-    EXECUTE_TOOL,
     STATUS_ERROR,
     STREAMS,
+    TOOL_MARKERS,
     Attr,
     Event,
     Lines,
@@ -33,12 +33,7 @@ _Key = tuple[int, int]
 
 
 def is_tool(span: Span) -> bool:
-    attributes = span.attributes
-    return (
-        attributes.get(Attr.OPERATION) == EXECUTE_TOOL
-        or attributes.get("openinference.span.kind") == "TOOL"
-        or attributes.get("traceloop.span.kind") == "tool"
-    )
+    return any(span.attributes.get(name) == value for name, value in TOOL_MARKERS.items())
 
 
 def reconstruct(

@@ -6,24 +6,19 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Final
 
-from otel_sandbox._otlp import encoder
+from otel_sandbox._otlp import encoder, gaps
 from otel_sandbox._otlp.encoder import Piece
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import Notices
 from otel_sandbox._otlp.outbox import Outbox
 from otel_sandbox._otlp.retry import RequestSize
 from otel_sandbox._otlp.transport import Outcome, Transport, Verdict, open_transport
-from otel_sandbox._schema import Attr, Event, Lines, Log, Span, gap_event
-
-_GAP_REASON: Final = "refused"
-# A span has no uid to pass on to its gap. These lie above those of the journal's own reports.
-_SPAN_GAP_SEQUENCES: Final = range(990_000_000_000, 1_000_000_000_000)
+from otel_sandbox._schema import Event, Log, Span
 
 
 class Courier:
-    """Belongs to one lane's thread. `logs` is where a lane of spans reports what it lost."""
+    """Belongs to one lane's thread. `logs` is where it reports what is lost."""
 
     def __init__(self, endpoint: Endpoint, logs: Endpoint, notices: Notices) -> None:
         self._endpoint = endpoint
@@ -46,37 +41,42 @@ class Courier:
             damage = outbox.damage.pop(0)
             self._notices.damage(outbox.run, damage.size)
             if damage.lane == "spans":
-                self._report_lost_spans(outbox, damage.gap)
+                self._report(outbox, damage.gap)
 
     def send(self, outbox: Outbox) -> Outcome | None:
         """Make some headway, or return the failure that calls for a wait."""
         batch = outbox.front(self._size.limit)
-        outcome, size = self._export(batch)
+        outcome, size = self._export(outbox, batch)
         if outcome.verdict is Verdict.ACCEPTED:
             outbox.remove(len(batch))
             return None
+        if outcome.timed_out:
+            self._size.timed_out(size)
+            return outcome
         if len(batch) == 1 and batch[0].record_count == 1:
             self._size.explained()
             return self._judge_first(outbox, outcome, size)
         return None if self._size.shrinks(outcome.verdict, size) else outcome
 
-    def _export(self, batch: Sequence[Piece]) -> tuple[Outcome, int]:
+    def _export(self, outbox: Outbox, batch: Sequence[Piece]) -> tuple[Outcome, int]:
         request = encoder.request(batch)
         outcome = self.transport.export(request)
         if outcome.verdict is Verdict.ACCEPTED:
             self._size.accepted(len(request))
-            self._note_acceptance(batch, outcome)
+            self._note_acceptance(outbox, batch, outcome)
         return outcome, len(request)
 
-    def _note_acceptance(self, batch: Sequence[Piece], outcome: Outcome) -> None:
+    def _note_acceptance(self, outbox: Outbox, batch: Sequence[Piece], outcome: Outcome) -> None:
         count = sum(piece.record_count for piece in batch)
         rejected = min(outcome.rejected, count)
         self.accepted_at = time.monotonic()
-        if batch[0] is not self._last_accepted:
-            self.accepted += count - rejected
+        if batch[0] is self._last_accepted:
+            return  # It was sent again only to try the collector.
+        self.accepted += count - rejected
         self._last_accepted = batch[-1]
         if rejected:
             self._notices.rejection(self._endpoint, rejected, outcome.reason)
+            self._report(outbox, gaps.for_rejected([piece.record for piece in batch], rejected))
         elif outcome.reason:
             self._notices.once("warning", f"{self._endpoint.address} warns: {outcome.reason}")
 
@@ -93,7 +93,7 @@ class Courier:
                 return control
             # Twice running, or a balancer with one broken collector of two would convict it.
             for _ in range(2):
-                outcome = self._export([suspect])[0]
+                outcome = self._export(outbox, [suspect])[0]
                 if outcome.verdict is Verdict.ACCEPTED:
                     outbox.remove(1)
                     return None
@@ -106,7 +106,7 @@ class Courier:
     def _send_another(self, outbox: Outbox, suspect: Piece) -> Outcome | None:
         outcome = None
         for index, piece in self._controls(outbox, suspect):
-            outcome, _ = self._export([piece])
+            outcome, _ = self._export(outbox, [piece])
             if outcome.verdict is Verdict.ACCEPTED and index is not None:
                 outbox.remove(1, index)
             if outcome.verdict not in (Verdict.REFUSED, Verdict.DROPPED):
@@ -129,34 +129,20 @@ class Courier:
     def _give_up_first(self, outbox: Outbox, piece: Piece) -> None:
         record = piece.record
         if isinstance(record, Span):
-            gap = gap_event(record.resource, record.ids, record.end_ns, _GAP_REASON, None, None)
-            self._report_lost_spans(
-                outbox,
-                gap._replace(
-                    body="A span is missing: the collector refused it.",
-                    attributes={**gap.attributes, Attr.GAP_SPANS: 1},
-                    sequence=_SPAN_GAP_SEQUENCES[record.ids.span_id % len(_SPAN_GAP_SEQUENCES)],
-                ),
-            )
+            self._report(outbox, gaps.for_refused(record))
             outbox.remove(1)
         elif isinstance(record, Log) and record.event_name == Event.GAP:
             outbox.remove(1)
         else:
-            outbox.replace_first(_gap_for(record))
+            outbox.replace_first(gaps.for_refused(record))
 
-    def _report_lost_spans(self, outbox: Outbox, gap: Log) -> None:
-        """Once only: spans must go on flowing to a backend that takes no logs."""
-        if not (self._logs.off or self._logs.problem):
+    def _report(self, outbox: Outbox, gap: Log) -> None:
+        """One attempt, whatever its answer: spans must go on flowing to a backend that takes no
+        logs, and a gap that is rejected must not call for another.
+        """
+        request = encoder.request(outbox.encoder.pieces(gap, 0))
+        if self._endpoint is self._logs:
+            self.transport.export(request)
+        elif not (self._logs.off or self._logs.problem):
             with closing(open_transport(self._logs)) as transport:
-                transport.export(encoder.request(outbox.encoder.pieces(gap, 0)))
-
-
-def _gap_for(record: Lines | Log) -> Log:
-    """Takes the record's place, and its uid."""
-    if isinstance(record, Lines):
-        size, stream = len(record.text), record.stream
-    else:
-        size = len(record.body.encode(errors="replace")) + 1
-        stream = record.attributes.get(Attr.IOSTREAM)  # type: ignore[assignment]
-    gap = gap_event(record.resource, record.ids, record.time_ns, _GAP_REASON, 1, size, stream)
-    return gap._replace(sequence=record.sequence)
+                transport.export(request)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import threading
 import time
@@ -53,6 +54,8 @@ class LaneSender:
         self.endpoint = endpoint
         self.failure: Outcome | None = None  # of the last round
         self.not_before = 0.0  # as the collector demands
+        self.ready_at = math.inf  # when it had loaded what it needs for a first request
+        self.waiters = 0  # flushes and exits, counted under the lock of `progress`
         self.courier: Courier | None = None
         self.thread = threading.Thread(target=self._run, name=f"otlp-{lane}", daemon=True)
         self._logs = logs
@@ -70,6 +73,10 @@ class LaneSender:
         self._hurried = threading.Event()
         self._stopped = threading.Event()
         self._written.set()
+
+    @property
+    def accepted_at(self) -> float:
+        return self.courier.accepted_at if self.courier else 0.0
 
     def wake(self) -> None:
         if not self._written.is_set():
@@ -130,15 +137,11 @@ class LaneSender:
 
     def _round(self, number: int) -> Outcome | None:
         claimed = self._claims.claim()
-        with _IMPORTING:
-            from otel_sandbox._otlp.courier import Courier
-            from otel_sandbox._otlp.outbox import Outbox
-
-            courier = self.courier = self.courier or Courier(
-                self.endpoint, self._logs, self._notices
-            )
+        courier = self.courier = self.courier or self._new_courier()
         for run, cursors in claimed.items():
             if run not in self._outboxes:
+                from otel_sandbox._otlp.outbox import Outbox  # The courier has loaded it.
+
                 self._outboxes[run] = Outbox(run, self.lane, cursors.position(self.lane))
             outbox = self._outboxes[run]
             failure = self._send(courier, outbox, cursors)
@@ -149,6 +152,14 @@ class LaneSender:
         self._drained = number
         return None
 
+    def _new_courier(self) -> Courier:
+        with _IMPORTING:
+            from otel_sandbox._otlp.courier import Courier
+
+            courier = Courier(self.endpoint, self._logs, self._notices)
+        self.ready_at = time.monotonic()
+        return courier
+
     def _send(self, courier: Courier, outbox: Outbox, cursors: Cursors) -> Outcome | None:
         """Send all but a last small request, which is left to grow until the next round."""
         is_due = True
@@ -157,7 +168,8 @@ class LaneSender:
             cursors.move(self.lane, outbox.position)
             if cursors.error is not None:
                 message = f"cannot note what is delivered in {outbox.run}"
-                self._notices.once(message, f"{message} ({cursors.error.strerror})")
+                why = cursors.error.strerror
+                self._notices.once(message, f"{message} ({why}); a later replay repeats it")
             self._announce()
             is_due = is_due or outbox.position < self._demand.ends.get(outbox.run, 0)
             if not len(outbox) or not (is_due or courier.has_full_request(outbox)):
@@ -176,6 +188,7 @@ class LaneSender:
 
     def _fail(self, failure: Outcome, number: int) -> None:
         now = time.monotonic()
+        self.ready_at = min(self.ready_at, now)
         if self.failure is None:
             self._failing_since = now
         # With no endpoint set and no collector there, the user means to keep a journal only.
@@ -183,7 +196,7 @@ class LaneSender:
         is_denied = failure.verdict is Verdict.DENIED
         if is_denied or (not is_unwanted and now - self._failing_since >= _QUIET_OUTAGE):
             self._notices.failure(self.endpoint, failure)
-        delay = self._backoff.after(failure)
+        delay = self._backoff.after(failure, is_awaited=self.waiters > 0)
         self._next_round, self.not_before = now + delay.backoff, now + delay.demanded
         self.failure = failure
         if is_denied or is_unwanted:

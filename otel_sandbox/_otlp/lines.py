@@ -102,6 +102,8 @@ def encode(block: Lines, run_id: str) -> bytes:
 
 def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
     """The first lines, at least one, that encode to `size` bytes at most; and the rest, if any."""
+    if block.line_count == 1:
+        return block, None
     last = block.sequence + block.line_count
     per_line = len(_shared(block, run_id, last - last % 1000)) + 3 + _TIMES_SIZE + _MOST_HEAD_SIZE
     text, count = block.text, block.line_count

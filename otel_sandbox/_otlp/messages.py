@@ -25,6 +25,8 @@ _MOST_DECIMAL_BITS: Final = 2000
 
 def valid_text(text: object) -> str:
     """Text that is valid UTF-8: a lone surrogate, or an undecodable byte, becomes an escape."""
+    if type(text) is str and text.isascii():
+        return text
     if isinstance(text, bytes | bytearray | memoryview):
         return bytes(text).decode(errors="backslashreplace")
     try:
@@ -45,7 +47,8 @@ def scope(name: str, version: str) -> InstrumentationScope:
 
 
 def bare_log_record(ids: SpanIds, attributes: Attributes) -> LogRecord:
-    message = LogRecord(flags=ids.flags & 0xFF)
+    message = LogRecord()
+    message.flags = ids.flags & 0xFF
     if ids.trace_id:
         message.trace_id = _id(ids.trace_id, 16)
     if ids.span_id:
@@ -66,20 +69,22 @@ def log_record(log: Log, run_id: str) -> LogRecord:
 
 
 def span(record: Span) -> trace_pb2.Span:
-    message = trace_pb2.Span(
-        trace_id=_id(record.ids.trace_id, 16),
-        span_id=_id(record.ids.span_id, 8),
-        parent_span_id=_id(record.parent_id, 8) if record.parent_id else b"",
-        trace_state=valid_text(record.trace_state),
-        flags=record.ids.flags & 0xFF,
-        name=valid_text(record.name),
-        start_time_unix_nano=_time(record.start_ns),
-        end_time_unix_nano=_time(record.end_ns),
-    )
+    message = trace_pb2.Span()  # Assignment is faster than the constructor's keywords.
+    message.trace_id = _id(record.ids.trace_id, 16)
+    message.span_id = _id(record.ids.span_id, 8)
+    if record.parent_id:
+        message.parent_span_id = _id(record.parent_id, 8)
+    if record.trace_state:
+        message.trace_state = valid_text(record.trace_state)
+    message.flags = record.ids.flags & 0xFF
+    message.name = valid_text(record.name)
+    message.start_time_unix_nano = _time(record.start_ns)
+    message.end_time_unix_nano = _time(record.end_ns)
     # OTLP keeps 0 for "unspecified", which the Python API lacks.
     message.kind = record.kind + 1  # type: ignore[assignment]
     message.status.code = record.status  # type: ignore[assignment]
-    message.status.message = valid_text(record.status_message)
+    if record.status_message:
+        message.status.message = valid_text(record.status_message)
     _fill(message.attributes, record.attributes)
     for name, time_ns, attributes in record.events:
         event = message.events.add(name=valid_text(name), time_unix_nano=_time(time_ns))
@@ -94,18 +99,32 @@ def span(record: Span) -> trace_pb2.Span:
 
 
 def _id(number: int, size: int) -> bytes:
-    return (number % (1 << 8 * size)).to_bytes(size, "big")
+    try:
+        return number.to_bytes(size, "big")
+    except OverflowError:
+        return (number % (1 << 8 * size)).to_bytes(size, "big")
 
 
 def _time(nanoseconds: float) -> int:
-    return min(max(int(nanoseconds), 0), _INT64[-1])
+    if 0 <= nanoseconds < 2**63:
+        return int(nanoseconds)
+    return 0 if nanoseconds < 0 else _INT64[-1]
 
 
 def _fill(
     pairs: Any, attributes: Mapping[Any, Any], depth: int = _MOST_DEPTH, keep_bytes: bool = True
 ) -> None:
+    add = pairs.add
     for key, value in attributes.items():
-        _set(pairs.add(key=valid_text(key)).value, value, depth, keep_bytes)
+        pair = add()
+        pair.key = key if type(key) is str and key.isascii() else valid_text(key)
+        # Nearly every value is one of these two, and the general way takes twice as long.
+        if type(value) is str and value.isascii():
+            pair.value.string_value = value
+        elif type(value) is int and value in _INT64:
+            pair.value.int_value = value
+        else:
+            _set(pair.value, value, depth, keep_bytes)
 
 
 def _set(target: AnyValue, value: object, depth: int, keep_bytes: bool = True) -> None:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+from otel_sandbox._journal.reader import Backlog
 from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal
 from otel_sandbox._otlp.transport import Outcome
 
@@ -85,6 +86,7 @@ def amounts(logs: int, spans: int) -> str:
     return " and ".join(parts) or "nothing"
 
 
-def replay_advice(logs: int, spans: int, why: str, run: Path) -> str:
-    left = f"{amounts(logs, spans)} not delivered{f' ({why})' if why else ''}"
+def replay_advice(backlog: Backlog, why: str, run: Path) -> str:
+    amount = "at least " * backlog.is_cut_short + amounts(backlog.logs, backlog.spans)
+    left = f"{amount} not delivered{f' ({why})' if why else ''}"
     return f"{left}; to send later, run: otel-sandbox replay {shlex.quote(str(run.absolute()))}"

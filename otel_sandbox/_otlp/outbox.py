@@ -12,7 +12,7 @@ from otel_sandbox._journal.folder import Lane
 from otel_sandbox._journal.reader import Damage, LaneReader
 from otel_sandbox._otlp.encoder import Encoder, Piece
 from otel_sandbox._otlp.retry import LARGEST_REQUEST
-from otel_sandbox._schema import Record, Span
+from otel_sandbox._schema import Record
 
 # Whole pieces make up a request, so a full one is at least three quarters of the limit.
 _PIECE_SIZE: Final = LARGEST_REQUEST // 4
@@ -27,7 +27,7 @@ class _Waiting(NamedTuple):
 
 class Outbox:
     def __init__(self, run: Path, lane: Lane, position: int) -> None:
-        self._reader = LaneReader(run, lane, position)
+        self._reader = LaneReader(run, lane, position, owed_only=True)
         self._waiting: deque[_Waiting] = deque()
         self._size = 0
         # A block of empty lines grows 200 times when it is encoded, so that is done by degrees.
@@ -48,7 +48,7 @@ class Outbox:
     def fill(self) -> None:
         if not self._take_rest():
             return
-        with closing(self._reader.read()) as items:  # type: ignore[type-var]
+        with closing(self._reader.read()) as items:
             for item, _ in items:
                 if (record := self._owed(item)) is not None:
                     self._rest = self.encoder.pieces(record, _PIECE_SIZE)
@@ -111,6 +111,4 @@ class Outbox:
         if isinstance(item, Damage):
             self.damage.append(item)
             return None if item.lane == "spans" else item.gap
-        if isinstance(item, Span) and (item.exported_by_application or not item.end_ns):
-            return None
         return item

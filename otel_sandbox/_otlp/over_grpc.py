@@ -106,7 +106,7 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> Outcome:
     if code in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.NOT_FOUND):
         return transport.unsupported(endpoint, status)
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Outcome(Verdict.UNAVAILABLE, f"it gave no answer in {endpoint.timeout:g} s")
+        return transport.unanswered(endpoint)
     delay = _retry_delay(call)
     # A collector may pass on the text of its own failure to connect, which says nothing about ours.
     if delay is None and details.lower().startswith(("failed to connect", "dns ", "errors resolv")):

@@ -256,7 +256,7 @@ def _failure(endpoint: Endpoint, error: Exception) -> Outcome:
     if isinstance(error, socket.gaierror | UnicodeError):
         return Outcome(Verdict.UNAVAILABLE, f"DNS cannot find {peer} ({detail})")
     if isinstance(error, TimeoutError):
-        return Outcome(Verdict.UNAVAILABLE, f"{peer} gave no answer in {endpoint.timeout:g} s")
+        return transport.unanswered(endpoint, peer)
     if isinstance(error, (*_BROKEN, http.client.IncompleteRead)):
         return Outcome(Verdict.DROPPED, f"{peer} closed the connection without an answer")
     if isinstance(error, ssl.SSLError):

@@ -13,12 +13,18 @@ LARGEST_REQUEST: Final = 1_000_000
 # A restarted collector is back within a second, and a sandbox may not live much longer.
 _FIRST_DELAY: Final = 0.25
 _LONGEST_DELAY: Final = 15.0
+# An exit waits a few seconds in all, and must not sleep through the collector's return.
+_LONGEST_AWAITED_DELAY: Final = 1.0
+# A fleet that is told to come back in a second must not all come in the same instant.
+_RETRY_AFTER_SPREAD: Final = 0.25
 # A header in milliseconds, or a date from a wrong clock, must not end delivery for good.
 _LONGEST_RETRY_AFTER: Final = 3600.0
 # Finding out that a size limit is still there wastes a request, so it is not done often.
 _SUCCESSES_BEFORE_GROWTH: Final = 16
 # No server has a size limit below this, so a smaller request was not dropped for its size.
 _LEAST_OVERSIZE: Final = 4096
+# A collector that cannot take this much in time is not slow because of the size.
+_LEAST_SLOW_REQUEST: Final = 32_000
 # Connections also break by chance.
 _RETRIALS_AFTER_DROP: Final = 3
 
@@ -40,12 +46,15 @@ class Backoff:
     def reset(self) -> None:
         self._ceiling = _FIRST_DELAY
 
-    def after(self, outcome: Outcome) -> Delay:
-        # Only a change at the other end mends a denial, and that is not a matter of seconds.
-        ceiling = _LONGEST_DELAY if outcome.verdict is Verdict.DENIED else self._ceiling
+    def after(self, outcome: Outcome, is_awaited: bool = False) -> Delay:
+        ceiling = min(self._ceiling, _LONGEST_AWAITED_DELAY) if is_awaited else self._ceiling
+        if outcome.verdict is Verdict.DENIED:
+            ceiling = _LONGEST_DELAY  # Only a change at the other end mends it, and not in seconds.
         self._ceiling = min(self._ceiling * 2, _LONGEST_DELAY)
         demanded = min(outcome.retry_after or 0.0, _LONGEST_RETRY_AFTER)
-        return Delay(ceiling * (1 + self._random()) / 2, demanded)
+        chance = self._random()
+        spread = demanded * (1 + chance * _RETRY_AFTER_SPREAD)
+        return Delay(max(ceiling * (1 + chance) / 2, spread), demanded)
 
 
 class RequestSize:
@@ -70,6 +79,14 @@ class RequestSize:
             self._successes_to_growth = _SUCCESSES_BEFORE_GROWTH
             return True
         return False
+
+    def timed_out(self, size: int) -> None:
+        """Over a slow link, the same request would time out for ever. Each trial costs a whole
+        timeout, so the step is larger than after a refusal.
+        """
+        if size > _LEAST_SLOW_REQUEST:
+            self.limit = max(size // 4, _LEAST_SLOW_REQUEST)
+            self._successes_to_growth = _SUCCESSES_BEFORE_GROWTH
 
     def explained(self) -> None:
         """The refusals had another cause than size, so requests may grow again."""

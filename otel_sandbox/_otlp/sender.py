@@ -10,20 +10,24 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_sandbox._journal.folder import LANES
-from otel_sandbox._journal.reader import unacknowledged
+from otel_sandbox._journal.reader import Backlog, unacknowledged
 from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
-from otel_sandbox._otlp.lane import Demand, LaneSender
+from otel_sandbox._otlp.lane import LaneSender
 from otel_sandbox._otlp.transport import Verdict
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5
+# Counting a backlog of small records can take many seconds. It gets this much of an exit's time,
+# within the deadline, and the message says "at least" if that was not enough.
+_COUNT_TIME: Final = 1.0
+_COUNT_SHARE: Final = 0.05
 
 
 class Undelivered(NamedTuple):
@@ -95,17 +99,12 @@ class Sender:
 
     def finish(self, deadline: float, exit_timeout: float) -> Undelivered:
         """Flush until `deadline`, or until `exit_timeout` passes without an acknowledgement."""
-        if self._wait(deadline, exit_timeout):
+        counting = min(_COUNT_TIME, max(deadline - time.monotonic(), 0) * _COUNT_SHARE)
+        if self._wait(deadline - counting, exit_timeout):
             return Undelivered()
-        logs = spans = 0
-        first = None
-        for run in self._claims.folders():
-            positions = {one.lane: self._claims.position(run, one.lane) for one in self._lanes}
-            with contextlib.suppress(JournalError, OSError):
-                backlog = unacknowledged(run, positions)
-                logs, spans = logs + backlog.logs, spans + backlog.spans
-            if first is None and (logs or spans):
-                first = run
+        left, first = self._backlog(
+            deadline if deadline == math.inf else time.monotonic() + counting
+        )
         if first is None:
             return Undelivered()
         why = self._why()
@@ -114,8 +113,8 @@ class Sender:
             for lane in self._lanes
             if lane.failure and lane.failure.verdict in (Verdict.ABSENT, Verdict.UNAVAILABLE)
         )
-        message = notices.replay_advice(logs, spans, why, first)
-        return Undelivered(logs, spans, message, why, unreachable)
+        message = notices.replay_advice(left, why, first)
+        return Undelivered(left.logs, left.spans, message, why, unreachable)
 
     def totals(self) -> Totals:
         accepted = dict.fromkeys(endpoint.SIGNALS, 0)
@@ -150,18 +149,45 @@ class Sender:
         except OSError:
             return False
 
-        def gives_up_at(lane: LaneSender, demand: Demand) -> float:
-            accepted_at = lane.courier.accepted_at if lane.courier else began
-            limit = min(deadline, max(began, accepted_at) + patience)
-            return began if lane.cannot_meet(demand) or lane.not_before > limit else limit
+        def gives_up_at(lane: LaneSender) -> float:
+            # On a crowded machine our own start takes seconds, which are not the collector's.
+            asked_at = min(max(began, lane.ready_at), began + patience)
+            limit = min(deadline, max(asked_at, heard_at.get(lane.endpoint.address, 0)) + patience)
+            return began if lane.cannot_meet(demands[lane]) or lane.not_before > limit else limit
 
-        with self._progress:
-            while unmet := [pair for pair in demands.items() if not pair[0].has_met(pair[1])]:
-                left = max(gives_up_at(*pair) for pair in unmet) - time.monotonic()
-                if left <= 0:
+        # A busy collector serves the lanes in turn, and an answer to one is a promise to all.
+        heard_at: dict[str, float] = {}
+        unmet = self._lanes
+        with self._progress, self._awaiting():
+            while True:
+                for lane in unmet:
+                    address = lane.endpoint.address
+                    heard_at[address] = max(heard_at.get(address, 0), lane.accepted_at)
+                if not (unmet := [lane for lane in unmet if not lane.has_met(demands[lane])]):
+                    return True
+                if (left := max(map(gives_up_at, unmet)) - time.monotonic()) <= 0:
                     return False
                 self._progress.wait(min(left, threading.TIMEOUT_MAX))
-        return True
+
+    @contextlib.contextmanager
+    def _awaiting(self) -> Iterator[None]:
+        for lane in self._lanes:
+            lane.waiters += 1
+        try:
+            yield
+        finally:
+            for lane in self._lanes:
+                lane.waiters -= 1
+
+    def _backlog(self, until: float) -> tuple[Backlog, Path | None]:
+        """What is left, and the first folder that has any of it."""
+        backlogs = {}
+        for run in self._claims.folders():
+            positions = {one.lane: self._claims.position(run, one.lane) for one in self._lanes}
+            with contextlib.suppress(JournalError, OSError):
+                backlogs[run] = unacknowledged(run, positions, until)
+        first = next((run for run, left in backlogs.items() if left.logs or left.spans), None)
+        return Backlog.total(backlogs.values()), first
 
     def _why(self) -> str:
         failures = [(lane.endpoint, failure) for lane in self._lanes if (failure := lane.failure)]

@@ -23,6 +23,7 @@ class Outcome(NamedTuple):
     retry_after: float | None = None
     rejected: int = 0  # records that a partial success left out
     guarded: bool = False  # by credentials or a certificate
+    timed_out: bool = False
 
     @property
     def understood(self) -> bool:
@@ -82,6 +83,11 @@ def accepted(endpoint: Endpoint, response: bytes) -> Outcome:
         return Outcome(Verdict.ACCEPTED)
     reason = endpoint.without_secrets(partial.error_message)
     return Outcome(Verdict.ACCEPTED, reason, rejected=max(partial.rejected_log_records, 0))
+
+
+def unanswered(endpoint: Endpoint, peer: str = "it") -> Outcome:
+    reason = f"{peer} gave no answer in {endpoint.timeout:g} s"
+    return Outcome(Verdict.UNAVAILABLE, reason, timed_out=True)
 
 
 def unauthorised(endpoint: Endpoint, status: str) -> Outcome:

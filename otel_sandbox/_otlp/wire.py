@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 
+
+@lru_cache(maxsize=1024)
 def varint(number: int) -> bytes:
     encoded = bytearray()
     while number > 0x7F:

@@ -185,6 +185,27 @@ def test_with_no_folder_at_all_the_loss_is_said_at_the_end(on_small_disk):
     assert result["said"][1].startswith("25 log records and 1 spans could not be journalled")
 
 
+def test_replay_delivers_a_read_only_copy_and_closes_its_spans(on_small_disk):
+    status, notice, logs, spans = on_small_disk(
+        "size=1m",
+        """
+        from tests.support.receiver import Receiver
+        write_run(disk, call(1, "open"), lines("last words", on=1), finished=False)
+        mount("-o", "remount,ro", disk)
+        with Receiver() as receiver:
+            ended = subprocess.run(
+                [sys.executable, "-m", "otel_sandbox", "replay", disk],
+                env=receiver.environ, capture_output=True, text=True,
+            )
+        logs = [log.body for log in receiver.logs]
+        spans = [[span.name, span.status_code] for span in receiver.spans]
+        print(json.dumps([ended.returncode, ended.stderr, logs, spans]))
+        """,
+    )
+    assert (status, logs, spans) == (0, ["last words"], [["execute_tool open", 2]])
+    assert notice.endswith("(Read-only file system); a later replay repeats it\n")
+
+
 def test_a_read_only_copy_can_be_read_followed_and_explained(on_small_disk):
     result = on_small_disk(
         "size=1m",

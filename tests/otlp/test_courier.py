@@ -5,8 +5,8 @@ from itertools import cycle
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
-from tests.otlp.journals import bodies, delivering, lines, numbered, span
-from tests.support.receiver import OK, RESET, Receiver, Reply
+from tests.otlp.journals import IDS, bodies, delivering, lines, numbered, span
+from tests.support.receiver import HANG, OK, RESET, Receiver, Reply
 
 REFUSALS = pytest.mark.parametrize(
     "refusal", [Reply(413), Reply(400), RESET], ids=["413", "400", "reset"]
@@ -119,8 +119,47 @@ def test_a_partial_success_is_counted_and_not_sent_again(tmp_path):
                 run.write(lines("a", "b", "c"))
                 assert run.flush()
 
-    assert len(receiver.requests) == 2
+    assert bodies(receiver) == ["a", "b", "c"] * 2
+    assert len({record.uid for record in receiver.logs}) == 8
+    for gap in gaps(receiver):
+        assert gap.span_id == receiver.logs[0].span_id
+        assert gap.attributes["sandbox.gap.reason"] == "rejected"
+        assert (gap.attributes["sandbox.gap.lines"], gap.attributes["log.iostream"]) == (
+            2,
+            "stdout",
+        )
     assert run.said == [
         f"{receiver.endpoint} rejected 2 log records, which will not be sent again: too old",
         "the collector rejected 4 log records in all",
     ]
+
+
+def test_the_gap_of_a_partial_success_guesses_no_span_and_no_stream(tmp_path):
+    one_rejected = ExportLogsServiceResponse(partial_success={"rejected_log_records": 1})
+    other = lines("b", stream="stderr")._replace(ids=IDS._replace(span_id=2))
+    with Receiver() as receiver:
+        receiver.always(Reply(body=one_rejected.SerializeToString()))
+        with delivering(tmp_path, receiver.environ, lines("a"), other, span(), span("s", 2)) as run:
+            assert run.flush()
+
+    counts = [
+        {name: value for name, value in gap.attributes.items() if name != "log.record.uid"}
+        for gap in gaps(receiver)
+        if not gap.span_id
+    ]
+    assert sorted(counts, key=str) == [
+        {"sandbox.gap.reason": "rejected", "sandbox.gap.lines": 1},
+        {"sandbox.gap.reason": "rejected", "sandbox.gap.spans": 1},
+    ]
+
+
+def test_requests_shrink_until_a_slow_collector_can_answer_them_in_time(tmp_path):
+    texts = numbered(2000)
+    with Receiver() as receiver:
+        receiver.always(lambda request: HANG if len(request.body) > 300_000 else OK)
+        environ = receiver.environ | {"OTEL_EXPORTER_OTLP_TIMEOUT": "1"}
+        with delivering(tmp_path, environ, lines(*texts)) as run:
+            assert run.flush()
+
+    assert len(receiver.requests[0].body) > 300_000
+    assert set(bodies(receiver)) == set(texts)

@@ -20,7 +20,14 @@ def test_jitter_takes_off_up_to_half():
 
 @pytest.mark.parametrize(("asked", "demanded"), [(0, 0), (90, 90), (1e12, 3600)])
 def test_retry_after_is_a_demand_beside_the_backoff(asked, demanded):
-    assert Backoff(lambda: 1.0).after(OUTAGE._replace(retry_after=asked)) == (0.25, demanded)
+    assert Backoff(lambda: 1.0).after(OUTAGE._replace(retry_after=asked)).demanded == demanded
+
+
+def test_a_fleet_that_gets_one_retry_after_comes_back_spread_out_and_never_early():
+    busy = OUTAGE._replace(retry_after=4)
+
+    assert Backoff(lambda: 0.0).after(busy) == (4, 4)
+    assert Backoff(lambda: 1.0).after(busy) == (5, 4)
 
 
 def test_a_denial_is_tried_again_only_rarely():

@@ -1,3 +1,4 @@
+import math
 import secrets
 import shlex
 import subprocess
@@ -5,12 +6,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from otel_sandbox._journal.cursors import SenderLock
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._otlp import endpoint, lane, retry
+from otel_sandbox._otlp import courier, endpoint, lane, retry, sender
 from otel_sandbox._otlp.sender import Sender, Undelivered
 from tests.otlp.journals import (
     PATIENCE,
@@ -23,6 +26,7 @@ from tests.otlp.journals import (
     write_run,
 )
 from tests.support.receiver import HANG, OK, RESET, TRICKLE, Receiver, Reply
+from tests.support.sandbox import until
 
 # Beyond the limit on a test's time, so that a test which waits this long fails.
 FOR_EVER = 1000
@@ -170,6 +174,82 @@ def test_a_flush_never_cuts_retry_after_short(tmp_path, receiver, status):
     first, second = receiver.requests
     assert second.time - first.time >= 0.5
     assert bodies(receiver) == ["a"]
+
+
+def test_an_exit_keeps_trying_however_long_the_backoff_has_grown(tmp_path, receiver, monkeypatch):
+    monkeypatch.setattr(retry, "_FIRST_DELAY", FOR_EVER)
+    monkeypatch.setattr(retry, "_LONGEST_DELAY", FOR_EVER)
+    monkeypatch.setattr(retry, "_LONGEST_AWAITED_DELAY", 0.01)
+    receiver.script(*[Reply(503)] * 5)
+    with delivering(tmp_path, receiver.environ, lines("a")) as run:
+        assert run.finish() == Undelivered()
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock of delivery, which a test can put forward by adding to `skipped`."""
+    fake = SimpleNamespace(skipped=0, monotonic=lambda: time.monotonic() + fake.skipped)
+    for module in (sender, lane, courier):
+        monkeypatch.setattr(module, "time", fake)
+    return fake
+
+
+def until_awaited(run):
+    until(lambda: run.sender._lanes[0].waiters)
+
+
+def test_the_senders_own_slow_start_does_not_use_up_the_exits_patience(tmp_path, receiver, clock):
+    def answer_late(_):
+        clock.skipped = 1.5 * FOR_EVER
+        return OK if len(receiver.requests) > 1 else Reply(503)
+
+    receiver.always(answer_late)
+    environ = receiver.environ | {"OTEL_TRACES_EXPORTER": "none"}
+    with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
+        with lane._IMPORTING:
+            run = stack.enter_context(delivering(tmp_path, environ, lines("a")))
+            left = pool.submit(run.finish, FOR_EVER, 9 * FOR_EVER)
+            until_awaited(run)
+            clock.skipped = 0.9 * FOR_EVER
+
+        assert left.result() == Undelivered()
+
+
+def test_an_answer_to_one_lane_renews_the_patience_for_the_others(tmp_path, receiver, clock):
+    def take_lines(_):
+        until(lambda: run.sender._lanes[0].waiters and run.sender._lanes[0].failure)
+        clock.skipped = 0.9 * FOR_EVER
+        return OK
+
+    after_lines = iter([Reply(503), OK])
+
+    def take_spans(_):
+        if unacknowledged(run.writer.directory).logs:
+            return Reply(503)
+        clock.skipped = 1.5 * FOR_EVER
+        return next(after_lines)
+
+    receiver.always(take_lines, "logs")
+    receiver.always(take_spans, "traces")
+    environ = receiver.environ | {"OTEL_EXPORTER_OTLP_TIMEOUT": str(FOR_EVER)}
+    with delivering(tmp_path, environ) as run:
+        run.write(lines("a"), span())
+
+        assert run.finish(FOR_EVER, 9 * FOR_EVER) == Undelivered()
+
+
+def test_an_exit_that_is_out_of_time_does_not_count_a_long_backlog_to_its_end(tmp_path):
+    records = [*map(lines, numbered(5000)), span()]
+    with (
+        Receiver(listening=False) as receiver,
+        delivering(tmp_path, receiver.environ, *records) as run,
+    ):
+        hurried = run.finish(within=0)
+        exact = run.finish(exit_timeout=0, within=math.inf)
+
+    assert 0 < hurried.logs < 5000
+    assert hurried.message.startswith(f"at least {hurried.logs} log records and 1 span not ")
+    assert exact.message.startswith("5000 log records and 1 span not ")
 
 
 def test_exit_does_not_wait_for_a_retry_after_beyond_its_deadline(tmp_path, receiver):

@@ -1,0 +1,60 @@
+"""Gap events for records that the collector would not take. No I/O."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Final
+
+from otel_sandbox._schema import NO_SPAN, Attr, Lines, Log, Record, Span, Stream, gap_event
+
+# These gaps are in no journal, so their uids come from what they stand for. The ranges lie on
+# either side of those that the journal's reader gives to damage.
+_REJECTED_SEQUENCES: Final = range(800_000_000_000, 900_000_000_000)
+_SPAN_SEQUENCES: Final = range(990_000_000_000, 1_000_000_000_000)
+
+
+def for_refused(record: Record) -> Log:
+    """For one line, log record or span. The gap takes a log record's place, and its uid."""
+    if isinstance(record, Span):
+        return _for_spans([record], 1, "refused")
+    if isinstance(record, Lines):
+        size = len(record.text)
+    else:
+        size = len(record.body.encode(errors="replace")) + 1
+    gap = gap_event(
+        record.resource, record.ids, record.time_ns, "refused", 1, size, _stream(record)
+    )
+    return gap._replace(sequence=record.sequence)
+
+
+def for_rejected(request: Sequence[Record], count: int) -> Log:
+    """For a partial success, which does not say which records it left out.
+
+    So the gap names a span or a stream only if the whole request was of one.
+    """
+    logs = [record for record in request if not isinstance(record, Span)]
+    if not logs:
+        return _for_spans([span for span in request if isinstance(span, Span)], count, "rejected")
+    first = logs[0]
+    is_output = all(isinstance(log, Lines) or _stream(log) for log in logs)
+    ids = first.ids if is_output and all(log.ids == first.ids for log in logs) else NO_SPAN
+    stream = _stream(first) if len(set(map(_stream, logs))) == 1 else None
+    gap = gap_event(first.resource, ids, first.time_ns, "rejected", count, None, stream)
+    return gap._replace(sequence=_REJECTED_SEQUENCES[first.sequence % len(_REJECTED_SEQUENCES)])
+
+
+def _for_spans(spans: Sequence[Span], count: int, reason: str) -> Log:
+    first = spans[0]
+    ids = first.ids if len(spans) == 1 else NO_SPAN
+    gap = gap_event(first.resource, ids, first.end_ns, reason, None, None)
+    return gap._replace(
+        body=f"Spans are missing: the collector {reason} {count}.",
+        attributes={**gap.attributes, Attr.GAP_SPANS: count},
+        sequence=_SPAN_SEQUENCES[first.ids.span_id % len(_SPAN_SEQUENCES)],
+    )
+
+
+def _stream(record: Lines | Log) -> Stream | None:
+    if isinstance(record, Lines):
+        return record.stream
+    return None if record.event_name else record.attributes.get(Attr.IOSTREAM)
