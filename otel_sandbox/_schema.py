@@ -92,10 +92,6 @@ class Attr:
     UID: Final = "log.record.uid"
 
     TAIL: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.tail" for s in STREAMS}
-    # What the worker wrote while calls overlapped, given to each call that its death ended.
-    AMBIGUOUS_TAIL: Final[Mapping[Stream, str]] = {
-        s: f"sandbox.{s}.ambiguous_tail" for s in STREAMS
-    }
     # On `sandbox.output.closed`. Lines count log records, and include those counted in gaps.
     LINES: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.lines" for s in STREAMS}
     BYTES: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.bytes" for s in STREAMS}

@@ -27,9 +27,13 @@ MAX_INTEGER: Final = 2**63 - 1  # SQLite's; OTLP's times are unsigned
 MAX_DEPTH: Final = 24
 # An empty record takes two bytes, so the limit on a body's size alone does not bound the work.
 MAX_RECORDS: Final = 500_000
+# The same holds for attributes and the items of arrays. A real one takes ten bytes or more.
+MAX_VALUES: Final = 2_000_000
+# A name is sent once and then repeated for all that is under it, in the store and in answers.
+MAX_NAME: Final = 512
 COUNTER_DIGITS: Final = 12
 
-_UID: Final = re.compile(rf"(.+)-([0-9]{{{COUNTER_DIGITS}}})")
+_UID: Final = re.compile(rf"(.{{1,{MAX_NAME}}})-([0-9]{{{COUNTER_DIGITS}}})")
 _SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}
 # Many lines in a row have the same values for these, so they are stored once, with the source.
 _SHARED: Final = frozenset((Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL))
@@ -83,6 +87,7 @@ class Batch:
         self.rows: defaultdict[Source, list[RowFields]] = defaultdict(list)
         self.spans: list[tuple[Origin, Span]] = []
         self._announced = 0
+        self._values = 0
 
     def __len__(self) -> int:
         return len(self.spans) + sum(map(len, self.rows.values()))
@@ -93,11 +98,16 @@ class Batch:
         if self._announced > MAX_RECORDS:
             raise TooLargeError(f"more than {MAX_RECORDS} records in one request")
 
+    def expect_values(self, count: int) -> None:
+        self._values += count
+        if self._values > MAX_VALUES:
+            raise TooLargeError(f"more than {MAX_VALUES} values in one request")
+
     def add_log(self, origin: Origin, log: Log) -> Source:
         """Adds a record whose uid, if it has one, is among its attributes."""
         own = dict(log.attributes)
         uid = text(own.pop(Attr.UID, ""))
-        event = text(log.event_name or own.pop("event.name", ""))
+        event = label(log.event_name or own.pop("event.name", ""))
         named = own.get(Attr.IOSTREAM)
         stream = "" if event else _SCOPE_STREAM.get(log.scope, named if named in STREAMS else "")
         shared = {key: own.pop(key) for key in sorted(_SHARED & own.keys())} if stream else {}
@@ -107,7 +117,7 @@ class Batch:
             origin,
             counted[0] if counted else "",
             log.ids,
-            text(log.scope),
+            label(log.scope),
             event,
             str(stream),
             to_json(shared),
@@ -147,10 +157,10 @@ class Batch:
 
 
 def origin_of(resource: Attributes) -> Origin:
-    service = text(resource.get(Attr.SERVICE_NAME, ""))
+    service = label(resource.get(Attr.SERVICE_NAME, ""))
     stand_in = [service, text(resource.get("host.name", "")), text(resource.get(Attr.PID, ""))]
     instance = text(resource.get(Attr.INSTANCE_ID, "")) or "/".join(filter(None, stand_in))
-    return Origin(instance or "unknown", service, to_json(resource))
+    return Origin(label(instance) or "unknown", service, to_json(resource))
 
 
 def split_uid(uid: str) -> tuple[str, int] | None:
@@ -175,6 +185,10 @@ def text(value: object) -> str:
         return ""
     plain = _plain(value)
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def label(name: object) -> str:
+    return text(name[:MAX_NAME] if isinstance(name, str) else name)[:MAX_NAME]
 
 
 def to_json(value: object) -> str:

@@ -7,10 +7,10 @@ import sqlite3
 from dataclasses import fields
 from typing import Any, Final
 
-from otel_sandbox._schema import STREAMS, Attr, Event
+from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._database import EACH, each
 from otel_sandbox.host._model import Call, Completeness, Record, Worker
-from otel_sandbox.host._output import SPANS_OF_CALL, Output
+from otel_sandbox.host._output import SPANS_OF_CALL, Output, is_loss, tails_of
 from otel_sandbox.host._queries import (
     SPANS,
     Filter,
@@ -23,7 +23,7 @@ from otel_sandbox.host._queries import (
 )
 from otel_sandbox.host._settle import exits_on
 from otel_sandbox.host._transcript import full_text
-from otel_sandbox.host._tree import CALL_OF_SPAN, Standing
+from otel_sandbox.host._tree import CALL_OF_SPAN, Standing, span_events
 
 Document = dict[str, Any]
 
@@ -34,6 +34,7 @@ _LAST_WORDS: Final = 3
 _TIMELINE: Final = 200
 _SHOWN_CHARACTERS: Final = 16_384
 _TOOLS: Final = 1000
+_BRIEF: Final = 300  # characters
 
 _EXIT_FIGURES: Final = {"pid": Attr.PID, "memory": Attr.PEAK_MEMORY, "cpu": Attr.CPU_TIME}
 
@@ -90,19 +91,22 @@ def _examples(db: sqlite3.Connection, group: sqlite3.Row) -> list[Document]:
 
 
 def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
-    words = []
+    words, unsure = [], []
     if row["outcome"] in ("failed", "running"):
-        words = _last_words(Output.of_span(db, row["id"]))
-        if not words and (tails := _tails(row)):
-            lines = tails[-1]["text"].strip().split("\n")
-            words = [line[:300] for line in lines[-_LAST_WORDS:]] if tails[-1]["sure"] else []
-    return _fields(call_from(row), without="attributes") | {"last_words": words}
+        ends = {tail.sure: tail.text.strip().split("\n") for tail in tails_of(row)}
+        carried = [line[:_BRIEF] for line in ends.get(True, [])[-_LAST_WORDS:]]
+        words = _last_words(Output.of_span(db, row["id"])) or carried
+        if False in ends:
+            # What a worker says as it dies while calls overlap is stored as its own.
+            unsure = _last_words(Output.of_worker(db, row["worker"]))
+    summary = _fields(call_from(row), without="attributes")
+    return summary | {"last_words": words, "unsure_words": unsure}
 
 
 def _last_words(*outputs: Output | None) -> list[str]:
     for output in outputs:
         if output and (records := output.last_words(_LAST_WORDS)):
-            return [_headline(record)[:300] for record in records]
+            return [_headline(record)[:_BRIEF] for record in records]
     return []
 
 
@@ -122,13 +126,13 @@ def call_detail(db: sqlite3.Connection, trace_id: str, span_id: str) -> Document
         (row["id"], row["id"], _TIMELINE + 1),
     ).fetchall()
     outer = db.execute(f"{SPANS} WHERE spans.id = ?", (row["owner"],)).fetchone()
-    raised = [found for name, _, found in json.loads(row["events"]) if name == Event.EXCEPTION]
+    raised = span_events(row, Event.EXCEPTION)
     return _fields(call_from(row)) | {
         "outer": outer and _fields(call_from(outer), without="attributes"),
         "children": sorted((_child(db, span) for span in below[:_TIMELINE]), key=_start),
         "more_children": len(below) > _TIMELINE,
         "traceback": str(raised[-1].get(Attr.EXCEPTION_STACKTRACE, "")) if raised else "",
-        "tails": _tails(row),
+        "tails": [tail._asdict() for tail in tails_of(row)],
         "completeness": _completeness(Output.of_span(db, row["id"])),
     }
 
@@ -159,17 +163,6 @@ def _child(db: sqlite3.Connection, span: sqlite3.Row) -> Document:
             if end and isinstance(value := end.attributes.get(key), int | float)
         },
     }
-
-
-def _tails(span: sqlite3.Row) -> list[Document]:
-    """The ends of the output that travel on the span itself; the surest comes last."""
-    return [
-        {"stream": stream, "sure": keys is Attr.TAIL, "text": str(attributes[keys[stream]])}
-        for keys in (Attr.AMBIGUOUS_TAIL, Attr.TAIL)
-        for name, _, attributes in json.loads(span["events"])
-        for stream in STREAMS
-        if name == Event.OUTPUT and str(attributes.get(keys[stream], "")).strip()
-    ]
 
 
 def worker_detail(db: sqlite3.Connection, instance: str) -> Document:
@@ -223,10 +216,11 @@ def _record(record: Record) -> Document:
         "scope": record.scope,
         "event": record.event,
         "body": body,
-        "headline": _headline(record)[:300] if "\n" in body else None,
+        "headline": _headline(record)[:_BRIEF] if "\n" in body else None,
+        "gap": record.event == Event.GAP and is_loss(record.attributes),
         "partial": bool(record.attributes.get(Attr.PARTIAL)),
         "attributes": {
-            key: str(value)[:300]
+            key: str(value)[:_BRIEF]
             for key, value in extra.items()
             if key not in (Attr.UID, Attr.EXCEPTION_STACKTRACE)
         },

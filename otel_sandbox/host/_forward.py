@@ -82,16 +82,16 @@ def _nearest_logger(name: str) -> logging.Logger:
 
 def _log_record(record: Record, name: str, level: int) -> logging.LogRecord:
     attributes = record.attributes
-    line = attributes.get("code.line.number")
+    line = attributes.get(Attr.CODE_LINE)
     made = logging.getLogRecordFactory()(
         name,
         level,
-        visible(str(attributes.get("code.file.path", ""))),
+        visible(str(attributes.get(Attr.CODE_FILE, ""))),
         line if isinstance(line, int) else 0,
         visible(record.body),
         (),
         None,
-        visible(str(attributes.get("code.function.name", ""))),
+        visible(str(attributes.get(Attr.CODE_FUNCTION, ""))),
     )
     created = record.time_ns / 10**9
     made.relativeCreated += (created - made.created) * 1000

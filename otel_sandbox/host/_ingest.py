@@ -10,7 +10,7 @@ from operator import itemgetter
 from typing import Final
 
 from otel_sandbox._schema import Attr, Event
-from otel_sandbox.host._batch import Batch, Origin, Row, Source, instant
+from otel_sandbox.host._batch import Batch, Origin, Row, Source, instant, label
 from otel_sandbox.host._database import EACH, each
 from otel_sandbox.host._settle import settle
 from otel_sandbox.host._tree import Tree
@@ -54,7 +54,7 @@ class Ingestion:
         self._count_after(last)
 
     def finish(self) -> None:
-        # What looked like a worker's end may not have been, if it has sent more since.
+        # A worker that has ended may have begun another call since.
         query = f"SELECT id FROM workers WHERE exited AND id IN {EACH}"
         for (worker,) in self._db.execute(query, (each(self._workers.values()),)):
             self._unsettled_workers.add(worker)
@@ -114,9 +114,9 @@ class Ingestion:
         attribution = json.loads(source.attributes).get(Attr.ATTRIBUTION)
         if source.event == Event.CALL_RUNNING:
             attributes = first.attributes or "{}"
-            tool = str(json.loads(attributes).get(Attr.TOOL_NAME) or "unnamed")
+            tool = label(json.loads(attributes).get(Attr.TOOL_NAME) or "unnamed")
             self._tree.note_running(span, tool, first.time_ns, attributes)
-        elif source.event == Event.EXIT or attribution == "worker":
+        elif source.event == Event.EXIT:
             self._tree.unsettled.add(span)
         elif attribution == "child":
             self._tree.note_child(span)

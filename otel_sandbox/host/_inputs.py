@@ -67,7 +67,7 @@ class Inputs:
         return str(row["place"]) if row else None
 
     def _store(self, batch: Batch, bookmark: Bookmark | None = None) -> None:
-        self._writer.submit(lambda: batch, bookmark).result()
+        self._writer.submit(lambda: batch, bookmark, bulky=True).result()
 
     def _read_run(self, run: Path) -> None:
         parts = parts_of(run)

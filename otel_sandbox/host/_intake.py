@@ -20,15 +20,20 @@ from otel_sandbox.host._writer import Writer
 
 # The Collector's limit, so that what suits one suits the other.
 MAX_BODY: Final = 20 * MIB
-# All the bodies in memory at once: a few seconds of work, well within a sender's ten.
-MAX_WAITING: Final = 64 * MIB
+# All the bodies in memory at once: a few seconds of work on a core of its own.
+MAX_WAITING: Final = 80 * MIB
+# Exits and spans come in requests of this size at most, nearly always. Floods of lines cannot
+# take the last of the room from them.
+_SMALL_BODY: Final = MIB // 8
+_RESERVED: Final = 16 * MIB
 # A sender that stops halfway must not hold its share of that for ever.
 _READ_SECONDS: Final = 30.0
 _RETRY_SECONDS: Final = 1
 
 _PROTOBUF: Final = "application/x-protobuf"
 _JSON: Final = "application/json"
-_DECODERS: Final[dict[tuple[str, str], Callable[[bytes], Batch]]] = {
+_Decoder = Callable[[bytes], Batch]
+_DECODERS: Final[dict[tuple[str, str], _Decoder]] = {
     ("logs", _PROTOBUF): _protobuf.decode_logs,
     ("traces", _PROTOBUF): _protobuf.decode_spans,
     ("logs", _JSON): _json.decode,
@@ -45,6 +50,7 @@ class Intake:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._waiting = 0
+        self._storing: dict[tuple[_Decoder, bytes], asyncio.Future[None]] = {}
 
     async def receive(self, request: web.Request) -> web.Response:
         # A web page cannot send these types to another origin without asking first.
@@ -57,9 +63,8 @@ class Intake:
         parts: list[bytes] = []
         try:
             await asyncio.wait_for(self._read(request, encoding, parts), _READ_SECONDS)
-            size = sum(map(len, parts))
-            stored = self._writer.submit(lambda: decode(b"".join(parts)), size=size)
-            await asyncio.wrap_future(stored)
+            parts[:] = [b"".join(parts)]
+            await self._store(decode, parts[0])
         except TooLargeError as error:
             return refusal(request, 413, str(error))
         except MalformedError as error:
@@ -75,6 +80,15 @@ class Intake:
         body = b"{}" if request.content_type == _JSON else b""
         return web.Response(body=body, content_type=request.content_type)
 
+    def _store(self, decode: _Decoder, body: bytes) -> asyncio.Future[None]:
+        """A sender that tires of waiting sends the same again, and must not double the work."""
+        key = (decode, body)
+        if key not in self._storing:
+            job = self._writer.submit(partial(decode, body), bulky=len(body) > _SMALL_BODY)
+            self._storing[key] = asyncio.wrap_future(job)
+            self._storing[key].add_done_callback(lambda _: self._storing.pop(key))
+        return self._storing[key]
+
     async def _read(self, request: web.Request, encoding: str, parts: list[bytes]) -> None:
         too_large = TooLargeError(f"the body is larger than {MAX_BODY // MIB} MiB")
         if (request.content_length or 0) > MAX_BODY:
@@ -87,7 +101,8 @@ class Intake:
             size += len(part)
             if max(sent, size) > MAX_BODY:
                 raise too_large
-            if self._waiting + len(part) > MAX_WAITING:
+            room = MAX_WAITING - (_RESERVED if size > _SMALL_BODY else 0)
+            if self._waiting + len(part) > room:
                 raise _OverloadError
             self._waiting += len(part)
             parts.append(part)

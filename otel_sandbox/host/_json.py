@@ -34,8 +34,13 @@ _ENUMS: Final[dict[object, Any]] = dict([*SeverityNumber.items(), *Status.Status
 def decode(body: bytes) -> Batch:
     """Logs, spans or both: a request's body, or one line of an exported file."""
     batch = Batch()
+
+    def counted(found: _Object) -> _Object:
+        batch.expect_values(1)
+        return found
+
     try:
-        document = json.loads(body)
+        document = json.loads(body, object_hook=counted)
         if not isinstance(document, dict):
             raise MalformedError("not a JSON object")
         for origin, scope, record in _walk(batch, document, "Logs", "logRecords"):

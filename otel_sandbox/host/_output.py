@@ -7,12 +7,13 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
-from otel_sandbox._schema import ERROR, STREAMS, Attr, Attributes, Event
+from otel_sandbox._schema import ERROR, STREAMS, Attr, Attributes, Event, Stream, split_tail
 from otel_sandbox.host._database import EACH, each, reading
 from otel_sandbox.host._model import Completeness, Record
 from otel_sandbox.host._records import Page, containing, read_page
+from otel_sandbox.host._tree import span_events
 
 # Bookkeeping that the outcome and the completeness already tell of.
 HIDDEN_EVENTS: Final = (Event.CALL_RUNNING, Event.CLOSED)
@@ -22,8 +23,6 @@ SPANS_OF_CALL: Final = (
     "WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT spans.id FROM spans JOIN tree"
     " ON owner = tree.id) SELECT id FROM tree"
 )
-# These lines are missing from the container's log, not from the record.
-_PASSTHROUGH_GAP: Final = "container_log"
 # The order between the two streams is only known to about this.
 _STREAM_SKEW_NS: Final = 500_000_000
 _BLANK_LINES: Final = 8  # that may end an output, and are passed over
@@ -31,11 +30,33 @@ _READ_ALL_PAGE: Final = 2000
 _SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed"
 
 
+class Tail(NamedTuple):
+    """The end of a stream, as it travels on a span."""
+
+    stream: Stream
+    sure: bool  # or else it was written while calls overlapped
+    text: str
+
+
+def tails_of(span: sqlite3.Row) -> list[Tail]:
+    """Those of stderr come last."""
+    return [
+        Tail(stream, sure, text)
+        for stream in STREAMS
+        for output in span_events(span, Event.OUTPUT)
+        for sure, text in zip((True, False), split_tail(output, stream), strict=True)
+        if text.strip()
+    ]
+
+
 class Output:
     """Valid for as long as the connection's transaction."""
 
-    def __init__(self, db: sqlite3.Connection, sources: list[sqlite3.Row]) -> None:
+    def __init__(
+        self, db: sqlite3.Connection, sources: list[sqlite3.Row], span: int | None = None
+    ) -> None:
         self._db = db
+        self._span = span
         self._sources = sources
         # Within a run the counter is exact. Between senders there is only the time to go by.
         self._order = "position" if len({source["run"] for source in sources}) < 2 else "time_ns"
@@ -43,7 +64,7 @@ class Output:
     @classmethod
     def of_span(cls, db: sqlite3.Connection, span: int) -> Output:
         query = f"SELECT {_SOURCE_COLUMNS} FROM sources WHERE span IN ({SPANS_OF_CALL})"
-        return cls(db, db.execute(query, (span,)).fetchall())
+        return cls(db, db.execute(query, (span,)).fetchall(), span)
 
     @classmethod
     def of_worker(cls, db: sqlite3.Connection, worker: int) -> Output:
@@ -109,7 +130,7 @@ class Output:
         dropped: Counter[object] = Counter()
         uncounted = False
         for writer, attributes in self._events(Event.GAP):
-            if attributes.get(Attr.GAP_REASON) == _PASSTHROUGH_GAP:
+            if not is_loss(attributes):
                 continue
             lines = _count(attributes, Attr.GAP_LINES)
             dropped[writer] += lines or 0
@@ -117,12 +138,21 @@ class Output:
         writers = received.keys() | promised.keys() | dropped.keys()
         absent = sum(max(promised[w] - received[w], dropped[w]) for w in writers)
         removed = sum(source["removed"] for source in self._sources if source["stream"])
+        counted = all(w in promised and promised[w] >= received[w] for w in writers)
         return Completeness(
             lines=received.total() - removed,
             missing=absent + removed,
-            closed=all(w in promised and promised[w] >= received[w] for w in writers),
+            closed=counted and not self._span_awaits_more(heard=bool(writers)),
             uncounted_gap=uncounted,
         )
+
+    def _span_awaits_more(self, heard: bool) -> bool:
+        """A span can overtake all of its lines, and then only its tail tells of them."""
+        query = "SELECT outcome, events FROM spans WHERE id = ?"
+        if (span := self._db.execute(query, (self._span,)).fetchone()) is None:
+            return False
+        overtook = not heard and any(tail.sure for tail in tails_of(span))
+        return overtook or span["outcome"] == "running"
 
     def _events(self, name: str) -> list[tuple[object, Attributes]]:
         writers = {s["id"]: (s["span"], s["run"]) for s in self._sources if s["event"] == name}
@@ -143,6 +173,11 @@ def read_all(
             beyond = page.records[-1].number if page.records else None
             page = find(db).page(_READ_ALL_PAGE, beyond, streams=streams)
         yield from page.records
+
+
+def is_loss(gap: Attributes) -> bool:
+    """Lines that only the container's log lacks were recorded."""
+    return gap.get(Attr.GAP_REASON) != "container_log"
 
 
 def _count(attributes: Attributes, key: str) -> int | None:

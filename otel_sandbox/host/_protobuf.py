@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, Final
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -52,7 +52,7 @@ def decode_logs(body: bytes) -> Batch:
         resources = _LogsData.FromString(body).resource_logs
         batch.expect(len(resources))
         for resource in resources:
-            origin = origin_of(_attributes(resource.resource.attributes))
+            origin = origin_of(_attributes(batch, resource.resource.attributes))
             batch.expect(len(resource.scope_logs))
             for scope in resource.scope_logs:
                 batch.expect(len(scope.log_records))
@@ -77,11 +77,11 @@ def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any
             if rows is not None and counter.isdigit() and 0 < time_ns <= MAX_INTEGER:
                 line = record.body.string_value
                 if not line or "\0" in line:
-                    line = text(_value(record.body))
+                    line = text(_value(batch, record.body))
                 rows.append((int(counter), time_ns, record.severity_number, line, "", ""))
                 continue
             raw[uid_index] = uid
-        batch.expect(len(raw) // 8)
+        batch.expect_values(len(raw))
         pairs = [common_pb2.KeyValue.FromString(attribute) for attribute in raw]
         log = Log(
             {},
@@ -89,8 +89,8 @@ def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any
             scope,
             record.time_unix_nano or record.observed_time_unix_nano,
             record.severity_number,
-            text(_value(record.body)),
-            _attributes(pairs),
+            text(_value(batch, record.body)),
+            {pair.key: _value(batch, pair.value) for pair in pairs},
             record.event_name,
         )
         source = batch.add_log(origin, log)
@@ -111,17 +111,17 @@ def decode_spans(body: bytes) -> Batch:
     batch = Batch()
     batch.expect(len(resources))
     for resource in resources:
-        origin = origin_of(_attributes(resource.resource.attributes))
+        origin = origin_of(_attributes(batch, resource.resource.attributes))
         batch.expect(len(resource.scope_spans))
         for scope in resource.scope_spans:
             batch.expect(len(scope.spans))
             for span in scope.spans:
                 batch.expect(len(span.events))
-                batch.add_span(origin, _span(span))
+                batch.add_span(origin, _span(batch, span))
     return batch
 
 
-def _span(span: trace_pb2.Span) -> Span:
+def _span(batch: Batch, span: trace_pb2.Span) -> Span:
     return Span(
         {},
         _ids(span),
@@ -129,11 +129,14 @@ def _span(span: trace_pb2.Span) -> Span:
         span.name,
         span.kind,
         span.start_time_unix_nano,
-        _attributes(span.attributes),
+        _attributes(batch, span.attributes),
         span.end_time_unix_nano or span.start_time_unix_nano or 1,
         span.status.code,
         span.status.message,
-        tuple(SpanEvent(e.name, e.time_unix_nano, _attributes(e.attributes)) for e in span.events),
+        tuple(
+            SpanEvent(e.name, e.time_unix_nano, _attributes(batch, e.attributes))
+            for e in span.events
+        ),
     )
 
 
@@ -141,16 +144,18 @@ def _ids(record: Any) -> SpanIds:
     return SpanIds(id_number(record.trace_id, 16), id_number(record.span_id, 8), record.flags & 255)
 
 
-def _attributes(pairs: Iterable[Any], depth: int = 0) -> Attributes:
-    return {pair.key: _value(pair.value, depth) for pair in pairs}
+def _attributes(batch: Batch, pairs: Collection[Any], depth: int = 0) -> Attributes:
+    batch.expect_values(len(pairs))
+    return {pair.key: _value(batch, pair.value, depth) for pair in pairs}
 
 
-def _value(value: Any, depth: int = 0) -> object:
+def _value(batch: Batch, value: Any, depth: int = 0) -> object:
     if depth > MAX_DEPTH:
         raise MalformedError("a value is nested too deeply")
     kind = value.WhichOneof("value")
     if kind == "array_value":
-        return [_value(item, depth + 1) for item in value.array_value.values]
+        batch.expect_values(len(value.array_value.values))
+        return [_value(batch, item, depth + 1) for item in value.array_value.values]
     if kind == "kvlist_value":
-        return _attributes(value.kvlist_value.values, depth + 1)
+        return _attributes(batch, value.kvlist_value.values, depth + 1)
     return getattr(value, kind) if kind else None

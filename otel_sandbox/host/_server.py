@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 import threading
 from importlib.resources import files
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from otel_sandbox.host._access import Tokens, names_loopback, presents
@@ -38,6 +40,15 @@ _FILE_TYPES: Final = {
 # Hundreds of sandboxes can start, or come back after an outage, at the same moment.
 _BACKLOG: Final = 1024
 _SHUTDOWN_SECONDS: Final = 5.0
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """Bytes that are not HTTP get a 400. They must not also fill the host's log with tracebacks."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
+_LOGGER: Final = logging.getLogger("otel_sandbox.host")
+_LOGGER.addFilter(_is_our_fault)
 
 
 def listen(address: str, port: int) -> socket.socket:
@@ -76,7 +87,11 @@ class Server:
     async def _start(self, app: web.Application, listener: socket.socket) -> None:
         # The intake decompresses, so that it can stop at the limit.
         self._runner = web.AppRunner(
-            app, access_log=None, auto_decompress=False, shutdown_timeout=_SHUTDOWN_SECONDS
+            app,
+            logger=_LOGGER,
+            access_log=None,
+            auto_decompress=False,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
         )
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()

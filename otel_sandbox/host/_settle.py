@@ -9,12 +9,12 @@ from typing import Final
 
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._database import EACH, each
-from otel_sandbox.host._tree import CALL_OF_SPAN, Standing
+from otel_sandbox.host._tree import CALL_OF_SPAN, Standing, span_events
 from otel_sandbox.host._verdict import Ending, Exit, Verdict, judge_call, judge_worker
 
 _EXITS: Final = (
-    "SELECT time_ns, body, records.attributes, span, call.outcome AS call_outcome, spans.standing,"
-    " spans.tool FROM sources JOIN records ON source = sources.id"
+    "SELECT time_ns, severity, body, records.attributes, span, call.outcome AS call_outcome,"
+    " spans.standing FROM sources JOIN records ON source = sources.id"
     f" LEFT JOIN spans ON spans.id = span LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
     " WHERE sources.worker = ? AND event = ?"
 )
@@ -44,7 +44,7 @@ def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]
             if name == Event.EXIT:
                 found[str(attributes.get(Attr.PID))] = Exit(time_ns, attributes)
     for row in db.execute(
-        "SELECT time_ns, body, records.attributes FROM sources JOIN records"
+        "SELECT time_ns, severity, body, records.attributes FROM sources JOIN records"
         f" ON source = sources.id WHERE span IN {EACH} AND event = ?",
         (each(keys), Event.EXIT),
     ):
@@ -54,7 +54,7 @@ def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]
 
 
 def _exit(row: sqlite3.Row) -> Exit:
-    return Exit(row["time_ns"], json.loads(row["attributes"] or "{}"), row["body"])
+    return Exit(row["time_ns"], json.loads(row["attributes"] or "{}"), row["body"], row["severity"])
 
 
 def _settle_call(db: sqlite3.Connection, key: int) -> None:
@@ -67,7 +67,7 @@ def _settle_call(db: sqlite3.Connection, key: int) -> None:
         "SELECT id, events FROM spans WHERE owner = ? AND tool IS NULL AND standing > ?",
         (key, Standing.CHILD),
     ).fetchall()
-    raised = [found for name, _, found in json.loads(call["events"]) if name == Event.EXCEPTION]
+    raised = span_events(call, Event.EXCEPTION)
     ending = Ending(
         call["end_ns"] is not None,
         call["error"],
@@ -121,34 +121,22 @@ def _own_and_culprit(
     db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]
 ) -> tuple[sqlite3.Row | None, sqlite3.Row | None]:
     """The worker's own exit, and the exit of a failure that no failed call tells of."""
-    own = stray = None
+    own = next((row for row in reversed(exits) if _exit(row).of_worker), None)
+    if own and _begins_call_after(db, worker, own["time_ns"]):
+        own = None
+    if own and judge_worker(_exit(own)).outcome == "failed" and not _died_in_call(db, worker, own):
+        return own, own
     for row in exits:
-        if _is_own(db, worker, row):
-            own = row
-        elif stray is None and _exit(row).crashed:
-            in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
-            stray = None if in_call else row
-    failed = own and judge_worker(_exit(own)).outcome == "failed"
-    return own, own if own and failed and not _died_in_call(db, worker, own) else stray
+        in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
+        if row is not own and not in_call and _exit(row).crashed:
+            return own, row
+    return own, None
 
 
-def _is_own(db: sqlite3.Connection, worker: int, row: sqlite3.Row) -> bool:
-    """Whether an exit is the worker's, or the command's under `run`, and not a child's."""
-    attributes = _exit(row).attributes
-    if row["span"] is None or row["tool"] or attributes.get(Attr.EXIT_OF_WORKER):
-        return True
-    if Attr.TOOL_NAME in attributes:
-        return False
-    # A command's span holds the worker's own output or, if it wrote none, all that was sent.
-    sources = db.execute("SELECT attributes FROM sources WHERE span = ?", (row["span"],)).fetchall()
-    writers = [json.loads(shared).get(Attr.ATTRIBUTION) for (shared,) in sources]
-    if any(writers):
-        return "worker" in writers
-    others = (
-        "SELECT 1 FROM sources WHERE worker = :worker AND span IS NOT :span"
-        " UNION ALL SELECT 1 FROM spans WHERE worker = :worker AND tool IS NOT NULL"
-    )
-    return not db.execute(others, {"worker": worker, "span": row["span"]}).fetchone()
+def _begins_call_after(db: sqlite3.Connection, worker: int, time_ns: int) -> bool:
+    """A shell can start one process after another under one id, and a driver can try again."""
+    query = "SELECT 1 FROM spans WHERE worker = ? AND tool IS NOT NULL AND start_ns > ?"
+    return db.execute(query, (worker, time_ns)).fetchone() is not None
 
 
 def _died_in_call(db: sqlite3.Connection, worker: int, own: sqlite3.Row) -> bool:

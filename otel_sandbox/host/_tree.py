@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import sqlite3
 from enum import IntEnum
 from typing import Final
 
-from otel_sandbox._schema import STATUS_ERROR, Attr, Span, SpanIds
-from otel_sandbox.host._batch import instant, text, to_json
+from otel_sandbox._schema import STATUS_ERROR, Attr, Attributes, Span, SpanIds
+from otel_sandbox.host._batch import instant, label, text, to_json
 from otel_sandbox.host._verdict import tool_name
 
 # A span's row and index entries, apart from its attributes and events.
@@ -26,6 +27,11 @@ class Standing(IntEnum):
     STARTED = 3  # only a journal has a span's start
     RECONSTRUCTED = 4
     ENDED = 5
+
+
+def span_events(span: sqlite3.Row, name: str) -> list[Attributes]:
+    """The attributes of a stored span's events of that name, oldest first."""
+    return [attributes for found, _, attributes in json.loads(span["events"]) if found == name]
 
 
 class Tree:
@@ -77,8 +83,8 @@ class Tree:
             " end_ns = ?, error = ?, attributes = ?, events = ?, size = ? WHERE id = ?",
             (
                 f"{span.parent_id:016x}" if span.parent_id else None,
-                tool and text(tool),
-                text(span.name),
+                tool and label(tool),
+                label(span.name),
                 instant(span.start_ns),
                 instant(span.end_ns) or None,
                 text(span.status_message) if span.status == STATUS_ERROR else None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from otel_sandbox._schema import EXECUTE_TOOL, Attr, Attributes
+from otel_sandbox._schema import EXECUTE_TOOL, INFO, TOOL_MARKERS, Attr, Attributes
 from otel_sandbox.host._model import Outcome
 
 # Another library's status message can hold a whole traceback, and a label heads a group.
@@ -27,11 +27,17 @@ class Verdict(NamedTuple):
 
 
 class Exit(NamedTuple):
-    """An exit event. Only the log event has a sentence; the span event does not."""
+    """An exit event. Only the log event has a sentence and a severity."""
 
     time_ns: int
     attributes: Attributes
     sentence: str = ""
+    severity: int = 0
+
+    @property
+    def of_worker(self) -> bool:
+        """Whether it is the worker's, or the command's under `run`, and not a child's."""
+        return bool(self.attributes.get(Attr.EXIT_OF_WORKER))
 
     @property
     def cause(self) -> str:
@@ -39,6 +45,8 @@ class Exit(NamedTuple):
 
     @property
     def clean(self) -> bool:
+        if self.cause == "unknown":
+            return self.severity == INFO  # it shut down in good order, and its code is not told
         return self.cause == "exited" and not self.attributes.get(Attr.EXIT_CODE)
 
     @property
@@ -80,11 +88,7 @@ class Ending(NamedTuple):
 
 def tool_name(span_name: str, attributes: Attributes) -> str | None:
     """The tool that a span is a call of, in any of the three conventions."""
-    if not (
-        attributes.get(Attr.OPERATION) == EXECUTE_TOOL
-        or str(attributes.get("openinference.span.kind")).upper() == "TOOL"
-        or attributes.get("traceloop.span.kind") == "tool"
-    ):
+    if not any(str(attributes.get(k)).lower() == mark.lower() for k, mark in TOOL_MARKERS.items()):
         return None
     for key in (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name"):
         if attributes.get(key):

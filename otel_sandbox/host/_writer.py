@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-import queue
 import threading
-import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from otel_sandbox._settings import MIB
 from otel_sandbox.host._batch import Batch
 from otel_sandbox.host._database import open_for_writing
 from otel_sandbox.host._ingest import Ingestion
@@ -21,9 +17,6 @@ from otel_sandbox.host._trim import shrink_file, trim
 
 # Requests that wait together share a commit, and so the cost of its flush to disk.
 _RECORDS_PER_COMMIT: Final = 10_000
-# A request of 1 MiB or more lets smaller ones pass for this long, so that exits and spans do not
-# wait behind floods of lines.
-_LONGEST_YIELD_SECONDS: Final = 3.0
 
 
 class Bookmark(NamedTuple):
@@ -40,48 +33,50 @@ class _Job(NamedTuple):
 
 
 class Writer:
+    """Small requests and bulky ones queue apart, and the two queues take turns to commit.
+
+    So however long the floods of lines have to wait, an exit or a span waits for one commit.
+    """
+
     def __init__(self, path: Path, size_limit: int) -> None:
         self._db = open_for_writing(path)
         self._size_limit = size_limit
-        self._jobs: queue.PriorityQueue[tuple[float, int, _Job | None]] = queue.PriorityQueue()
-        self._tickets = itertools.count()
+        self._small: deque[_Job] = deque()
+        self._bulky: deque[_Job] = deque()
+        self._closed = False
+        self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._work, name="otel-sandbox-store", daemon=True)
         self._thread.start()
         self.submit(Batch)  # applies a limit that is lower than it was last time
 
     def submit(
-        self, decode: Callable[[], Batch], bookmark: Bookmark | None = None, size: int = 0
+        self, decode: Callable[[], Batch], bookmark: Bookmark | None = None, bulky: bool = False
     ) -> Future[None]:
         """Resolves after the commit. Decoding is done here so that few batches exist at once."""
         job = _Job(decode, bookmark, Future())
-        due = time.monotonic() + _LONGEST_YIELD_SECONDS * min(size / MIB, 1)
-        self._jobs.put((due, next(self._tickets), job))
+        with self._changed:
+            (self._bulky if bulky else self._small).append(job)
+            self._changed.notify()
         return job.done
 
     def close(self) -> None:
         """Stores what was submitted first."""
-        self._jobs.put((math.inf, next(self._tickets), None))
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
         self._thread.join()
 
     def _work(self) -> None:
         with closing(self._db):
-            stopping = False
-            while not stopping:
-                group: list[tuple[_Job, Batch]] = []
-                records = 0
-                while not group or (records < _RECORDS_PER_COMMIT and not self._jobs.empty()):
-                    if (job := self._jobs.get()[2]) is None:
-                        stopping = True
-                        break
-                    if not job.done.set_running_or_notify_cancel():
-                        continue
-                    try:
-                        group.append((job, job.decode()))
-                    except Exception as error:
-                        job.done.set_exception(error)
-                    else:
-                        records += len(group[-1][1])
-                self._store(group)
+            while self._wait_for_jobs():
+                for jobs in (self._small, self._bulky):
+                    if group := _decode_next(jobs):
+                        self._store(group)
+
+    def _wait_for_jobs(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._small or self._bulky or self._closed)
+            return bool(self._small or self._bulky)
 
     def _store(self, group: list[tuple[_Job, Batch]]) -> None:
         try:
@@ -108,3 +103,23 @@ class Writer:
             ingestion.finish()
             trim(self._db, self._size_limit)
         shrink_file(self._db, self._size_limit)
+
+
+def _decode_next(jobs: deque[_Job]) -> list[tuple[_Job, Batch]]:
+    """What one commit takes, of the jobs that are waiting now."""
+    group = []
+    records = 0
+    for _ in range(len(jobs)):
+        job = jobs.popleft()
+        if not job.done.set_running_or_notify_cancel():
+            continue
+        try:
+            batch = job.decode()
+        except Exception as error:
+            job.done.set_exception(error)
+            break  # it may have taken as long as a full commit
+        group.append((job, batch))
+        records += len(batch)
+        if records >= _RECORDS_PER_COMMIT:
+            break
+    return group

@@ -103,8 +103,14 @@ class Sandbox:
         sentence, attributes = report.sentence(end, tool), report.attributes(end, tool)
         return self.log(ids, sentence, SCOPE, report.severity(end), Event.EXIT, attributes)
 
-    def gap(self, ids, lines):
-        return self._keep(gap_event(self.resource, ids, self.now, "call_limit", lines, None))
+    def own_exit(self, ids=NO_SPAN, severity=None, **details):
+        end = self.exit(ids, **details)
+        attributes = end.attributes | {Attr.EXIT_OF_WORKER: True}
+        self.unsent[-1] = end._replace(attributes=attributes, severity=severity or end.severity)
+        return self.unsent[-1]
+
+    def gap(self, ids, lines, reason="call_limit"):
+        return self._keep(gap_event(self.resource, ids, self.now, reason, lines, None))
 
     def closed(self, ids, stdout=0, stderr=0):
         counts = {Attr.LINES["stdout"]: stdout, Attr.LINES["stderr"]: stderr}

@@ -15,6 +15,14 @@ def test_only_loopback_names_are_answered(receiver, path):
     assert [status(host) for host in own + others] == [200] * 4 + [403] * 4
 
 
+@pytest.mark.parametrize("offer", ["Bearer", "Bearer ", "Bearer another"])
+def test_a_token_is_ignored_where_none_is_needed_and_an_empty_one_opens_nothing(receiver, offer):
+    headers = JSON | {"Authorization": offer}
+    assert ask(receiver, "/v1/logs", b"{}", headers).status == 200
+    with Receiver(tokens=Tokens()) as guarded:
+        assert ask(guarded, "/v1/logs", b"{}", headers).status == 401
+
+
 def test_any_address_but_loopback_has_tokens():
     assert [tokens_for(a, None) for a in ("127.0.0.1", "::1", "localhost")] == [None] * 3
     made = [tokens_for(address, None) for address in ("0.0.0.0", "::", "", "example.test")]

@@ -2,10 +2,11 @@ import base64
 import gzip
 import json
 import logging
+import socket
 import sqlite3
 import zlib
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from google.protobuf import json_format
@@ -20,9 +21,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from otel_sandbox._schema import NO_SPAN, Span
-from otel_sandbox.host import _intake, _json, _protobuf
+from otel_sandbox.host import _batch, _intake, _json, _protobuf
 from otel_sandbox.host._batch import MalformedError
 from tests.host.sending import JSON, PROTOBUF, Sandbox, api, ask
+from tests.support.sandbox import until
 
 MIB = 2**20
 GZIP = {"Content-Encoding": "gzip"}
@@ -203,3 +205,78 @@ def test_nothing_is_acknowledged_before_the_commit_and_overload_gets_503(
         assert waiting.result().status == 200
     assert ask(receiver, "/v1/logs", asked[refused], JSON).status == 200
     assert len(list(receiver.output(receiver.workers()[0]))) == 2
+
+
+@contextmanager
+def stalled(receiver, folder):
+    """Holds up every commit. Gives a function that sends a line, and returns a future status."""
+    with ThreadPoolExecutor(8) as pool, closing(sqlite3.connect(folder / "view.db", 60)) as db:
+        db.execute("BEGIN IMMEDIATE")
+
+        def post(line):
+            body = json_logs({"timeUnixNano": "1", "body": {"stringValue": line}})
+            return pool.submit(lambda: ask(receiver, "/v1/logs", body, JSON).status)
+
+        yield post
+
+
+@pytest.fixture
+def admitted(monkeypatch):
+    """The bodies that have been read whole and wait for the store."""
+    bodies, store = [], _intake.Intake._store
+    monkeypatch.setattr(
+        _intake.Intake, "_store", lambda *args: bodies.append(args[-1]) or store(*args)
+    )
+    return bodies
+
+
+def test_floods_cannot_take_the_last_room_from_an_exit(receiver, tmp_path, monkeypatch, admitted):
+    monkeypatch.setattr(_intake, "MAX_WAITING", _intake._RESERVED + MIB + 1000)
+    with stalled(receiver, tmp_path) as post:
+        flood = post("a" * MIB)
+        until(lambda: len(admitted) == 1, "the flood")
+        assert post("b" * MIB).result() == 503
+        small = post("c" * 10_000)
+        until(lambda: len(admitted) == 2, "the small request")
+    assert (flood.result(), small.result()) == (200, 200)
+
+
+def test_a_request_that_is_sent_again_while_it_waits_is_stored_once(receiver, tmp_path, admitted):
+    with stalled(receiver, tmp_path) as post:
+        answers = [post("again") for _ in range(3)]
+        until(lambda: len(admitted) == 3, "the requests")
+    assert [answer.result() for answer in answers] == [200] * 3
+    assert receiver.text(receiver.workers()[0]) == "[log] again\n"
+
+
+def test_a_long_name_is_not_stored_again_for_each_record_under_it(receiver, sandbox, tmp_path):
+    name = "n" * 100_000
+    sandbox.resource["service.instance.id"] = name
+    logs = LogsData.FromString(sandbox.encode([sandbox.log(NO_SPAN, "", scope=name)]))
+    for number in range(1, 200):
+        logs.resource_logs[0].scope_logs[0].log_records.add(
+            trace_id=b"t" * 16, span_id=number.to_bytes(8, "big")
+        )
+    assert ask(receiver, "/v1/logs", logs.SerializeToString(), PROTOBUF).status == 200
+    assert len(ask(receiver, "/api/search").body) < MIB
+    receiver.close()
+    assert (tmp_path / "view.db").stat().st_size < MIB
+
+
+@pytest.mark.parametrize("kind", [PROTOBUF, JSON], ids=["protobuf", "json"])
+def test_a_record_with_too_many_values_is_refused(receiver, sandbox, monkeypatch, kind):
+    monkeypatch.setattr(_batch, "MAX_VALUES", 100)
+    for count, status in ((10, 200), (101, 413)):
+        body = sandbox.encode([sandbox.log(NO_SPAN, "", attributes={"many": [1] * count})])
+        body = as_json(LogsData.FromString(body)) if kind is JSON else body
+        assert ask(receiver, "/v1/logs", body, kind).status == status
+
+
+@pytest.mark.parametrize(
+    "raw", [b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"GET /\xff HTTP/1.1\r\nHost\r\n\r\n"]
+)
+def test_what_is_not_http_gets_400_and_leaves_no_traceback(receiver, caplog, raw):
+    with socket.create_connection(("127.0.0.1", receiver.port), 60) as connection:
+        connection.sendall(raw)
+        assert b" 400 " in connection.recv(100)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

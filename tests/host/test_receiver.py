@@ -57,6 +57,32 @@ def test_a_commands_failure_is_counted_once(box, receiver, words, failures, outc
     assert [worker.outcome for worker in receiver.workers()] == [outcome]
 
 
+def test_a_death_among_overlapping_calls_shows_its_last_words_as_unsure(box, receiver):
+    code = """
+        import os, threading
+        all_in = threading.Barrier(3)
+        def work(name):
+            with sandbox.tool_call(name):
+                print(f"from {name}", file=sys.stderr)
+                all_in.wait()
+                threading.Event().wait()
+        for name in "ab":
+            threading.Thread(target=work, args=(name,)).start()
+        all_in.wait()
+        os.write(2, b"from either\\n")
+        os.kill(os.getpid(), 9)
+    """
+    box.command("run", "--", *box.script(code), env=receiver.environment())
+    examples = [group["examples"][0] for group in api(receiver, "failures")["groups"]]
+    assert [(e["last_words"], e["unsure_words"]) for e in examples] == [
+        (["from a"], ["from either"]),
+        (["from b"], ["from either"]),
+    ]
+    page = api(receiver, "call", trace=examples[0]["trace_id"], span=examples[0]["span_id"])
+    tails = [(tail["sure"], tail["text"].strip()) for tail in page["tails"]]
+    assert tails == [(True, "from a"), (False, "from either")]
+
+
 def test_childrens_ends_are_told_apart(box, receiver):
     code = """
         import subprocess

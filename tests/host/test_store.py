@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from otel_sandbox._schema import NO_SPAN, Attr, Event, Span, SpanEvent
+from otel_sandbox._schema import INFO, NO_SPAN, Attr, Event, Span, SpanEvent, output_attributes
 from otel_sandbox.host import Completeness, Receiver
 from otel_sandbox.host._database import open_for_writing
 from otel_sandbox.host._ingest import Ingestion
@@ -57,7 +57,7 @@ def test_any_order_and_any_repeats_give_the_same_result(receiver, sandbox, seed)
     sandbox.call(outer, "outer", error="gone", attributes={Attr.RECONSTRUCTED: True})
     sandbox.call(outer, "outer")
     sandbox.call(outer, "outer", attributes={Attr.RESENT: True})
-    sandbox.exit(code=0)
+    sandbox.own_exit(code=0)
     chance = random.Random(seed)
     records = sandbox.unsent + chance.sample(sandbox.unsent, 5)
     chance.shuffle(records)
@@ -158,20 +158,19 @@ def test_a_running_child_is_not_given_to_one_of_two_calls(receiver, sandbox):
 def test_a_call_does_not_run_on_after_its_worker(receiver, sandbox):
     sandbox.running(sandbox.begin(), "train")
     sandbox.send(receiver)
-    sandbox.exit(code=0)
+    sandbox.own_exit(code=0)
     sandbox.send(receiver)
     assert [call.outcome for call in receiver.calls()] == ["unknown"]
 
 
 def test_a_workers_death_counts_once_inside_a_call_and_once_outside(receiver):
     inside, outside = Sandbox("inside"), Sandbox("outside")
-    death = inside.exit(cause="signaled", signal=9)
+    call = inside.begin()
+    death = inside.own_exit(cause="signaled", signal=9)
     event = SpanEvent(Event.EXIT, death.time_ns, death.attributes)
-    inside.call(
-        inside.begin(), error=death.body, attributes={Attr.RECONSTRUCTED: 1}, events=[event]
-    )
+    inside.call(call, error=death.body, attributes={Attr.RECONSTRUCTED: 1}, events=[event])
     outside.lines(NO_SPAN, "no config", stream="stderr", attribution="worker")
-    outside.exit(code=2)
+    outside.own_exit(code=2)
     inside.send(receiver)
     outside.send(receiver)
     assert groups(receiver) == [("call", "bash", "SIGKILL", 1), ("worker", None, "exit 2", 1)]
@@ -179,13 +178,34 @@ def test_a_workers_death_counts_once_inside_a_call_and_once_outside(receiver):
     assert len(receiver.workers(outcome="failed")) == 2
 
 
-def test_a_childs_exit_does_not_end_a_worker_that_goes_on(receiver, sandbox):
-    sandbox.exit(sandbox.begin(), code=1)
+@pytest.mark.parametrize("place", ["no span", "its own span", "a tool's span"])
+def test_a_childs_exit_does_not_end_its_worker(receiver, sandbox, place):
+    sandbox.running(sandbox.begin(), "train")
+    ids = NO_SPAN if place == "no span" else sandbox.begin()
+    sandbox.exit(ids, code=1)
+    if place == "a tool's span":
+        sandbox.call(ids)
+    sandbox.send(receiver)
+    assert [receiver.workers()[0].outcome, receiver.calls()[0].outcome] == ["running"] * 2
+    assert groups(receiver) == []
+
+
+def test_a_worker_that_begins_a_call_after_an_exit_is_running_again(receiver, sandbox):
+    sandbox.own_exit(code=0)
     sandbox.send(receiver)
     sandbox.running(sandbox.begin(), "train")
     sandbox.send(receiver)
     assert [found.outcome for found in receiver.workers() + receiver.calls()] == ["running"] * 2
-    assert groups(receiver) == []
+    sandbox.own_exit(code=3)
+    sandbox.send(receiver)
+    assert groups(receiver) == [("worker", None, "exit 3", 1)]
+
+
+@pytest.mark.parametrize(("severity", "outcome"), [(INFO, "ok"), (None, "unknown")])
+def test_an_exit_with_no_status_is_good_only_if_orderly(receiver, sandbox, severity, outcome):
+    sandbox.own_exit(cause="unknown", severity=severity)
+    sandbox.send(receiver)
+    assert ([worker.outcome for worker in receiver.workers()], groups(receiver)) == ([outcome], [])
 
 
 def test_a_crash_belongs_to_the_worker_until_its_call_arrives(receiver, sandbox):
@@ -244,6 +264,25 @@ def test_missing_lines_are_counted_until_they_arrive(receiver, sandbox):
     assert receiver.completeness(call) == Completeness(3, 40, True, False)
     sandbox.send(receiver, [sandbox.gap(ids, None)])
     assert receiver.completeness(call).uncounted_gap
+
+
+def test_output_is_not_complete_while_its_call_runs_or_only_its_tail_has_come(receiver, sandbox):
+    ids = sandbox.begin()
+    sandbox.send(receiver, [sandbox.running(ids, "bash")])
+    [call] = receiver.calls()
+    assert not receiver.completeness(call).complete
+    tail = SpanEvent(Event.OUTPUT, 1, output_attributes({"stderr": "no"}, {}))
+    sandbox.send(receiver, [sandbox.call(ids, error="failed", events=[tail])])
+    assert not receiver.completeness(call).complete
+    sandbox.send(receiver, [sandbox.lines(ids, "no"), sandbox.closed(ids, 1)])
+    assert receiver.completeness(call).complete
+
+
+def test_lines_that_only_the_container_log_lacks_are_not_missing(receiver, sandbox):
+    sandbox.gap(sandbox.crash(), 7, "container_log")
+    sandbox.send(receiver)
+    assert receiver.completeness(receiver.calls()[0]).complete
+    assert [r["gap"] for r in api(receiver, "search", q="container")["records"]] == [False]
 
 
 def test_parents_in_a_circle_do_no_harm(receiver, sandbox):

@@ -11,8 +11,8 @@ from otel_sandbox.host._writer import Writer
 
 
 def stored_after_waiting_together(path, *requests):
-    """Each request is a body, a severity and a size."""
-    release = threading.Event()
+    """Each request is a body, a severity and whether it is bulky."""
+    busy, release = threading.Event(), threading.Event()
 
     def decoder(body, severity):
         batch = Batch()
@@ -20,21 +20,23 @@ def stored_after_waiting_together(path, *requests):
         return lambda: batch
 
     with closing(Writer(path, 2**30)) as writer:
-        writer.submit(lambda: release.wait(60) and Batch())
-        results = [writer.submit(decoder(*record), size=size) for *record, size in requests]
+        writer.submit(lambda: busy.set() or (release.wait(60) and Batch()), bulky=True)
+        assert busy.wait(60)
+        results = [writer.submit(decoder(*record), bulky=bulky) for *record, bulky in requests]
         release.set()
     with reading(path) as db:
         return results, [body for (body,) in db.execute("SELECT body FROM records ORDER BY id")]
 
 
-def test_a_small_request_passes_a_large_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_LONGEST_YIELD_SECONDS", 600)
-    _, bodies = stored_after_waiting_together(tmp_path / "db", ("flood", 9, 2**20), ("exit", 9, 9))
-    assert bodies == ["exit", "flood"]
+def test_small_and_bulky_requests_take_turns(tmp_path, monkeypatch):
+    monkeypatch.setattr(_writer, "_RECORDS_PER_COMMIT", 1)
+    requests = [("flood", 9, True)] * 3 + [("exit", 9, False)] * 2
+    _, bodies = stored_after_waiting_together(tmp_path / "db", *requests)
+    assert bodies == ["exit", "flood", "exit", "flood", "flood"]
 
 
 def test_a_batch_that_cannot_be_stored_fails_alone(tmp_path):
-    requests = [("before", 9, 0), ("bad", 2**70, 0), ("after", 9, 0)]
+    requests = [("before", 9, False), ("bad", 2**70, False), ("after", 9, False)]
     (before, bad, after), bodies = stored_after_waiting_together(tmp_path / "db", *requests)
     assert bodies == ["before", "after"]
     assert before.result() is after.result() is None

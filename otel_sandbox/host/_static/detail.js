@@ -54,30 +54,27 @@ function outputPane(title, owner, { q, stream, at }, whenEmpty) {
   let opened = false;
   return {
     parts: [bar, terminal.element],
-    async update({ completeness, outcome, tails = [] }) {
-      state.show({ ...completeness, running: outcome === "running", expected: tails.some(isSure) });
+    async update({ completeness, outcome }) {
+      state.show({ ...completeness, running: outcome === "running" });
       await (at && !opened ? terminal.toRecord(at) : terminal.update());
       opened = true;
     },
   };
 }
 
-const isSure = (tail) => tail.sure;
-
-function drawCompleteness({ lines, missing, uncounted_gap, complete, running, expected }) {
+function drawCompleteness({ lines, missing, uncounted_gap, complete, running }) {
   const total = h("span.meta", count(lines, "line"));
   if (missing || uncounted_gap) {
     const some = missing ? `${uncounted_gap ? "at least " : ""}${count(missing, "line")}` : "lines";
     return [total, badge("unknown", `${some} missing`)];
   }
   if (running) return [total, badge("running", "live")];
-  if (!lines && !expected) return total;
-  return [total, complete && lines ? badge("ok", "complete") : badge("unknown", "more may come")];
+  if (!complete) return [total, badge("unknown", "more may come")];
+  return [total, lines > 0 && badge("ok", "complete")];
 }
 
 function drawCall(call) {
   const { outer, traceback, completeness } = call;
-  const whole = completeness.complete && completeness.lines > 0;
   return [
     h(
       "div.title",
@@ -92,7 +89,7 @@ function drawCall(call) {
     ),
     call.explanation && h(`p.cause.${call.outcome}`, call.explanation),
     call.children.length > 0 && timeline(call),
-    call.tails.filter((tail) => !(tail.sure && whole)).map((tail) => drawTail(tail, completeness)),
+    call.tails.filter((tail) => !(tail.sure && completeness.complete)).map((tail) => drawTail(tail, completeness)),
     h(
       "div.folds",
       traceback && h("details", h("summary", "Traceback of the call"), h("pre", traceback)),

@@ -12,7 +12,7 @@ const [WARN, ERROR] = [13, 17];
 export function line(record, { needle, withOrigin }) {
   const tone = record.severity >= ERROR ? "error" : record.severity >= WARN ? "warning" : "";
   const kind = record.stream ?? (record.event ? "event" : "log");
-  const gap = record.event === "sandbox.output.gap" ? "gap" : "";
+  const gap = record.gap ? "gap" : "";
   const at = { at: record.number };
   const href = record.call ? callLink(record.call, at) : workerLink(record.worker, at);
   const time = clock(record.time_ns, true);

@@ -68,6 +68,10 @@ function drawGroup({ kind, tool, cause, count: size, examples }) {
       ),
       h("p", first.explanation),
       first.last_words.length > 0 && h("pre", first.last_words.map((text) => h("div", text))),
+      first.unsure_words?.length > 0 && [
+        h("p.meta", "The worker's last words. Calls overlapped, so they may be another call's:"),
+        h("pre", first.unsure_words.map((text) => h("div", text))),
+      ],
     ),
     h(
       "div.list.examples",

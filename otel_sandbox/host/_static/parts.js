@@ -49,7 +49,7 @@ export function callList({ calls }) {
 }
 
 export function workerBadge({ outcome, cause }) {
-  const label = { ok: "exited", failed: cause || "died", unknown: "ended" }[outcome];
+  const label = { ok: "exited", failed: cause || "failed", unknown: "ended" }[outcome];
   return badge(outcome === "unknown" ? "neutral" : outcome, label);
 }
 
