@@ -19,6 +19,10 @@ REDACTED: Final = "[REDACTED]"
 
 # Far beyond real attributes, and far within the interpreter's recursion limit.
 _DEEPEST: Final = 32
+_CONTAINERS: Final = (dict, list, tuple, set, frozenset, Mapping)
+# Spans and events repeat a few short names and values. This many, this long, are remembered.
+_REMEMBERED: Final = 1024
+_REMEMBERED_LENGTH: Final = 128
 # `--flag value` or `name=value`, also inside the script of `sh -c`.
 _NAMED_VALUE: Final = r"(?<![\w.-])(?:(--?\w[\w.-]*)[ \t]+(?!--)|([\w.-]+)=)"
 _VALUE: Final = r""""[^"]*"?|'[^']*'?|\S+"""
@@ -46,24 +50,37 @@ class Redactor:
 
         self.finder = SecretFinder(patterns)
         self._names = tuple(names)
+        self._harmless: set[str] = set()
         self.learn(environ)
 
     def learn(self, environ: Mapping[str, str], names: Collection[str] = ()) -> None:
         """Adds the secrets of another environment, which may have `names` of its own."""
-        if self.finder is not None:
-            names = (*self._names, *names)
-            self.finder.learn(
-                secret for name in environ for secret in secrets_in(name, environ[name], names)
-            )
+        if self.finder is None:
+            return
+        names = (*self._names, *names)
+        variables = secret_variables(environ, names).items()
+        if self.finder.learn(
+            x for name, value in variables for x in secrets_in(name, value, names)
+        ):
+            # A new set, so that a thread which is in `text` now adds to the old one.
+            self._harmless = set()
 
     def text(self, text: str) -> str:
+        harmless = self._harmless
+        if text in harmless:
+            return text
         data = printable(text).encode()
         redacted = self._bytes(data)
-        return text if redacted is data else redacted.decode()
+        if redacted is not data:
+            return redacted.decode()
+        if len(text) <= _REMEMBERED_LENGTH:
+            if len(harmless) >= _REMEMBERED:
+                harmless.clear()
+            harmless.add(text)
+        return text
 
     def attributes(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
-        redacted: dict[str, Any] = self._value(attributes, False, ())
-        return redacted
+        return self._mapping(attributes, False, (id(attributes),))
 
     def arguments(self, argv: Sequence[str]) -> list[str]:
         redacted = []
@@ -91,28 +108,34 @@ class Redactor:
         return masked(data, spans) if spans else data
 
     def _value(self, value: Any, secret: bool, parents: tuple[int, ...]) -> Any:
+        if isinstance(value, str):
+            return REDACTED if secret else self.text(value)
         if value is None or isinstance(value, bool):
             return value
-        if isinstance(value, Mapping | list | tuple | set | frozenset):
+        if not isinstance(value, int) and isinstance(value, _CONTAINERS):
             if id(value) in parents or len(parents) >= _DEEPEST:
                 return "..."
             return self._container(value, secret, (*parents, id(value)))
         if secret:
             return REDACTED
-        if isinstance(value, bytes | bytearray):
-            return self._bytes(bytes(value))
-        return self.text(value) if isinstance(value, str) else value
+        return self._bytes(bytes(value)) if isinstance(value, (bytes, bytearray)) else value
 
     def _container(self, items: Iterable[Any], secret: bool, parents: tuple[int, ...]) -> Any:
         if isinstance(items, Mapping):
-            return {
-                self.text(key) if isinstance(key, str) else key: self._value(
-                    value, secret or (isinstance(key, str) and is_secret_key(key)), parents
-                )
-                for key, value in items.items()
-            }
+            return self._mapping(items, secret, parents)
         values = [self._value(item, secret, parents) for item in items]
         return tuple(values) if isinstance(items, tuple) else values
+
+    def _mapping(
+        self, items: Mapping[Any, Any], secret: bool, parents: tuple[int, ...]
+    ) -> dict[Any, Any]:
+        redacted = {}
+        for key, value in items.items():
+            if isinstance(key, str):
+                redacted[self.text(key)] = self._value(value, secret or is_secret_key(key), parents)
+            else:
+                redacted[key] = self._value(value, secret, parents)
+        return redacted
 
 
 class _NoRedactor(Redactor):

@@ -17,7 +17,7 @@ from otel_sandbox._text.secret_formats import LABELLED, TOKENS
 # How far a stream looks to either side of a cut. It covers an RSA key of 8,192 bits on one line.
 REACH: Final = 8192
 
-_CLUES: Final = [(clue.encode(), x.pattern) for x in (*TOKENS, *LABELLED) for clue in x.clues]
+_CLUES: Final = [(clue.encode(), x) for x in (*TOKENS, *LABELLED) for clue in x.clues]
 _PRIVATE_KEY: Final = len(_CLUES)
 _scan_clues: Final = scanner([*(clue for clue, _ in _CLUES), private_keys.CLUE])
 _TOKEN_STARTS: Final = frozenset(
@@ -40,10 +40,12 @@ class SecretFinder:
         self._values: frozenset[str] = frozenset()
         self._known: KnownSecrets | None = None
 
-    def learn(self, values: Iterable[str]) -> None:
+    def learn(self, values: Iterable[str]) -> bool:
+        """True if any of them is new."""
         if new := set(values) - self._values:
             self._values |= new
             self._known = KnownSecrets(self._values)
+        return bool(new)
 
     def find(self, text: bytes, key_state: int = private_keys.OUTSIDE) -> tuple[list[Span], int]:
         """The secrets in order and apart, none across a line end; and the next `key_state`."""
@@ -53,8 +55,12 @@ class SecretFinder:
             if key_state or _PRIVATE_KEY in clues:
                 material, key_state = private_keys.find(text, key_state)
                 spans += material
-            for pattern in {_CLUES[index][1] for index in clues - {_PRIVATE_KEY}}:
-                spans += _matches(_compile(pattern, groups=True), text)
+            for _, pattern, unless in {_CLUES[index][1] for index in clues - {_PRIVATE_KEY}}:
+                spans += (
+                    (start, end)
+                    for start, end in _matches(_compile(pattern, groups=True), text)
+                    if not (unless and re.fullmatch(unless.encode(), text[start:end]))
+                )
         for compiled in self._patterns:
             spans += _matches(compiled, text)
         return _merged(spans, text) if spans else spans, key_state
@@ -100,9 +106,8 @@ def _compile(pattern: str, groups: bool) -> Any:
 def _matches(pattern: Any, text: bytes) -> Iterator[Span]:
     position = searches = 0
     line_end = -1
-    group = pattern.groups
     while position < len(text) and (match := pattern.search(text, position)):
-        start, end = match.span(group)
+        start, end = match.span(match.lastindex or 0)
         if start > line_end:
             line_end, searches = text.find(b"\n", start) % (len(text) + 1), 0
         searches += 1

@@ -8,11 +8,12 @@ from typing import Final, NamedTuple
 class Format(NamedTuple):
     """`pattern` is RE2, and runs only on text that has one of the `clues`.
 
-    So every match must contain a clue. If there is a group, it alone is the secret.
+    So every match must contain a clue. If a group matches, it alone is the secret.
     """
 
     clues: tuple[str, ...]
     pattern: str
+    unless: str = ""  # what fits the pattern and is no secret
 
 
 # For a prefix that also ends ordinary words, as "sk-" ends "task-". `\n` may be spelled out.
@@ -20,6 +21,15 @@ _START: Final = r"(?:\b|_|\\[nrt]|%[0-9A-F]{2})"
 _ALNUM: Final = "[A-Za-z0-9]"
 _CREDENTIAL: Final = r"[\w.~+/=-]"
 _IS: Final = r"""\\?["']? ?[:=,] ?b?\\?["']?"""
+_QUOTE: Final = r"""\\?["']"""
+# From a flag to its value: in a command line, or in a list of arguments as Python or JSON shows it.
+_NEXT_ARGUMENT: Final = rf"{_QUOTE}, ?b?{_QUOTE}"
+_SECRET_NAME: Final = (
+    r"(?:[Pp]assword|PASSWORD|[Ss]ecret|SECRET|[Tt]oken|TOKEN"
+    r"|(?:api|access|secret|private)[_-]key|apiKey|[Aa]pi-Key|(?:API|ACCESS|SECRET|PRIVATE)[_-]KEY)"
+)
+# It does not begin like a variable or a template, and ends where its quotes or its field do.
+_VALUE: Final = r"""[^\s"'`\\$<{(\[*%=-][^\s"'`\\]"""
 
 # The scan is ten times slower with more than 64 clues in all.
 TOKENS: Final = (
@@ -50,7 +60,11 @@ TOKENS: Final = (
 
 # Secrets of any shape, known by what stands before them.
 LABELLED: Final = (
-    Format(("://",), r"""://[^\s/:@"'<>]*:([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@"""),
+    Format(
+        ("://",),
+        r"""://[^\s/:@"'<>]*:([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@""",
+        unless=r"\d+\?.*=.*",  # a port, and a query that holds an address
+    ),
     Format(
         ("uthorization", "UTHORIZATION"),
         rf"(?:uthorization|UTHORIZATION){_IS}(?i:bearer|basic|token) {{1,4}}({_CREDENTIAL}{{6,}})",
@@ -61,18 +75,31 @@ LABELLED: Final = (
         rf"(?:[Bb]earer|BEARER) ({_CREDENTIAL}{{20,}}|[\w.-]{{7,}}\d{_CREDENTIAL}*"
         rf"|[\w.-]*\d{_CREDENTIAL}{{7,}})",
     ),
+    # One pattern for all that a name labels: these clues are common, and each pattern is a pass.
     Format(
-        ("-api-key", "-Api-Key", "-API-Key", "-API-KEY"),
-        rf"[Xx]-(?:api-key|Api-Key|API-Key|API-KEY){_IS}({_CREDENTIAL}{{16,}})",
+        (
+            *("assword", "ASSWORD", "ecret", "ECRET", "oken", "OKEN", "Signature="),
+            *("_key", "_Key", "_KEY", "-key", "-Key", "-KEY", "apiKey"),
+        ),
+        "|".join(
+            (
+                rf"(?:api-key|Api-Key|API-Key|API-KEY){_IS}({_CREDENTIAL}{{16,}})",
+                r"[?&][\w-]*(?:token|api_key|password|secret|Signature)=([\w.~+/=%-]{8,})",
+                # A child's `env` or `set -x` can show variables that the worker never had.
+                r"""(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET|PRIVATE)_KEY)=["']?"""
+                r"""([^\s"'$<{(\[*][^\s"'(\[]{7,})(?:[ \t"']|$)""",
+                # `CalledProcessError`, `TimeoutExpired` and `set -x` show a command's arguments.
+                rf"--[\w-]*{_SECRET_NAME}(?:[= ](?:{_QUOTE})?|{_NEXT_ARGUMENT})({_VALUE}{{7,}})",
+                # A printed mapping. A bare "token" is more often a language model's.
+                rf"(?:[Pp]assword|[Ss]ecret|_token|[a-z]Token|PASSWORD|SECRET|TOKEN|apiKey"
+                rf"|(?i:(?:api|access|secret|private)_key)){_QUOTE}: ?b?{_QUOTE}({_VALUE}{{7,}})",
+            )
+        ),
+        # As in a usage line or a sentence: "--password PASSWORD", "the --token argument".
+        unless="(?:[A-Z_]*(?:PASSWORD|SECRET|TOKEN|KEY)|(?:argument|parameter)s?|required)[].,)]*",
     ),
-    Format(
-        ("token=", "api_key=", "password=", "secret=", "Signature="),
-        r"[?&][\w-]*(?:token|api_key|password|secret|Signature)=([\w.~+/=%-]{8,})",
-    ),
-    # A child's `env` or `set -x` can show variables that the worker never had.
-    Format(
-        ("TOKEN=", "SECRET=", "PASSWORD=", "_KEY="),
-        r"""(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET|PRIVATE)_KEY)=["']?"""
-        r"""([^\s"'$<{(\[*][^\s"'(\[]{7,})(?:[ \t"']|$)""",
+    Format(  # curl's user:password
+        ("-u ", "-u'", '-u"', "--user"),
+        rf"""[ "'](?:-u|--user)(?: (?:{_QUOTE})?|{_NEXT_ARGUMENT})[\w.@-]+:({_VALUE}{{7,}})""",
     ),
 )

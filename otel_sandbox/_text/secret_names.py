@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Collection, Mapping
 from typing import Final
@@ -33,7 +34,18 @@ _URL_PASSWORD: Final = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
 
 def secret_variables(environ: Mapping[str, str], names: Collection[str] = ()) -> dict[str, str]:
     """The variables whose values are secrets or hold some. `names` count whatever they hold."""
+    # Decoding `os.environ` takes far longer than seeing that it has not changed.
+    encoded = getattr(environ, "_data", None) if environ is os.environ else None
+    if encoded is not None:
+        return dict(_secret_variables_of_process(tuple(encoded.copy().items()), tuple(names)))
     return {name: value for name, value in environ.items() if secrets_in(name, value, names)}
+
+
+@functools.lru_cache(maxsize=2)
+def _secret_variables_of_process(
+    encoded: tuple[tuple[bytes, bytes], ...], names: tuple[str, ...]
+) -> dict[str, str]:
+    return secret_variables({os.fsdecode(k): os.fsdecode(v) for k, v in encoded}, names)
 
 
 def secrets_in(name: str, value: str, names: Collection[str] = ()) -> list[str]:

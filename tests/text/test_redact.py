@@ -1,6 +1,7 @@
 import json
 import os
 import sysconfig
+import tracemalloc
 from pathlib import Path
 from urllib.parse import quote
 
@@ -40,6 +41,16 @@ def test_provider_tokens(kind, line):
         "GET /v1?page=2&access_token={}&x=1",
         "DEPLOY_TOKEN={}",
         'declare -x DB_PASSWORD="{}"',
+        "x-goog-api-key: {}",
+        "Command '['deploy', '--token', '{}']' returned non-zero exit status 1.",
+        "Command 'deploy --api-key {} now' timed out after 5 seconds",
+        '{{"argv": ["deploy", "--client-secret", "{}"]}}',
+        "+ psql --password={}",
+        "+ curl -u me:{} https://host.test",
+        "['curl', '--user', 'me:{}']",
+        "{{'user': 'me', 'password': '{}'}}",
+        "environ({{'DEPLOY_TOKEN': '{}'}})",
+        '{{"accessToken":"{}","api_key": "short"}}',
     ],
 )
 def test_labelled_secrets(line):
@@ -60,6 +71,11 @@ def test_any_password_in_a_url(password):
         "http://localhost:8080/@scope/name git@host.test:a/b.git",
         "https://{user}:{password}@host.test https://me:${PASSWORD}@host.test",
         "API_TOKEN=$(cat token.txt) DB_PASSWORD=os.environ['X']",
+        "http://localhost:3000?email=me@host.test",
+        "usage: deploy [--password PASSWORD] [--api-key=API_KEY] --token $DEPLOY_TOKEN",
+        "the --token argument is missing; try --token-file path/to/file or --password --verbose",
+        '{"token": "wonderful", "eos_token": "<|endoftext|>", "max_tokens": "10000000"}',
+        "docker run -u 1000:1000 image python -u main.py",
         "\n".join(private_key(kind="CERTIFICATE")),
         private_key()[0] + "\nis how a key begins\ndone",
     ],
@@ -126,7 +142,7 @@ def test_a_key_that_never_ends_does_not_hide_the_stream():
 
 
 def test_the_users_patterns_and_names():
-    settings = {"redact_patterns": (r"(?i)acct-(\d+)", "^x*$"), "redact_env": ("PIN",)}
+    settings = {"redact_patterns": (r"(?i)acct-(\d+)", "^x+$"), "redact_env": ("PIN",)}
     assert redacted("ACCT-12 4711\nxx\n", {"PIN": "4711"}, **settings) == f"{GONE} {GONE}\n{GONE}\n"
 
 
@@ -145,6 +161,26 @@ def test_learning_another_environment():
     redactor = Redactor({"A_TOKEN": noise(9)})
     redactor.learn({"B_TOKEN": noise(10), "PIN": "4711"}, ["PIN"])
     assert redactor.text(f"{noise(9)} {noise(10)} 4711") == f"{GONE} {GONE} {GONE}"
+
+
+def test_text_that_was_harmless_is_redacted_once_it_is_known_as_a_secret(monkeypatch):
+    redactor = Redactor(os.environ)
+    assert redactor.attributes({"note": VALUE}) == {"note": VALUE}
+    monkeypatch.setenv("LATER_TOKEN", VALUE)
+    redactor.learn(os.environ)
+    assert redactor.attributes({"note": VALUE}) == {"note": GONE}
+
+
+def test_what_is_remembered_of_harmless_text_is_bounded():
+    redactor = Redactor({})
+    tracemalloc.start()
+    try:
+        for number in range(10_000):
+            redactor.text(f"call {number:0100}")
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 400_000
 
 
 def test_attributes():

@@ -22,6 +22,9 @@ SECRETS = [
     (f"bearer {noise(29)}", noise(29)),
     (f"https://me:{noise(15)}@host.test/", noise(15)),
     (f"MY_TOKEN={noise(17)}", noise(17)),
+    (f"['deploy', '--token', '{noise(18)}']", noise(18)),
+    (f"curl -u me:{noise(19)}", noise(19)),
+    (f'{{"api_key": "{noise(14)}"}}', noise(14)),
     *((x.join(private_key()), " ".join(private_key()[1:-1])) for x in ("\n", "\r\n", "\\n", " ")),
 ]
 BY_PATTERN = [(f"badge-{noise(12)}", noise(12)), (f"card {noise(8)} {noise(8, 1)}", noise(8))]
