@@ -48,7 +48,7 @@ CLUES: Final = (
     *(b"Traceback (most", b'  File "', b"Fatal Python error", b"(most recent call first)"),
     *(b"Timeout (", b"panicked at", b"overflowed its stack", b"panic: ", b"fatal error: "),
     *(b"runtime: goroutine", b"SIGSEGV: ", b"SIGABRT: ", b"SIGQUIT: ", b"SIGBUS: ", b"SIGILL: "),
-    *(b"Error:", b"Error\n", b"Error [", b"Exception", b"Throwable"),
+    *(b"Error:", b"Error\n", b"Error [", b"Exception", b"Throwable", b"RemoteTraceback: "),
     *(b"js:", b".ts:", b"node:", b"[eval]:", b"[stdin]:"),
 )
 
@@ -108,6 +108,7 @@ STATES: Final = {
             _GROUP_TRACEBACK: "group",
             _TRACEBACK: "python header",
             r"Exception (?:in thread [^\"\n].*:|ignored (?:in|on|while)\b.*)": "python preface",
+            r"[\w.]+RemoteTraceback: ": "python preface",  # from a process pool
             _PLACE: "python syntax",
             rf"{_FATAL_PYTHON}|Timeout \(\d+:[\d:.]+\)!": "dump header",
             _THREAD: "dump gap",
@@ -121,7 +122,9 @@ STATES: Final = {
         },
     ),
     # Python's tracebacks
-    "python preface": State(None, {_GROUP_TRACEBACK: "group", _TRACEBACK: "python header"}),
+    "python preface": State(
+        None, {_GROUP_TRACEBACK: "group", _TRACEBACK: "python header", '"""': "python preface"}
+    ),
     "python header": State(None, {_FRAME: "python frames"}),
     "python frames": State(_PYTHON, {r"  .*": "python frames", _RAISED: "python raised"}),
     "python syntax": State(

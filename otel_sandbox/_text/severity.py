@@ -26,23 +26,29 @@ _LEVELS: Final = {
 _NUMBERED_LEVELS: Final = {10: _TRACE, 20: DEBUG, 40: WARN, 50: ERROR, 60: FATAL}  # pino, bunyan
 _JSON_FIELDS: Final = ("level", "severity", "levelname", "log.level", "severity_text", "lvl")
 
-_CLUES: Final = (
+_LEVEL_CLUES: Final = (
     b"TRACE trace DEBUG debug Debug WARN warn Warn ERR error Error SEVERE FATAL fatal Fatal CRIT "
-    b'crit Crit "err" "level":1 "level":2 "level":4 "level":5 "level":6'
-).split() + [b"\n%c%c" % (letter, month) for letter in b"WEF" for month in b"01"]
-_scan_clues: Final = scanner(_CLUES)
+    b'crit Crit "err"'
+).split()
+_NUMBER_CLUES: Final = [b'"level":%s%c' % (gap, digit) for gap in (b"", b" ") for digit in b"12456"]
+_GLOG_CLUES: Final = [b"\n%c%c" % (letter, month) for letter in b"WEF" for month in b"01"]
+_scan_clues: Final = scanner(_LEVEL_CLUES + _NUMBER_CLUES + _GLOG_CLUES)
 
 _NAME: Final = "trace|debug|info|notice|warning|warn|error|err|severe|fatal|critical|crit"
-_UPPER: Final = rf"({_NAME.upper()})(?=[\s:|\]!]|\Z)(?! ?= )"
-_TIME: Final = r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d[\d.,:+Z-]{0,20}\]?"
+_UPPER: Final = rf"({_NAME.upper()})(?=[\s:|\]!]|/[A-Z][a-z]|\Z)(?! ?= )"
+_TIME: Final = r"\[?(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d[\d.,:+Z-]{0,20}"
+_ZONE: Final = r"(?: [+-]\d{4}| UTC)?\]?"
 # Each form has one group, the level. A level in lower case is also an ordinary word, so it
 # needs a colon or brackets.
 _MARKERS: Final = (
     _UPPER,
     r"(?i:(debug|warning|warn|error|fatal|critical)(?: error)?)(?:\[[\w-]+\])?:(?!:)",
     rf"\[ ?(?i:({_NAME})) {{0,5}}\]",
+    # After a program's name, as gcc, ld and argparse write it; and after a thread's, as SLF4J does.
+    r"(?<! )[\w./+-]{1,80}: (?:fatal )?(error|warning): ",
+    rf"\[[\w.-]{{1,80}}\] {_UPPER}",
     # After a time, and perhaps a logger's or a thread's name.
-    rf"{_TIME}[ \t|:-]{{1,5}}(?:\[[^\]\n]{{1,80}}\] {{1,3}}|\S{{1,80}} [|-] )??"
+    rf"{_TIME}{_ZONE}[ \t|:-]{{1,5}}(?:\[[^\]\n]{{1,80}}\] {{1,3}}|\S{{1,80}} [|-] )??"
     rf"(?:\[?{_UPPER}|\[({_NAME}) {{0,8}}\])",
     rf"""(?:(?:time|ts|t)=(?:"[^"\n]{{1,40}}"|\S{{1,40}}) )?(?:level|lvl)=(?i:({_NAME}))\b""",
     r"npm (ERR|WARN|error|warn)\b",

@@ -157,3 +157,11 @@ def test_a_huge_message_follows_its_traceback_which_still_has_the_type(size):
 
 def test_it_can_be_switched_off():
     assert bodies(run(TRACEBACK, group=False)) == TRACEBACK.decode().splitlines()
+
+
+def test_a_process_pools_remote_traceback_is_part_of_the_failure():
+    code = "import concurrent.futures as f; f.ProcessPoolExecutor(1).submit(int, 'x').result()"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
+    [failure] = run(output)
+    assert failure.text == output.decode().rstrip("\n")
+    assert failure.attributes["exception.type"] == "ValueError"
