@@ -104,6 +104,7 @@ TOOL_MARKERS: Final[Mapping[str, str]] = {
     "openinference.span.kind": "TOOL",
     "traceloop.span.kind": "tool",
 }
+TOOL_NAMES: Final = (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name")  # the first that is set
 AMBIGUOUS_LABEL: Final = "[written while calls overlapped; it may be another call's]\n"
 
 
