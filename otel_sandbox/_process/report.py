@@ -193,7 +193,13 @@ def printable(name: str) -> str:
     """Valid text on one line: most receivers refuse a whole batch for one lone surrogate."""
     if name.isprintable():
         return name
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+    return "".join(c if c.isprintable() else _escaped(c) for c in name)
+
+
+def _escaped(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":  # a byte that is not UTF-8, spelled as in output
+        return f"\\x{ord(character) & 0xFF:02x}"
+    return character.encode("unicode_escape").decode()
 
 
 def _shortened(text: str, most: int) -> str:

@@ -153,6 +153,15 @@ streams = scenario(
         process = subprocess.Popen(["sh", "-c", "echo late >&2; exit 1"], stderr=PIPE)
         process.wait()
         process.communicate()
+    with sandbox.tool_call("undecodable"):
+        try:
+            sh(r"printf 'caf\\351' >&2; exit 1", stderr=PIPE, encoding="utf-8")
+        except UnicodeDecodeError:
+            pass
+    try:
+        os.system(true="")
+    except TypeError:
+        note("system refuses", True)
     sh("echo outside >&2", capture_output=True)
     with sandbox.tool_call("environment"):
         os.putenv("SET_BY_C", "yes")
@@ -197,6 +206,7 @@ streams = scenario(
         ("piped and failed", ["partial"], []),
         ("piped and timed out", ["out"], ["err"]),
         ("collected late", [], ["late"]),
+        ("undecodable", [], ["caf\\xe9"]),
         ("preexec", ["preexec"], []),
         ("thread", ["threaded"], []),
         ("pty", [], []),
@@ -259,6 +269,27 @@ def test_os_system_is_watched_and_still_ignores_ctrl_c(streams):
     assert streams.notes["system"] == 3 << 8 and streams.notes["pickles"]
     assert child.span_id in streams.text("stdout", child)[0]
     assert exit_of(streams, child)["code"] == 3
+
+
+def test_os_system_never_runs_the_name_of_a_wrong_keyword(streams):
+    assert streams.notes["system refuses"]
+
+
+def test_collected_output_is_not_copied(box):
+    code = """
+        import subprocess, tracemalloc
+        def peak():
+            tracemalloc.start()
+            subprocess.run(["head", "-c", "16000000", "/dev/zero"], capture_output=True)
+            print(tracemalloc.get_traced_memory()[1], file=sys.stderr)
+            tracemalloc.stop()
+        peak()
+        sandbox.install()
+        with sandbox.tool_call("t"):
+            peak()
+    """
+    plain, watched = map(int, box.worker(code, install=False).stderr.split())
+    assert watched < plain * 1.1
 
 
 def test_a_child_that_outlives_the_worker_is_not_called_a_failure(streams):

@@ -7,6 +7,7 @@ import pytest
 
 from otel_sandbox._process import report
 from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
+from otel_sandbox._text import decode
 
 
 def exited(code, executable="sh"):
@@ -74,6 +75,11 @@ def test_a_sentence_is_one_short_valid_line_whatever_the_names():
     sentence = report.sentence(exit, name)
     assert len(sentence.encode()) <= 1000
     assert "\n" not in sentence
+
+
+@pytest.mark.parametrize("name", ["caf\udce9", "\udc80\udcff", "a\0", "\ud800", "\udc7f", "café"])
+def test_a_name_is_spelled_as_it_would_be_in_output(name):
+    assert report.printable(name) == decode.printable(name)
 
 
 def test_peak_memory_is_given_only_when_above_the_parents(start):

@@ -87,12 +87,7 @@ def test_a_variables_value_is_kept_nowhere(box, source):
     }
 
 
-ARGUMENTS_COME_FIRST = pytest.mark.xfail(
-    strict=True, reason="a child's arguments are redacted before its `env` has been read"
-)
-
-
-@pytest.mark.parametrize("arguments", ["off", pytest.param("on", marks=ARGUMENTS_COME_FIRST)])
+@pytest.mark.parametrize("arguments", ["off", "on"])
 def test_a_childs_secret_stays_out_of_the_spans_that_the_application_exports(box, arguments):
     secret = new_secret()
     (box.folder / "secret").write_text(secret)
@@ -114,6 +109,33 @@ def test_a_childs_secret_stays_out_of_the_spans_that_the_application_exports(box
     )
     assert "[REDACTED]" in box.call("t").status_message
     assert_kept_nowhere(box, secret)
+
+
+def test_without_install_a_commands_secret_stays_out_of_the_applications_spans(box):
+    secrets = [new_secret() for _ in range(3)]
+    (box.folder / "secrets").write_text(" ".join(secrets))
+    code = """
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.trace import TracerProvider, export
+        provider = TracerProvider()
+        provider.add_span_processor(export.SimpleSpanProcessor(OTLPSpanExporter()))
+        trace.set_tracer_provider(provider)
+        in_argv, in_name, in_tail = open("secrets").read().split()
+        sandbox.run(["true", in_argv], env={"A_TOKEN": in_argv})
+        sandbox.run([f"curl {in_name}"], env={"A_TOKEN": in_name})
+        def interrupt(*_):
+            raise KeyboardInterrupt
+        try:
+            script = "echo $A_TOKEN; exec sleep 600"
+            sandbox.run(["sh", "-c", script], env={"A_TOKEN": in_tail}, on_output=interrupt)
+        except KeyboardInterrupt:
+            pass
+        """
+    assert box.worker(code, env=EVERYTHING, install=False).returncode == 0
+    sent = b"".join(request.body for request in box.receiver.requests)
+    assert event(box.call("sh"), "sandbox.output") == {"sandbox.stdout.tail": "[REDACTED]"}
+    assert [secret.encode() in sent for secret in secrets] == [False] * 3
 
 
 def test_under_run_the_environment_a_key_and_a_token_in_argv_are_kept_nowhere(box):

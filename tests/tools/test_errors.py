@@ -26,6 +26,15 @@ def test_explain_adds_the_evidence_and_the_last_whole_lines():
     assert text.endswith("line 999")
 
 
+def test_a_shells_code_is_explained_by_the_signal_that_it_stands_for():
+    def explained(executable):
+        exit = ProcessExit(7, executable, "exited", code=139)
+        return sandbox.ToolError("It failed.", exit=exit).explain()
+
+    assert "SIGSEGV usually means" in explained("bash")
+    assert explained("git") == "It failed."
+
+
 def test_explain_never_passes_its_limit():
     error = sandbox.ToolError("It died.", "build", CRASH, stderr=LINES, traceback="x" * 999)
     for limit in range(1, 700):

@@ -98,6 +98,24 @@ def test_a_crash_is_explained_by_the_last_words_and_the_line(capfd):
     assert "about to read address 0" in capfd.readouterr().err
 
 
+def test_words_after_an_inner_calls_crash_are_still_the_last_words():
+    def outer():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with pytest.raises(sandbox.ToolDied):
+            sandbox.call(os.abort, start_method="fork")
+        print("the fallback failed too", file=sys.stderr)
+        os._exit(2)
+
+    with pytest.raises(sandbox.ToolDied) as caught:
+        sandbox.call(outer, start_method="fork")
+    assert caught.value.explain().endswith("\nthe fallback failed too")
+
+
+def test_even_stop_iteration_can_be_let_through():
+    with pytest.raises(StopIteration):
+        sandbox.call(lambda: next(iter(())), reraise=StopIteration, start_method="fork")
+
+
 def test_a_death_is_seen_though_a_grandchild_holds_the_pipes(call):
     read_end, write_end = os.pipe()
 

@@ -24,6 +24,7 @@ _OWNER_PATIENCE: Final = 0.3
 # A kill that follows a wait's timeout more slowly than this has some other reason.
 _TIMEOUT_REACTION: Final = 1.0
 _STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT))
+_CHARS_AT_ONCE: Final = 256 * 1024
 _ATTRIBUTE: Final = "_otel_sandbox_child"
 
 # Those that have started and are not yet reported. Hooks that may run in a signal handler or a
@@ -52,9 +53,14 @@ class Child:
         argv: Sequence[Any] = (),
         fds: Sequence[int] = (1, 2),
         *,
+        env: Mapping[Any, Any] | None = None,
         pooled: bool = False,
     ) -> None:
-        """`fds` are those that it would inherit. A `pooled` child serves more than one call."""
+        """`fds` are those that it would inherit, and `env` is the caller's, if it gave one.
+
+        A `pooled` child serves more than one call.
+        """
+        self.env = env
         self.pid = 0
         self.piped = False  # its owner may yet collect output that is to be recorded
         self.collecting = False  # and is doing so now
@@ -68,9 +74,9 @@ class Child:
         self._signals_sent: set[int] = set()
         self._expired_waits: list[tuple[float, float]] = []  # when, and the limit
         self._time_limit: float | None = None
-        self._held_stdout: list[bytes] = []
+        self._held_stdout: list[bytes | str] = []
         self._lock = threading.RLock()
-        self.telemetry = ChildTelemetry(executable, argv, fds, pooled)
+        self.telemetry = ChildTelemetry(executable, argv, env, fds, pooled)
         self.executable = self.telemetry.executable
 
     def attach_to(self, owner: object) -> None:
@@ -81,10 +87,13 @@ class Child:
         child: Child | None = getattr(owner, _ATTRIBUTE, None)
         return child if child is not None and child._worker_pid == os.getpid() else None
 
-    def environment(self, env: Mapping[Any, Any] | None) -> Any:
-        if env is not None and (session := self.telemetry.session):
-            session.learn_secrets(environment.as_text(env))
-        return environment.with_trace(env, self.telemetry.trace_variables())
+    @property
+    def is_reported(self) -> bool:
+        """And wholly so: another thread may still be marking the spans."""
+        return self.telemetry.closed
+
+    def environment(self) -> Any:
+        return environment.with_trace(self.env, self.telemetry.trace_variables())
 
     def started(
         self, pid: int, *, attended: bool = False, ask: Callable[[], object] | None = None
@@ -127,23 +136,34 @@ class Child:
     def note_expired_wait(self, limit: float) -> None:
         self._expired_waits = [*self._expired_waits[:1], (time.monotonic(), limit)]
 
-    def collected(self, stream: Stream, data: bytes) -> None:
-        """Output that the owner has read. Unless all is wanted, stdout waits for a failure."""
+    def collected(self, stream: Stream, pieces: Sequence[bytes | str]) -> None:
+        """Output that the owner has read. Unless all is wanted, stdout waits for a failure.
+
+        It may be most of the worker's memory, so the pieces are never copied as a whole.
+        """
         with self._lock:
             if stream == "stderr" or state.settings().piped == "all":
-                self.telemetry.record(stream, data)
+                self._record(stream, pieces)
             elif self._reported is None:
-                self._held_stdout.append(data)
+                self._held_stdout += pieces
             elif report.is_abnormal(self._reported):
-                self.telemetry.record(stream, data)
+                self._record(stream, pieces)
+
+    def _record(self, stream: Stream, pieces: Sequence[bytes | str]) -> None:
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                self.telemetry.record(stream, piece)
+                continue
+            for start in range(0, len(piece), _CHARS_AT_ONCE):
+                text = piece[start : start + _CHARS_AT_ONCE]
+                self.telemetry.record(stream, text.encode(errors="backslashreplace"))
 
     def waited(self) -> None:
         """Its owner is about to learn that it has ended."""
         if self.collecting:
             return
         with contained:
-            for stream in STREAMS:
-                self.telemetry.end_of_late_output(stream)
+            self.telemetry.end_of_late_output(*STREAMS)
             if self.ending is not None:
                 self.report(self.ending)
             else:
@@ -159,7 +179,7 @@ class Child:
                 held, self._held_stdout = self._held_stdout, []
                 with contained:
                     if held and report.is_abnormal(exit):
-                        self.telemetry.record("stdout", b"".join(held))
+                        self._record("stdout", held)
                     self._reported = self.telemetry.ended(exit)
             return self._reported
 
@@ -180,6 +200,8 @@ class Child:
         lookout.discard(self._check)
 
     def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
+        if exit.code == 0 and self._time_limit is None:
+            return exit
         if exit.signal in self._signals_sent:
             exit = exit._replace(killed_by_worker=True)
         if self._time_limit is not None and (exit.killed_by_worker or exit.cause == "exited"):

@@ -37,8 +37,10 @@ def with_trace(env: Mapping[Any, Any] | None, variables: Mapping[bytes, bytes]) 
     return result
 
 
-def as_text(env: Mapping[Any, Any]) -> dict[str, str]:
-    """Entries that no process could be given are left for `subprocess` to refuse."""
+def as_text(env: object) -> dict[str, str]:
+    """What no process could be given is left for `subprocess` to refuse."""
+    if not isinstance(env, Mapping):
+        return {}
     kinds = (str, bytes, os.PathLike)
     pairs = [(k, v) for k, v in env.items() if isinstance(k, kinds) and isinstance(v, kinds)]
     return {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}

@@ -15,11 +15,13 @@ from otel_sandbox._worker.patches import Patches
 # Set on the protocol by the first `communicate`. What arrives from then on is recorded as it
 # comes, because a `communicate` that is cancelled on a timeout drops what it has read.
 _RECORDING: Final = "_otel_sandbox_recording"
+_STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 
 
 def _hook_transport(patches: Patches, module: ModuleType) -> None:
     transport = module.BaseSubprocessTransport
-    patches.set(transport, "_process_exited", method(transport._process_exited, _process_exited))
+    for name, hook in (("_process_exited", _process_exited), ("_pipe_connection_lost", _pipe_lost)):
+        patches.set(transport, name, method(getattr(transport, name), hook))
 
 
 def _hook_process(patches: Patches, module: ModuleType) -> None:
@@ -67,16 +69,23 @@ def _process_exited(original: Any, transport: Any, returncode: int) -> None:
     original(transport, returncode)
 
 
+def _pipe_lost(original: Any, transport: Any, fd: int, error: Exception | None) -> None:
+    if isinstance(error, OSError) and fd in _STREAM_OF and (child := _child_of(transport)):
+        with contained:
+            child.telemetry.stream_failed(_STREAM_OF[fd], error)
+    original(transport, fd, error)
+
+
 def _start_recording(process: Any, child: Child) -> None:
     if not hasattr(process._protocol, _RECORDING):
         setattr(process._protocol, _RECORDING, child)
         for stream in STREAMS:
             if (reader := getattr(process, stream)) is not None:
-                child.collected(stream, bytes(reader._buffer))
+                child.collected(stream, [bytes(reader._buffer)])
 
 
 def _received(original: Any, protocol: Any, fd: int, data: bytes) -> None:
     if (child := getattr(protocol, _RECORDING, None)) is not None:
         with contained:
-            child.collected("stdout" if fd == STREAM_FD["stdout"] else "stderr", data)
+            child.collected(_STREAM_OF[fd], [data])
     original(protocol, fd, data)

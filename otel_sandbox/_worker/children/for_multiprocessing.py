@@ -158,7 +158,7 @@ def _spawn(original: Any, path: Any, args: Sequence[Any], passfds: Sequence[int]
     child = _launch.child if "--multiprocessing-fork" in args else None
     with contextlib.ExitStack() as cleanup, contained, contextlib.suppress(OSError):
         if child is not None:
-            fds, env = child.telemetry.fds, child.environment(None)
+            fds, env = child.telemetry.fds, child.environment()
         elif (session := state.session()) is not None:
             channel = cleanup.enter_context(contextlib.closing(session.open_channel(NO_SPAN, None)))
             fds, env = channel.fds, None

@@ -29,10 +29,10 @@ def install(patches: Patches) -> None:
 
 
 def _system(original: Any, *args: Any, **kwargs: Any) -> Any:
-    given = [*args, *(kwargs.values() if kwargs.keys() == {"command"} else kwargs)]
+    command = args[0] if args else kwargs.get("command")
     child = None
-    if len(given) == 1 and isinstance(given[0], str | bytes | os.PathLike):
-        argv = [b"sh", b"-c", os.fsencode(given[0])]
+    if len(args) + len(kwargs) == 1 and isinstance(command, str | bytes | os.PathLike):
+        argv = [b"sh", b"-c", os.fsencode(command)]
         with contained:
             if b"\0" not in argv[-1] and state.session() is not None and _keyboard() is not None:
                 child = Child(_SHELL, argv)
@@ -44,7 +44,7 @@ def _system(original: Any, *args: Any, **kwargs: Any) -> Any:
             pid = os.posix_spawn(
                 _SHELL,
                 argv,
-                child.environment(None) or environment.inherited(),
+                child.environment() or environment.inherited(),
                 file_actions=[
                     (os.POSIX_SPAWN_DUP2, w, fd) for fd, w in child.telemetry.fds.items()
                 ],

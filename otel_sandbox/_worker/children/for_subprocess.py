@@ -92,7 +92,8 @@ def _open_child(arguments: list[Any]) -> Child:
         argv = [arguments[_EXECUTABLE] or "/bin/sh", "-c", *argv]
     path = arguments[_EXECUTABLE] or (argv[0] if argv else "")
     fds = [fd if arguments[place] == -1 else arguments[place] for fd, place in _OUTPUTS.items()]
-    child = Child(os.fsdecode(path) if isinstance(path, _PATH_TYPES) else "", argv, fds)
+    executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
+    child = Child(executable, argv, fds, env=arguments[_ENV])
     has_pipes = any(arguments[place] != -1 for place in _OWN_READ_ENDS)
     child.piped = (
         has_pipes and child.telemetry.call is not None and state.settings().piped != "none"
@@ -113,7 +114,7 @@ def _redirect(child: Child, arguments: list[Any]) -> None:
 
         arguments[_PREEXEC_FN] = adopt_and_go_on
     elif arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):
-        arguments[_ENV] = child.environment(arguments[_ENV])
+        arguments[_ENV] = child.environment()
 
 
 def _is_started_by_run() -> bool:
@@ -127,7 +128,7 @@ def _is_started_by_run() -> bool:
 
 def _wait(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
-    if child is None or child.collecting:
+    if child is None or child.collecting or child.is_reported:
         return original(popen, *args, **kwargs)
     try:
         return original(popen, *args, **kwargs)
@@ -146,8 +147,8 @@ def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
     if child is None:
         return original(popen, *args, **kwargs)
-    chunks_before = {stream: len(_chunks(popen, stream) or ()) for stream in STREAMS}
-    result = (None, None)
+    chunks_before = {s: len(_chunks(popen, s) or ()) for s in STREAMS} if child.piped else {}
+    result: tuple[Any, Any] = (None, None)
     child.collecting = True
     try:
         result = original(popen, *args, **kwargs)
@@ -156,15 +157,24 @@ def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
         limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
         child.note_expired_wait(expired.timeout if limit is None else limit)
         raise
-    except BaseException:
+    except BaseException as error:
         child.unattended()
+        if isinstance(error, UnicodeDecodeError):  # With one pipe, only this has what was read.
+            result = (
+                error.object if popen.stdout else None,
+                error.object if popen.stderr else None,
+            )
+        elif isinstance(error, OSError):
+            with contained:
+                if stream := _stream_being_read(popen, error):
+                    child.telemetry.stream_failed(stream, error)
         raise
     finally:
         child.collecting = False
         if child.piped:
             with contained:
                 for stream, returned in zip(STREAMS, result, strict=True):
-                    child.collected(stream, _new_bytes(popen, stream, chunks_before, returned))
+                    child.collected(stream, _news(popen, stream, chunks_before[stream], returned))
         if popen.returncode is not None:
             child.waited()
 
@@ -175,12 +185,27 @@ def _chunks(popen: Any, stream: Stream) -> list[bytes] | None:
     return chunks
 
 
-def _new_bytes(
-    popen: Any, stream: Stream, chunks_before: Mapping[Stream, int], returned: str | bytes | None
-) -> bytes:
+def _news(
+    popen: Any, stream: Stream, chunks_before: int, returned: str | bytes | None
+) -> Sequence[str | bytes]:
     if (chunks := _chunks(popen, stream)) is not None:
-        return b"".join(chunks[chunks_before[stream] :])
+        return chunks[chunks_before:]
     # With one pipe and no timeout, `communicate` simply reads it to its end.
-    if isinstance(returned, str):
-        return returned.encode(errors="backslashreplace")
-    return returned or b""
+    return [returned] if returned else []
+
+
+def _stream_being_read(popen: Any, error: OSError) -> Stream | None:
+    """The error names no descriptor, so only the frame that raised it can tell.
+
+    None for an error from anything else, such as a write of the input or a signal handler.
+    """
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    if trace is None or trace.tb_frame.f_globals is not vars(subprocess):
+        return None
+    if trace.tb_frame.f_code.co_name == "communicate":
+        pipe = popen.stdout or popen.stderr
+    else:
+        pipe = getattr(trace.tb_frame.f_locals.get("key"), "fileobj", None)
+    return next((s for s in STREAMS if pipe is not None and getattr(popen, s) is pipe), None)

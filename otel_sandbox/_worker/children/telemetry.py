@@ -19,6 +19,7 @@ from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.tracing import parent_context
 
 if TYPE_CHECKING:
+    from otel_sandbox._text.redact import Redactor
     from otel_sandbox._worker.session import Session
 
 _NAME_CHARS: Final = 255  # the longest name of a file
@@ -31,16 +32,18 @@ class ChildTelemetry:
     """Without `install` there is no channel, and only the span and its events remain."""
 
     def __init__(
-        self, executable: str, argv: Sequence[Any], fds: Sequence[int], pooled: bool
+        self, executable: str, argv: Sequence[Any], env: object, fds: Sequence[int], pooled: bool
     ) -> None:
         self.session = session = state.session()
+        if session is not None and env is not None:
+            session.learn_secrets(environment.as_text(env))
         self._settings = state.settings()
         self._pooled = pooled
-        self.executable = name_of(executable)
+        self.executable = name_of(executable, env)
         self.call, parent = _place(session, pooled)
         attributes: dict[str, Any] = {Attr.EXECUTABLE: self.executable}
         if self._settings.command_args and argv:
-            attributes[Attr.COMMAND_ARGS] = _arguments(argv)
+            attributes[Attr.COMMAND_ARGS] = _arguments(argv, env)
         self._span = state.tracer().start_span(
             self.executable, parent, SpanKind.CLIENT, attributes=attributes
         )
@@ -52,8 +55,9 @@ class ChildTelemetry:
         # For each inherited descriptor that is captured: the one to give the child instead.
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
-        self._closed = False
+        self.closed = False
         self._sequels: dict[Stream, Channel] = {}
+        self._failed_streams: set[str] = set()
 
     def trace_variables(self) -> dict[bytes, bytes]:
         return environment.trace_variables(self._span.get_span_context())
@@ -77,16 +81,20 @@ class ChildTelemetry:
         if self.channel is None or not data:
             return
         self._has_output = True
-        if self._closed and stream not in self._sequels:
+        if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel()
         self._sequels.get(stream, self.channel).collected(stream, data)
 
-    def end_of_late_output(self, stream: Stream) -> None:
+    def end_of_late_output(self, *streams: Stream) -> None:
         """No more will be recorded of what was read after the child's end had been reported."""
-        if (sequel := self._sequels.pop(stream, None)) is not None:
-            sequel.close()
+        for stream in streams:
+            if (sequel := self._sequels.pop(stream, None)) is not None:
+                sequel.close()
 
     def stream_failed(self, stream: str, error: OSError) -> None:
+        if stream in self._failed_streams:
+            return
+        self._failed_streams.add(stream)
         attributes: dict[str, Any] = {Attr.IOSTREAM: stream, Attr.ERRNO: error.errno or 0}
         for span in (self._span, *([self.call.span] if self.call else [])):
             if span.is_recording():
@@ -138,7 +146,7 @@ class ChildTelemetry:
                 self.call.fail(sentence, error_type)
 
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         if self.channel is not None:
             self.channel.close()
         self._span.end()
@@ -151,26 +159,36 @@ def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.
         while call.outer is not None:
             call = call.outer
         above = getattr(call.span, "parent", None)
-        return None, trace.set_span_in_context(
-            NonRecordingSpan(above)
-        ) if above else context.Context()
+        if above is None:
+            return None, context.Context()
+        return None, trace.set_span_in_context(NonRecordingSpan(above))
     # As with its output, a thread that has no context of its own works for the only open call.
-    has_context = trace.get_current_span().get_span_context().is_valid
-    if session is not None and call is None and not pooled and not has_context:
+    if session is not None and call is None and not pooled and not _has_context():
         call = session.calls.by_key.get(session.calls.owner_of_pipes().key)
         if call is not None:
             parent = trace.set_span_in_context(call.span, parent)
     return call, parent
 
 
-def name_of(executable: str) -> str:
+def _has_context() -> bool:
+    return trace.get_current_span().get_span_context().is_valid
+
+
+def redactor_with(env: object) -> Redactor:
+    """The worker's redactor, which now also knows the secrets of a child's own environment."""
+    redactor = state.redactor()
+    redactor.learn(environment.as_text(env))
+    return redactor
+
+
+def name_of(executable: str, env: object) -> str:
     if " " in executable:  # perhaps a whole command line, given by mistake, with a token in it
-        executable = state.redactor().text(executable)
+        executable = redactor_with(env).text(executable)
     return printable(os.path.basename(executable))[:_NAME_CHARS] or "process"
 
 
-def _arguments(argv: Sequence[Any]) -> list[str]:
+def _arguments(argv: Sequence[Any], env: object) -> list[str]:
     kinds = (str, bytes, os.PathLike)
     words = [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
-    redacted = state.redactor().arguments(words)[:_MOST_ARGUMENTS]
+    redacted = redactor_with(env).arguments(words)[:_MOST_ARGUMENTS]
     return [printable(word)[:_ARGUMENT_CHARS] for word in redacted]

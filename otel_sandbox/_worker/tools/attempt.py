@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from otel_sandbox._process import report, watch
 from otel_sandbox._schema import STREAMS, TAIL_BYTES, Attr, Event, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child, describe
 from otel_sandbox._worker.children.faults import contained
+from otel_sandbox._worker.children.telemetry import redactor_with
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError
 from otel_sandbox._worker.tools.excerpt import Excerpt
@@ -26,7 +27,6 @@ class Attempt:
         self.output = {stream: Excerpt(keep) for stream in STREAMS}
         self.supervision: Supervision | None = None
         self.exit = ProcessExit(None, child.executable, "unknown")
-        self.secrets: Mapping[str, str] = {}
         # Takes over a pipe that a background process still holds when the child has ended.
         self.adopt: Callable[[Stream, io.FileIO], None] = self._record_in_background
         self.tidy: Callable[[bytes], bytes] = bytes  # removes what would only hide the last words
@@ -143,8 +143,7 @@ class Attempt:
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
     ) -> ToolError:
         """Fails the tool call, and returns the error that says why."""
-        redactor = state.redactor()
-        redactor.learn(self.secrets)
+        redactor = redactor_with(self.child.env)
         message = redactor.text(message or report.sentence(self.exit, self.tool))
         self.fail_call(message, error_type)
         return kind(
@@ -160,4 +159,6 @@ class Attempt:
         from otel_sandbox._text.tail import records_text
 
         data = self.output[stream].last_words()
-        return records_text(self.tidy(data), state.settings(), state.redactor()) if data else ""
+        if not data:
+            return ""
+        return records_text(self.tidy(data), state.settings(), redactor_with(self.child.env))

@@ -14,7 +14,6 @@ from typing import Any, Final, NamedTuple
 
 from otel_sandbox._process import report
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
-from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.for_subprocess import Unwatched
 from otel_sandbox._worker.children.telemetry import name_of
@@ -136,9 +135,9 @@ class _Running:
     @contextlib.contextmanager
     def attempt(self) -> Iterator[Attempt]:
         command, path = self._command, os.fsdecode(self._argv[0])
-        tool = name_of(path) if command.tool is None else command.tool
+        tool = name_of(path, command.env) if command.tool is None else command.tool
         with tool_call(tool, call_id=command.call_id) as call:
-            child = Child(path, self._argv, fds=())
+            child = Child(path, self._argv, fds=(), env=command.env)
             call.span.set_attribute(Attr.EXECUTABLE, child.executable)
             with Attempt(tool, child, command.limits, command.max_output) as attempt:
                 with pipes.starting:
@@ -154,8 +153,6 @@ class _Running:
 
     def _start(self, attempt: Attempt) -> None:
         command = self._command
-        if command.env is not None:
-            attempt.secrets = environment.as_text(command.env)
         data = command.input or b""
         data = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
         try:
@@ -165,7 +162,7 @@ class _Running:
                 stdout=attempt.read("stdout", functools.partial(self._receive, attempt, "stdout")),
                 stderr=attempt.read("stderr", functools.partial(self._receive, attempt, "stderr")),
                 cwd=command.cwd,
-                env=attempt.child.environment(command.env),
+                env=attempt.child.environment(),
                 start_new_session=True,
             ).pid
         except OSError as error:

@@ -12,10 +12,17 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.tools import outcome
+
+_OUR_FRAMES: Final = (
+    rb'(?m)^  File ".*errand\.py", line \d+ in _answer\n'
+    rb'(?:  File ".*\n|  \.\.\.\n)*'
+    rb"(?:\nCurrent thread's C stack trace.*\n(?:  .*\n)*)?"
+    rb"(?:\nExtension modules: .*\n)?"
+)
 
 
 class Work(NamedTuple):
@@ -116,8 +123,7 @@ class Errand:
 
 def without_our_frames(stderr: bytes) -> bytes:
     """A crash dump lists the innermost frame first, so its end would show only how we got there."""
-    ours = re.search(rb'^  File ".*errand\.py", line \d+ in _answer$', stderr, re.MULTILINE)
-    return stderr if ours is None else stderr[: ours.start()]
+    return re.sub(_OUR_FRAMES, b"", stderr)
 
 
 def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes]) -> Errand:

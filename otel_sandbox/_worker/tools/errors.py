@@ -89,14 +89,15 @@ def kind_of_error(exit: ProcessExit) -> type[ToolError]:
 
 def _evidence(exit: ProcessExit) -> list[str]:
     lines = []
-    name = "" if exit.signal is None else report.signal_name(exit.signal)
+    number = exit.signal or report.likely_signal(exit)
+    name = "" if number is None else report.signal_name(number)
     if exit.cause == "oom":
         lines.append("The cgroup counted an out-of-memory kill while it ran.")
     elif exit.oom_suspected:
         lines.append("The cgroup counted an out-of-memory kill, which may be another process's.")
     elif exit.cause == "signaled" and name == "SIGKILL":
         lines.append("Nothing shows who sent the signal, or that memory ran out.")
-    elif exit.cause == "signaled" and name in _SIGNAL_MEANINGS:
+    elif exit.cause in ("signaled", "exited") and name in _SIGNAL_MEANINGS:
         lines.append(f"{name} usually means that {_SIGNAL_MEANINGS[name]}.")
     usage = []
     if exit.peak_memory is not None:

@@ -63,10 +63,12 @@ def call(
     `start_method` is one of `multiprocessing`'s, and by default its default.
     """
     calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
-    with calling.attempt(tool, call_id) as attempt:
-        if attempt.supervision is not None:
-            attempt.supervision.wait()
-    value: Value = calling.value
+    tool = _name_of(fn) if tool is None else tool
+    with tool_call(tool, call_id=call_id):
+        with calling.attempt(tool) as attempt:
+            if attempt.supervision is not None:
+                attempt.supervision.wait()
+        value: Value = calling.conclude(attempt)
     return value
 
 
@@ -84,10 +86,12 @@ async def acall(
 ) -> Value:
     """`call` for asyncio. Cancelling it stops the child as a timeout does."""
     calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
-    with calling.attempt(tool, call_id) as attempt:
-        if attempt.supervision is not None:
-            await attempt.supervision.wait_async()
-    value: Value = calling.value
+    tool = _name_of(fn) if tool is None else tool
+    with tool_call(tool, call_id=call_id):
+        with calling.attempt(tool) as attempt:
+            if attempt.supervision is not None:
+                await attempt.supervision.wait_async()
+        value: Value = calling.conclude(attempt)
     return value
 
 
@@ -102,8 +106,6 @@ def _work(fn: Any, args: Iterable[Any], kwargs: Mapping[str, Any] | None) -> Wor
 
 
 class _Calling:
-    value: Any
-
     def __init__(self, work: Work, limits: Limits, method: str | None, reraise: Reraise) -> None:
         limits.check()
         methods = multiprocessing.get_all_start_methods()
@@ -121,28 +123,25 @@ class _Calling:
         self._start_error: Exception | None = None
 
     @contextlib.contextmanager
-    def attempt(self, tool: str | None, call_id: str | None) -> Iterator[Attempt]:
-        tool = _name_of(self._work.function) if tool is None else tool
-        with tool_call(tool, call_id=call_id), contextlib.ExitStack() as cleanup:
-            with Attempt(tool, Child(sys.executable or "python"), self._limits) as attempt:
+    def attempt(self, tool: str) -> Iterator[Attempt]:
+        child = Child(sys.executable or "python")
+        with contextlib.ExitStack() as cleanup, Attempt(tool, child, self._limits) as attempt:
+            try:
                 try:
                     with pipes.starting:
                         self._start(attempt, cleanup)
                 except (OSError, EOFError, UnpicklableWork) as error:
                     self._start_error = error
                     attempt.failed_to_start(error)
-                try:
-                    yield attempt
-                finally:
-                    for log in self._logs.values():
-                        pipes.close(log)
-            self.value = self._conclude(attempt)
+                yield attempt
+            finally:
+                for log in self._logs.values():
+                    pipes.close(log)
 
     def _start(self, attempt: Attempt, cleanup: contextlib.ExitStack) -> None:
         telemetry = attempt.child.telemetry
         for fd, write_end in telemetry.fds.items():
             self._logs[fd] = pipes.worker_end(os.dup(write_end), "w")
-            cleanup.callback(pipes.close, self._logs[fd])
         attempt.adopt = functools.partial(_adopt, attempt.child)
         attempt.tidy = without_our_frames
         ends = Ends(
@@ -182,7 +181,7 @@ class _Calling:
         if self._inbox.whole and not was_whole:
             attempt.supervision.expect_end()
 
-    def _conclude(self, attempt: Attempt) -> Any:
+    def conclude(self, attempt: Attempt) -> Any:
         if isinstance(self._start_error, UnpicklableWork):
             problem = f"or its arguments cannot be pickled, which {self._method} needs:"
             self._raise_about(attempt, problem, self._start_error.__cause__ or self._start_error)
@@ -192,11 +191,8 @@ class _Calling:
         answer = self._inbox.take()
         if answer is None:
             when = "while it was sending its result" if began else "before it returned a result"
-            subject, ending = (
-                report.subject(attempt.exit, attempt.tool),
-                report.predicate(attempt.exit),
-            )
-            raise attempt.failure(ToolDied, f"{subject} {ending}, {when}.")
+            ending = report.sentence(attempt.exit, attempt.tool).removesuffix(".")
+            raise attempt.failure(ToolDied, f"{ending}, {when}.")
         if isinstance(answer, outcome.Raised):
             self._raise_again(attempt, answer)
         try:
