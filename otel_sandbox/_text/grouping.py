@@ -28,13 +28,16 @@ _scan_clues: Final = scanner(CLUES)
 class _Step(NamedTuple):
     match: Callable[[bytes, int], re.Match[bytes] | None]
     targets: tuple[str, ...]  # by the number of the group that matched
+    report: Report | None
+    is_title: bool
 
 
 @functools.cache
 def _step(state: str) -> _Step:
-    edges = STATES[state].edges
+    report, edges, is_title = STATES[state]
     lines = "|".join(f"((?:{line})\n)" for line in edges) or "(?!)"
-    return _Step(re.compile(lines.encode(), re.MULTILINE).match, ("", *edges.values()))
+    match = re.compile(lines.encode(), re.MULTILINE).match
+    return _Step(match, ("", *edges.values()), report, is_title)
 
 
 class Grouper:
@@ -96,7 +99,7 @@ class Grouper:
     def _follow(self, text: bytes, start: int, position: int) -> int:
         """Reads on while lines fit the failure at `start`, and says where it stopped."""
         name, sure, doubts = self._state, start + self._sure, self._doubts
-        match, targets = _step(name)
+        match, targets, report, is_title = _step(name)
         while doubts < _DOUBT_LINES and sure - start < _RECORD_SIZE:
             line = match(text, position)
             if line is None or (end := line.end()) - sure > _DOUBT_SIZE:
@@ -104,8 +107,7 @@ class Grouper:
             target = targets[line.lastindex or 0]
             if target != name:
                 name = target
-                match, targets = _step(name)
-            report, _, is_title = STATES[name]
+                match, targets, report, is_title = _step(name)
             if is_title:
                 self._titles.append(position - start)
             if report:

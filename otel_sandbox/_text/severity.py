@@ -41,6 +41,9 @@ _ZONE: Final = r"(?: [+-]\d{4}| UTC)?\]?"
 # Each form has one group, the level. A level in lower case is also an ordinary word, so it
 # needs a colon or brackets.
 _MARKERS: Final = (
+    # After a place in a source file: compilers, type checkers and Python's warnings. It is
+    # first since a build has many.
+    r"[^\s:]{1,256}:\d+(?::\d+)?: (?:(?:fatal )?(error|warning)|[A-Za-z]{0,40}(Warning)):",
     _UPPER,
     r"(?i:(debug|warning|warn|error|fatal|critical)(?: error)?)(?:\[[\w-]+\])?:(?!:)",
     rf"\[ ?(?i:({_NAME})) {{0,5}}\]",
@@ -53,8 +56,6 @@ _MARKERS: Final = (
     rf"""(?:(?:time|ts|t)=(?:"[^"\n]{{1,40}}"|\S{{1,40}}) )?(?:level|lvl)=(?i:({_NAME}))\b""",
     r"npm (ERR|WARN|error|warn)\b",
     r"([WEF])[01]\d{3} \d\d:\d\d:\d\d",  # glog
-    # After a place in a source file: compilers, type checkers and Python's warnings.
-    r"[^\s:]{1,256}:\d+(?::\d+)?: (?:(?:fatal )?(error|warning)|[A-Za-z]{0,40}(Warning)):",
 )
 
 
