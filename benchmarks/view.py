@@ -98,7 +98,11 @@ def started_view() -> Iterator[View]:
     with tempfile.TemporaryDirectory() as folder:
         database = Path(folder, "view.db")
         command = [sys.executable, "-m", "otel_sandbox", "view", "--port", "0", "--db", database]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=_plain()) as process:
+        # As in a terminal of its own. Linux shares the CPU among sessions, so in ours the view
+        # would split one share with every supervisor, while each relay has a whole one.
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=_plain(), start_new_session=True
+        ) as process:
             try:
                 port = int(re.search(r":(\d+)/", process.stdout.readline())[1])
                 yield View(psutil.Process(process.pid), port, database)
