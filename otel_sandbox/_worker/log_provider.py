@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final
 
-from opentelemetry import context, trace
+from opentelemetry import trace
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 
 from otel_sandbox._journal.items import LogItem
@@ -38,10 +38,6 @@ class LogProvider:
         self._most_records = _MOST_RECORDS
         self._failures = 0
 
-    def enter_thread(self) -> None:
-        """What a processor prints or requests in this thread is not the workload's."""
-        context.attach(context.set_value(context._SUPPRESS_INSTRUMENTATION_KEY, True))
-
     def is_full(self, records: int, characters: int) -> bool:
         self._look_at_processors()
         return records >= self._most_records or characters >= _MOST_CHARACTERS
@@ -53,7 +49,10 @@ class LogProvider:
             try:
                 self._emit(item)
             except Exception as error:  # The same record would make it raise again.
-                state.say(f"a processor of the logger provider raised {type(error).__name__}")
+                state.say(
+                    f"a processor of the logger provider raised {type(error).__name__}; "
+                    "such records are not sent again, and `otel-sandbox export` has them"
+                )
         try:
             flushed = self._provider.force_flush()
         except Exception:
@@ -85,7 +84,7 @@ class LogProvider:
         if processors is self._processors:
             return
         self._processors = processors
-        for processor in processors or ():
+        for processor in _with_wrapped(processors or (), set()):
             holder = getattr(processor, "_batch_processor", processor)
             if queue := getattr(holder, "_max_queue_size", None):
                 # The other half is for the application's own records.
@@ -108,3 +107,14 @@ class LogProvider:
                 self._failures += failed
 
         self._patches.set(exporter, "export", export_and_count)
+
+
+def _with_wrapped(candidates: Iterable[Any], seen: set[int]) -> Iterator[Any]:
+    """A filter is written as a processor that holds the next one, or a list of them."""
+    for candidate in candidates:
+        if id(candidate) in seen or not hasattr(type(candidate), "on_emit"):
+            continue
+        seen.add(id(candidate))
+        yield candidate
+        for held in list(getattr(candidate, "__dict__", {}).values()):
+            yield from _with_wrapped(held if isinstance(held, list | tuple) else [held], seen)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import shlex
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from otel_sandbox._worker import state
 from otel_sandbox._worker.link import Link
 from otel_sandbox._worker.log_provider import LogProvider
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.route import mark_thread_as_exporting
 
 _LOG_LANES: Final[tuple[Lane, ...]] = ("lines", "events")
 _POLL: Final = 0.2
@@ -85,10 +87,10 @@ class LogPump:
         if session := state.live_session():
             session.taps.flush()
         if not self.flush(self._settings.drain_timeout, self._settings.exit_timeout):
-            run = next(iter(self._positions), "")
+            run = next((shlex.quote(str(run.absolute())) for run in self._positions), "")
             state.say(
-                "the logger provider has not flushed every record; "
-                f"to deliver the rest, run: otel-sandbox replay {run}".rstrip()
+                "the logger provider has not flushed every record; to send the rest over OTLP, "
+                f"without its processors, run: otel-sandbox replay {run}".rstrip()
             )
         self._stop()
         self._patches.undo()
@@ -100,7 +102,7 @@ class LogPump:
 
     def _run(self) -> None:
         try:
-            self._pipeline.enter_thread()
+            mark_thread_as_exporting()
             while not self._stopped and not self._link.closed:
                 wanted = self._wanted
                 if self._round(settle=wanted > self._met):

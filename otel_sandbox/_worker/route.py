@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from opentelemetry import context
 
 from otel_sandbox._protocol import exporter_variables
+
+# The SDK sets this private key around every call of an exporter. Without it, ours still covers the
+# exporters that run in the thread which feeds the application's logger provider.
+_EXPORTING: Final[str] = getattr(
+    context, "_SUPPRESS_INSTRUMENTATION_KEY", None
+) or context.create_key("otel_sandbox.exporting")
 
 
 class Route(NamedTuple):
@@ -26,5 +32,9 @@ def choose_route(*, takes_logs: bool, automatic: bool) -> Route:
 
 
 def is_exporting() -> bool:
-    """The SDK sets this key around every call of an exporter."""
-    return bool(context.get_value(context._SUPPRESS_INSTRUMENTATION_KEY))
+    return bool(context.get_value(_EXPORTING))
+
+
+def mark_thread_as_exporting() -> None:
+    """What this thread prints or requests from now on is not the workload's."""
+    context.attach(context.set_value(_EXPORTING, True))

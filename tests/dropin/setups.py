@@ -35,7 +35,7 @@ def crash():
 
 
 def as_peer(value):
-    """A further way of driving the real launcher or pytest, left out of the quick tests."""
+    """A variant of a quick test, such as a further launcher, left out of the quick tests."""
     return pytest.param(value, marks=pytest.mark.peer)
 
 

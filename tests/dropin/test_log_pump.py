@@ -1,5 +1,9 @@
+import re
+import shlex
+
 import pytest
 
+from tests.dropin.setups import as_peer
 from tests.support.receiver import OK, Reply
 from tests.support.sandbox import CLI, EXIT, until
 
@@ -14,6 +18,23 @@ from opentelemetry.sdk.resources import Resource
 provider = LoggerProvider(resource=Resource.create({"via": "the application"}))
 provider.add_log_record_processor(export.BatchLogRecordProcessor(OTLPLogExporter()))
 """
+FILTERED = """
+class Filter:
+    def __init__(self, *onward):
+        self.onward, self.itself = onward, self
+    def on_emit(self, record):
+        if record.log_record.body == "poison":
+            raise KeyError
+        self.onward[0].on_emit(record)
+    def enabled(self, **_):
+        return True
+    def force_flush(self, *_, **__):
+        return self.onward[0].force_flush()
+    def shutdown(self, **_):
+        self.onward[0].shutdown()
+provider = LoggerProvider()
+provider.add_log_record_processor(Filter(export.BatchLogRecordProcessor(OTLPLogExporter())))
+"""
 INSTALL = "import otel_sandbox\notel_sandbox.install(logger_provider=provider)\n"
 
 
@@ -25,7 +46,7 @@ def routes(box):
     return {log.resource.get("via") for log in box.receiver.logs}
 
 
-@pytest.mark.parametrize("launcher", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
+@pytest.mark.parametrize("launcher", [[], as_peer([*CLI, "run", "--"])], ids=["alone", "under run"])
 def test_records_take_the_providers_route_and_no_other(box, launcher):
     code = """
         import subprocess
@@ -43,13 +64,14 @@ def test_records_take_the_providers_route_and_no_other(box, launcher):
     assert [log.attributes["sandbox.exit.signal"] for log in box.events(EXIT)] == ["SIGSEGV"]
 
 
-def test_a_burst_beyond_the_sdks_queue_loses_nothing(box):
-    code = "os.write(1, b''.join(b'%d\\n' % n for n in range(1500)))"
+@pytest.mark.parametrize("more", [as_peer(""), FILTERED], ids=["plain", "behind a filter"])
+def test_a_burst_beyond_the_sdks_queue_loses_nothing(box, more):
+    code = "os.write(1, b''.join(b'%d\\n' % n for n in range(600)))"
     box.run(
-        script(box, code),
-        {"OTEL_BLRP_MAX_QUEUE_SIZE": "200", "OTEL_BLRP_MAX_EXPORT_BATCH_SIZE": "200"},
+        script(box, code, more),
+        {"OTEL_BLRP_MAX_QUEUE_SIZE": "100", "OTEL_BLRP_MAX_EXPORT_BATCH_SIZE": "100"},
     )
-    assert box.text() == [str(n) for n in range(1500)]
+    assert box.text() == [str(n) for n in range(600)]
 
 
 def test_what_was_not_flushed_before_a_kill_stays_for_replay(box):
@@ -61,19 +83,22 @@ def test_what_was_not_flushed_before_a_kill_stays_for_replay(box):
         os.kill(os.getpid(), 9)
     """
     box.run(script(box, code))
-    assert box.text() == ["flushed"]
+    assert (box.text(), box.events(EXIT)) == (["flushed"], [])
     assert box.command("replay").returncode == 0
     assert box.text() == ["flushed", "left"]
     assert box.events(EXIT)[0].attributes["sandbox.exit.signal"] == "SIGKILL"
 
 
-def test_a_failed_export_is_not_taken_for_delivery(box):
+@pytest.mark.parametrize("more", [as_peer(""), FILTERED], ids=["plain", "behind a filter"])
+def test_a_failed_export_is_not_taken_for_delivery(box, more):
+    box.environ["OTEL_SANDBOX_DIR"] = str(box.folder / "my runs")
     box.receiver.always(Reply(401), "logs")
     code = "print('precious'); print(sandbox.flush(1), file=sys.stderr)"
-    result = box.run(script(box, code), {"OTEL_SANDBOX_EXIT_TIMEOUT": "300ms"})
-    assert b"False\n" in result.stderr and b"otel-sandbox replay" in result.stderr
+    result = box.run(script(box, code, more), {"OTEL_SANDBOX_EXIT_TIMEOUT": "300ms"})
+    assert b"False\n" in result.stderr
+    (advice,) = re.findall("run: otel-sandbox (replay.*)", result.stderr.decode())
     box.receiver.always(OK)
-    assert box.command("replay").returncode == 0
+    assert box.command(*shlex.split(advice)).returncode == 0
     assert box.text("stdout") == ["precious"]
 
 
@@ -86,7 +111,7 @@ def test_a_failed_export_is_tried_again_while_the_worker_runs(box):
     assert box.text("stdout") == ["precious"]
 
 
-@pytest.mark.parametrize("kind", ["Simple", "Batch"])
+@pytest.mark.parametrize("kind", [as_peer("Simple"), "Batch"])
 def test_what_an_exporter_prints_or_logs_does_not_loop(box, kind):
     console = (
         "import logging\nlogging.basicConfig(level='DEBUG')\n"
@@ -108,11 +133,21 @@ def test_what_an_exporter_prints_or_logs_does_not_loop(box, kind):
     assert [log.body for log in box.receiver.logs if not log.event_name] == ["hello"]
 
 
+@pytest.mark.peer
+def test_a_record_that_a_processor_raises_on_is_told_of_and_holds_up_no_other(box):
+    result = box.run(script(box, "print('poison'); print('next')", FILTERED))
+    assert b"raised KeyError; such records are not sent again" in result.stderr
+    assert box.text() == ["next"]
+    box.command("export", "--out", "files")
+    assert any("poison" in path.read_text() for path in (box.folder / "files").rglob("*.jsonl"))
+
+
 def test_shutting_the_provider_down_first_delivers_what_came_before(box):
     result = box.run(script(box, "print('before'); provider.shutdown(); print('after')"))
     assert (result.stderr, box.text()) == (b"", ["before"])
 
 
+@pytest.mark.peer
 def test_a_restarted_relay_still_leaves_the_records_to_the_provider(box):
     worker = box.start(script(box, "print('before'); input(); print('after')"))
     until(box.text, "the first line")
@@ -123,6 +158,7 @@ def test_a_restarted_relay_still_leaves_the_records_to_the_provider(box):
     assert (box.text(), routes(box)) == (["before", "after"], {"the application"})
 
 
+@pytest.mark.peer
 def test_a_child_does_not_take_its_parents_records(box):
     child = script(box, "print('child')")
     result = box.worker(f"import subprocess; subprocess.run({child}); print('parent')")
