@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Any, Final
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import StatusCode
 
-from otel_sandbox._schema import EXECUTE_TOOL, Attr
+from otel_sandbox._schema import EXECUTE_TOOL, TOOL_NAMES, Attr
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call, current_call, has_error_status
-from otel_sandbox._worker.session import Session
 
-_NAME_ATTRIBUTES: Final = (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name")
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
+
 _counting = threading.RLock()
 
 
@@ -27,17 +29,21 @@ def _new_lock() -> None:
 os.register_at_fork(after_in_child=_new_lock)
 
 
-def adopt(span: Any, parent: context.Context | None, *, marked: bool) -> None:
+def is_adopted(span: Any) -> bool:
+    return isinstance(span.end, _Ending)
+
+
+def adopt(
+    span: Any, parent: context.Context | None, attributes: Mapping[str, Any], *, marked: bool
+) -> None:
     """Opens a call on an SDK span, and closes it as the span ends."""
-    if isinstance(vars(span).get("end"), _Ending):
-        return
     # A library that gives the status first and the marker later has finished with the tool.
     if not span.is_recording() or span.status.status_code is not StatusCode.UNSET:
         return
     session = state.session()
     if session is None:
         return
-    call = Call(span, _tool_name(span))
+    call = Call(span, _tool_name(span, attributes))
     _Ending(call, session)
     if not marked:  # The journal's readers and trace UIs know a tool call by these.
         span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
@@ -47,8 +53,8 @@ def adopt(span: Any, parent: context.Context | None, *, marked: bool) -> None:
     session.open_call(call, current_call(parent))
 
 
-def _tool_name(span: Any) -> str:
-    named = next(filter(None, map(span.attributes.get, _NAME_ATTRIBUTES)), None)
+def _tool_name(span: Any, attributes: Mapping[str, Any]) -> str:
+    named = next(filter(None, map(attributes.get, TOOL_NAMES)), None)
     return printable(str(named or span.name.removeprefix(f"{EXECUTE_TOOL} ") or "tool"))
 
 
@@ -62,6 +68,7 @@ class _Ending:
         self._end = self._span.end
         self._set_status = self._span.set_status
         self._error_type: object = None
+        self._closed = False
         vars(self._span).update(end=self, set_status=self._keep_failure)
         with _counting:
             session.calls.adopted += 1
@@ -88,8 +95,11 @@ class _Ending:
                 vars(self._span).pop("set_status", None)
 
     def _close(self) -> None:
+        # The SDK allows a second `end`, from another thread or through a saved method.
+        with _counting:
+            closed, self._closed = self._closed, True
         # After a fork or `uninstall`, the call is no longer this process's to close.
-        if self._session is not state.live_session():
+        if closed or self._session is not state.live_session():
             return
         try:
             if self._error_type is not None:

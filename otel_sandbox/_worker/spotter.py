@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Final
 
 from opentelemetry import context
 
 from otel_sandbox._schema import SCOPE, TOOL_MARKERS
 from otel_sandbox._worker import state
+from otel_sandbox._worker.adoption import adopt, is_adopted
 from otel_sandbox._worker.patches import Patches
 
 Predicate = Callable[[Any], object]
+_MARKERS: Final = tuple(TOOL_MARKERS.items())
 
 
 class Spotter:
@@ -38,7 +40,9 @@ class Spotter:
         @functools.wraps(set_many)
         def set_attributes(span: Any, attributes: Any) -> None:
             set_many(span, attributes)
-            self._look_again(span)
+            # Any other mapping would run its own code a second time.
+            if self.predicate or type(attributes) is not dict or _has_marker(attributes):
+                self._look_again(span)
 
         patches.set(sdk.Span, "set_attribute", set_attribute)
         patches.set(sdk.Span, "set_attributes", set_attributes)
@@ -51,16 +55,16 @@ class Spotter:
             state.report_fault(error)
 
     def look(self, span: Any, parent: context.Context | None) -> None:
-        scope = span.instrumentation_scope
-        if scope is not None and scope.name == SCOPE:
+        """Every span of the application comes here, and most are no tools."""
+        attributes = _attributes_of(span)
+        marked = _has_marker(attributes)
+        if not marked and self.predicate is None:
             return
-        attributes = span.attributes
-        # Not `get`: a miss in the SDK's mapping costs an exception, and most spans are no tools.
-        marked = any(attributes[k] == TOOL_MARKERS[k] for k in TOOL_MARKERS.keys() & attributes)
-        if (marked or self._is_named(span)) and state.session() is not None:
-            from otel_sandbox._worker.adoption import adopt
-
-            adopt(span, parent, marked=marked)
+        scope = span.instrumentation_scope
+        if (scope is not None and scope.name == SCOPE) or is_adopted(span):
+            return
+        if marked or self._is_named(span):
+            adopt(span, parent, attributes, marked=marked)
 
     def _is_named(self, span: Any) -> bool:
         try:
@@ -68,3 +72,19 @@ class Spotter:
         except Exception as error:
             state.say(f"is_tool_span raised {type(error).__name__}, which counts as False")
             return False
+
+
+def _attributes_of(span: Any) -> Mapping[str, Any]:
+    """The SDK's own dict where it is known: a miss in the public mapping costs an exception."""
+    try:
+        attributes: Mapping[str, Any] = span._attributes._dict
+    except AttributeError:
+        return span.attributes or {}
+    return attributes
+
+
+def _has_marker(attributes: Mapping[str, Any]) -> bool:
+    for key, mark in _MARKERS:
+        if key in attributes and isinstance(value := attributes[key], str) and value == mark:
+            return True
+    return False
