@@ -15,6 +15,7 @@ from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.route import Route, choose_route
+from otel_sandbox._worker.spotter import Predicate
 from otel_sandbox._worker.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -52,29 +53,43 @@ def install(
         )
     if is_tool_span is not None and not callable(is_tool_span):
         raise TypeError(f"is_tool_span cannot be {is_tool_span!r}: use a function of a span")
-    _install(Tracing(tracer_provider, is_tool_span), logger_provider, settings, automatic=False)
+    _install(tracer_provider, logger_provider, is_tool_span, settings, automatic=False)
 
 
 def install_automatically(logger_provider: Any) -> None:
-    _install(Tracing(), logger_provider, {}, automatic=True)
+    _install(None, logger_provider, None, {}, automatic=True)
 
 
 def _install(
-    tracing: Tracing, logger_provider: Any, settings: Mapping[str, Any], *, automatic: bool
+    tracer_provider: TracerProvider | None,
+    logger_provider: Any,
+    is_tool_span: Predicate | None,
+    settings: Mapping[str, Any],
+    *,
+    automatic: bool,
 ) -> None:
     warnings: list[str] = []
     chosen = _settings.load(os.environ, settings, warnings.append)
     if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return
+    keywords = [name for name, value in settings.items() if value is not None]
     with state.lock:
-        if state.installation is not None:
-            _warn_of_second_call(state.installation, tracing, logger_provider)
+        if (first := state.installation) is not None:
+            unused = [k for k in keywords if getattr(chosen, k) != getattr(first.settings, k)]
+            if tracer_provider is not None and not first.tracing.uses(tracer_provider):
+                unused.append("tracer_provider")
+            if logger_provider is not None and _pump is None and not automatic:
+                unused.append("logger_provider")
+            if is_tool_span is not None and first.tracing.spotter.predicate is None:
+                unused.append("is_tool_span")
+            _warn_of_second_call(unused)
             return
+        tracing = Tracing(tracer_provider, is_tool_span)
         state.installation = installation = state.Installation(chosen, tracing)
         route = choose_route(takes_logs=logger_provider is not None, automatic=automatic)
         try:
             installation.tracing.install(_patches)
-            _start_capture(installation, route, [k for k, v in settings.items() if v is not None])
+            _start_capture(installation, route, keywords)
             if logger_provider is not None and installation.session is not None:
                 _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
@@ -85,11 +100,13 @@ def _install(
         state.say(warning)
 
 
-def _warn_of_second_call(first: state.Installation, tracing: Tracing, logger_provider: Any) -> None:
-    new_predicate = tracing.spotter.predicate and not first.tracing.spotter.predicate
-    if new_predicate or (logger_provider is not None and _pump is None):
-        name = "is_tool_span" if new_predicate else "logger_provider"
-        state.say(f"{name} is not used, since capture is installed already; call uninstall() first")
+def _warn_of_second_call(unused: list[str]) -> None:
+    """Under `opentelemetry-instrument`, the application's only call is a second one."""
+    if unused:
+        state.say(
+            f"install() ignores {', '.join(unused)}, since capture is installed already; "
+            "call uninstall() first"
+        )
 
 
 def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:

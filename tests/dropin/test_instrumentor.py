@@ -47,7 +47,10 @@ def test_the_zero_code_example_has_its_crash_on_its_own_span(box):
 
 @pytest.mark.parametrize(
     "switch",
-    [{"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "otel_sandbox"}, {"OTEL_SDK_DISABLED": "true"}],
+    [
+        as_peer({"OTEL_PYTHON_DISABLED_INSTRUMENTATIONS": "otel_sandbox"}),
+        {"OTEL_SDK_DISABLED": "true"},
+    ],
     ids=["by name", "the SDK"],
 )
 def test_switched_off_it_leaves_the_fds_and_starts_no_process(box, switch):
@@ -76,6 +79,7 @@ def test_python_children_join_and_nothing_arrives_twice(box, order):
     assert len(list(box.journals.iterdir())) == 1
 
 
+@pytest.mark.peer
 def test_under_run_the_relay_follows_the_launchers_flags(box):
     endpoint = box.environ["OTEL_EXPORTER_OTLP_ENDPOINT"]
     box.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"{endpoint}/elsewhere"
@@ -101,6 +105,7 @@ def test_under_run_lines_from_before_the_choice_of_grpc_arrive_too(box):
         assert [span.name for span in peer.spans()] == ["sh"]
 
 
+@pytest.mark.peer
 def test_console_exporters_print_each_record_once_and_are_not_recorded(box):
     consoles = {"OTEL_LOGS_EXPORTER": "console,otlp", "OTEL_TRACES_EXPORTER": "console,otlp"}
     result = box.run(instrumented(plain_script(box, FAMILY)), consoles)
@@ -139,6 +144,7 @@ def test_our_failure_stops_neither_the_worker_nor_the_next_instrumentor(box):
     assert result.stderr.startswith(b"otel-sandbox: ") and result.stderr.count(b"\n") == 1
 
 
+@pytest.mark.peer
 def test_a_bad_variable_is_a_warning_and_the_default(box):
     script = plain_script(box, "print('hello')")
     result = box.run(instrumented(script), {"OTEL_SANDBOX_STREAMS": "stdin"})
@@ -150,13 +156,16 @@ def test_by_hand_it_takes_the_keywords_of_install_and_can_be_undone(box):
     result = box.worker(
         """
         import pytest
+        from opentelemetry.sdk.trace import TracerProvider
         instrumentor = sandbox.SandboxInstrumentor()
         for bad in ({"streams": "stdin"}, {"logger_provider": "otlp"}, {"is_tool_span": "bash"}):
             with pytest.raises((ValueError, TypeError), match=next(iter(bad)) + " cannot be"):
                 instrumentor.instrument(**bad)
         instrumentor.instrument(streams="stderr")
         print("out"), print("captured", file=sys.stderr)
-        sandbox.install(is_tool_span=bool)
+        sandbox.install(streams="stderr", line_limit="64 KiB")
+        other = TracerProvider()
+        sandbox.install(is_tool_span=bool, tracer_provider=other, redact_patterns=["key-.*"])
         instrumentor.uninstrument()
         print("free", file=sys.stderr)
         """,
@@ -164,7 +173,22 @@ def test_by_hand_it_takes_the_keywords_of_install_and_can_be_undone(box):
     )
     assert result.returncode == 0, result.stderr
     assert box.text() == ["captured"]
-    assert b"otel-sandbox: is_tool_span is not used" in result.stderr
+    assert result.stderr.count(b"otel-sandbox:") == 1
+    assert b"install() ignores redact_patterns, tracer_provider, is_tool_span," in result.stderr
+
+
+@pytest.mark.peer
+def test_an_application_can_install_again_with_keywords_of_its_own(box):
+    code = """
+        import otel_sandbox as sandbox
+        from opentelemetry import trace
+        sandbox.uninstall()
+        sandbox.install(is_tool_span=lambda span: span.name.startswith("action "))
+        with trace.get_tracer("app").start_as_current_span("action build"):
+            print("compiling")
+    """
+    assert box.run(instrumented(plain_script(box, code))).stderr == b""
+    assert box.text(span=box.span("action build")) == ["compiling"]
 
 
 def test_install_imports_neither_the_sdk_nor_the_instrumentation_package(box):

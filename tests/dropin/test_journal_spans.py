@@ -1,3 +1,5 @@
+import pytest
+
 from tests.dropin.setups import FAILED, instrumented, plain_script
 from tests.support.receiver import OK, Reply
 
@@ -38,6 +40,7 @@ def test_every_span_outlives_a_kill_and_arrives_once(box):
     assert_every_span_outlived_the_kill(box)
 
 
+@pytest.mark.peer
 def test_the_exporters_entry_point_does_the_same_without_code(box):
     box.run(instrumented(plain_script(box, KILLED)), {"OTEL_TRACES_EXPORTER": "otel_sandbox"})
     assert_every_span_outlived_the_kill(box)
