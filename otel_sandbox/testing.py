@@ -20,7 +20,16 @@ from typing import TYPE_CHECKING, Any, Final
 import pytest
 
 import otel_sandbox
-from otel_sandbox._schema import STREAM_FD, STREAM_SCOPE, TOOL_MARKERS, Attr, Event, Stream
+from otel_sandbox._schema import (
+    EXECUTE_TOOL,
+    STREAM_FD,
+    STREAM_SCOPE,
+    TOOL_MARKERS,
+    TOOL_NAMES,
+    Attr,
+    Event,
+    Stream,
+)
 
 if TYPE_CHECKING:
     from otel_sandbox import LogItem, SpanItem
@@ -82,9 +91,8 @@ class CapturedCall(_Records):
 
     def __init__(self, span: SpanItem, logs: list[LogItem]) -> None:
         self.span = span
-        self.name: str = span.attributes.get(Attr.TOOL_NAME) or span.attributes.get(
-            "tool.name", span.name
-        )
+        named = next(filter(None, map(span.attributes.get, TOOL_NAMES)), None)
+        self.name = str(named or span.name.removeprefix(f"{EXECUTE_TOOL} "))
         self.failed = span.status == "error"
         self.error = span.status_message
         self._logs = logs
@@ -107,13 +115,21 @@ class Capture(_Records):
         self._records = otel_sandbox.follow(directory, wait=False)
         self._logs: list[LogItem] = []
         self._spans: list[SpanItem] = []
-        self._running = False
+        self._began = self._running = False
 
     def _read(self) -> None:
+        if not self._began:  # An empty answer would let `assert not capture.stderr` pass.
+            raise AssertionError(
+                "sandbox_capture has not started: it captures the body of a test that has it "
+                "among its arguments or fixtures"
+            )
         if self._running and not otel_sandbox.flush(_PATIENCE):
             raise AssertionError("the relay did not answer; its reason, if any, is on stderr")
         for item in self._records:
-            self._logs.append(item) if item.type == "log" else self._spans.append(item)
+            if item.type == "log":
+                self._logs.append(item)
+            else:
+                self._spans.append(item)
 
     @property
     def logs(self) -> list[LogItem]:
@@ -158,7 +174,7 @@ class Capture(_Records):
             patch.setenv("OTEL_TRACES_EXPORTER", "none")
             patch.delenv("OTEL_SDK_DISABLED", raising=False)
             otel_sandbox.install(**{**self.settings, "dir": self.directory})
-            self._running = True
+            self._began = self._running = True
             try:
                 return (yield)
             finally:

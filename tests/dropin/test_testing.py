@@ -40,6 +40,21 @@ USERS_TESTS = """
         assert (sandbox_capture.calls, sandbox_capture.stdout) == ([], [])
         raise RuntimeError("as planned")
 
+    def test_a_frameworks_calls_have_their_tools_names(sandbox_capture):
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        trace.set_tracer_provider(TracerProvider())
+        for name, marks in {
+            "grep.tool": {"traceloop.span.kind": "tool", "traceloop.entity.name": "grep"},
+            "execute_tool ls": {"gen_ai.operation.name": "execute_tool"},
+        }.items():
+            trace.get_tracer("framework").start_span(name, attributes=marks).end()
+        assert [call.name for call in sandbox_capture.calls] == ["grep", "ls"]
+
+    def test_asking_for_it_too_late_is_an_error(request):
+        with pytest.raises(AssertionError, match="has not started"):
+            request.getfixturevalue("sandbox_capture").stderr
+
     def test_without_the_fixture(capsys):
         print("plain")
         assert capsys.readouterr().out == "plain\\n"
@@ -60,7 +75,7 @@ def test_the_fixture_works_however_pytest_captures(box, options):
     plain_script(box, 'pytest_plugins = ["otel_sandbox.testing"]', "conftest.py")
     plain_script(box, USERS_TESTS, "test_tools.py")
     report = run_pytest(box, "--tb=short", *options.split(), OTEL_SDK_DISABLED="true")
-    assert "1 failed, 2 passed" in report and "RuntimeError: as planned" in report, report
+    assert "1 failed, 4 passed" in report and "RuntimeError: as planned" in report, report
     assert "shown in the report\n" in report
     assert ("Captured stdout call" in report) == (options != "-s")
     assert box.receiver.requests == []
