@@ -106,6 +106,22 @@ def test_each_start_method_gives_the_value_and_records_the_output_once(ran, meth
     assert ran.result.stdout.count(b"said large\n") == 3
 
 
+def test_a_spawned_childs_policy_violation_comes_through_though_it_holds_a_lock(box):
+    code = """
+        import threading
+        class Violation(Exception):
+            pass
+        def escape():
+            raise Violation("outside", threading.Lock())
+        if __name__ == "__main__":
+            try:
+                sandbox.call(escape, reraise=Violation, start_method="spawn")
+            except Violation as violation:
+                print(violation.args[0])
+    """
+    assert box.worker(code, install=False).stdout == b"outside\n"
+
+
 def test_other_start_methods_explain_their_failures(ran):
     assert ran.notes["forkserver exit"].startswith("ToolDied")
     assert "exited with code 3" in ran.notes["forkserver exit"]

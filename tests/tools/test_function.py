@@ -111,6 +111,23 @@ def test_words_after_an_inner_calls_crash_are_still_the_last_words():
     assert caught.value.explain().endswith("\nthe fallback failed too")
 
 
+def test_a_harnesss_exception_comes_through_without_what_cannot_be_pickled():
+    class Violation(Exception):
+        pass
+
+    class Escape(Violation):
+        def __init__(self, path):
+            super().__init__(f"{path} is outside")
+            self.path, self.guard = path, threading.Lock()
+
+    def escape():
+        raise Escape("/etc")
+
+    with pytest.raises(Violation, match="/etc is outside") as caught:
+        sandbox.call(escape, reraise=Violation, start_method="fork")
+    assert caught.value.path == "/etc" and "lock" in caught.value.guard
+
+
 def test_even_stop_iteration_can_be_let_through():
     with pytest.raises(StopIteration):
         sandbox.call(lambda: next(iter(())), reraise=StopIteration, start_method="fork")

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
-from otel_sandbox._process import oom, report, watch
+from otel_sandbox._process import memory, oom, report, watch
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children import environment
@@ -31,6 +31,7 @@ _ATTRIBUTE: Final = "_otel_sandbox_child"
 # finalizer only read this and leave notes on a child, so it needs no lock.
 unreported: Final[dict[int, Child]] = {}
 lookout: Final = Lookout()
+_inherited_peak: Final = memory.InheritedPeak()
 
 
 def _forget_after_fork() -> None:
@@ -115,9 +116,15 @@ class Child:
     def failed_to_start(self, error: BaseException) -> None:
         self.report(report.from_spawn_error(self.executable, error))
 
+    def describe(
+        self, status: int | None, usage: resource.struct_rusage | None = None
+    ) -> ProcessExit:
+        inherited = 0 if usage is None else _inherited_peak.compared_with(usage)
+        return report.from_wait_status(self.pid, self.executable, status, usage, inherited)
+
     def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-            self.ending = describe(self.pid, self.executable, status, usage)
+            self.ending = self.describe(status, usage)
 
     def note_returncode(self, returncode: int) -> None:
         self.ending = report.from_returncode(self.pid, self.executable, returncode)
@@ -228,7 +235,7 @@ class Child:
             status = watch.status_of_child(self.pid)
         except ChildProcessError:
             return self.ending or ProcessExit(self.pid, self.executable, "unknown")
-        return None if status is None else describe(self.pid, self.executable, status)
+        return None if status is None else self.describe(status)
 
     def _check(self) -> None:
         if self._reported is not None:
@@ -237,13 +244,6 @@ class Child:
             self._noticed_at = self._noticed_at or time.monotonic()
             if time.monotonic() - self._noticed_at >= _OWNER_PATIENCE:
                 self.report(exit)
-
-
-def describe(
-    pid: int, executable: str, status: int | None, usage: resource.struct_rusage | None = None
-) -> ProcessExit:
-    own_peak = report.peak_memory(resource.getrusage(resource.RUSAGE_SELF)) if usage else 0
-    return report.from_wait_status(pid, executable, status, usage, own_peak)
 
 
 def release_all() -> None:

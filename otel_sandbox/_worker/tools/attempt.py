@@ -9,7 +9,7 @@ from collections.abc import Callable
 from otel_sandbox._process import report, watch
 from otel_sandbox._schema import STREAMS, TAIL_BYTES, Attr, Event, ProcessExit, Stream
 from otel_sandbox._worker import state
-from otel_sandbox._worker.children.child import Child, describe
+from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.faults import contained
 from otel_sandbox._worker.children.telemetry import redactor_with
 from otel_sandbox._worker.tools import pipes
@@ -70,14 +70,12 @@ class Attempt:
             self.child.started(pid, attended=True, ask=ask)
 
     def _reap(self, pidfd: int | None) -> ProcessExit | None:
-        pid, executable = self.child.pid, self.child.executable
+        child = self.child
         try:
-            found, status, usage = os.wait4(pid, os.WNOHANG)
+            found, status, usage = os.wait4(child.pid, os.WNOHANG)
         except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
-            return self.child.ending or describe(
-                pid, executable, watch.status_of_stranger(pid, pidfd)
-            )
-        return describe(pid, executable, status, usage) if found else None
+            return child.ending or child.describe(watch.status_of_stranger(child.pid, pidfd))
+        return child.describe(status, usage) if found else None
 
     def failed_to_start(self, error: BaseException, culprit: str = "") -> None:
         self._start_failed = True

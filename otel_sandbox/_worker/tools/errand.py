@@ -63,10 +63,12 @@ class Errand:
     def __reduce__(self) -> tuple[Any, ...]:
         from multiprocessing.reduction import DupFd, ForkingPickler
 
+        # A class that cannot be named in the child cannot be raised there either.
+        reraise = [kind if outcome.travels(kind) else None for kind in self._reraise]
         # Pickled now, when queues and locks may be, but sent through a pipe of our own: the write
         # that `multiprocessing` makes blocks, and for ever if the child dies before it reads.
         try:
-            self.pickled_work = bytes(ForkingPickler.dumps(self._work))
+            self.pickled_work = bytes(ForkingPickler.dumps((self._work, reraise)))
         except Exception as error:
             raise UnpicklableWork from error
         return _arrive, ([DupFd(fd) for fd in self._ends], self._variables)
@@ -105,11 +107,11 @@ class Errand:
     def _answer(self) -> outcome.Returned | outcome.Raised:
         try:
             with open(self._ends.work, "rb") as pipe:
-                function, args, kwargs = self._work or pickle.load(pipe)
+                work, reraise = (self._work, self._reraise) if self._work else pickle.load(pipe)
         except Exception as error:
             return outcome.raised(error, (), "could not be unpickled in its process:")
         try:
-            value = function(*args, **kwargs)
+            value = work.function(*work.args, **work.kwargs)
             if inspect.iscoroutine(value):
                 import asyncio
 
@@ -117,7 +119,7 @@ class Errand:
         except SystemExit:
             raise
         except BaseException as error:
-            return outcome.raised(error, self._reraise)
+            return outcome.raised(error, reraise)
         return outcome.returned(value)
 
 

@@ -49,11 +49,32 @@ def raised(
             return outcome._replace(pickled=pickled)
     except Exception:
         pass
+    if any(base in reraise for base in kind.__mro__):
+        return outcome._replace(parts=_parts_at_any_cost(error, reraise))
     try:
-        name = reraise.index(kind) if kind in reraise else kind
-        return outcome._replace(parts=pickle.dumps((name, error.args, vars(error))))
+        return outcome._replace(parts=pickle.dumps((kind, error.args, vars(error))))
     except Exception:
         return outcome
+
+
+def _parts_at_any_cost(error: BaseException, reraise: Sequence[type[BaseException]]) -> bytes:
+    """A harness's policy violation must not pass for an ordinary error because it holds a lock."""
+    kind = type(error)
+    name = kind if travels(kind) else next(reraise.index(k) for k in kind.__mro__ if k in reraise)
+    args = tuple(map(_or_its_repr, error.args))
+    return pickle.dumps((name, args, {k: _or_its_repr(v) for k, v in vars(error).items()}))
+
+
+def _or_its_repr(value: object) -> object:
+    return value if travels(value) else object.__repr__(value)
+
+
+def travels(value: object) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True
 
 
 def _text_of(error: BaseException) -> str:
