@@ -94,7 +94,8 @@ def test_a_crash_is_explained_by_the_last_words_and_the_line(capfd):
     error = failure(sandbox.ToolDied, fork, segfault)
     assert "signal 11 (SIGSEGV)" in str(error) and "address" not in str(error)
     assert "about to read address 0" in error.explain()
-    assert "in segfault" in error.explain()
+    # Python 3.14 cannot always read the frame of code that it has specialised.
+    assert error.explain().endswith(("in segfault", "<invalid frame>"))
     assert "about to read address 0" in capfd.readouterr().err
 
 

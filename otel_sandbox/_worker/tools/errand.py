@@ -18,10 +18,9 @@ from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.tools import outcome
 
 _OUR_FRAMES: Final = (
-    rb'(?m)^  File ".*errand\.py", line \d+ in _answer\n'
-    rb'(?:  File ".*\n|  \.\.\.\n)*'
-    rb"(?:\nCurrent thread's C stack trace.*\n(?:  .*\n)*)?"
-    rb"(?:\nExtension modules: .*\n)?"
+    rb'(?m)^  File ".*errand\.py", line \d+ in _answer\n(?:  File ".*\n|  \.\.\.\n)*'
+    rb"|^\nCurrent thread's C stack trace.*\n(?:  .*\n)*"
+    rb"|^\nExtension modules: .*\n"
 )
 
 
