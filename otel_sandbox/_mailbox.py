@@ -29,6 +29,8 @@ PIPE_CREDIT: Final = 18  # how many pipes the worker may have sent in all
 OUT_OF_FDS: Final = 22  # more credit will not come by waiting
 RELAYS: Final = 21  # how many relays have served this mailbox
 STALLED: Final[dict[Stream, int]] = {"stdout": 19, "stderr": 20}
+# The relay has closed the stream's pipe, so that its writers get EPIPE.
+SHUT: Final[dict[Stream, int]] = {"stdout": 23, "stderr": 24}
 _CELLS_SIZE: Final = 256
 
 _METERS_AT: Final = 256

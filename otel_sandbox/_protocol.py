@@ -72,6 +72,7 @@ class Hello(NamedTuple):
     attribution: Attribution = "worker"
     tool: str = ""
     resend_window: float = 0.0
+    redact_patterns: tuple[str, ...] = ()
     takes_logs: bool = False  # it reads the run's log records for its own provider
     exporter_variables: Mapping[str, str] = {}  # as auto-instrumentation has left them
 
@@ -319,14 +320,19 @@ def pipe_id(fd: int) -> PipeId | None:
     """What the descriptor is open on, or None if it is closed."""
     try:
         status = os.fstat(fd)
-    except OSError:
+    except OSError as error:
+        if error.errno is None:
+            raise  # a signal handler's TimeoutError
         return None
     return status.st_dev, status.st_ino
 
 
 # Towards the relay, the socket carries keys, each with its descriptors. Key 0 is a wake-up, or,
 # with descriptors, a greeting: the mailbox, each stream's read end, and a pidfd if there is one.
-KEY: Final = struct.Struct("<Q")
+KEY: Final = struct.Struct("<QB")  # and a bit for each stream whose pipe comes with it
+STREAM_BIT: Final[Mapping[Stream, int]] = {"stdout": 1, "stderr": 2}
+NO_PASSTHROUGH: Final = 4
+GREETING: Final = 8
 MOST_FDS: Final = 4
 # Towards the worker, it carries this header and an encoded value.
 REPLY: Final = struct.Struct("<QI")  # request, size

@@ -47,6 +47,15 @@ class Settings(NamedTuple):
     redact_env: tuple[str, ...] = ()
 
 
+# The process that starts a relay decides these for every worker that joins it.
+OF_THE_RELAY: Final = frozenset(
+    (
+        *("passthrough", "drain_timeout", "exit_timeout", "journal_limit", "retain"),
+        *("call_limit", "line_limit", "clean", "group", "severity", "redact"),
+    )
+)
+
+
 class Form(NamedTuple):
     """One kind of value. `parse` raises ValueError, and reads back whatever `show` writes."""
 

@@ -80,4 +80,4 @@ def test_every_telemetry_name_is_listed():
     text = "".join((ROOT / "docs" / name).read_text() for name in ("telemetry.md", "logging.md"))
     names = [value for key, value in {**vars(Attr), **vars(Event)}.items() if key.isupper()]
     flat = [n for name in names for n in ([name] if isinstance(name, str) else name.values())]
-    assert [name for name in flat if f"`{name}`" not in text] == []
+    assert [name for name in flat if not re.search(f"`{name}[`=]", text)] == []

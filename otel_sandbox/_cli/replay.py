@@ -18,12 +18,13 @@ from otel_sandbox._cli import CommandError
 from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
-from otel_sandbox._journal.recover import close_abandoned, closing_spans
+from otel_sandbox._journal.recover import close_abandoned, closing_spans, queued_spans
 from otel_sandbox._journal.runs import JournalError, find_runs, new_run_id
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.notices import amounts, counted
 from otel_sandbox._otlp.sender import Sender
+from otel_sandbox._schema import Span
 from otel_sandbox._settings import Settings
 
 # Seconds between reports of progress, on a terminal and in a log.
@@ -120,20 +121,26 @@ class _Replay:
         try:
             if os.access(folders[-1], os.W_OK):
                 closed = close_abandoned(folders[0], self.say, with_output=self._with_output)
-            elif closed := closing_spans(folders[0], with_output=self._with_output):
-                root = scratch.enter_context(tempfile.TemporaryDirectory())
-                with JournalWriter(Settings(dir=root), new_run_id(), self.say) as writer:
-                    for span in closed:
-                        writer.append(span)
-                folders += writer.directories
-                if unacknowledged(writer.directory).spans < len(closed):
-                    return False  # The writer has said why.
+            else:
+                closed = closing_spans(folders[0], with_output=self._with_output)
+                if spans := queued_spans(folders[0]) + closed:
+                    folders.append(self._journal_of(spans, scratch))
         except (JournalError, OSError) as error:
             self.say(str(error))
             return False
         if closed:
             print(f"{run_id}: closed {counted('traces', len(closed))} that the run left open")
         return True
+
+    def _journal_of(self, spans: Sequence[Span], scratch: ExitStack) -> Path:
+        root = scratch.enter_context(tempfile.TemporaryDirectory())
+        with JournalWriter(Settings(dir=root), new_run_id(), self.say) as writer:
+            for span in spans:
+                writer.append(span)
+        owed = sum(not span.exported_by_application for span in spans)
+        if unacknowledged(writer.directory).spans < owed:
+            raise JournalError(f"there is no room in {root} for the spans of a read-only run")
+        return writer.directory
 
     def _send(self, run_id: str, parts: Sequence[Path], sender: Sender) -> bool:
         backlog = Backlog.total(map(unacknowledged, parts))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
@@ -28,6 +29,11 @@ from otel_sandbox._schema import (
 from otel_sandbox._settings import Settings
 
 ABANDONED: Final = "The worker and its relay ended together, and the cause is unknown."
+
+# Twice the SDK's default batch delay, and its default queue. The application's own are not known.
+_RESEND_WINDOW_NS: Final = 10 * 10**9
+_MOST_QUEUED: Final = 2048
+_SAMPLED: Final = 1
 
 _Key = tuple[int, int]
 
@@ -66,17 +72,47 @@ def closing_spans(run: Path, *, with_output: bool = True) -> list[Span]:
     return _close(parts, open_spans(parts), with_output)
 
 
+def queued_spans(run: Path) -> list[Span]:
+    """Copies to send of the spans that probably died in the queue of the application's exporter.
+
+    Empty unless the run is abandoned: a relay that outlives its worker resends them itself.
+    """
+    parts = parts_of(run)
+    if state_of(parts[-1]) != "abandoned":
+        return []
+    recent: deque[Span] = deque(maxlen=_MOST_QUEUED)
+    resent: set[_Key] = set()
+    last_ns = 0
+    for span in (item for part in parts for item in read_run(part, ["spans"])):
+        if not isinstance(span, Span):
+            continue
+        last_ns = max(last_ns, span.start_ns, span.end_ns)
+        if Attr.RESENT in span.attributes:
+            resent.add(span.ids[:2])
+        elif span.end_ns and span.exported_by_application and span.ids.flags & _SAMPLED:
+            recent.append(span)
+    return [
+        span._replace(
+            attributes={**span.attributes, Attr.RESENT: True}, exported_by_application=False
+        )
+        for span in recent
+        if span.end_ns >= last_ns - _RESEND_WINDOW_NS and span.ids[:2] not in resent
+    ]
+
+
 def close_abandoned(
     run: Path, say: Callable[[str], None] = lambda _: None, *, with_output: bool = True
 ) -> list[Span]:
     """Close the open spans of a run whose writer died, and return them. A repeat closes none.
 
-    They go to the last of the run's folders. If that is read-only, this raises `JournalError`.
+    They go to the last of the run's folders, after the `queued_spans`. If that is read-only, this
+    raises `JournalError`.
     """
     run_id = run_id_of(run)
     parts = parts_of(run)
     last = parts[-1]
-    if state_of(last) != "abandoned" or not open_spans(parts):
+    queued = queued_spans(run)
+    if state_of(last) != "abandoned" or not (queued or open_spans(parts)):
         return []
     if not os.access(last, os.W_OK):
         raise JournalError(f"cannot close the open spans of {last}: it is read-only")
@@ -88,7 +124,7 @@ def close_abandoned(
         raise
     try:
         closed = _close(parts, writer.open_spans(), with_output)
-        for span in closed:
+        for span in (*queued, *closed):
             writer.append(span)
     finally:
         # Not finished: the run still did not end as it should, and readers go on saying so.
@@ -128,7 +164,9 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
         if with_output:
             texts = output_attributes({s: own[key].text(s) for s in STREAMS}, unsure)
             events.append(SpanEvent(Event.OUTPUT, last_ns, texts))
-        closed.append(reconstruct(span, last_ns, ABANDONED, "unknown", events))
+        ended = reconstruct(span, last_ns, ABANDONED, "unknown", events)
+        # As in the relay, a span that was not sampled is kept to be read, and nobody sends it.
+        closed.append(ended._replace(exported_by_application=not span.ids.flags & _SAMPLED))
     return closed
 
 

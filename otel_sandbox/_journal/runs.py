@@ -75,7 +75,8 @@ def find_runs(directory: str | os.PathLike[str] | None = None) -> list[Path]:
     from otel_sandbox._journal.folder import identify, runs_in
     from otel_sandbox._settings import parse, variable
 
-    if directory is None and (setting := os.environ.get(variable("dir"), "").strip()):
+    setting = os.environ.get(variable("dir"), "").strip()
+    if is_configured := directory is None and bool(setting):
         directory = parse("dir", setting, variable("dir"))
     if directory is None:
         places = list(dict.fromkeys([default_root(), *filter(is_private, fallback_roots())]))
@@ -86,7 +87,11 @@ def find_runs(directory: str | os.PathLike[str] | None = None) -> list[Path]:
     except OSError as error:
         raise JournalError(f"cannot read {error.filename}: {error.strerror}") from None
     if not found:
-        raise JournalError(f"there is no journal in {' or '.join(map(str, places))}")
+        message = f"there is no journal in {' or '.join(map(str, places))}"
+        fallbacks = (root for root in fallback_roots() if is_private(root) and runs_in(root))
+        if is_configured and (root := next(fallbacks, None)):
+            message += f"; runs that could not be written there may be in {root}"
+        raise JournalError(message)
     found.sort(key=identify)
     return list(dict.fromkeys(part for run in found for part in parts_of(run)))
 

@@ -55,6 +55,7 @@ def _owner(known: Label, parent: Worker | None, spare_desk: Desk) -> Owner:
         orphan.closed = True
         return orphan
     child = Owner(parent.desk, ids, known.attribution, outer=parent.base)
+    child.lost_tail = True
     return parent.owners.setdefault(known.key, child)
 
 
@@ -106,7 +107,7 @@ class Door:
 
     def _hear(self, connection: Connection) -> bool:
         """False while the greeting is yet to come."""
-        fds = connection.take_fds()
+        fds = connection.take_greeting()
         if not fds and not connection.ended:
             return False
         self._relay.loop.unwatch(connection.fd)

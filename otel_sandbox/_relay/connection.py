@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import array
 import os
 import socket
+import sys
+from collections.abc import Callable
 from typing import Any, Final
 
-from otel_sandbox._protocol import KEY, MOST_FDS, REPLY, WORKER, encode
+from otel_sandbox._protocol import GREETING, KEY, MOST_FDS, REPLY, encode
 from otel_sandbox._relay.loop import Loop
 
+# A packet stays in the socket until its descriptors are safe. Only Linux lets us look at them so.
+_PEEK: Final = socket.MSG_PEEK if sys.platform == "linux" else 0
 _RETRY_DELAY: Final = 0.005
 # Replies that a worker no longer waits for are never read.
 _MOST_UNSENT: Final = 4 * 1024 * 1024
@@ -22,36 +27,47 @@ class Connection:
         self._socket = socket.socket(fileno=fd)
         self._socket.setblocking(False)
         self._loop = loop
-        self._fds: dict[int, list[int]] = {}
+        self.greeting: list[int] = []
+        self.on_pipes: Callable[[int, int, list[int]], None] | None = None
         self._unsent = b""
         self._retries = 0
 
     def receive(self) -> None:
-        while not self.ended:
+        """Stops after a greeting, since what follows it is for `on_pipes`."""
+        while not (self.ended or self.greeting):
             try:
-                packet, fds, _, _ = socket.recv_fds(self._socket, KEY.size, MOST_FDS)
+                packet, fds = self._peek()
             except BlockingIOError:
                 return
             except OSError:
-                packet = b""
+                packet, fds = b"", []
             if len(packet) < KEY.size:
                 self.ended = True
                 self._loop.unwatch(self.fd)
-            elif fds:
-                self._fds.setdefault(KEY.unpack(packet)[0], []).extend(fds)
+                return
+            key, bits = KEY.unpack(packet)
+            if bits == GREETING:
+                self.greeting = fds
+            elif bits and self.on_pipes is not None:
+                self.on_pipes(key, bits, fds)
+            else:
+                for fd in fds:  # A peek at a wake-up also copies those of the next packet.
+                    os.close(fd)
+            if _PEEK:
+                self._socket.recv(KEY.size)
 
-    @property
-    def waiting_fds(self) -> int:
-        """How many have come ahead of the frames that say what they are."""
-        return sum(map(len, self._fds.values()))
+    def _peek(self) -> tuple[bytes, list[int]]:
+        fds = array.array("i")
+        room = socket.CMSG_SPACE(MOST_FDS * fds.itemsize)
+        packet, rights, _, _ = self._socket.recvmsg(KEY.size, room, _PEEK)
+        for _, _, data in rights:
+            fds.frombytes(data)
+        return packet, list(fds)
 
-    def take_fds(self, key: int = WORKER, most: int = MOST_FDS) -> list[int]:
-        if len(self._fds.get(key, ())) < most:
-            self.receive()
-        fds = self._fds.pop(key, [])
-        if fds[most:]:
-            self._fds[key] = fds[most:]
-        return fds[:most]
+    def take_greeting(self) -> list[int]:
+        self.receive()
+        fds, self.greeting = self.greeting, []
+        return fds
 
     def reply(self, request: int, value: Any) -> None:
         payload = encode(value)
@@ -77,6 +93,3 @@ class Connection:
         self.ended = True
         self._loop.unwatch(self.fd)
         self._socket.detach()
-        for fd in (fd for fds in self._fds.values() for fd in fds):
-            os.close(fd)
-        self._fds.clear()

@@ -34,6 +34,9 @@ if TYPE_CHECKING:
 # A traceback explains an exit only if little came after it.
 _LINES_AFTER_FAILURE: Final = 20
 _BUSY: Final = 0.4
+# Each owner's unfinished text is bounded. This bounds the sum, when there are many.
+_CROWD: Final = 32
+_MOST_HELD: Final = 4 * 1024 * 1024
 _TURN_PATIENCE: Final = 3.0
 
 
@@ -44,18 +47,27 @@ class Desk:
         self.recorder = recorder
         self.resource = resource
         self._loop = loop
-        self._unfinished: dict[Owner, None] = {}
+        self._unfinished: dict[Owner, int] = {}  # with about how many bytes each holds
         self._wake_at: float | None = None
         self._busy_until = 0.0
         self.fed_at = 0.0
 
     def expect(self, owner: Owner, deadline: float) -> None:
         """Has the owner's unfinished text looked at again. One timer serves all owners."""
-        self._unfinished[owner] = None
+        self._unfinished.setdefault(owner, 0)
         deadline = max(deadline, self._busy_until)
         if self._wake_at is None or deadline < self._wake_at:
             self._wake_at = deadline
             self._loop.later(deadline - time.monotonic(), self._wake)
+
+    def is_crowded(self, owner: Owner, size: int) -> bool:
+        """Whether the owner, now fed `size` more unfinished bytes, holds more than its share."""
+        held = self._unfinished[owner] = self._unfinished.get(owner, 0) + size
+        owners = len(self._unfinished)
+        if owners < _CROWD or held * owners < _MOST_HELD:
+            return False
+        self._unfinished[owner] = 0
+        return True
 
     def _wake(self) -> None:
         now = time.monotonic()
@@ -91,9 +103,10 @@ class Owner:
         self.opened_ns = 0
         self.open_pipes = 0
         self.closed = False
+        self.lost_tail = False  # an earlier relay had its first lines
         self.awaited = False  # a running child, whose end the worker will mark
         self._outer = outer
-        self._outer_call: Owner | None = outer._call if outer else None
+        self._outer_call: Owner | None = outer._call if outer and not tool else None
         self._allowance: Allowance | None = None
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
         self._texts: dict[Stream, TextStream] = {}
@@ -123,6 +136,8 @@ class Owner:
             self._take(stream, [Skipped("fault", data.count(b"\n"), len(data))], time_ns)
             raise
         self._take(stream, pieces, time_ns)
+        if text.deadline is not None and self.desk.is_crowded(self, len(data)):
+            self.flush()
         if text.deadline is not None:
             self.desk.expect(self, text.deadline)
 
@@ -213,7 +228,8 @@ class Owner:
 
     def tail(self, ambiguous: Owner | None = None) -> Attributes:
         """The attributes of a `sandbox.output` event."""
-        return output_attributes(self._tail_texts(), ambiguous._tail_texts() if ambiguous else {})
+        tails = output_attributes(self._tail_texts(), ambiguous._tail_texts() if ambiguous else {})
+        return {**tails, Attr.TAIL_MISSING: True} if self.lost_tail else tails
 
     def _tail_texts(self) -> dict[Stream, str]:
         return {stream: tail.text() for stream, tail in self._tails.items()}
@@ -224,6 +240,9 @@ class Owner:
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""
         self.closed, self.awaited = True, False
+        # Nobody asks for a closed owner's tail, and calls that each start the next would chain up.
+        while self._outer and self._outer.closed and self._outer._outer:
+            self._outer = self._outer._outer
         if not self.open_pipes:
             self.finish()
 

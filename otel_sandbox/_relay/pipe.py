@@ -269,6 +269,10 @@ class Pipe:
     def _spent(self) -> bool:
         return self.fd < 0 and not (self._marks or self._inner or self.gather_marks)
 
+    def outlive_worker(self) -> None:
+        self.gather_marks = self.mailbox = self._meter = None
+        self.owner, self.attribution = self.home, self.home.attribution
+
     def close(self) -> None:
         if self.fd < 0:
             return

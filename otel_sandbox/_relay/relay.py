@@ -16,6 +16,7 @@ from otel_sandbox._mailbox import (
     PIPES_SENT,
     READY,
     RELAYS,
+    SHUT,
     STALLED,
 )
 from otel_sandbox._protocol import Address, PipeId, describe_fault
@@ -98,13 +99,15 @@ class Relay:
         cells = worker.mailbox.cells
         sent = cells[PIPES_SENT]
         worker.connection.receive()
-        cells[PIPE_CREDIT] = sent - worker.connection.waiting_fds + self._pipe_share()
+        cells[PIPE_CREDIT] = sent - len(worker.arrivals) + self._pipe_share()
 
     def _pipe_share(self) -> int:
         return min(max(self.spare_fds, 0) // len(self.workers), _MOST_PIPES_IN_FLIGHT)
 
     def remove(self, worker: Worker, *, keep_connection: bool) -> None:
+        self.routes.dismiss(worker)
         worker.leave()
+        worker.mailbox.close()
         self.workers.remove(worker)
         self.loop.unwatch(worker.connection.fd)
         if pidfd := self.store.entries.get(f"{worker.name}.pidfd"):
@@ -190,6 +193,7 @@ class Relay:
             for stream, pipe in worker.pipes.items():
                 log = self.logs.of(pipe.log)
                 cells[STALLED[stream]] = log is not None and log.full
+                cells[SHUT[stream]] = pipe.fd < 0
             if cells[PIPE_CREDIT] < cells[PIPES_SENT] + len(STALLED):
                 self._grant_pipes(worker)
             cells[OUT_OF_FDS] = not self.due and self._pipe_share() < len(STALLED)

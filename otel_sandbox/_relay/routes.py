@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,15 @@ class Routes:
             changes["OTEL_LOGS_EXPORTER"] = "none"
         if changes:
             self._replace_sender({**os.environ, **changes})
+
+    def dismiss(self, worker: Worker) -> None:
+        if worker is self._log_taker and not worker.said_goodbye:
+            run = shlex.quote(str(self._relay.recorder.journal.directory.absolute()))
+            self._relay.logs.say(
+                "the logger provider has ended with its worker; to send the last records over "
+                f"OTLP, without its processors, run: otel-sandbox replay {run}",
+                always=True,
+            )
 
     def _replace_sender(self, environ: Mapping[str, str]) -> None:
         recorder = self._relay.recorder

@@ -34,6 +34,10 @@ class Store:
         labels = [(name, entry.label) for name, entry in entries.items()]
         self._tell(labels, [entry.fd for entry in entries.values()])
 
+    def relabel(self, labels: Mapping[str, Any]) -> None:
+        if labels:
+            self._tell(list(labels.items()), [])
+
     def keep_note(self, text: str) -> None:
         """Why this relay fails, for the keeper to say if it gives up."""
         self._tell([("note", text)], [])
@@ -54,10 +58,11 @@ class Store:
 
 
 def apply_update(entries: dict[str, Entry], relay: socket.socket) -> None:
-    """The keeper's side. A name that comes without a descriptor is dropped."""
+    """The keeper's side. A name that comes with neither a descriptor nor a label is dropped."""
     payload, fds, _, _ = socket.recv_fds(relay, 1 << 16, MOST_FDS + 1)
     for index, (name, label) in enumerate(decode(payload)):
-        if (old := entries.pop(name, None)) and old.fd >= 0:
-            os.close(old.fd)
-        if index < len(fds) or name == "note":
-            entries[name] = Entry(fds[index] if fds else -1, label)
+        fd = fds[index] if index < len(fds) else entries.get(name, Entry(-1)).fd
+        if fds or label is not None:
+            entries[name] = Entry(fd, label)
+        elif entries.pop(name, None) and fd >= 0:
+            os.close(fd)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _protocol as protocol
 from otel_sandbox._mailbox import Mailbox
-from otel_sandbox._protocol import SO_FAR, UNRECORDED, WORKER, Frame
+from otel_sandbox._protocol import NO_PASSTHROUGH, SO_FAR, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.bridged import BridgedRecords
 from otel_sandbox._relay.connection import Connection
 from otel_sandbox._relay.loop import Flow, Step
@@ -49,6 +50,7 @@ class Worker:
         self._relay = relay
         self._recorder = recorder = relay.recorder
         recorder.redactor.learn(hello.secrets, names=tuple(hello.secrets))
+        recorder.redactor.add_patterns(hello.redact_patterns)
         self.desk = Desk(recorder, relay.loop, recorder.redactor.attributes(hello.resource))
         self.spans = Spans(recorder, relay.inherited_spans)
         self.spans.resend_window = hello.resend_window
@@ -65,6 +67,9 @@ class Worker:
         }
         for pipe in self.pipes.values():
             pipe.gather_marks, pipe.mailbox = self.receive, mailbox
+        # The store's names for children's pipes that have come ahead of their frames.
+        self.arrivals: dict[tuple[int, Stream], str] = {}
+        connection.on_pipes = self._pipes_arrived
         self.bridged: BridgedRecords = BridgedRecords(self)
         self.active_at = time.monotonic()
         self.gone = False
@@ -99,6 +104,7 @@ class Worker:
     def take_over(self) -> None:
         """Carries on from a relay that died."""
         owner = self.base
+        owner.lost_tail = True
         if note := self.mailbox.last_switch:
             offsets, key, attribution = note
             for pipe in self.pipes.values():
@@ -119,9 +125,8 @@ class Worker:
             return self.base
         if key not in self.owners and (span := self._relay.inherited_spans.get(key)):
             tool = str(span.attributes.get(Attr.TOOL_NAME, ""))
-            self.owners[key] = Owner(
-                self.desk, span.ids, "context", self.hello.pid, self.base, tool
-            )
+            known = Owner(self.desk, span.ids, "context", self.hello.pid, self.base, tool)
+            self.owners[key], known.lost_tail = known, True
         return self.owners.get(key, self.ambiguous)
 
     def _mark(self, stream: Stream, frame: Frame, action: Callable[[], object]) -> None:
@@ -219,24 +224,36 @@ class Worker:
         else:
             child = Owner(self.desk, self.base.ids, self.base.attribution, 0, outer)
         self.owners[message.key] = child
-        if not message.streams:
-            return
-        fds = self.connection.take_fds(message.key, len(message.streams))
-        if len(fds) < len(message.streams):
-            self.gap(child, "channel_lost")
-        name = self._relay.new_name("child")
-        outers = self.pipes if message.passthrough else {}
-        entries = {
-            f"{name}.{stream}": Entry(fd, label(outers.get(stream), child, message.key))
-            for stream, fd in zip(message.streams, fds, strict=False)
-        }
-        self._relay.store.keep(entries)
-        for stream in message.streams[: len(fds)]:
-            pipe = Pipe(self._relay, f"{name}.{stream}", stream, child)
-            if stream in outers:
-                outers[stream].adopt(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
-            else:
+        if message.streams and (message.key, message.streams[0]) not in self.arrivals:
+            self.connection.receive()
+        labels = {}
+        for stream in message.streams:
+            name = self.arrivals.pop((message.key, stream), None)
+            if name is None:
+                self.gap(child, "channel_lost")
+                continue
+            own = self.pipes[stream] if message.passthrough else None
+            labels[name] = label(own, child, message.key)
+            pipe = Pipe(self._relay, name, stream, child)
+            if own is None:
                 pipe.start()
+            else:
+                own.adopt(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
+        self._relay.store.relabel(labels)
+
+    def _pipes_arrived(self, key: int, bits: int, fds: list[int]) -> None:
+        """The keeper gets them at once: until it has, our death would be their writer's too."""
+        entries = {}
+        streams = (stream for stream, bit in STREAM_BIT.items() if bits & bit)
+        for stream, fd in zip(streams, fds, strict=False):
+            name = f"child-{os.fstat(fd).st_ino}.{stream}"
+            if name in self._relay.store.entries:  # The last relay died just after keeping it.
+                os.close(fd)
+                continue
+            outer = None if bits & NO_PASSTHROUGH else self.pipes[stream]
+            entries[name] = Entry(fd, label(outer, self.ambiguous))
+            self.arrivals[key, stream] = name
+        self._relay.store.keep(entries)
 
     def _child_started(self, message: protocol.ChildStarted, frame: Frame) -> None:
         child = self.owner(message.key)
@@ -350,8 +367,8 @@ class Worker:
             owner.closed = True
             owner.finish()
         for pipe in self.pipes.values():
-            pipe.gather_marks = pipe.mailbox = None
-            pipe.owner, pipe.attribution = self.base, self.base.attribution
+            pipe.outlive_worker()
+        self._relay.store.close(*self.arrivals.values())
 
 
 _HANDLERS: Final[dict[type, Callable[[Worker, Any, Frame], None]]] = {

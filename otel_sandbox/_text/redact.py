@@ -49,6 +49,7 @@ class Redactor:
         from otel_sandbox._text.secret_finder import SecretFinder
 
         self.finder = SecretFinder(patterns)
+        self._patterns = set(patterns)
         self._names = tuple(names)
         self._harmless: set[str] = set()
         self.learn(environ)
@@ -63,6 +64,13 @@ class Redactor:
             x for name, value in variables for x in secrets_in(name, value, names)
         ):
             # A new set, so that a thread which is in `text` now adds to the old one.
+            self._harmless = set()
+
+    def add_patterns(self, patterns: Collection[str]) -> None:
+        """Those of another worker."""
+        if self.finder is not None and (new := set(patterns) - self._patterns):
+            self._patterns |= new
+            self.finder.add_patterns(sorted(new))
             self._harmless = set()
 
     def text(self, text: str) -> str:

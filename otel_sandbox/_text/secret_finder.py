@@ -35,10 +35,15 @@ _CROSSES_WORDS: Final = re.compile(r"[ \t]|(?<!\\)\.|\[\^(?!\\s)|\[:|\\[sWDpPxCt
 
 class SecretFinder:
     def __init__(self, patterns: Sequence[str]) -> None:
-        self._patterns = [_compile(pattern, groups=False) for pattern in patterns]
-        self._patterns_cross_words = any(map(_CROSSES_WORDS.search, patterns))
+        self._patterns: list[Any] = []
+        self._patterns_cross_words = False
+        self.add_patterns(patterns)
         self._values: frozenset[str] = frozenset()
         self._known: KnownSecrets | None = None
+
+    def add_patterns(self, patterns: Sequence[str]) -> None:
+        self._patterns += [_compile(pattern, groups=False) for pattern in patterns]
+        self._patterns_cross_words |= any(map(_CROSSES_WORDS.search, patterns))
 
     def learn(self, values: Iterable[str]) -> bool:
         """True if any of them is new."""

@@ -50,6 +50,7 @@ def adopt(
     if parent is None and (above := session.tracing.open_parent(span)) is not None:
         parent = trace.set_span_in_context(above)
     session.tracing.remember_current(parent or context.get_current())
+    session.refresh(span)
     session.open_call(call, current_call(parent))
 
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from otel_sandbox import _protocol
 from otel_sandbox._mailbox import Mailbox, unread
 from otel_sandbox._process.watch import open_pidfd
-from otel_sandbox._protocol import KEY, WORKER, Hello, PipeId, pipe_id
+from otel_sandbox._protocol import GREETING, KEY, WORKER, Hello, PipeId, pipe_id
 from otel_sandbox._schema import STREAM_FD, Attr, Attributes, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
@@ -105,6 +105,7 @@ class Attachment:
             resource=self.resource,
             secrets={} if self.founder else secret_variables(os.environ, self._settings.redact_env),
             streams=tuple(self._read_ends),
+            redact_patterns=self._settings.redact_patterns,
             replaced=() if self.founder else tuple(filter(None, replaced)),
         )
 
@@ -121,7 +122,7 @@ class Attachment:
 
     def _greet(self, connection: socket.socket) -> socket.socket:
         with self._greeting() as fds:
-            _protocol.send_packet(connection, KEY.pack(WORKER), list(fds.values()))
+            _protocol.send_packet(connection, KEY.pack(WORKER, GREETING), list(fds.values()))
         return connection
 
     def _launch(self) -> socket.socket:
@@ -145,7 +146,8 @@ class Attachment:
 
     def stream_of(self, fd: int) -> Stream | None:
         """The stream whose pipe the descriptor is open on, or None if it leads elsewhere."""
-        return self._stream_by_pipe.get(pipe_id(fd))
+        stream = self._stream_by_pipe.get(pipe_id(fd))
+        return None if stream is None or self.link.is_shut(stream) else stream
 
     @property
     def write_ends(self) -> dict[int, int]:
@@ -167,7 +169,7 @@ class Attachment:
     def restore_fds(self) -> None:
         """A descriptor that the program has pointed elsewhere stays where it is."""
         for fd in self._streams if self._taken else ():
-            stream = self.stream_of(fd)
+            stream = self._stream_by_pipe.get(pipe_id(fd))
             if stream is not None and (original := self._originals[STREAM_FD[stream]]).intact:
                 os.dup2(original.fd, fd)
         self._taken = False

@@ -40,6 +40,7 @@ class Call:
         self.ids = ids_of(span)
         self.key = self.ids[1] or new_key()
         self.failed = False
+        self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.session: Session | None = None  # set while the call is open
         self.outer: Call | None = None
         self.inner: set[Call] = set()
@@ -71,15 +72,19 @@ class OpenCalls:
 
     def __init__(self) -> None:
         self.by_key: dict[int, Call] = {}
-        self.count = 0
+        self._all: set[Call] = set()
         self.adopted = 0
         # Children that could not be given a channel, and so write to the worker's own pipes.
         self.strays = 0
         self._innermost: set[Call] = set()
 
+    @property
+    def count(self) -> int:
+        return len(self._all)
+
     def add(self, call: Call, outer: Call | None) -> None:
         self.by_key[call.key] = call
-        self.count += 1
+        self._all.add(call)
         self._innermost.add(call)
         call.outer = outer
         if outer is not None:
@@ -89,7 +94,7 @@ class OpenCalls:
     def remove(self, call: Call) -> None:
         if self.by_key.get(call.key) is call:
             del self.by_key[call.key]
-        self.count -= 1
+        self._all.discard(call)
         self._innermost.discard(call)
         outer = call.outer
         for inner in call.inner:
@@ -104,12 +109,12 @@ class OpenCalls:
     @property
     def need_context(self) -> bool:
         """Whether a write on the pipes could be attributed better by the context it is made in."""
-        return self.count > 1 or bool(self.count and self.strays)
+        return len(self._all) > (0 if self.strays else 1)
 
     def owner_of_pipes(self) -> Switch:
-        if not self.count:
+        if not self._all:
             return _NO_CALL
-        if len(self._innermost) > 1 or self.strays:
+        if len(self._innermost) != 1 or self.strays:
             return _AMBIGUOUS
         (call,) = self._innermost
         return Switch(call.key, "sole_call")

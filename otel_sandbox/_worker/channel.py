@@ -29,6 +29,7 @@ from otel_sandbox._schema import (
 from otel_sandbox._worker.calls import Call, new_key
 from otel_sandbox._worker.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.link import Link
+from otel_sandbox._worker.state import raise_if_the_programs
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
@@ -85,16 +86,16 @@ class Channel:
         self.fds = {fd: self._write_ends[s].fd for fd, s in ours.items() if not self._stray}
 
     def _open_pipes(self, streams: Sequence[Stream]) -> bool:
-        read_ends: list[Descriptor] = []
+        read_ends: dict[Stream, Descriptor] = {}
         self._starting.add(self)
         try:
             for stream in streams:
-                read_end, self._write_ends[stream] = open_pipe()
-                read_ends.append(read_end)
-            sent = self._link.send_pipes(self.key, [end.fd for end in read_ends])
-        except OSError:
+                read_ends[stream], self._write_ends[stream] = open_pipe()
+            sent = self._link.send_pipes(self.key, {s: end.fd for s, end in read_ends.items()})
+        except OSError as error:
+            raise_if_the_programs(error)
             sent = False
-        for end in read_ends:
+        for end in read_ends.values():
             end.close()
         if not sent:
             self.close_write_ends()
@@ -133,7 +134,7 @@ class Channel:
         """Has the relay read a pipe that a descendant still holds, even after we have gone."""
         target = self._session.attachment.stream_of(STREAM_FD[stream]) if passthrough else stream
         key = new_key()
-        if target is None or not self._link.send_pipes(key, [read_end]):
+        if target is None or not self._link.send_pipes(key, {target: read_end}, passthrough):
             return False
         opened = self._opened._replace(key=key, streams=(target,), passthrough=passthrough)
         return self._link.send(opened, OwnerClosed(key))

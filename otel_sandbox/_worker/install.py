@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_sandbox import _settings
 from otel_sandbox._protocol import RELAY_VARIABLE
+from otel_sandbox._settings import Settings
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.route import Route, choose_route
@@ -126,6 +127,8 @@ def _start_capture(installation: state.Installation, route: Route, keywords: lis
 
     installation.session = session = Session(installation.settings, installation.tracing, route)
     atexit.register(_at_exit)
+    if not session.attachment.founder:
+        _warn_of_relays_settings(installation.settings, keywords)
     _export(
         {
             **_settings.as_environment(installation.settings, keywords),
@@ -141,6 +144,16 @@ def _start_capture(installation: state.Installation, route: Route, keywords: lis
         state.say(
             "this worker is PID 1, so its crash would end the relay too and lose the last lines; "
             "make `otel-sandbox run --` the entry point"
+        )
+
+
+def _warn_of_relays_settings(chosen: Settings, keywords: list[str]) -> None:
+    inherited = _settings.load(os.environ, warn=lambda _: None)
+    names = [name for name in keywords if name in _settings.OF_THE_RELAY]
+    if ignored := [name for name in names if getattr(chosen, name) != getattr(inherited, name)]:
+        state.say(
+            f"the relay that this worker joined keeps its own {', '.join(ignored)}; "
+            "give that to `otel-sandbox run`, or to the parent's install()"
         )
 
 

@@ -21,12 +21,25 @@ from otel_sandbox._mailbox import (
     PIPE_CREDIT,
     PIPES_SENT,
     READY,
+    SHUT,
     STALLED,
     TAIL,
     Mailbox,
 )
-from otel_sandbox._protocol import KEY, REPLY, SO_FAR, WORKER, Lost, Message, Offsets, Switch
+from otel_sandbox._protocol import (
+    KEY,
+    NO_PASSTHROUGH,
+    REPLY,
+    SO_FAR,
+    STREAM_BIT,
+    WORKER,
+    Lost,
+    Message,
+    Offsets,
+    Switch,
+)
 from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._worker.state import raise_if_the_programs
 
 _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
@@ -109,7 +122,10 @@ class Link:
     def _offset(self, stream: Stream) -> int:
         try:
             return self._mailbox.meters[stream].written(self._gauges[stream])
-        except (KeyError, OSError):
+        except KeyError:
+            return SO_FAR
+        except OSError as error:
+            raise_if_the_programs(error)
             return SO_FAR
 
     def _put(self, payload: bytes) -> bool:
@@ -147,7 +163,9 @@ class Link:
                 return True
         return False
 
-    def send_pipes(self, key: int, read_ends: Sequence[int]) -> bool:
+    def send_pipes(
+        self, key: int, read_ends: Mapping[Stream, int], passthrough: bool = True
+    ) -> bool:
         """False if the relay has no room for them: it would drop them, and the writer would die."""
 
         def has_credit() -> bool:
@@ -159,7 +177,14 @@ class Link:
         with self.lock:
             if not is_settled():
                 self._wait_for(is_settled)
-            sent = not self.closed and has_credit() and self._send_key(key, read_ends)
+            bits = sum(STREAM_BIT[stream] for stream in read_ends) | NO_PASSTHROUGH * (
+                not passthrough
+            )
+            sent = (
+                not self.closed
+                and has_credit()
+                and self._send_key(key, bits, [*read_ends.values()])
+            )
             self._cells[PIPES_SENT] += len(read_ends) if sent else 0
             return sent
 
@@ -167,15 +192,16 @@ class Link:
         self._cells[ASLEEP] = 0
         self._send_key(WORKER)
 
-    def _send_key(self, key: int, fds: Sequence[int] = ()) -> bool:
+    def _send_key(self, key: int, bits: int = 0, fds: Sequence[int] = ()) -> bool:
         if not self._connection_intact():
             return False
         try:
-            _protocol.send_packet(self._connection, KEY.pack(key), fds)
+            _protocol.send_packet(self._connection, KEY.pack(key, bits), fds)
         except ConnectionError:
             self._receive()
             return False
-        except OSError:
+        except OSError as error:
+            raise_if_the_programs(error)
             return False
         return True
 
@@ -188,6 +214,9 @@ class Link:
 
     def is_stalled(self, stream: Stream) -> bool:
         return not self.closed and bool(self._cells[STALLED[stream]])
+
+    def is_shut(self, stream: Stream) -> bool:
+        return bool(self._cells[SHUT[stream]])
 
     def wait_while_stalled(self, stream: Stream) -> None:
         """The back-pressure of `PASSTHROUGH=block`, for bytes that go through the mailbox."""
@@ -247,12 +276,13 @@ class Link:
                     data = self._connection.recv(1 << 16)
                 except BlockingIOError:
                     break
-                except OSError:
+                except ConnectionError:
                     data = b""
                 self._inbox += data
                 ended = not data
             self._sort_replies()
-            if ended and not self.closed:
+            # A relay ends once it has answered the last goodbye, and is not to be replaced then.
+            if ended and not self.closed and not any(list(self._replies.values())):
                 self._replace_connection()
 
     def _sort_replies(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
@@ -60,7 +59,8 @@ class Session:
         self.link = self.attachment.link
         self.calls = OpenCalls()
         self.taps = Taps(self.attachment, self._key_in_context)
-        self._edge = threading.RLock()
+        # One lock: with two, a signal handler that opens a call could take them in the wrong order.
+        self._edge = self.link.lock
         self._announced: dict[int, bool] = {}  # by span id: whether the application exports it
         self._provider: tuple[object, object] = (None, None)
         self._secrets: set[tuple[str, str]] = set()
@@ -117,8 +117,8 @@ class Session:
                 # A signal handler has interrupted another call's edge. Its output is that call's.
                 self.announce(call.span)
                 return
-            self._switching = True
             try:
+                self._switching = True
                 call.session = self
                 self.calls.add(call, outer if outer and outer.session is self else None)
                 self._switch(*self._announcements(call.span), opened)
@@ -132,16 +132,17 @@ class Session:
         wanted = self.settings.span_output in (("failed", "all") if failed else ("all",))
         closed = OwnerClosed(call.key)
         with self._edge:
-            self._switching = True
+            was_switching = self._switching
             try:
-                call.session = None
+                self._switching = True
                 self.calls.remove(call)
+                call.session = None
                 if not (wanted and call.span.is_recording()):
                     self._switch(closed)
                     return
                 self._switch()
             finally:
-                self._switching = False
+                self._switching = was_switching
         try:
             call.span.add_event(Event.OUTPUT, ask_tail(self.link, call.key, last=True).attributes)
         finally:
@@ -154,11 +155,18 @@ class Session:
 
     def _switch(self, *messages: Message) -> None:
         self._edges += 1
-        was_overlapping, self._overlapping = self._overlapping, self.calls.need_context
-        self.taps.set_diverting((self._overlapping or self.hides_exports) and not self._exiting)
-        if self._overlapping and not was_overlapping:
+        overlapping = self.calls.need_context
+        # Other threads write meanwhile: diverting starts before the switch, and ends after it.
+        if overlapping and not self._overlapping:
+            self._overlapping = True
+            self.taps.set_diverting(not self._exiting)
             self.taps.flush()  # what the call that was alone until now has buffered
+        if self._overlapping:
+            self.taps.send_pending()
         self.link.send(*messages, self.calls.owner_of_pipes())
+        if self._overlapping and not overlapping:
+            self._overlapping = False
+            self.taps.set_diverting(self.hides_exports and not self._exiting)
 
     def announce(self, span: Span) -> None:
         """Tells the relay of a span and its open ancestors, so that it can close them."""
@@ -177,6 +185,11 @@ class Session:
             messages.insert(0, SpanSeen(self.tracing.pack(span, exported)))
             span = span.parent and self.tracing.open_parent(span)
         return messages
+
+    def refresh(self, span: Any) -> None:
+        """For a span that has become a tool call since the relay was told of it."""
+        if (exported := self._announced.get(span.context.span_id)) is not None:
+            self.link.send(SpanSeen(self.tracing.pack(span, exported)), placed=False)
 
     def span_ended(self, span: Any) -> None:
         exported = self._announced.pop(span.context.span_id, None)

@@ -101,6 +101,20 @@ def say(message: str) -> None:
             os.write(2, f"otel-sandbox: {message}\n".encode(errors="backslashreplace"))
 
 
+def raise_if_the_programs(error: Exception) -> None:
+    """What the program's signal handler raises in our code, such as a timeout, is not ours."""
+    import signal
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
+    trace = error.__traceback__
+    while trace is not None:
+        if trace.tb_frame.f_code in codes:
+            raise error
+        trace = trace.tb_next
+
+
 def report_fault(error: Exception) -> None:
     """For a bug of ours, which must not reach the workload."""
+    raise_if_the_programs(error)
     say(f"capture met {describe_fault(error)}; the workload goes on")

@@ -1,9 +1,9 @@
 """Python's and libc's own buffers over fds 1 and 2.
 
 The stream objects stay the program's, so that references taken before `install` are covered too.
-While one call or none is open, they write to the pipe as ever. While calls overlap, attributes on
-the binary layer divert each write, with the call in its context, to the mailbox. A logging
-handler's writes go there too, and the next other write takes those attributes off again.
+Attributes on the binary layer see each write. While one call or none is open, it goes to the pipe
+as ever. While calls overlap it is diverted, with the call in its context, to the mailbox. A logging
+handler's writes go there too.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import contextlib
 import functools
 import io
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -19,7 +20,9 @@ from typing import Any, Final, Protocol
 
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._worker.attachment import Attachment
+from otel_sandbox._worker.descriptor import is_relay_pipe
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.state import raise_if_the_programs
 
 _PIECE: Final = 64 * 1024
 # How long a call's edge waits for another thread's write, which a full pipe may be holding.
@@ -55,47 +58,42 @@ class _Tap:
         self._diverting = False
         self._pending: list[tuple[int, bytes]] = []
         self._pending_size = 0
-        self._patches = Patches()
         self.listener: Listener | None = None
-        self._patched = False
-        # Not `_lock`, which an unbuffered write holds for as long as it blocks.
-        self._patching = threading.RLock()
-        if self._unbuffered:
-            buffer.write = self._unbuffered_write
+        self._patches = Patches()
+        self._patches.set(buffer, "write", self._on_write)
+        if not self._unbuffered:
+            self._patches.set(buffer, "flush", self._on_flush)
 
-    def _unbuffered_write(self, data: Any) -> Any:
+    def _on_write(self, data: Any) -> Any:
         if self.listener is not None and (size := self._offer(data)):
             return size
-        # A buffered stream has a lock that `flush` waits for. Without one, a write that had let go
-        # of the GIL could land after another thread's call has opened.
-        with self._lock:
+        try:
             if not self._diverting:
-                return self._write(data)
-        return self._diverted_write(data, True)
+                # Or a write that has let go of the GIL could land after another call has opened.
+                with self._lock:
+                    if not self._diverting:
+                        return self._write(data)
+            return self._diverted_write(data)
+        except RuntimeError as error:
+            _require_reentrant(error)
+            return os.write(self._fd, data)
 
-    def _update_patches(self) -> None:
-        with self._patching:
-            # A signal handler may change what is wanted while this runs.
-            while self._patched != (wanted := self._diverting or self.listener is not None):
-                self._patched = wanted
-                if not wanted:
-                    self._patches.undo()
-                elif not self._unbuffered:
-                    self._patches.set(self.buffer, "write", self._diverted_write)
-                    self._patches.set(self.buffer, "flush", self._diverted_flush)
-
-    def listen(self, listener: Listener) -> None:
-        with self._patching:
-            self.listener = listener
-            self._update_patches()
+    def _on_flush(self) -> None:
+        try:
+            self._flush()
+        except RuntimeError as error:
+            _require_reentrant(error)
+        if self._pending:
+            stream = self._attachment.stream_of(self._fd)
+            if stream is not None:
+                self._attachment.link.wait_while_stalled(stream)
+            self._send(stream)
 
     def _stop_listening(self, listener: Listener) -> None:
-        with self._patching:
-            # Cleared before the look: a handler that starts after it then calls `listen`.
-            self.listener = None
-            if listener.active:
-                self.listener = listener
-            self._update_patches()
+        # Cleared before the look: a handler that starts after it then sets it again.
+        self.listener = None
+        if listener.active:
+            self.listener = listener
 
     def _offer(self, data: Any) -> int:
         """The size of `data` if it was a handler's and has been dealt with, otherwise 0."""
@@ -109,11 +107,11 @@ class _Tap:
         if send is None or (stream := self._attachment.stream_of(self._fd)) is None:
             return 0
         data = data if type(data) is bytes else bytes(memoryview(data))
-        self._diverted_flush()
+        self._on_flush()
         self._attachment.link.wait_while_stalled(stream)
         for start in range(0, len(data), _PIECE):
             if not send(stream, data[start : start + _PIECE]):
-                return start and start + self._diverted_write(data[start:], True)
+                return start and start + self._diverted_write(data[start:])
         return len(data)
 
     def divert(self) -> None:
@@ -121,28 +119,22 @@ class _Tap:
         self._diverting = True
         if locked:
             self._lock.release()
-        self._update_patches()
 
     def stop_diverting(self) -> None:
         # Twice, for a write that comes in between.
         self.send_pending()
         self._diverting = False
-        self._update_patches()
         self.send_pending()
 
     def remove(self) -> None:
         """Takes no lock and sends nothing, so that it works in a forked child."""
-        self._diverting = self._patched = False
+        self._diverting = False
         self.listener = None
-        self._lock, self._patching = threading.RLock(), threading.RLock()
+        self._lock = threading.RLock()
         self._pending = []
         self._patches.undo()
-        if self._unbuffered:
-            vars(self.buffer).pop("write", None)
 
-    def _diverted_write(self, data: Any, offered: bool = False) -> Any:
-        if self.listener is not None and not offered and (size := self._offer(data)):
-            return size
+    def _diverted_write(self, data: Any) -> Any:
         key = self._resolve() if self._diverting else None
         if key is None or self.buffer.closed:
             self.send_pending()
@@ -152,16 +144,8 @@ class _Tap:
         self._pending.append((key, data))
         self._pending_size += len(data)
         if self._unbuffered or self._pending_size > io.DEFAULT_BUFFER_SIZE or not self._diverting:
-            self._diverted_flush()
+            self._on_flush()
         return len(data)
-
-    def _diverted_flush(self) -> None:
-        self._flush()
-        if self._pending:
-            stream = self._attachment.stream_of(self._fd)
-            if stream is not None:
-                self._attachment.link.wait_while_stalled(stream)
-            self._send(stream)
 
     def send_pending(self) -> None:
         if self._pending:
@@ -181,6 +165,15 @@ class _Tap:
         for piece in refused:
             self._write(piece)
             self._flush()
+
+
+def _require_reentrant(error: RuntimeError) -> None:
+    """A buffer refuses a signal handler that interrupts its flush, and we flush at every line."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    if trace is not None or "reentrant" not in str(error):
+        raise error
 
 
 def _merged(writes: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
@@ -210,12 +203,22 @@ class Taps:
             with contextlib.suppress(OSError, ValueError):
                 if isinstance(text, io.TextIOWrapper) and text.fileno() in captured:
                     text.flush()
-                    if text.isatty():
-                        raw: Any = getattr(text.buffer, "raw", text.buffer)
-                        self._patches.set(raw, "isatty", functools.partial(self._isatty, raw))
+                    self._disguise(getattr(text.buffer, "raw", text.buffer))
 
-    def _isatty(self, raw: io.FileIO) -> bool:
-        return self._attachment.stream_of(raw.fileno()) is not None or io.FileIO.isatty(raw)
+    def _disguise(self, raw: Any) -> None:
+        """While it is on a relay's pipe, it answers as the terminal or file did."""
+
+        def as_before(name: str) -> None:
+            method = getattr(raw, name)
+            answer = method()
+            self._patches.set(
+                raw, name, lambda: answer if is_relay_pipe(raw.fileno()) else method()
+            )
+
+        if raw.isatty():
+            as_before("isatty")
+        elif raw.seekable():  # It remembers that, and `reconfigure` then asks for the position.
+            as_before("tell")
 
     def find_streams(self) -> None:
         """Taps each text stream over our pipes, also one that the program has put there since."""
@@ -235,8 +238,7 @@ class Taps:
                 with contextlib.suppress(OSError, ValueError, RuntimeError):
                     known.flush()
         for tap in self._taps:
-            if tap.listener is None:
-                tap.listen(listener)
+            tap.listener = listener
 
     def _tap_if_ours(self, text: object) -> None:
         if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t in self._texts):
@@ -255,14 +257,15 @@ class Taps:
                 if self._diverting:
                     self._taps[-1].divert()
 
-    def set_diverting(self, diverting: bool) -> bool:
-        """True if diverting starts now."""
-        if diverting == self._diverting:
-            return False
-        self._diverting = diverting
+    def set_diverting(self, diverting: bool) -> None:
+        if diverting != self._diverting:
+            self._diverting = diverting
+            for tap in self._taps:
+                tap.divert() if diverting else tap.stop_diverting()
+
+    def send_pending(self) -> None:
         for tap in self._taps:
-            tap.divert() if diverting else tap.stop_diverting()
-        return diverting
+            tap.send_pending()
 
     def flush(self) -> None:
         """A stalled stream is left alone: it may hold back its writers, but not every call."""
@@ -271,11 +274,10 @@ class Taps:
         is_stalled = self._attachment.link.is_stalled
         for stream, text in self._texts:
             if not is_stalled(stream):
-                # RuntimeError: a signal handler has interrupted a write to this very stream.
-                try:  # noqa: SIM105 (this is on every call's path)
+                try:
                     text.flush()
-                except (OSError, ValueError, RuntimeError):
-                    pass
+                except (OSError, ValueError) as error:
+                    raise_if_the_programs(error)
         for stream, flush in _libc_flushes():
             if not is_stalled(stream):
                 flush()

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Final, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span
@@ -18,6 +20,9 @@ from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_call
 from otel_sandbox._worker.tracing import parent_context
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,17 +64,27 @@ class ToolCall:
         parent = parent_context()
         name = f"{EXECUTE_TOOL} {self._name}"
         span = state.tracer().start_span(name, parent, attributes=attributes)
-        self._call = call = Call(span, self._name)
         self._pid = os.getpid()
-        if session is not None:
-            try:
-                session.tracing.remember_current(parent)
-                session.open_call(call, current_call())
-            except Exception as error:
-                state.report_fault(error)
+        self._call = call = Call(span, self._name)
+        self._around = context.get_current()
         inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
-        self._token = context.attach(inside)
+        try:
+            if session is not None:
+                self._open(session, call, parent)
+            context.attach(inside)
+        except BaseException:
+            _close_interrupted(call, self._pid)
+            raise
         return self
+
+    def _open(self, session: Session, call: Call, parent: context.Context) -> None:
+        # Not `__del__`, which would run after every call and swallow a handler's exception.
+        call.rescue = weakref.ref(self, functools.partial(_close_interrupted, call, self._pid))
+        try:
+            session.tracing.remember_current(parent)
+            session.open_call(call, current_call())
+        except Exception as error:
+            state.report_fault(error)
 
     def __exit__(
         self,
@@ -78,20 +93,16 @@ class ToolCall:
         trace: TracebackType | None,
     ) -> None:
         call = self._entered()
-        # A generator that is collected or resumed elsewhere leaves in another context.
-        if context.get_value(CALL_IN_CONTEXT) is call:
-            context.detach(self._token)
-        if os.getpid() != self._pid:
-            return  # A forked child is leaving its parent's call.
         try:
-            if error is not None and _is_failure(error):
-                _record_exception(call, error)
-            if call.session is not None:
-                call.session.close_call(call)
-        except Exception as fault:
-            state.report_fault(fault)
-        finally:
-            call.span.end()
+            # A generator that is collected or resumed elsewhere leaves in another context.
+            if context.get_value(CALL_IN_CONTEXT) is call:
+                context.attach(self._around)  # `detach` would swallow a handler's exception
+            if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
+                _close(call, error)
+        except BaseException:
+            _close_interrupted(call, self._pid)
+            raise
+        call.rescue = None
 
     async def __aenter__(self) -> ToolCall:
         return self.__enter__()
@@ -103,6 +114,31 @@ class ToolCall:
         trace: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, trace)
+
+
+def _close(call: Call, error: BaseException | None) -> None:
+    try:
+        if error is not None and _is_failure(error):
+            _record_exception(call, error)
+        if call.session is not None:
+            call.session.close_call(call)
+    except Exception as fault:
+        state.report_fault(fault)
+    call.span.end()
+
+
+def _close_interrupted(
+    call: Call, pid: int, *_: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+) -> None:
+    """A signal handler has raised in the middle of an edge, and `with` will not come back."""
+    call.rescue = None
+    if is_finalizing() or os.getpid() != pid:
+        return
+    call.fail("The call was interrupted as it opened or closed.")
+    if call.session is not None:
+        call.session.close_call(call)
+    if call.span.is_recording() and not getattr(call.span, "end_time", None):
+        call.span.end()
 
 
 def _is_failure(error: BaseException) -> bool:

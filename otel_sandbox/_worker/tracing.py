@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
 _DEFAULT_BATCH_DELAY: Final = 5.0
+# Spans that are never ended would pile up. Weak references would run code as each span is freed.
+_MOST_OPEN: Final = 20_000
 # Frameworks put whole prompts and results on spans. One that the relay delivers must fit a frame of
 # the mailbox and a request of 1 MiB. Any other is only a stand-in, and may share its frame.
 _DELIVERED_BYTES: Final = 896 * 1024
@@ -68,7 +70,7 @@ class Tracing:
         self._application: Any = None
         self._tracer: Tracer | None = None
         self._lock = threading.RLock()
-        self._open: weakref.WeakValueDictionary[int, Span] = weakref.WeakValueDictionary()
+        self._open: dict[int, Span] = {}
         self._chosen = provider
         self._forked_ns = 0
 
@@ -136,6 +138,11 @@ class Tracing:
 
     def remember(self, span: Span) -> None:
         self._open[span.get_span_context().span_id] = span
+        if len(self._open) > _MOST_OPEN:
+            self._open = dict(list(self._open.items())[_MOST_OPEN // 2 :])
+
+    def forget(self, span: Any) -> None:
+        self._open.pop(span.context.span_id, None)
 
     def remember_current(self, parent: context.Context) -> None:
         """For a parent that started before we watched its provider."""
@@ -211,11 +218,15 @@ class _Watcher:
         pass
 
     def on_end(self, span: ReadableSpan) -> None:
-        if session := state.live_session():
-            try:
-                session.span_ended(span)
-            except Exception as error:
-                state.report_fault(error)
+        installation = state.installation
+        if installation is None:
+            return
+        try:
+            installation.tracing.forget(span)
+            if installation.session is not None:
+                installation.session.span_ended(span)
+        except Exception as error:
+            state.report_fault(error)
 
     def shutdown(self) -> None:
         pass
@@ -243,7 +254,10 @@ def _private_tracer() -> Tracer:
             return int.from_bytes(os.urandom(16), "big") or 1
 
     provider = TracerProvider(
-        resource=Resource({_PRIVATE_MARK: True}), shutdown_on_exit=False, id_generator=SystemIds()
+        resource=Resource({_PRIVATE_MARK: True}),
+        shutdown_on_exit=False,
+        id_generator=SystemIds(),
+        # Not behind the SDK's own, which would swallow what a signal handler raises.
+        active_span_processor=_Watcher(None),  # type: ignore[arg-type]
     )
-    provider.add_span_processor(_Watcher(None))  # type: ignore[arg-type]
     return provider.get_tracer(SCOPE, __version__)

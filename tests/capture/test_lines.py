@@ -255,3 +255,16 @@ def test_both_streams_in_one_pipe_keep_their_lines_whole(box):
     code = "for n in range(5000): print('o' * 50); print('e' * 50, file=sys.stderr)"
     done = box.worker(code, stderr=subprocess.STDOUT)
     assert sorted(done.stdout.split()) == [b"e" * 50] * 5000 + [b"o" * 50] * 5000
+
+
+def test_a_stream_that_was_a_file_can_be_reconfigured_and_rewrapped(box):
+    code = """
+        import io
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        print("é")
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, encoding="ascii", errors="replace")
+        print("é")
+    """
+    with open(box.folder / "log", "wb") as log:
+        assert box.worker(code, stdout=log).stderr == b""
+    assert (box.folder / "log").read_text() == "é\n?\n"

@@ -156,3 +156,14 @@ def test_bad_arguments_get_one_line(tmp_path, command, receiver):
     assert missing == (1, "", f"otel-sandbox: there is no journal in {tmp_path / 'none'}\n")
     assert timeout.status == 2
     assert timeout.err.startswith("otel-sandbox: --timeout cannot be 'soon'")
+
+
+def test_runs_that_never_reached_their_folder_are_pointed_to(tmp_path, command, receiver):
+    fallback = tmp_path / "tmp" / f"otel-sandbox-{os.geteuid()}"
+    fallback.mkdir(0o700, parents=True)
+    write_run(fallback, lines("a"))
+
+    ended = command("replay", environ=receiver.environ | {"TMPDIR": str(fallback.parent)})
+
+    assert (ended.status, receiver.requests) == (1, [])
+    assert ended.err.endswith(f"may be in {fallback}\n")

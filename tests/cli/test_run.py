@@ -187,3 +187,18 @@ def test_a_shells_job_control_works_as_ever(box):
     shell.wait()
     os.close(main)
     assert box.text() == ["out 1", "out 2"]
+
+
+def test_a_worker_with_overlapping_calls_learns_that_its_reader_has_gone(box):
+    argv = box.script(
+        "with sandbox.tool_call('a'), sandbox.tool_call('b'):\n  while True: print(1)"
+    )
+    pipeline = ["sh", "-c", '"$@" | head -1', "sh", *RUN, *argv]
+    assert b"BrokenPipeError" in box.run(pipeline, {"OTEL_LOGS_EXPORTER": "none"}).stderr
+
+
+def test_a_workers_own_patterns_apply_and_it_is_told_of_keywords_that_do_not(box):
+    code = "sandbox.install(redact_patterns=['ACME-[0-9]+'], line_limit='1k'); print('ACME-12')"
+    done = box.run([*RUN, *box.script(code, install=False)])
+    assert box.text() == ["[REDACTED]"]
+    assert b"keeps its own line_limit" in done.stderr

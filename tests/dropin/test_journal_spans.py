@@ -24,7 +24,8 @@ KILLED = """
         tracer.start_span("chat").end()
         marks = {"gen_ai.operation.name": "execute_tool"}
         tracer.start_span("search", attributes=marks).end()
-        with tracer.start_as_current_span("grade"):
+        with tracer.start_as_current_span("grade") as span:
+            span.set_attributes(marks)
             os.kill(os.getpid(), 9)
 """
 
@@ -33,6 +34,7 @@ def assert_every_span_outlived_the_kill(box):
     statuses = sorted((span.name, span.status_code) for span in box.receiver.spans)
     assert statuses == [("chat", 0), ("grade", FAILED), ("rollout", FAILED), ("search", 0)]
     assert box.span("chat").parent_id == box.span("rollout").span_id
+    assert box.span("grade").attributes["gen_ai.operation.name"] == "execute_tool"
 
 
 def test_every_span_outlives_a_kill_and_arrives_once(box):

@@ -74,7 +74,8 @@ def test_a_burst_beyond_the_sdks_queue_loses_nothing(box, more):
     assert box.text() == [str(n) for n in range(600)]
 
 
-def test_what_was_not_flushed_before_a_kill_stays_for_replay(box):
+@pytest.mark.parametrize("launcher", [[], as_peer([*CLI, "run", "--"])], ids=["alone", "under run"])
+def test_what_was_not_flushed_before_a_kill_stays_for_replay(box, launcher):
     code = """
         print("flushed")
         assert sandbox.flush(60)
@@ -82,7 +83,7 @@ def test_what_was_not_flushed_before_a_kill_stays_for_replay(box):
         print("left")
         os.kill(os.getpid(), 9)
     """
-    box.run(script(box, code))
+    assert b"run: otel-sandbox replay " in box.run([*launcher, *script(box, code)]).stderr
     assert (box.text(), box.events(EXIT)) == (["flushed"], [])
     assert box.command("replay").returncode == 0
     assert box.text() == ["flushed", "left"]

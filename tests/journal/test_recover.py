@@ -85,3 +85,26 @@ def test_live_and_finished_runs_are_left_open(tmp_path):
         assert close_abandoned(writer.directory) == []
     assert close_abandoned(writer.directory) == []
     assert everything(writer.directory) == [call(1, "a")]
+
+
+def test_spans_that_died_in_the_applications_queue_are_resent_once(tmp_path):
+    old, recent, unsampled = (
+        ended(call(n, name, at=at))._replace(exported_by_application=True)
+        for n, name, at in [(1, "old", 0), (2, "recent", 60_000), (3, "unsampled", 60_001)]
+    )
+    unsampled = unsampled._replace(ids=unsampled.ids._replace(flags=0))
+    run = write_run(tmp_path, old, recent, unsampled, finished=False)
+
+    assert close_abandoned(run) == close_abandoned(run) == []
+
+    (copy,) = everything(run)[3:]
+    assert (copy.ids, copy.attributes[Attr.RESENT]) == (recent.ids, True)
+    assert unacknowledged(run).spans == 1
+
+
+def test_an_open_span_that_was_not_sampled_is_closed_and_not_sent(tmp_path):
+    start = call(1, "a")
+    run = write_run(tmp_path, start._replace(ids=start.ids._replace(flags=0)), finished=False)
+
+    assert len(close_abandoned(run)) == 1
+    assert unacknowledged(run).spans == 0

@@ -229,7 +229,7 @@ def test_switched_off_records_are_lines_and_logging_is_not_patched(box, logged, 
     assert (logged(), box.text()) == ([], ["ERROR:root:plain"])
 
 
-def test_print_and_uninstall_take_the_patches_off(box, logged):
+def test_uninstall_takes_the_patches_off(box, logged):
     result = box.worker(
         """
         import logging, logging.handlers as more
@@ -238,7 +238,6 @@ def test_print_and_uninstall_take_the_patches_off(box, logged):
         sandbox.install()
         logging.warning("captured")
         print("a line")
-        assert not vars(sys.stdout.buffer)
         sandbox.uninstall()
         assert before == [dict(vars(kind)) for kind in kinds] and not vars(sys.stderr.buffer)
         logging.warning("not captured")

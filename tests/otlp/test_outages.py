@@ -12,6 +12,15 @@ from tests.support.receiver import HANG, OK, RESET, Receiver, Reply
 from tests.support.sandbox import until
 
 
+def kill_everything(box):
+    processes = box.processes()
+    for process in processes:
+        process.suspend()
+    for process in processes:
+        process.kill()
+    box.settle()
+
+
 @pytest.mark.parametrize("reply", [Reply(503), RESET, HANG], ids=["503", "reset", "hang"])
 def test_calls_go_on_in_an_outage_and_the_advised_replay_delivers_just_their_output(box, reply):
     box.receiver.always(reply)
@@ -45,12 +54,7 @@ def test_replay_closes_the_call_of_a_worker_that_was_killed_with_its_relay(box):
         lambda: any(b"last words" in file.read_bytes() for file in box.journals.glob("*/lines-*"))
     )
     until(lambda: any(file.stat().st_size for file in box.journals.glob("*/spans-*")))
-    processes = box.processes()
-    for process in processes:
-        process.suspend()
-    for process in processes:
-        process.kill()
-    box.settle()
+    kill_everything(box)
 
     assert box.command("replay").returncode == 0
 
@@ -74,3 +78,23 @@ def test_no_mixture_of_passing_faults_loses_a_record(tmp_path, monkeypatch, seed
     assert bodies(receiver) == texts
     assert len(receiver.spans) == 20
     assert unacknowledged(run.writer.directory) == (0, 0, 0)
+
+
+def test_replay_sends_the_call_that_died_in_the_applications_own_queue(box):
+    worker = box.script("""
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+        trace.set_tracer_provider(TracerProvider())
+        with sandbox.tool_call("done"):
+            pass
+        with sandbox.tool_call("open"):
+            sys.stdin.read()
+    """)
+    box.start(worker)
+    until(lambda: any(b"tool open" in file.read_bytes() for file in box.journals.glob("*/spans-*")))
+    kill_everything(box)
+
+    assert box.command("replay").returncode == 0
+
+    assert box.call("done").attributes["sandbox.resent"] is True
+    assert box.call("open").status_code == 2

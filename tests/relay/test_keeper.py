@@ -182,3 +182,25 @@ def test_an_idle_relay_does_not_poll(box):
 
     until(slept_for_a_second, timeout=10)
     worker.communicate()
+
+
+@pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.soak)])
+def test_no_child_dies_of_a_relay_that_is_killed_as_it_starts(box, kills):
+    code = """
+        import subprocess, threading
+        statuses = set()
+        def spawn():
+            while not os.path.exists("stop"):
+                statuses.add(subprocess.run(["sh", "-c", "sleep 0.02; echo hi"]).returncode)
+        threads = [threading.Thread(target=spawn) for _ in range(4)]
+        for thread in threads: thread.start()
+        for thread in threads: thread.join()
+        print(statuses, file=sys.stderr)
+    """
+    worker = box.start(box.script(code), stdout=subprocess.DEVNULL)
+    for _ in range(kills):
+        enough = len(box.lines()) + 8
+        until(lambda enough=enough: len(box.lines()) >= enough)
+        kill(box.relay())
+    (box.folder / "stop").touch()
+    assert worker.communicate()[1] == b"{0}\n"

@@ -3,6 +3,7 @@
 import random
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +11,7 @@ from otel_sandbox._relay.allowance import LAST_BYTES, Allowance, LastLines, meas
 from otel_sandbox._settings import CallLimit
 from otel_sandbox._text.pieces import Block
 from tests.support.receiver import Reply
-from tests.support.sandbox import event
+from tests.support.sandbox import EXIT, event, until
 
 GAP, CLOSED = "sandbox.output.gap", "sandbox.output.closed"
 
@@ -142,3 +143,39 @@ def test_old_runs_are_removed_to_keep_within_retain(box):
         0o700,
         {0o600},
     )
+
+
+def test_workers_that_have_come_and_gone_cost_the_relay_no_descriptors(box):
+    code = """
+        with sandbox.tool_call("warm"): pass
+        for _ in range(15):
+            if not (pid := os.fork()):
+                with sandbox.tool_call("forked"): print("x")
+                os._exit(0)
+            os.waitpid(pid, 0)
+        sys.stdin.read()
+    """
+    worker = box.start(box.script(code))
+    until(lambda: len(box.events(EXIT)) == 15)
+    assert Path(f"/proc/{box.relay().pid}/maps").read_text().count("memfd:otel-sandbox") == 1
+    worker.communicate()
+
+
+@pytest.mark.soak
+def test_thousands_of_unfinished_lines_do_not_add_up(box):
+    code = """
+        import asyncio
+        async def call():
+            with sandbox.tool_call("t"):
+                for _ in range(3):
+                    print("a " * 15_000, end="", flush=True)
+                    await asyncio.sleep(0)
+        async def calls():
+            await asyncio.gather(*(call() for _ in range(2000)))
+        asyncio.run(calls())
+        sys.stdin.read()
+    """
+    worker = box.start(box.script(code), {"OTEL_LOGS_EXPORTER": "none"}, stdout=subprocess.DEVNULL)
+    until(lambda: len(box.receiver.spans) == 2000, timeout=100)
+    assert peak_memory(box.relay()) < 100 * 1024 * 1024
+    worker.communicate()

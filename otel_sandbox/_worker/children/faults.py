@@ -20,22 +20,10 @@ class _Contained:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception) or not _raised_by_our_code(error):
+        if not isinstance(error, Exception):
             return False
         state.report_fault(error)
         return True
-
-
-def _raised_by_our_code(error: Exception) -> bool:
-    """False for what the program's signal handler raised meanwhile, such as an alarm's timeout."""
-    import signal
-
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {getattr(handler, "__code__", None) for handler in handlers}
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code not in codes:
-        trace = trace.tb_next
-    return trace is None
 
 
 contained: Final = _Contained()
