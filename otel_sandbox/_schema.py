@@ -19,6 +19,9 @@ SCOPE: Final = "otel_sandbox"
 STREAM_SCOPE: Final[Mapping[Stream, str]] = {stream: f"{SCOPE}.{stream}" for stream in STREAMS}
 
 TAIL_BYTES: Final = 4096
+SAMPLED: Final = 1  # the trace flag
+# The one reason for a gap whose lines were recorded all the same.
+CONTAINER_LOG: Final = "container_log"
 
 DEBUG: Final = 5
 INFO: Final = 9

@@ -13,14 +13,22 @@ from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledg
 from otel_sandbox._journal.recover import closing_spans
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._journal.tails import Tail, output_of
-from otel_sandbox._schema import STREAMS, Attr, Event, Log, Record, Span, Stream, split_tail
+from otel_sandbox._schema import (
+    CONTAINER_LOG,
+    STREAMS,
+    Attr,
+    Event,
+    Log,
+    Record,
+    Span,
+    Stream,
+    split_tail,
+)
 
 # A long tail holds a whole crash dump. Thousands of failed calls cannot each have one.
 _LONG_TAIL: Final = 16 * 1024
 _LONG_TAILS: Final = 200
 _SHORT_TAIL: Final = 1024
-# The one reason for a gap whose lines are in the journal. Only the container log lacks them.
-CONTAINER_LOG: Final = "container_log"
 
 
 class Line(NamedTuple):

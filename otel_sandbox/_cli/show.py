@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from otel_sandbox._cli import CommandError
-from otel_sandbox._cli._account import CONTAINER_LOG, Account
+from otel_sandbox._cli._account import Account
 from otel_sandbox._cli._account_json import as_json
 from otel_sandbox._cli._account_text import write_account
 from otel_sandbox._cli._steps import Step
@@ -19,7 +19,7 @@ from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import JournalError, find_runs
 from otel_sandbox._journal.tails import Output, output_of
-from otel_sandbox._schema import Attr, Event, Log, Span
+from otel_sandbox._schema import CONTAINER_LOG, Attr, Event, Log, Span
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

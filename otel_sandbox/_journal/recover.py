@@ -15,6 +15,7 @@ from otel_sandbox._journal.runs import JournalError, parts_of
 from otel_sandbox._journal.tails import Tail, output_of
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._schema import (
+    SAMPLED,
     STATUS_ERROR,
     STREAMS,
     TOOL_MARKERS,
@@ -33,7 +34,6 @@ ABANDONED: Final = "The worker and its relay ended together, and the cause is un
 # Twice the SDK's default batch delay, and its default queue. The application's own are not known.
 _RESEND_WINDOW_NS: Final = 10 * 10**9
 _MOST_QUEUED: Final = 2048
-_SAMPLED: Final = 1
 
 _Key = tuple[int, int]
 
@@ -89,7 +89,7 @@ def queued_spans(run: Path) -> list[Span]:
         last_ns = max(last_ns, span.start_ns, span.end_ns)
         if Attr.RESENT in span.attributes:
             resent.add(span.ids[:2])
-        elif span.end_ns and span.exported_by_application and span.ids.flags & _SAMPLED:
+        elif span.end_ns and span.exported_by_application and span.ids.flags & SAMPLED:
             recent.append(span)
     return [
         span._replace(
@@ -166,7 +166,7 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
             events.append(SpanEvent(Event.OUTPUT, last_ns, texts))
         ended = reconstruct(span, last_ns, ABANDONED, "unknown", events)
         # As in the relay, a span that was not sampled is kept to be read, and nobody sends it.
-        closed.append(ended._replace(exported_by_application=not span.ids.flags & _SAMPLED))
+        closed.append(ended._replace(exported_by_application=not span.ids.flags & SAMPLED))
     return closed
 
 

@@ -263,7 +263,7 @@ class Owner:
         totals = {stream: counts.get(stream, (0, 0)) for stream in STREAMS}
         attributes = {Attr.LINES[stream]: lines for stream, (lines, _) in totals.items()}
         attributes |= {Attr.BYTES[stream]: size for stream, (_, size) in totals.items()}
-        body = f"Output ended after {sum(lines for lines, _ in totals.values())} lines."
+        body = f"Output ended at line {sum(lines for lines, _ in totals.values())}."
         self.desk.recorder.event(self.desk.resource, self.ids, Event.CLOSED, INFO, body, attributes)
 
     def _release_last_lines(self) -> None:

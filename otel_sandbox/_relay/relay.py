@@ -30,7 +30,15 @@ from otel_sandbox._relay.recorder import Recorder
 from otel_sandbox._relay.routes import Routes
 from otel_sandbox._relay.store import Store
 from otel_sandbox._relay.worker import Worker
-from otel_sandbox._schema import ERROR, NO_SPAN, Attributes, Event, SpanEvent, gap_event
+from otel_sandbox._schema import (
+    CONTAINER_LOG,
+    ERROR,
+    NO_SPAN,
+    Attributes,
+    Event,
+    SpanEvent,
+    gap_event,
+)
 from otel_sandbox._settings import Settings
 
 # A busy worker's mailbox is looked at this often, which spares the worker a wake-up call a frame.
@@ -231,7 +239,7 @@ class Relay:
             if size:
                 stream = streams[0] if len(streams) == 1 else None
                 now = time.time_ns()
-                gap = gap_event(self._resource, NO_SPAN, now, "container_log", lines, size, stream)
+                gap = gap_event(self._resource, NO_SPAN, now, CONTAINER_LOG, lines, size, stream)
                 body = f"The container log did not take {lines} lines ({size} bytes)"
                 self.recorder.append(gap._replace(body=f"{body}; they were recorded."))
                 self.logs.say(f"{body.lower()} of {' and '.join(streams)}")

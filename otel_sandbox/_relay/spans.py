@@ -7,11 +7,10 @@ from collections import deque
 from typing import Final
 
 from otel_sandbox._relay.recorder import Recorder
-from otel_sandbox._schema import Attr, Span, SpanEvent
+from otel_sandbox._schema import SAMPLED, Attr, Span, SpanEvent
 
 # As many as the SDK's batch processor queues by default.
 _MOST_RECENT: Final = 2048
-_SAMPLED: Final = 1
 
 
 class Spans:
@@ -47,7 +46,7 @@ class Spans:
     def end(self, span: Span) -> None:
         if added := self._added_events.pop(span.ids.span_id, None):
             span = span._replace(events=(*span.events, *added))
-        if not span.ids.flags & _SAMPLED:
+        if not span.ids.flags & SAMPLED:
             span = span._replace(exported_by_application=True)  # which is to say, by nobody
         self._recorder.span(span)
 
@@ -55,7 +54,7 @@ class Spans:
         """A duplicate is better than a hole."""
         since = time.monotonic() - self.resend_window
         for ended_at, span in self._recent:
-            if ended_at >= since and span.ids.flags & _SAMPLED:
+            if ended_at >= since and span.ids.flags & SAMPLED:
                 attributes = {**span.attributes, Attr.RESENT: True}
                 self.end(span._replace(attributes=attributes, exported_by_application=False))
         self._recent.clear()

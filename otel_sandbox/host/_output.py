@@ -9,7 +9,16 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from otel_sandbox._schema import ERROR, STREAMS, Attr, Attributes, Event, Stream, split_tail
+from otel_sandbox._schema import (
+    CONTAINER_LOG,
+    ERROR,
+    STREAMS,
+    Attr,
+    Attributes,
+    Event,
+    Stream,
+    split_tail,
+)
 from otel_sandbox.host._database import EACH, each, reading
 from otel_sandbox.host._model import Completeness, Record
 from otel_sandbox.host._records import Page, containing, read_page
@@ -177,7 +186,7 @@ def read_all(
 
 def is_loss(gap: Attributes) -> bool:
     """Lines that only the container's log lacks were recorded."""
-    return gap.get(Attr.GAP_REASON) != "container_log"
+    return gap.get(Attr.GAP_REASON) != CONTAINER_LOG
 
 
 def _count(attributes: Attributes, key: str) -> int | None:

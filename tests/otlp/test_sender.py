@@ -217,7 +217,8 @@ def test_the_senders_own_slow_start_does_not_use_up_the_exits_patience(tmp_path,
 
 def test_an_answer_to_one_lane_renews_the_patience_for_the_others(tmp_path, receiver, clock):
     def take_lines(_):
-        until(lambda: run.sender._lanes[0].waiters and run.sender._lanes[0].failure)
+        spans = run.sender._lanes[0]
+        receiver.wait_for(lambda: spans.waiters and spans.failure)  # lets other requests in
         clock.skipped = 0.9 * FOR_EVER
         return OK
 
