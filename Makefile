@@ -21,7 +21,7 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3
 
 test-peers: $(VENV)/.dev
-	$(BIN)/pytest -q -m peer
+	$(BIN)/pytest -q -n 2 -m peer
 
 test-soak: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m soak
