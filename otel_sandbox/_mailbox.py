@@ -19,7 +19,8 @@ from zlib import crc32
 from otel_sandbox._protocol import Hello, decode, encode
 from otel_sandbox._schema import STREAMS, Stream
 
-# Cells of 64 bits. The worker moves the first two and clears ASLEEP; the relay writes the rest.
+# Cells of 64 bits. The worker moves the first two, clears ASLEEP and READY, and sets the first
+# PIPE_CREDIT. The relay writes the rest.
 HEAD: Final = 0
 PIPES_SENT: Final = 1
 TAIL: Final = 8  # a cache line apart

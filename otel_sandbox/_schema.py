@@ -212,6 +212,12 @@ def severity_text(number: int) -> str:
     return _SEVERITY_TEXTS[(min(max(number, 1), 24) - 1) // 4]
 
 
+def called_tool(span_name: str, attributes: Attributes) -> str:
+    """The name of the tool that a tool span is a call of."""
+    named = next(filter(None, map(attributes.get, TOOL_NAMES)), None)
+    return str(named or span_name.removeprefix(f"{EXECUTE_TOOL} "))
+
+
 def record_uid(run_id: str, sequence: int) -> str:
     return f"{run_id}-{sequence:012d}"
 

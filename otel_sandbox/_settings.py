@@ -242,6 +242,10 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
 }
 
 
+def is_sdk_disabled(environ: Mapping[str, str]) -> bool:
+    return environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+
+
 def variable(name: str) -> str:
     return PREFIX + name.upper()
 

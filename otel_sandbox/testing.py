@@ -21,14 +21,13 @@ import pytest
 
 import otel_sandbox
 from otel_sandbox._schema import (
-    EXECUTE_TOOL,
     STREAM_FD,
     STREAM_SCOPE,
     TOOL_MARKERS,
-    TOOL_NAMES,
     Attr,
     Event,
     Stream,
+    called_tool,
 )
 
 if TYPE_CHECKING:
@@ -91,8 +90,7 @@ class CapturedCall(_Records):
 
     def __init__(self, span: SpanItem, logs: list[LogItem]) -> None:
         self.span = span
-        named = next(filter(None, map(span.attributes.get, TOOL_NAMES)), None)
-        self.name = str(named or span.name.removeprefix(f"{EXECUTE_TOOL} "))
+        self.name = called_tool(span.name, span.attributes)
         self.failed = span.status == "error"
         self.error = span.status_message
         self._logs = logs

@@ -19,6 +19,7 @@ from otel_sandbox._schema import (
     Log,
     Span,
     SpanIds,
+    called_tool,
 )
 
 Kind = Literal["worker", "call", "process", "span"]
@@ -155,7 +156,7 @@ def _from_span(span: Span, state: State) -> Step:
     step = Step("span", span.name, span.resource, span.start_ns, span.end_ns, span.ids)
     if is_tool(span):
         step.kind = "call"
-        step.name = str(attributes.get(Attr.TOOL_NAME) or span.name.removeprefix("execute_tool "))
+        step.name = called_tool(span.name, attributes)
     elif Attr.PID in attributes or Attr.EXECUTABLE in attributes:
         step.kind = "process"
     step.parent_id = span.parent_id

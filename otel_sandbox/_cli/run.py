@@ -89,7 +89,7 @@ def _record(
 
 
 def _attach(settings: Settings, *, command: str, **hello: object) -> Attachment | None:
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    if _settings.is_sdk_disabled(os.environ):
         return None
     try:
         return Attachment(

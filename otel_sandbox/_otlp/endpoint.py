@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Final, Literal, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
+from otel_sandbox._settings import is_sdk_disabled
+
 Signal = Literal["logs", "traces"]
 Protocol = Literal["http/protobuf", "grpc"]
 SIGNALS: Final[tuple[Signal, Signal]] = ("logs", "traces")
@@ -147,7 +149,7 @@ class _Variables:
 
 
 def _exporter(variables: _Variables) -> tuple[str, Protocol | None]:
-    if variables.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    if is_sdk_disabled(variables.environ):
         return "OTEL_SDK_DISABLED=true", None
     variable = f"OTEL_{variables.signal.upper()}_EXPORTER"
     value = variables.first("EXPORTER", variable) or "otlp"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import context, trace
 from opentelemetry.trace import StatusCode
 
-from otel_sandbox._schema import EXECUTE_TOOL, TOOL_NAMES, Attr
+from otel_sandbox._schema import EXECUTE_TOOL, Attr, called_tool
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call, current_call, has_error_status
@@ -43,7 +43,7 @@ def adopt(
     session = state.session()
     if session is None:
         return
-    call = Call(span, _tool_name(span, attributes))
+    call = Call(span, printable(called_tool(span.name, attributes) or "tool"))
     _Ending(call, session)
     if not marked:  # The journal's readers and trace UIs know a tool call by these.
         span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
@@ -52,11 +52,6 @@ def adopt(
     session.tracing.remember_current(parent or context.get_current())
     session.refresh(span)
     session.open_call(call, current_call(parent))
-
-
-def _tool_name(span: Any, attributes: Mapping[str, Any]) -> str:
-    named = next(filter(None, map(attributes.get, TOOL_NAMES)), None)
-    return printable(str(named or span.name.removeprefix(f"{EXECUTE_TOOL} ") or "tool"))
 
 
 class _Ending:

@@ -43,9 +43,9 @@ class OutputTail(NamedTuple):
     exception_type: str | None
 
 
-def ask_tail(link: Link, key: int, *, last: bool = False, wait: float = _TAIL_WAIT) -> OutputTail:
+def ask_tail(link: Link, key: int, *, last: bool = False) -> OutputTail:
     """`last` says that the owner will write no more, so an unfinished line is whole."""
-    reply = link.ask(functools.partial(AskTail, key=key, last=last), wait, urgent=True)
+    reply = link.ask(functools.partial(AskTail, key=key, last=last), _TAIL_WAIT, urgent=True)
     return OutputTail({Attr.TAIL_MISSING: True}, None) if reply is None else OutputTail(*reply)
 
 

@@ -71,7 +71,7 @@ def _install(
 ) -> None:
     warnings: list[str] = []
     chosen = _settings.load(os.environ, settings, warnings.append)
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+    if _settings.is_sdk_disabled(os.environ):
         return
     keywords = [name for name, value in settings.items() if value is not None]
     with state.lock:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Final
 
 from opentelemetry import context
@@ -205,10 +205,10 @@ class Session:
         if span.end_time or not known:
             self.link.send(SpanSeen(self.tracing.pack(span, False)), placed=False)
 
-    def open_channel(self, ids: Ids, call: Call | None, fds: Sequence[int] = (1, 2)) -> Channel:
-        """For a child on the span `ids` that would inherit `fds`. No span makes it the worker's."""
+    def open_channel(self, ids: Ids, call: Call | None) -> Channel:
+        """For a child on the span `ids` with our fds 1 and 2. No span makes it the worker's."""
         self.taps.flush()
-        return Channel(self, ids, call, fds)
+        return Channel(self, ids, call, (1, 2))
 
     def log(
         self, ids: Ids, event_name: str, severity: int, body: str, attributes: Attributes

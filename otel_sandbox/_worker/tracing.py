@@ -64,7 +64,7 @@ def _extract(traceparent: str, tracestate: str) -> Span | None:
 class Tracing:
     """Uses the application's provider as soon as it has one, and until then a private one."""
 
-    def __init__(self, provider: Any = None, is_tool_span: Predicate | None = None) -> None:
+    def __init__(self, provider: Any, is_tool_span: Predicate | None) -> None:
         self.spotter = Spotter(is_tool_span, self._is_open)
         self._patches = Patches()
         self._application: Any = None

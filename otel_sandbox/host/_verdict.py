@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from otel_sandbox._schema import EXECUTE_TOOL, INFO, TOOL_MARKERS, Attr, Attributes
+from otel_sandbox._schema import INFO, TOOL_MARKERS, Attr, Attributes, called_tool
 from otel_sandbox.host._model import Outcome
 
 # Another library's status message can hold a whole traceback, and a label heads a group.
@@ -90,10 +90,7 @@ def tool_name(span_name: str, attributes: Attributes) -> str | None:
     """The tool that a span is a call of, in any of the three conventions."""
     if not any(str(attributes.get(k)).lower() == mark.lower() for k, mark in TOOL_MARKERS.items()):
         return None
-    for key in (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name"):
-        if attributes.get(key):
-            return str(attributes[key])
-    return span_name.removeprefix(f"{EXECUTE_TOOL} ") or "unnamed"
+    return called_tool(span_name, attributes) or "unnamed"
 
 
 def judge_call(span: Ending, exits: Sequence[Exit], worker_gone: bool) -> Verdict:

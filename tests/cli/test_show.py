@@ -128,6 +128,18 @@ def test_a_childs_crash_fails_a_call_that_its_library_called_ok(show, mark, sign
     assert [process["message"] for process in account["processes"]] == ["It died."]
 
 
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"openinference.span.kind": "TOOL", "tool.name": "grep"},
+        {"traceloop.span.kind": "tool", "traceloop.entity.name": "grep"},
+    ],
+)
+def test_another_librarys_call_goes_by_its_tools_name(show, attributes):
+    account = show("--call", "grep", "--json", records=[ended(span(1, "grep.tool", attributes))])
+    assert outcomes(account["calls"]) == {"grep": "ok"}
+
+
 def test_a_span_that_comes_again_is_one_call_and_its_failure_stands(show):
     start = call(1, "a")
     resent = ended(start)._replace(attributes={**start.attributes, Attr.RESENT: True})
