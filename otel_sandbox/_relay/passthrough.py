@@ -62,7 +62,7 @@ class ContainerLog:
         return self._queued == self._settled
 
     def write(self, data: bytes) -> None:
-        if self._mode == "off" or self.broken:
+        if self._mode == "off" or self.broken or not data:
             return
         with self._changed:
             overflows = self._mode == "drop" and self._queued - self._settled >= _DROP_ABOVE

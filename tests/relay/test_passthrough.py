@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from otel_sandbox._relay.passthrough import ContainerLog
 from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, until
 
@@ -119,3 +120,14 @@ def test_our_message_starts_a_line_of_its_own(box):
     first, *ours = done.stderr.splitlines()
     assert first == b"mid-line"
     assert ours and all(line.startswith(b"otel-sandbox: ") for line in ours)
+
+
+def test_an_empty_write_is_harmless():
+    read_end, write_end = os.pipe()
+    log = ContainerLog(write_end, "block", lambda: None)
+    log.write(b"")
+    log.write(b"x")
+    assert os.read(read_end, 10) == b"x"
+    log.let_go()
+    os.close(read_end)
+    os.close(write_end)
