@@ -9,23 +9,23 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _protocol as protocol
+from otel_sandbox._journal.recover import is_tool
 from otel_sandbox._mailbox import Mailbox
 from otel_sandbox._protocol import NO_PASSTHROUGH, SO_FAR, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.bridged import BridgedRecords
 from otel_sandbox._relay.connection import Connection
+from otel_sandbox._relay.long_calls import LongCalls
 from otel_sandbox._relay.loop import Flow, Step
 from otel_sandbox._relay.owner import Desk, Owner
 from otel_sandbox._relay.pipe import Pipe, label
 from otel_sandbox._relay.spans import Spans
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._schema import (
-    INFO,
-    Attr,
-    Event,
     Log,
     ProcessExit,
     SpanIds,
     Stream,
+    called_tool,
     gap_event,
 )
 
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 NOW: Final = Frame((SO_FAR, SO_FAR), 1 << 63, [])
 # Just under the time that a failing call waits for its tail.
 _STALL_PATIENCE: Final = 0.15
-_LONG_CALL: Final = 1.0
 
 
 class Worker:
@@ -76,7 +75,7 @@ class Worker:
         self.said_goodbye = False
         self.receiving = False
         self._heard_ns = 0
-        self._young_calls: dict[int, Owner] = {}
+        self._long_calls = LongCalls(relay.loop, self._known_until_ns)
         self._last_switch: tuple[Any, ...] | None = None
 
     def receive(self, most: int | None = None) -> None:
@@ -124,7 +123,7 @@ class Worker:
         if key == WORKER:
             return self.base
         if key not in self.owners and (span := self._relay.inherited_spans.get(key)):
-            tool = str(span.attributes.get(Attr.TOOL_NAME, ""))
+            tool = called_tool(span.name, span.attributes) if is_tool(span) else ""
             known = Owner(self.desk, span.ids, "context", self.hello.pid, self.base, tool)
             self.owners[key], known.lost_tail = known, True
         return self.owners.get(key, self.ambiguous)
@@ -183,39 +182,10 @@ class Worker:
         ids = SpanIds._make(message.ids)
         call = Owner(self.desk, ids, "context", self.hello.pid, outer, message.tool)
         self.owners[message.key] = call
-        self.watch_for_long_call(message.key, call, frame.time_ns)
+        self._long_calls.opened(call, frame.time_ns)
 
-    def watch_for_long_call(self, key: int, call: Owner, opened_ns: int) -> None:
-        """A span is sent only when it ends, so an event tells the host of a call that runs long."""
-        call.opened_ns = opened_ns
-        if not self._young_calls:
-            self._relay.loop.later(_LONG_CALL, self._report_long_calls)
-            self._young_calls[-1] = call  # Stays until the timer fires, so that there is only one.
-        self._young_calls[key] = call
-
-    def _report_long_calls(self) -> None:
-        del self._young_calls[-1]
-        calls, self._young_calls = self._young_calls, {}
-        for key, call in calls.items():
-            if self.gone or call.closed:
-                continue
-            # Its end may be among the frames that wait.
-            if time.time_ns() - call.opened_ns < _LONG_CALL * 1e9 or self._is_behind(call):
-                self.watch_for_long_call(key, call, call.opened_ns)
-                continue
-            body, attributes = f"Tool '{call.tool}' is running.", {Attr.TOOL_NAME: call.tool}
-            self._recorder.event(
-                self.desk.resource,
-                call.ids,
-                Event.CALL_RUNNING,
-                INFO,
-                body,
-                attributes,
-                call.opened_ns,
-            )
-
-    def _is_behind(self, call: Owner) -> bool:
-        return self.mailbox.has_frames and self._heard_ns - call.opened_ns < _LONG_CALL * 1e9
+    def _known_until_ns(self) -> int:
+        return self._heard_ns if self.mailbox.has_frames else time.time_ns()
 
     def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
         outer = self.owners.get(message.parent, self.base)
@@ -262,10 +232,10 @@ class Worker:
         self._relay.deaths.expect_report(self, message.pid)
 
     def _owner_closed(self, message: protocol.OwnerClosed, frame: Frame) -> None:
-        self._young_calls.pop(message.key, None)
         owner = self.owners.pop(message.key, None)
         if owner is None:
             return
+        self._long_calls.closed(owner)
         left = len(self.pipes)
 
         def passed(stream: Stream) -> None:
@@ -363,6 +333,7 @@ class Worker:
     def leave(self) -> None:
         """Its pipes stay for as long as anyone writes to them."""
         self.gone = True
+        self._long_calls.clear()
         for owner in (*self.owners.values(), self.ambiguous, self.base):
             owner.closed = True
             owner.finish()

@@ -204,3 +204,21 @@ def test_no_child_dies_of_a_relay_that_is_killed_as_it_starts(box, kills):
         kill(box.relay())
     (box.folder / "stop").touch()
     assert worker.communicate()[1] == b"{0}\n"
+
+
+def test_the_new_relay_knows_another_librarys_call_as_a_call(box):
+    code = """
+        from opentelemetry.sdk.trace import TracerProvider
+        sandbox.install(tracer_provider=(provider := TracerProvider()))
+        marker = {"openinference.span.kind": "TOOL"}
+        with provider.get_tracer("library").start_as_current_span("grep", attributes=marker):
+            print("before")
+            sys.stdin.readline()
+            os.abort()
+    """
+    worker = paused(box, box.script(code, install=False))
+    kill(box.relay())
+    worker.communicate(b"\n")
+    box.settle()
+    assert event(box.span("grep"), EXIT)["gen_ai.tool.name"] == "grep"
+    assert event(box.span("grep"), "sandbox.output")["sandbox.tail.missing"]
