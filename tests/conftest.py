@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from tests.support.receiver import Receiver
@@ -11,3 +13,10 @@ def box(tmp_path):
         sandbox = Sandbox(tmp_path, receiver)
         yield sandbox
         sandbox.close()
+
+
+def pytest_configure():
+    # A shell ignores some signals for a job in the background, and every child would inherit that.
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)

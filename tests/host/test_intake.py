@@ -194,7 +194,10 @@ def test_nothing_is_acknowledged_before_the_commit_and_overload_gets_503(
 ):
     monkeypatch.setattr(_intake, "MAX_WAITING", 15_000)
     bodies = [json_logs({"body": {"stringValue": letter * 10_000}}) for letter in "ab"]
-    with closing(sqlite3.connect(tmp_path / "view.db", 60)) as db, ThreadPoolExecutor() as pool:
+    with (
+        closing(sqlite3.connect(tmp_path / "view.db", timeout=60)) as db,
+        ThreadPoolExecutor() as pool,
+    ):
         db.execute("BEGIN IMMEDIATE")
         asked = {pool.submit(ask, receiver, "/v1/logs", body, JSON): body for body in bodies}
         [refused], [waiting] = wait(asked, return_when=FIRST_COMPLETED)
@@ -210,7 +213,10 @@ def test_nothing_is_acknowledged_before_the_commit_and_overload_gets_503(
 @contextmanager
 def stalled(receiver, folder):
     """Holds up every commit. Gives a function that sends a line, and returns a future status."""
-    with ThreadPoolExecutor(8) as pool, closing(sqlite3.connect(folder / "view.db", 60)) as db:
+    with (
+        ThreadPoolExecutor(8) as pool,
+        closing(sqlite3.connect(folder / "view.db", timeout=60)) as db,
+    ):
         db.execute("BEGIN IMMEDIATE")
 
         def post(line):
