@@ -60,6 +60,7 @@ class Hello(NamedTuple):
 
     token: str
     pid: int
+    time_ns: int
     executable: str
     resource: Attributes
     secrets: Mapping[str, str]

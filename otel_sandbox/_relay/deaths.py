@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Final
 from otel_sandbox._process import report
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._process.watch import has_ended, status_of_stranger
-from otel_sandbox._protocol import Goodbye
+from otel_sandbox._protocol import Goodbye, ProcessEnded
 from otel_sandbox._relay import epitaph
+from otel_sandbox._relay.exits import RecentExits
 from otel_sandbox._relay.loop import Flow, Step
 from otel_sandbox._relay.owner import Owner
 from otel_sandbox._relay.worker import Worker
@@ -34,7 +35,8 @@ class Deaths:
         self.ran_out_of_time = False  # The founder's goodbye was cut short by DRAIN_TIMEOUT.
         self._oom = OomLedger()
         self._reporters: dict[int, Worker] = {}  # by the pid that each will report on
-        self._reported_by_us: set[int] = set()
+        self._told_by_us = RecentExits()
+        self._told_by_parents = RecentExits()
         self._claimed: set[Worker] = set()
         self._exit_began: dict[Worker, float] = {}
 
@@ -73,11 +75,14 @@ class Deaths:
             yield self._loop.sleep(_REPORT_POLL)
         if not self._claim(worker):
             return
-        if self._reporters.pop(pid, None):
-            self._reported_by_us.add(pid)
+        self._reporters.pop(pid, None)
+        told = self._told_by_parents.take(pid, worker.hello.time_ns)
+        if told is None:
+            self._told_by_us.add(exit, time.time_ns())
         yield from self._drain(worker)
-        exit = self._judge(worker, exit)
-        epitaph.worker_exit_event(worker, exit)
+        exit = told or self._judge(worker, exit)
+        if told is None:
+            epitaph.worker_exit_event(worker, exit)
         self._bury(worker, exit)
 
     def _claim(self, worker: Worker) -> bool:
@@ -94,21 +99,19 @@ class Deaths:
 
     def expect_report(self, reporter: Worker, pid: int) -> None:
         self._reporters[pid] = reporter
-        self._reported_by_us.discard(pid)
 
     def reported(
-        self, reporter: Worker, child: Owner, exit: ProcessExit, tool: str, caught_up: Step
+        self, reporter: Worker, message: ProcessEnded, time_ns: int, caught_up: Step
     ) -> None:
         """A worker tells how its child ended. That child may have been a worker too."""
+        child, exit = reporter.owner(message.key), ProcessExit._make(message.exit)
         if exit.cause == "oom" or exit.oom_suspected:
             self._oom.forget()
-        self._reporters.pop(exit.pid or 0, None)
-        if exit.pid in self._reported_by_us:
-            self._reported_by_us.remove(exit.pid)
-            return
-        joined = self._claim_by_pid(exit.pid)
 
         def flow() -> Flow:
+            joined = self._claim_reported(exit, time_ns)
+            if self._told_by_us.take(exit.pid, child.opened_ns):
+                return
             yield caught_up
             if joined is not None:
                 yield from self._drain(joined)
@@ -116,13 +119,19 @@ class Deaths:
             known = epitaph.with_exception(exit, child)
             if joined is not None:
                 self._bury(joined, known)
-            epitaph.exit_event(reporter, child, known, tool)
+            epitaph.exit_event(reporter, child, known, message.tool)
 
         self._loop.start(flow())
 
-    def _claim_by_pid(self, pid: int | None) -> Worker | None:
-        workers = (w for w in self._relay.workers if w.hello.pid == pid and self._claim(w))
-        return next(workers, None)
+    def _claim_reported(self, exit: ProcessExit, time_ns: int) -> Worker | None:
+        """For a flow to call: the frame itself may be read while that worker is being let in."""
+        self._relay.admit_joiners()
+        self._reporters.pop(exit.pid or 0, None)
+        for worker in self._relay.workers:
+            if worker.hello.pid == exit.pid and self._claim(worker):
+                return worker
+        self._told_by_parents.add(exit, time_ns)
+        return None
 
     def replaced(self, worker: Worker) -> None:
         """The process has called `exec`, and its new program has joined."""
@@ -134,18 +143,15 @@ class Deaths:
         if not worker.said_goodbye and self._claim(worker):
             self._loop.start(flow())
 
-    def goodbye(self, worker: Worker, message: Goodbye) -> None:
+    def goodbye(self, worker: Worker, message: Goodbye, time_ns: int) -> None:
         worker.said_goodbye = True
-        if message.leaving and not self._claim(worker):
-            return
-        exit = ProcessExit._make(message.command_exit) if message.command_exit else None
-        joined = self._claim_by_pid(exit.pid) if exit else None
-        self._loop.start(self._farewell(worker, message, exit, joined))
+        if not message.leaving or self._claim(worker):
+            self._loop.start(self._farewell(worker, message, time_ns))
 
-    def _farewell(
-        self, worker: Worker, message: Goodbye, exit: ProcessExit | None, joined: Worker | None
-    ) -> Flow:
+    def _farewell(self, worker: Worker, message: Goodbye, time_ns: int) -> Flow:
         relay = self._relay
+        exit = ProcessExit._make(message.command_exit) if message.command_exit else None
+        joined = self._claim_reported(exit, time_ns) if exit else None
         if joined is not None:
             yield from self._drain(joined)
         yield from self._drain(worker)
@@ -167,7 +173,7 @@ class Deaths:
         if joined is not None:
             epitaph.worker_exit_event(joined, exit)
             self._bury(joined, exit)
-        elif exit.pid in self._reported_by_us:
+        elif self._told_by_us.take(exit.pid, worker.hello.time_ns):
             pass
         elif worker is self._relay.founder:
             epitaph.worker_exit_event(worker, exit)

@@ -100,6 +100,7 @@ class Owner:
         self.attribution = attribution
         self.pid = pid
         self.tool = tool
+        self.opened_ns = 0
         self.open_pipes = 0
         self.closed = False
         self.lost_tail = False  # an earlier relay had its first lines

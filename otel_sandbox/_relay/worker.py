@@ -20,14 +20,7 @@ from otel_sandbox._relay.owner import Desk, Owner
 from otel_sandbox._relay.pipe import Pipe, label
 from otel_sandbox._relay.spans import Spans
 from otel_sandbox._relay.store import Entry
-from otel_sandbox._schema import (
-    Log,
-    ProcessExit,
-    SpanIds,
-    Stream,
-    called_tool,
-    gap_event,
-)
+from otel_sandbox._schema import Log, SpanIds, Stream, called_tool, gap_event
 
 if TYPE_CHECKING:
     from otel_sandbox._relay.relay import Relay
@@ -193,7 +186,7 @@ class Worker:
             child = Owner(self.desk, SpanIds._make(message.ids), message.attribution, 0, outer)
         else:
             child = Owner(self.desk, self.base.ids, self.base.attribution, 0, outer)
-        self.owners[message.key] = child
+        self.owners[message.key], child.opened_ns = child, frame.time_ns
         if message.streams and (message.key, message.streams[0]) not in self.arrivals:
             self.connection.receive()
         labels = {}
@@ -282,9 +275,8 @@ class Worker:
 
     def _process_ended(self, message: protocol.ProcessEnded, frame: Frame) -> None:
         self._relay.admit_joiners()
-        owner, exit = self.owner(message.key), ProcessExit._make(message.exit)
         caught_up = self.caught_up(frame, patient=False)
-        self._relay.deaths.reported(self, owner, exit, message.tool, caught_up)
+        self._relay.deaths.reported(self, message, frame.time_ns, caught_up)
 
     def _lost(self, message: protocol.Lost, frame: Frame) -> None:
         self.gap(self.base, "mailbox_full")
@@ -328,7 +320,7 @@ class Worker:
 
     def _goodbye(self, message: protocol.Goodbye, frame: Frame) -> None:
         self._relay.admit_joiners()
-        self._relay.deaths.goodbye(self, message)
+        self._relay.deaths.goodbye(self, message, frame.time_ns)
 
     def leave(self) -> None:
         """Its pipes stay for as long as anyone writes to them."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any, Final
 from urllib.parse import unquote
@@ -101,6 +102,7 @@ class Attachment:
         return Hello(
             token=self.address.token,
             pid=os.getpid(),
+            time_ns=time.time_ns(),
             executable=os.path.basename(sys.executable or "python"),
             resource=self.resource,
             secrets={} if self.founder else secret_variables(os.environ, self._settings.redact_env),

@@ -1,0 +1,28 @@
+"""A worker's death is learned from the system and from its parent, and is told only once."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Final
+
+from otel_sandbox._schema import ProcessExit
+
+_MOST: Final = 1024
+
+
+class RecentExits:
+    """Those that one of the two sources has told of."""
+
+    def __init__(self) -> None:
+        self._by_pid: OrderedDict[int | None, tuple[int, ProcessExit]] = OrderedDict()
+
+    def add(self, exit: ProcessExit, time_ns: int) -> None:
+        self._by_pid.pop(exit.pid, None)
+        self._by_pid[exit.pid] = (time_ns, exit)
+        if len(self._by_pid) > _MOST:
+            self._by_pid.popitem(last=False)
+
+    def take(self, pid: int | None, since_ns: int) -> ProcessExit | None:
+        """An exit from before `since_ns` was that of an earlier process with the same pid."""
+        time_ns, exit = self._by_pid.pop(pid, (0, None))
+        return exit if time_ns >= since_ns else None
