@@ -212,6 +212,19 @@ def severity_text(number: int) -> str:
     return _SEVERITY_TEXTS[(min(max(number, 1), 24) - 1) // 4]
 
 
+def is_tool_call(span_attributes: Attributes) -> bool:
+    return any(span_attributes.get(name) == value for name, value in TOOL_MARKERS.items())
+
+
+def fails_call(exit_attributes: Attributes) -> bool:
+    """Whether a child's end fails the tool call around it, whatever the call's status says."""
+    return (
+        exit_attributes.get(Attr.EXIT_CAUSE) in ("signaled", "oom")
+        and exit_attributes.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
+        and not exit_attributes.get(Attr.KILLED_BY_WORKER)
+    )
+
+
 def called_tool(span_name: str, attributes: Attributes) -> str:
     """The name of the tool that a tool span is a call of."""
     named = next(filter(None, map(attributes.get, TOOL_NAMES)), None)

@@ -23,11 +23,11 @@ import otel_sandbox
 from otel_sandbox._schema import (
     STREAM_FD,
     STREAM_SCOPE,
-    TOOL_MARKERS,
     Attr,
     Event,
     Stream,
     called_tool,
+    is_tool_call,
 )
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class Capture(_Records):
     def calls(self) -> list[CapturedCall]:
         """The tool calls that have ended, in the order in which they began."""
         spans = sorted(self.spans, key=lambda span: span.start_ns)
-        return [self._call(span, spans) for span in spans if _is_tool(span)]
+        return [self._call(span, spans) for span in spans if is_tool_call(span.attributes)]
 
     def _call(self, top: SpanItem, by_start: list[SpanItem]) -> CapturedCall:
         inside = {top.span_id}
@@ -178,10 +178,6 @@ class Capture(_Records):
             finally:
                 self._running = False
                 otel_sandbox.uninstall()
-
-
-def _is_tool(span: SpanItem) -> bool:
-    return any(span.attributes.get(key) == value for key, value in TOOL_MARKERS.items())
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Final, Literal
 
 from otel_sandbox._journal.folder import State
-from otel_sandbox._journal.recover import is_tool
 from otel_sandbox._journal.tails import Tail
 from otel_sandbox._schema import (
     INFO,
@@ -20,6 +19,8 @@ from otel_sandbox._schema import (
     Span,
     SpanIds,
     called_tool,
+    fails_call,
+    is_tool_call,
 )
 
 Kind = Literal["worker", "call", "process", "span"]
@@ -112,7 +113,7 @@ class Tree:
             self._add_exit(exit)
         for step in [step for worker in self.workers for step, _ in worker.walk()]:
             step.children.sort(key=lambda child: child.start_ns)
-            if step.kind == "process" and step.exit and _is_crash(step.exit):
+            if step.kind == "process" and step.exit and fails_call(step.exit):
                 call = next((above for above in step.lineage() if above.kind == "call"), None)
                 if call is not None:
                     call.fail(step.message)
@@ -154,7 +155,7 @@ def _adopt(parent: Step, child: Step) -> Step:
 def _from_span(span: Span, state: State) -> Step:
     attributes = span.attributes
     step = Step("span", span.name, span.resource, span.start_ns, span.end_ns, span.ids)
-    if is_tool(span):
+    if is_tool_call(span.attributes):
         step.kind = "call"
         step.name = called_tool(span.name, attributes)
     elif Attr.PID in attributes or Attr.EXECUTABLE in attributes:
@@ -174,15 +175,6 @@ def _from_span(span: Span, state: State) -> Step:
             step.recorded_tails = {**step.recorded_tails, **event.attributes}
         elif event.name == Event.EXIT and step.kind == "process":
             step.exit = step.exit or event.attributes
-        elif event.name == Event.EXIT and step.kind == "call" and _is_crash(event.attributes):
+        elif event.name == Event.EXIT and step.kind == "call" and fails_call(event.attributes):
             step.outcome = "failed"  # The library that owns the span may have called it OK.
     return step
-
-
-def _is_crash(exit: Attributes) -> bool:
-    """Whether a child's end fails the call around it."""
-    return (
-        exit.get(Attr.EXIT_CAUSE) in ("signaled", "oom")
-        and exit.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
-        and not exit.get(Attr.KILLED_BY_WORKER)
-    )

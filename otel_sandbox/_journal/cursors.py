@@ -87,25 +87,22 @@ class Cursors:
 
 
 class SenderBusy(JournalError):
-    """Another sender has the journal. `holder` reads like "pid 7 on build-3"."""
-
-    def __init__(self, run: Path, holder: str) -> None:
-        super().__init__(f"{run} is being delivered by {holder}")
-        self.holder = holder
+    """Another sender has the journal."""
 
 
 class SenderLock:
-    """Held from construction to `close`. Raises `SenderBusy` after waiting `timeout` seconds."""
+    """Held from construction to `close`. Raises `SenderBusy` at once if it is taken."""
 
-    def __init__(self, run: Path, timeout: float = 0.0) -> None:
+    def __init__(self, run: Path) -> None:
         run_id_of(run)
         self._fd = _open_lock(run / SENDER_LOCK)
         if self._fd is None:
             return
         try:
-            if not lock(self._fd, timeout):
+            if not lock(self._fd):
                 holder = os.pread(self._fd, 512, 0).partition(b"\n")[0].decode(errors="replace")
-                raise SenderBusy(run, holder if holder and holder.isprintable() else "a process")
+                holder = holder if holder and holder.isprintable() else "a process"
+                raise SenderBusy(f"{run} is being delivered by {holder}")
         except BaseException:
             self.close()
             raise

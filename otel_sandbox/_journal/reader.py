@@ -48,7 +48,6 @@ class Damage(NamedTuple):
     lane: Lane
     reason: Reason
     size: int
-    records: int | None  # how many log records or spans were lost, where that is known
     gap: Log  # the same as an event to deliver, with a uid that is the same on every read
 
 
@@ -176,7 +175,7 @@ class LaneReader:
         lane_number = self._part % _DAMAGE_PARTS * len(LANES) + LANES.index(self.lane)
         sequence = _DAMAGE_SEQUENCES + lane_number * _DAMAGE_SEQUENCES_PER_LANE
         sequence += (segment.base + piece.end) % _DAMAGE_SEQUENCES_PER_LANE
-        return Damage(self.lane, reason, size, records, gap._replace(sequence=sequence))
+        return Damage(self.lane, reason, size, gap._replace(sequence=sequence))
 
 
 class _Hole(NamedTuple):

@@ -18,13 +18,13 @@ from otel_sandbox._schema import (
     SAMPLED,
     STATUS_ERROR,
     STREAMS,
-    TOOL_MARKERS,
     Attr,
     Event,
     Lines,
     Log,
     Span,
     SpanEvent,
+    is_tool_call,
     output_attributes,
 )
 from otel_sandbox._settings import Settings
@@ -36,10 +36,6 @@ _RESEND_WINDOW_NS: Final = 10 * 10**9
 _MOST_QUEUED: Final = 2048
 
 _Key = tuple[int, int]
-
-
-def is_tool(span: Span) -> bool:
-    return any(span.attributes.get(name) == value for name, value in TOOL_MARKERS.items())
 
 
 def reconstruct(
@@ -136,13 +132,16 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
     if not spans:
         return []
     own = {span.ids[:2]: Tail() for span in spans}
-    shared = {span.ids[:2]: (span.start_ns, Tail()) for span in spans if is_tool(span)}
+    shared = {
+        span.ids[:2]: (span.start_ns, Tail()) for span in spans if is_tool_call(span.attributes)
+    }
     parents: dict[_Key, _Key] = {}
     last_ns = 0
     for item in (item for part in parts for item in read_run(part)):
         if isinstance(item, Span):
             last_ns = max(last_ns, item.start_ns, item.end_ns)
-            if not is_tool(item):  # A call's tail has its children's output, not other calls'.
+            # A call's tail has its children's output, not other calls'.
+            if not is_tool_call(item.attributes):
                 parents[item.ids[:2]] = (item.ids.trace_id, item.parent_id)
         elif isinstance(item, Lines):
             last_ns = max(last_ns, item.time_ns + item.line_count - 1)

@@ -189,6 +189,11 @@ def _url(variables: _Variables, protocol: Protocol) -> SplitResult:
         variables.problem = f"{variables.sources['ENDPOINT']} is not an address such as {example}"
         return SplitResult("", "", "(invalid)", "", "")
     if protocol == "grpc":
+        if url.username is not None:
+            variables.warnings.append(
+                f"gRPC ignores the user and password in {variables.sources['ENDPOINT']}: "
+                "give credentials in OTEL_EXPORTER_OTLP_HEADERS"
+            )
         return url._replace(path="")
     if variables.signal.upper() in variables.sources.get("ENDPOINT", ""):
         return url

@@ -23,7 +23,7 @@ class Notices:
         self._say = say
         self._lock = threading.Lock()
         self._said: set[object] = set()
-        self.rejected: Counter[Signal] = Counter()
+        self._rejected: Counter[Signal] = Counter()
         self.damaged_bytes = 0
         self._rejections_told = 0
 
@@ -44,9 +44,9 @@ class Notices:
 
     def rejection(self, endpoint: Endpoint, count: int, reason: str) -> None:
         with self._lock:
-            if not self.rejected[endpoint.signal]:
+            if not self._rejected[endpoint.signal]:
                 self._rejections_told += count
-            self.rejected[endpoint.signal] += count
+            self._rejected[endpoint.signal] += count
         self.once(
             ("rejected", endpoint.signal),
             f"{endpoint.address} rejected {counted(endpoint.signal, count)}, "
@@ -60,8 +60,8 @@ class Notices:
 
     def totals(self) -> None:
         """At the end, where the first message about rejected records was not the whole of it."""
-        if self.rejected.total() > self._rejections_told:
-            rejected = amounts(*(self.rejected[signal] for signal in SIGNALS))
+        if self._rejected.total() > self._rejections_told:
+            rejected = amounts(*(self._rejected[signal] for signal in SIGNALS))
             self.once("totals", f"the collector rejected {rejected} in all")
 
 

@@ -45,8 +45,6 @@ class Totals(NamedTuple):
 
     logs: int
     spans: int
-    rejected_logs: int
-    rejected_spans: int
     damaged_bytes: int
 
 
@@ -120,14 +118,7 @@ class Sender:
         accepted = dict.fromkeys(endpoint.SIGNALS, 0)
         for lane in self._lanes:
             accepted[lane.endpoint.signal] += lane.courier.accepted if lane.courier else 0
-        rejected = self._notices.rejected
-        return Totals(
-            accepted["logs"],
-            accepted["traces"],
-            rejected["logs"],
-            rejected["traces"],
-            self._notices.damaged_bytes,
-        )
+        return Totals(accepted["logs"], accepted["traces"], self._notices.damaged_bytes)
 
     def stop(self) -> None:
         """End the threads and release the journal, without waiting for delivery."""

@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, Final
 
-from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
+from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, fails_call
 
 if TYPE_CHECKING:
     from resource import struct_rusage
@@ -92,15 +92,6 @@ def is_abnormal(exit: ProcessExit) -> bool:
     return exit.cause != "exited" or exit.code != 0
 
 
-def fails_call(exit: ProcessExit) -> bool:
-    """Whether a child's end fails the tool call around it, whatever the caller makes of it."""
-    return (
-        exit.cause in ("signaled", "oom")
-        and exit.signal != signal.SIGPIPE
-        and not exit.killed_by_worker
-    )
-
-
 def error_type(exit: ProcessExit) -> str:
     if exit.cause == "signaled" and exit.signal is not None:
         return signal_name(exit.signal)
@@ -112,7 +103,7 @@ def error_type(exit: ProcessExit) -> str:
 def severity(exit: ProcessExit) -> int:
     if not is_abnormal(exit):
         return INFO
-    if fails_call(exit) or exit.cause in ("timeout", "spawn_failed", "stream_error"):
+    if fails_call(attributes(exit)) or exit.cause in ("timeout", "spawn_failed", "stream_error"):
         return ERROR
     return WARN
 

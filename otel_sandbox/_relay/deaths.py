@@ -12,7 +12,6 @@ from otel_sandbox._protocol import Goodbye, ProcessEnded
 from otel_sandbox._relay import epitaph
 from otel_sandbox._relay.exits import RecentExits
 from otel_sandbox._relay.loop import Flow, Step
-from otel_sandbox._relay.owner import Owner
 from otel_sandbox._relay.worker import Worker
 from otel_sandbox._schema import ProcessExit
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _protocol as protocol
-from otel_sandbox._journal.recover import is_tool
 from otel_sandbox._mailbox import Mailbox
 from otel_sandbox._protocol import NO_PASSTHROUGH, SO_FAR, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.bridged import BridgedRecords
@@ -20,7 +19,7 @@ from otel_sandbox._relay.owner import Desk, Owner
 from otel_sandbox._relay.pipe import Pipe, label
 from otel_sandbox._relay.spans import Spans
 from otel_sandbox._relay.store import Entry
-from otel_sandbox._schema import Log, SpanIds, Stream, called_tool, gap_event
+from otel_sandbox._schema import Log, SpanIds, Stream, called_tool, gap_event, is_tool_call
 
 if TYPE_CHECKING:
     from otel_sandbox._relay.relay import Relay
@@ -116,7 +115,7 @@ class Worker:
         if key == WORKER:
             return self.base
         if key not in self.owners and (span := self._relay.inherited_spans.get(key)):
-            tool = called_tool(span.name, span.attributes) if is_tool(span) else ""
+            tool = called_tool(span.name, span.attributes) if is_tool_call(span.attributes) else ""
             known = Owner(self.desk, span.ids, "context", self.hello.pid, self.base, tool)
             self.owners[key], known.lost_tail = known, True
         return self.owners.get(key, self.ambiguous)

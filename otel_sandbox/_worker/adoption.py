@@ -26,7 +26,8 @@ def _new_lock() -> None:
     _counting = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_new_lock)
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_new_lock)
 
 
 def is_adopted(span: Any) -> bool:

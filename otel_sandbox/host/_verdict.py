@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from otel_sandbox._schema import INFO, TOOL_MARKERS, Attr, Attributes, called_tool
+from otel_sandbox._schema import INFO, Attr, Attributes, called_tool, fails_call, is_tool_call
 from otel_sandbox.host._model import Outcome
 
 # Another library's status message can hold a whole traceback, and a label heads a group.
@@ -51,11 +51,7 @@ class Exit(NamedTuple):
 
     @property
     def crashed(self) -> bool:
-        """Whether this fails the call that started the process, whatever its status says."""
-        if self.attributes.get(Attr.KILLED_BY_WORKER):
-            return False
-        piped = self.attributes.get(Attr.EXIT_SIGNAL) == "SIGPIPE"
-        return self.cause == "oom" or (self.cause == "signaled" and not piped)
+        return fails_call(self.attributes)
 
     @property
     def label(self) -> str:
@@ -88,7 +84,7 @@ class Ending(NamedTuple):
 
 def tool_name(span_name: str, attributes: Attributes) -> str | None:
     """The tool that a span is a call of, in any of the three conventions."""
-    if not any(str(attributes.get(k)).lower() == mark.lower() for k, mark in TOOL_MARKERS.items()):
+    if not is_tool_call(attributes):
         return None
     return called_tool(span_name, attributes) or "unnamed"
 

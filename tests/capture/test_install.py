@@ -3,6 +3,7 @@
 import pytest
 
 import otel_sandbox as sandbox
+from tests.capture.test_calls import APPLICATION
 from tests.support.receiver import Reply
 from tests.support.sandbox import EXIT
 
@@ -142,3 +143,25 @@ def test_a_worker_that_executes_another_program_is_followed(box):
     assert (done.returncode, done.stdout, done.stderr) == (4, b"first\nsecond\n", b"")
     assert box.text() == ["first", "second"]
     assert [exit.attributes["process.exit.code"] for exit in box.events(EXIT)] == [4]
+
+
+def test_without_posix_it_says_so_once_and_tool_spans_still_work(box):
+    like_windows = """
+import os, signal, sys
+sys.modules.update(dict.fromkeys(["fcntl", "posix", "pwd", "resource", "termios"]))
+del os.fork, os.register_at_fork, os.getuid, os.environb, signal.SIGKILL, signal.SIGPIPE
+os.name = "nt"
+"""
+    code = """
+        sandbox.install(tracer_provider=provider)
+        sandbox.install()
+        with sandbox.tool_call("t") as call:
+            print("as ever")
+            call.fail("no")
+        os.name = "posix"  # for the exporter
+    """
+    done = box.worker(code, install=False, prelude=APPLICATION + like_windows)
+    assert (done.returncode, done.stdout) == (0, b"as ever\n")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith(b"otel-sandbox: cannot capture output")
+    assert box.call("t").status_message == "no"

@@ -3,7 +3,6 @@
 import os
 import time
 
-
 from otel_sandbox._mailbox import Mailbox
 from tests.support.sandbox import CLI, EXIT, event, until
 

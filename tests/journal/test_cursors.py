@@ -52,8 +52,9 @@ def test_a_second_sender_is_told_who_has_the_journal_until_that_one_dies(tmp_pat
     with subprocess.Popen(python(code, run), stdin=pipe, stdout=pipe) as holder:
         holder.stdout.readline()
         with pytest.raises(SenderBusy) as busy:
-            SenderLock(run, timeout=0.02)
-        assert busy.value.holder == f"pid {holder.pid} on {os.uname().nodename}"
+            SenderLock(run)
+        assert str(busy.value).endswith(f"by pid {holder.pid} on {os.uname().nodename}")
         holder.kill()
-        with SenderLock(run, timeout=60), pytest.raises(SenderBusy, match=f"pid {os.getpid()} "):
+        holder.wait()
+        with SenderLock(run), pytest.raises(SenderBusy, match=f"pid {os.getpid()} "):
             SenderLock(run)

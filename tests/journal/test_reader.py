@@ -131,7 +131,7 @@ def test_damage_is_a_gap_event_with_a_uid_of_its_own_that_does_not_change(tmp_pa
         path = first_file(run, lane)
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     first, second = everything(run)
-    assert (first.records, first.gap.attributes[Attr.GAP_LINES]) == (3, 3)
+    assert first.gap.attributes[Attr.GAP_LINES] == 3
     assert (first.gap.event_name, first.gap.resource) == (Event.GAP, RESOURCE)
     assert 10**11 < first.gap.sequence != second.gap.sequence < 10**12
     assert everything(run) == [first, second]

@@ -65,7 +65,6 @@ def test_bad_lines_in_any_place_cost_only_themselves(tmp_path, bad):
 
     assert set(bodies(receiver)) == {text for text in texts if text.startswith("good")}
     assert len({gap.uid for gap in gaps(receiver)}) == len(bad)
-    assert run.sender.totals().rejected_logs == len(bad)
     assert len(run.said) == (1 if len(bad) == 1 else 2)
     assert f"rejected {len(bad)} log record" in run.said[-1]
 

@@ -145,3 +145,11 @@ def test_credentials_are_removed_from_what_a_server_says():
 
     assert endpoint.without_secrets(f"bad {header}\n{password}\x1b {key}") == "bad *** *** ***"
     assert repr(endpoint) == "<Endpoint http://c.test>"
+
+
+def test_credentials_in_a_grpc_address_are_not_dropped_silently():
+    password = secrets.token_hex(8)
+    (warning,) = logs(ENDPOINT=f"http://me:{password}@c.test:4317").warnings
+    assert "OTEL_EXPORTER_OTLP_HEADERS" in warning
+    assert password not in warning
+    assert not logs(ENDPOINT=f"http://me:{password}@c.test:4318").warnings

@@ -65,7 +65,7 @@ def test_requests_shrink_to_the_servers_limit_and_pass_over_a_record_beyond_it(t
         assert run.flush()
 
     assert bodies(server) == texts
-    assert run.sender.totals().rejected_logs == 1
+    assert "rejected 1 log record" in run.said[0]
 
 
 def test_a_rate_limit_without_retry_info_costs_no_record(tmp_path):
@@ -96,7 +96,8 @@ def test_a_partial_success_is_counted(tmp_path):
         with delivering(tmp_path, server.environ, span(), span(span_id=2)) as run:
             assert run.flush()
 
-    assert (run.sender.totals().spans, run.sender.totals().rejected_spans) == (1, 1)
+    assert run.sender.totals().spans == 1
+    assert "rejected 1 span" in run.said[0]
 
 
 def test_a_header_that_grpc_cannot_carry_is_named_as_the_cause(tmp_path):

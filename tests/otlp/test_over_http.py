@@ -30,12 +30,6 @@ def basic(pair):
     return f"Basic {b64encode(pair.encode()).decode()}"
 
 
-@pytest.fixture
-def receiver():
-    with Receiver() as receiver:
-        yield receiver
-
-
 @pytest.mark.parametrize("compression", ["gzip", "deflate", "none"])
 def test_a_request_carries_its_headers_and_compression(receiver, compression):
     outcome = export(receiver.environ, COMPRESSION=compression, HEADERS="X-Tenant=a%20b")

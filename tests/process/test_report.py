@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from otel_sandbox._process import report
-from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
+from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, fails_call
 from otel_sandbox._text import decode
 
 
@@ -61,7 +61,7 @@ def test_a_status_that_is_not_known_is_not_invented():
     ],
 )
 def test_only_a_crash_or_a_strangers_kill_fails_the_call(exit, fails, severity):
-    assert (report.fails_call(exit), report.severity(exit)) == (fails, severity)
+    assert (fails_call(report.attributes(exit)), report.severity(exit)) == (fails, severity)
 
 
 def test_a_spawn_error_gives_the_errno_and_not_the_arguments():

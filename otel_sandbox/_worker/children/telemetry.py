@@ -10,7 +10,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
 from otel_sandbox._process import report
-from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream
+from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, fails_call
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call, current_call, ids_of
@@ -142,7 +142,7 @@ class ChildTelemetry:
         self._span.set_status(Status(StatusCode.ERROR, sentence))
         if self.call is not None and self.call.span.is_recording():
             self.call.span.add_event(Event.EXIT, attributes)
-            if report.fails_call(exit):
+            if fails_call(attributes):
                 self.call.fail(sentence, error_type)
 
     def close(self) -> None:
