@@ -6,13 +6,14 @@ with it. A frame in this ring is safe once it is put, and putting it takes no sy
 
 from __future__ import annotations
 
-import fcntl
 import mmap
 import os
 import struct
 import sys
-import termios
+from array import array
 from collections.abc import Iterator
+from fcntl import ioctl
+from termios import FIONREAD
 from typing import Any, Final
 from zlib import crc32
 
@@ -45,12 +46,16 @@ LARGEST_FRAME: Final = RING_SIZE // 4
 
 _SIZE: Final = struct.Struct("<I")
 _FRAME: Final = struct.Struct("<II")  # size, checksum
+_FRAME_SIZE: Final = _FRAME.size
 _WRAP: Final = 0xFFFFFFFF
+_ONE_INT: Final = array("i", [0])
 
 
 def unread(fd: int) -> int:
     """How many bytes wait in a pipe."""
-    return int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder)
+    count = _ONE_INT[:]  # With bytes in place of a mutable buffer, the call takes twice as long.
+    ioctl(fd, FIONREAD, count)
+    return count[0]
 
 
 class Meter:
@@ -116,6 +121,7 @@ class Mailbox:
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, _RING_AT + RING_SIZE)
         self.cells = memoryview(self._memory)[:_CELLS_SIZE].cast("Q")
+        self._room_until = 0
         self.meters = {
             stream: Meter(self._memory, _METERS_AT + index * _METER_SIZE)
             for index, stream in enumerate(STREAMS)
@@ -139,18 +145,23 @@ class Mailbox:
 
     def put(self, payload: bytes, reserve: int = 0) -> bool:
         """False, with nothing put, if fewer than `reserve` bytes would stay free."""
-        head = self.cells[HEAD]
-        size = _FRAME.size + (len(payload) + 7 & ~7)
-        to_end = RING_SIZE - head % RING_SIZE
-        start = head if size <= to_end else head + to_end
-        if start + size + reserve - self.cells[TAIL] > RING_SIZE:
-            return False
+        cells, length = self.cells, len(payload)
+        start = head = cells[HEAD]
+        size, at = _FRAME_SIZE + (length + 7 & ~7), head % RING_SIZE
+        if at + size > RING_SIZE:
+            start += RING_SIZE - at
+        if start + size + reserve > self._room_until:
+            # Only now, since reading a cell that another core keeps writing is slow.
+            self._room_until = cells[TAIL] + RING_SIZE
+            if start + size + reserve > self._room_until:
+                return False
         if start != head:
-            _FRAME.pack_into(self._memory, _RING_AT + head % RING_SIZE, _WRAP, head & _WRAP)
-        at = _RING_AT + start % RING_SIZE
-        frame = _FRAME.pack(len(payload), crc32(payload, start & _WRAP)) + payload
-        self._memory[at : at + len(frame)] = frame
-        self.cells[HEAD] = start + size
+            _FRAME.pack_into(self._memory, _RING_AT + at, _WRAP, head & _WRAP)
+            at = 0
+        at += _RING_AT
+        frame = _FRAME.pack(length, crc32(payload, start & _WRAP)) + payload
+        self._memory[at : at + _FRAME_SIZE + length] = frame
+        cells[HEAD] = start + size
         return True
 
     def take(self) -> Iterator[bytes]:
@@ -162,11 +173,11 @@ class Mailbox:
             if size == _WRAP and checksum == tail & _WRAP:
                 self.cells[TAIL] = tail = tail + RING_SIZE - tail % RING_SIZE
                 continue
-            payload = self._memory[at + _FRAME.size : at + _FRAME.size + size]
+            payload = self._memory[at + _FRAME_SIZE : at + _FRAME_SIZE + size]
             # A weakly ordered CPU may show the new head before the frame. It is read next time.
             if not size or crc32(payload, tail & _WRAP) != checksum:
                 return
-            self.cells[TAIL] = tail = tail + _FRAME.size + (size + 7 & ~7)
+            self.cells[TAIL] = tail = tail + _FRAME_SIZE + (size + 7 & ~7)
             yield payload
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import socket
 import time
 from typing import TYPE_CHECKING, Final
@@ -68,6 +69,9 @@ class Door:
         self._busy = False
         entry = relay.store.entries.get("listener")
         self._listener = socket.socket(fileno=entry.fd) if entry else None
+        self._knocks = select.poll()
+        if entry:
+            self._knocks.register(entry.fd, select.POLLIN)
         self._watch()
 
     def _watch(self) -> None:
@@ -93,7 +97,8 @@ class Door:
 
     def _accept(self) -> None:
         loop = self._relay.loop
-        while self._listener is not None:
+        # This is asked at every read, and an `accept` that fails costs six times as much.
+        while self._listener is not None and self._knocks.poll(0):
             if self._relay.spare_fds < _FDS_OF_A_WORKER * (1 + len(self._silent)):
                 loop.unwatch(self._listener.fileno())
                 loop.later(_RETRY_DELAY, self._watch)

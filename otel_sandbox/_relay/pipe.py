@@ -220,16 +220,17 @@ class Pipe:
         except OSError as error:
             self._report(error)
             return data, True
-        self._relay.bytes_read += len(data)
-        if len(data) >= _USUAL_CAPACITY and not self.enlarged:
+        if len(data) >= _USUAL_CAPACITY // 4 and not self.enlarged:
             self._enlarge()
+        capacity = _BUSY_CAPACITY if self.enlarged else _USUAL_CAPACITY
+        self._relay.pace.turn.note_read(len(data), capacity)
         return data, False
 
     def _enlarge(self) -> None:
         if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < _MOST_ENLARGED:
-            self.enlarged = True
             with contextlib.suppress(AttributeError, OSError):
                 fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
+                self.enlarged = True
 
     def _report(self, error: OSError) -> None:
         name = errno.errorcode.get(error.errno or 0, "unknown")

@@ -113,7 +113,7 @@ class Channel:
             end.close()
 
     def started(self, pid: int) -> None:
-        """Promises that `ended` will tell how this process ends."""
+        """Promises that `close` will tell how this process ends."""
         self.close_write_ends()
         self._link.send(ChildStarted(self.key, pid), placed=False)
 
@@ -139,20 +139,20 @@ class Channel:
         opened = self._opened._replace(key=key, streams=(target,), passthrough=passthrough)
         return self._link.send(opened, OwnerClosed(key))
 
-    def ended(self, exit: ProcessExit, tool: str = "") -> None:
-        """Has the exit event emitted, after the child's output."""
-        self._link.send(ProcessEnded(self.key, tuple(exit), tool))
-
     def tail(self) -> OutputTail:
         # Collected bytes have no end of file to say that their last line is whole.
         return ask_tail(self._link, self.key, last=self._was_collected)
 
-    def close(self) -> None:
-        """The relay goes on reading the pipes for as long as a descendant holds them."""
+    def close(self, exit: ProcessExit | None = None, tool: str = "") -> None:
+        """Has the event of `exit` emitted, after the child's output.
+
+        The relay goes on reading the pipes for as long as a descendant holds them.
+        """
         if self._closed:
             return
         self._closed = True
         self.close_write_ends()
-        self._link.send(OwnerClosed(self.key))
+        ended = () if exit is None else (ProcessEnded(self.key, tuple(exit), tool),)
+        self._link.send(*ended, OwnerClosed(self.key))
         if self._stray:
             self._session.count_strays(-1)

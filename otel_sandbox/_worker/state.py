@@ -85,9 +85,11 @@ def redactor() -> Redactor:
 
 
 def tracer() -> Tracer:
-    from otel_sandbox._worker import tracing
+    if installation is not None:
+        return installation.tracing.tracer()
+    from otel_sandbox._worker.tracing import global_tracer
 
-    return tracing.global_tracer() if installation is None else installation.tracing.tracer()
+    return global_tracer()
 
 
 def say(message: str) -> None:

@@ -12,9 +12,12 @@ import contextlib
 import functools
 import io
 import itertools
+import operator
 import os
 import sys
 import threading
+import time
+import traceback
 from collections.abc import Callable
 from typing import Any, Final, Protocol
 
@@ -27,6 +30,7 @@ from otel_sandbox._worker.state import raise_if_the_programs
 _PIECE: Final = 64 * 1024
 # How long a call's edge waits for another thread's write, which a full pipe may be holding.
 _WRITE_PATIENCE: Final = 0.25
+_WRITE_POLL: Final = 0.0001
 
 # The key of the call that a write belongs to, or None if the context names none.
 Resolver = Callable[[], int | None]
@@ -54,7 +58,7 @@ class _Tap:
         self._write = buffer.write
         self._flush = buffer.flush
         self._unbuffered = isinstance(buffer, io.RawIOBase)
-        self._lock = threading.RLock()
+        self._direct_writes = 0  # under way; a lock would add a tenth to the cost of `print`
         self._diverting = False
         self._pending: list[tuple[int, bytes]] = []
         self._pending_size = 0
@@ -68,12 +72,13 @@ class _Tap:
         if self.listener is not None and (size := self._offer(data)):
             return size
         try:
-            if not self._diverting:
-                # Or a write that has let go of the GIL could land after another call has opened.
-                with self._lock:
-                    if not self._diverting:
-                        return self._write(data)
-            return self._diverted_write(data)
+            if self._diverting:
+                return self._diverted_write(data)
+            self._direct_writes += 1
+            try:
+                return self._write(data)
+            finally:
+                self._direct_writes -= 1
         except RuntimeError as error:
             _require_reentrant(error)
             return os.write(self._fd, data)
@@ -115,10 +120,14 @@ class _Tap:
         return len(data)
 
     def divert(self) -> None:
-        locked = self._lock.acquire(timeout=_WRITE_PATIENCE)
+        """A write that has let go of the GIL must land before the next call opens."""
         self._diverting = True
-        if locked:
-            self._lock.release()
+        if self._direct_writes:
+            # We may be in a signal handler, with a write of this thread's below us.
+            own = sum(f.f_code is _Tap._on_write.__code__ for f, _ in traceback.walk_stack(None))
+            deadline = time.monotonic() + _WRITE_PATIENCE
+            while self._direct_writes > own and time.monotonic() < deadline:
+                time.sleep(_WRITE_POLL)
 
     def stop_diverting(self) -> None:
         # Twice, for a write that comes in between.
@@ -130,7 +139,6 @@ class _Tap:
         """Takes no lock and sends nothing, so that it works in a forked child."""
         self._diverting = False
         self.listener = None
-        self._lock = threading.RLock()
         self._pending = []
         self._patches.undo()
 
@@ -156,11 +164,9 @@ class _Tap:
         refused: list[bytes] = []
         with link.lock:
             pending, self._pending, self._pending_size = self._pending, [], 0
-            for key, data in _merged(pending):
-                for start in range(0, len(data), _PIECE):
-                    piece = data[start : start + _PIECE]
-                    if refused or stream is None or not link.write(key, stream, piece):
-                        refused.append(piece)
+            for key, piece in _pieces(pending):
+                if refused or stream is None or not link.write(key, stream, piece):
+                    refused.append(piece)
         # The program has redirected the fd, or the mailbox is full: the bytes go the usual way.
         for piece in refused:
             self._write(piece)
@@ -176,11 +182,17 @@ def _require_reentrant(error: RuntimeError) -> None:
         raise error
 
 
-def _merged(writes: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
-    if len(writes) == 2 and writes[0][0] == writes[1][0]:  # as from `print`
-        return [(writes[0][0], writes[0][1] + writes[1][1])]
-    runs = itertools.groupby(writes, key=lambda write: write[0])
-    return [(key, b"".join([data for _, data in run])) for key, run in runs]
+def _pieces(writes: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    """Joins one call's consecutive writes, and cuts what is too long for a frame."""
+    if len(writes) == 2:  # as from `print`
+        (key, text), (same_key, end) = writes
+        if key == same_key and len(line := text + end) <= _PIECE:
+            return [(key, line)]
+    pieces = []
+    for key, run in itertools.groupby(writes, key=operator.itemgetter(0)):
+        data = b"".join([data for _, data in run])
+        pieces += [(key, data[at : at + _PIECE]) for at in range(0, len(data), _PIECE)]
+    return pieces
 
 
 class Taps:

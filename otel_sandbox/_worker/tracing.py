@@ -105,10 +105,9 @@ class Tracing:
         return provider is self._application
 
     def tracer(self) -> Tracer:
-        if self._application is None and not isinstance(
-            provider := trace.get_tracer_provider(), trace.ProxyTracerProvider
-        ):
-            self._attach(provider)
+        # While there is no global provider, asking for it costs a look at the environment.
+        if self._application is None and getattr(trace, "_TRACER_PROVIDER", True):
+            self._attach(trace.get_tracer_provider())
         if self._tracer is None:
             private = _private_tracer()
             with self._lock:

@@ -168,6 +168,11 @@ streams = scenario(
         note("inherited", subprocess.check_output(["env"], text=True).splitlines())
         note("explicit", subprocess.check_output(["env"], env={"A": "1"}, text=True).splitlines())
         note("chosen", subprocess.check_output(["env"], env={"TRACEPARENT": "mine"}, text=True))
+        for close_fds in (True, False):  # The second goes by `posix_spawn`.
+            os.environ.update(TRACEPARENT="stale", TRACESTATE="stale")
+            seen = subprocess.check_output(["/usr/bin/env"], close_fds=close_fds, text=True)
+            note(f"close_fds={close_fds}", seen.splitlines())
+            del os.environ["TRACEPARENT"], os.environ["TRACESTATE"]
     with sandbox.tool_call("preexec"):
         sh("echo ${TRACEPARENT:+$WORD}", preexec_fn=lambda: os.putenv("WORD", "preexec"))
     with sandbox.tool_call("thread"):
@@ -250,7 +255,7 @@ def test_lines_carry_the_childs_pid(streams):
 
 
 def test_the_environment_gains_only_the_trace_context(streams):
-    first, second, _ = children_of(streams, "environment")
+    first, second, _, *by_path = children_of(streams, "environment")
     assert "SET_BY_C=yes" in streams.notes["inherited"]
     assert f"TRACEPARENT=00-{first.trace_id}-{first.span_id}-0" in "".join(
         streams.notes["inherited"]
@@ -258,6 +263,11 @@ def test_the_environment_gains_only_the_trace_context(streams):
     explicit = [entry[:-3] if "-" in entry else entry for entry in streams.notes["explicit"]]
     assert explicit == ["A=1", f"TRACEPARENT=00-{second.trace_id}-{second.span_id}"]
     assert streams.notes["chosen"] == "TRACEPARENT=mine\n"
+    for close_fds, child in zip((True, False), by_path, strict=True):
+        entries = streams.notes[f"close_fds={close_fds}"]
+        assert "SET_BY_C=yes" in entries
+        traces = [entry[:-3] for entry in entries if entry.startswith("TRACE")]
+        assert traces == [f"TRACEPARENT=00-{child.trace_id}-{child.span_id}"]
 
 
 def test_a_child_on_its_own_terminal_yields_its_exit(streams):

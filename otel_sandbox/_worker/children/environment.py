@@ -53,10 +53,24 @@ def adopt(variables: Mapping[bytes, bytes]) -> None:
         os.environb.update(variables)
 
 
+def entries_with_trace(variables: Mapping[bytes, bytes]) -> list[bytes]:
+    """`with_trace(None, variables)`, as `execve` takes it."""
+    return [*_without_trace(_entries()), *map(b"=".join, variables.items())]
+
+
+@functools.lru_cache(maxsize=1)
+def _without_trace(entries: tuple[bytes, ...]) -> list[bytes]:
+    return [entry for entry in entries if not entry.startswith((_PARENT + b"=", _STATE + b"="))]
+
+
 def inherited() -> Mapping[bytes, bytes]:
-    """Not `os.environ`, which misses what `os.putenv` and native libraries have set."""
+    return _parsed(_entries())
+
+
+def _entries() -> tuple[bytes, ...]:
+    """Not from `os.environ`, which misses what `os.putenv` and native libraries have set."""
     read = _libc_reader()
-    return os.environb if read is None else _parsed(read())
+    return tuple(map(b"=".join, os.environb.items())) if read is None else read()
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,6 +6,7 @@ import functools
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
@@ -24,8 +25,22 @@ _ENV: Final = 6
 _SHELL: Final = 9
 _OUTPUTS: Final = {1: 13, 2: 15}  # by the child's fd; -1 there means that it is inherited
 _OWN_READ_ENDS: Final = (12, 14)  # -1 unless the caller asked for a pipe
+_ENTRIES: Final = 5  # the environment's place among the arguments of `_fork_exec`
 
 _PATH_TYPES: Final = (str, bytes, os.PathLike)
+
+
+class _Spawn(threading.local):
+    """The trace context for this thread's child, if that inherits the environment.
+
+    It is added at the last moment: given an `env`, `subprocess` encodes every variable anew.
+    """
+
+    variables: Mapping[bytes, bytes] | None = None
+
+
+_spawn: Final = _Spawn()
+_HAS_FORK_EXEC: Final = hasattr(subprocess, "_fork_exec")  # from Python 3.11
 
 
 class Unwatched(subprocess.Popen[bytes]):
@@ -40,12 +55,16 @@ class Unwatched(subprocess.Popen[bytes]):
 def install(patches: Patches) -> None:
     hooks = {
         "_execute_child": _execute_child,
+        "_posix_spawn": _posix_spawn,
         "communicate": _communicate,
         "wait": _wait,
         "poll": _wait,
     }
     for name, hook in hooks.items():
         patches.set(subprocess.Popen, name, method(getattr(subprocess.Popen, name), hook))
+    if _HAS_FORK_EXEC:
+        fork_exec = functools.partial(_fork_exec, vars(subprocess)["_fork_exec"])
+        patches.set(subprocess, "_fork_exec", fork_exec)
 
 
 def method(original: Any, hook: Any) -> Any:
@@ -59,7 +78,7 @@ def method(original: Any, hook: Any) -> Any:
 
 
 def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> None:
-    child, arguments = None, list(given)
+    child, variables, arguments = None, None, list(given)
     if isinstance(arguments[_ARGS] if arguments else None, Iterator):
         arguments[_ARGS] = list(arguments[_ARGS])
     if not keywords and not getattr(popen, "unwatched", False):
@@ -67,7 +86,10 @@ def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> N
             if state.session() is not None:
                 child = _open_child(arguments)
                 _redirect(child, arguments)
+                variables = _hand_down_trace(child, arguments)
+    outer_variables = _spawn.variables  # A signal handler may start a child in the middle of this.
     try:
+        _spawn.variables = variables
         if len(arguments) > _PREEXEC_FN and arguments[_PREEXEC_FN] is not None:
             with forks.prepared(None):
                 original(popen, *arguments, **keywords)
@@ -79,6 +101,8 @@ def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> N
                 interrupted = popen._child_created and not isinstance(error, Exception)
                 child.started(popen.pid) if interrupted else child.failed_to_start(error)
         raise
+    finally:
+        _spawn.variables = outer_variables
     if child is not None:
         with contained:
             child.attach_to(popen)
@@ -106,6 +130,10 @@ def _redirect(child: Child, arguments: list[Any]) -> None:
     for fd, place in _OUTPUTS.items():
         inherited = fd if arguments[place] == -1 else arguments[place]
         arguments[place] = child.telemetry.fds.get(inherited, arguments[place])
+
+
+def _hand_down_trace(child: Child, arguments: list[Any]) -> Mapping[bytes, bytes] | None:
+    """Gives the variables if they are left for the last moment."""
     if arguments[_ENV] is None and callable(preexec_fn := arguments[_PREEXEC_FN]):
         # It may change the environment, which would have no effect if we passed a copy.
         def adopt_and_go_on() -> None:
@@ -113,8 +141,26 @@ def _redirect(child: Child, arguments: list[Any]) -> None:
             preexec_fn()
 
         arguments[_PREEXEC_FN] = adopt_and_go_on
+    elif arguments[_ENV] is None and _HAS_FORK_EXEC:
+        return child.telemetry.trace_variables()
     elif arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):
         arguments[_ENV] = child.environment()
+    return None
+
+
+def _fork_exec(original: Any, *given: Any) -> Any:
+    arguments = list(given)
+    if _spawn.variables and arguments[_ENTRIES] is None:
+        with contained:
+            arguments[_ENTRIES] = environment.entries_with_trace(_spawn.variables)
+    return original(*arguments)
+
+
+def _posix_spawn(original: Any, popen: Any, args: Any, path: Any, env: Any, *rest: Any) -> Any:
+    if _spawn.variables and env is None:
+        with contained:
+            env = environment.with_trace(None, _spawn.variables)
+    return original(popen, args, path, env, *rest)
 
 
 def _is_started_by_run() -> bool:

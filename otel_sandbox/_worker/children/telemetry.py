@@ -41,6 +41,7 @@ class ChildTelemetry:
         self._pooled = pooled
         self.executable = name_of(executable, env)
         self.call, parent = _place(session, pooled)
+        self._tool = self.call.tool if self.call else ""
         attributes: dict[str, Any] = {Attr.EXECUTABLE: self.executable}
         if self._settings.command_args and argv:
             attributes[Attr.COMMAND_ARGS] = _arguments(argv, env)
@@ -109,18 +110,15 @@ class ChildTelemetry:
             if exit.pid is None:
                 self._announce()
             abnormal = report.is_abnormal(exit)
-            tool = self.call.tool if self.call else ""
             if exit.code is not None:
                 self._span.set_attribute(Attr.EXIT_CODE, exit.code)
             if abnormal or self._settings.span_output == "all":
                 exit = self._add_tail(exit)
-            if self.channel is not None:
-                self.channel.ended(exit, tool)
             if abnormal:
-                self._mark_failure(exit, tool)
+                self._mark_failure(exit)
             return exit
         finally:
-            self.close()
+            self.close(exit)
 
     def _add_tail(self, exit: ProcessExit) -> ProcessExit:
         if self.channel is None or not self._has_output or exit.cause == "spawn_failed":
@@ -132,9 +130,9 @@ class ChildTelemetry:
             return exit._replace(exception_type=tail.exception_type)
         return exit
 
-    def _mark_failure(self, exit: ProcessExit, tool: str) -> None:
-        attributes = report.attributes(exit, tool)
-        sentence, error_type = report.sentence(exit, tool), report.error_type(exit)
+    def _mark_failure(self, exit: ProcessExit) -> None:
+        attributes = report.attributes(exit, self._tool)
+        sentence, error_type = report.sentence(exit, self._tool), report.error_type(exit)
         self._span.add_event(Event.EXIT, attributes)
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.
@@ -145,10 +143,10 @@ class ChildTelemetry:
             if fails_call(attributes):
                 self.call.fail(sentence, error_type)
 
-    def close(self) -> None:
+    def close(self, exit: ProcessExit | None = None) -> None:
         self.closed = True
         if self.channel is not None:
-            self.channel.close()
+            self.channel.close(exit, self._tool)
         self._span.end()
 
 
