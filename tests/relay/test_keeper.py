@@ -123,7 +123,7 @@ def test_replay_closes_the_spans_when_worker_and_relay_die_together(box):
     box.receiver.always(Reply(200))
     assert box.command("replay").returncode == 0
     call = box.call("t")
-    assert (call.status_code, box.text(span=call)) == (2, ["last"])
+    assert (call.status_code, lines_of(box, call)) == (2, ["last"])
     assert event(call, EXIT)["sandbox.exit.cause"] == "unknown"
 
 
