@@ -23,6 +23,7 @@ def test_a_call_that_logs_in_a_loop_is_cut_and_keeps_its_last_words(box, logged,
             for n in range(1000):
                 logging.warning("%0500d", n)
             logging.error("the error")
+            sandbox.flush(30)  # or the tail depends on how fast the relay catches up
             call.fail("failed")
         with sandbox.tool_call("next"):
             logging.warning("unharmed")
