@@ -20,8 +20,8 @@ _UP: Final = b"\x1b[A"
 _SEQUENCE: Final = re.compile(
     rb"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~]|)"
 )
-# Nearly all sequences are these, and a pattern with no branch removes them in half the time.
-_COLOUR: Final = re.compile(rb"\x1b\[[0-9;]*[mK]")
+# Nearly all sequences are these, often in pairs, and this pattern removes them in half the time.
+_COLOUR: Final = re.compile(rb"\x1b\[[0-9;]*[mK](?:\x1b\[[0-9;]*[mK]|)")
 _UNFINISHED: Final = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1b?|[ -/]*)\Z")
 # Room for a title or a link. A sequence that is still open after this much is taken as text.
 _LONGEST_SEQUENCE: Final = 4096

@@ -26,6 +26,8 @@ _BOOT: Final = (
 _BOOT_TIMEOUT: Final = 30.0
 # Other PYTHON variables are meant for the workload: warnings, tracing, a start-up hook.
 _INTERPRETER_VARIABLES: Final = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
+# Or glibc gives each block's memory back to the kernel, and the next block faults it in again.
+_ALLOCATOR: Final = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
 
 
 class _Boot(subprocess.Popen[bytes]):
@@ -111,6 +113,7 @@ def _environment(address: Address, settings: Settings) -> dict[str, str]:
     search = [*sys.path[1:], package_parent, *sys.path[:1]]
     return {
         **environment,
+        **_ALLOCATOR,
         **_settings.as_environment(settings, _settings.DEFINITIONS),
         RELAY_VARIABLE: address.encode(),
         "OTEL_SANDBOX_PATH": os.pathsep.join(str(entry) for entry in search if entry),
