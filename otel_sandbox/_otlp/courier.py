@@ -34,9 +34,8 @@ class Courier:
     def has_full_request(self, outbox: Outbox) -> bool:
         return len(outbox.front(self._size.limit)) < len(outbox)
 
-    def load(self, outbox: Outbox) -> None:
-        """Fill the outbox, and report the damage that the journal shows on the way."""
-        outbox.fill()
+    def report_damage(self, outbox: Outbox) -> None:
+        """What the journal showed while the outbox was filled."""
         while outbox.damage:
             damage = outbox.damage.pop(0)
             self._notices.damage(outbox.run, damage.size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 import threading
@@ -17,6 +18,7 @@ from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import Notices
 from otel_sandbox._otlp.retry import Backoff
 from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._otlp.turns import Turns
 
 if TYPE_CHECKING:
     from otel_sandbox._otlp.courier import Courier
@@ -49,6 +51,7 @@ class LaneSender:
         claims: Claims,
         notices: Notices,
         progress: threading.Condition,
+        turns: Turns,
     ) -> None:
         self.lane = lane
         self.endpoint = endpoint
@@ -62,6 +65,7 @@ class LaneSender:
         self._claims = claims
         self._notices = notices
         self._progress = progress
+        self._turns = turns
         self._outboxes: dict[Path, Outbox] = {}
         self._backoff = Backoff(random.random)
         self._next_round = 0.0
@@ -164,7 +168,9 @@ class LaneSender:
         """Send all but a last small request, which is left to grow until the next round."""
         is_due = True
         while not self._stopped.is_set():
-            courier.load(outbox)
+            with self._turns.take() if self.lane == "lines" else contextlib.nullcontext():
+                outbox.fill()
+            courier.report_damage(outbox)
             cursors.move(self.lane, outbox.position)
             if cursors.error is not None:
                 message = f"cannot note what is delivered in {outbox.run}"

@@ -21,6 +21,7 @@ from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.lane import LaneSender
 from otel_sandbox._otlp.transport import Verdict
+from otel_sandbox._otlp.turns import Turns
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5
@@ -58,12 +59,13 @@ class Sender:
         say: Callable[[str], None],
     ) -> None:
         self.started = False
+        self.turns = Turns()
         self._claims = Claims(directories)
         self._notices = notices.Notices(say)
         self._progress = threading.Condition()
         logs, traces = (endpoint.load(signal, environ) for signal in endpoint.SIGNALS)
         self._lanes = [
-            LaneSender(lane, to, logs, self._claims, self._notices, self._progress)
+            LaneSender(lane, to, logs, self._claims, self._notices, self._progress, self.turns)
             for lane in reversed(LANES)
             if not (to := traces if lane == "spans" else logs).off
         ]

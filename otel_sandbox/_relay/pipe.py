@@ -32,6 +32,8 @@ _USUAL_CAPACITY: Final = 64 * KIB
 _BUSY_CAPACITY: Final = 1 * MIB
 # The kernel shrinks a user's new pipes once its large ones add up.
 _MOST_ENLARGED: Final = 4
+# Less than the sender encodes in one of its turns, so that it keeps up with a flood.
+_BYTES_A_TURN: Final = 192 * KIB
 
 # One owner's consecutive writes, and the time of the first.
 _Run = tuple[Owner | None, int, list[bytes]]
@@ -261,6 +263,14 @@ class Pipe:
             self._record(owner, attribution, data, when)
 
     def _record(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
+        if len(data) <= _USUAL_CAPACITY:
+            self._feed(owner, attribution, data, when)
+            return
+        for start in range(0, len(data), _BYTES_A_TURN):
+            with self._relay.recorder.sender.turns.take():
+                self._feed(owner, attribution, data[start : start + _BYTES_A_TURN], when)
+
+    def _feed(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
         try:
             owner.feed(self.stream, data, attribution, when)
         except Exception as error:
