@@ -288,7 +288,7 @@ class Pipe:
         if self.fd < 0:
             return
         self._relay.loop.unwatch(self.fd)
-        self._relay.store.close(self.name)
+        self._relay.store.close_soon(self.name)
         del self._relay.pipes[self.id]
         self.fd = -1
         self.resume()  # for marks that wait for bytes which will not come

@@ -163,6 +163,7 @@ class Relay:
                 if self.due.pop(pipe, False) is None:
                     self.loop.guarded(pipe.serve)
         self.loop.run_soon()
+        self.store.flush()
         self.recorder.commit()
         self._tell_workers()
         if self.founder is None or self.founder.gone:

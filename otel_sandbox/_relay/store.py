@@ -14,6 +14,8 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._protocol import MOST_FDS, decode, encode, send_packet
 
 _KEEPER_PATIENCE: Final = 1.0
+# So many labels fit one message.
+_MOST_UNSENT: Final = 100
 
 
 class Entry(NamedTuple):
@@ -27,15 +29,24 @@ class Store:
     def __init__(self, entries: dict[str, Entry], keeper: socket.socket) -> None:
         self.entries = entries
         self._keeper: socket.socket | None = keeper
+        self._unsent: dict[str, Any] = {}
         keeper.settimeout(_KEEPER_PATIENCE)
 
     def keep(self, entries: Mapping[str, Entry]) -> None:
+        self.flush()  # or the keeper could run out of descriptors before we do
         self.entries.update(entries)
         labels = [(name, entry.label) for name, entry in entries.items()]
         self._tell(labels, [entry.fd for entry in entries.values()])
 
     def relabel(self, labels: Mapping[str, Any]) -> None:
-        if labels:
+        """The keeper hears of it at the next `flush`, since each message wakes it."""
+        self._unsent.update(labels)
+        if len(self._unsent) >= _MOST_UNSENT:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unsent:
+            labels, self._unsent = self._unsent, {}
             self._tell(list(labels.items()), [])
 
     def keep_note(self, text: str) -> None:
@@ -43,11 +54,15 @@ class Store:
         self._tell([("note", text)], [])
 
     def close(self, *names: str) -> None:
-        held = [name for name in names if name in self.entries]
-        for name in held:
-            os.close(self.entries.pop(name).fd)
-        if held:
-            self._tell([(name, None) for name in held], [])
+        for name in names:
+            self.close_soon(name)
+        self.flush()
+
+    def close_soon(self, name: str) -> None:
+        """The keeper's copy stays open until the next `flush`."""
+        if entry := self.entries.pop(name, None):
+            os.close(entry.fd)
+            self.relabel({name: None})
 
     def _tell(self, labels: list[tuple[str, Any]], fds: list[int]) -> None:
         try:
