@@ -10,13 +10,15 @@ from benchmarks.tally import Tally
 from benchmarks.trial import Trial, program
 
 _COST = "µs each"
+# These trials take a fraction of a second, so one hiccup of the machine decides each.
+_MORE_REPEATS = 3
 
 
 def prints(size: Size, folder: Path) -> Result:
     written = inputs.plain(folder, size.prints).fingerprint
     check = partial(Tally.require_lines, written=written)
     cases = {"print_flushed": None, "print_in_call": check, "print_in_overlap": check}
-    figures = _costs(size, size.prints, cases)
+    figures = _costs(size, size.prints, {**cases, "least_overlap": None})
     alone, overlapping = (ratio(figures, _COST, case, "print_flushed") for case in list(cases)[1:])
     against = "print(flush=True) to a pipe"
     rows = [
@@ -28,14 +30,15 @@ def prints(size: Size, folder: Path) -> Result:
 
 def calls(size: Size, folder: Path) -> Result:
     check = partial(Tally.require_spans, name="execute_tool empty", count=size.calls)
-    figures = _costs(size, size.calls, {"bare_span": None, "empty_call": check})
+    figures = _costs(size, size.calls, {"bare_span": None, "empty_call": check, "least_call": None})
     cost = ratio(figures, _COST, "empty_call", "bare_span")
     return Result([Row("An empty tool_call", "an SDK span, no processor", cost, "<=", 4)], figures)
 
 
 def children(size: Size, folder: Path) -> Result:
     check = partial(Tally.require_spans, name="true", count=size.children)
-    figures = _costs(size, size.children, {"bare_child": None, "child_in_call": check})
+    cases = {"bare_child": None, "child_in_call": check, "least_child": None}
+    figures = _costs(size, size.children, cases)
     cost = ratio(figures, _COST, "child_in_call", "bare_child")
     row = Row('subprocess.run(["true"]) in a call', "without the package", cost, "<=", 1.5)
     return Result([row], figures)
@@ -54,4 +57,4 @@ def _costs(
                 check(tally)
         return {_COST: (ended - began) / count * 1e6, "CPU s": trial.cpu}
 
-    return medians(size.repeats, {case: partial(cost, case) for case in checks})
+    return medians(size.repeats * _MORE_REPEATS, {case: partial(cost, case) for case in checks})

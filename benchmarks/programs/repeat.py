@@ -95,6 +95,32 @@ def child_in_call(count: int) -> None:
         bare_child(count)
 
 
+def least_overlap(count: int) -> None:
+    from benchmarks.programs import least
+
+    least.divert_stdout()
+    lines = list(map(plain_line, range(count)))
+    with timed():
+        for line in lines:
+            print(line)
+
+
+def least_call(count: int) -> None:
+    from benchmarks.programs import least
+
+    with timed():
+        for _ in range(count):
+            least.call()
+
+
+def least_child(count: int) -> None:
+    from benchmarks.programs import least
+
+    with least.reader() as relay, timed():
+        for _ in range(count):
+            least.child(relay)
+
+
 globals()[sys.argv[1]](int(sys.argv[2]))
 report(time.monotonic())
 stay()
