@@ -95,7 +95,9 @@ class Attachment:
                 self._streams[fd] = "stdout"  # The parent merged them, and they stay merged.
                 continue
             self._streams[fd] = stream
-            self._read_ends[stream], self._write_ends[stream] = map(self._hold, open_pipe())
+            self._read_ends[stream], self._write_ends[stream] = (
+                self._hold(Descriptor(end)) for end in open_pipe()
+            )
 
     def _hello(self) -> Hello:
         replaced = (self._originals[STREAM_FD[stream]].id for stream in self._read_ends)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar, Final, NamedTuple
 
@@ -32,6 +33,8 @@ from otel_sandbox._worker.link import Link
 from otel_sandbox._worker.state import raise_if_the_programs
 
 if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
     from otel_sandbox._worker.session import Session
 
 _TAIL_WAIT: Final = 0.25
@@ -79,27 +82,28 @@ class Channel:
         self._opened = ChildOpened(self.key, ids, parent, attribution, tuple(self._write_ends))
         if not self._link.send(self._opened) and self._write_ends:
             self.close_write_ends()
-            self._write_ends, self._stray = {}, True
+            self._stray = True
         if self._stray:
             session.count_strays(+1)
         # For each of the caller's descriptors that is ours, the write end to give the child.
         self.fds = {fd: self._write_ends[s].fd for fd, s in ours.items() if not self._stray}
 
     def _open_pipes(self, streams: Sequence[Stream]) -> bool:
-        read_ends: dict[Stream, Descriptor] = {}
+        read_ends: dict[Stream, int] = {}
         self._starting.add(self)
         try:
             for stream in streams:
-                read_ends[stream], self._write_ends[stream] = open_pipe()
-            sent = self._link.send_pipes(self.key, {s: end.fd for s, end in read_ends.items()})
+                read_ends[stream], write_end = open_pipe()
+                self._write_ends[stream] = Descriptor(write_end)
+            sent = self._link.send_pipes(self.key, read_ends)
         except OSError as error:
             raise_if_the_programs(error)
             sent = False
-        for end in read_ends.values():
-            end.close()
+        finally:
+            for fd in read_ends.values():
+                os.close(fd)
         if not sent:
             self.close_write_ends()
-            self._write_ends = {}
         return sent
 
     @classmethod
@@ -109,13 +113,13 @@ class Channel:
 
     def close_write_ends(self) -> None:
         self._starting.discard(self)
-        for end in self._write_ends.values():
-            end.close()
+        while self._write_ends:
+            self._write_ends.popitem()[1].close()
 
-    def started(self, pid: int) -> None:
+    def started(self, pid: int, span: Span) -> None:
         """Promises that `close` will tell how this process ends."""
         self.close_write_ends()
-        self._link.send(ChildStarted(self.key, pid), placed=False)
+        self._session.announce(span, ChildStarted(self.key, pid))
 
     def collected(self, stream: Stream, data: bytes) -> None:
         """Records bytes that the caller has read from the child, without passing them through."""

@@ -59,12 +59,12 @@ def stdio_plugged() -> Iterator[None]:
             os.close(plug)
 
 
-def open_pipe() -> tuple[Descriptor, Descriptor]:
+def open_pipe() -> tuple[int, int]:
     """The read end and the write end of a new pipe to the relay."""
     read_end, write_end = os.pipe()
     with contextlib.suppress(OSError):  # Not every system lets a pipe have a mode.
         os.fchmod(write_end, PIPE_MODE)
-    return Descriptor(read_end), Descriptor(write_end)
+    return read_end, write_end
 
 
 def is_relay_pipe(fd: int) -> bool:

@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Final
 
 from otel_sandbox import _protocol
@@ -103,7 +103,8 @@ class Link:
             return True
         self._putting = True
         try:
-            sent = self._put(payload)
+            is_usual = not self._lost and len(payload) <= LARGEST_FRAME
+            sent = (is_usual and self._mailbox.put(payload, _RESERVE)) or self._put(payload)
             while self._queue:
                 self._put(self._queue.popleft())
         finally:
@@ -167,26 +168,23 @@ class Link:
         self, key: int, read_ends: Mapping[Stream, int], passthrough: bool = True
     ) -> bool:
         """False if the relay has no room for them: it would drop them, and the writer would die."""
-
-        def has_credit() -> bool:
-            return self._cells[PIPES_SENT] + len(read_ends) <= self._cells[PIPE_CREDIT]
-
-        def is_settled() -> bool:
-            return has_credit() or bool(self._cells[OUT_OF_FDS])
-
+        bits = sum(map(STREAM_BIT.__getitem__, read_ends)) | (0 if passthrough else NO_PASSTHROUGH)
         with self.lock:
-            if not is_settled():
-                self._wait_for(is_settled)
-            bits = sum(STREAM_BIT[stream] for stream in read_ends) | NO_PASSTHROUGH * (
-                not passthrough
-            )
-            sent = (
-                not self.closed
-                and has_credit()
-                and self._send_key(key, bits, [*read_ends.values()])
+            sent = self._await_credit(len(read_ends)) and self._send_key(
+                key, bits, [*read_ends.values()]
             )
             self._cells[PIPES_SENT] += len(read_ends) if sent else 0
             return sent
+
+    def _await_credit(self, pipes: int) -> bool:
+        def has_credit() -> bool:
+            return not self.closed and self._cells[PIPES_SENT] + pipes <= self._cells[PIPE_CREDIT]
+
+        if has_credit():
+            return True
+        if not self._cells[OUT_OF_FDS]:
+            self._wait_for(lambda: has_credit() or bool(self._cells[OUT_OF_FDS]))
+        return has_credit()
 
     def _wake(self) -> None:
         self._cells[ASLEEP] = 0
@@ -212,8 +210,11 @@ class Link:
             self._gauges = {stream: STREAM_FD[stream] for stream in self._gauges}
         return intact
 
-    def is_stalled(self, stream: Stream) -> bool:
-        return not self.closed and bool(self._cells[STALLED[stream]])
+    def stalled_streams(self) -> Collection[Stream]:
+        cells = self._cells
+        if self.closed or not (cells[STALLED["stdout"]] or cells[STALLED["stderr"]]):
+            return ()
+        return [stream for stream, cell in STALLED.items() if cells[cell]]
 
     def is_shut(self, stream: Stream) -> bool:
         return bool(self._cells[SHUT[stream]])

@@ -168,10 +168,10 @@ class Session:
             self._overlapping = False
             self.taps.set_diverting(self.hides_exports and not self._exiting)
 
-    def announce(self, span: Span) -> None:
+    def announce(self, span: Span, *first: Message) -> None:
         """Tells the relay of a span and its open ancestors, so that it can close them."""
-        if messages := self._announcements(span):
-            self.link.send(*messages)
+        if messages := (*first, *self._announcements(span)):
+            self.link.send(*messages, placed=False)
 
     def _announcements(self, span: Any) -> list[Message]:
         messages: list[Message] = []

@@ -283,15 +283,15 @@ class Taps:
         """A stalled stream is left alone: it may hold back its writers, but not every call."""
         if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
             self.find_streams()
-        is_stalled = self._attachment.link.is_stalled
+        stalled = self._attachment.link.stalled_streams()
         for stream, text in self._texts:
-            if not is_stalled(stream):
+            if stream not in stalled:
                 try:
                     text.flush()
                 except (OSError, ValueError) as error:
                     raise_if_the_programs(error)
         for stream, flush in _libc_flushes():
-            if not is_stalled(stream):
+            if stream not in stalled:
                 flush()
 
     def remove(self, *, forked: bool = False) -> None:

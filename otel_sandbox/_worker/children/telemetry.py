@@ -71,12 +71,8 @@ class ChildTelemetry:
     def started(self, pid: int) -> None:
         self._span.set_attribute(Attr.PID, pid)
         if self.channel is not None:
-            self.channel.started(pid)
-        self._announce()  # only now, while the child runs, since its owner is about to wait anyway
-
-    def _announce(self) -> None:
-        if self.session is not None:
-            self.session.announce(self._span)
+            # The span only now, while the child runs, since its owner is about to wait anyway.
+            self.channel.started(pid, self._span)
 
     def record(self, stream: Stream, data: bytes) -> None:
         if self.channel is None or not data:
@@ -107,8 +103,8 @@ class ChildTelemetry:
     def ended(self, exit: ProcessExit) -> ProcessExit:
         """Returns `exit` with what the child's output adds to it."""
         try:
-            if exit.pid is None:
-                self._announce()
+            if exit.pid is None and self.session is not None:
+                self.session.announce(self._span)
             abnormal = report.is_abnormal(exit)
             if exit.code is not None:
                 self._span.set_attribute(Attr.EXIT_CODE, exit.code)
