@@ -1,6 +1,6 @@
 """A sandbox with no network, whose harness carries the records out over its own channel.
 
-    python examples/own_channel.py
+    python examples/own_channel.py [JOURNAL_FOLDER]
 
 The host starts the harness, as it might with `docker run -i`. The harness starts the worker and
 writes each record as a line of JSON. The host answers with the record's cursor once it is safe.
@@ -62,4 +62,4 @@ if __name__ == "__main__":
         harness(sys.argv[2])
     else:
         with tempfile.TemporaryDirectory() as folder:
-            host(os.environ.get("OTEL_SANDBOX_DIR", folder))
+            host(sys.argv[1] if sys.argv[1:] else folder)

@@ -171,9 +171,7 @@ class ProcessEnded(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """The mailbox was full, and so many frames were not sent."""
-
-    frames: int
+    """The mailbox was full, and frames were not sent."""
 
 
 class Notice(NamedTuple):

@@ -19,6 +19,12 @@ SCOPE: Final = "otel_sandbox"
 STREAM_SCOPE: Final[Mapping[Stream, str]] = {stream: f"{SCOPE}.{stream}" for stream in STREAMS}
 
 TAIL_BYTES: Final = 4096
+COUNTER_DIGITS: Final = 12  # of a record's uid
+# As a class of a pattern: what would steer a terminal, or reorder or break the text around it.
+# Tab and newline are not among them.
+UNSAFE_CHARACTERS: Final = (
+    r"\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069"
+)
 SAMPLED: Final = 1  # the trace flag
 # The one reason for a gap whose lines were recorded all the same.
 CONTAINER_LOG: Final = "container_log"
@@ -232,7 +238,15 @@ def called_tool(span_name: str, attributes: Attributes) -> str:
 
 
 def record_uid(run_id: str, sequence: int) -> str:
-    return f"{run_id}-{sequence:012d}"
+    return f"{run_id}-{sequence:0{COUNTER_DIGITS}d}"
+
+
+def with_traceback(body: str, attributes: Attributes) -> str:
+    """A structured record as a handler would print it."""
+    trace = attributes.get(Attr.EXCEPTION_STACKTRACE)
+    if not isinstance(trace, str) or trace.strip() in body:
+        return body
+    return f"{body}\n{trace.rstrip()}"
 
 
 def gap_event(

@@ -117,7 +117,8 @@ def _size(least: int = 0, most: int | None = None) -> Form:
 
     bounds = f", at least {_show_size(least)}" if least else ""
     bounds += f" and at most {_show_size(most)}" if most else ""
-    return Form(f"a size such as 65536, 512k or 64MiB{bounds}", parse, _show_size)
+    examples = "65536 or 512k" if most else "65536, 512k or 64MiB"
+    return Form(f"a size such as {examples}{bounds}", parse, _show_size)
 
 
 def _choice(*words: str) -> Form:
@@ -148,6 +149,8 @@ def _items(value: object, separator: str) -> tuple[str, ...]:
 
 def _streams(value: object) -> tuple[Stream, ...]:
     names = {_word(item) for item in _items(value, r"[,;\s]+")}
+    if names == {"both"}:
+        return STREAMS
     if not names or not names.issubset(STREAMS):
         raise ValueError
     return tuple(stream for stream in STREAMS if stream in names)

@@ -6,6 +6,8 @@ import os
 import re
 from typing import Final, TextIO
 
+from otel_sandbox._schema import UNSAFE_CHARACTERS
+
 BOLD: Final = "1"
 DIM: Final = "2"
 RED: Final = "31"
@@ -13,10 +15,7 @@ GREEN: Final = "32"
 YELLOW: Final = "33"
 CYAN: Final = "36"
 
-# C0 but for tab, DEL, C1, the marks and overrides that reorder text, line separators, surrogates.
-_UNSAFE: Final = re.compile(
-    r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
-)
+_UNSAFE: Final = re.compile(rf"[{UNSAFE_CHARACTERS}\n\ud800-\udfff]")
 _ASCII: Final = str.maketrans("✓✗…·│├└─┃", "+x~-||`->")
 
 

@@ -14,6 +14,7 @@ from otel_sandbox._schema import (
     Log,
     SpanIds,
     Stream,
+    with_traceback,
 )
 
 
@@ -37,20 +38,13 @@ def output_of(item: object) -> Output | None:
         named = item.attributes.get(Attr.IOSTREAM)
         stream = named if named in STREAMS else None
         owner = item.attributes.get(Attr.ATTRIBUTION, "")
-        text, records = _with_exception(item).encode(errors="backslashreplace") + b"\n", 1
+        body = item.body if named else with_traceback(item.body, item.attributes)
+        text, records = body.encode(errors="backslashreplace") + b"\n", 1
     else:
         return None
     return Output(
         item.resource, item.ids, stream, owner == "ambiguous", item.time_ns, text, records
     )
-
-
-def _with_exception(log: Log) -> str:
-    """As a handler would print it. A traceback that was printed has itself as its body."""
-    trace = log.attributes.get(Attr.EXCEPTION_STACKTRACE)
-    if Attr.IOSTREAM in log.attributes or not isinstance(trace, str) or trace.strip() in log.body:
-        return log.body
-    return f"{log.body}\n{trace.rstrip()}"
 
 
 class Tail:

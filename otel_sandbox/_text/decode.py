@@ -54,3 +54,9 @@ def cut(text: bytes, limit: int) -> list[bytes]:
         parts.append(text[start:end])
         start = end
     return parts
+
+
+def shortened(text: str, size: int) -> str:
+    """To `size` bytes at most."""
+    data = text.encode()
+    return text if len(data) <= size else data[: size - 3].decode(errors="ignore") + "..."

@@ -10,7 +10,7 @@ from opentelemetry.trace import Span, Status, StatusCode
 
 from otel_sandbox._protocol import WORKER, Ids, Switch
 from otel_sandbox._schema import Attr
-from otel_sandbox._text.decode import printable
+from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 
 if TYPE_CHECKING:
@@ -52,19 +52,14 @@ class Call:
         self.failed = True
         if self.span.is_recording() and not has_error_status(self.span):
             text = printable(state.redactor().text(str(message))).strip()
-            self.span.set_attribute(Attr.ERROR_TYPE, _cut(printable(error_type), _TYPE_BYTES))
-            description = _cut(text or f"Tool '{self.tool}' failed.", _STATUS_BYTES)
+            self.span.set_attribute(Attr.ERROR_TYPE, shortened(printable(error_type), _TYPE_BYTES))
+            description = shortened(text or f"Tool '{self.tool}' failed.", _STATUS_BYTES)
             self.span.set_status(Status(StatusCode.ERROR, description))
 
 
 def has_error_status(span: Span) -> bool:
     status = getattr(span, "status", None)
     return status is not None and status.status_code is StatusCode.ERROR
-
-
-def _cut(text: str, size: int) -> str:
-    data = text.encode()
-    return text if len(data) <= size else data[: size - 3].decode(errors="ignore") + "..."
 
 
 class OpenCalls:

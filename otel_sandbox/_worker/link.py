@@ -65,7 +65,7 @@ class Link:
         self._gauges = gauges
         self._queue: deque[bytes] = deque()
         self._putting = False
-        self._lost = 0
+        self._lost = False
         # Where the relay's end of the mailbox stood when a wait ran out. None begins there again.
         self._stuck_at = self._full_at = -1
         self._requests = itertools.count(_protocol.RESTARTED + 1)
@@ -131,10 +131,10 @@ class Link:
 
     def _put(self, payload: bytes) -> bool:
         if len(payload) > LARGEST_FRAME:
-            self._put(self._frame(Lost(1)))
+            self._put(self._frame(Lost()))
             return False
-        if self._lost and self._mailbox.put(self._frame(Lost(self._lost)), _RESERVE):
-            self._lost = 0
+        if self._lost and self._mailbox.put(self._frame(Lost()), _RESERVE):
+            self._lost = False
         if not self._lost and (
             self._mailbox.put(payload, _RESERVE)
             or self._wait_for(lambda: self._mailbox.put(payload, _RESERVE))
@@ -143,7 +143,7 @@ class Link:
         if not self._lost:
             # A change of owner may be among the frames that are lost, so there is no owner.
             self._mailbox.put(self._frame(Switch(WORKER, "ambiguous")))
-        self._lost += 1
+        self._lost = True
         return False
 
     def _frame(self, message: Message) -> bytes:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from otel_sandbox._schema import (
+    COUNTER_DIGITS,
     INFO,
     STREAM_SCOPE,
     STREAMS,
@@ -31,7 +32,6 @@ MAX_RECORDS: Final = 500_000
 MAX_VALUES: Final = 2_000_000
 # A name is sent once and then repeated for all that is under it, in the store and in answers.
 MAX_NAME: Final = 512
-COUNTER_DIGITS: Final = 12
 
 _UID: Final = re.compile(rf"(.{{1,{MAX_NAME}}})-([0-9]{{{COUNTER_DIGITS}}})")
 _SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}

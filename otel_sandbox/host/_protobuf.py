@@ -12,9 +12,8 @@ from opentelemetry.proto.logs.v1 import logs_pb2
 from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
-from otel_sandbox._schema import Attr, Attributes, Log, Span, SpanEvent, SpanIds
+from otel_sandbox._schema import COUNTER_DIGITS, Attr, Attributes, Log, Span, SpanEvent, SpanIds
 from otel_sandbox.host._batch import (
-    COUNTER_DIGITS,
     MAX_DEPTH,
     MAX_INTEGER,
     Batch,

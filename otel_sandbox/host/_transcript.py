@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from otel_sandbox._schema import Attr, severity_text
+from otel_sandbox._schema import UNSAFE_CHARACTERS, Attr, severity_text, with_traceback
 from otel_sandbox.host._model import Record
 
-# What would steer a terminal or reverse the text around it. Tabs and newlines stay.
-_CONTROLS: Final = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROLS: Final = re.compile(f"[{UNSAFE_CHARACTERS}]")
 _LONGEST_CHARACTER: Final = 4  # bytes
 
 
@@ -20,10 +19,7 @@ def visible(text: str) -> str:
 
 def full_text(record: Record) -> str:
     """The body, and the traceback that a structured record keeps beside it."""
-    trace = record.attributes.get(Attr.EXCEPTION_STACKTRACE)
-    if record.stream or not isinstance(trace, str) or trace.strip() in record.body:
-        return record.body
-    return f"{record.body}\n{trace.rstrip()}"
+    return record.body if record.stream else with_traceback(record.body, record.attributes)
 
 
 def transcript(records: Iterable[Record]) -> Iterator[str]:

@@ -208,7 +208,8 @@ def test_a_signal_handler_may_print_and_call_in_the_middle_of_anything(box):
         for number in range(1500):
             with sandbox.tool_call("outer"), sandbox.tool_call("inner"):
                 print(number)
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.signal(signal.SIGALRM, lambda *_: None)  # SIG_IGN would race with a pending one
+        signal.setitimer(signal.ITIMER_REAL, 0)
     """)
     assert done.stdout.decode().split() == [str(number) for number in range(1500)]
     assert set(done.stderr.split()) == {b"tick"}

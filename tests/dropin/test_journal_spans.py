@@ -1,7 +1,7 @@
 import pytest
 
 from tests.dropin.setups import FAILED, instrumented, plain_script
-from tests.support.receiver import OK, Reply
+from tests.support.receiver import Reply
 
 DURABLE = """
 import otel_sandbox
@@ -59,7 +59,7 @@ def test_spans_outlive_an_outage_and_force_flush_tells_the_truth(box):
         env={"OTEL_SANDBOX_EXIT_TIMEOUT": "100ms"},
     )
     assert (result.stdout, box.receiver.spans) == (b"False\n", [])
-    box.receiver.always(OK)
+    box.receiver.recover()
     assert box.command("replay").returncode == 0
     assert [span.name for span in box.receiver.spans] == ["chat"]
 

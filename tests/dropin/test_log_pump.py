@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from tests.dropin.setups import as_peer
-from tests.support.receiver import OK, Reply
+from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, until
 
 PIPELINE = """
@@ -98,7 +98,7 @@ def test_a_failed_export_is_not_taken_for_delivery(box, more):
     result = box.run(script(box, code, more), {"OTEL_SANDBOX_EXIT_TIMEOUT": "300ms"})
     assert b"False\n" in result.stderr
     (advice,) = re.findall("run: otel-sandbox (replay.*)", result.stderr.decode())
-    box.receiver.always(OK)
+    box.receiver.recover()
     assert box.command(*shlex.split(advice)).returncode == 0
     assert box.text("stdout") == ["precious"]
 

@@ -218,7 +218,8 @@ def test_signals_that_log_at_any_moment_lose_nothing(box, logged):
         tick()
         for n in range(2000):
             logging.getLogger("app").warning("%d", n)
-        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.signal(signal.SIGALRM, lambda *_: None)  # SIG_IGN would race with a pending one
+        signal.setitimer(signal.ITIMER_REAL, 0)
         print(len(ticks))
         """
     )

@@ -37,7 +37,7 @@ def test_calls_go_on_in_an_outage_and_the_advised_replay_delivers_just_their_out
 
     assert (ended.returncode, ended.stdout) == (0, b"0\n1\n2\n")
     (advice,) = ended.stderr.decode().splitlines()
-    box.receiver.always(OK)
+    box.receiver.recover()
     assert box.command(*shlex.split(advice.partition("run: otel-sandbox ")[2])).returncode == 0
     assert box.text() == ["0", "1", "2"]
     assert len(box.spans("execute_tool t")) == 3

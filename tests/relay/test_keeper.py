@@ -120,10 +120,10 @@ def test_replay_closes_the_spans_when_worker_and_relay_die_together(box):
     worker = box.start(box.script("with sandbox.tool_call('t'): print('last'); sys.stdin.read()"))
     until(lambda: b"last" in box.command("show", "--output", settle=False).stdout)
     kill(box.keeper(), box.relay(), psutil.Process(worker.pid))
-    box.receiver.always(Reply(200))
+    box.receiver.recover()
     assert box.command("replay").returncode == 0
     call = box.call("t")
-    assert (call.status_code, lines_of(box, call)) == (2, ["last"])
+    assert (call.status_code, box.text(span=call)) == (2, ["last"])
     assert event(call, EXIT)["sandbox.exit.cause"] == "unknown"
 
 

@@ -128,7 +128,7 @@ def test_past_the_journals_limit_lines_are_counted_and_the_death_is_kept(box):
     env = {"OTEL_SANDBOX_JOURNAL_LIMIT": "256k", "OTEL_SANDBOX_EXIT_TIMEOUT": "0"}
     assert len(box.worker(code, env=env).stdout) == 2_000_011
     assert sum(file.stat().st_size for file in box.journals.glob("*/*")) <= 256 * 1024
-    box.receiver.always(Reply(200))
+    box.receiver.recover()
     assert box.command("replay").returncode == 0
     assert len(box.lines()) + total(box.events(GAP), "sandbox.gap.lines") == 20_001
     assert event(box.call("t"), "sandbox.output")["sandbox.stdout.tail"] == "last words"

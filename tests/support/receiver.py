@@ -139,6 +139,15 @@ class Receiver:
         for name in [signal] if signal else SIGNALS:
             self._standing[name] = reply
 
+    def recover(self):
+        """Accepts all from now on, but not a request that a sender left under way as it ended."""
+        # Connections are accepted in order, so all earlier ones are known once this one is closed.
+        with socket.create_connection(self._server.server_address) as probe:
+            probe.shutdown(socket.SHUT_WR)
+            probe.recv(1)
+        self.wait_for(lambda: self._server.connections <= self._server.faulted)
+        self.always(OK)
+
     def wait_for(self, predicate, timeout=30.0):
         """Return what `predicate()` returns once it is true. It may look beyond this receiver."""
         deadline = time.monotonic() + timeout
@@ -240,7 +249,8 @@ class _Server(socketserver.ThreadingTCPServer):
         self.receiver = receiver
         self.stopping = threading.Event()
         self._tls = tls
-        self._connections = set()
+        self.connections = set()
+        self.faulted = set()
         self._thread = threading.Thread(target=self._accept, daemon=True)
 
     def start(self):
@@ -252,7 +262,7 @@ class _Server(socketserver.ThreadingTCPServer):
         if self._thread.is_alive():
             socket.create_connection(self.server_address).close()
             self._thread.join()
-        for connection in list(self._connections):
+        for connection in list(self.connections):
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)
         self.server_close()
@@ -267,11 +277,11 @@ class _Server(socketserver.ThreadingTCPServer):
             connection = self._tls.wrap_socket(
                 connection, server_side=True, do_handshake_on_connect=False
             )
-        self._connections.add(connection)
+        self.connections.add(connection)
         return connection, address
 
     def close_request(self, request):
-        self._connections.discard(request)
+        self.connections.discard(request)
         super().close_request(request)
 
 
@@ -310,6 +320,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _misbehave(self, fault):
         self.close_connection = True
+        self.server.faulted.add(self.connection)
         if fault == "hang":
             self.server.stopping.wait()
         elif fault == "trickle":

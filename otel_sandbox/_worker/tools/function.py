@@ -14,6 +14,7 @@ from typing import Any, Final, NoReturn, TypeVar
 
 from otel_sandbox._process import report
 from otel_sandbox._schema import STREAM_FD, ProcessExit, Stream
+from otel_sandbox._text.decode import shortened
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.for_multiprocessing import launching
@@ -222,14 +223,10 @@ class _Calling:
 
 
 def _message(tool: str, problem: str, type_name: str, text: str) -> str:
-    text = _cut(" ".join(state.redactor().text(text).split()), _EXCEPTION_BYTES)
-    exception = _cut(type_name, _TYPE_BYTES) + (f": {text}" if text else "")
+    line = report.printable(" ".join(state.redactor().text(text).split()))
+    text = shortened(line, _EXCEPTION_BYTES)
+    exception = shortened(report.printable(type_name), _TYPE_BYTES) + (f": {text}" if text else "")
     return f"{report.tool_label(tool)} {problem} {exception}"
-
-
-def _cut(text: str, size: int) -> str:
-    data = report.printable(text).encode()
-    return data[:size].decode(errors="ignore") + ("..." if len(data) > size else "")
 
 
 def _name_of(function: Any) -> str:
