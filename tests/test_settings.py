@@ -15,7 +15,7 @@ TYPED = [
     ("journal_limit", ["1.5 MB", "1500kB"], 1_500_000),
     ("drain_timeout", ["90", "90s", "90 Seconds", "1.5m", "90000ms", 90], 90.0),
     ("streams", ["STDERR", ["stderr"]], ("stderr",)),
-    ("streams", ["stderr, stdout", "stdout stderr"], ("stdout", "stderr")),
+    ("streams", ["stderr, stdout", "stdout stderr", "Both"], ("stdout", "stderr")),
     ("passthrough", ["Off ", False], "off"),
     ("redact", ["off", "FALSE", "0", "no", False], False),
     ("call_limit", ["off", False], CallLimit(None, None)),

@@ -222,10 +222,11 @@ class Pipe:
         except OSError as error:
             self._report(error)
             return data, True
-        if len(data) >= _USUAL_CAPACITY // 4 and not self.enlarged:
+        self._relay.bytes_read += len(data)
+        # A worker's own pipe need not fill first. Children are many, and most only write briefly.
+        busy_from = _USUAL_CAPACITY if self._meter is None else _USUAL_CAPACITY // 4
+        if len(data) >= busy_from and not self.enlarged:
             self._enlarge()
-        capacity = _BUSY_CAPACITY if self.enlarged else _USUAL_CAPACITY
-        self._relay.pace.turn.note_read(len(data), capacity)
         return data, False
 
     def _enlarge(self) -> None:

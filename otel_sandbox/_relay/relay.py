@@ -25,7 +25,6 @@ from otel_sandbox._relay.deaths import Deaths
 from otel_sandbox._relay.logs import Logs
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.owner import Owner
-from otel_sandbox._relay.pace import Pace
 from otel_sandbox._relay.pipe import Pipe
 from otel_sandbox._relay.recorder import Recorder
 from otel_sandbox._relay.routes import Routes
@@ -49,8 +48,9 @@ _QUIET: Final = 0.02
 _DEAF_POLL: Final = 0.1
 # A frame takes ten times its size once it has become marks and records.
 _FRAMES_A_TURN: Final = 500
-# Bytes in a mailbox that are not left to wait for the next look.
-_BACKLOG: Final = 16 * 1024
+# A trickle is left to gather for this long: each turn costs the same, however little it reads.
+_GATHER: Final = 0.001
+_TRICKLE: Final = 16 * 1024
 # For the journal, the sender and the loop.
 _OWN_FDS: Final = 48
 _MOST_PIPES_IN_FLIGHT: Final = 256
@@ -68,7 +68,7 @@ class Relay:
         self.founder: Worker | None = None
         self.pipes: dict[PipeId | None, Pipe] = {}
         self.due: dict[Pipe, None] = {}
-        self.pace = Pace()
+        self.bytes_read = 0
         self.last_to_leave: tuple[Worker, int] | None = None
         self.deaths = Deaths(self)
         self.routes = Routes(self)
@@ -79,6 +79,7 @@ class Relay:
         self._faults: set[str] = set()
         self._supervised = False
         self._resource: Attributes = {}
+        self._read_at = 0.0
 
     def new_name(self, kind: str) -> str:
         return f"{kind}-{next(self._names)}"
@@ -153,6 +154,7 @@ class Relay:
 
     def turn(self) -> None:
         self.loop.wait(0.0 if self.due or self._is_behind() else self._mailbox_wait())
+        self.bytes_read = 0
         for worker in list(self.workers):
             self.loop.guarded(functools.partial(worker.receive, _FRAMES_A_TURN))
         # Twice, so that a flow which has only waited for marks ends in this turn.
@@ -168,7 +170,7 @@ class Relay:
         self._tell_workers()
         if self.founder is None or self.founder.gone:
             self._let_go_of_unused_logs()
-        self.pace.end_turn(may_pause=not (self.loop.flows or self.due or self._is_behind()))
+        self._let_trickle_gather()
 
     def _mailbox_wait(self) -> float | None:
         now, wait = time.monotonic(), None
@@ -184,7 +186,15 @@ class Relay:
         return wait
 
     def _is_behind(self) -> bool:
-        return any(worker.mailbox.backlog > _BACKLOG for worker in self.workers)
+        return any(worker.mailbox.backlog > _TRICKLE for worker in self.workers)
+
+    def _let_trickle_gather(self) -> None:
+        if 0 < self.bytes_read < _TRICKLE and not (
+            self.loop.flows or self.due or self._is_behind()
+        ):
+            if time.monotonic() < self._read_at + 2 * _GATHER:
+                time.sleep(_GATHER)
+            self._read_at = time.monotonic()
 
     def _tell_workers(self) -> None:
         for worker in self.workers:

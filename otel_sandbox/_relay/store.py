@@ -14,8 +14,8 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._protocol import MOST_FDS, decode, encode, send_packet
 
 _KEEPER_PATIENCE: Final = 1.0
-# So many labels fit one message.
-_MOST_UNSENT: Final = 100
+# So many labels fit the 2 KiB to which macOS limits a datagram.
+_MOST_UNSENT: Final = 8
 
 
 class Entry(NamedTuple):

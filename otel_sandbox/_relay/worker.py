@@ -74,7 +74,7 @@ class Worker:
         """Handles the mailbox's frames. It only sets marks and starts flows, and pumps no pipe."""
         if self.receiving or self.gone or not self.mailbox.has_frames:
             return
-        self.receiving = self._relay.pace.turn.heard = True
+        self.receiving = True
         try:
             for payload in itertools.islice(self.mailbox.take(), most):
                 frame = protocol.decode_frame(payload)
@@ -88,6 +88,7 @@ class Worker:
                         self._relay.report_fault(error)
         finally:
             self.receiving = False
+        self._relay.store.flush()  # The frames are gone, and only the labels say whose a pipe is.
         self.active_at = time.monotonic()
         if self._last_switch is not None:
             self.mailbox.last_switch, self._last_switch = self._last_switch, None
@@ -284,7 +285,6 @@ class Worker:
         self._relay.logs.say(message.text)
 
     def _ask_tail(self, message: protocol.AskTail, frame: Frame) -> None:
-        self._relay.pace.turn.asked = True
         self._relay.admit_joiners()
         owner, caught_up = self.owner(message.key), self.caught_up(frame, patient=False)
 
@@ -301,7 +301,6 @@ class Worker:
 
     def _drain(self, message: protocol.Drain, frame: Frame) -> None:
         relay, deadline = self._relay, time.monotonic() + message.timeout
-        relay.pace.turn.asked = True
         caught_up = self.caught_up(frame)
 
         def delivered() -> bool:

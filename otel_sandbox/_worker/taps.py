@@ -72,13 +72,13 @@ class _Tap:
         if self.listener is not None and (size := self._offer(data)):
             return size
         try:
-            if self._diverting:
-                return self._diverted_write(data)
-            self._direct_writes += 1
+            self._direct_writes += 1  # before the look, since another thread may run after that
             try:
-                return self._write(data)
+                if not self._diverting:
+                    return self._write(data)
             finally:
                 self._direct_writes -= 1
+            return self._diverted_write(data)
         except RuntimeError as error:
             _require_reentrant(error)
             return os.write(self._fd, data)

@@ -99,3 +99,36 @@ def test_a_thread_keeps_its_lines_while_other_calls_come_and_go(box, unbuffered)
     """
     box.worker(code, env={"PYTHONUNBUFFERED": unbuffered}, stdout=subprocess.DEVNULL)
     assert box.text(span=box.call("writer")) == [f"line {number}" for number in range(10_000)]
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"], ids=["buffered", "unbuffered"])
+def test_a_write_stays_on_its_call_wherever_it_is_when_another_call_opens(box, unbuffered):
+    code = """
+        import threading
+        tap = sys.stdout.buffer.write.__self__
+        def print_in_a_call(step):
+            steps = iter(range(99))
+            def pause(frame, event, _):
+                if frame.f_locals.get("self") is not tap or frame.f_code.co_name != "_on_write":
+                    return None
+                if event == "line" and next(steps) == step:
+                    paused.set()
+                    while not tap._diverting:
+                        time.sleep(0.001)
+                return pause
+            with sandbox.tool_call("writer"):
+                sys.settrace(pause)
+                sys.stdout.write(f"step {step}\\n")
+                sys.settrace(None)
+            paused.set()
+        for step in range(8):
+            paused = threading.Event()
+            thread = threading.Thread(target=print_in_a_call, args=[step])
+            thread.start()
+            paused.wait()
+            with sandbox.tool_call("other"):
+                thread.join()
+    """
+    box.worker(code, env={"PYTHONUNBUFFERED": unbuffered})
+    tools = {text: tool for text, (tool, _) in owners(box).items()}
+    assert tools == {f"step {step}": "writer" for step in range(8)}

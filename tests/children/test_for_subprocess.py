@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.children.scenario import ERROR, SYSTEMS, child_of, children_of, exit_of, scenario
@@ -265,7 +267,7 @@ def test_the_environment_gains_only_the_trace_context(streams):
     assert streams.notes["chosen"] == "TRACEPARENT=mine\n"
     for close_fds, child in zip((True, False), by_path, strict=True):
         entries = streams.notes[f"close_fds={close_fds}"]
-        assert "SET_BY_C=yes" in entries
+        assert f"PATH={os.environ['PATH']}" in entries
         traces = [entry[:-3] for entry in entries if entry.startswith("TRACE")]
         assert traces == [f"TRACEPARENT=00-{child.trace_id}-{child.span_id}"]
 

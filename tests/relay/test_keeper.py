@@ -1,6 +1,7 @@
 """Faults in our own processes stay ours."""
 
 import contextlib
+import os
 import subprocess
 
 import psutil
@@ -222,3 +223,30 @@ def test_the_new_relay_knows_another_librarys_call_as_a_call(box):
     box.settle()
     assert event(box.span("grep"), EXIT)["gen_ai.tool.name"] == "grep"
     assert event(box.span("grep"), "sandbox.output")["sandbox.tail.missing"]
+
+
+def test_a_child_keeps_its_span_when_the_relay_dies_in_the_turn_that_learnt_of_it(box):
+    code = """
+        import fcntl, subprocess
+        fcntl.fcntl(2, fcntl.F_SETPIPE_SZ, 1 << 20)
+        print("before")
+        input()
+        with sandbox.tool_call("t"):
+            os.write(2, b"\\x1b[m" * 300_000 + b"\\n")  # for a long turn
+            child = subprocess.Popen(["sh", "-c", "read x; echo late"], stdin=subprocess.PIPE)
+            open("started", "w").close()
+            input()
+            child.communicate(b"\\n")
+    """
+    worker = paused(box, box.script(code))
+    relay = box.relay()
+    relay.suspend()
+    os.write(worker.stdin.fileno(), b"\n")
+    until((box.folder / "started").exists)
+    relay.resume()
+    os.read(worker.stderr.fileno(), 1)
+    kill(relay)
+    worker.communicate(b"\n")
+    box.settle()
+    (late,) = {line.span_id for line in box.lines("stdout") if line.body == "late"}
+    assert late == box.span("sh").span_id

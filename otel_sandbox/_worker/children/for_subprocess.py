@@ -159,7 +159,9 @@ def _fork_exec(original: Any, *given: Any) -> Any:
 def _posix_spawn(original: Any, popen: Any, args: Any, path: Any, env: Any, *rest: Any) -> Any:
     if _spawn.variables and env is None:
         with contained:
-            env = environment.with_trace(None, _spawn.variables)
+            # On this path, older versions hand down `os.environ` and not libc's environment.
+            own = os.environ if sys.version_info < (3, 13) else None
+            env = environment.with_trace(own, _spawn.variables)
     return original(popen, args, path, env, *rest)
 
 
