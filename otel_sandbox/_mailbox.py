@@ -79,15 +79,14 @@ class Meter:
         self._last = (b"", 0)  # a state, and the count that it stands for
 
     def written(self, fd: int) -> int:
-        memory, where, waiting = self._memory, self._state, _ONE_INT[:]
         while True:
-            state = memory[where]
-            ioctl(fd, FIONREAD, waiting)
-            if state == memory[where]:
+            state = self._memory[self._state]
+            waiting = unread(fd)
+            if state == self._memory[self._state]:
                 known, consumed = self._last
                 if state != known:
                     self._last = _, consumed = state, self._consumed(state)
-                return consumed + waiting[0]
+                return consumed + waiting
 
     def consumed(self) -> int:
         return self._consumed(self._memory[self._state])

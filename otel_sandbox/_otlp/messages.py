@@ -117,7 +117,7 @@ def _fill(
     add = pairs.add
     for key, value in attributes.items():
         pair = add()
-        pair.key = key if type(key) is str and key.isascii() else valid_text(key)
+        pair.key = valid_text(key)
         # Nearly every value is one of these two, and the general way takes twice as long.
         if type(value) is str and value.isascii():
             pair.value.string_value = value

@@ -231,9 +231,9 @@ class Pipe:
 
     def _enlarge(self) -> None:
         if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < _MOST_ENLARGED:
+            self.enlarged = True
             with contextlib.suppress(AttributeError, OSError):
                 fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
-                self.enlarged = True
 
     def _report(self, error: OSError) -> None:
         name = errno.errorcode.get(error.errno or 0, "unknown")

@@ -103,8 +103,7 @@ class Link:
             return True
         self._putting = True
         try:
-            is_usual = not self._lost and len(payload) <= LARGEST_FRAME
-            sent = (is_usual and self._mailbox.put(payload, _RESERVE)) or self._put(payload)
+            sent = self._put(payload)
             while self._queue:
                 self._put(self._queue.popleft())
         finally:
