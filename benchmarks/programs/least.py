@@ -19,8 +19,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from otel_sandbox._mailbox import HEAD, TAIL, Mailbox
 from otel_sandbox._protocol import encode_write, send_packet
 from otel_sandbox._schema import EXECUTE_TOOL, Attr
-from otel_sandbox._worker.spans import pack_span
-from otel_sandbox._worker.taps import _libc_flushes
+from otel_sandbox._worker.sdk.span_packing import pack_span
+from otel_sandbox._worker.streams.taps import _libc_flushes
 
 _tracer = TracerProvider().get_tracer("benchmark")
 _mailbox = Mailbox(Mailbox.create_file())

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from otel_sandbox import _settings
-from otel_sandbox._cli._terminal import escaped
+from otel_sandbox._console import escaped
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.endpoint import Endpoint

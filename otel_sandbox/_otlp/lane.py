@@ -15,14 +15,14 @@ from otel_sandbox._journal.folder import Lane, lane_end
 from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.endpoint import Endpoint
+from otel_sandbox._otlp.gil_handoff import Turns
 from otel_sandbox._otlp.notices import Notices
 from otel_sandbox._otlp.retry import Backoff
 from otel_sandbox._otlp.transport import Outcome, Verdict
-from otel_sandbox._otlp.turns import Turns
 
 if TYPE_CHECKING:
-    from otel_sandbox._otlp.courier import Courier
-    from otel_sandbox._otlp.outbox import Outbox
+    from otel_sandbox._otlp.batch_exporter import Courier
+    from otel_sandbox._otlp.pending import Outbox
 
 # The least time between requests that are not full: a line waits no longer than this, and a
 # chatty stream costs the collector 20 requests a second.
@@ -144,7 +144,7 @@ class LaneSender:
         courier = self.courier = self.courier or self._new_courier()
         for run, cursors in claimed.items():
             if run not in self._outboxes:
-                from otel_sandbox._otlp.outbox import Outbox  # The courier has loaded it.
+                from otel_sandbox._otlp.pending import Outbox  # The courier has loaded it.
 
                 self._outboxes[run] = Outbox(run, self.lane, cursors.position(self.lane))
             outbox = self._outboxes[run]
@@ -158,7 +158,7 @@ class LaneSender:
 
     def _new_courier(self) -> Courier:
         with _IMPORTING:
-            from otel_sandbox._otlp.courier import Courier
+            from otel_sandbox._otlp.batch_exporter import Courier
 
             courier = Courier(self.endpoint, self._logs, self._notices)
         self.ready_at = time.monotonic()

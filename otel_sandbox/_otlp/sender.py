@@ -19,9 +19,9 @@ from otel_sandbox._journal.reader import Backlog, unacknowledged
 from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
+from otel_sandbox._otlp.gil_handoff import Turns
 from otel_sandbox._otlp.lane import LaneSender
 from otel_sandbox._otlp.transport import Verdict
-from otel_sandbox._otlp.turns import Turns
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5

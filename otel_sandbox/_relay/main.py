@@ -13,9 +13,9 @@ from pathlib import Path
 from otel_sandbox import _settings
 from otel_sandbox._journal.runs import prune
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
-from otel_sandbox._relay import admission
 from otel_sandbox._relay.relay import Relay
 from otel_sandbox._relay.store import Store
+from otel_sandbox._relay.workers import acceptor
 
 
 def serve(store: Store, why_blind: str | None) -> None:
@@ -28,7 +28,7 @@ def serve(store: Store, why_blind: str | None) -> None:
     if why_blind is not None:
         relay.logs.say(f"the relay cannot run ({why_blind}); output is passed on and not recorded")
     gc.freeze()
-    admission.restore(relay)
+    acceptor.restore(relay)
     relay.turn()
     relay.recorder.sender.start()
     pruning = _prune_in_background(relay)

@@ -20,16 +20,16 @@ from otel_sandbox._mailbox import (
     STALLED,
 )
 from otel_sandbox._protocol import Address, PipeId, describe_fault
-from otel_sandbox._relay.admission import Door
-from otel_sandbox._relay.deaths import Deaths
-from otel_sandbox._relay.logs import Logs
 from otel_sandbox._relay.loop import Loop
-from otel_sandbox._relay.owner import Owner
-from otel_sandbox._relay.pipe import Pipe
-from otel_sandbox._relay.recorder import Recorder
-from otel_sandbox._relay.routes import Routes
+from otel_sandbox._relay.output.container_logs import Logs
+from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.pipe import Pipe
+from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store
-from otel_sandbox._relay.worker import Worker
+from otel_sandbox._relay.workers.acceptor import Door
+from otel_sandbox._relay.workers.destinations import Routes
+from otel_sandbox._relay.workers.exits import Deaths
+from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import (
     CONTAINER_LOG,
     ERROR,

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from otel_sandbox._schema import NO_SPAN
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import current_call
-from otel_sandbox._worker.channel import Channel
 from otel_sandbox._worker.session import Session
+from otel_sandbox._worker.transport.channel import Channel
 
 
 class _Plan(threading.local):

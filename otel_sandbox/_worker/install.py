@@ -15,15 +15,15 @@ from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
-from otel_sandbox._worker.route import Route, choose_route
-from otel_sandbox._worker.spotter import Predicate
-from otel_sandbox._worker.tracing import Tracing
+from otel_sandbox._worker.sdk.exporting import Route, choose_route
+from otel_sandbox._worker.sdk.tool_spans import Predicate
+from otel_sandbox._worker.sdk.tracing import Tracing
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.trace import TracerProvider
 
-    from otel_sandbox._worker.log_pump import LogPump
+    from otel_sandbox._worker.sdk.log_pump import LogPump
     from otel_sandbox._worker.session import Session
 
 _patches = Patches()
@@ -112,7 +112,7 @@ def _warn_of_second_call(unused: list[str]) -> None:
 
 def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
     global _pump
-    from otel_sandbox._worker.log_pump import LogPump
+    from otel_sandbox._worker.sdk.log_pump import LogPump
 
     pump = LogPump(provider, session.link, session.settings, asked_for=asked_for)
     pump.start()
@@ -122,7 +122,8 @@ def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
 def _start_capture(installation: state.Installation, route: Route, keywords: list[str]) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
-    from otel_sandbox._worker import children, forks, logs
+    from otel_sandbox._worker import children, forks
+    from otel_sandbox._worker.integrations import for_logging
     from otel_sandbox._worker.session import Session
 
     installation.session = session = Session(installation.settings, installation.tracing, route)
@@ -139,7 +140,7 @@ def _start_capture(installation: state.Installation, route: Route, keywords: lis
     _watch_for_secrets()
     _enable_faulthandler()
     children.install(_patches)
-    logs.install(_patches, installation.settings)
+    for_logging.install(_patches, installation.settings)
     if os.getpid() == 1:
         state.say(
             "this worker is PID 1, so its crash would end the relay too and lose the last lines; "
@@ -183,7 +184,7 @@ def _watch_for_secrets() -> None:
 
 
 def _enable_faulthandler() -> None:
-    from otel_sandbox._worker.descriptor import is_standard_stream
+    from otel_sandbox._worker.streams.descriptor import is_standard_stream
 
     if not faulthandler.is_enabled() and is_standard_stream(2):
         faulthandler.enable(2)

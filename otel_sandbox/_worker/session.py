@@ -28,12 +28,12 @@ from otel_sandbox._schema import SCOPE, Attributes, Event
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import state
-from otel_sandbox._worker.attachment import Attachment
 from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
-from otel_sandbox._worker.channel import Channel, ask_tail
-from otel_sandbox._worker.route import Route, is_exporting
-from otel_sandbox._worker.taps import Taps
-from otel_sandbox._worker.tracing import Tracing
+from otel_sandbox._worker.sdk.exporting import Route, is_exporting
+from otel_sandbox._worker.sdk.tracing import Tracing
+from otel_sandbox._worker.streams.taps import Taps
+from otel_sandbox._worker.transport.attachment import Attachment
+from otel_sandbox._worker.transport.channel import Channel, ask_tail
 
 _MOST_ANCESTORS: Final = 64
 

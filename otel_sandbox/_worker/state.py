@@ -16,8 +16,8 @@ from otel_sandbox._text.redact import Redactor, redactor_for, secret_variables
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
 
+    from otel_sandbox._worker.sdk.tracing import Tracing
     from otel_sandbox._worker.session import Session
-    from otel_sandbox._worker.tracing import Tracing
 
 
 class Installation:
@@ -87,7 +87,7 @@ def redactor() -> Redactor:
 def tracer() -> Tracer:
     if installation is not None:
         return installation.tracing.tracer()
-    from otel_sandbox._worker.tracing import global_tracer
+    from otel_sandbox._worker.sdk.tracing import global_tracer
 
     return global_tracer()
 

@@ -19,7 +19,7 @@ from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_call
-from otel_sandbox._worker.tracing import parent_context
+from otel_sandbox._worker.sdk.tracing import parent_context
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session

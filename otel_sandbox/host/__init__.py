@@ -15,11 +15,11 @@ if find_spec("aiohttp") is None:
         name="aiohttp",
     )
 
-from otel_sandbox.host._access import Tokens
-from otel_sandbox.host._database import DatabaseError
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._model import Call, Completeness, Record, Worker
 from otel_sandbox.host._receiver import Receiver
+from otel_sandbox.host._store.database import DatabaseError
+from otel_sandbox.host._web.access import Tokens
 
 __all__ = [
     "Call",

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
-from otel_sandbox.host._database import open_for_reading
 from otel_sandbox.host._model import Record
-from otel_sandbox.host._order import Reorderer
-from otel_sandbox.host._records import newest_number, read_page
+from otel_sandbox.host._store.database import open_for_reading
+from otel_sandbox.host._store.order import Reorderer
+from otel_sandbox.host._store.records import newest_number, read_page
 
 _PAGE: Final = 2000
 # A look at an idle store is one short query. Polling serves threads and any event loop alike.

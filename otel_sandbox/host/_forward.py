@@ -13,7 +13,7 @@ from opentelemetry import context, trace
 from otel_sandbox._schema import DEBUG, ERROR, FATAL, INFO, WARN, Attr, Event
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._model import Record
-from otel_sandbox.host._output import HIDDEN_EVENTS
+from otel_sandbox.host._store.output import HIDDEN_EVENTS
 from otel_sandbox.host._transcript import visible
 
 _SEVERITIES: Final = (DEBUG, INFO, WARN, ERROR, FATAL)

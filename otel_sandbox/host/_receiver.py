@@ -17,18 +17,18 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from otel_sandbox import _settings
 from otel_sandbox._schema import Attr, Stream
-from otel_sandbox.host import _queries as queries
-from otel_sandbox.host._access import Tokens, tokens_for
-from otel_sandbox.host._database import reading
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._forward import Forwarder
-from otel_sandbox.host._inputs import Inputs
+from otel_sandbox.host._intake.files import Inputs
 from otel_sandbox.host._model import Call, Completeness, Outcome, Record, Worker
-from otel_sandbox.host._output import Output, read_all
-from otel_sandbox.host._queries import Filter
-from otel_sandbox.host._server import Server, listen
+from otel_sandbox.host._store import queries as queries
+from otel_sandbox.host._store.database import reading
+from otel_sandbox.host._store.output import Output, read_all
+from otel_sandbox.host._store.queries import Filter
+from otel_sandbox.host._store.writer import Writer
 from otel_sandbox.host._transcript import transcript
-from otel_sandbox.host._writer import Writer
+from otel_sandbox.host._web.access import Tokens, tokens_for
+from otel_sandbox.host._web.server import Server, listen
 
 
 class Receiver:

@@ -1,10 +1,10 @@
 import pytest
 
 from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
-from otel_sandbox.host import _documents
-from otel_sandbox.host._database import reading
-from otel_sandbox.host._output import Output
-from otel_sandbox.host._queries import span_row
+from otel_sandbox.host._store.database import reading
+from otel_sandbox.host._store.output import Output
+from otel_sandbox.host._store.queries import span_row
+from otel_sandbox.host._web import documents
 from tests.host.sending import Sandbox, api, ask
 
 
@@ -77,7 +77,7 @@ def test_a_large_call_takes_no_more_steps_to_open_than_a_small_one(receiver, san
         steps = []
         with reading(tmp_path / "view.db") as db:
             db.set_progress_handler(lambda: steps.append(1), 100)
-            _documents.call_detail(db, call.trace_id, call.span_id)
+            documents.call_detail(db, call.trace_id, call.span_id)
             output = Output.of_span(db, span_row(db, call.trace_id, call.span_id)["id"])
             end = output.page(200, backwards=True).records
             output.page(200, end[-1].number, backwards=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from otel_sandbox.host import DatabaseError, Receiver
-from otel_sandbox.host._database import FORMAT
+from otel_sandbox.host._store.database import FORMAT
 from tests.host.sending import api
 
 FIXTURES = Path(__file__).parent / "databases"

@@ -6,8 +6,8 @@ import pytest
 from opentelemetry import trace
 
 from otel_sandbox._schema import DEBUG, NO_SPAN, WARN, Attr
-from otel_sandbox.host import Receiver, Record, _order
-from otel_sandbox.host._order import PATIENCE, Reorderer
+from otel_sandbox.host import Receiver, Record
+from otel_sandbox.host._store.order import PATIENCE, Reorderer
 
 
 def numbered(counter):
@@ -29,7 +29,7 @@ def test_a_hole_is_waited_for_only_while_the_run_moves():
 
 
 def test_records_that_overtook_others_are_followed_in_order(receiver, sandbox, monkeypatch):
-    monkeypatch.setattr(_order, "PATIENCE", 600)
+    monkeypatch.setattr(order, "PATIENCE", 600)
     first, second = sandbox.lines(NO_SPAN, "first"), sandbox.log(NO_SPAN, "second")
     sandbox.send(receiver, [second])
     follower = receiver.follow()

@@ -21,8 +21,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from otel_sandbox._schema import NO_SPAN, Span
-from otel_sandbox.host import _batch, _intake, _json, _protobuf
-from otel_sandbox.host._batch import MalformedError
+from otel_sandbox.host._intake import from_json, from_protobuf, otlp_http
+from otel_sandbox.host._store.batch import MalformedError
 from tests.host.sending import JSON, PROTOBUF, Sandbox, api, ask
 from tests.support.sandbox import until
 
@@ -96,7 +96,10 @@ def test_the_fast_path_for_lines_agrees_with_the_plain_decoder(blocks):
         else:
             sandbox.lines(spans[span], *texts, stream=kind, partial=partial)
     body = sandbox.encode(sandbox.unsent)
-    assert _protobuf.decode_logs(body).rows == _json.decode(as_json(LogsData.FromString(body))).rows
+    assert (
+        from_protobuf.decode_logs(body).rows
+        == from_json.decode(as_json(LogsData.FromString(body))).rows
+    )
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -115,7 +118,7 @@ def test_json_of_the_wrong_shape_is_refused_or_taken_but_never_crashes(data):
     holder, key = places[data.draw(st.integers(0, len(places) - 1))]
     holder[key] = data.draw(st.sampled_from([None, -1, 1e400, "\ud800", "zz", [], [1], {}, True]))
     try:
-        assert len(_json.decode(json.dumps(document).encode())) <= 4
+        assert len(from_json.decode(json.dumps(document).encode())) <= 4
     except MalformedError as error:
         assert str(error)
 
@@ -192,7 +195,7 @@ def test_a_bad_request_is_refused_with_a_reason(receiver, sandbox, caplog, statu
 def test_nothing_is_acknowledged_before_the_commit_and_overload_gets_503(
     receiver, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_intake, "MAX_WAITING", 15_000)
+    monkeypatch.setattr(otlp_http, "MAX_WAITING", 15_000)
     bodies = [json_logs({"body": {"stringValue": letter * 10_000}}) for letter in "ab"]
     with (
         closing(sqlite3.connect(tmp_path / "view.db", timeout=60)) as db,
@@ -229,15 +232,15 @@ def stalled(receiver, folder):
 @pytest.fixture
 def admitted(monkeypatch):
     """The bodies that have been read whole and wait for the store."""
-    bodies, store = [], _intake.Intake._store
+    bodies, store = [], otlp_http.Intake._store
     monkeypatch.setattr(
-        _intake.Intake, "_store", lambda *args: bodies.append(args[-1]) or store(*args)
+        otlp_http.Intake, "_store", lambda *args: bodies.append(args[-1]) or store(*args)
     )
     return bodies
 
 
 def test_floods_cannot_take_the_last_room_from_an_exit(receiver, tmp_path, monkeypatch, admitted):
-    monkeypatch.setattr(_intake, "MAX_WAITING", _intake._RESERVED + MIB + 1000)
+    monkeypatch.setattr(otlp_http, "MAX_WAITING", otlp_http._RESERVED + MIB + 1000)
     with stalled(receiver, tmp_path) as post:
         flood = post("a" * MIB)
         until(lambda: len(admitted) == 1, "the flood")
@@ -271,7 +274,7 @@ def test_a_long_name_is_not_stored_again_for_each_record_under_it(receiver, sand
 
 @pytest.mark.parametrize("kind", [PROTOBUF, JSON], ids=["protobuf", "json"])
 def test_a_record_with_too_many_values_is_refused(receiver, sandbox, monkeypatch, kind):
-    monkeypatch.setattr(_batch, "MAX_VALUES", 100)
+    monkeypatch.setattr(batch, "MAX_VALUES", 100)
     for count, status in ((10, 200), (101, 413)):
         body = sandbox.encode([sandbox.log(NO_SPAN, "", attributes={"many": [1] * count})])
         body = as_json(LogsData.FromString(body)) if kind is JSON else body

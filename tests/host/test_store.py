@@ -7,9 +7,9 @@ import pytest
 
 from otel_sandbox._schema import INFO, NO_SPAN, Attr, Event, Span, SpanEvent, output_attributes
 from otel_sandbox.host import Completeness, Receiver
-from otel_sandbox.host._database import open_for_writing
-from otel_sandbox.host._ingest import Ingestion
-from otel_sandbox.host._protobuf import decode_logs, decode_spans
+from otel_sandbox.host._intake.from_protobuf import decode_logs, decode_spans
+from otel_sandbox.host._store.database import open_for_writing
+from otel_sandbox.host._store.ingest import Ingestion
 from tests.host.sending import Sandbox, api
 
 

@@ -4,10 +4,10 @@ from contextlib import closing
 import pytest
 
 from otel_sandbox._schema import NO_SPAN, Log
-from otel_sandbox.host import _writer
-from otel_sandbox.host._batch import Batch, origin_of
-from otel_sandbox.host._database import reading
-from otel_sandbox.host._writer import Writer
+from otel_sandbox.host._store import writer as writer_module
+from otel_sandbox.host._store.batch import Batch, origin_of
+from otel_sandbox.host._store.database import reading
+from otel_sandbox.host._store.writer import Writer
 
 
 def stored_after_waiting_together(path, *requests):
@@ -29,7 +29,7 @@ def stored_after_waiting_together(path, *requests):
 
 
 def test_small_and_bulky_requests_take_turns(tmp_path, monkeypatch):
-    monkeypatch.setattr(_writer, "_RECORDS_PER_COMMIT", 1)
+    monkeypatch.setattr(writer_module, "_RECORDS_PER_COMMIT", 1)
     requests = [("flood", 9, True)] * 3 + [("exit", 9, False)] * 2
     _, bodies = stored_after_waiting_together(tmp_path / "db", *requests)
     assert bodies == ["exit", "flood", "exit", "flood", "flood"]

@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 
-from otel_sandbox._worker.logs.fields import describe, severity
+from otel_sandbox._worker.integrations.for_logging.fields import describe, severity
 
 
 def described(message="m", *args, exc_info=None, **extra):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._otlp import courier, endpoint, lane, retry, sender
+from otel_sandbox._otlp import endpoint, lane, retry, sender
 from otel_sandbox._otlp.sender import Sender, Undelivered
 from tests.otlp.journals import (
     FOR_EVER,
@@ -67,7 +67,7 @@ def test_an_exit_keeps_trying_however_long_the_backoff_has_grown(tmp_path, recei
 def clock(monkeypatch):
     """The clock of delivery, which a test can put forward by adding to `skipped`."""
     fake = SimpleNamespace(skipped=0, monotonic=lambda: time.monotonic() + fake.skipped)
-    for module in (sender, lane, courier):
+    for module in (sender, lane, batch_exporter):
         monkeypatch.setattr(module, "time", fake)
     return fake
 

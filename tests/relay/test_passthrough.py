@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from otel_sandbox._relay.passthrough import ContainerLog
+from otel_sandbox._relay.output.passthrough import ContainerLog
 from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, until
 

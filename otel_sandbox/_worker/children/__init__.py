@@ -15,19 +15,14 @@ if TYPE_CHECKING:
 
 
 def install(patches: Patches) -> None:
-    from otel_sandbox._worker.children import (
-        child,
-        for_asyncio,
-        for_multiprocessing,
-        for_os_system,
-        for_subprocess,
-        system_calls,
-    )
-    from otel_sandbox._worker.children.imports import AfterImport
+    from otel_sandbox._worker.children import child
+    from otel_sandbox._worker.integrations import for_asyncio, for_multiprocessing, for_subprocess
+    from otel_sandbox._worker.integrations.after_import import AfterImport
+    from otel_sandbox._worker.integrations.for_os import system, system_calls
 
     system_calls.install(patches)
     for_subprocess.install(patches)
-    for_os_system.install(patches)
+    system.install(patches)
     hooks = for_asyncio.HOOKS | for_multiprocessing.HOOKS
     imports = AfterImport({name: functools.partial(hook, patches) for name, hook in hooks.items()})
     atexit.register(child.release_all)

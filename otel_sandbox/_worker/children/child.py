@@ -15,9 +15,9 @@ from otel_sandbox._process import memory, oom, report, watch
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children import environment
-from otel_sandbox._worker.children.faults import contained
-from otel_sandbox._worker.children.lookout import Lookout
+from otel_sandbox._worker.children.exit_poller import Lookout
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
+from otel_sandbox._worker.faults import contained
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
 _OWNER_PATIENCE: Final = 0.3

@@ -14,9 +14,9 @@ from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, fails_
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call, current_call, ids_of
-from otel_sandbox._worker.channel import Channel
 from otel_sandbox._worker.children import environment
-from otel_sandbox._worker.tracing import parent_context
+from otel_sandbox._worker.sdk.tracing import parent_context
+from otel_sandbox._worker.transport.channel import Channel
 
 if TYPE_CHECKING:
     from otel_sandbox._text.redact import Redactor

@@ -15,12 +15,12 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._process import report
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.for_subprocess import Unwatched
 from otel_sandbox._worker.children.telemetry import name_of
+from otel_sandbox._worker.integrations.for_subprocess import Unwatched
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import pipes
-from otel_sandbox._worker.tools.attempt import Attempt
 from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
+from otel_sandbox._worker.tools.supervised_child import Attempt
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
 
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]

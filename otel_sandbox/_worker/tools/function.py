@@ -17,19 +17,19 @@ from otel_sandbox._schema import STREAM_FD, ProcessExit, Stream
 from otel_sandbox._text.decode import shortened
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.for_multiprocessing import launching
-from otel_sandbox._worker.descriptor import is_standard_stream
+from otel_sandbox._worker.integrations.for_multiprocessing import launching
+from otel_sandbox._worker.streams.descriptor import is_standard_stream
 from otel_sandbox._worker.tool_call import tool_call
-from otel_sandbox._worker.tools import outcome, pipes
-from otel_sandbox._worker.tools.attempt import Attempt
-from otel_sandbox._worker.tools.errand import (
+from otel_sandbox._worker.tools import function_result, pipes
+from otel_sandbox._worker.tools.errors import ToolDied, ToolError, kind_of_error
+from otel_sandbox._worker.tools.function_child import (
     Ends,
     Errand,
     UnpicklableWork,
     Work,
     without_our_frames,
 )
-from otel_sandbox._worker.tools.errors import ToolDied, ToolError, kind_of_error
+from otel_sandbox._worker.tools.supervised_child import Attempt
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
 
 Value = TypeVar("Value")
@@ -119,7 +119,7 @@ class _Calling:
             raise TypeError(f"reraise must hold exception classes, not {reraise!r}")
         self._work = work
         self._limits = limits
-        self._inbox = outcome.Inbox()
+        self._inbox = function_result.Inbox()
         self._logs: dict[int, io.FileIO] = {}
         self._start_error: Exception | None = None
 
@@ -194,7 +194,7 @@ class _Calling:
             when = "while it was sending its result" if began else "before it returned a result"
             ending = report.sentence(attempt.exit, attempt.tool).removesuffix(".")
             raise attempt.failure(ToolDied, f"{ending}, {when}.")
-        if isinstance(answer, outcome.Raised):
+        if isinstance(answer, function_result.Raised):
             self._raise_again(attempt, answer)
         try:
             return pickle.loads(answer.pickled)
@@ -206,9 +206,9 @@ class _Calling:
         message = _message(attempt.tool, problem, name, str(error))
         raise attempt.failure(ToolError, message, name) from error
 
-    def _raise_again(self, attempt: Attempt, raised: outcome.Raised) -> NoReturn:
+    def _raise_again(self, attempt: Attempt, raised: function_result.Raised) -> NoReturn:
         origin = ChildTraceback(f"\n{raised.traceback.rstrip()}")
-        error = outcome.rebuild(raised, self._reraise)
+        error = function_result.rebuild(raised, self._reraise)
         if error is not None:
             error.__cause__ = origin
             if isinstance(error, self._reraise) and raised.problem == "raised":

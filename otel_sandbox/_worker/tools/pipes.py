@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Final
 
-from otel_sandbox._worker.descriptor import above_stdio
+from otel_sandbox._worker.streams.descriptor import above_stdio
 from otel_sandbox._worker.tools.supervision import READ_SIZE
 
 # A fork that kept one of these open would keep another tool from seeing the end of its input.

@@ -1,0 +1,128 @@
+"""`otel-sandbox run`: any command, with its output and its exit recorded."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+import time
+from typing import Final
+
+from otel_sandbox import _settings
+from otel_sandbox._cli import CommandError
+from otel_sandbox._cli.run.command_span import command_span, traceparent
+from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
+from otel_sandbox._process import report
+from otel_sandbox._process.oom import OomLedger
+from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Goodbye, SpanSeen
+from otel_sandbox._schema import ProcessExit
+from otel_sandbox._settings import Settings
+from otel_sandbox._text.decode import printable
+from otel_sandbox._worker.transport.attachment import Attachment
+
+_PYTHON_DEFAULTS: Final = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--tool NAME] [settings] -- COMMAND [ARGUMENT ...]"
+    parser.allow_abbrev = False
+    parser.add_argument("--tool", metavar="NAME", help="record the command as a call of this tool")
+    group = parser.add_argument_group("settings", "Each overrides its OTEL_SANDBOX_* variable.")
+    for name, (form, summary) in _settings.DEFINITIONS.items():
+        default = _settings.show(Settings(), name)
+        text = f"{summary}: {form.valid}" + (f" (default {default})" if default else "")
+        group.add_argument(_flag(name), metavar="VALUE", action="append", help=text)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    argv: list[str] = (
+        arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    )
+    if not argv:
+        raise CommandError("name a command to run, as in: otel-sandbox run -- pytest -x", 2)
+    flags = {}
+    for name in _settings.DEFINITIONS:
+        if values := getattr(arguments, name):
+            value = "\n".join(values) if name.startswith("redact_") else values[-1]
+            flags[name] = _settings.parse(name, value, _flag(name))
+    unflagged = {k: v for k, v in os.environ.items() if k not in map(_settings.variable, flags)}
+    settings = _settings.load(unflagged)._replace(**flags)
+    environment = _starting_environment() | _settings.as_environment(settings, flags)
+    return exit_status(_record(Supervisor(), argv, environment, settings, arguments.tool or ""))
+
+
+def _starting_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    # In the C locale Python sets LC_CTYPE for itself, and the command would inherit that.
+    with contextlib.suppress(OSError), open("/proc/self/environ", "rb") as file:
+        first = dict(os.fsdecode(pair).partition("=")[::2] for pair in file.read().split(b"\0"))
+        environment.pop("LC_CTYPE", None)
+        environment |= {name: first[name] for name in ("LC_CTYPE",) if name in first}
+    return environment
+
+
+def _record(
+    supervisor: Supervisor, argv: list[str], environ: dict[str, str], settings: Settings, tool: str
+) -> ProcessExit:
+    name = printable(os.path.basename(argv[0]) or argv[0] or "''")
+    tool = printable(tool)
+    span = command_span(name, argv, tool, settings, os.environ)
+    attachment = _attach(settings, command=name, ids=tuple(span.ids), tool=tool)
+    if attachment is None:
+        return _run(supervisor, argv, name, environ, None)
+    environ = _PYTHON_DEFAULTS | environ
+    environ |= {RELAY_VARIABLE: attachment.address.encode(), "TRACEPARENT": traceparent(span.ids)}
+    span = span._replace(start_ns=time.time_ns())
+    attachment.link.send(SpanSeen((None, *span[1:])))
+    exit = _run(supervisor, argv, name, environ, attachment)
+    goodbye = functools.partial(Goodbye, leaving=True, command_exit=tuple(exit))
+    with contextlib.suppress(KeyboardInterrupt):  # The relay finishes alone.
+        attachment.link.ask(goodbye, attachment.exit_wait)
+    return exit
+
+
+def _attach(settings: Settings, *, command: str, **hello: object) -> Attachment | None:
+    if _settings.is_sdk_disabled(os.environ):
+        return None
+    try:
+        return Attachment(
+            settings, join_only=False, command=command, executable="otel-sandbox", **hello
+        )
+    except OSError as error:
+        _say(f"cannot capture output ({error}); the command runs without it")
+        return None
+
+
+def _run(
+    supervisor: Supervisor,
+    argv: list[str],
+    name: str,
+    environ: dict[str, str],
+    attachment: Attachment | None,
+) -> ProcessExit:
+    ledger = OomLedger()
+    try:
+        pid = supervisor.start(argv, environ, attachment.write_ends if attachment else {})
+    except OSError as error:
+        reason = "command not found" if isinstance(error, FileNotFoundError) else error.strerror
+        _say(f"{report.printable(argv[0])}: {reason}")
+        return report.from_spawn_error(name, error)
+    finally:
+        if attachment is not None:
+            attachment.close_write_ends()
+    if attachment is not None:
+        attachment.link.send(ChildStarted(WORKER, pid))
+    return ledger.judge(supervisor.wait(name))
+
+
+def _say(message: str) -> None:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print(f"otel-sandbox: {message}", file=sys.stderr)

@@ -1,0 +1,118 @@
+"""`otel-sandbox show`: explain a run from its journal, without changing it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from otel_sandbox._cli import CommandError
+from otel_sandbox._cli.show.as_json import as_json
+from otel_sandbox._cli.show.as_text import write_account
+from otel_sandbox._cli.show.call_tree import Step
+from otel_sandbox._cli.show.run_report import Account
+from otel_sandbox._console import YELLOW, Terminal, escaped
+from otel_sandbox._journal.folder import identify
+from otel_sandbox._journal.items import hex_id
+from otel_sandbox._journal.reader import Damage
+from otel_sandbox._journal.runs import JournalError, find_runs
+from otel_sandbox._journal.tails import Output, output_of
+from otel_sandbox._schema import CONTAINER_LOG, Attr, Event, Log, Span
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "directory",
+        nargs="?",
+        metavar="DIR",
+        help="one run's folder, or a folder of runs, of which the newest is shown",
+    )
+    parser.add_argument("--failed", action="store_true", help="only what failed")
+    parser.add_argument(
+        "--call",
+        metavar="CALL",
+        help="only this call and its children: a name, a call id, or the start of a span id",
+    )
+    parser.add_argument("--output", action="store_true", help="print the full output instead")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if sys.stdout is None:
+        raise CommandError("standard output is closed")
+    try:
+        account = Account(_newest_run(arguments.directory))
+        if arguments.output:
+            _write_output(account, arguments)
+            return 0
+        account.read_output()
+        chosen = _chosen(account, arguments)
+        shown = chosen | {above for step in chosen for above in step.lineage()}
+        if arguments.json:
+            print(json.dumps(as_json(account, shown), indent=2))
+        else:
+            write_account(account, shown, Terminal(sys.stdout))
+    except JournalError as error:
+        raise CommandError(escaped(str(error))) from None
+    return 0
+
+
+def _newest_run(directory: str | None) -> Path:
+    """Its first folder, for a run that fell back has several."""
+    runs = find_runs(directory)
+    newest = identify(runs[-1]).run_id
+    return next(run for run in runs if identify(run).run_id == newest)
+
+
+def _chosen(account: Account, arguments: argparse.Namespace) -> set[Step]:
+    steps = account.steps()
+    if (wanted := arguments.call) is not None:
+        named = [step for step in steps if wanted and wanted in (step.name, step.call_id)]
+        named = named or [
+            step
+            for step in steps
+            if wanted and hex_id(step.ids.span_id, 16).startswith(wanted.lower())
+        ]
+        if not named:
+            raise CommandError(f"run {escaped(account.run_id)} has no call {wanted!r}")
+        steps = [below for step in named for below, _ in step.walk()]
+    return {step for step in steps if not arguments.failed or _has_failed(step)}
+
+
+def _has_failed(step: Step) -> bool:
+    """Itself, or as a child process of something that did, whose output it may explain."""
+    while step.outcome != "failed" and step.kind == "process" and step.parent is not None:
+        step = step.parent
+        if step.kind == "worker":
+            return False
+    return step.outcome == "failed"
+
+
+def _write_output(account: Account, arguments: argparse.Namespace) -> None:
+    terminal, notes = Terminal(sys.stdout), Terminal(sys.stderr or sys.stdout)
+    is_narrowed = arguments.failed or arguments.call is not None
+    chosen = _chosen(account, arguments) if is_narrowed else None
+    for item in account.items(["lines", "events"]):
+        if isinstance(item, Span):
+            continue
+        record = item.gap if isinstance(item, Damage) else item
+        owner = account.tree.owner(record.ids, record.resource, record.time_ns)
+        if chosen is not None and owner not in chosen and not isinstance(item, Damage):
+            continue
+        if isinstance(record, Log) and record.event_name == Event.GAP:
+            if record.attributes.get(Attr.GAP_REASON) == CONTAINER_LOG:
+                continue
+            sys.stdout.flush()  # so that the note stands where the output is missing
+            notes.line(notes.paint(f"otel-sandbox: {escaped(record.body)}", YELLOW))
+        elif (output := output_of(record)) is not None:
+            terminal.line("\n".join(_lines(output, arguments.json)))
+
+
+def _lines(output: Output, is_json: bool) -> Iterator[str]:
+    texts = output.text.decode(errors="replace").split("\n")[:-1]
+    if not is_json:
+        return map(escaped, texts)
+    place = {"stream": output.stream, "span_id": hex_id(output.ids.span_id, 16) or None}
+    return (json.dumps({"text": text, **place}) for text in texts)

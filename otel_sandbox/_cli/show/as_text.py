@@ -1,0 +1,238 @@
+"""A run's account, for a person to read."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Container, Iterator
+from typing import Final, NamedTuple
+
+from otel_sandbox._cli.show.call_tree import Step
+from otel_sandbox._cli.show.run_report import Account, Gap, Line
+from otel_sandbox._console import (
+    BOLD,
+    CYAN,
+    DIM,
+    GREEN,
+    RED,
+    YELLOW,
+    Terminal,
+    counted,
+    duration,
+    escaped,
+    size,
+)
+from otel_sandbox._journal.items import hex_id
+
+_MARKS: Final = {
+    "ok": ("✓", GREEN),
+    "failed": ("✗", RED),
+    "running": ("…", CYAN),
+    "unknown": ("?", YELLOW),
+}
+_STATES: Final = {"live": "running", "finished": "", "abandoned": "ended abruptly"}
+_UNREADABLE: Final = {
+    "journal_corrupt": "damaged",
+    "journal_torn": "cut short",
+    "journal_removed": "removed",
+}
+# A crash dump or a short traceback fits, and several failures still fit one screen.
+_FAILED_LINES: Final = 15
+_BRIEF_LINES: Final = 3
+# These dumps put the innermost frame first, so their start says more than their end.
+_DUMP_STARTS: Final = ("Fatal Python error:", "panic:", "fatal error:")
+_LINE_CHARS: Final = 300
+# One long name does not push every duration to the right.
+_NAME_COLUMN: Final = 44
+
+
+class _Row(NamedTuple):
+    step: Step
+    branch: str  # the rules that lead to its mark
+    below: str  # the rules that pass beside its details
+
+
+def write_account(account: Account, shown: Container[Step], terminal: Terminal) -> None:
+    _Page(account, shown, terminal).write()
+
+
+def _describe_gap(gap: Gap) -> str:
+    amounts = [counted(gap.lines, "line")] * bool(gap.lines)
+    amounts += [size(gap.size)] * bool(gap.size) + [counted(gap.spans, "span")] * bool(gap.spans)
+    fate = f"Output not kept ({escaped(gap.reason)})"
+    if gap.is_recorded:
+        fate = "Recorded, but not passed on to the container log"
+    return f"{fate}: {', '.join(amounts) or 'an unknown amount'}"
+
+
+class _Page:
+    def __init__(self, account: Account, shown: Container[Step], terminal: Terminal) -> None:
+        self._account = account
+        self._shown = shown
+        self._terminal = terminal
+        self._last_ambiguous: list[Line] = []
+        self._now = time.time_ns()
+        self._gaps: dict[Step, list[Gap]] = {}
+        for gap in account.gaps.values():
+            if not gap.is_recorded:
+                self._gaps.setdefault(gap.step, []).append(gap)
+
+    def write(self) -> None:
+        self._heading()
+        rows = list(self._rows())
+        widths = (len(row.branch) + len(escaped(row.step.name)) for row in rows)
+        width = max((width for width in widths if width <= _NAME_COLUMN), default=0)
+        if rows:
+            self._terminal.line()
+        for row in rows:
+            self._row(row, width)
+            for detail in self._details(row.step):
+                self._terminal.line(self._terminal.glyphs(row.below, DIM) + detail)
+        self._terminal.line()
+        self._footing()
+
+    def _heading(self) -> None:
+        account, terminal = self._account, self._terminal
+        facts = []
+        if account.start_ns:
+            facts.append(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(account.start_ns / 1e9)))
+            end_ns = self._now if account.state == "live" else account.end_ns
+            facts.append(duration(end_ns - account.start_ns))
+        facts += filter(None, [_STATES[account.state]])
+        title = terminal.paint(f"Run {escaped(account.run_id)}", BOLD)
+        terminal.line(title + terminal.glyphs("".join(f" · {fact}" for fact in facts), DIM))
+
+    def _rows(self) -> Iterator[_Row]:
+        tops = [step for worker in self._account.tree.workers for step in self._tops(worker)]
+        stack = [(step, "", "") for step in reversed(tops) if step in self._shown]
+        while stack:
+            step, branch, rules = stack.pop()
+            children = [child for child in step.children if child in self._shown]
+            yield _Row(step, branch, rules + ("│ " if children else "  "))
+            for child in reversed(children):
+                joint, rule = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
+                stack.append((child, rules + joint, rules + rule))
+
+    def _tops(self, worker: Step) -> list[Step]:
+        """Under `run` the command's span stands for the worker, which then has nothing to add."""
+        is_silent = not (worker.exit or worker.records or worker.has_gap)
+        is_command = len(worker.children) == 1 and worker.children[0].pid is not None
+        return worker.children if is_silent and is_command else [worker]
+
+    def _row(self, row: _Row, width: int) -> None:
+        step, terminal = row.step, self._terminal
+        mark, colour = _MARKS[step.outcome]
+        name = escaped(step.name)
+        padding = " " * (width - len(row.branch) - len(name))
+        end_ns = self._now if step.outcome == "running" else step.end_ns
+        is_timed = step.ids.span_id and end_ns
+        facts = [
+            {"running": "running", "unknown": "no end recorded"}.get(step.outcome, ""),
+            counted(step.records, "line") if step.records else "",
+            f"pid {step.pid}" if step.pid is not None and step.kind != "call" else "",
+            step.call_id,
+        ]
+        notes = terminal.glyphs(" · ", DIM).join(
+            terminal.paint(escaped(f), DIM) for f in facts if f
+        )
+        terminal.line(
+            (
+                terminal.glyphs(row.branch, DIM)
+                + f"{terminal.glyphs(mark, colour)} "
+                + terminal.paint(name, *[BOLD] * (step.kind == "call"))
+                + f"{padding}  {duration(end_ns - step.start_ns) if is_timed else '':>7}  {notes}"
+            ).rstrip()
+        )
+
+    def _details(self, step: Step) -> Iterator[str]:
+        paint = self._terminal.paint
+        is_said_below = bool(step.message) and self._is_said_below(step)
+        if not is_said_below:
+            yield from (paint(escaped(line), RED) for line in step.message.split("\n") if line)
+        for gap in self._gaps.get(step, ()):
+            yield paint(_describe_gap(gap), YELLOW)
+        most = _BRIEF_LINES if is_said_below or step.outcome == "running" else _FAILED_LINES
+        lines = self._account.last_lines(step)
+        if not (is_said_below and lines and self._is_quoted_below(step, lines[-1])):
+            yield from self._quote(step, lines, most)
+        if ambiguous := self._account.ambiguous_lines(step):
+            label = "Written while calls overlapped, so perhaps by another call"
+            if ambiguous == self._last_ambiguous:
+                yield paint(f"{label}: as above.", YELLOW)
+            else:
+                yield paint(f"{label}:", YELLOW)
+                yield from self._quote(step, ambiguous, _FAILED_LINES)
+            self._last_ambiguous = ambiguous
+
+    def _is_said_below(self, step: Step) -> bool:
+        """One death is in the status of every span around it. The innermost tells it."""
+        stack = list(step.children)
+        while stack:
+            below = stack.pop()
+            if below.outcome == "failed" and below in self._shown:
+                if below.message and _gist(below.message) == _gist(step.message):
+                    return True
+                stack += below.children
+        return False
+
+    def _is_quoted_below(self, step: Step, line: Line) -> bool:
+        """What a dead worker wrote while calls overlapped is shown with those calls."""
+        calls = (below for below, depth in step.walk() if depth and below in self._shown)
+        return any(line in self._account.ambiguous_lines(call) for call in calls)
+
+    def _quote(self, step: Step, lines: list[Line], most: int) -> Iterator[str]:
+        terminal = self._terminal
+        first = _first_to_quote(lines, most)
+        for stream, text in lines[first : first + most]:
+            rule = terminal.glyphs("┃", YELLOW if stream == "stderr" else DIM)
+            cut = terminal.glyphs("…", DIM) if len(text) > _LINE_CHARS else ""
+            yield f"{rule} {escaped(text[:_LINE_CHARS])}{cut}".rstrip(" ")
+        if len(lines) > most and step.outcome != "running":
+            call = f" --call {hex_id(step.ids.span_id, 16)[:8]}" if step.ids.span_id else ""
+            yield terminal.glyphs(f"… for all of it, add --output{call}", DIM)
+
+    def _footing(self) -> None:
+        account, terminal = self._account, self._terminal
+        steps = account.steps()
+        calls = [step.outcome for step in steps if step.kind == "call"]
+        totals = [counted(len(calls), "call")] * bool(calls)
+        for outcome in ("failed", "running"):
+            if count := calls.count(outcome):
+                totals.append(terminal.paint(f"{count:,} {outcome}", _MARKS[outcome][1]))
+        if all(step.outcome != "failed" for step in steps):
+            totals.append("no failures")
+        totals.append(counted(sum(step.records for step in steps), "line"))
+        if lost := sum(gap.lines for gap in account.gaps.values() if not gap.is_recorded):
+            totals.append(terminal.paint(f"{lost:,} more not kept", YELLOW))
+        terminal.line(terminal.glyphs(" · ", DIM).join(totals))
+        for gap in account.gaps.values():
+            if gap.is_recorded:
+                terminal.line(terminal.paint(_describe_gap(gap), DIM))
+        for damage in account.unreadable.values():
+            fate = _UNREADABLE[damage.reason]
+            terminal.line(
+                terminal.paint(f"Journal {fate}: {size(damage.size)} of {damage.lane}", YELLOW)
+            )
+        logs, spans, _ = account.backlog()
+        if logs or spans:
+            owed = f"{counted(logs, 'log record')} and {counted(spans, 'span')}"
+            command = f"otel-sandbox replay {escaped(shlex.quote(str(account.parts[0])))}"
+            advice = "" if account.state == "live" else f". To send them: {command}"
+            terminal.line(terminal.paint(f"Not delivered: {owed}{advice}", DIM))
+
+
+def _first_to_quote(lines: list[Line], most: int) -> int:
+    last_page = max(len(lines) - most, 0)
+    dumps = [n for n, line in enumerate(lines) if line.text.startswith(_DUMP_STARTS)]
+    if not dumps or most <= _BRIEF_LINES:
+        return last_page
+    return min(max(dumps[-1] - _BRIEF_LINES, 0), last_page)
+
+
+def _gist(message: str) -> str:
+    """The sentence about a process, without the name of the tool that may stand before it."""
+    return (
+        message.partition("': ")[2]
+        if message.startswith("Tool '") and "': " in message
+        else message
+    )

@@ -1,0 +1,163 @@
+"""What happened in a run, read from its journal. Memory grows with its spans, not its lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from otel_sandbox._cli.show.call_tree import Step, Tree
+from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of
+from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
+from otel_sandbox._journal.recover import closing_spans
+from otel_sandbox._journal.runs import parts_of
+from otel_sandbox._journal.tails import Tail, output_of
+from otel_sandbox._schema import (
+    CONTAINER_LOG,
+    STREAMS,
+    Attr,
+    Event,
+    Log,
+    Record,
+    Span,
+    Stream,
+    split_tail,
+)
+
+# A long tail holds a whole crash dump. Thousands of failed calls cannot each have one.
+_LONG_TAIL: Final = 16 * 1024
+_LONG_TAILS: Final = 200
+_SHORT_TAIL: Final = 1024
+
+
+class Line(NamedTuple):
+    stream: Stream | None
+    text: str
+
+
+@dataclass(slots=True)
+class Gap:
+    """All that one step lost for one reason."""
+
+    step: Step
+    reason: str
+    lines: int = 0
+    size: int = 0
+    spans: int = 0
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.reason == CONTAINER_LOG
+
+
+@dataclass(slots=True)
+class Unreadable:
+    """All of one lane that cannot be read for one reason."""
+
+    lane: Lane
+    reason: str
+    size: int = 0
+
+
+class Account:
+    def __init__(self, run: Path) -> None:
+        self.parts = parts_of(run)
+        self.run_id = run_id_of(run)
+        self.state = state_of(self.parts[-1])
+        self.tree = Tree(self.state)
+        self.start_ns = self.end_ns = 0
+        self.gaps: dict[tuple[Step, str], Gap] = {}
+        self.unreadable: dict[tuple[Lane, str], Unreadable] = {}
+        self._read_steps()
+
+    def items(self, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
+        for part in self.parts:
+            yield from read_run(part, lanes)
+
+    def steps(self) -> list[Step]:
+        return [step for worker in self.tree.workers for step, _ in worker.walk()]
+
+    def backlog(self) -> Backlog:
+        return Backlog.total(map(unacknowledged, self.parts))
+
+    def _read_steps(self) -> None:
+        # Events are read first: while a run is live, each then finds the span that it lies on.
+        events = []
+        for item in self.items(["events"]):
+            if isinstance(item, Log) and item.event_name in (Event.EXIT, Event.GAP):
+                events.append(item)
+            self._note(item)
+        for item in self.items(["spans"]):
+            if isinstance(item, Span):
+                self.tree.add(item)
+            self._note(item)
+        for span in closing_spans(self.parts[0]):
+            self.tree.add(span)
+        self.tree.link(event for event in events if event.event_name == Event.EXIT)
+        for event in events:
+            if event.event_name == Event.GAP:
+                self._count_gap(event)
+
+    def read_output(self) -> None:
+        """Count each step's lines, and keep the last ones of those that did not end well."""
+        tails = 0
+        for item in self.items(["lines"]):
+            self._note(item)
+            if (output := output_of(item)) is None:
+                continue
+            owner = self.tree.owner(output.ids, output.resource, output.time_ns)
+            owner.records += output.records
+            if shown_on := self._shown_on(owner):
+                if shown_on.tail is None:
+                    tails += 1
+                    shown_on.tail = Tail(_LONG_TAIL if tails <= _LONG_TAILS else _SHORT_TAIL)
+                shown_on.tail.add(output.stream, output.text)
+
+    def _shown_on(self, owner: Step) -> Step | None:
+        for step in owner.lineage():
+            if step.outcome != "ok":
+                return step
+            if step.kind == "call":
+                break
+        return None
+
+    def last_lines(self, step: Step) -> list[Line]:
+        """From the journal, which has both streams in order, unless it has lost some."""
+        kept = [Line(*line) for line in step.tail.lines()] if step.tail else []
+        is_holed = step.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
+        is_shown_below = any(below.tail for below, depth in step.walk() if depth)
+        if step.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
+            return _recorded_lines(step, ambiguous=False) or kept
+        return kept
+
+    def ambiguous_lines(self, step: Step) -> list[Line]:
+        return _recorded_lines(step, ambiguous=True)
+
+    def _count_gap(self, event: Log) -> None:
+        step = self.tree.owner(event.ids, event.resource, event.time_ns)
+        reason = str(event.attributes.get(Attr.GAP_REASON, "unknown"))
+        gap = self.gaps.setdefault((step, reason), Gap(step, reason))
+        step.has_gap |= not gap.is_recorded
+        gap.lines += event.attributes.get(Attr.GAP_LINES, 0)
+        gap.size += event.attributes.get(Attr.GAP_BYTES, 0)
+        gap.spans += event.attributes.get(Attr.GAP_SPANS, 0)
+
+    def _note(self, item: Record | Damage) -> None:
+        if isinstance(item, Damage):
+            key = (item.lane, item.reason)
+            self.unreadable.setdefault(key, Unreadable(*key)).size += item.size
+            return
+        first, last = (item.start_ns, item.end_ns) if isinstance(item, Span) else (item.time_ns, 0)
+        self.start_ns = min(self.start_ns or first, first)
+        self.end_ns = max(self.end_ns, first, last)
+
+
+def _recorded_lines(step: Step, *, ambiguous: bool) -> list[Line]:
+    texts = [(stream, split_tail(step.recorded_tails, stream)[ambiguous]) for stream in STREAMS]
+    return [
+        Line(stream, line)
+        for stream, text in texts
+        if text
+        for line in text.removesuffix("\n").split("\n")
+    ]

@@ -1,0 +1,276 @@
+"""Whose output it is: a worker, a tool call or a child. An owner turns its bytes into records."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Final
+
+from otel_sandbox._relay.loop import Loop
+from otel_sandbox._relay.output.call_limit import Allowance, LastLines, Text, measure
+from otel_sandbox._relay.output.recorder import Recorder
+from otel_sandbox._schema import (
+    INFO,
+    STREAM_SCOPE,
+    STREAMS,
+    TAIL_BYTES,
+    Attr,
+    Attributes,
+    Attribution,
+    Event,
+    Lines,
+    Log,
+    SpanIds,
+    Stream,
+    gap_event,
+    output_attributes,
+)
+from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
+from otel_sandbox._text.tail import Tail, piece_text
+
+if TYPE_CHECKING:
+    from otel_sandbox._text.stream import TextStream
+
+# A traceback explains an exit only if little came after it.
+_LINES_AFTER_FAILURE: Final = 20
+_BUSY: Final = 0.4
+# Each owner's unfinished text is bounded. This bounds the sum, when there are many.
+_CROWD: Final = 32
+_MOST_HELD: Final = 4 * 1024 * 1024
+_TURN_PATIENCE: Final = 3.0
+
+
+class Desk:
+    """What the owners of one worker share."""
+
+    def __init__(self, recorder: Recorder, loop: Loop, resource: Attributes) -> None:
+        self.recorder = recorder
+        self.resource = resource
+        self._loop = loop
+        self._unfinished: dict[Owner, int] = {}  # with about how many bytes each holds
+        self._wake_at: float | None = None
+        self._busy_until = 0.0
+        self.fed_at = 0.0
+
+    def expect(self, owner: Owner, deadline: float) -> None:
+        """Has the owner's unfinished text looked at again. One timer serves all owners."""
+        self._unfinished.setdefault(owner, 0)
+        deadline = max(deadline, self._busy_until)
+        if self._wake_at is None or deadline < self._wake_at:
+            self._wake_at = deadline
+            self._loop.later(deadline - time.monotonic(), self._wake)
+
+    def is_crowded(self, owner: Owner, size: int) -> bool:
+        """Whether the owner, now fed `size` more unfinished bytes, holds more than its share."""
+        held = self._unfinished[owner] = self._unfinished.get(owner, 0) + size
+        owners = len(self._unfinished)
+        if owners < _CROWD or held * owners < _MOST_HELD:
+            return False
+        self._unfinished[owner] = 0
+        return True
+
+    def _wake(self) -> None:
+        now = time.monotonic()
+        if self._wake_at is not None and now >= self._wake_at:
+            owners, self._unfinished, self._wake_at = self._unfinished, {}, None
+            # While others write, a call that pauses in mid-line is most likely waiting its turn.
+            busy = now < self.fed_at + _BUSY
+            self._busy_until = now + _BUSY if busy else 0.0
+            for owner in owners:
+                owner.release(lambda text: text.idle(now - _TURN_PATIENCE if busy else now))
+
+    def flush(self) -> None:
+        for owner in list(self._unfinished):
+            owner.flush()
+
+
+class Owner:
+    def __init__(
+        self,
+        desk: Desk,
+        ids: SpanIds,
+        attribution: Attribution,
+        pid: int = 0,
+        outer: Owner | None = None,
+        tool: str = "",
+    ) -> None:
+        """`outer` also gets this owner's output in its tail. An owner with a `tool` is a call."""
+        self.desk = desk
+        self.ids = ids
+        self.attribution = attribution
+        self.pid = pid
+        self.tool = tool
+        self.opened_ns = 0
+        self.open_pipes = 0
+        self.closed = False
+        self.lost_tail = False  # an earlier relay had its first lines
+        self.awaited = False  # a running child, whose end the worker will mark
+        self._outer = outer
+        self._outer_call: Owner | None = outer._call if outer and not tool else None
+        self._allowance: Allowance | None = None
+        self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
+        self._texts: dict[Stream, TextStream] = {}
+        self._attributions: dict[Stream, Attribution] = {}
+        self._tails: dict[Stream, Tail] = {}
+        self._counts: dict[Stream, tuple[int, int]] = {}
+        self._exception: str | None = None
+        self._lines_after_exception = 0
+
+    @property
+    def _call(self) -> Owner | None:
+        """The call whose limit this owner is under. As a field it would be a reference cycle."""
+        return self if self.tool else self._outer_call
+
+    def feed(self, stream: Stream, data: bytes, attribution: Attribution, time_ns: int) -> None:
+        text = self._texts.get(stream)
+        if text is None:
+            if (new_text_stream := self.desk.recorder.new_text_stream) is None:
+                return
+            text = self._texts[stream] = new_text_stream()
+        self._attributions[stream] = attribution
+        try:
+            self.desk.fed_at = time.monotonic()
+            pieces = text.feed(data, self.desk.fed_at)
+        except Exception:
+            del self._texts[stream]
+            self._take(stream, [Skipped("fault", data.count(b"\n"), len(data))], time_ns)
+            raise
+        self._take(stream, pieces, time_ns)
+        if text.deadline is not None and self.desk.is_crowded(self, len(data)):
+            self.flush()
+        if text.deadline is not None:
+            self.desk.expect(self, text.deadline)
+
+    def release(self, how: Callable[[TextStream], list[Piece]]) -> None:
+        for stream, text in self._texts.items():
+            self._take(stream, how(text), time.time_ns())
+            if text.deadline is not None:
+                self.desk.expect(self, text.deadline)
+
+    def flush(self) -> None:
+        self.release(lambda text: text.flush())
+
+    def end_stream(self, stream: Stream, time_ns: int = 0) -> None:
+        if text := self._texts.pop(stream, None):
+            self._take(stream, text.close(), time_ns or time.time_ns())
+
+    def end_streams(self) -> None:
+        for stream in STREAMS:
+            self.end_stream(stream)
+
+    def _take(self, stream: Stream, pieces: list[Piece], time_ns: int) -> None:
+        attribution = self._attributions[stream] if pieces else self.attribution
+        for piece in pieces:
+            if isinstance(piece, Skipped):
+                self._count(stream, piece.lines, piece.size)
+                self._gap(stream, piece.reason, piece.lines, piece.size)
+                continue
+            self._count(stream, *measure(piece))
+            self.add_to_tails(stream, piece)
+            within, beyond = (piece, None) if self._call is None else self._call._allow(piece)
+            if within is not None:
+                self._record(stream, within, attribution, time_ns)
+            if beyond is not None and self._call is not None:
+                last = self._call._last_lines.setdefault(stream, LastLines())
+                last.add((self, attribution), beyond)
+
+    def _allow(self, text: Text) -> tuple[Text | None, Text | None]:
+        if self._allowance is None:
+            self._allowance = Allowance(self.desk.recorder.settings.call_limit)
+        return self._allowance.take(text)
+
+    def _count(self, stream: Stream, lines: int, size: int) -> None:
+        lines_before, size_before = self._counts.get(stream, (0, 0))
+        self._counts[stream] = (lines_before + lines, size_before + size)
+
+    def _lineage(self) -> Iterator[Owner]:
+        owner: Owner | None = self
+        while owner is not None:
+            yield owner
+            owner = owner._outer
+
+    def add_to_tails(self, stream: Stream, text: Text) -> None:
+        data = piece_text(text)
+        for owner in self._lineage():
+            if stream not in owner._tails:
+                owner._tails[stream] = Tail(TAIL_BYTES)
+            owner._tails[stream].add(data)
+            if isinstance(text, Failure):
+                owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
+                owner._lines_after_exception = 0
+            elif stream == "stderr":
+                owner._lines_after_exception += text.line_count
+
+    def _record(self, stream: Stream, text: Text, attribution: Attribution, time_ns: int) -> None:
+        recorder, resource = self.desk.recorder, self.desk.resource
+        if isinstance(text, Block):
+            first = recorder.stamp(stream, time_ns, text.line_count)
+            recorder.append(Lines(resource, self.ids, stream, attribution, self.pid, first, *text))
+            return
+        attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+        attributes |= text.attributes
+        if self.pid:
+            attributes[Attr.PID] = self.pid
+        when = recorder.stamp(stream, time_ns, 1)
+        scope = STREAM_SCOPE[stream]
+        recorder.append(Log(resource, self.ids, scope, when, text.severity, text.text, attributes))
+
+    def _gap(self, stream: Stream, reason: str, lines: int, size: int) -> None:
+        when = self.desk.recorder.stamp(stream, time.time_ns(), 1)
+        self.desk.recorder.append(
+            gap_event(self.desk.resource, self.ids, when, reason, lines, size, stream)
+        )
+
+    @property
+    def exception_type(self) -> str | None:
+        """Of the traceback or panic that this owner's output ends with."""
+        return self._exception if self._lines_after_exception <= _LINES_AFTER_FAILURE else None
+
+    def tail(self, ambiguous: Owner | None = None) -> Attributes:
+        """The attributes of a `sandbox.output` event."""
+        tails = output_attributes(self._tail_texts(), ambiguous._tail_texts() if ambiguous else {})
+        return {**tails, Attr.TAIL_MISSING: True} if self.lost_tail else tails
+
+    def _tail_texts(self) -> dict[Stream, str]:
+        return {stream: tail.text() for stream, tail in self._tails.items()}
+
+    def forget_tail(self, stream: Stream) -> None:
+        self._tails.pop(stream, None)
+
+    def close(self) -> None:
+        """The worker is done with this owner. A background process may still hold its pipes."""
+        self.closed, self.awaited = True, False
+        # Nobody asks for a closed owner's tail, and calls that each start the next would chain up.
+        while self._outer and self._outer.closed and self._outer._outer:
+            self._outer = self._outer._outer
+        if not self.open_pipes:
+            self.finish()
+
+    def pipe_ended(self, stream: Stream) -> None:
+        self.open_pipes -= 1
+        self.end_stream(stream)
+        if self.closed and not self.open_pipes:
+            self.finish()
+
+    def finish(self) -> None:
+        """Records all that is held back, and the totals since this was last called."""
+        self.end_streams()
+        if self._call is not None and self._call.closed:
+            self._call._release_last_lines()
+        counts, self._counts = self._counts, {}
+        if not counts:
+            return
+        totals = {stream: counts.get(stream, (0, 0)) for stream in STREAMS}
+        attributes = {Attr.LINES[stream]: lines for stream, (lines, _) in totals.items()}
+        attributes |= {Attr.BYTES[stream]: size for stream, (_, size) in totals.items()}
+        body = f"Output ended at line {sum(lines for lines, _ in totals.values())}."
+        self.desk.recorder.event(self.desk.resource, self.ids, Event.CLOSED, INFO, body, attributes)
+
+    def _release_last_lines(self) -> None:
+        while self._last_lines:
+            stream, last = self._last_lines.popitem()
+            last.trim()
+            for (owner, _), (lines, size) in last.dropped.items():
+                owner._gap(stream, "call_limit", lines, size)
+            for (owner, attribution), text in last.kept():
+                owner._record(stream, text, attribution, time.time_ns())

@@ -1,0 +1,296 @@
+"""One pipe from the workload, and the rule that keeps program order across pipes.
+
+A mark is something that happened when the pipe had carried a certain number of bytes: a change of
+owner, a diverted write, the start or the end of a child. A child's pipe is not read before the mark
+of its start, and is emptied at the mark of its end. Where no such mark will come, it is emptied
+before each batch of its parent's. So `a`, a child's `b`, `c` comes out in that order however far
+the relay lags.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+from otel_sandbox._mailbox import Mailbox, Meter, unread
+from otel_sandbox._protocol import SO_FAR, pipe_id
+from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._schema import Attr, Attribution, Stream
+from otel_sandbox._settings import KIB, MIB
+
+if TYPE_CHECKING:
+    from otel_sandbox._relay.relay import Relay
+
+_USUAL_CAPACITY: Final = 64 * KIB
+_BUSY_CAPACITY: Final = 1 * MIB
+# The kernel shrinks a user's new pipes once its large ones add up.
+_MOST_ENLARGED: Final = 4
+# Less than the sender encodes in one of its turns, so that it keeps up with a flood.
+_BYTES_A_TURN: Final = 192 * KIB
+
+# One owner's consecutive writes, and the time of the first.
+_Run = tuple[Owner | None, int, list[bytes]]
+
+
+class Mark(NamedTuple):
+    offset: int
+    time_ns: int
+    action: Callable[[], object]
+
+
+class Label(NamedTuple):
+    log: Stream | None  # which container log its bytes go to
+    outer: str  # the name of the pipe that adopted it
+    ids: tuple[int, ...]
+    attribution: Attribution
+    key: int
+
+
+def label(outer: Pipe | None, owner: Owner, key: int = 0) -> tuple[object, ...]:
+    """What a later relay needs to know of a pipe. Without an `outer`, it has no passthrough."""
+    log, name = (outer.log, outer.name) if outer else (None, "")
+    return tuple(Label(log, name, tuple(owner.ids), owner.attribution, key))
+
+
+class Pipe:
+    def __init__(
+        self, relay: Relay, name: str, stream: Stream, owner: Owner, meter: Meter | None = None
+    ) -> None:
+        """`name` is its entry in the relay's store. Only a worker's own pipe has a `meter`."""
+        self._relay = relay
+        self.name = name
+        entry = relay.store.entries.get(name)
+        self.fd = entry.fd if entry else -1
+        self.id = pipe_id(self.fd)
+        self.stream = stream
+        self.log = Label(*entry.label).log if entry and entry.label else stream
+        self.home = owner
+        self.owner = owner
+        self.attribution: Attribution = owner.attribution
+        # For a worker's own pipe: reads the mailbox, whose frames may add marks.
+        self.gather_marks: Callable[[], None] | None = None
+        self.mailbox: Mailbox | None = None
+        self.enlarged = False
+        self.started = False
+        self.urgent = False  # read it even if its container log is full
+        self.forced = False  # and even if that is brimful
+        self._meter = meter
+        self._read = self._emitted = meter.consumed() if meter else 0
+        self._framed = 0  # every frame from before this offset has been handled
+        self._marks: deque[Mark] = deque()
+        self._inner: list[Pipe] = []
+        self._batch: list[_Run] = []
+        self._batch_mark: Mark | None = None
+        if self.fd >= 0:
+            os.set_blocking(self.fd, False)
+            owner.open_pipes += 1
+            relay.pipes[self.id] = self
+
+    def start(self) -> None:
+        self.started = True
+        self.resume()
+
+    def resume(self) -> None:
+        if self.started:
+            self._relay.due[self] = None
+            if self.fd >= 0:
+                self._relay.loop.watch(self.fd, self.on_readable)
+
+    def on_readable(self) -> None:
+        self._relay.due[self] = None
+
+    def mark(self, offset: int, time_ns: int, action: Callable[[], object]) -> None:
+        if offset == SO_FAR:
+            offset = self._read + (unread(self.fd) if self.fd >= 0 else 0)
+        elif offset > self._framed:
+            self._framed = offset
+        self._marks.append(Mark(offset, time_ns, action))
+        if self.started:
+            self._relay.due[self] = None
+
+    def insert(self, offset: int, time_ns: int, owner: Owner | None, data: bytes) -> None:
+        """Bytes that came through the mailbox. Those with nothing between them go as one batch."""
+        marks = self._marks
+        if not (marks and marks[-1] is self._batch_mark and marks[-1].offset == offset):
+            batch = self._batch = []
+            self.mark(offset, time_ns, lambda: self._write_batch(batch))
+            self._batch_mark = marks[-1]
+        if self._batch and self._batch[-1][0] is owner:
+            self._batch[-1][2].append(data)
+        else:
+            self._batch.append((owner, time_ns, [data]))
+
+    def _write_batch(self, batch: list[_Run]) -> None:
+        runs = [(owner, time_ns, b"".join(pieces)) for owner, time_ns, pieces in batch]
+        batch.clear()
+        self.write(None, self.attribution, b"".join([data for _, _, data in runs]), 0)
+        for owner, time_ns, data in runs:
+            if owner is not None:
+                self._record(owner, owner.attribution, data, time_ns)
+
+    def adopt(self, inner: Pipe, offset: int, time_ns: int) -> None:
+        def begin() -> None:
+            self.attach(inner)
+            if not inner.awaited:
+                inner.pump(deep=True)
+
+        self.mark(offset, time_ns, begin)
+
+    def attach(self, inner: Pipe) -> None:
+        self._inner.append(inner)
+        inner.start()
+
+    @property
+    def awaited(self) -> bool:
+        return self.home.awaited
+
+    def pump_children(self, *, awaited_too: bool = True) -> None:
+        if self._inner:
+            for inner in self._inner:
+                if awaited_too or not inner.awaited:
+                    inner.pump(deep=True)
+            self._inner = [inner for inner in self._inner if not inner._spent]
+
+    def serve(self) -> None:
+        """Pumps, unless the container log holds this stream back."""
+        log = self._relay.logs.of(self.log)
+        if log and log.full and not self.forced and (log.brimful or not self.urgent):
+            self._relay.hold_back(self)
+        elif (
+            self._marks and self.mailbox is not None and self.mailbox.has_frames and not self.forced
+        ):
+            self._pump_to_last_frame()
+        else:
+            self.pump()
+
+    def _pump_to_last_frame(self) -> None:
+        """To read further, we would have to hold the mailbox's whole backlog as marks."""
+        size = self._framed - self._read
+        data, _ = self._take(size) if size > 0 else (b"", False)
+        if data or self._inner:
+            self._relay.admit_joiners()
+        self.pump_children(awaited_too=False)
+        self._emit(data, 0)
+        self.urgent = self.urgent and bool(self._marks)
+        if self._marks:
+            self._relay.due[self] = None
+
+    def pump(self, *, deep: bool = False) -> None:
+        """Emits all that was written before now. `deep` visits children even if that is none."""
+        self._relay.due.pop(self, None)
+        earlier_marks = len(self._marks)
+        data, ended = self._take()
+        self.urgent = self.forced = False
+        # Marks come second: every mark that lies within `data` was made before it was read.
+        if self.gather_marks is not None and (data or deep or ended):
+            self.gather_marks()
+        if ended or (data and (self._inner or self.gather_marks)):
+            self._relay.admit_joiners()
+        if data or self._marks or deep:
+            self.pump_children(awaited_too=False)
+        self._emit(data, earlier_marks)
+        if deep:
+            self.pump_children()
+        if ended:
+            self.close()
+
+    def _take(self, most: int = sys.maxsize) -> tuple[bytes, bool]:
+        """What the pipe holds, and whether it has ended."""
+        data = b""
+        try:
+            # A second read finds the end, so that a last unfinished line precedes the exit event.
+            for _ in range(2 if self._meter is None or self.forced else 1):
+                if self.fd < 0:
+                    break
+                if self._meter is None:
+                    more = os.read(self.fd, unread(self.fd) or 1)
+                else:
+                    more = self._meter.read(self.fd, self._read, most)
+                if not more:
+                    return data, True
+                self._read += len(more)
+                data += more
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._report(error)
+            return data, True
+        self._relay.bytes_read += len(data)
+        # A worker's own pipe need not fill first. Children are many, and most only write briefly.
+        busy_from = _USUAL_CAPACITY if self._meter is None else _USUAL_CAPACITY // 4
+        if len(data) >= busy_from and not self.enlarged:
+            self._enlarge()
+        return data, False
+
+    def _enlarge(self) -> None:
+        if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < _MOST_ENLARGED:
+            self.enlarged = True
+            with contextlib.suppress(AttributeError, OSError):
+                fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
+
+    def _report(self, error: OSError) -> None:
+        name = errno.errorcode.get(error.errno or 0, "unknown")
+        attributes = {Attr.IOSTREAM: self.stream, Attr.ERRNO: error.errno or 0}
+        self._relay.stream_failed(self.owner, f"Reading {self.stream} failed ({name}).", attributes)
+
+    def _emit(self, data: bytes, earlier_marks: int) -> None:
+        start, base, marks = 0, self._emitted, self._marks
+        now = time.time_ns()
+        while marks and (earlier_marks > 0 or marks[0].offset <= self._read or self.fd < 0):
+            earlier_marks -= 1
+            offset, time_ns, action = marks.popleft()
+            end = min(offset - base, len(data))
+            if end > start:
+                # A mark is later than the bytes before it, and a better time for them than now.
+                self.write(self.owner, self.attribution, data[start:end], min(now, time_ns))
+                start = end
+            self._relay.loop.guarded(action)
+        if start < len(data):
+            self.write(self.owner, self.attribution, data[start:], now)
+        self._emitted = self._read
+
+    def write(self, owner: Owner | None, attribution: Attribution, data: bytes, when: int) -> None:
+        """To the container log and, unless there is no `owner`, to the journal."""
+        if log := self._relay.logs.of(self.log):
+            log.write(data)
+        if owner is not None:
+            self._record(owner, attribution, data, when)
+
+    def _record(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
+        if len(data) <= _USUAL_CAPACITY:
+            self._feed(owner, attribution, data, when)
+            return
+        for start in range(0, len(data), _BYTES_A_TURN):
+            with self._relay.recorder.sender.turns.take():
+                self._feed(owner, attribution, data[start : start + _BYTES_A_TURN], when)
+
+    def _feed(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
+        try:
+            owner.feed(self.stream, data, attribution, when)
+        except Exception as error:
+            self._relay.report_fault(error)
+
+    @property
+    def _spent(self) -> bool:
+        return self.fd < 0 and not (self._marks or self._inner or self.gather_marks)
+
+    def outlive_worker(self) -> None:
+        self.gather_marks = self.mailbox = self._meter = None
+        self.owner, self.attribution = self.home, self.home.attribution
+
+    def close(self) -> None:
+        if self.fd < 0:
+            return
+        self._relay.loop.unwatch(self.fd)
+        self._relay.store.close_soon(self.name)
+        del self._relay.pipes[self.id]
+        self.fd = -1
+        self.resume()  # for marks that wait for bytes which will not come
+        self.home.pipe_ended(self.stream)

@@ -1,0 +1,1 @@
+"""The relay's workers: accepting them, their messages and their exits."""

@@ -1,0 +1,89 @@
+"""Where the run's records go, when a worker knows better than the relay's environment."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from otel_sandbox._otlp.sender import Sender
+from otel_sandbox._protocol import AskJournal, Frame, exporter_variables
+from otel_sandbox._relay.loop import Flow
+
+if TYPE_CHECKING:
+    from otel_sandbox._relay.relay import Relay
+    from otel_sandbox._relay.workers.worker import Worker
+
+
+class Routes:
+    """The founder decides for the whole run. Under `run`, the first worker to join does."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._decided = False
+        self._log_taker: Worker | None = None
+
+    def admit(self, worker: Worker) -> None:
+        hello = worker.hello
+        if hello.supervises:
+            return
+        if self._decided:
+            if hello.takes_logs and self._log_taker is not None and self._log_taker.gone:
+                self._log_taker = worker
+            return
+        self._decided = True
+        changes = _additions(hello.exporter_variables)
+        if hello.takes_logs:
+            self._log_taker = worker
+            changes["OTEL_LOGS_EXPORTER"] = "none"
+        if changes:
+            self._replace_sender({**os.environ, **changes})
+
+    def dismiss(self, worker: Worker) -> None:
+        if worker is self._log_taker and not worker.said_goodbye:
+            run = shlex.quote(str(self._relay.recorder.journal.directory.absolute()))
+            self._relay.logs.say(
+                "the logger provider has ended with its worker; to send the last records over "
+                f"OTLP, without its processors, run: otel-sandbox replay {run}",
+                always=True,
+            )
+
+    def _replace_sender(self, environ: Mapping[str, str]) -> None:
+        recorder = self._relay.recorder
+        old = recorder.sender
+        old.stop()
+        recorder.sender = Sender(
+            lambda: recorder.journal.directories, environ, self._relay.logs.say
+        )
+        if old.started:
+            recorder.sender.start()
+
+    def answer(self, worker: Worker, message: AskJournal, frame: Frame) -> None:
+        if worker is not self._log_taker:
+            worker.connection.reply(message.request, False)
+            return
+        recorder = self._relay.recorder
+        caught_up = worker.caught_up(frame, patient=False) if message.settle else None
+
+        def flow() -> Flow:
+            if caught_up is not None:
+                yield caught_up
+                worker.desk.flush()
+                recorder.commit(losses=True)
+            folders = recorder.journal.directories or [recorder.journal.directory]
+            worker.connection.reply(message.request, [*map(str, folders)])
+
+        self._relay.loop.start(flow())
+
+
+def _additions(theirs: Mapping[str, str]) -> dict[str, str]:
+    """What `opentelemetry-instrument` has set since `run` started the relay: flags, and gRPC.
+
+    A worker that contradicts the relay's variables has a collector of its own, and adds nothing.
+    """
+    ours = exporter_variables(os.environ)
+    if not theirs or not ours.items() <= theirs.items():
+        return {}
+    added = {name: value for name, value in theirs.items() if name not in ours}
+    return {k: v for k, v in added.items() if not (k.endswith("_EXPORTER") and v == "otlp")}

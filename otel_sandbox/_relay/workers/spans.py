@@ -1,0 +1,60 @@
+"""The spans that would be lost with a worker: those still open, and those only just ended."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Final
+
+from otel_sandbox._relay.output.recorder import Recorder
+from otel_sandbox._schema import SAMPLED, Attr, Span, SpanEvent
+
+# As many as the SDK's batch processor queues by default.
+_MOST_RECENT: Final = 2048
+
+
+class Spans:
+    def __init__(self, recorder: Recorder, inherited: dict[int, Span]) -> None:
+        """`inherited` has the open spans that an earlier relay knew, of whichever worker."""
+        self.resend_window = 0.0
+        self.open: dict[int, Span] = {}
+        self._recorder = recorder
+        self._inherited = inherited
+        self._recent: deque[tuple[float, Span]] = deque(maxlen=_MOST_RECENT)
+        self._added_events: dict[int, list[SpanEvent]] = {}
+
+    def see(self, span: Span) -> None:
+        span_id = span.ids.span_id
+        if not span.end_ns:
+            self.open[span_id] = span
+            self._recorder.span(span)
+            return
+        self.open.pop(span_id, None)
+        self._inherited.pop(span_id, None)
+        self.end(span)
+        if span.exported_by_application and self.resend_window:
+            now = time.monotonic()
+            self._recent.append((now, span))
+            while self._recent[0][0] < now - self.resend_window:
+                self._recent.popleft()
+
+    def add_event(self, span_id: int, event: SpanEvent) -> None:
+        """It reaches the copy of the span that goes through the journal."""
+        if span_id in self.open:
+            self._added_events.setdefault(span_id, []).append(event)
+
+    def end(self, span: Span) -> None:
+        if added := self._added_events.pop(span.ids.span_id, None):
+            span = span._replace(events=(*span.events, *added))
+        if not span.ids.flags & SAMPLED:
+            span = span._replace(exported_by_application=True)  # which is to say, by nobody
+        self._recorder.span(span)
+
+    def resend(self) -> None:
+        """A duplicate is better than a hole."""
+        since = time.monotonic() - self.resend_window
+        for ended_at, span in self._recent:
+            if ended_at >= since and span.ids.flags & SAMPLED:
+                attributes = {**span.attributes, Attr.RESENT: True}
+                self.end(span._replace(attributes=attributes, exported_by_application=False))
+        self._recent.clear()

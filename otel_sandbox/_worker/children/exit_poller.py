@@ -1,0 +1,103 @@
+"""A thread that notices the deaths that nobody waits for, and exists only while one is possible.
+
+It looks at intervals. Waiting on pidfds would cost the program a descriptor for each child.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # `signal` would make an enum of each number
+import _thread
+import contextlib
+import os
+import queue
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from otel_sandbox._worker.faults import contained
+
+_ALL_SIGNALS: Final = _signal.valid_signals()
+_INTERVAL: Final = 0.1
+# The longest that a fork waits for the thread, which may be waiting for a child's last lines.
+_PAUSE_PATIENCE: Final = 1.0
+
+
+class Lookout:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Also for a forked child, which has neither the thread nor its parent's children."""
+        self._checks: set[Callable[[], None]] = set()
+        self._lock = _thread.RLock()
+        self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._running = False
+        self._pauses = 0
+        self._thread_id = 0
+        self._next_look = 0.0
+
+    def add(self, check: Callable[[], None]) -> None:
+        self._checks.add(check)
+        self._start()
+
+    def discard(self, check: Callable[[], None]) -> None:
+        self._checks.discard(check)
+        if self._running and not self._checks:
+            self._wake.put(None)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Without the thread, so that it cannot make a fork unsafe, or make Python warn of one."""
+        pid = os.getpid()
+        with self._lock:
+            self._pauses += 1
+        try:
+            if self._thread_id != _thread.get_native_id():
+                self._wait_until_gone()
+            yield
+        finally:
+            if os.getpid() == pid:
+                with self._lock:
+                    self._pauses -= 1
+                self._start()
+
+    def _wait_until_gone(self) -> None:
+        if self._running:
+            self._wake.put(None)
+        deadline = time.monotonic() + _PAUSE_PATIENCE
+        while self._running or os.path.exists(f"/proc/self/task/{self._thread_id}"):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.0002)
+        self._thread_id = 0
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._running or self._pauses or not self._checks:
+                return
+            self._running = True
+            # The thread inherits this mask, and so never takes a signal that is the program's.
+            mask = _signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
+            try:
+                # Not a `threading.Thread`, which programs that join every thread would wait for.
+                _thread.start_new_thread(self._run, ())
+            except RuntimeError:
+                self._running = False  # Deaths are still reported to those who wait for them.
+            finally:
+                _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _run(self) -> None:
+        self._thread_id = _thread.get_native_id()
+        while True:
+            if time.monotonic() >= self._next_look:
+                for check in list(self._checks):
+                    with contained:
+                        check()
+                self._next_look = time.monotonic() + _INTERVAL
+            with self._lock:
+                if self._pauses or not self._checks:
+                    self._running = False
+                    return
+            with contextlib.suppress(queue.Empty):
+                self._wake.get(timeout=max(self._next_look - time.monotonic(), 0))

@@ -1,0 +1,100 @@
+"""Wrappers around the methods of `logging` that every record passes.
+
+A handler on the root logger would be simpler, but it turns `basicConfig()` and the last-resort
+handler off, and `dictConfig()` removes it.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import logging.handlers
+from collections.abc import Callable
+from typing import Any
+
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.integrations.for_logging import handler_lookup, record_dispatch
+from otel_sandbox._worker.patches import Patches
+
+Method = Callable[[Any, logging.LogRecord], Any]
+
+
+def install(patches: Patches) -> None:
+    for kind, name, wrap in (
+        (logging.Logger, "callHandlers", _call_handlers),
+        (logging.Handler, "handle", _handle),
+        (logging.Handler, "filter", _filter),
+        (logging.handlers.QueueHandler, "prepare", _prepare),
+        (logging.handlers.QueueListener, "handle", _handle_from_queue),
+        (logging.handlers.QueueListener, "start", _start_listener),
+    ):
+        original = getattr(kind, name)
+        patches.set(kind, name, functools.wraps(original)(wrap(original)))
+
+
+def _call_handlers(original: Method) -> Method:
+    @record_dispatch.entrance
+    def call_handlers(self: logging.Logger, record: logging.LogRecord) -> Any:
+        with record_dispatch.Passage(record, self) as current:
+            try:
+                return original(self, record)
+            finally:
+                with contained:
+                    current.send_if_wanted()
+
+    return call_handlers
+
+
+def _handle(original: Method) -> Method:
+    @record_dispatch.entrance
+    def handle(self: logging.Handler, record: logging.LogRecord) -> Any:
+        current = record_dispatch.of(record)
+        if current is not None:
+            current.meet(self)
+            return original(self, record)
+        # Not from a logger just now: a `MemoryHandler` has kept it, for one.
+        with record_dispatch.Passage(record, self) as current:
+            current.meet(self)
+            return original(self, record)
+
+    return handle
+
+
+def _filter(original: Method) -> Method:
+    def filter(self: logging.Handler, record: logging.LogRecord) -> Any:
+        verdict = original(self, record)
+        if verdict and (current := record_dispatch.of(record)) is not None:
+            # From Python 3.12 a filter may return another record, such as one with a secret masked.
+            current.accept(verdict if isinstance(verdict, logging.LogRecord) else record)
+        return verdict
+
+    return filter
+
+
+def _prepare(original: Method) -> Method:
+    def prepare(self: logging.handlers.QueueHandler, record: logging.LogRecord) -> Any:
+        prepared = original(self, record)
+        if (current := record_dispatch.of(record)) is not None:
+            with contained:
+                current.send_before_queueing(prepared)
+        return prepared
+
+    return prepare
+
+
+def _handle_from_queue(original: Method) -> Method:
+    @record_dispatch.entrance
+    def handle(self: logging.handlers.QueueListener, record: logging.LogRecord) -> Any:
+        handler_lookup.listeners.add(self)  # It may have started before `install`.
+        with record_dispatch.Passage(record, self):
+            return original(self, record)
+
+    return handle
+
+
+def _start_listener(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def start(self: logging.handlers.QueueListener) -> Any:
+        handler_lookup.listeners.add(self)
+        return original(self)
+
+    return start

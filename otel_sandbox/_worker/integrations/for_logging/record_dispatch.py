@@ -1,0 +1,225 @@
+"""One record's way through the program's handlers, on which it is sent once.
+
+It is sent with the first bytes that a handler prints for it, or else when the handlers are done. By
+then their filters have had their say, and a formatter has turned its arguments into text, which we
+reuse: `__str__` runs no more often than without us.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import signal
+import sys
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+from opentelemetry import trace
+
+from otel_sandbox._protocol import WORKER, Bridged, Ids
+from otel_sandbox._schema import Stream
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import current_call, ids_of
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.integrations.for_logging import fields, handler_lookup
+from otel_sandbox._worker.sdk.exporting import is_exporting
+from otel_sandbox._worker.streams import taps
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# On the copy that crosses a queue, perhaps to another process. Handlers never see it.
+_SENT_MARK: Final = "_otel_sandbox_sent"
+# An argument's `__str__` may log, and that record's arguments may too. This ends the chain.
+_MOST_NESTED: Final = 2
+# What these write is not the record, though a handler is further up the stack.
+_BYSTANDERS: Final = frozenset(
+    ("__del__", "__repr__", "__str__", "filter", "format", "getMessage", "handleError")
+)
+_PLUMBING: Final = frozenset(
+    code.co_filename
+    for code in (logging.Handler.format.__code__, taps.Taps.flush.__code__, sys._getframe().f_code)
+)
+_NO_IDS: Final = (0, 0, 0)
+_SIGNALS: Final = tuple(map(int, signal.valid_signals()))
+
+_current: Final[ContextVar[Passage | None]] = ContextVar("otel_sandbox.passage", default=None)
+_open: Final[set[Passage]] = set()
+_entrances: Final[set[CodeType]] = set()
+# Records that have reached the relay whole, or that the application exports itself, by `id`.
+# A mark on the record would show up in JSON formatters.
+_delivered: Final[dict[int, weakref.ref[logging.LogRecord]]] = {}
+
+os.register_at_fork(after_in_child=_open.clear)
+
+
+def entrance(function: Function) -> Function:
+    """Marks a function that opens passages. Frames above it are no part of a handler."""
+    _entrances.add(function.__code__)
+    return function
+
+
+def _note_delivered(record: logging.LogRecord) -> None:
+    _delivered[id(record)] = weakref.ref(record, functools.partial(_delivered.pop, id(record)))
+
+
+def of(record: logging.LogRecord) -> Passage | None:
+    """The passage that the record is on in this thread."""
+    current = _current.get()
+    if current is None or current not in _open:  # A task keeps the context that it was made in.
+        return None
+    return current if record is current.record or record is current.accepted else None
+
+
+class Passage:
+    def __init__(self, record: logging.LogRecord, origin: handler_lookup.Origin) -> None:
+        self.record = record
+        self.accepted: logging.LogRecord | None = None
+        self._origin = origin
+        self._session: Session | None = None
+        self._delivered = False
+        self._tried = False
+        self._describing = False
+        self._depth = 0
+
+    def __enter__(self) -> Passage:
+        outer = _current.get()
+        if outer is not None:
+            self._depth = outer._depth + outer._describing
+        self._token = _current.set(self)
+        if isinstance(self.record, logging.LogRecord) and not sys.is_finalizing():
+            with contained:
+                self._begin()
+        return self
+
+    def _begin(self) -> None:
+        record = self.record
+        if vars(record).pop(_SENT_MARK, False):
+            _note_delivered(record)
+        if self._depth >= _MOST_NESTED:
+            return
+        # Now, and not under a handler's lock: a forked child joins the relay here.
+        session = state.session()
+        if session is None or not session.settings.logging:
+            return
+        # With `logger_provider=`, what an exporter logs would be handed back to that exporter.
+        if session.hides_exports and is_exporting():
+            return
+        self._handlers, self._reaches_root = handler_lookup.handlers_from(self._origin)
+        self._delivered = id(record) in _delivered or handler_lookup.is_exported(
+            record, self._handlers
+        )
+        self._session = session
+        _open.add(self)
+        for handler in self._handlers:
+            # Its `handle` may print without calling the one that we have wrapped.
+            handle = getattr(type(handler), "handle", None)
+            if handle is not logging.Handler.handle and handle is not logging.NullHandler.handle:
+                self.meet(handler)
+
+    def __exit__(self, *_: object) -> None:
+        _open.discard(self)
+        _current.reset(self._token)
+        if self._delivered:
+            _note_delivered(self.record)
+
+    def meet(self, handler: logging.Handler) -> None:
+        """The handler is about to get the record."""
+        if self._session is not None:
+            with contained:
+                self._session.taps.listen(_LISTENER, getattr(handler, "stream", None))
+
+    def accept(self, record: logging.LogRecord) -> None:
+        """A handler's filters have let it through, perhaps as another record."""
+        self.accepted = record
+
+    def send_if_wanted(self) -> None:
+        """For a record that no handler printed: it is sent if a root handler would be given it."""
+        if self._session is None or self._delivered or not self._reaches_root:
+            return
+        if self.accepted is not None or handler_lookup.is_unconfigured(self._handlers):
+            self._send(None, b"")
+
+    def send_before_queueing(self, prepared: object) -> None:
+        """Here the span and the exception are still known, and a crash cannot overtake it."""
+        self._send(None, b"")
+        if self._delivered and isinstance(prepared, logging.LogRecord):
+            vars(prepared)[_SENT_MARK] = True
+
+    def send_printed(self, stream: Stream, data: bytes) -> bool:
+        """False if the bytes must go through the pipe, and so be recorded as lines."""
+        with contained:
+            return self._send(stream, data)
+        return False
+
+    def _send(self, stream: Stream | None, printed: bytes) -> bool:
+        """True if `printed` went too. It never goes without the whole record, now or earlier."""
+        session = self._session
+        if session is None or (self._tried and not self._delivered):
+            return False
+        call = current_call() if session.calls.count else None
+        key = WORKER if call is None else call.key
+        send = session.link.send
+        if self._delivered:
+            return stream is not None and send(Bridged(key, stream, printed, None), only=stream)
+        self._tried = self._describing = True
+        try:
+            ids = _span_ids(None if call is None else call.ids)
+            parts, is_whole = fields.describe(self.accepted or self.record, ids)
+        finally:
+            self._describing = False
+        if not is_whole:
+            stream, printed = None, b""
+        for part in parts[:-1]:
+            if not send(Bridged(key, stream, b"", tuple(part)), only=stream, placed=bool(stream)):
+                return False
+        last = Bridged(key, stream, printed, tuple(parts[-1]))
+        self._delivered = send(last, only=stream, placed=bool(stream)) and is_whole
+        return self._delivered
+
+
+def _span_ids(of_call: Ids | None) -> Ids:
+    span = trace.get_current_span()
+    ids = _NO_IDS if span is trace.INVALID_SPAN else ids_of(span)
+    return ids if ids[1] or of_call is None else of_call
+
+
+class _Listener:
+    @property
+    def active(self) -> bool:
+        return bool(_open)
+
+    def claim(self) -> Callable[[Stream, bytes], bool] | None:
+        current = _current.get()
+        if current is None or current not in _open or current._describing:
+            return None
+        return current.send_printed if _is_handler_writing(sys._getframe(1)) else None
+
+
+_LISTENER: Final = _Listener()
+
+
+def _is_handler_writing(frame: FrameType | None) -> bool:
+    """Not a filter, an argument's `__str__`, a finalizer or a signal handler that prints."""
+    foreign = []
+    while frame is not None and (code := frame.f_code) not in _entrances:
+        if code.co_name in _BYSTANDERS:
+            return False
+        if code.co_filename not in _PLUMBING:
+            foreign.append(code)
+        frame = frame.f_back
+    return frame is not None and (not foreign or _signal_handler_codes().isdisjoint(foreign))
+
+
+def _signal_handler_codes() -> set[object]:
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, _SIGNALS)):
+        function: Any = getattr(handler, "func", handler)  # of a `functools.partial`
+        codes.add(getattr(function, "__code__", None) or getattr(function.__call__, "__code__", 0))
+    return codes

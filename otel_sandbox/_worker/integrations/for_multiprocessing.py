@@ -1,0 +1,201 @@
+"""Children of `multiprocessing`, and so of `ProcessPoolExecutor`, under each start method."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any, Final
+
+from otel_sandbox._schema import NO_SPAN
+from otel_sandbox._worker import forks, state
+from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.integrations.for_subprocess import Unwatched, method
+from otel_sandbox._worker.patches import Patches
+
+# A process that runs a function of one of these serves whichever call comes along.
+_POOL_MODULES: Final = frozenset(
+    ("concurrent.futures.process", "multiprocessing.managers", "multiprocessing.pool")
+)
+
+# Runs in a child that is not a fork of ours, as its first instructions are unpickled. That is
+# before its `sys.path` is set, when this package may not be importable.
+_CHILD_SETUP: Final = """
+import os, sys
+for fd, handle in handles.items():
+    write_end = handle.detach()
+    os.dup2(write_end, fd)
+    os.close(write_end)
+if variables:
+    os.environb.pop(b"TRACESTATE", None)
+    os.environb.update(variables)
+if stdout_is_captured and hasattr(sys.stdout, "reconfigure"):
+    sys.stdout.reconfigure(line_buffering=True)
+"""
+
+
+class _Launch(threading.local):
+    """The child that this thread is starting."""
+
+    child: Child | None = None
+    method = ""
+
+
+_launch = _Launch()
+
+
+@contextlib.contextmanager
+def launching(child: Child, start_method: str) -> Iterator[None]:
+    """The process that `multiprocessing` starts in this block is `child`."""
+    _launch.child, _launch.method = child, start_method
+    try:
+        with forks.prepared(child.telemetry.channel):
+            yield
+    finally:
+        _launch.child, _launch.method = None, ""
+
+
+def _hook_popen(patches: Patches, module: ModuleType) -> None:
+    _register_at_fork()
+    popen = module.Popen
+    patches.set(popen, "__init__", method(popen.__init__, _start))
+    patches.set(popen, "poll", method(popen.poll, _poll))
+    patches.set(popen, "wait", method(popen.wait, _poll))
+
+
+def _hook_util(patches: Patches, module: ModuleType) -> None:
+    patches.set(module, "spawnv_passfds", functools.partial(_spawn, module.spawnv_passfds))
+
+
+def _hook_forkserver(patches: Patches, module: ModuleType) -> None:
+    patches.set(module.Popen, "poll", method(module.Popen.poll, _poll_forkserver))
+
+
+def _hook_spawn(patches: Patches, module: ModuleType) -> None:
+    preparation = functools.partial(_preparation, module.get_preparation_data)
+    patches.set(module, "get_preparation_data", preparation)
+
+
+HOOKS: Final = {
+    "multiprocessing.util": _hook_util,
+    "multiprocessing.spawn": _hook_spawn,
+    "multiprocessing.popen_fork": _hook_popen,
+    "multiprocessing.popen_forkserver": _hook_forkserver,
+}
+
+
+def _start(original: Any, popen: Any, process: Any) -> None:
+    child = None
+    if _launch.child is None:
+        with contained:
+            if state.session() is not None:
+                target = getattr(process, "_target", None)
+                pooled = getattr(target, "__module__", None) in _POOL_MODULES
+                child = Child(sys.executable or "python", pooled=pooled)
+    if child is None:
+        original(popen, process)
+        return
+    try:
+        with launching(child, popen.method):
+            original(popen, process)
+    except BaseException as error:
+        child.failed_to_start(error)
+        raise
+    with contained:
+        child.attach_to(popen)
+        ask = None
+        if popen.method == "forkserver":
+            popen._otel_sandbox_lock = threading.RLock()
+            ask = functools.partial(popen.poll, report=False)
+        child.started(popen.pid, ask=ask)
+
+
+def _poll(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
+    returncode = original(popen, *args, **kwargs)
+    if returncode is not None and (child := Child.of(popen)):
+        child.waited()
+    return returncode
+
+
+def _poll_forkserver(original: Any, popen: Any, flag: int = os.WNOHANG, report: bool = True) -> Any:
+    """The server tells a return code once. Of two threads that read, the second would get 255."""
+    child = Child.of(popen)
+    if child is None:
+        return original(popen, flag)
+    if flag != os.WNOHANG and popen.returncode is None:
+        from multiprocessing.connection import wait
+
+        wait([popen.sentinel])
+    with popen._otel_sandbox_lock:
+        returncode = original(popen, os.WNOHANG)
+    if returncode is not None:
+        child.note_returncode(returncode)
+        if report:
+            child.waited()
+    return returncode
+
+
+@functools.cache
+def _register_at_fork() -> None:
+    os.register_at_fork(after_in_child=_in_forked_child)
+
+
+def _in_forked_child() -> None:
+    child, start_method = _launch.child, _launch.method
+    _launch.child, _launch.method = None, ""
+    if child is not None and start_method == "fork":
+        with contained:
+            child.telemetry.become_the_child()
+
+
+def _spawn(original: Any, path: Any, args: Sequence[Any], passfds: Sequence[int]) -> Any:
+    """Starts a child of the spawn method, or a helper: the resource tracker or the forkserver."""
+    child = _launch.child if "--multiprocessing-fork" in args else None
+    with contextlib.ExitStack() as cleanup, contained, contextlib.suppress(OSError):
+        if child is not None:
+            fds, env = child.telemetry.fds, child.environment()
+        elif (session := state.session()) is not None:
+            channel = cleanup.enter_context(contextlib.closing(session.open_channel(NO_SPAN, None)))
+            fds, env = channel.fds, None
+        else:
+            fds, env = {}, None
+        if fds or env:
+            return Unwatched(
+                args,
+                executable=path,
+                stdout=fds.get(1),
+                stderr=fds.get(2),
+                env=env,
+                pass_fds=[int(fd) for fd in passfds],
+                restore_signals=False,
+            ).pid
+    return original(path, args, passfds)
+
+
+class _ChildSetup:
+    def __init__(self, child: Child, start_method: str) -> None:
+        self._telemetry = child.telemetry
+        # A forkserver's child starts with the server's descriptors; a spawned one has its own.
+        self._fds = child.telemetry.fds if start_method == "forkserver" else {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.reduction import DupFd
+
+        names = {
+            "handles": {fd: DupFd(write_end) for fd, write_end in self._fds.items()},
+            "variables": self._telemetry.trace_variables(),
+            "stdout_is_captured": 1 in self._telemetry.fds,
+        }
+        return exec, (_CHILD_SETUP, names)
+
+
+def _preparation(original: Any, name: str) -> Any:
+    data = original(name)
+    if _launch.child is not None:
+        data["otel_sandbox"] = _ChildSetup(_launch.child, _launch.method)
+    return data

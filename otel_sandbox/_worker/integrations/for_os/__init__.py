@@ -1,0 +1,1 @@
+"""The functions of `os` that start, signal and reap children."""

@@ -1,0 +1,131 @@
+"""Hooks on the calls that every way of having children comes down to: wait, kill and fork.
+
+They may run in a signal handler or a finalizer, so they only leave notes on the child.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import posix
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from otel_sandbox._worker import state
+from otel_sandbox._worker.children.child import Child, lookout, unreported
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.patches import Patches
+
+
+class OsFunction:
+    """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
+
+    def __init__(self, name: str, hook: Callable[..., Any]) -> None:
+        self._original = getattr(os, name)
+        functools.update_wrapper(self, self._original, updated=())
+        self.__module__ = "os"
+        self._name = name
+        self._hook = hook
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._hook(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+def install(patches: Patches) -> None:
+    hooks: dict[str, Callable[..., Any]] = {
+        "waitpid": _waitpid,
+        "wait": _wait,
+        "wait3": _wait,
+        "wait4": _wait,
+        "kill": _kill,
+        "killpg": _killpg,
+        "fork": _fork,
+        "forkpty": _forkpty,
+    }
+    for name, hook in hooks.items():
+        if hasattr(os, name):
+            patches.set(os, name, OsFunction(name, hook))
+    # `Popen.poll` keeps a `waitpid` of its own, for use while the interpreter shuts down.
+    if hasattr(subprocess, "_del_safe"):
+        patches.set(subprocess._del_safe, "waitpid", os.waitpid)
+    else:
+        poll, waitpid = subprocess.Popen._internal_poll, os.waitpid  # type: ignore[attr-defined]
+
+        def poll_with_hook(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return poll(self, *args, **{"_waitpid": waitpid, **kwargs})
+
+        patches.set(subprocess.Popen, "_internal_poll", poll_with_hook)
+
+
+def _waitpid(
+    original: Any,
+    *args: Any,
+    _unreported: dict[int, Child] = unreported,  # the globals may be gone at shutdown
+) -> Any:
+    if not _unreported or original is not posix.waitpid or len(args) != 2:
+        return _wait(original, *args) if _unreported else original(*args)
+    # The same system call, which also tells the child's peak memory and CPU time.
+    return _wait(posix.wait4, *args)[:2]
+
+
+def _wait(original: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    if (child := unreported.get(result[0])) is not None:
+        with contained:
+            child.note_status(*result[1:])
+    return result
+
+
+def _kill(original: Any, *args: Any) -> Any:
+    if unreported and len(args) == 2:
+        _note_signal(*args)
+    return original(*args)
+
+
+def _killpg(original: Any, *args: Any) -> Any:
+    if unreported and len(args) == 2 and isinstance(args[0], int):
+        _note_signal(-args[0], args[1])
+    return original(*args)
+
+
+def _note_signal(target: object, number: object) -> None:
+    """`target` is as kill(2) reads it: a process, our own group, everyone, or minus a group."""
+    if not (isinstance(target, int) and isinstance(number, int)):
+        return
+    with contained:
+        if target > 0:
+            if (child := unreported.get(target)) is not None:
+                child.note_signal(number)
+            return
+        for pid, child in list(unreported.items()):
+            with contextlib.suppress(OSError):
+                if target == -1 or os.getpgid(pid) == (-target or os.getpgrp()):
+                    child.note_signal(number)
+
+
+def _fork(original: Any) -> Any:
+    with lookout.paused():
+        return original()
+
+
+def _forkpty(original: Any) -> Any:
+    """The child's output goes to its own terminal, so only its end is recorded."""
+    child = None
+    with contained:
+        child = Child(sys.executable or "python", fds=()) if state.session() else None
+    if child is None:
+        return _fork(original)
+    try:
+        pid, terminal = _fork(original)
+    except OSError as error:
+        child.failed_to_start(error)
+        raise
+    with contained:
+        child.started(pid) if pid else child.telemetry.become_the_child()
+    return pid, terminal

@@ -1,0 +1,321 @@
+"""Python's and libc's own buffers over fds 1 and 2.
+
+The stream objects stay the program's, so that references taken before `install` are covered too.
+Attributes on the binary layer see each write. While one call or none is open, it goes to the pipe
+as ever. While calls overlap it is diverted, with the call in its context, to the mailbox. A logging
+handler's writes go there too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import itertools
+import operator
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, Final, Protocol
+
+from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.state import raise_if_the_programs
+from otel_sandbox._worker.streams.descriptor import is_relay_pipe
+from otel_sandbox._worker.transport.attachment import Attachment
+
+_PIECE: Final = 64 * 1024
+# How long a call's edge waits for another thread's write, which a full pipe may be holding.
+_WRITE_PATIENCE: Final = 0.25
+_WRITE_POLL: Final = 0.0001
+
+# The key of the call that a write belongs to, or None if the context names none.
+Resolver = Callable[[], int | None]
+
+
+class Listener(Protocol):
+    """The logging bridge, which sends on what handlers print."""
+
+    @property
+    def active(self) -> bool:
+        """Whether a handler is running in any thread."""
+
+    def claim(self) -> Callable[[Stream, bytes], bool] | None:
+        """If the write in progress is a handler's, what sends its bytes; that may refuse them."""
+
+
+class _Tap:
+    """One binary stream object."""
+
+    def __init__(self, buffer: Any, attachment: Attachment, resolve: Resolver) -> None:
+        self.buffer = buffer
+        self._fd: int = buffer.fileno()
+        self._attachment = attachment
+        self._resolve = resolve
+        self._write = buffer.write
+        self._flush = buffer.flush
+        self._unbuffered = isinstance(buffer, io.RawIOBase)
+        self._direct_writes = 0  # under way; a lock would add a tenth to the cost of `print`
+        self._diverting = False
+        self._pending: list[tuple[int, bytes]] = []
+        self._pending_size = 0
+        self.listener: Listener | None = None
+        self._patches = Patches()
+        self._patches.set(buffer, "write", self._on_write)
+        if not self._unbuffered:
+            self._patches.set(buffer, "flush", self._on_flush)
+
+    def _on_write(self, data: Any) -> Any:
+        if self.listener is not None and (size := self._offer(data)):
+            return size
+        try:
+            self._direct_writes += 1  # before the look, since another thread may run after that
+            try:
+                if not self._diverting:
+                    return self._write(data)
+            finally:
+                self._direct_writes -= 1
+            return self._diverted_write(data)
+        except RuntimeError as error:
+            _require_reentrant(error)
+            return os.write(self._fd, data)
+
+    def _on_flush(self) -> None:
+        try:
+            self._flush()
+        except RuntimeError as error:
+            _require_reentrant(error)
+        if self._pending:
+            stream = self._attachment.stream_of(self._fd)
+            if stream is not None:
+                self._attachment.link.wait_while_stalled(stream)
+            self._send(stream)
+
+    def _stop_listening(self, listener: Listener) -> None:
+        # Cleared before the look: a handler that starts after it then sets it again.
+        self.listener = None
+        if listener.active:
+            self.listener = listener
+
+    def _offer(self, data: Any) -> int:
+        """The size of `data` if it was a handler's and has been dealt with, otherwise 0."""
+        listener = self.listener
+        if listener is None or self.buffer.closed:
+            return 0
+        if not listener.active:
+            self._stop_listening(listener)
+            return 0
+        send = listener.claim()
+        if send is None or (stream := self._attachment.stream_of(self._fd)) is None:
+            return 0
+        data = data if type(data) is bytes else bytes(memoryview(data))
+        self._on_flush()
+        self._attachment.link.wait_while_stalled(stream)
+        for start in range(0, len(data), _PIECE):
+            if not send(stream, data[start : start + _PIECE]):
+                return start and start + self._diverted_write(data[start:])
+        return len(data)
+
+    def divert(self) -> None:
+        """A write that has let go of the GIL must land before the next call opens."""
+        self._diverting = True
+        if self._direct_writes:
+            # We may be in a signal handler, with a write of this thread's below us.
+            own = sum(f.f_code is _Tap._on_write.__code__ for f, _ in traceback.walk_stack(None))
+            deadline = time.monotonic() + _WRITE_PATIENCE
+            while self._direct_writes > own and time.monotonic() < deadline:
+                time.sleep(_WRITE_POLL)
+
+    def stop_diverting(self) -> None:
+        # Twice, for a write that comes in between.
+        self.send_pending()
+        self._diverting = False
+        self.send_pending()
+
+    def remove(self) -> None:
+        """Takes no lock and sends nothing, so that it works in a forked child."""
+        self._diverting = False
+        self.listener = None
+        self._pending = []
+        self._patches.undo()
+
+    def _diverted_write(self, data: Any) -> Any:
+        key = self._resolve() if self._diverting else None
+        if key is None or self.buffer.closed:
+            self.send_pending()
+            return self._write(data)
+        if type(data) is not bytes:
+            data = bytes(memoryview(data))
+        self._pending.append((key, data))
+        self._pending_size += len(data)
+        if self._unbuffered or self._pending_size > io.DEFAULT_BUFFER_SIZE or not self._diverting:
+            self._on_flush()
+        return len(data)
+
+    def send_pending(self) -> None:
+        if self._pending:
+            self._send(self._attachment.stream_of(self._fd))
+
+    def _send(self, stream: Stream | None) -> None:
+        link = self._attachment.link
+        refused: list[bytes] = []
+        with link.lock:
+            pending, self._pending, self._pending_size = self._pending, [], 0
+            for key, piece in _pieces(pending):
+                if refused or stream is None or not link.write(key, stream, piece):
+                    refused.append(piece)
+        # The program has redirected the fd, or the mailbox is full: the bytes go the usual way.
+        for piece in refused:
+            self._write(piece)
+            self._flush()
+
+
+def _require_reentrant(error: RuntimeError) -> None:
+    """A buffer refuses a signal handler that interrupts its flush, and we flush at every line."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    if trace is not None or "reentrant" not in str(error):
+        raise error
+
+
+def _pieces(writes: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    """Joins one call's consecutive writes, and cuts what is too long for a frame."""
+    if len(writes) == 2:  # as from `print`
+        (key, text), (same_key, end) = writes
+        if key == same_key and len(line := text + end) <= _PIECE:
+            return [(key, line)]
+    pieces = []
+    for key, run in itertools.groupby(writes, key=operator.itemgetter(0)):
+        data = b"".join([data for _, data in run])
+        pieces += [(key, data[at : at + _PIECE]) for at in range(0, len(data), _PIECE)]
+    return pieces
+
+
+class Taps:
+    def __init__(self, attachment: Attachment, resolve: Resolver) -> None:
+        self._attachment = attachment
+        self._resolve = resolve
+        self._taps: list[_Tap] = []
+        self._texts: list[tuple[Stream, io.TextIOWrapper]] = []
+        self._configured: list[tuple[io.TextIOWrapper, bool, bool]] = []
+        self._patches = Patches()
+        self._adding = threading.RLock()
+        self._diverting = False
+        self._stdout: object = None
+        self._stderr: object = None
+
+    def prepare(self) -> None:
+        """To be called before fds 1 and 2 become pipes."""
+        captured = self._attachment.write_ends
+        for text in (sys.__stdout__, sys.__stderr__, sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                if isinstance(text, io.TextIOWrapper) and text.fileno() in captured:
+                    text.flush()
+                    self._disguise(getattr(text.buffer, "raw", text.buffer))
+
+    def _disguise(self, raw: Any) -> None:
+        """While it is on a relay's pipe, it answers as the terminal or file did."""
+
+        def as_before(name: str) -> None:
+            method = getattr(raw, name)
+            answer = method()
+            self._patches.set(
+                raw, name, lambda: answer if is_relay_pipe(raw.fileno()) else method()
+            )
+
+        if raw.isatty():
+            as_before("isatty")
+        elif raw.seekable():  # It remembers that, and `reconfigure` then asks for the position.
+            as_before("tell")
+
+    def find_streams(self) -> None:
+        """Taps each text stream over our pipes, also one that the program has put there since."""
+        self._stdout, self._stderr = sys.stdout, sys.stderr
+        for text in (sys.__stdout__, sys.__stderr__, sys.stdout, sys.stderr):
+            self._tap_if_ours(text)
+
+    def listen(self, listener: Listener, text: object) -> None:
+        """Offers it the writes that follow, also those on `text`, a handler's own stream."""
+        if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
+            self.find_streams()
+        if text is not self._stderr and text is not self._stdout:
+            self._tap_if_ours(text)
+        for _, known in self._texts:
+            # The program has reconfigured it. What it holds must not leave as the handler's.
+            if not known.write_through:
+                with contextlib.suppress(OSError, ValueError, RuntimeError):
+                    known.flush()
+        for tap in self._taps:
+            tap.listener = listener
+
+    def _tap_if_ours(self, text: object) -> None:
+        if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t in self._texts):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                if stream := self._attachment.stream_of(text.fileno()):
+                    self._tap(stream, text)
+
+    def _tap(self, stream: Stream, text: io.TextIOWrapper) -> None:
+        self._configured.append((text, text.line_buffering, text.write_through))
+        # The text layer must keep nothing, or one call's fragment would leave with another's line.
+        text.reconfigure(line_buffering=True, write_through=True)
+        self._texts.append((stream, text))
+        with self._adding:
+            if all(tap.buffer is not text.buffer for tap in self._taps):
+                self._taps.append(_Tap(text.buffer, self._attachment, self._resolve))
+                if self._diverting:
+                    self._taps[-1].divert()
+
+    def set_diverting(self, diverting: bool) -> None:
+        if diverting != self._diverting:
+            self._diverting = diverting
+            for tap in self._taps:
+                tap.divert() if diverting else tap.stop_diverting()
+
+    def send_pending(self) -> None:
+        for tap in self._taps:
+            tap.send_pending()
+
+    def flush(self) -> None:
+        """A stalled stream is left alone: it may hold back its writers, but not every call."""
+        if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
+            self.find_streams()
+        stalled = self._attachment.link.stalled_streams()
+        for stream, text in self._texts:
+            if stream not in stalled:
+                try:
+                    text.flush()
+                except (OSError, ValueError) as error:
+                    raise_if_the_programs(error)
+        for stream, flush in _libc_flushes():
+            if stream not in stalled:
+                flush()
+
+    def remove(self, *, forked: bool = False) -> None:
+        for tap in self._taps:
+            tap.remove()
+        if forked:
+            return  # The child's streams still lead to a relay.
+        self._patches.undo()
+        for text, line_buffering, write_through in self._configured:
+            with contextlib.suppress(OSError, ValueError):
+                text.reconfigure(line_buffering=line_buffering, write_through=write_through)
+
+
+@functools.cache
+def _libc_flushes() -> list[tuple[Stream, Callable[[], object]]]:
+    """Not `fflush(NULL)`, which waits for a thread that is reading stdin."""
+    try:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        form = "__{}p" if sys.platform == "darwin" else "{}"
+        return [
+            (s, functools.partial(libc.fflush, ctypes.c_void_p.in_dll(libc, form.format(s))))
+            for s in STREAM_FD
+        ]
+    except (ImportError, OSError, ValueError, AttributeError):
+        return []

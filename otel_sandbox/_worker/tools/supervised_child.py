@@ -1,0 +1,162 @@
+"""What `run` and `call` share: one supervised child, its last words, and its report."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable
+
+from otel_sandbox._process import report, watch
+from otel_sandbox._schema import STREAMS, TAIL_BYTES, Attr, Event, ProcessExit, Stream
+from otel_sandbox._worker import state
+from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.telemetry import redactor_with
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.tools import pipes
+from otel_sandbox._worker.tools.errors import ToolError
+from otel_sandbox._worker.tools.excerpt import Excerpt
+from otel_sandbox._worker.tools.supervision import Limits, Source, Supervision
+
+
+class Attempt:
+    """To be made inside the tool call, and used as a context manager until the child has ended."""
+
+    def __init__(self, tool: str, child: Child, limits: Limits, keep: int = 0) -> None:
+        self.tool = tool
+        self.child = child
+        self.output = {stream: Excerpt(keep) for stream in STREAMS}
+        self.supervision: Supervision | None = None
+        self.exit = ProcessExit(None, child.executable, "unknown")
+        # Takes over a pipe that a background process still holds when the child has ended.
+        self.adopt: Callable[[Stream, io.FileIO], None] = self._record_in_background
+        self.tidy: Callable[[bytes], bytes] = bytes  # removes what would only hide the last words
+        self._limits = limits
+        self._sources: list[Source] = []
+        self._feed: tuple[io.FileIO, bytes] | None = None
+        self._child_ends: list[io.FileIO] = []
+        self._worker_ends: list[io.FileIO] = []
+        self._start_failed = False
+
+    def read(self, name: str, receive: Callable[[bytes], None]) -> int:
+        """The child's end of a new pipe, whose bytes go to `receive`."""
+        ours, theirs = self._own(*pipes.from_child())
+        self._sources.append(Source(name, ours, receive))
+        return theirs.fileno()
+
+    def input_pipe(self) -> int:
+        """The child's end of the pipe that `supervise` feeds."""
+        ours, theirs = self._own(*pipes.to_child())
+        self._feed = ours, b""
+        return theirs.fileno()
+
+    def _own(self, ours: io.FileIO, theirs: io.FileIO) -> tuple[io.FileIO, io.FileIO]:
+        self._worker_ends.append(ours)
+        self._child_ends.append(theirs)
+        return ours, theirs
+
+    def supervise(
+        self, pid: int, data: bytes, reap: Callable[[int | None], ProcessExit | None] | None = None
+    ) -> None:
+        """`reap` is for a child that the worker cannot wait for itself."""
+        feed = self._feed and (self._feed[0], data)
+        self.supervision = Supervision(
+            pid, self.child.executable, reap or self._reap, self._sources, feed, self._limits
+        )
+        self._worker_ends.clear()
+        while self._child_ends:
+            pipes.close(self._child_ends.pop())
+        ask = None if reap is None else lambda: None
+        with contained:
+            self.child.started(pid, attended=True, ask=ask)
+
+    def _reap(self, pidfd: int | None) -> ProcessExit | None:
+        child = self.child
+        try:
+            found, status, usage = os.wait4(child.pid, os.WNOHANG)
+        except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
+            return child.ending or child.describe(watch.status_of_stranger(child.pid, pidfd))
+        return child.describe(status, usage) if found else None
+
+    def failed_to_start(self, error: BaseException, culprit: str = "") -> None:
+        self._start_failed = True
+        exit = report.from_spawn_error(self.child.executable, error)
+        detail = f"{culprit}, {exit.detail}" if culprit else exit.detail
+        self.exit = self.child.report(exit._replace(detail=detail))
+
+    def __enter__(self) -> Attempt:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        for end in self._child_ends + self._worker_ends:
+            pipes.close(end)
+        if self.supervision is None:
+            if error is not None and not self._start_failed:
+                self.failed_to_start(error)
+            return
+        still_open = self.supervision.close()
+        with contained:
+            if self.supervision.read_error is not None:
+                self.child.telemetry.stream_failed(*self.supervision.read_error)
+        self.exit = self.child.report(self.supervision.exit)
+        for source in still_open:
+            if source.name in STREAMS:
+                self.adopt(source.name, source.pipe)
+            else:
+                pipes.close(source.pipe)
+        if error is not None and not isinstance(error, Exception):
+            self.fail_call()
+
+    def _record_in_background(self, stream: Stream, pipe: io.FileIO) -> None:
+        channel = self.child.telemetry.channel
+        if channel is not None and channel.hand_over(stream, pipe.fileno(), passthrough=False):
+            pipes.close(pipe)
+            return
+
+        telemetry = self.child.telemetry
+
+        def record(data: bytes) -> None:
+            with contained:
+                telemetry.record(stream, data) if data else telemetry.end_of_late_output(stream)
+
+        pipes.drain_in_background(pipe, record)
+
+    def fail_call(self, message: str = "", error_type: str = "") -> None:
+        call = self.child.telemetry.call
+        if call is None:
+            return
+        call.fail(
+            message or report.sentence(self.exit, self.tool),
+            error_type or report.error_type(self.exit),
+        )
+        # With a relay, the call gets its tail from there as it closes.
+        wanted = self.child.telemetry.session is None and state.settings().span_output != "none"
+        if wanted and call.span.is_recording():
+            tails = {Attr.TAIL[stream]: self._last_words(stream) for stream in STREAMS}
+            cut = {
+                k: v.encode()[-TAIL_BYTES:].decode(errors="ignore") for k, v in tails.items() if v
+            }
+            call.span.add_event(Event.OUTPUT, cut)
+
+    def failure(
+        self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
+    ) -> ToolError:
+        """Fails the tool call, and returns the error that says why."""
+        redactor = redactor_with(self.child.env)
+        message = redactor.text(message or report.sentence(self.exit, self.tool))
+        self.fail_call(message, error_type)
+        return kind(
+            message,
+            self.tool,
+            self.exit,
+            stdout=self._last_words("stdout"),
+            stderr=self._last_words("stderr"),
+            traceback=redactor.text(traceback),
+        )
+
+    def _last_words(self, stream: Stream) -> str:
+        from otel_sandbox._text.tail import records_text
+
+        data = self.output[stream].last_words()
+        if not data:
+            return ""
+        return records_text(self.tidy(data), state.settings(), redactor_with(self.child.env))

@@ -1,0 +1,1 @@
+"""A worker's link to its relay."""

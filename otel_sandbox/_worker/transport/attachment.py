@@ -1,0 +1,219 @@
+"""A process's place at a relay: its pipes, its mailbox and its link."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, Final
+from urllib.parse import unquote
+
+from otel_sandbox import _protocol
+from otel_sandbox._mailbox import Mailbox, unread
+from otel_sandbox._process.watch import open_pidfd
+from otel_sandbox._protocol import GREETING, KEY, WORKER, Hello, PipeId, pipe_id
+from otel_sandbox._schema import STREAM_FD, Attr, Attributes, Stream
+from otel_sandbox._settings import Settings
+from otel_sandbox._text.redact import secret_variables
+from otel_sandbox._worker.streams.descriptor import (
+    Descriptor,
+    is_relay_pipe,
+    is_standard_stream,
+    open_pipe,
+    stdio_plugged,
+)
+from otel_sandbox._worker.transport import launch
+from otel_sandbox._worker.transport.link import Link
+
+# Something that has killed this many keepers will kill the next.
+_MOST_RELAUNCHES: Final = 3
+# A joiner's parent, not the joiner, waits for the container log and the collector.
+_JOINER_EXIT_WAIT: Final = 2.0
+# The relay keeps the deadline. This is for its reply to travel.
+_REPLY_GRACE: Final = 0.5
+
+# A mapping closes its own descriptor, whose number the program may have taken since.
+_never_closed: list[Mailbox] = []
+
+
+class Attachment:
+    """Joins the relay in the environment, or starts one. Fds 1 and 2 are not touched yet."""
+
+    def __init__(
+        self, settings: Settings, *, join_only: bool = False, command: str = "", **hello: Any
+    ) -> None:
+        """`command` is what a supervisor runs; `hello` overrides fields of `Hello`."""
+        self._settings = settings
+        self._relaunches = 0
+        self._taken = False
+        # What was on fd 1 and fd 2, and which stream's pipe takes the place of each.
+        self._originals: dict[int, Descriptor] = {}
+        self._streams: dict[int, Stream] = {}
+        self._read_ends: dict[Stream, Descriptor] = {}
+        self._write_ends: dict[Stream, Descriptor] = {}
+        self._held: list[Descriptor] = []
+        joined = launch.join(settings)
+        if joined is None and join_only:
+            raise ConnectionError("the relay has ended")
+        self.founder = joined is None
+        self.address = joined[0] if joined else launch.new_address(settings)
+        self.resource = _default_resource(self.address.run_id, command)
+        try:
+            self._open_pipes()
+            self._memory = self._hold(Descriptor(Mailbox.create_file()))
+            with stdio_plugged():
+                self._mailbox = Mailbox(self._memory.fd)
+            self._mailbox.hello = self._hello()._replace(supervises=bool(command), **hello)
+            connection = self._greet(joined[1]) if joined else self._launch()
+        except BaseException:
+            self._close_descriptors()
+            raise
+        self._stream_by_pipe: dict[PipeId | None, Stream] = {
+            end.id: stream for stream, end in self._write_ends.items()
+        }
+        self.link = Link(self._mailbox, connection, self._keep_gauges(bool(command)))
+
+    def _hold(self, descriptor: Descriptor) -> Descriptor:
+        self._held.append(descriptor)
+        return descriptor
+
+    def _open_pipes(self) -> None:
+        for stream, fd in STREAM_FD.items():
+            wanted = stream in self._settings.streams
+            if not is_standard_stream(fd) or not (wanted or (self.founder and stream == "stderr")):
+                continue
+            # What a joiner's parent has redirected stays the parent's.
+            if not self.founder and not is_relay_pipe(fd):
+                continue
+            self._originals[fd] = self._hold(Descriptor.copy_of(fd))
+            if not wanted:
+                continue  # Our own messages need the original stderr in any case.
+            if not self.founder and 1 in self._streams and fd == 2 and pipe_id(1) == pipe_id(2):
+                self._streams[fd] = "stdout"  # The parent merged them, and they stay merged.
+                continue
+            self._streams[fd] = stream
+            self._read_ends[stream], self._write_ends[stream] = (
+                self._hold(Descriptor(end)) for end in open_pipe()
+            )
+
+    def _hello(self) -> Hello:
+        replaced = (self._originals[STREAM_FD[stream]].id for stream in self._read_ends)
+        return Hello(
+            token=self.address.token,
+            pid=os.getpid(),
+            time_ns=time.time_ns(),
+            executable=os.path.basename(sys.executable or "python"),
+            resource=self.resource,
+            secrets={} if self.founder else secret_variables(os.environ, self._settings.redact_env),
+            streams=tuple(self._read_ends),
+            redact_patterns=self._settings.redact_patterns,
+            replaced=() if self.founder else tuple(filter(None, replaced)),
+        )
+
+    @contextlib.contextmanager
+    def _greeting(self) -> Iterator[dict[str, int]]:
+        fds = {"memory": self._memory.fd} | {str(s): end.fd for s, end in self._read_ends.items()}
+        # Opened here, because the relay may first look after this process has been reaped.
+        pidfd = open_pidfd(os.getpid())
+        if pidfd is None:
+            yield fds
+        else:
+            with contextlib.closing(Descriptor(pidfd)) as owned:
+                yield {**fds, "pidfd": owned.fd}
+
+    def _greet(self, connection: socket.socket) -> socket.socket:
+        with self._greeting() as fds:
+            _protocol.send_packet(connection, KEY.pack(WORKER, GREETING), list(fds.values()))
+        return connection
+
+    def _launch(self) -> socket.socket:
+        logs = {s: self._originals[fd].fd for s, fd in STREAM_FD.items() if fd in self._originals}
+        with self._greeting() as fds:
+            return launch.start_relay(self.address, self._settings, fds, logs)
+
+    def _keep_gauges(self, supervises: bool) -> dict[Stream, int]:
+        if self.founder and not supervises:
+            # With the read ends here, a write succeeds even if relay and keeper are both killed.
+            return {stream: end.fd for stream, end in self._read_ends.items()}
+        # Under `run`, a writer must get SIGPIPE when the container log's reader has gone.
+        for end in self._read_ends.values():
+            end.close()
+        self._read_ends.clear()
+        return {} if supervises else {stream: end.fd for stream, end in self._write_ends.items()}
+
+    @property
+    def exit_wait(self) -> float:
+        return self._settings.drain_timeout + _REPLY_GRACE if self.founder else _JOINER_EXIT_WAIT
+
+    def stream_of(self, fd: int) -> Stream | None:
+        """The stream whose pipe the descriptor is open on, or None if it leads elsewhere."""
+        stream = self._stream_by_pipe.get(pipe_id(fd))
+        return None if stream is None or self.link.is_shut(stream) else stream
+
+    @property
+    def write_ends(self) -> dict[int, int]:
+        """The descriptor to put on fd 1 and on fd 2, for each that is captured."""
+        return {fd: self._write_ends[stream].fd for fd, stream in self._streams.items()}
+
+    def close_write_ends(self) -> None:
+        for end in self._write_ends.values():
+            end.close()
+
+    def take_fds(self) -> None:
+        for fd, write_end in self.write_ends.items():
+            os.dup2(write_end, fd)
+        self._taken = True
+        if self.founder:
+            self.close_write_ends()
+            self.link.reconnect = self._relaunch
+
+    def restore_fds(self) -> None:
+        """A descriptor that the program has pointed elsewhere stays where it is."""
+        for fd in self._streams if self._taken else ():
+            stream = self._stream_by_pipe.get(pipe_id(fd))
+            if stream is not None and (original := self._originals[STREAM_FD[stream]]).intact:
+                os.dup2(original.fd, fd)
+        self._taken = False
+
+    def _relaunch(self) -> socket.socket | None:
+        self._relaunches += 1
+        held = (self._memory, *self._originals.values(), *self._read_ends.values())
+        if self._relaunches <= _MOST_RELAUNCHES and all(each.intact for each in held):
+            with contextlib.suppress(OSError):
+                return self._launch()
+        self.restore_fds()
+        for stream, end in self._read_ends.items():
+            original = self._originals[STREAM_FD[stream]]
+            with contextlib.suppress(OSError):
+                if end.intact and original.intact and (size := unread(end.fd)):
+                    os.write(original.fd, os.read(end.fd, size))
+            end.close()
+        return None
+
+    def close(self) -> None:
+        self.link.close()
+        if self._memory.intact:
+            self._mailbox.close()
+        else:
+            _never_closed.append(self._mailbox)
+        self._close_descriptors()
+
+    def _close_descriptors(self) -> None:
+        for descriptor in self._held:
+            descriptor.close()
+
+
+def _default_resource(run_id: str, command: str) -> Attributes:
+    """The resource as the SDK would read it from the environment; importing that takes 100 ms."""
+    name = command or os.path.basename(sys.executable or "python")
+    resource = {Attr.SERVICE_NAME: f"unknown_service:{name}", Attr.INSTANCE_ID: run_id}
+    for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","):
+        key, equals, value = pair.partition("=")
+        if equals and key.strip():
+            resource[key.strip()] = unquote(value.strip())
+    if service := os.environ.get("OTEL_SERVICE_NAME"):
+        resource[Attr.SERVICE_NAME] = service
+    return resource

@@ -1,0 +1,162 @@
+"""A child's own pipes to the relay, and what the worker tells the relay about that child."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, Final, NamedTuple
+
+from otel_sandbox._protocol import (
+    WORKER,
+    AskTail,
+    ChildOpened,
+    ChildStarted,
+    Ids,
+    OwnerClosed,
+    ProcessEnded,
+    Write,
+)
+from otel_sandbox._schema import (
+    STREAM_FD,
+    STREAMS,
+    Attr,
+    Attributes,
+    Attribution,
+    ProcessExit,
+    Stream,
+)
+from otel_sandbox._worker.calls import Call, new_key
+from otel_sandbox._worker.state import raise_if_the_programs
+from otel_sandbox._worker.streams.descriptor import Descriptor, open_pipe
+from otel_sandbox._worker.transport.link import Link
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from otel_sandbox._worker.session import Session
+
+_TAIL_WAIT: Final = 0.25
+_PIECE: Final = 256 * 1024
+
+
+class OutputTail(NamedTuple):
+    attributes: Attributes  # of the `sandbox.output` event
+    exception_type: str | None
+
+
+def ask_tail(link: Link, key: int, *, last: bool = False) -> OutputTail:
+    """`last` says that the owner will write no more, so an unfinished line is whole."""
+    reply = link.ask(functools.partial(AskTail, key=key, last=last), _TAIL_WAIT, urgent=True)
+    return OutputTail({Attr.TAIL_MISSING: True}, None) if reply is None else OutputTail(*reply)
+
+
+class Channel:
+    # Those whose child is being started, perhaps by another thread. A fork must not keep their
+    # write ends, or their output would never be complete.
+    _starting: ClassVar[set[Channel]] = set()
+
+    def __init__(
+        self,
+        session: Session,
+        ids: Ids,
+        call: Call | None,
+        fds: Sequence[int],
+        *,
+        pooled: bool = False,
+    ) -> None:
+        """A `pooled` child serves many calls, so its output is attributed to the worker."""
+        self._session = session
+        self._link = session.link
+        # A plain fork writes on its call's span, and so cannot be named by it.
+        self.key = ids[1] if ids[1] and not (call and call.ids == ids) else new_key()
+        self._write_ends: dict[Stream, Descriptor] = {}
+        self._closed = False
+        self._was_collected = False
+        ours = {fd: stream for fd in fds if (stream := session.attachment.stream_of(fd))}
+        streams = tuple(stream for stream in STREAMS if stream in ours.values())
+        self._stray = bool(streams) and not self._open_pipes(streams)
+        attribution: Attribution = "child" if ids[1] and not pooled else "worker"
+        parent = call.key if call else WORKER
+        self._opened = ChildOpened(self.key, ids, parent, attribution, tuple(self._write_ends))
+        if not self._link.send(self._opened) and self._write_ends:
+            self.close_write_ends()
+            self._stray = True
+        if self._stray:
+            session.count_strays(+1)
+        # For each of the caller's descriptors that is ours, the write end to give the child.
+        self.fds = {fd: self._write_ends[s].fd for fd, s in ours.items() if not self._stray}
+
+    def _open_pipes(self, streams: Sequence[Stream]) -> bool:
+        read_ends: dict[Stream, int] = {}
+        self._starting.add(self)
+        try:
+            for stream in streams:
+                read_ends[stream], write_end = open_pipe()
+                self._write_ends[stream] = Descriptor(write_end)
+            sent = self._link.send_pipes(self.key, read_ends)
+        except OSError as error:
+            raise_if_the_programs(error)
+            sent = False
+        finally:
+            for fd in read_ends.values():
+                os.close(fd)
+        if not sent:
+            self.close_write_ends()
+        return sent
+
+    @classmethod
+    def close_all_write_ends(cls) -> None:
+        for channel in list(cls._starting):
+            channel.close_write_ends()
+
+    def close_write_ends(self) -> None:
+        self._starting.discard(self)
+        while self._write_ends:
+            self._write_ends.popitem()[1].close()
+
+    def started(self, pid: int, span: Span) -> None:
+        """Promises that `close` will tell how this process ends."""
+        self.close_write_ends()
+        self._session.announce(span, ChildStarted(self.key, pid))
+
+    def collected(self, stream: Stream, data: bytes) -> None:
+        """Records bytes that the caller has read from the child, without passing them through."""
+        self._was_collected = True
+        for start in range(0, len(data), _PIECE):
+            self._link.send(Write(self.key, stream, data[start : start + _PIECE], False))
+
+    def sequel(self) -> Channel:
+        """A channel on the same span, without pipes, for bytes collected after `close`."""
+        sequel = copy.copy(self)
+        sequel.key, sequel._closed, sequel._stray = new_key(), False, False
+        self._link.send(self._opened._replace(key=sequel.key, streams=()))
+        return sequel
+
+    def hand_over(self, stream: Stream, read_end: int, *, passthrough: bool) -> bool:
+        """Has the relay read a pipe that a descendant still holds, even after we have gone."""
+        target = self._session.attachment.stream_of(STREAM_FD[stream]) if passthrough else stream
+        key = new_key()
+        if target is None or not self._link.send_pipes(key, {target: read_end}, passthrough):
+            return False
+        opened = self._opened._replace(key=key, streams=(target,), passthrough=passthrough)
+        return self._link.send(opened, OwnerClosed(key))
+
+    def tail(self) -> OutputTail:
+        # Collected bytes have no end of file to say that their last line is whole.
+        return ask_tail(self._link, self.key, last=self._was_collected)
+
+    def close(self, exit: ProcessExit | None = None, tool: str = "") -> None:
+        """Has the event of `exit` emitted, after the child's output.
+
+        The relay goes on reading the pipes for as long as a descendant holds them.
+        """
+        if self._closed:
+            return
+        self._closed = True
+        self.close_write_ends()
+        ended = () if exit is None else (ProcessEnded(self.key, tuple(exit), tool),)
+        self._link.send(*ended, OwnerClosed(self.key))
+        if self._stray:
+            self._session.count_strays(-1)

@@ -1,0 +1,126 @@
+"""Starts a relay, or finds the one that is already capturing this process."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Final
+
+from otel_sandbox import _settings
+from otel_sandbox._journal.runs import new_run_id
+from otel_sandbox._protocol import RELAY_VARIABLE, Address
+from otel_sandbox._schema import Stream
+from otel_sandbox._settings import Settings
+from otel_sandbox._worker.streams.descriptor import above_stdio
+
+# The fork comes first: we wait only for a bare interpreter, and the keeper is not our child.
+_BOOT: Final = (
+    "import posix, sys; posix.fork() and posix._exit(0); import os; "
+    "sys.path += os.environ.pop('OTEL_SANDBOX_PATH').split(os.pathsep); "
+    "sys.path[:] = filter(None, sys.path); "
+    "from otel_sandbox._relay.keeper import main; main()"
+)
+_BOOT_TIMEOUT: Final = 30.0
+# Other PYTHON variables are meant for the workload: warnings, tracing, a start-up hook.
+_INTERPRETER_VARIABLES: Final = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
+# Or glibc gives each block's memory back to the kernel, and the next block faults it in again.
+_ALLOCATOR: Final = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+
+
+class _Boot(subprocess.Popen[bytes]):
+    unwatched = True
+
+
+def new_address(settings: Settings) -> Address:
+    name = f"otel-sandbox-{os.urandom(8).hex()}"
+    if sys.platform == "linux":
+        name = f"@{name}"  # An abstract name needs no writable folder and leaves nothing behind.
+    else:
+        name = os.path.join(os.environ.get("TMPDIR", "/tmp"), name)
+    return Address(name, os.urandom(12).hex(), new_run_id(), settings.dir or "")
+
+
+def join(settings: Settings) -> tuple[Address, socket.socket] | None:
+    """Connects to the live relay that the environment names, unless it journals elsewhere."""
+    address = Address.decode(os.environ.get(RELAY_VARIABLE, ""))
+    if address is None or (settings.dir or address.root) != address.root:
+        return None
+    connection = _unblocked(socket.socket(socket.AF_UNIX))
+    try:
+        connection.connect(address.path)
+    except OSError:
+        connection.close()
+        return None
+    return address, connection
+
+
+def start_relay(
+    address: Address, settings: Settings, greeting: Mapping[str, int], logs: Mapping[Stream, int]
+) -> socket.socket:
+    """Starts a keeper, which starts the relay. `logs` are the original stdout and stderr."""
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise OSError("there is no Python interpreter to run the relay")
+    ours, theirs = map(_unblocked, socket.socketpair())
+    with theirs, _unblocked(socket.socket(socket.AF_UNIX)) as listener:
+        try:
+            listener.bind(address.path)
+            listener.listen(socket.SOMAXCONN)
+            held = {
+                "listener": listener.fileno(),
+                "founder.socket": theirs.fileno(),
+                **{f"founder.{name}": fd for name, fd in greeting.items()},
+                **{f"log.{stream}": fd for stream, fd in logs.items()},
+            }
+            _boot(held, _environment(address, settings))
+        except BaseException:
+            ours.close()
+            raise
+    return ours
+
+
+def _boot(held: Mapping[str, int], environment: Mapping[str, str]) -> None:
+    arguments = [f"{name}={fd}" for name, fd in held.items()]
+    process = _Boot(
+        # Without `site`, no auto-instrumentation reaches the relay.
+        [sys.executable, "-S", "-c", _BOOT, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        env=environment,
+        pass_fds=list(held.values()),
+        start_new_session=True,
+    )
+    try:
+        status = process.wait(_BOOT_TIMEOUT)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        status = process.wait()
+    if status:
+        raise OSError(f"{sys.executable} ended with status {status} as the relay")
+
+
+def _environment(address: Address, settings: Settings) -> dict[str, str]:
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("PYTHON") or name in _INTERPRETER_VARIABLES
+    }
+    package_parent = os.path.abspath(os.path.join(__file__, "..", "..", "..", ".."))
+    # The script's own folder goes last, where its modules cannot shadow a library's.
+    search = [*sys.path[1:], package_parent, *sys.path[:1]]
+    return {
+        **environment,
+        **_ALLOCATOR,
+        **_settings.as_environment(settings, _settings.DEFINITIONS),
+        RELAY_VARIABLE: address.encode(),
+        "OTEL_SANDBOX_PATH": os.pathsep.join(str(entry) for entry in search if entry),
+    }
+
+
+def _unblocked(connection: socket.socket) -> socket.socket:
+    moved = socket.socket(fileno=above_stdio(connection.detach()))
+    moved.setblocking(False)
+    return moved

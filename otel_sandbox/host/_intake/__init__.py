@@ -1,0 +1,1 @@
+"""Ways in: OTLP/HTTP, exported files and journals."""

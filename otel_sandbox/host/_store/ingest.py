@@ -1,0 +1,168 @@
+"""Puts batches into the tables, inside a transaction that the caller owns."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import sqlite3
+from itertools import chain
+from operator import itemgetter
+from typing import Final
+
+from otel_sandbox._schema import Attr, Event
+from otel_sandbox.host._store.batch import Batch, Origin, Row, Source, instant, label
+from otel_sandbox.host._store.database import EACH, each
+from otel_sandbox.host._store.outcomes import settle
+from otel_sandbox.host._store.spans import Tree
+
+# Few, large statements: each one gives up the GIL, and a busy program is slow to give it back.
+# Few sizes, because SQLite compiles each of them.
+_ROWS_PER_STATEMENT: Final = (512, 64, 8, 1)
+# The sqlite3 module takes several times longer to bind None than to bind a string.
+_VALUES: Final = "(?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''))"
+# A source's or an event's row and index entries, apart from its text.
+_ROW_OVERHEAD: Final = 120
+
+# The events that explain a call. They outlast its lines when the store is full.
+KEPT_EVENTS: Final = (Event.CALL_RUNNING, Event.CLOSED, Event.EXIT, Event.GAP, Event.STREAM_ERROR)
+
+
+class Ingestion:
+    """The work of one transaction: `add` each batch, then `finish`."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        db.execute("UPDATE progress SET revision = revision + 1")
+        (self._revision,) = db.execute("SELECT revision FROM progress").fetchone()
+        self._db = db
+        self._tree = Tree(db, self._revision)
+        self._workers: dict[Origin, int] = {}
+        self._unsettled_workers: set[int] = set()
+
+    def add(self, batch: Batch) -> None:
+        for origin, span in batch.spans:
+            worker = self._worker(origin)
+            self._tree.put(span, worker)
+            self._heard(worker, instant(span.start_ns), instant(span.end_ns or span.start_ns))
+        values: list[tuple[object, ...]] = []
+        for source, rows in batch.rows.items():
+            keys = self._source(source, Row(*rows[0]))
+            values += [keys + row for row in rows]
+        # A request groups its records by scope; readers want them as they were written.
+        values.sort(key=itemgetter(1, 2))
+        (last,) = self._db.execute("SELECT coalesce(max(id), 0) FROM records").fetchone()
+        self._insert(values)
+        self._count_after(last)
+
+    def finish(self) -> None:
+        # A worker that has ended may have begun another call since.
+        query = f"SELECT id FROM workers WHERE exited AND id IN {EACH}"
+        for (worker,) in self._db.execute(query, (each(self._workers.values()),)):
+            self._unsettled_workers.add(worker)
+        settle(self._db, self._tree.unsettled, self._unsettled_workers)
+
+    def _worker(self, origin: Origin) -> int:
+        if origin not in self._workers:
+            self._workers[origin] = self._find_or_add(
+                "workers",
+                instance=origin.instance,
+                service=origin.service,
+                resource=origin.resource,
+            )
+        return self._workers[origin]
+
+    def _find_or_add(self, table: str, **columns: object) -> int:
+        """The id of the row that has the first column's value."""
+        key, value = next(iter(columns.items()))
+        if row := self._db.execute(f"SELECT id FROM {table} WHERE {key} = ?", (value,)).fetchone():
+            return int(row["id"])
+        marks = ", ".join("?" * len(columns))
+        statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
+        return self._db.execute(statement, tuple(columns.values())).lastrowid or 0
+
+    def _source(self, source: Source, first: Row) -> tuple[int, int]:
+        """The ids of the source and of its run."""
+        worker = self._worker(source.origin)
+        run = self._find_or_add("runs", name=source.run) if source.run else 0
+        span = None
+        if source.ids.trace_id and source.ids.span_id:
+            span = self._tree.mention(source.ids, worker, first.time_ns)
+            self._learn_of_span(span, worker, source, first)
+        if source.event == Event.EXIT:
+            self._unsettled_workers.add(worker)
+        identity = json.dumps((worker, run, span, *source[2:]))
+        key = self._find_or_add(
+            "sources",
+            digest=hashlib.blake2b(identity.encode(), digest_size=16).digest(),
+            worker=worker,
+            run=run,
+            span=span,
+            flags=source.ids.flags,
+            scope=source.scope,
+            event=source.event,
+            stream=source.stream,
+            attributes=source.attributes,
+            size=_ROW_OVERHEAD + len(identity),
+        )
+        return key, run
+
+    def _learn_of_span(self, span: int, worker: int, source: Source, first: Row) -> None:
+        if source.run:
+            # An application that exports its own spans may give them another resource.
+            self._db.execute(
+                "UPDATE spans SET worker = ? WHERE id = ? AND worker != ?", (worker, span, worker)
+            )
+        attribution = json.loads(source.attributes).get(Attr.ATTRIBUTION)
+        if source.event == Event.CALL_RUNNING:
+            attributes = first.attributes or "{}"
+            tool = label(json.loads(attributes).get(Attr.TOOL_NAME) or "unnamed")
+            self._tree.note_running(span, tool, first.time_ns, attributes)
+        elif source.event == Event.EXIT:
+            self._tree.unsettled.add(span)
+        elif attribution == "child":
+            self._tree.note_child(span)
+
+    def _insert(self, values: list[tuple[object, ...]]) -> None:
+        done = 0
+        for count in _ROWS_PER_STATEMENT:
+            statement = (
+                "INSERT OR IGNORE INTO records"
+                " (source, run, position, time_ns, severity, body, attributes, uid)"
+                f" VALUES {','.join([_VALUES] * count)}"
+            )
+            while len(values) - done >= count:
+                self._db.execute(statement, list(chain.from_iterable(values[done : done + count])))
+                done += count
+
+    def _count_after(self, last: int) -> None:
+        """Counts what was really added, which leaves out duplicates."""
+        spans = set()
+        for added in self._db.execute(
+            "SELECT source, worker, span, event, count, size_added, first_ns, last_ns FROM ("
+            " SELECT source, count(*) AS count, min(time_ns) AS first_ns, max(time_ns) AS last_ns,"
+            " sum(length(body) + coalesce(length(attributes), 0)) AS size_added"
+            " FROM records NOT INDEXED WHERE id > ? GROUP BY source"
+            ") JOIN sources ON sources.id = source",
+            (last,),
+        ).fetchall():
+            kept = added["event"] in KEPT_EVENTS
+            size = added["size_added"] + added["count"] * _ROW_OVERHEAD if kept else 0
+            self._db.execute(
+                "UPDATE sources SET received = received + ?, size = size + ?, touched = ?"
+                " WHERE id = ?",
+                (added["count"], size, self._revision, added["source"]),
+            )
+            self._heard(added["worker"], added["first_ns"], added["last_ns"])
+            spans.add(added["span"])
+        keys = each(spans - {None})
+        self._db.execute(
+            f"UPDATE spans SET touched = ? WHERE id IN {EACH}"
+            f" OR id IN (SELECT owner FROM spans WHERE id IN {EACH})",
+            (self._revision, keys, keys),
+        )
+
+    def _heard(self, worker: int, first_ns: int, last_ns: int) -> None:
+        self._db.execute(
+            "UPDATE workers SET first_ns = min(coalesce(first_ns, :first), :first),"
+            " last_ns = max(coalesce(last_ns, :last), :last) WHERE id = :worker",
+            {"first": first_ns, "last": last_ns, "worker": worker},
+        )

@@ -1,0 +1,194 @@
+"""The output of one call, or of one worker outside its calls."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from otel_sandbox._schema import (
+    CONTAINER_LOG,
+    ERROR,
+    STREAMS,
+    Attr,
+    Attributes,
+    Event,
+    Stream,
+    split_tail,
+)
+from otel_sandbox.host._model import Completeness, Record
+from otel_sandbox.host._store.database import EACH, each, reading
+from otel_sandbox.host._store.records import Page, containing, read_page
+from otel_sandbox.host._store.spans import span_events
+
+# Bookkeeping that the outcome and the completeness already tell of.
+HIDDEN_EVENTS: Final = (Event.CALL_RUNNING, Event.CLOSED)
+
+# A call's span, and every span under it. UNION ends the walk if parents go in a circle.
+SPANS_OF_CALL: Final = (
+    "WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT spans.id FROM spans JOIN tree"
+    " ON owner = tree.id) SELECT id FROM tree"
+)
+# The order between the two streams is only known to about this.
+_STREAM_SKEW_NS: Final = 500_000_000
+_BLANK_LINES: Final = 8  # that may end an output, and are passed over
+_READ_ALL_PAGE: Final = 2000
+_SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed"
+
+
+class Tail(NamedTuple):
+    """The end of a stream, as it travels on a span."""
+
+    stream: Stream
+    sure: bool  # or else it was written while calls overlapped
+    text: str
+
+
+def tails_of(span: sqlite3.Row) -> list[Tail]:
+    """Those of stderr come last."""
+    return [
+        Tail(stream, sure, text)
+        for stream in STREAMS
+        for output in span_events(span, Event.OUTPUT)
+        for sure, text in zip((True, False), split_tail(output, stream), strict=True)
+        if text.strip()
+    ]
+
+
+class Output:
+    """Valid for as long as the connection's transaction."""
+
+    def __init__(
+        self, db: sqlite3.Connection, sources: list[sqlite3.Row], span: int | None = None
+    ) -> None:
+        self._db = db
+        self._span = span
+        self._sources = sources
+        # Within a run the counter is exact. Between senders there is only the time to go by.
+        self._order = "position" if len({source["run"] for source in sources}) < 2 else "time_ns"
+
+    @classmethod
+    def of_span(cls, db: sqlite3.Connection, span: int) -> Output:
+        query = f"SELECT {_SOURCE_COLUMNS} FROM sources WHERE span IN ({SPANS_OF_CALL})"
+        return cls(db, db.execute(query, (span,)).fetchall(), span)
+
+    @classmethod
+    def of_worker(cls, db: sqlite3.Connection, worker: int) -> Output:
+        query = (
+            f"SELECT {_SOURCE_COLUMNS} FROM sources LEFT JOIN spans ON spans.id = span"
+            " WHERE sources.worker = ? AND tool IS NULL AND owner IS NULL"
+        )
+        return cls(db, db.execute(query, (worker,)).fetchall())
+
+    def page(
+        self,
+        limit: int,
+        beyond: int | None = None,
+        backwards: bool = False,
+        inclusive: bool = False,
+        streams: Collection[str] = (),
+        needle: str = "",
+    ) -> Page:
+        """Records from one end, or those beyond the record with the number `beyond`."""
+        chosen = (
+            source["id"]
+            for source in self._sources
+            if (source["stream"] in streams if streams else source["event"] not in HIDDEN_EVENTS)
+        )
+        where = [f"source IN {EACH}"]
+        parameters: list[object] = [each(chosen)]
+        if beyond is not None:
+            query = f"SELECT {self._order}, id FROM records WHERE id = ?"
+            if anchor := self._db.execute(query, (beyond,)).fetchone():
+                sign = ("<" if backwards else ">") + ("=" if inclusive else "")
+                where.append(f"({self._order}, id) {sign} (?, ?)")
+                parameters += anchor
+            elif backwards:
+                return Page([], False)  # it was removed to make room, and so was all before it
+        if needle:
+            condition, pattern = containing(needle)
+            where.append(condition)
+            parameters.append(pattern)
+        return read_page(
+            self._db, " AND ".join(where), parameters, self._order, backwards, limit, by_source=True
+        )
+
+    def last_words(self, count: int) -> list[Record]:
+        """The end of stderr, unless it had no error and stdout went on well after it."""
+        out, err = (self._last_said(stream, count) for stream in STREAMS)
+        if not (out and err):
+            return out or err
+        stale = out[-1].time_ns - err[-1].time_ns > _STREAM_SKEW_NS
+        return out if stale and all(record.severity < ERROR for record in err) else err
+
+    def _last_said(self, stream: str, count: int) -> list[Record]:
+        found = self.page(count + _BLANK_LINES, backwards=True, streams=[stream]).records
+        return [record for record in found if record.body.strip()][:count][::-1]
+
+    def completeness(self) -> Completeness:
+        received: Counter[object] = Counter()
+        for source in self._sources:
+            if source["stream"]:
+                received[source["span"], source["run"]] += source["received"]
+        promised: Counter[object] = Counter()
+        for writer, attributes in self._events(Event.CLOSED):
+            promised[writer] += sum(_count(attributes, key) or 0 for key in Attr.LINES.values())
+        dropped: Counter[object] = Counter()
+        uncounted = False
+        for writer, attributes in self._events(Event.GAP):
+            if not is_loss(attributes):
+                continue
+            lines = _count(attributes, Attr.GAP_LINES)
+            dropped[writer] += lines or 0
+            uncounted |= lines is None and Attr.GAP_SPANS not in attributes
+        writers = received.keys() | promised.keys() | dropped.keys()
+        absent = sum(max(promised[w] - received[w], dropped[w]) for w in writers)
+        removed = sum(source["removed"] for source in self._sources if source["stream"])
+        counted = all(w in promised and promised[w] >= received[w] for w in writers)
+        return Completeness(
+            lines=received.total() - removed,
+            missing=absent + removed,
+            closed=counted and not self._span_awaits_more(heard=bool(writers)),
+            uncounted_gap=uncounted,
+        )
+
+    def _span_awaits_more(self, heard: bool) -> bool:
+        """A span can overtake all of its lines, and then only its tail tells of them."""
+        query = "SELECT outcome, events FROM spans WHERE id = ?"
+        if (span := self._db.execute(query, (self._span,)).fetchone()) is None:
+            return False
+        overtook = not heard and any(tail.sure for tail in tails_of(span))
+        return overtook or span["outcome"] == "running"
+
+    def _events(self, name: str) -> list[tuple[object, Attributes]]:
+        writers = {s["id"]: (s["span"], s["run"]) for s in self._sources if s["event"] == name}
+        query = f"SELECT source, attributes FROM records WHERE source IN {EACH}"
+        return [
+            (writers[source], json.loads(attributes or "{}"))
+            for source, attributes in self._db.execute(query, (each(writers),))
+        ]
+
+
+def read_all(
+    database: Path, find: Callable[[sqlite3.Connection], Output], streams: Collection[str]
+) -> Iterator[Record]:
+    """Every record of an output, with no transaction left open between pages."""
+    page = Page([], more=True)
+    while page.more:
+        with reading(database) as db:
+            beyond = page.records[-1].number if page.records else None
+            page = find(db).page(_READ_ALL_PAGE, beyond, streams=streams)
+        yield from page.records
+
+
+def is_loss(gap: Attributes) -> bool:
+    """Lines that only the container's log lacks were recorded."""
+    return gap.get(Attr.GAP_REASON) != CONTAINER_LOG
+
+
+def _count(attributes: Attributes, key: str) -> int | None:
+    value = attributes.get(key)
+    return value if isinstance(value, int) and value >= 0 else None

@@ -1,0 +1,157 @@
+"""Stores spans as they are mentioned and as they arrive, and keeps each under its tool call."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from enum import IntEnum
+from typing import Final
+
+from otel_sandbox._schema import STATUS_ERROR, Attr, Attributes, Span, SpanIds
+from otel_sandbox.host._store.batch import instant, label, text, to_json
+from otel_sandbox.host._verdict import tool_name
+
+# A span's row and index entries, apart from its attributes and events.
+_SPAN_OVERHEAD: Final = 400
+
+# For a row of `spans`: the call that it is, or that it is under.
+CALL_OF_SPAN: Final = "CASE WHEN spans.tool IS NULL THEN spans.owner ELSE spans.id END"
+
+
+class Standing(IntEnum):
+    """How much is known of a span. What has a higher standing replaces what has a lower one."""
+
+    MENTIONED = 0
+    CHILD = 1  # a child's output is on it
+    RUNNING = 2
+    STARTED = 3  # only a journal has a span's start
+    RECONSTRUCTED = 4
+    ENDED = 5
+
+
+def span_events(span: sqlite3.Row, name: str) -> list[Attributes]:
+    """The attributes of a stored span's events of that name, oldest first."""
+    return [attributes for found, _, attributes in json.loads(span["events"]) if found == name]
+
+
+class Tree:
+    """The changes of one transaction."""
+
+    def __init__(self, db: sqlite3.Connection, revision: int) -> None:
+        self._db = db
+        self._revision = revision
+        self.unsettled: set[int] = set()  # spans whose call must be judged again
+
+    def mention(self, ids: SpanIds, worker: int, time_ns: int) -> int:
+        key = (f"{ids.trace_id:032x}", f"{ids.span_id:016x}")
+        row = self._db.execute(
+            "SELECT id FROM spans WHERE trace_id = ? AND span_id = ?", key
+        ).fetchone()
+        if row:
+            return int(row["id"])
+        added = self._db.execute(
+            "INSERT INTO spans (trace_id, span_id, worker, standing, start_ns, touched, size)"
+            " VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (*key, worker, Standing.MENTIONED, time_ns, self._revision, _SPAN_OVERHEAD),
+        )
+        return added.lastrowid or 0
+
+    def note_child(self, span: int) -> None:
+        if self._raise(span, Standing.CHILD):
+            self._assume_owner(span)
+
+    def note_running(self, span: int, tool: str, start_ns: int, attributes: str) -> None:
+        if self._raise(span, Standing.RUNNING):
+            self._db.execute(
+                "UPDATE spans SET tool = ?, name = ?, start_ns = ?, attributes = ?, owner = NULL,"
+                " size = size + ? WHERE id = ?",
+                (tool, tool, start_ns, attributes, len(attributes), span),
+            )
+            self._link(span)
+
+    def put(self, span: Span, worker: int) -> None:
+        key = self.mention(span.ids, worker, instant(span.start_ns))
+        ended = (
+            Standing.RECONSTRUCTED if span.attributes.get(Attr.RECONSTRUCTED) else Standing.ENDED
+        )
+        if not self._raise(key, ended if span.end_ns else Standing.STARTED):
+            return
+        tool = tool_name(span.name, span.attributes)
+        attributes, events = to_json(span.attributes), to_json(span.events)
+        self._db.execute(
+            "UPDATE spans SET parent_id = ?, tool = coalesce(?, tool), name = ?, start_ns = ?,"
+            " end_ns = ?, error = ?, attributes = ?, events = ?, size = ? WHERE id = ?",
+            (
+                f"{span.parent_id:016x}" if span.parent_id else None,
+                tool and label(tool),
+                label(span.name),
+                instant(span.start_ns),
+                instant(span.end_ns) or None,
+                text(span.status_message) if span.status == STATUS_ERROR else None,
+                attributes,
+                events,
+                _SPAN_OVERHEAD + len(attributes) + len(events) + len(span.status_message),
+                key,
+            ),
+        )
+        self._link(key)
+
+    def _raise(self, span: int, standing: Standing) -> bool:
+        return bool(
+            self._db.execute(
+                "UPDATE spans SET standing = ?, touched = ? WHERE id = ? AND standing < ?",
+                (standing, self._revision, span, standing),
+            ).rowcount
+        )
+
+    def _link(self, key: int) -> None:
+        """Finds the span's owner, and hands down the result to what arrived before it."""
+        span = self._db.execute(
+            "SELECT trace_id, span_id, parent_id, tool, start_ns, end_ns FROM spans WHERE id = ?",
+            (key,),
+        ).fetchone()
+        above = self._db.execute(
+            f"SELECT {CALL_OF_SPAN} FROM spans WHERE trace_id = ? AND span_id = ?",
+            (span["trace_id"], span["parent_id"]),
+        ).fetchone()
+        pending = [(key, span["span_id"], span["tool"], above[0] if above else None)]
+        seen = {key}  # a sender can make parents go in a circle
+        while pending:
+            node, span_id, tool, owner = pending.pop()
+            self._db.execute("UPDATE spans SET owner = nullif(?, id) WHERE id = ?", (owner, node))
+            self.unsettled.add(node)
+            call = owner if tool is None else node
+            for below in self._db.execute(
+                "SELECT id, span_id, tool FROM spans"
+                " WHERE trace_id = ? AND parent_id = ? AND owner IS NOT ?",
+                (span["trace_id"], span_id, call),
+            ).fetchall():
+                if below["id"] not in seen:
+                    seen.add(below["id"])
+                    pending.append((below["id"], below["span_id"], below["tool"], call))
+        if span["tool"] is not None:
+            for child in self._db.execute(
+                "SELECT id FROM spans WHERE trace_id = :trace_id AND parent_id IS NULL"
+                " AND standing = :child AND start_ns BETWEEN :start_ns AND coalesce(:end_ns, 9e999)"
+                " UNION SELECT id FROM spans WHERE owner = :key AND standing = :child",
+                {**span, "key": key, "child": Standing.CHILD},
+            ).fetchall():
+                self._assume_owner(child["id"])
+
+    def _assume_owner(self, child: int) -> None:
+        """A running child's parent is not known until its span arrives.
+
+        Until then its output is shown with the one call of its worker and trace that was open
+        when it first wrote, and with none if there are several.
+        """
+        span = self._db.execute("SELECT * FROM spans WHERE id = ?", (child,)).fetchone()
+        begun = (
+            "SELECT id FROM spans INDEXED BY calls_by_end WHERE tool IS NOT NULL"
+            " AND trace_id = :trace_id AND worker = :worker AND start_ns <= :start_ns"
+        )
+        calls = self._db.execute(
+            f"{begun} AND end_ns IS NULL UNION ALL {begun} AND end_ns >= :start_ns LIMIT 2",
+            {**span},
+        ).fetchall()
+        owner = calls[0]["id"] if len(calls) == 1 else None
+        self._db.execute("UPDATE spans SET owner = ? WHERE id = ?", (owner, child))

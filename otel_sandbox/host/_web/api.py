@@ -1,0 +1,156 @@
+"""The endpoints that the page reads. They are not a public interface."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import sqlite3
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Final
+
+from aiohttp import web
+
+from otel_sandbox.host._intake.otlp_http import refusal
+from otel_sandbox.host._store.database import reading
+from otel_sandbox.host._store.output import Output, read_all
+from otel_sandbox.host._store.queries import Filter, search, span_row, worker_row, worker_rows
+from otel_sandbox.host._store.records import newest_number
+from otel_sandbox.host._transcript import transcript
+from otel_sandbox.host._web import documents as documents
+from otel_sandbox.host._web.documents import Document
+
+_Query = Mapping[str, str]
+_Reader = Callable[[sqlite3.Connection, _Query], Document]
+
+_DEFAULT_ROWS: Final = 200
+_MOST_ROWS: Final = 5000
+_LINES_PER_WRITE: Final = 256
+
+
+class Api:
+    def __init__(self, database: Path, needs_token: bool) -> None:
+        self._database = database
+        self._needs_token = needs_token
+
+    def routes(self) -> list[web.RouteDef]:
+        readers: dict[str, _Reader] = {
+            "revision": _revision,
+            "status": lambda db, _: documents.status(db) | {"needs_token": self._needs_token},
+            "failures": lambda db, _: documents.failures(db),
+            "calls": lambda db, q: documents.call_list(db, _filter(db, q), _limit(q)),
+            "call": lambda db, q: documents.call_detail(db, q.get("trace", ""), q.get("span", "")),
+            "workers": lambda db, q: documents.worker_list(db, _filter(db, q), _limit(q)),
+            "worker": lambda db, q: documents.worker_detail(db, q.get("worker", "")),
+            "output": _output,
+            "search": _search,
+        }
+        return [
+            *(web.get(f"/api/{name}", self._answer(reader)) for name, reader in readers.items()),
+            web.get("/api/download", self._download),
+        ]
+
+    def _answer(self, reader: _Reader) -> Callable[[web.Request], Awaitable[web.Response]]:
+        def read(query: _Query) -> web.Response:
+            with reading(self._database) as db:
+                return web.json_response(reader(db, query))
+
+        async def handle(request: web.Request) -> web.Response:
+            try:
+                return await asyncio.to_thread(read, request.query)
+            except (LookupError, ValueError) as error:
+                return _complaint(request, error)
+
+        return handle
+
+    async def _download(self, request: web.Request) -> web.StreamResponse:
+        query = request.query
+        try:
+            pieces = transcript(
+                read_all(self._database, lambda db: _find(db, query), _streams(query))
+            )
+            chunk = await asyncio.to_thread(_next_chunk, pieces)
+        except (LookupError, ValueError) as error:
+            return _complaint(request, error)
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", query.get("span") or query["worker"])[:64]
+        response = web.StreamResponse(
+            headers={
+                "Content-Type": "text/plain; charset=utf-8",
+                "Content-Disposition": f'attachment; filename="output-{name}.txt"',
+            }
+        )
+        try:
+            await response.prepare(request)
+            while chunk:
+                await response.write(chunk)
+                chunk = await asyncio.to_thread(_next_chunk, pieces)
+        except ConnectionError:
+            pass  # the download was cancelled
+        return response
+
+
+def _complaint(request: web.Request, error: Exception) -> web.Response:
+    return refusal(request, 404 if isinstance(error, LookupError) else 400, str(error))
+
+
+def _next_chunk(pieces: Iterator[str]) -> bytes:
+    return "".join(islice(pieces, _LINES_PER_WRITE)).encode()
+
+
+def _revision(db: sqlite3.Connection, _: _Query) -> Document:
+    return dict(db.execute("SELECT revision FROM progress").fetchone())
+
+
+def _output(db: sqlite3.Connection, query: _Query) -> Document:
+    page = _find(db, query).page(
+        _limit(query),
+        _number(query, "beyond"),
+        backwards="backwards" in query,
+        inclusive="inclusive" in query,
+        streams=_streams(query),
+        needle=_needle(query),
+    )
+    return {"records": documents.record_list(db, page.records), "more": page.more}
+
+
+def _search(db: sqlite3.Connection, query: _Query) -> Document:
+    beyond, backwards = _number(query, "beyond"), "backwards" in query
+    page = search(db, _filter(db, query), _needle(query), _limit(query), beyond, backwards)
+    records = documents.record_list(db, page.records)
+    return {"records": records, "more": page.more, "searched_to": newest_number(db)}
+
+
+def _find(db: sqlite3.Connection, query: _Query) -> Output:
+    if query.get("span"):
+        return Output.of_span(db, span_row(db, query.get("trace", ""), query["span"])["id"])
+    return Output.of_worker(db, worker_row(db, query.get("worker", ""))["id"])
+
+
+def _filter(db: sqlite3.Connection, query: _Query) -> Filter:
+    only = Filter(*(query.get(name) or None for name in Filter._fields)).checked()
+    if only.worker and not worker_rows(db, Filter(only.worker)):
+        return only._replace(worker=None, worker_part=only.worker)
+    return only
+
+
+def _streams(query: _Query) -> list[str]:
+    stream = Filter(stream=query.get("stream") or None).checked().stream
+    return [stream] if stream else []
+
+
+def _needle(query: _Query) -> str:
+    # The store holds a NUL as these four characters.
+    return query.get("q", "").replace("\0", "\\x00")
+
+
+def _limit(query: _Query) -> int:
+    return min(_number(query, "limit") or _DEFAULT_ROWS, _MOST_ROWS)
+
+
+def _number(query: _Query, name: str) -> int | None:
+    if name not in query:
+        return None
+    if not re.fullmatch(r"[0-9]{1,18}", query[name]):
+        raise ValueError(f"{name} must be a whole number")
+    return int(query[name])
