@@ -202,7 +202,7 @@ class AskJournal(NamedTuple):
     settle: bool  # all that was written before is to be in them
 
 
-class Goodbye(NamedTuple):
+class Shutdown(NamedTuple):
     """The worker is exiting or, if `leaving`, lives on without capture. Answered when it may."""
 
     request: int
@@ -226,7 +226,7 @@ Message = (
     | Notice
     | AskTail
     | Drain
-    | Goodbye
+    | Shutdown
     | AskJournal
     | Bridged
 )
@@ -244,7 +244,7 @@ class Frame(NamedTuple):
 
 
 def encode(value: Any) -> bytes:
-    # Every supported Python reads version 2 alike, so a joiner may run another interpreter.
+    # Every supported Python reads version 2 alike, so workers may run different interpreters.
     try:
         return marshal.dumps(value, 2)
     except ValueError:
@@ -332,7 +332,7 @@ KEY: Final = struct.Struct("<QB")  # and a bit for each stream whose pipe comes 
 STREAM_BIT: Final[Mapping[Stream, int]] = {"stdout": 1, "stderr": 2}
 NO_PASSTHROUGH: Final = 4
 GREETING: Final = 8
-MOST_FDS: Final = 4
+MAX_FDS: Final = 4
 # Towards the worker, it carries this header and an encoded value.
 REPLY: Final = struct.Struct("<QI")  # request, size
 # A reply to this request, which nobody made, says that a new relay has not heard earlier ones.

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 __all__ = ["Capture", "CapturedCall", "CapturedExit", "sandbox_capture"]
 
 # Long enough for a relay to start on a crowded CI machine.
-_PATIENCE: Final = 60.0
+_TIMEOUT: Final = 60.0
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Capture(_Records):
                 "sandbox_capture has not started: it captures the body of a test that has it "
                 "among its arguments or fixtures"
             )
-        if self._running and not otel_sandbox.flush(_PATIENCE):
+        if self._running and not otel_sandbox.flush(_TIMEOUT):
             raise AssertionError("the relay did not answer; its reason, if any, is on stderr")
         for item in self._records:
             if item.type == "log":

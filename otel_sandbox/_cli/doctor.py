@@ -17,7 +17,7 @@ from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import explain
 from otel_sandbox._otlp.probe import probe
-from otel_sandbox._otlp.transport import Verdict
+from otel_sandbox._otlp.transport import ExportStatus
 from otel_sandbox._settings import Settings
 
 _MASK = "***"
@@ -126,7 +126,7 @@ def _check_folder(root: Path) -> _Check:
 def _check_endpoint(to: Endpoint) -> _Check:
     if to.off:
         return _Check("off", to.signal, f"kept in the journal only ({to.off})")
-    outcome = probe(to)
-    if outcome.verdict is Verdict.ACCEPTED:
+    result = probe(to)
+    if result.status is ExportStatus.ACCEPTED:
         return _Check("ok", to.signal, f"{to.address} takes {to.signal} over {to.protocol}")
-    return _Check("FAIL", to.signal, explain(to, outcome))
+    return _Check("FAIL", to.signal, explain(to, result))

@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             _export(parts, arguments.out, with_output)
         except JournalError as error:
-            _say(str(error))
+            _warn(str(error))
             status = 1
         except OSError as error:
             raise CommandError(f"cannot write in {arguments.out}: {error.strerror}") from None
@@ -50,7 +50,7 @@ def _export(parts: Sequence[Path], folder: Path, with_output: bool) -> None:
         for record in _records(parts, with_output):
             (traces if isinstance(record, Span) else logs).add(record)
     if overlong := logs.overlong + traces.overlong:
-        _say(f"{overlong} of the lines of {run_id} hold one record of over 1 MB each")
+        _warn(f"{overlong} of the lines of {run_id} hold one record of over 1 MB each")
     print(f"{run_id}: wrote {amounts(logs.count, traces.count)} to {folder}")
 
 
@@ -70,7 +70,7 @@ def _records(parts: Sequence[Path], with_output: bool) -> Iterator[Record]:
             yield item
     yield from closing_spans(parts[0], with_output=with_output)
     if damaged_bytes:
-        _say(f"{damaged_bytes} bytes of {parts[0]} are damaged or removed; gap records say where")
+        _warn(f"{damaged_bytes} bytes of {parts[0]} are damaged or removed; gap records say where")
 
 
 @contextmanager
@@ -89,5 +89,5 @@ def _file(folder: Path, run_id: str, signal: Signal) -> Iterator[JsonLinesWriter
         draft.unlink(missing_ok=True)
 
 
-def _say(message: str) -> None:
+def _warn(message: str) -> None:
     print(f"otel-sandbox: {message}", file=sys.stderr)

@@ -72,7 +72,7 @@ def main(arguments: argparse.Namespace) -> int:
             if not replay.deliver(run_id, parts):
                 status = 1
         except JournalError as error:
-            replay.say(str(error))
+            replay.warn(str(error))
             status = 1
     if status == 0:
         print(f"nothing is left to deliver in {len(runs)} run{'' if len(runs) == 1 else 's'}")
@@ -80,8 +80,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 class _Replay:
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, quiet_timeout: float) -> None:
+        self._quiet_timeout = quiet_timeout
         self._with_output = _settings.load(os.environ).span_output != "none"
         self._environ = dict(os.environ)
         self._said: set[str] = set()
@@ -92,7 +92,7 @@ class _Replay:
             if (reason := endpoint.load(signal, os.environ).off)
         }
 
-    def say(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
             erase = _ERASE_LINE if sys.stderr.isatty() else ""
@@ -101,7 +101,7 @@ class _Replay:
     def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
         """Whether nothing is left of the run."""
         folders = list(parts)
-        sender = Sender(lambda: folders, self._environ, self.say)
+        sender = Sender(lambda: folders, self._environ, self.warn)
         with ExitStack() as scratch:
             try:
                 sender.claim()
@@ -120,13 +120,13 @@ class _Replay:
         """The ends of a read-only run's spans go in a temporary journal, added to `folders`."""
         try:
             if os.access(folders[-1], os.W_OK):
-                closed = close_abandoned(folders[0], self.say, with_output=self._with_output)
+                closed = close_abandoned(folders[0], self.warn, with_output=self._with_output)
             else:
                 closed = closing_spans(folders[0], with_output=self._with_output)
                 if spans := queued_spans(folders[0]) + closed:
                     folders.append(self._journal_of(spans, scratch))
         except (JournalError, OSError) as error:
-            self.say(str(error))
+            self.warn(str(error))
             return False
         if closed:
             print(f"{run_id}: closed {counted('traces', len(closed))} that the run left open")
@@ -134,7 +134,7 @@ class _Replay:
 
     def _journal_of(self, spans: Sequence[Span], scratch: ExitStack) -> Path:
         root = scratch.enter_context(tempfile.TemporaryDirectory())
-        with JournalWriter(Settings(dir=root), new_run_id(), self.say) as writer:
+        with JournalWriter(Settings(dir=root), new_run_id(), self.warn) as writer:
             for span in spans:
                 writer.append(span)
         owed = sum(not span.exported_by_application for span in spans)
@@ -147,19 +147,19 @@ class _Replay:
         owed = {"logs": backlog.logs, "traces": backlog.spans}
         sender.start()
         with _progress(run_id, sender, sum(owed.values())):
-            undelivered = sender.finish(math.inf, self._patience)
+            undelivered = sender.finish(math.inf, self._quiet_timeout)
         totals = sender.totals()
         if totals.logs or totals.spans:
             print(f"{run_id}: delivered {amounts(totals.logs, totals.spans)}", flush=True)
         if totals.damaged_bytes:
-            self.say(f"{run_id}: {totals.damaged_bytes} damaged bytes could not be read")
+            self.warn(f"{run_id}: {totals.damaged_bytes} damaged bytes could not be read")
 
         left = {"logs": undelivered.logs, "traces": undelivered.spans}
         left |= {signal: owed[signal] for signal in self._skipped}
         if any(left.values()):
             skips = (reason for signal, reason in self._skipped.items() if left[signal])
             why = "; ".join(dict.fromkeys(filter(None, (undelivered.why, *skips))))
-            self.say(f"{amounts(*left.values())} left in {parts[0]}{f': {why}' if why else ''}")
+            self.warn(f"{amounts(*left.values())} left in {parts[0]}{f': {why}' if why else ''}")
         for signal in undelivered.unreachable:
             self._skipped[signal] = "not tried, after the failure above"
             self._environ[f"OTEL_{signal.upper()}_EXPORTER"] = "none"

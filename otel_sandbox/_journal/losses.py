@@ -19,7 +19,7 @@ from otel_sandbox._schema import (
 )
 
 # Past this many spans, losses are counted for the run as a whole, so that memory stays flat.
-_MOST_SPANS: Final = 4096
+MAX_SPANS: Final = 4096
 
 
 class _Tally(NamedTuple):
@@ -61,7 +61,7 @@ class Losses:
             self._add(log.ids, None if log.event_name else stream, reason, tally)
 
     def _add(self, ids: SpanIds, stream: Stream | None, reason: str, more: _Tally) -> None:
-        if ids not in self.by_span and len(self.by_span) >= _MOST_SPANS:
+        if ids not in self.by_span and len(self.by_span) >= MAX_SPANS:
             ids = NO_SPAN
         tallies = self.by_span.setdefault(ids, {})
         if old := tallies.get((stream, reason)):

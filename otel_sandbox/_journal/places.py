@@ -23,10 +23,10 @@ _NOT_THE_FOLDER: Final = (errno.EFBIG, errno.EMFILE, errno.ENFILE)
 class Places:
     """Owns every folder of one run. All stay locked, so each of them shows the run as live."""
 
-    def __init__(self, home: Path, run_id: str, say: Callable[[str], None]) -> None:
+    def __init__(self, home: Path, run_id: str, warn: Callable[[str], None]) -> None:
         self.home = home
         self._run_id = run_id
-        self._say = say
+        self._warn = warn
         self._said: set[str] = set()
         self._stores: dict[Path, Store] = {}
         self.store: Store | None = None  # the one being written
@@ -58,7 +58,7 @@ class Places:
                 for lane in self.store.lanes.values() if self.store else ():
                     lane.close()
                 self.store = store
-                self.say_once(
+                self.warn_once(
                     "moved",
                     f"cannot write the journal in {failed} ({fault.strerror}); it goes on in {run}",
                 )
@@ -90,10 +90,10 @@ class Places:
             return min(limit, (self.store.size + _free(self.store.run)) // 2)
         return limit
 
-    def say_once(self, topic: str, message: str) -> None:
+    def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            self._say(message)
+            self._warn(message)
 
     def close(self, finished: bool) -> None:
         stores, self._stores, self.store = self._stores, {}, None

@@ -33,7 +33,7 @@ ABANDONED: Final = "The worker and its relay ended together, and the cause is un
 
 # Twice the SDK's default batch delay, and its default queue. The application's own are not known.
 _RESEND_WINDOW_NS: Final = 10 * 10**9
-_MOST_QUEUED: Final = 2048
+MAX_QUEUED: Final = 2048
 
 _Key = tuple[int, int]
 
@@ -76,7 +76,7 @@ def queued_spans(run: Path) -> list[Span]:
     parts = parts_of(run)
     if state_of(parts[-1]) != "abandoned":
         return []
-    recent: deque[Span] = deque(maxlen=_MOST_QUEUED)
+    recent: deque[Span] = deque(maxlen=MAX_QUEUED)
     resent: set[_Key] = set()
     last_ns = 0
     for span in (item for part in parts for item in read_run(part, ["spans"])):
@@ -97,7 +97,7 @@ def queued_spans(run: Path) -> list[Span]:
 
 
 def close_abandoned(
-    run: Path, say: Callable[[str], None] = lambda _: None, *, with_output: bool = True
+    run: Path, warn: Callable[[str], None] = lambda _: None, *, with_output: bool = True
 ) -> list[Span]:
     """Close the open spans of a run whose writer died, and return them. A repeat closes none.
 
@@ -113,7 +113,7 @@ def close_abandoned(
     if not os.access(last, os.W_OK):
         raise JournalError(f"cannot close the open spans of {last}: it is read-only")
     try:
-        writer = JournalWriter(Settings(journal_limit=sys.maxsize), run_id, say, directory=run)
+        writer = JournalWriter(Settings(journal_limit=sys.maxsize), run_id, warn, directory=run)
     except JournalError:
         if is_live(last):
             return []  # A new relay has taken over.

@@ -20,7 +20,7 @@ _CROWDED_INTERVAL: Final = 60.0
 _STAMP: Final = ".otel-sandbox-pruned"
 
 
-def remove_old_runs(root: Path, retain: int, say: Callable[[str], None] | None) -> list[Path]:
+def remove_old_runs(root: Path, retain: int, warn: Callable[[str], None] | None) -> list[Path]:
     with contextlib.suppress(OSError):
         if 0 <= time.time() - os.stat(root / _STAMP).st_mtime < _CROWDED_INTERVAL:
             return []
@@ -40,8 +40,10 @@ def remove_old_runs(root: Path, retain: int, say: Callable[[str], None] | None) 
                     excess -= sizes.pop(run)
                     removed.append(run)
                     undelivered += not spare_undelivered
-    if undelivered and say is not None:
-        say(f"to keep within RETAIN, {undelivered} undelivered old run(s) were removed from {root}")
+    if undelivered and warn is not None:
+        warn(
+            f"to keep within RETAIN, {undelivered} undelivered old run(s) were removed from {root}"
+        )
     return removed
 
 

@@ -112,8 +112,8 @@ def fallback_parts(run_id: str) -> list[Path]:
     return list(filter(is_run, folders))
 
 
-def prune(root: Path, retain: int, say: Callable[[str], None] | None = None) -> list[Path]:
+def prune(root: Path, retain: int, warn: Callable[[str], None] | None = None) -> list[Path]:
     """Remove ended runs until they hold at most `retain` bytes, and return what was removed."""
     from otel_sandbox._journal.retention import remove_old_runs
 
-    return remove_old_runs(root, retain, say)
+    return remove_old_runs(root, retain, warn)

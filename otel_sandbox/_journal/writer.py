@@ -40,7 +40,7 @@ class JournalWriter:
         self,
         settings: Settings,
         run_id: str,
-        say: Callable[[str], None],
+        warn: Callable[[str], None],
         *,
         directory: Path | None = None,
     ) -> None:
@@ -54,7 +54,7 @@ class JournalWriter:
         self._upkeep_at = time.monotonic() + _UPKEEP_INTERVAL
         self._closed = False
         self._places = Places(
-            directory or Path(settings.dir or default_root(), run_id), run_id, say
+            directory or Path(settings.dir or default_root(), run_id), run_id, warn
         )
         self._sequence = 1
         # Each open span, and a position that its start is not before, or `_UNWRITTEN`.
@@ -145,7 +145,7 @@ class JournalWriter:
             lines, spans = self._losses.totals()
             if lines or spans:
                 message = f"{lines} log records and {spans} spans could not be journalled"
-                self._places.say_once("lost", f"{message} ({self._fault.strerror})")
+                self._places.warn_once("lost", f"{message} ({self._fault.strerror})")
 
     def __enter__(self) -> JournalWriter:
         return self
@@ -190,7 +190,7 @@ class JournalWriter:
             if head is not None:
                 self._force(head)
         self._losses.count(record, "journal_limit")
-        self._places.say_once(
+        self._places.warn_once(
             "limit",
             f"the journal in {self.directory} has reached its limit with undelivered records; "
             "what does not fit is dropped and counted",
@@ -275,7 +275,7 @@ class JournalWriter:
             if store.size < size:
                 return
         self._fault = fault
-        self._places.say_once(
+        self._places.warn_once(
             "stopped",
             f"cannot write the journal in {self.directory} ({fault.strerror}) or in a temporary "
             "folder; output is counted and not kept until there is room",

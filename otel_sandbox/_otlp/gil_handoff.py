@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from typing import Final
 
 # A turn takes a few milliseconds, unless the disk is slow.
-_PATIENCE: Final = 0.02
+_TIMEOUT: Final = 0.02
 
 
-class Turns:
+class GilHandoff:
     def __init__(self) -> None:
         self._working = threading.Lock()
         # Held while waiting, so that whoever has just had a turn cannot take the next.
@@ -24,7 +24,7 @@ class Turns:
     @contextlib.contextmanager
     def take(self) -> Iterator[None]:
         with self._next:
-            has_it = self._working.acquire(timeout=_PATIENCE)
+            has_it = self._working.acquire(timeout=_TIMEOUT)
         try:
             yield
         finally:

@@ -15,14 +15,14 @@ from otel_sandbox._journal.folder import Lane, lane_end
 from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.endpoint import Endpoint
-from otel_sandbox._otlp.gil_handoff import Turns
+from otel_sandbox._otlp.gil_handoff import GilHandoff
 from otel_sandbox._otlp.notices import Notices
 from otel_sandbox._otlp.retry import Backoff
-from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 
 if TYPE_CHECKING:
-    from otel_sandbox._otlp.batch_exporter import Courier
-    from otel_sandbox._otlp.pending import Outbox
+    from otel_sandbox._otlp.batch_exporter import BatchExporter
+    from otel_sandbox._otlp.pending import PendingRecords
 
 # The least time between requests that are not full: a line waits no longer than this, and a
 # chatty stream costs the collector 20 requests a second.
@@ -51,22 +51,22 @@ class LaneSender:
         claims: Claims,
         notices: Notices,
         progress: threading.Condition,
-        turns: Turns,
+        gil_handoff: GilHandoff,
     ) -> None:
         self.lane = lane
         self.endpoint = endpoint
-        self.failure: Outcome | None = None  # of the last round
+        self.failure: ExportResult | None = None  # of the last round
         self.not_before = 0.0  # as the collector demands
         self.ready_at = math.inf  # when it had loaded what it needs for a first request
         self.waiters = 0  # flushes and exits, counted under the lock of `progress`
-        self.courier: Courier | None = None
+        self.exporter: BatchExporter | None = None
         self.thread = threading.Thread(target=self._run, name=f"otlp-{lane}", daemon=True)
         self._logs = logs
         self._claims = claims
         self._notices = notices
         self._progress = progress
-        self._turns = turns
-        self._outboxes: dict[Path, Outbox] = {}
+        self._gil_handoff = gil_handoff
+        self._pending_by_run: dict[Path, PendingRecords] = {}
         self._backoff = Backoff(random.random)
         self._next_round = 0.0
         self._failing_since = 0.0
@@ -80,7 +80,7 @@ class LaneSender:
 
     @property
     def accepted_at(self) -> float:
-        return self.courier.accepted_at if self.courier else 0.0
+        return self.exporter.accepted_at if self.exporter else 0.0
 
     def wake(self) -> None:
         if not self._written.is_set():
@@ -106,8 +106,8 @@ class LaneSender:
     def stop(self) -> None:
         for event in (self._stopped, self._hurried, self._written):
             event.set()
-        if self.courier is not None:
-            self.courier.transport.interrupt()
+        if self.exporter is not None:
+            self.exporter.transport.interrupt()
 
     def _run(self) -> None:
         while self._wait_for_round():
@@ -115,18 +115,18 @@ class LaneSender:
             try:
                 failure = self._round(number)
             except (JournalError, OSError) as error:
-                failure = Outcome(Verdict.UNAVAILABLE, str(error))
+                failure = ExportResult(ExportStatus.UNAVAILABLE, str(error))
             except Exception as error:
                 fault = self.endpoint.without_secrets(f"{type(error).__name__}: {error}")
-                failure = Outcome(Verdict.DENIED, f"the sender failed with {fault}")
-                self._outboxes.clear()  # They start again from the cursors.
-                if self.courier is not None:
-                    self.courier.transport.close()
+                failure = ExportResult(ExportStatus.DENIED, f"the sender failed with {fault}")
+                self._pending_by_run.clear()  # They start again from the cursors.
+                if self.exporter is not None:
+                    self.exporter.transport.close()
             if failure is not None and not self._stopped.is_set():
                 self._fail(failure, number)
             self._announce()
-        if self.courier is not None:
-            self.courier.transport.close()
+        if self.exporter is not None:
+            self.exporter.transport.close()
 
     def _wait_for_round(self) -> bool:
         self._written.wait()
@@ -139,52 +139,56 @@ class LaneSender:
         self._next_round = time.monotonic() + _BATCH_DELAY
         return not self._stopped.is_set()
 
-    def _round(self, number: int) -> Outcome | None:
+    def _round(self, number: int) -> ExportResult | None:
         claimed = self._claims.claim()
-        courier = self.courier = self.courier or self._new_courier()
+        exporter = self.exporter = self.exporter or self._new_exporter()
         for run, cursors in claimed.items():
-            if run not in self._outboxes:
-                from otel_sandbox._otlp.pending import Outbox  # The courier has loaded it.
+            if run not in self._pending_by_run:
+                from otel_sandbox._otlp.pending import PendingRecords  # loaded by now.
 
-                self._outboxes[run] = Outbox(run, self.lane, cursors.position(self.lane))
-            outbox = self._outboxes[run]
-            failure = self._send(courier, outbox, cursors)
-            if len(outbox):
+                self._pending_by_run[run] = PendingRecords(
+                    run, self.lane, cursors.position(self.lane)
+                )
+            pending = self._pending_by_run[run]
+            failure = self._send(exporter, pending, cursors)
+            if len(pending):
                 self._written.set()
                 return failure
         self.failure = None
         self._drained = number
         return None
 
-    def _new_courier(self) -> Courier:
+    def _new_exporter(self) -> BatchExporter:
         with _IMPORTING:
-            from otel_sandbox._otlp.batch_exporter import Courier
+            from otel_sandbox._otlp.batch_exporter import BatchExporter
 
-            courier = Courier(self.endpoint, self._logs, self._notices)
+            exporter = BatchExporter(self.endpoint, self._logs, self._notices)
         self.ready_at = time.monotonic()
-        return courier
+        return exporter
 
-    def _send(self, courier: Courier, outbox: Outbox, cursors: Cursors) -> Outcome | None:
+    def _send(
+        self, exporter: BatchExporter, pending: PendingRecords, cursors: Cursors
+    ) -> ExportResult | None:
         """Send all but a last small request, which is left to grow until the next round."""
         is_due = True
         while not self._stopped.is_set():
-            with self._turns.take() if self.lane == "lines" else contextlib.nullcontext():
-                outbox.fill()
-            courier.report_damage(outbox)
-            cursors.move(self.lane, outbox.position)
+            with self._gil_handoff.take() if self.lane == "lines" else contextlib.nullcontext():
+                pending.fill()
+            exporter.report_damage(pending)
+            cursors.move(self.lane, pending.position)
             if cursors.error is not None:
-                message = f"cannot note what is delivered in {outbox.run}"
+                message = f"cannot note what is delivered in {pending.run}"
                 why = cursors.error.strerror
                 self._notices.once(message, f"{message} ({why}); a later replay repeats it")
             self._announce()
-            is_due = is_due or outbox.position < self._demand.ends.get(outbox.run, 0)
-            if not len(outbox) or not (is_due or courier.has_full_request(outbox)):
+            is_due = is_due or pending.position < self._demand.ends.get(pending.run, 0)
+            if not len(pending) or not (is_due or exporter.has_full_request(pending)):
                 break
             if self.endpoint.problem:
-                return Outcome(Verdict.DENIED, self.endpoint.problem)
-            before = courier.accepted_at
-            failure = courier.send(outbox)
-            if courier.accepted_at > before:
+                return ExportResult(ExportStatus.DENIED, self.endpoint.problem)
+            before = exporter.accepted_at
+            failure = exporter.send(pending)
+            if exporter.accepted_at > before:
                 self.failure = None
                 self._backoff.reset()
                 is_due = False
@@ -192,14 +196,14 @@ class LaneSender:
                 return failure
         return None
 
-    def _fail(self, failure: Outcome, number: int) -> None:
+    def _fail(self, failure: ExportResult, number: int) -> None:
         now = time.monotonic()
         self.ready_at = min(self.ready_at, now)
         if self.failure is None:
             self._failing_since = now
         # With no endpoint set and no collector there, the user means to keep a journal only.
-        is_unwanted = failure.verdict is Verdict.ABSENT and self.endpoint.is_default
-        is_denied = failure.verdict is Verdict.DENIED
+        is_unwanted = failure.status is ExportStatus.ABSENT and self.endpoint.is_default
+        is_denied = failure.status is ExportStatus.DENIED
         if is_denied or (not is_unwanted and now - self._failing_since >= _QUIET_OUTAGE):
             self._notices.failure(self.endpoint, failure)
         delay = self._backoff.after(failure, is_awaited=self.waiters > 0)

@@ -45,7 +45,7 @@ _OBSERVED_STARTS: Final = [_OBSERVED_TAG + bytes([low]) for low in range(_LOW_BY
 # The time and the observed time, each with its tag.
 _TIMES_SIZE: Final = 18
 # Three lengths of up to three bytes with their tags, and the severity's number and text.
-_MOST_HEAD_SIZE: Final = 22
+MAX_HEAD_SIZE: Final = 22
 # Longer lines are rare and seldom share a length, so remembering their heads only costs memory.
 _REMEMBERED_LENGTH: Final = 512
 
@@ -105,7 +105,7 @@ def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
     if block.line_count == 1:
         return block, None
     last = block.sequence + block.line_count
-    per_line = len(_shared(block, run_id, last - last % 1000)) + 3 + _TIMES_SIZE + _MOST_HEAD_SIZE
+    per_line = len(_shared(block, run_id, last - last % 1000)) + 3 + _TIMES_SIZE + MAX_HEAD_SIZE
     text, count = block.text, block.line_count
     end = len(text)
     while count > 1 and (estimate := end + count * per_line) > size:

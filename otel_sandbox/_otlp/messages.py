@@ -17,10 +17,10 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 from otel_sandbox._schema import Attr, Attributes, Log, Span, SpanIds, record_uid, severity_text
 
 # Parsers give up at 100 nested messages, and each level of a mapping is three of them.
-_MOST_DEPTH: Final = 16
+MAX_DEPTH: Final = 16
 _INT64: Final = range(-(2**63), 2**63)
 # Python refuses to write an integer of more than 4300 decimal digits.
-_MOST_DECIMAL_BITS: Final = 2000
+MAX_DECIMAL_BITS: Final = 2000
 
 
 def valid_text(text: object) -> str:
@@ -64,7 +64,7 @@ def log_record(log: Log, run_id: str) -> LogRecord:
     message.severity_number = min(max(log.severity, 1), 24)  # type: ignore[assignment]
     message.severity_text = severity_text(log.severity)
     message.event_name = valid_text(log.event_name)
-    _set(message.body, log.body, _MOST_DEPTH)
+    _set(message.body, log.body, MAX_DEPTH)
     return message
 
 
@@ -112,7 +112,7 @@ def _time(nanoseconds: float) -> int:
 
 
 def _fill(
-    pairs: Any, attributes: Mapping[Any, Any], depth: int = _MOST_DEPTH, keep_bytes: bool = True
+    pairs: Any, attributes: Mapping[Any, Any], depth: int = MAX_DEPTH, keep_bytes: bool = True
 ) -> None:
     add = pairs.add
     for key, value in attributes.items():
@@ -153,7 +153,7 @@ def _set_integer(target: AnyValue, number: int) -> None:
     if number in _INT64:
         target.int_value = number
     else:
-        target.string_value = (str if number.bit_length() <= _MOST_DECIMAL_BITS else hex)(number)
+        target.string_value = (str if number.bit_length() <= MAX_DECIMAL_BITS else hex)(number)
 
 
 def _set_array(target: AnyValue, items: Iterable[object], depth: int, keep_bytes: bool) -> None:

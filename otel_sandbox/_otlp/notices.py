@@ -11,7 +11,7 @@ from pathlib import Path
 
 from otel_sandbox._journal.reader import Backlog
 from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal
-from otel_sandbox._otlp.transport import Outcome
+from otel_sandbox._otlp.transport import ExportResult
 
 _NOUNS = {"logs": "log record", "traces": "span"}
 
@@ -19,8 +19,8 @@ _NOUNS = {"logs": "log record", "traces": "span"}
 class Notices:
     """Shared by the lanes' threads."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
-        self._say = say
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._lock = threading.Lock()
         self._said: set[object] = set()
         self._rejected: Counter[Signal] = Counter()
@@ -33,14 +33,14 @@ class Notices:
                 return
             self._said.add(cause)
             with contextlib.suppress(Exception):  # A closed stderr must not stop delivery.
-                self._say(message)
+                self._warn(message)
 
-    def failure(self, endpoint: Endpoint, outcome: Outcome) -> None:
-        message = f"{explain(endpoint, outcome)}; the records stay in the journal"
-        self.once(_cause(endpoint, outcome), message)
+    def failure(self, endpoint: Endpoint, result: ExportResult) -> None:
+        message = f"{explain(endpoint, result)}; the records stay in the journal"
+        self.once(_cause(endpoint, result), message)
 
-    def has_told(self, endpoint: Endpoint, outcome: Outcome) -> bool:
-        return _cause(endpoint, outcome) in self._said
+    def has_told(self, endpoint: Endpoint, result: ExportResult) -> bool:
+        return _cause(endpoint, result) in self._said
 
     def rejection(self, endpoint: Endpoint, count: int, reason: str) -> None:
         with self._lock:
@@ -65,16 +65,16 @@ class Notices:
             self.once("totals", f"the collector rejected {rejected} in all")
 
 
-def _cause(endpoint: Endpoint, outcome: Outcome) -> object:
+def _cause(endpoint: Endpoint, result: ExportResult) -> object:
     # What follows a colon may be the server's own words, which can differ in every answer.
-    return endpoint.address, outcome.reason.partition(":")[0]
+    return endpoint.address, result.reason.partition(":")[0]
 
 
-def explain(endpoint: Endpoint, outcome: Outcome) -> str:
+def explain(endpoint: Endpoint, result: ExportResult) -> str:
     if endpoint.problem:
         return endpoint.problem
     default = " (no OTEL_EXPORTER_OTLP_ENDPOINT is set)" if endpoint.is_default else ""
-    return f"cannot send to {endpoint.address}{default}: {outcome.reason}"
+    return f"cannot send to {endpoint.address}{default}: {result.reason}"
 
 
 def counted(signal: Signal, count: int) -> str:

@@ -17,7 +17,7 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from otel_sandbox._otlp import transport
 from otel_sandbox._otlp.endpoint import Endpoint
-from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 from otel_sandbox._version import __version__
 
 _METHODS: Final = {
@@ -33,14 +33,14 @@ _OPTIONS: Final = (
 )
 # gRPC gives every failure to connect one code, and tells them apart only in its text.
 _CONNECTION_FAILURES: Final = {
-    "connection refused": Outcome(Verdict.ABSENT, "it refused the connection"),
-    "^dns |^errors resolving": Outcome(Verdict.UNAVAILABLE, "DNS cannot find it"),
+    "connection refused": ExportResult(ExportStatus.ABSENT, "it refused the connection"),
+    "^dns |^errors resolving": ExportResult(ExportStatus.UNAVAILABLE, "DNS cannot find it"),
     "http1.x|expected settings frame|alpn": transport.SPEAKS_HTTP,
     "wrong_version_number": transport.SPEAKS_NO_TLS,
     "certificate_verify_failed": transport.untrusted("unknown issuer"),
     "verification check failed|not in peer certificate": transport.untrusted("wrong name"),
-    "socket closed|connection reset|end of tcp stream|handshake|broken pipe": Outcome(
-        Verdict.DROPPED, "it closed the connection without an answer"
+    "socket closed|connection reset|end of tcp stream|handshake|broken pipe": ExportResult(
+        ExportStatus.DROPPED, "it closed the connection without an answer"
     ),
 }
 
@@ -51,11 +51,13 @@ class GrpcTransport:
         self._channel: grpc.Channel | None = None
         self._call: grpc.Future[Any] | None = None
 
-    def export(self, request: bytes) -> Outcome:
+    def export(self, request: bytes) -> ExportResult:
         endpoint = self._endpoint
         if not all(_HEADER.fullmatch(f"{name}={text}") for name, text in endpoint.headers.items()):
             variable = endpoint.sources["HEADERS"]
-            return Outcome(Verdict.DENIED, f"gRPC cannot carry one of the headers in {variable}")
+            return ExportResult(
+                ExportStatus.DENIED, f"gRPC cannot carry one of the headers in {variable}"
+            )
         try:
             channel = self._channel = self._channel or _open_channel(endpoint)
         except OSError as error:
@@ -68,11 +70,11 @@ class GrpcTransport:
         call = self._call = method.future(request, endpoint.timeout, metadata)
         if call.code() is grpc.StatusCode.OK:
             return transport.accepted(endpoint, call.result())
-        outcome = _failure(endpoint, call)
+        result = _failure(endpoint, call)
         if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
             # A channel that has failed waits out a backoff of its own, which a flush cannot cut.
             self.close()
-        return outcome
+        return result
 
     def interrupt(self) -> None:
         if call := self._call:
@@ -98,7 +100,7 @@ def _open_channel(endpoint: Endpoint) -> grpc.Channel:
     return grpc.secure_channel(target, credentials, _OPTIONS, compression)
 
 
-def _failure(endpoint: Endpoint, call: grpc.Call) -> Outcome:
+def _failure(endpoint: Endpoint, call: grpc.Call) -> ExportResult:
     code, details = call.code(), call.details() or ""
     status = f"gRPC {code.name}"
     if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
@@ -110,18 +112,18 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> Outcome:
     delay = _retry_delay(call)
     # A collector may pass on the text of its own failure to connect, which says nothing about ours.
     if delay is None and details.lower().startswith(("failed to connect", "dns ", "errors resolv")):
-        for signs, outcome in _CONNECTION_FAILURES.items():
+        for signs, result in _CONNECTION_FAILURES.items():
             if re.search(signs, details, re.IGNORECASE):
-                return outcome
+                return result
     if details:
         status += f": {endpoint.without_secrets(details)}"
     is_exhausted = code is grpc.StatusCode.RESOURCE_EXHAUSTED and delay is None
     if is_exhausted or code is grpc.StatusCode.INVALID_ARGUMENT:
         # Rate limiters use that code too, and then no record is to blame.
         is_vague = is_exhausted and "larger than max" not in details
-        verdict = Verdict.DROPPED if is_vague else Verdict.REFUSED
-        return Outcome(verdict, f"it refuses the request ({status})")
-    return Outcome(Verdict.UNAVAILABLE, f"it is unavailable ({status})", delay)
+        kind = ExportStatus.DROPPED if is_vague else ExportStatus.REFUSED
+        return ExportResult(kind, f"it refuses the request ({status})")
+    return ExportResult(ExportStatus.UNAVAILABLE, f"it is unavailable ({status})", delay)
 
 
 def _retry_delay(call: grpc.Call) -> float | None:

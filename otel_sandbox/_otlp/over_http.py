@@ -18,11 +18,11 @@ from urllib.parse import quote
 
 from otel_sandbox._otlp import transport
 from otel_sandbox._otlp.endpoint import Endpoint, basic_credentials, origin
-from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 from otel_sandbox._version import __version__
 
 # An answer holds a count and a sentence. A longer one is cut, and its connection closed.
-_MOST_RESPONSE_SIZE: Final = 64 * 1024
+MAX_RESPONSE_SIZE: Final = 64 * 1024
 _WINDOW_BITS: Final = {"gzip": 31, "deflate": 15}
 # Records repeat so much that the fastest level is nearly as small as the default.
 _COMPRESSION_LEVEL: Final = 1
@@ -38,7 +38,7 @@ class HttpTransport:
         self._context: ssl.SSLContext | None = None
         self._interrupted = False
 
-    def export(self, request: bytes) -> Outcome:
+    def export(self, request: bytes) -> ExportResult:
         endpoint = self._endpoint
         if endpoint.tls and self._context is None:
             try:
@@ -49,11 +49,11 @@ class HttpTransport:
             compressor = zlib.compressobj(_COMPRESSION_LEVEL, wbits=bits)
             request = compressor.compress(request) + compressor.flush()
         reused = self._connection is not None
-        outcome = self._attempt(request)
-        if reused and outcome.verdict is Verdict.DROPPED and not self._interrupted:
+        result = self._attempt(request)
+        if reused and result.status is ExportStatus.DROPPED and not self._interrupted:
             # Servers close idle connections, and the next request is the first to find out.
-            outcome = self._attempt(request)
-        return outcome
+            result = self._attempt(request)
+        return result
 
     def interrupt(self) -> None:
         self._interrupted = True
@@ -67,7 +67,7 @@ class HttpTransport:
         if connection is not None:
             connection.close()
 
-    def _attempt(self, body: bytes) -> Outcome:
+    def _attempt(self, body: bytes) -> ExportResult:
         endpoint = self._endpoint
         try:
             connection = self._connection or self._connect()
@@ -76,7 +76,7 @@ class HttpTransport:
             with contextlib.suppress(*_BROKEN):
                 connection.request("POST", _target(endpoint), body, _headers(endpoint))
             with connection.getresponse() as response:
-                content = response.read(_MOST_RESPONSE_SIZE)
+                content = response.read(MAX_RESPONSE_SIZE)
                 reusable = response.isclosed() and not response.will_close
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             self.close()
@@ -187,7 +187,7 @@ def _proxy_headers(endpoint: Endpoint) -> dict[str, str]:
     return {"proxy-authorization": f"Basic {credentials}"} if credentials else {}
 
 
-def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: bytes) -> Outcome:
+def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: bytes) -> ExportResult:
     code = response.status
     status = f"HTTP {code}"
     content_type = response.getheader("Content-Type", "").lower()
@@ -195,7 +195,7 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
         return transport.SPEAKS_GRPC
     if 200 <= code < 300:
         if "html" in content_type and content.lstrip().startswith(b"<"):
-            return Outcome(Verdict.DENIED, "it answers with a web page, not with OTLP")
+            return ExportResult(ExportStatus.DENIED, "it answers with a web page, not with OTLP")
         return transport.accepted(endpoint, content)
     if code in (401, 403):
         return transport.unauthorised(endpoint, status)
@@ -205,17 +205,19 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
         return transport.unsupported(endpoint, status)
     if 300 <= code < 400:
         # Following it would hand the credentials to whoever it names.
-        return Outcome(Verdict.DENIED, f"it redirects ({status}): set the final address instead")
+        return ExportResult(
+            ExportStatus.DENIED, f"it redirects ({status}): set the final address instead"
+        )
     if code == 400 and b"HTTPS" in content and not endpoint.tls:
         return transport.SPEAKS_TLS
     if explanation := endpoint.without_secrets(_explanation(content_type, content)):
         status += f": {explanation}"
     if code in (400, 413, 422):
-        return Outcome(Verdict.REFUSED, f"it refuses the request ({status})")
+        return ExportResult(ExportStatus.REFUSED, f"it refuses the request ({status})")
     if code in (408, 429) or code >= 500:
         delay = retry_after(response.getheader("Retry-After", ""), time.time())
-        return Outcome(Verdict.UNAVAILABLE, f"it is unavailable ({status})", delay)
-    return Outcome(Verdict.DENIED, f"it does not take OTLP requests ({status})")
+        return ExportResult(ExportStatus.UNAVAILABLE, f"it is unavailable ({status})", delay)
+    return ExportResult(ExportStatus.DENIED, f"it does not take OTLP requests ({status})")
 
 
 def _explanation(content_type: str, content: bytes) -> str:
@@ -243,46 +245,48 @@ def retry_after(value: str, now: float) -> float | None:
     return max(seconds, 0.0) if math.isfinite(seconds) else None
 
 
-def _proxy_wants_credentials(endpoint: Endpoint) -> Outcome:
+def _proxy_wants_credentials(endpoint: Endpoint) -> ExportResult:
     variable = endpoint.sources.get("PROXY", "the proxy")
-    return Outcome(Verdict.DENIED, f"a proxy wants valid credentials (HTTP 407): check {variable}")
+    return ExportResult(
+        ExportStatus.DENIED, f"a proxy wants valid credentials (HTTP 407): check {variable}"
+    )
 
 
-def _failure(endpoint: Endpoint, error: Exception) -> Outcome:
+def _failure(endpoint: Endpoint, error: Exception) -> ExportResult:
     peer = f"the proxy {origin(endpoint.proxy)}" if endpoint.proxy else "it"
     detail = endpoint.without_secrets(getattr(error, "strerror", None) or str(error))
     if isinstance(error, ConnectionRefusedError):
-        return Outcome(Verdict.ABSENT, f"{peer} refused the connection")
+        return ExportResult(ExportStatus.ABSENT, f"{peer} refused the connection")
     if isinstance(error, socket.gaierror | UnicodeError):
-        return Outcome(Verdict.UNAVAILABLE, f"DNS cannot find {peer} ({detail})")
+        return ExportResult(ExportStatus.UNAVAILABLE, f"DNS cannot find {peer} ({detail})")
     if isinstance(error, TimeoutError):
         return transport.unanswered(endpoint, peer)
     if isinstance(error, (*_BROKEN, http.client.IncompleteRead)):
-        return Outcome(Verdict.DROPPED, f"{peer} closed the connection without an answer")
+        return ExportResult(ExportStatus.DROPPED, f"{peer} closed the connection without an answer")
     if isinstance(error, ssl.SSLError):
         return _tls_failure(error)
     if isinstance(error, _SpeaksHttp2):
         return transport.SPEAKS_GRPC
     if isinstance(error, http.client.HTTPException):
-        return Outcome(Verdict.DROPPED, f"{peer} does not answer in HTTP")
+        return ExportResult(ExportStatus.DROPPED, f"{peer} does not answer in HTTP")
     if detail.startswith("Tunnel connection failed: 407"):
         return _proxy_wants_credentials(endpoint)
     # Where a sandbox has no network, or no IPv6, "localhost" fails in other ways than a refusal.
-    verdict = Verdict.ABSENT if endpoint.is_default else Verdict.UNAVAILABLE
-    return Outcome(verdict, f"{peer} cannot be reached ({detail})")
+    status = ExportStatus.ABSENT if endpoint.is_default else ExportStatus.UNAVAILABLE
+    return ExportResult(status, f"{peer} cannot be reached ({detail})")
 
 
-def _tls_failure(error: ssl.SSLError) -> Outcome:
+def _tls_failure(error: ssl.SSLError) -> ExportResult:
     if isinstance(error, ssl.SSLCertVerificationError):
         return transport.untrusted(error.verify_message)
     reason = (getattr(error, "reason", None) or "error").lower().replace("_", " ")
     if reason in ("wrong version number", "record layer failure"):
         return transport.SPEAKS_NO_TLS
     if "certificate" in reason or "unknown ca" in reason:
-        return Outcome(
-            Verdict.DENIED,
+        return ExportResult(
+            ExportStatus.DENIED,
             f"it wants a valid TLS client certificate ({reason}): "
             "check OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE",
             guarded=True,
         )
-    return Outcome(Verdict.UNAVAILABLE, f"TLS failed ({reason})")
+    return ExportResult(ExportStatus.UNAVAILABLE, f"TLS failed ({reason})")

@@ -25,7 +25,7 @@ class _Waiting(NamedTuple):
     position: int  # from which a later sender would have to read, to send this piece
 
 
-class Outbox:
+class PendingRecords:
     def __init__(self, run: Path, lane: Lane, position: int) -> None:
         self._reader = LaneReader(run, lane, position, owed_only=True)
         self._waiting: deque[_Waiting] = deque()

@@ -7,7 +7,7 @@ from typing import Final
 
 from otel_sandbox._otlp import encoder, transport
 from otel_sandbox._otlp.endpoint import Endpoint, Protocol
-from otel_sandbox._otlp.transport import Outcome, Verdict, open_transport
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus, open_transport
 from otel_sandbox._schema import SCOPE, Attr
 
 _DIALECTS: Final[tuple[tuple[Protocol, bool], ...]] = (
@@ -20,20 +20,20 @@ _DIALECTS: Final[tuple[tuple[Protocol, bool], ...]] = (
 _GUESS_TIMEOUT: Final = 2.0
 
 
-def probe(endpoint: Endpoint) -> Outcome:
+def probe(endpoint: Endpoint) -> ExportResult:
     if endpoint.problem:
-        return Outcome(Verdict.DENIED, endpoint.problem)
-    outcome = _try(endpoint)
+        return ExportResult(ExportStatus.DENIED, endpoint.problem)
+    result = _try(endpoint)
     # A server that is spoken to in the wrong dialect often just hangs up.
-    if outcome.verdict is Verdict.DROPPED and endpoint.url.netloc:
+    if result.status is ExportStatus.DROPPED and endpoint.url.netloc:
         for protocol, tls in _DIALECTS:
             is_other = (protocol, tls) != (endpoint.protocol, endpoint.tls)
             if is_other and _try(_in_dialect(endpoint, protocol, tls)).understood:
                 return _mismatch(endpoint, protocol, tls)
-    return outcome
+    return result
 
 
-def _try(endpoint: Endpoint) -> Outcome:
+def _try(endpoint: Endpoint) -> ExportResult:
     with closing(open_transport(endpoint)) as connection:
         return connection.export(encoder.empty_request({Attr.SERVICE_NAME: SCOPE}))
 
@@ -51,7 +51,7 @@ def _in_dialect(endpoint: Endpoint, protocol: Protocol, tls: bool) -> Endpoint:
     )
 
 
-def _mismatch(endpoint: Endpoint, protocol: Protocol, tls: bool) -> Outcome:
+def _mismatch(endpoint: Endpoint, protocol: Protocol, tls: bool) -> ExportResult:
     if tls != endpoint.tls:
         return transport.SPEAKS_TLS if tls else transport.SPEAKS_NO_TLS
     return transport.SPEAKS_GRPC if protocol == "grpc" else transport.SPEAKS_HTTP

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 
 # Some receivers take 1 MiB at most, and some proxies a round million.
 LARGEST_REQUEST: Final = 1_000_000
@@ -46,12 +46,12 @@ class Backoff:
     def reset(self) -> None:
         self._ceiling = _FIRST_DELAY
 
-    def after(self, outcome: Outcome, is_awaited: bool = False) -> Delay:
+    def after(self, result: ExportResult, is_awaited: bool = False) -> Delay:
         ceiling = min(self._ceiling, _LONGEST_AWAITED_DELAY) if is_awaited else self._ceiling
-        if outcome.verdict is Verdict.DENIED:
+        if result.status is ExportStatus.DENIED:
             ceiling = _LONGEST_DELAY  # Only a change at the other end mends it, and not in seconds.
         self._ceiling = min(self._ceiling * 2, _LONGEST_DELAY)
-        demanded = min(outcome.retry_after or 0.0, _LONGEST_RETRY_AFTER)
+        demanded = min(result.retry_after or 0.0, _LONGEST_RETRY_AFTER)
         chance = self._random()
         spread = demanded * (1 + chance * _RETRY_AFTER_SPREAD)
         return Delay(max(ceiling * (1 + chance) / 2, spread), demanded)
@@ -72,9 +72,11 @@ class RequestSize:
         else:
             self.limit = min(self.limit * 2, LARGEST_REQUEST)
 
-    def shrinks(self, verdict: Verdict, size: int) -> bool:
+    def shrinks(self, status: ExportStatus, size: int) -> bool:
         """Whether a failed request of several records should go again at once, in halves."""
-        if verdict is Verdict.REFUSED or (verdict is Verdict.DROPPED and size > _LEAST_OVERSIZE):
+        if status is ExportStatus.REFUSED or (
+            status is ExportStatus.DROPPED and size > _LEAST_OVERSIZE
+        ):
             self.limit = max(size // 2, 1)
             self._successes_to_growth = _SUCCESSES_BEFORE_GROWTH
             return True
@@ -92,10 +94,10 @@ class RequestSize:
         """The refusals had another cause than size, so requests may grow again."""
         self._successes_to_growth = 0
 
-    def retrials(self, verdict: Verdict, size: int) -> int:
+    def retrials(self, status: ExportStatus, size: int) -> int:
         """How often a lone record must fail again, each time just after another was accepted,
         before it is given up. 0 means that this failure says nothing against the record.
         """
-        if verdict is Verdict.DROPPED and size > max(_LEAST_OVERSIZE, self._largest_accepted):
+        if status is ExportStatus.DROPPED and size > max(_LEAST_OVERSIZE, self._largest_accepted):
             return _RETRIALS_AFTER_DROP
-        return 1 if verdict is Verdict.REFUSED else 0
+        return 1 if status is ExportStatus.REFUSED else 0

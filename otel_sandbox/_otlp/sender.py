@@ -19,9 +19,9 @@ from otel_sandbox._journal.reader import Backlog, unacknowledged
 from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
-from otel_sandbox._otlp.gil_handoff import Turns
+from otel_sandbox._otlp.gil_handoff import GilHandoff
 from otel_sandbox._otlp.lane import LaneSender
-from otel_sandbox._otlp.transport import Verdict
+from otel_sandbox._otlp.transport import ExportStatus
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5
@@ -56,16 +56,18 @@ class Sender:
         self,
         directories: Callable[[], Sequence[Path]],
         environ: Mapping[str, str],
-        say: Callable[[str], None],
+        warn: Callable[[str], None],
     ) -> None:
         self.started = False
-        self.turns = Turns()
+        self.gil_handoff = GilHandoff()
         self._claims = Claims(directories)
-        self._notices = notices.Notices(say)
+        self._notices = notices.Notices(warn)
         self._progress = threading.Condition()
         logs, traces = (endpoint.load(signal, environ) for signal in endpoint.SIGNALS)
         self._lanes = [
-            LaneSender(lane, to, logs, self._claims, self._notices, self._progress, self.turns)
+            LaneSender(
+                lane, to, logs, self._claims, self._notices, self._progress, self.gil_handoff
+            )
             for lane in reversed(LANES)
             if not (to := traces if lane == "spans" else logs).off
         ]
@@ -111,7 +113,8 @@ class Sender:
         unreachable = frozenset(
             lane.endpoint.signal
             for lane in self._lanes
-            if lane.failure and lane.failure.verdict in (Verdict.ABSENT, Verdict.UNAVAILABLE)
+            if lane.failure
+            and lane.failure.status in (ExportStatus.ABSENT, ExportStatus.UNAVAILABLE)
         )
         message = notices.replay_advice(left, why, first)
         return Undelivered(left.logs, left.spans, message, why, unreachable)
@@ -119,7 +122,7 @@ class Sender:
     def totals(self) -> Totals:
         accepted = dict.fromkeys(endpoint.SIGNALS, 0)
         for lane in self._lanes:
-            accepted[lane.endpoint.signal] += lane.courier.accepted if lane.courier else 0
+            accepted[lane.endpoint.signal] += lane.exporter.accepted if lane.exporter else 0
         return Totals(accepted["logs"], accepted["traces"], self._notices.damaged_bytes)
 
     def stop(self) -> None:
@@ -135,7 +138,7 @@ class Sender:
         self._claims.release()
         self._notices.totals()
 
-    def _wait(self, deadline: float, patience: float) -> bool:
+    def _wait(self, deadline: float, quiet_timeout: float) -> bool:
         began = time.monotonic()
         try:
             demands = {lane: lane.demand() for lane in self._lanes}
@@ -144,8 +147,10 @@ class Sender:
 
         def gives_up_at(lane: LaneSender) -> float:
             # On a crowded machine our own start takes seconds, which are not the collector's.
-            asked_at = min(max(began, lane.ready_at), began + patience)
-            limit = min(deadline, max(asked_at, heard_at.get(lane.endpoint.address, 0)) + patience)
+            asked_at = min(max(began, lane.ready_at), began + quiet_timeout)
+            limit = min(
+                deadline, max(asked_at, heard_at.get(lane.endpoint.address, 0)) + quiet_timeout
+            )
             return began if lane.cannot_meet(demands[lane]) or lane.not_before > limit else limit
 
         # A busy collector serves the lanes in turn, and an answer to one is a promise to all.

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple, Protocol
 from otel_sandbox._otlp.endpoint import Endpoint
 
 
-class Verdict(enum.Enum):
+class ExportStatus(enum.Enum):
     ACCEPTED = enum.auto()
     ABSENT = enum.auto()  # Nothing listens there.
     UNAVAILABLE = enum.auto()  # Any other fault that may pass.
@@ -17,8 +17,8 @@ class Verdict(enum.Enum):
     DENIED = enum.auto()  # Waiting will not mend it: credentials, certificates, a wrong address.
 
 
-class Outcome(NamedTuple):
-    verdict: Verdict
+class ExportResult(NamedTuple):
+    status: ExportStatus
     reason: str = ""  # for the user, and free of credentials
     retry_after: float | None = None
     rejected: int = 0  # records that a partial success left out
@@ -28,19 +28,21 @@ class Outcome(NamedTuple):
     @property
     def understood(self) -> bool:
         """Whether the server speaks the protocol that it was spoken to in."""
-        return self.guarded or self.verdict is Verdict.ACCEPTED
+        return self.guarded or self.status is ExportStatus.ACCEPTED
 
 
-SPEAKS_TLS: Final = Outcome(Verdict.DENIED, "it speaks TLS: begin the endpoint with https://")
-SPEAKS_NO_TLS: Final = Outcome(
-    Verdict.DENIED, "it does not speak TLS: begin the endpoint with http://"
+SPEAKS_TLS: Final = ExportResult(
+    ExportStatus.DENIED, "it speaks TLS: begin the endpoint with https://"
 )
-SPEAKS_GRPC: Final = Outcome(
-    Verdict.DENIED,
+SPEAKS_NO_TLS: Final = ExportResult(
+    ExportStatus.DENIED, "it does not speak TLS: begin the endpoint with http://"
+)
+SPEAKS_GRPC: Final = ExportResult(
+    ExportStatus.DENIED,
     "it speaks gRPC, not HTTP: set OTEL_EXPORTER_OTLP_PROTOCOL=grpc, or use its HTTP port (4318)",
 )
-SPEAKS_HTTP: Final = Outcome(
-    Verdict.DENIED,
+SPEAKS_HTTP: Final = ExportResult(
+    ExportStatus.DENIED,
     "it speaks HTTP, not gRPC: set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, "
     "or use its gRPC port (4317)",
 )
@@ -49,7 +51,7 @@ SPEAKS_HTTP: Final = Outcome(
 class Transport(Protocol):
     """One connection to a collector, used by one thread."""
 
-    def export(self, request: bytes) -> Outcome:
+    def export(self, request: bytes) -> ExportResult:
         """Send a request, and wait for its answer until the endpoint's timeout."""
 
     def interrupt(self) -> None:
@@ -69,10 +71,10 @@ def open_transport(endpoint: Endpoint) -> Transport:
     return HttpTransport(endpoint)
 
 
-def accepted(endpoint: Endpoint, response: bytes) -> Outcome:
+def accepted(endpoint: Endpoint, response: bytes) -> ExportResult:
     """A success, with what its body says about records that were left out."""
     if len(response) <= 2:  # Nothing, or an empty `partial_success`.
-        return Outcome(Verdict.ACCEPTED)
+        return ExportResult(ExportStatus.ACCEPTED)
     from google.protobuf.message import DecodeError
     from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
@@ -80,39 +82,43 @@ def accepted(endpoint: Endpoint, response: bytes) -> Outcome:
         # The response for traces has the same fields under other names.
         partial = ExportLogsServiceResponse.FromString(response).partial_success
     except (DecodeError, UnicodeDecodeError):
-        return Outcome(Verdict.ACCEPTED)
+        return ExportResult(ExportStatus.ACCEPTED)
     reason = endpoint.without_secrets(partial.error_message)
-    return Outcome(Verdict.ACCEPTED, reason, rejected=max(partial.rejected_log_records, 0))
+    return ExportResult(
+        ExportStatus.ACCEPTED, reason, rejected=max(partial.rejected_log_records, 0)
+    )
 
 
-def unanswered(endpoint: Endpoint, peer: str = "it") -> Outcome:
+def unanswered(endpoint: Endpoint, peer: str = "it") -> ExportResult:
     reason = f"{peer} gave no answer in {endpoint.timeout:g} s"
-    return Outcome(Verdict.UNAVAILABLE, reason, timed_out=True)
+    return ExportResult(ExportStatus.UNAVAILABLE, reason, timed_out=True)
 
 
-def unauthorised(endpoint: Endpoint, status: str) -> Outcome:
+def unauthorised(endpoint: Endpoint, status: str) -> ExportResult:
     variable = endpoint.sources.get("HEADERS")
     advice = f"check {variable}" if variable else "set them in OTEL_EXPORTER_OTLP_HEADERS"
     reason = f"it wants valid credentials ({status}): {advice}"
-    return Outcome(Verdict.DENIED, reason, guarded=True)
+    return ExportResult(ExportStatus.DENIED, reason, guarded=True)
 
 
-def untrusted(detail: str) -> Outcome:
+def untrusted(detail: str) -> ExportResult:
     advice = "check the host name and OTEL_EXPORTER_OTLP_CERTIFICATE"
     reason = f"its TLS certificate is not trusted ({detail}): {advice}"
-    return Outcome(Verdict.DENIED, reason, guarded=True)
+    return ExportResult(ExportStatus.DENIED, reason, guarded=True)
 
 
-def unsupported(endpoint: Endpoint, status: str) -> Outcome:
+def unsupported(endpoint: Endpoint, status: str) -> ExportResult:
     name = endpoint.signal.upper()
-    return Outcome(
-        Verdict.DENIED,
+    return ExportResult(
+        ExportStatus.DENIED,
         f"it takes no {endpoint.signal} ({status}): "
         f"set OTEL_EXPORTER_OTLP_{name}_ENDPOINT, or OTEL_{name}_EXPORTER=none",
     )
 
 
-def unusable_certificates(endpoint: Endpoint, error: OSError) -> Outcome:
+def unusable_certificates(endpoint: Endpoint, error: OSError) -> ExportResult:
     settings = ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY")
     names = " or ".join(endpoint.sources[name] for name in settings if name in endpoint.sources)
-    return Outcome(Verdict.DENIED, f"TLS cannot use the file in {names}: {error.strerror or error}")
+    return ExportResult(
+        ExportStatus.DENIED, f"TLS cannot use the file in {names}: {error.strerror or error}"
+    )

@@ -18,8 +18,8 @@ from typing import Final
 from otel_sandbox._relay.store import Entry, Store, apply_update
 
 # A relay that fails this often, each time soon after it starts, will go on failing. The next ones
-# are blind: they pass output through and record nothing.
-_MOST_FAILURES: Final = 3
+# only pass output through and record nothing.
+MAX_FAILURES: Final = 3
 _SOON: Final = 2.0
 # A signal to every process in the sandbox must leave us to record what it does to the workload.
 _IGNORED: Final = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGPIPE")
@@ -30,10 +30,10 @@ def main() -> None:
     pairs = (argument.split("=") for argument in sys.argv[1:])
     entries = {name: Entry(int(fd)) for name, fd in pairs}
     failures = 0
-    while failures < 2 * _MOST_FAILURES:
+    while failures < 2 * MAX_FAILURES:
         started = time.monotonic()
         why = entries.pop("note", Entry(-1, "it crashes")).label
-        status = _run_relay(entries, why if failures >= _MOST_FAILURES else None)
+        status = _run_relay(entries, why if failures >= MAX_FAILURES else None)
         if status == 0:
             os._exit(0)
         # Someone who kills relays does not make them unfit to run.
@@ -58,7 +58,7 @@ def _rename(name: str) -> None:
         file.write(name)
 
 
-def _run_relay(entries: dict[str, Entry], why_blind: str | None) -> int:
+def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int:
     """Keeps `entries` as the relay says, until it ends. Gives its return code."""
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
     ended, alive = os.pipe()
@@ -69,7 +69,7 @@ def _run_relay(entries: dict[str, Entry], why_blind: str | None) -> int:
     if pid == 0:
         ours.close()
         os.close(ended)
-        _become_relay(Store(entries, theirs), why_blind)
+        _become_relay(Store(entries, theirs), passthrough_reason)
     theirs.close()
     os.close(alive)
     poller = select.poll()
@@ -82,12 +82,12 @@ def _run_relay(entries: dict[str, Entry], why_blind: str | None) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if pid > 0 else 1
 
 
-def _become_relay(store: Store, why_blind: str | None) -> None:
+def _become_relay(store: Store, passthrough_reason: str | None) -> None:
     _rename("otel-relay")
     try:
         from otel_sandbox._relay.main import serve
 
-        serve(store, why_blind)
+        serve(store, passthrough_reason)
     except BaseException as error:
         store.keep_note(f"{type(error).__name__}: {error}"[:200])
         os._exit(1)

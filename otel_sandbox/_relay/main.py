@@ -18,15 +18,19 @@ from otel_sandbox._relay.store import Store
 from otel_sandbox._relay.workers import acceptor
 
 
-def serve(store: Store, why_blind: str | None) -> None:
-    """A blind relay only passes output through: its predecessors failed, for the reason given."""
+def serve(store: Store, passthrough_reason: str | None) -> None:
+    """With a `passthrough_reason`, earlier relays kept failing, and this one records nothing."""
     address = Address.decode(os.environ[RELAY_VARIABLE])
     assert address is not None
     # The loop gives up the GIL at each system call, and must get it back soon from the sender.
     sys.setswitchinterval(0.0005)
-    relay = Relay(store, _settings.load(os.environ), address, blind=why_blind is not None)
-    if why_blind is not None:
-        relay.logs.say(f"the relay cannot run ({why_blind}); output is passed on and not recorded")
+    relay = Relay(
+        store, _settings.load(os.environ), address, passthrough_only=passthrough_reason is not None
+    )
+    if passthrough_reason is not None:
+        relay.logs.warn(
+            f"the relay cannot run ({passthrough_reason}); output is passed on and not recorded"
+        )
     gc.freeze()
     acceptor.restore(relay)
     relay.turn()
@@ -36,7 +40,7 @@ def serve(store: Store, why_blind: str | None) -> None:
     while not relay.finished:
         relay.turn()
 
-    relay.door.close()
+    relay.acceptor.close()
     if not address.path.startswith("\0"):
         Path(address.path).unlink(missing_ok=True)
     deadline = relay.drain_deadline()
@@ -51,10 +55,10 @@ def serve(store: Store, why_blind: str | None) -> None:
         sender.finish(deadline, relay.settings.exit_timeout)
     else:
         worker, request = relay.last_to_leave
-        if not relay.deaths.ran_out_of_time:
+        if not relay.exits.ran_out_of_time:
             sender.stop()  # first, so that `replay` can follow at once
         worker.connection.reply(request, True)
-        if relay.deaths.ran_out_of_time:  # Nobody waits for this, and the exit may yet arrive.
+        if relay.exits.ran_out_of_time:  # Nobody waits for this, and the exit may yet arrive.
             sender.flush(relay.settings.exit_timeout)
     sender.stop()
 
@@ -63,7 +67,7 @@ def _prune_in_background(relay: Relay) -> threading.Thread:
     root = relay.recorder.journal.directory.parent
     thread = threading.Thread(
         target=relay.loop.guarded,
-        args=[lambda: prune(root, relay.settings.retain, relay.logs.say)],
+        args=[lambda: prune(root, relay.settings.retain, relay.logs.warn)],
         daemon=True,
     )
     with contextlib.suppress(RuntimeError):  # The sandbox is at its limit of threads.
@@ -72,7 +76,7 @@ def _prune_in_background(relay: Relay) -> threading.Thread:
 
 
 def _drain_logs(relay: Relay, deadline: float) -> None:
-    """For what background processes wrote after the founder had gone."""
+    """For what background processes wrote after the primary worker had gone."""
     if not relay.logs.drained(deadline):
         for log in relay.logs.each():
             log.give_up()

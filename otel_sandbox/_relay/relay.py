@@ -26,9 +26,9 @@ from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.output.pipe import Pipe
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store
-from otel_sandbox._relay.workers.acceptor import Door
-from otel_sandbox._relay.workers.destinations import Routes
-from otel_sandbox._relay.workers.exits import Deaths
+from otel_sandbox._relay.workers.acceptor import Acceptor
+from otel_sandbox._relay.workers.destinations import Destinations
+from otel_sandbox._relay.workers.exits import Exits
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import (
     CONTAINER_LOG,
@@ -53,26 +53,30 @@ _GATHER: Final = 0.001
 _TRICKLE: Final = 16 * 1024
 # For the journal, the sender and the loop.
 _OWN_FDS: Final = 48
-_MOST_PIPES_IN_FLIGHT: Final = 256
+MAX_PIPES_IN_FLIGHT: Final = 256
 
 
 class Relay:
-    def __init__(self, store: Store, settings: Settings, address: Address, *, blind: bool) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, address: Address, *, passthrough_only: bool
+    ) -> None:
         self.store = store
         self.settings = settings
         self.loop = Loop(self.report_fault)
         self.logs = Logs(store, self.loop, settings.passthrough, self.on_logs_changed)
-        self.recorder = Recorder(settings, address.run_id, self.loop, self.logs.say, blind=blind)
+        self.recorder = Recorder(
+            settings, address.run_id, self.loop, self.logs.warn, passthrough_only=passthrough_only
+        )
         self.inherited_spans = {s.ids.span_id: s for s in self.recorder.journal.open_spans()}
         self.workers: list[Worker] = []
-        self.founder: Worker | None = None
+        self.primary: Worker | None = None
         self.pipes: dict[PipeId | None, Pipe] = {}
         self.due: dict[Pipe, None] = {}
         self.bytes_read = 0
         self.last_to_leave: tuple[Worker, int] | None = None
-        self.deaths = Deaths(self)
-        self.routes = Routes(self)
-        self.door = Door(self, address.token)
+        self.exits = Exits(self)
+        self.destinations = Destinations(self)
+        self.acceptor = Acceptor(self, address.token)
         self._held_back: set[Pipe] = set()
         self._names = (f"{os.getpid()}-{number}" for number in itertools.count())
         self._fd_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
@@ -90,14 +94,14 @@ class Relay:
 
     def add(self, worker: Worker) -> None:
         self.workers.append(worker)
-        self.routes.admit(worker)
-        if worker.name == "founder":
-            self.founder, self._supervised = worker, worker.hello.supervises
-            self._resource = worker.desk.resource
+        self.destinations.admit(worker)
+        if worker.name == "primary":
+            self.primary, self._supervised = worker, worker.hello.supervises
+            self._resource = worker.context.resource
         worker.mailbox.cells[RELAYS] += 1
         worker.mailbox.cells[READY] = 1
         self.loop.watch(worker.connection.fd, lambda: self._woken_by(worker))
-        self.deaths.watch(worker)
+        self.exits.watch(worker)
 
     def _woken_by(self, worker: Worker) -> None:
         worker.active_at = time.monotonic()
@@ -110,10 +114,10 @@ class Relay:
         cells[PIPE_CREDIT] = sent - len(worker.arrivals) + self._pipe_share()
 
     def _pipe_share(self) -> int:
-        return min(max(self.spare_fds, 0) // len(self.workers), _MOST_PIPES_IN_FLIGHT)
+        return min(max(self.spare_fds, 0) // len(self.workers), MAX_PIPES_IN_FLIGHT)
 
     def remove(self, worker: Worker, *, keep_connection: bool) -> None:
-        self.routes.dismiss(worker)
+        self.destinations.dismiss(worker)
         worker.leave()
         worker.mailbox.close()
         self.workers.remove(worker)
@@ -129,15 +133,15 @@ class Relay:
         self.store.close(f"{worker.name}.socket")
 
     def release(self, worker: Worker, request: int) -> None:
-        """Answers a goodbye. The last waits until the journal is closed: it may be PID 1's."""
-        if worker is self.founder and not (self.workers or self.pipes):
+        """Answers a shutdown. The last waits until the journal is closed: it may be PID 1's."""
+        if worker is self.primary and not (self.workers or self.pipes):
             self.last_to_leave = (worker, request)
         else:
             worker.connection.reply(request, True)
             self.hang_up(worker)
 
-    def admit_joiners(self) -> None:
-        self.door.admit()
+    def accept_workers(self) -> None:
+        self.acceptor.admit()
 
     def receive_all(self) -> bool:
         """False if some worker's frames are being handled further up the stack."""
@@ -149,8 +153,8 @@ class Relay:
     def finished(self) -> bool:
         if self.workers or self.pipes or self.due or self.loop.flows:
             return False
-        self.admit_joiners()
-        return not (self.workers or self.door.has_visitors)
+        self.accept_workers()
+        return not (self.workers or self.acceptor.has_waiting)
 
     def turn(self) -> None:
         self.loop.wait(0.0 if self.due or self._is_behind() else self._mailbox_wait())
@@ -168,7 +172,7 @@ class Relay:
         self.store.flush()
         self.recorder.commit()
         self._tell_workers()
-        if self.founder is None or self.founder.gone:
+        if self.primary is None or self.primary.gone:
             self._let_go_of_unused_logs()
         self._let_trickle_gather()
 
@@ -243,11 +247,11 @@ class Relay:
                 gap = gap_event(self._resource, NO_SPAN, now, CONTAINER_LOG, lines, size, stream)
                 body = f"The container log did not take {lines} lines ({size} bytes)"
                 self.recorder.append(gap._replace(body=f"{body}; they were recorded."))
-                self.logs.say(f"{body.lower()} of {' and '.join(streams)}")
+                self.logs.warn(f"{body.lower()} of {' and '.join(streams)}")
 
     def stream_failed(self, owner: Owner, body: str, attributes: Attributes) -> None:
         self.recorder.event(
-            owner.desk.resource, owner.ids, Event.STREAM_ERROR, ERROR, body, attributes
+            owner.context.resource, owner.ids, Event.STREAM_ERROR, ERROR, body, attributes
         )
         for worker in self.workers:
             event = SpanEvent(Event.STREAM_ERROR, time.time_ns(), attributes)
@@ -257,4 +261,4 @@ class Relay:
         message = f"the relay met {describe_fault(error)} and goes on; some output may be missing"
         if message not in self._faults:
             self._faults.add(message)
-            self.logs.say(message)
+            self.logs.warn(message)

@@ -11,11 +11,11 @@ import socket
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._protocol import MOST_FDS, decode, encode, send_packet
+from otel_sandbox._protocol import MAX_FDS, decode, encode, send_packet
 
-_KEEPER_PATIENCE: Final = 1.0
+_KEEPER_TIMEOUT: Final = 1.0
 # So many labels fit the 2 KiB to which macOS limits a datagram.
-_MOST_UNSENT: Final = 8
+MAX_UNSENT: Final = 8
 
 
 class Entry(NamedTuple):
@@ -30,7 +30,7 @@ class Store:
         self.entries = entries
         self._keeper: socket.socket | None = keeper
         self._unsent: dict[str, Any] = {}
-        keeper.settimeout(_KEEPER_PATIENCE)
+        keeper.settimeout(_KEEPER_TIMEOUT)
 
     def keep(self, entries: Mapping[str, Entry]) -> None:
         self.flush()  # or the keeper could run out of descriptors before we do
@@ -41,7 +41,7 @@ class Store:
     def relabel(self, labels: Mapping[str, Any]) -> None:
         """The keeper hears of it at the next `flush`, since each message wakes it."""
         self._unsent.update(labels)
-        if len(self._unsent) >= _MOST_UNSENT:
+        if len(self._unsent) >= MAX_UNSENT:
             self.flush()
 
     def flush(self) -> None:
@@ -74,7 +74,7 @@ class Store:
 
 def apply_update(entries: dict[str, Entry], relay: socket.socket) -> None:
     """The keeper's side. A name that comes with neither a descriptor nor a label is dropped."""
-    payload, fds, _, _ = socket.recv_fds(relay, 1 << 16, MOST_FDS + 1)
+    payload, fds, _, _ = socket.recv_fds(relay, 1 << 16, MAX_FDS + 1)
     for index, (name, label) in enumerate(decode(payload)):
         fd = fds[index] if index < len(fds) else entries.get(name, Entry(-1)).fd
         if fds or label is not None:

@@ -15,7 +15,7 @@ from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
-from otel_sandbox._worker.sdk.exporting import Route, choose_route
+from otel_sandbox._worker.sdk.exporting import ExportPlan, plan_exports
 from otel_sandbox._worker.sdk.tool_spans import Predicate
 from otel_sandbox._worker.sdk.tracing import Tracing
 
@@ -81,16 +81,16 @@ def _install(
                 unused.append("tracer_provider")
             if logger_provider is not None and _pump is None and not automatic:
                 unused.append("logger_provider")
-            if is_tool_span is not None and first.tracing.spotter.predicate is None:
+            if is_tool_span is not None and first.tracing.tool_spans.predicate is None:
                 unused.append("is_tool_span")
             _warn_of_second_call(unused)
             return
         tracing = Tracing(tracer_provider, is_tool_span)
         state.installation = installation = state.Installation(chosen, tracing)
-        route = choose_route(takes_logs=logger_provider is not None, automatic=automatic)
+        plan = plan_exports(takes_logs=logger_provider is not None, automatic=automatic)
         try:
             installation.tracing.install(_patches)
-            _start_capture(installation, route, keywords)
+            _start_capture(installation, plan, keywords)
             if logger_provider is not None and installation.session is not None:
                 _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
@@ -98,13 +98,13 @@ def _install(
         except Exception as error:
             state.report_fault(error)
     for warning in warnings:
-        state.say(warning)
+        state.warn(warning)
 
 
 def _warn_of_second_call(unused: list[str]) -> None:
     """Under `opentelemetry-instrument`, the application's only call is a second one."""
     if unused:
-        state.say(
+        state.warn(
             f"install() ignores {', '.join(unused)}, since capture is installed already; "
             "call uninstall() first"
         )
@@ -119,16 +119,16 @@ def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
     _pump = pump
 
 
-def _start_capture(installation: state.Installation, route: Route, keywords: list[str]) -> None:
+def _start_capture(installation: state.Installation, plan: ExportPlan, keywords: list[str]) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
     from otel_sandbox._worker import children, forks
     from otel_sandbox._worker.integrations import for_logging
     from otel_sandbox._worker.session import Session
 
-    installation.session = session = Session(installation.settings, installation.tracing, route)
+    installation.session = session = Session(installation.settings, installation.tracing, plan)
     atexit.register(_at_exit)
-    if not session.attachment.founder:
+    if not session.attachment.primary:
         _warn_of_relays_settings(installation.settings, keywords)
     _export(
         {
@@ -142,7 +142,7 @@ def _start_capture(installation: state.Installation, route: Route, keywords: lis
     children.install(_patches)
     for_logging.install(_patches, installation.settings)
     if os.getpid() == 1:
-        state.say(
+        state.warn(
             "this worker is PID 1, so its crash would end the relay too and lose the last lines; "
             "make `otel-sandbox run --` the entry point"
         )
@@ -152,7 +152,7 @@ def _warn_of_relays_settings(chosen: Settings, keywords: list[str]) -> None:
     inherited = _settings.load(os.environ, warn=lambda _: None)
     names = [name for name in keywords if name in _settings.OF_THE_RELAY]
     if ignored := [name for name in names if getattr(chosen, name) != getattr(inherited, name)]:
-        state.say(
+        state.warn(
             f"the relay that this worker joined keeps its own {', '.join(ignored)}; "
             "give that to `otel-sandbox run`, or to the parent's install()"
         )
@@ -196,7 +196,7 @@ def _at_exit() -> None:
     if session := state.live_session():
         try:
             _finish_exports(session)
-            session.say_goodbye(leaving=False)
+            session.shut_down(leaving=False)
         except KeyboardInterrupt:
             pass  # The user will not wait, and the relay finishes alone.
         except Exception as error:
@@ -223,7 +223,7 @@ def uninstall() -> None:
         try:
             if installation.session is not None:
                 _finish_exports(installation.session)
-                installation.session.say_goodbye(leaving=True)
+                installation.session.shut_down(leaving=True)
         finally:
             state.installation = None
             if installation.session is not None:

@@ -1,4 +1,4 @@
-"""Capture in one process, from attaching to the relay to the goodbye."""
+"""Capture in one process, from attaching to the relay to the shutdown."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from otel_sandbox._protocol import (
     WORKER,
     CallOpened,
     Drain,
-    Goodbye,
     Ids,
     Logged,
     Message,
     OwnerClosed,
     SecretsFound,
+    Shutdown,
     SpanSeen,
 )
 from otel_sandbox._schema import SCOPE, Attributes, Event
@@ -29,13 +29,13 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
-from otel_sandbox._worker.sdk.exporting import Route, is_exporting
+from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.streams.taps import Taps
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.channel import Channel, ask_tail
 
-_MOST_ANCESTORS: Final = 64
+MAX_ANCESTORS: Final = 64
 
 
 class Session:
@@ -43,18 +43,18 @@ class Session:
         self,
         settings: Settings,
         tracing: Tracing,
-        route: Route | None = None,
+        plan: ExportPlan | None = None,
         *,
         join_only: bool = False,
     ) -> None:
-        route = route or Route()
+        plan = plan or ExportPlan()
         self.settings = settings
         self.tracing = tracing
         self.attachment = Attachment(
             settings,
             join_only=join_only,
-            takes_logs=route.takes_logs,
-            exporter_variables=route.exporter_variables,
+            takes_logs=plan.takes_logs,
+            exporter_variables=plan.exporter_variables,
         )
         self.link = self.attachment.link
         self.calls = OpenCalls()
@@ -68,7 +68,7 @@ class Session:
         self._overlapping = False
         self._edges = 0
         self._last_lookup: tuple[object, int, int | None] = (None, 0, None)
-        self.hides_exports = route.hides_exports
+        self.hides_exports = plan.hides_exports
         self._switching = False
         self.describe_provider()
         self.taps.prepare()
@@ -175,7 +175,7 @@ class Session:
 
     def _announcements(self, span: Any) -> list[Message]:
         messages: list[Message] = []
-        for _ in range(_MOST_ANCESTORS):
+        for _ in range(MAX_ANCESTORS):
             if span is None or not span.is_recording() or not hasattr(span, "resource"):
                 break
             span_id = span.get_span_context().span_id
@@ -220,7 +220,7 @@ class Session:
         question = functools.partial(Drain, timeout=timeout)
         return bool(self.link.ask(question, timeout))
 
-    def say_goodbye(self, *, leaving: bool) -> None:
+    def shut_down(self, *, leaving: bool) -> None:
         """Waits for the container log and the collector, within the exit deadlines."""
         with self._edge:
             # The interpreter may take our modules apart before its last flush.
@@ -229,7 +229,7 @@ class Session:
         self.taps.flush()
         if leaving:
             self.attachment.restore_fds()
-        self.link.ask(functools.partial(Goodbye, leaving=leaving), self.attachment.exit_wait)
+        self.link.ask(functools.partial(Shutdown, leaving=leaving), self.attachment.exit_wait)
 
     def close(self, *, forked: bool = False) -> None:
         self.taps.remove(forked=forked)

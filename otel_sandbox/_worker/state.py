@@ -67,7 +67,7 @@ def _not_yet() -> None:
 def settings() -> Settings:
     if installation is not None:
         return installation.settings
-    return _settings.load(os.environ, warn=say)
+    return _settings.load(os.environ, warn=warn)
 
 
 def redactor() -> Redactor:
@@ -92,7 +92,7 @@ def tracer() -> Tracer:
     return global_tracer()
 
 
-def say(message: str) -> None:
+def warn(message: str) -> None:
     """One line on the original stderr, once."""
     if message in _said or len(_said) >= 20:
         return
@@ -119,4 +119,4 @@ def raise_if_the_programs(error: Exception) -> None:
 def report_fault(error: Exception) -> None:
     """For a bug of ours, which must not reach the workload."""
     raise_if_the_programs(error)
-    say(f"capture met {describe_fault(error)}; the workload goes on")
+    warn(f"capture met {describe_fault(error)}; the workload goes on")

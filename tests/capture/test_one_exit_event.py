@@ -6,7 +6,7 @@ import time
 from otel_sandbox._mailbox import Mailbox
 from tests.support.sandbox import CLI, EXIT, event, until
 
-JOINER = """
+ATTACHED = """
     print(os.getpid(), flush=True)
     sys.stdin.readline()
     sandbox.install()
@@ -55,7 +55,7 @@ def has_frames(process):
 
 
 def test_the_supervisors_report_is_read_while_the_dead_worker_is_let_in(box):
-    supervisor = box.start([*CLI, "run", "--", *box.script(JOINER, install=False)])
+    supervisor = box.start([*CLI, "run", "--", *box.script(ATTACHED, install=False)])
     supervisor.stdout.readline()
     relay = suspended_when_idle(box)
     supervisor.stdin.write(b"\n")
@@ -69,7 +69,7 @@ def test_the_supervisors_report_is_read_while_the_dead_worker_is_let_in(box):
 
 
 def test_the_parents_report_is_read_while_the_dead_worker_is_let_in(box):
-    parent = box.start(box.script(PARENT.format(box.script(JOINER, install=False))))
+    parent = box.start(box.script(PARENT.format(box.script(ATTACHED, install=False))))
     parent.stdout.readline()
     relay = suspended_when_idle(box)
     parent.stdin.write(b"\n")
@@ -88,7 +88,7 @@ def test_the_parent_is_held_up_until_the_relay_has_told_of_the_death(box):
             def _close_pipe_fds(self, *fds):  # just after the fork
                 super()._close_pipe_fds(*fds)
                 sys.stdin.readline()
-        HeldUp({box.script(JOINER, install=False)}, stdin=subprocess.DEVNULL).wait()
+        HeldUp({box.script(ATTACHED, install=False)}, stdin=subprocess.DEVNULL).wait()
     """
     parent = box.start(box.script(code))
     until(lambda: box.events(EXIT))
@@ -101,7 +101,7 @@ def test_a_worker_that_is_let_in_long_after_its_death(box):
     code = f"""
         import subprocess
         others = [subprocess.Popen(["cat"], stdin=subprocess.PIPE) for _ in range(45)]
-        subprocess.run({box.script(JOINER, install=False)}, stdin=subprocess.DEVNULL)
+        subprocess.run({box.script(ATTACHED, install=False)}, stdin=subprocess.DEVNULL)
         sandbox.flush(30)
         for other in others:
             other.communicate()

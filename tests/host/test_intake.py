@@ -274,7 +274,7 @@ def test_a_long_name_is_not_stored_again_for_each_record_under_it(receiver, sand
 
 @pytest.mark.parametrize("kind", [PROTOBUF, JSON], ids=["protobuf", "json"])
 def test_a_record_with_too_many_values_is_refused(receiver, sandbox, monkeypatch, kind):
-    monkeypatch.setattr(batch, "MAX_VALUES", 100)
+    monkeypatch.setattr("otel_sandbox.host._store.batch.MAX_VALUES", 100)
     for count, status in ((10, 200), (101, 413)):
         body = sandbox.encode([sandbox.log(NO_SPAN, "", attributes={"many": [1] * count})])
         body = as_json(LogsData.FromString(body)) if kind is JSON else body

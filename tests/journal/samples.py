@@ -72,8 +72,8 @@ def ended(start, after=10, error="", **fields):
 
 
 def open_writer(root, run_id=None, said=None, **settings):
-    say = (said if said is not None else []).append
-    return JournalWriter(Settings(dir=str(root), **settings), run_id or new_run_id(), say)
+    warn = (said if said is not None else []).append
+    return JournalWriter(Settings(dir=str(root), **settings), run_id or new_run_id(), warn)
 
 
 def put(writer, *records):

@@ -12,7 +12,7 @@ from otel_sandbox._settings import Settings
 RESOURCE = {"service.name": "delivery-test"}
 IDS = SpanIds(0xABC << 100 | 1, 0xDEF, 1)
 TIME = 1_790_000_000_000_000_000
-PATIENCE = 60
+TIMEOUT = 60
 # Beyond the limit on a test's time, so that a test which waits this long fails.
 FOR_EVER = 1000
 
@@ -64,10 +64,10 @@ class Delivery:
         self.writer.commit()
         self.sender.wake()
 
-    def flush(self, timeout=PATIENCE):
+    def flush(self, timeout=TIMEOUT):
         return self.sender.flush(timeout)
 
-    def finish(self, exit_timeout=PATIENCE, within=PATIENCE):
+    def finish(self, exit_timeout=TIMEOUT, within=TIMEOUT):
         return self.sender.finish(time.monotonic() + within, exit_timeout)
 
 

@@ -8,7 +8,7 @@ from google.rpc.status_pb2 import Status
 
 from otel_sandbox._otlp import encoder, endpoint
 from otel_sandbox._otlp.over_http import HttpTransport, retry_after
-from otel_sandbox._otlp.transport import Verdict
+from otel_sandbox._otlp.transport import ExportStatus
 from tests.otlp.journals import lines
 from tests.otlp.servers import Certificates, Proxy
 from tests.support.receiver import HANG, OK, RESET, TRICKLE, Receiver, Reply
@@ -35,7 +35,7 @@ def test_a_request_carries_its_headers_and_compression(receiver, compression):
     outcome = export(receiver.environ, COMPRESSION=compression, HEADERS="X-Tenant=a%20b")
 
     (request,) = receiver.requests
-    assert outcome.verdict is Verdict.ACCEPTED
+    assert outcome.status is ExportStatus.ACCEPTED
     assert (request.path, request.body) == ("/v1/logs", REQUEST)
     assert request.headers["x-tenant"] == "a b"
     assert request.headers["content-type"] == "application/x-protobuf"
@@ -55,28 +55,28 @@ def test_a_connection_is_kept_and_is_replaced_at_once_when_it_breaks(receiver):
     receiver.script(OK, OK, RESET)
 
     with transport(receiver.environ) as connection:
-        verdicts = [connection.export(REQUEST).verdict for _ in range(3)]
+        verdicts = [connection.export(REQUEST).status for _ in range(3)]
 
-    assert verdicts == [Verdict.ACCEPTED] * 3
+    assert verdicts == [ExportStatus.ACCEPTED] * 3
     assert len({request.client_port for request in receiver.requests[:3]}) == 1
 
 
 @pytest.mark.parametrize(
     ("reply", "verdict"),
     [
-        *((Reply(code), Verdict.ACCEPTED) for code in (200, 202)),
-        *((Reply(code), Verdict.REFUSED) for code in (400, 413)),
-        *((Reply(code), Verdict.UNAVAILABLE) for code in (429, 500, 502, 503, 504)),
-        *((Reply(code), Verdict.DENIED) for code in (302, 401, 403, 404, 405, 407, 415)),
-        (Reply(200, body=b"{not protobuf}"), Verdict.ACCEPTED),
-        (Reply(200, {"Content-Type": "text/html"}, b"<html>Sign in"), Verdict.DENIED),
-        (RESET, Verdict.DROPPED),
+        *((Reply(code), ExportStatus.ACCEPTED) for code in (200, 202)),
+        *((Reply(code), ExportStatus.REFUSED) for code in (400, 413)),
+        *((Reply(code), ExportStatus.UNAVAILABLE) for code in (429, 500, 502, 503, 504)),
+        *((Reply(code), ExportStatus.DENIED) for code in (302, 401, 403, 404, 405, 407, 415)),
+        (Reply(200, body=b"{not protobuf}"), ExportStatus.ACCEPTED),
+        (Reply(200, {"Content-Type": "text/html"}, b"<html>Sign in"), ExportStatus.DENIED),
+        (RESET, ExportStatus.DROPPED),
     ],
 )
-def test_each_answer_has_its_meaning(receiver, reply, verdict):
+def test_each_answer_has_its_meaning(receiver, reply, status):
     receiver.always(reply)
 
-    assert export(receiver.environ).verdict is verdict
+    assert export(receiver.environ).status is status
 
 
 @pytest.mark.parametrize("reply", [HANG, TRICKLE])
@@ -119,7 +119,10 @@ def test_an_unknown_name_is_an_outage(monkeypatch):
 
     outcome = export({}, ENDPOINT="http://collector.test")
 
-    assert outcome[:2] == (Verdict.UNAVAILABLE, "DNS cannot find it (Name or service not known)")
+    assert outcome[:2] == (
+        ExportStatus.UNAVAILABLE,
+        "DNS cannot find it (Name or service not known)",
+    )
 
 
 def test_tls_needs_trust_on_both_sides(tmp_path):
@@ -132,9 +135,9 @@ def test_tls_needs_trust_on_both_sides(tmp_path):
         mutual = export(receiver.environ | certificates.mutual)
 
     assert "its TLS certificate is not trusted" in untrusted.reason
-    assert anonymous.verdict is not Verdict.ACCEPTED
+    assert anonymous.status is not ExportStatus.ACCEPTED
     assert "OTEL_EXPORTER_OTLP_CERTIFICATE: No such file" in missing.reason
-    assert (mutual.verdict, len(receiver.logs)) == (Verdict.ACCEPTED, 1)
+    assert (mutual.status, len(receiver.logs)) == (ExportStatus.ACCEPTED, 1)
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

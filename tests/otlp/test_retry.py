@@ -1,9 +1,9 @@
 import pytest
 
 from otel_sandbox._otlp.retry import LARGEST_REQUEST, Backoff, RequestSize
-from otel_sandbox._otlp.transport import Outcome, Verdict
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 
-OUTAGE = Outcome(Verdict.UNAVAILABLE)
+OUTAGE = ExportResult(ExportStatus.UNAVAILABLE)
 
 
 def test_backoff_doubles_up_to_a_ceiling_and_starts_again_on_reset():
@@ -31,14 +31,14 @@ def test_a_fleet_that_gets_one_retry_after_comes_back_spread_out_and_never_early
 
 
 def test_a_denial_is_tried_again_only_rarely():
-    assert Backoff(lambda: 1.0).after(Outcome(Verdict.DENIED)).backoff == 15
+    assert Backoff(lambda: 1.0).after(ExportResult(ExportStatus.DENIED)).backoff == 15
 
 
 def test_few_requests_are_wasted_under_a_size_limit():
     size, refused, sent = RequestSize(), 0, 0
     for _ in range(1000):
         if size.limit > 100_000:
-            refused += size.shrinks(Verdict.REFUSED, size.limit)
+            refused += size.shrinks(ExportStatus.REFUSED, size.limit)
         else:
             sent += size.limit
             size.accepted(size.limit)
@@ -49,7 +49,7 @@ def test_few_requests_are_wasted_under_a_size_limit():
 
 def test_requests_grow_back_once_a_refusal_is_explained():
     size = RequestSize()
-    size.shrinks(Verdict.REFUSED, 600)
+    size.shrinks(ExportStatus.REFUSED, 600)
     size.explained()
 
     for _ in range(12):
@@ -58,18 +58,20 @@ def test_requests_grow_back_once_a_refusal_is_explained():
     assert size.limit == LARGEST_REQUEST
 
 
-@pytest.mark.parametrize("verdict", [Verdict.ABSENT, Verdict.UNAVAILABLE, Verdict.DENIED])
-def test_an_outage_neither_shrinks_requests_nor_blames_a_record(verdict):
+@pytest.mark.parametrize(
+    "verdict", [ExportStatus.ABSENT, ExportStatus.UNAVAILABLE, ExportStatus.DENIED]
+)
+def test_an_outage_neither_shrinks_requests_nor_blames_a_record(status):
     size = RequestSize()
 
-    assert not size.shrinks(verdict, LARGEST_REQUEST)
-    assert not size.retrials(verdict, LARGEST_REQUEST)
+    assert not size.shrinks(status, LARGEST_REQUEST)
+    assert not size.retrials(status, LARGEST_REQUEST)
 
 
 def test_a_reset_counts_only_against_a_record_larger_than_any_accepted_request():
     size = RequestSize()
-    assert not size.retrials(Verdict.DROPPED, 500)
+    assert not size.retrials(ExportStatus.DROPPED, 500)
     size.accepted(50_000)
 
-    assert not size.retrials(Verdict.DROPPED, 40_000)
-    assert size.retrials(Verdict.DROPPED, 60_000) == 3
+    assert not size.retrials(ExportStatus.DROPPED, 40_000)
+    assert size.retrials(ExportStatus.DROPPED, 60_000) == 3

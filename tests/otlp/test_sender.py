@@ -13,7 +13,7 @@ from otel_sandbox._otlp import lane, retry
 from otel_sandbox._otlp.sender import Sender, Undelivered
 from tests.otlp.journals import (
     FOR_EVER,
-    PATIENCE,
+    TIMEOUT,
     bodies,
     delivering,
     event,
@@ -221,11 +221,11 @@ def test_a_folder_that_is_added_later_is_sent_too(tmp_path, receiver):
     folders = [write_run(tmp_path, lines("a"))]
     sender = Sender(lambda: folders, receiver.environ, print)
     sender.start()
-    assert sender.flush(PATIENCE)
+    assert sender.flush(TIMEOUT)
 
     folders.append(write_run(tmp_path, lines("b")))
 
-    assert sender.flush(PATIENCE)
+    assert sender.flush(TIMEOUT)
     sender.stop()
     assert bodies(receiver) == ["a", "b"]
 
@@ -238,7 +238,7 @@ def test_a_second_sender_waits_for_the_first(tmp_path, receiver):
         receiver.wait_for(lambda: "delivered by pid" in sender.finish(time.monotonic(), 0).why)
         assert receiver.requests == []
 
-    assert sender.flush(PATIENCE)
+    assert sender.flush(TIMEOUT)
     sender.stop()
     assert bodies(receiver) == ["a"]
 

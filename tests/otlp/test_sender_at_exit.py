@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._otlp import endpoint, lane, retry, sender
+from otel_sandbox._otlp import batch_exporter, endpoint, lane, retry, sender
 from otel_sandbox._otlp.sender import Sender, Undelivered
 from tests.otlp.journals import (
     FOR_EVER,
-    PATIENCE,
+    TIMEOUT,
     bodies,
     delivering,
     event,
@@ -49,7 +49,7 @@ def test_a_failing_collector_cannot_hold_the_exit_and_a_later_sender_delivers(
     with Receiver() as healthy:
         later = Sender(lambda: [folder], healthy.environ, print)
         later.start()
-        assert later.flush(PATIENCE)
+        assert later.flush(TIMEOUT)
         later.stop()
     assert (bodies(healthy), len(healthy.spans)) == (["a", "b"], 1)
 

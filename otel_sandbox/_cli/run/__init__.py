@@ -16,7 +16,7 @@ from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._process import report
 from otel_sandbox._process.oom import OomLedger
-from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Goodbye, SpanSeen
+from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
@@ -82,9 +82,9 @@ def _record(
     span = span._replace(start_ns=time.time_ns())
     attachment.link.send(SpanSeen((None, *span[1:])))
     exit = _run(supervisor, argv, name, environ, attachment)
-    goodbye = functools.partial(Goodbye, leaving=True, command_exit=tuple(exit))
+    shutdown = functools.partial(Shutdown, leaving=True, command_exit=tuple(exit))
     with contextlib.suppress(KeyboardInterrupt):  # The relay finishes alone.
-        attachment.link.ask(goodbye, attachment.exit_wait)
+        attachment.link.ask(shutdown, attachment.exit_wait)
     return exit
 
 
@@ -96,7 +96,7 @@ def _attach(settings: Settings, *, command: str, **hello: object) -> Attachment 
             settings, join_only=False, command=command, executable="otel-sandbox", **hello
         )
     except OSError as error:
-        _say(f"cannot capture output ({error}); the command runs without it")
+        _warn(f"cannot capture output ({error}); the command runs without it")
         return None
 
 
@@ -112,7 +112,7 @@ def _run(
         pid = supervisor.start(argv, environ, attachment.write_ends if attachment else {})
     except OSError as error:
         reason = "command not found" if isinstance(error, FileNotFoundError) else error.strerror
-        _say(f"{report.printable(argv[0])}: {reason}")
+        _warn(f"{report.printable(argv[0])}: {reason}")
         return report.from_spawn_error(name, error)
     finally:
         if attachment is not None:
@@ -122,7 +122,7 @@ def _run(
     return ledger.judge(supervisor.wait(name))
 
 
-def _say(message: str) -> None:
+def _warn(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             print(f"otel-sandbox: {message}", file=sys.stderr)

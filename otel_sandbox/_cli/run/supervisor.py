@@ -40,7 +40,7 @@ while posix.read(0, 1):
 """
 # A signal to a group reaches its members one after another.
 _GROUP_DELAY: Final = 0.01
-_WITNESS_PATIENCE: Final = 2.0
+_WITNESS_TIMEOUT: Final = 2.0
 _INTERPRETER_NEEDS: Final = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
@@ -79,7 +79,7 @@ class _Witness:
         with contextlib.suppress(OSError):
             os.write(self._ask, b"?")
             while not seen.endswith(b"\0"):
-                if not select.select([self._answer], [], [], _WITNESS_PATIENCE)[0]:
+                if not select.select([self._answer], [], [], _WITNESS_TIMEOUT)[0]:
                     break
                 seen += os.read(self._answer, 256) or b"\0"
         return seen

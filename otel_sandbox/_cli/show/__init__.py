@@ -10,9 +10,9 @@ from pathlib import Path
 
 from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.show.as_json import as_json
-from otel_sandbox._cli.show.as_text import write_account
-from otel_sandbox._cli.show.call_tree import Step
-from otel_sandbox._cli.show.run_report import Account
+from otel_sandbox._cli.show.as_text import write_report
+from otel_sandbox._cli.show.call_tree import Node
+from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id
@@ -43,17 +43,17 @@ def main(arguments: argparse.Namespace) -> int:
     if sys.stdout is None:
         raise CommandError("standard output is closed")
     try:
-        account = Account(_newest_run(arguments.directory))
+        report = RunReport(_newest_run(arguments.directory))
         if arguments.output:
-            _write_output(account, arguments)
+            _write_output(report, arguments)
             return 0
-        account.read_output()
-        chosen = _chosen(account, arguments)
-        shown = chosen | {above for step in chosen for above in step.lineage()}
+        report.read_output()
+        chosen = _chosen(report, arguments)
+        shown = chosen | {above for node in chosen for above in node.lineage()}
         if arguments.json:
-            print(json.dumps(as_json(account, shown), indent=2))
+            print(json.dumps(as_json(report, shown), indent=2))
         else:
-            write_account(account, shown, Terminal(sys.stdout))
+            write_report(report, shown, Terminal(sys.stdout))
     except JournalError as error:
         raise CommandError(escaped(str(error))) from None
     return 0
@@ -66,39 +66,39 @@ def _newest_run(directory: str | None) -> Path:
     return next(run for run in runs if identify(run).run_id == newest)
 
 
-def _chosen(account: Account, arguments: argparse.Namespace) -> set[Step]:
-    steps = account.steps()
+def _chosen(report: RunReport, arguments: argparse.Namespace) -> set[Node]:
+    nodes = report.nodes()
     if (wanted := arguments.call) is not None:
-        named = [step for step in steps if wanted and wanted in (step.name, step.call_id)]
+        named = [node for node in nodes if wanted and wanted in (node.name, node.call_id)]
         named = named or [
-            step
-            for step in steps
-            if wanted and hex_id(step.ids.span_id, 16).startswith(wanted.lower())
+            node
+            for node in nodes
+            if wanted and hex_id(node.ids.span_id, 16).startswith(wanted.lower())
         ]
         if not named:
-            raise CommandError(f"run {escaped(account.run_id)} has no call {wanted!r}")
-        steps = [below for step in named for below, _ in step.walk()]
-    return {step for step in steps if not arguments.failed or _has_failed(step)}
+            raise CommandError(f"run {escaped(report.run_id)} has no call {wanted!r}")
+        nodes = [below for node in named for below, _ in node.walk()]
+    return {node for node in nodes if not arguments.failed or _has_failed(node)}
 
 
-def _has_failed(step: Step) -> bool:
+def _has_failed(node: Node) -> bool:
     """Itself, or as a child process of something that did, whose output it may explain."""
-    while step.outcome != "failed" and step.kind == "process" and step.parent is not None:
-        step = step.parent
-        if step.kind == "worker":
+    while node.outcome != "failed" and node.kind == "process" and node.parent is not None:
+        node = node.parent
+        if node.kind == "worker":
             return False
-    return step.outcome == "failed"
+    return node.outcome == "failed"
 
 
-def _write_output(account: Account, arguments: argparse.Namespace) -> None:
+def _write_output(report: RunReport, arguments: argparse.Namespace) -> None:
     terminal, notes = Terminal(sys.stdout), Terminal(sys.stderr or sys.stdout)
     is_narrowed = arguments.failed or arguments.call is not None
-    chosen = _chosen(account, arguments) if is_narrowed else None
-    for item in account.items(["lines", "events"]):
+    chosen = _chosen(report, arguments) if is_narrowed else None
+    for item in report.items(["lines", "events"]):
         if isinstance(item, Span):
             continue
         record = item.gap if isinstance(item, Damage) else item
-        owner = account.tree.owner(record.ids, record.resource, record.time_ns)
+        owner = report.tree.owner(record.ids, record.resource, record.time_ns)
         if chosen is not None and owner not in chosen and not isinstance(item, Damage):
             continue
         if isinstance(record, Log) and record.event_name == Event.GAP:

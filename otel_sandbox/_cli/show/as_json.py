@@ -1,71 +1,71 @@
-"""A run's account, for a program to read."""
+"""A run's report, for a program to read."""
 
 from __future__ import annotations
 
 from collections.abc import Container
 from typing import Any
 
-from otel_sandbox._cli.show.call_tree import Step
-from otel_sandbox._cli.show.run_report import Account
+from otel_sandbox._cli.show.call_tree import Node
+from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._journal.items import hex_id, plain
 
 
-def as_json(account: Account, shown: Container[Step]) -> dict[str, Any]:
-    steps = [step for step in account.steps() if step in shown]
+def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
+    nodes = [node for node in report.nodes() if node in shown]
     lists = {"workers": "worker", "calls": "call", "processes": "process", "spans": "span"}
-    logs, spans, _ = account.backlog()
+    logs, spans, _ = report.backlog()
     return {
-        "run_id": account.run_id,
-        "directories": [str(part) for part in account.parts],
-        "state": account.state,
-        "start_ns": account.start_ns or None,
-        "end_ns": account.end_ns or None,
+        "run_id": report.run_id,
+        "directories": [str(part) for part in report.parts],
+        "state": report.state,
+        "start_ns": report.start_ns or None,
+        "end_ns": report.end_ns or None,
         **{
-            name: [_step(account, step) for step in steps if step.kind == kind]
+            name: [_node(report, node) for node in nodes if node.kind == kind]
             for name, kind in lists.items()
         },
         "gaps": [
             {
-                "span_id": hex_id(gap.step.ids.span_id, 16) or None,
+                "span_id": hex_id(gap.node.ids.span_id, 16) or None,
                 "reason": gap.reason,
                 "recorded": gap.is_recorded,
                 "lines": gap.lines or None,
                 "bytes": gap.size or None,
                 "spans": gap.spans or None,
             }
-            for gap in account.gaps.values()
+            for gap in report.gaps.values()
         ],
         "damage": [
             {"lane": damage.lane, "reason": damage.reason, "bytes": damage.size}
-            for damage in account.unreadable.values()
+            for damage in report.unreadable.values()
         ],
         "undelivered": {"logs": logs, "spans": spans},
     }
 
 
-def _step(account: Account, step: Step) -> dict[str, Any]:
+def _node(report: RunReport, node: Node) -> dict[str, Any]:
     # A process that has no span lies on the span of the step above it.
-    parent_id = step.parent_id or (step.parent.ids.span_id if step.parent else 0)
-    is_timed = step.ids.span_id and step.end_ns
+    parent_id = node.parent_id or (node.parent.ids.span_id if node.parent else 0)
+    is_timed = node.ids.span_id and node.end_ns
     fields = {
-        "name": step.name,
-        "outcome": step.outcome,
-        "message": step.message or None,
-        "error_type": step.error_type or None,
-        "call_id": step.call_id or None,
-        "pid": step.pid,
-        "trace_id": hex_id(step.ids.trace_id, 32) or None,
-        "span_id": hex_id(step.ids.span_id, 16) or None,
+        "name": node.name,
+        "outcome": node.outcome,
+        "message": node.message or None,
+        "error_type": node.error_type or None,
+        "call_id": node.call_id or None,
+        "pid": node.pid,
+        "trace_id": hex_id(node.ids.trace_id, 32) or None,
+        "span_id": hex_id(node.ids.span_id, 16) or None,
         "parent_span_id": hex_id(parent_id, 16) or None,
-        "start_ns": step.start_ns,
-        "end_ns": step.end_ns or None,
-        "duration_seconds": (step.end_ns - step.start_ns) / 1e9 if is_timed else None,
-        "reconstructed": step.is_reconstructed,
-        "exit": step.exit,
-        "lines": step.records,
-        "last_lines": account.last_lines(step),
-        "ambiguous_lines": account.ambiguous_lines(step),
+        "start_ns": node.start_ns,
+        "end_ns": node.end_ns or None,
+        "duration_seconds": (node.end_ns - node.start_ns) / 1e9 if is_timed else None,
+        "reconstructed": node.is_reconstructed,
+        "exit": node.exit,
+        "lines": node.records,
+        "last_lines": report.last_lines(node),
+        "ambiguous_lines": report.ambiguous_lines(node),
     }
-    if step.kind == "worker":
-        fields["resource"] = step.resource
+    if node.kind == "worker":
+        fields["resource"] = node.resource
     return {name: plain(value) for name, value in fields.items()}

@@ -1,4 +1,4 @@
-"""A run's account, for a person to read."""
+"""A run's report, for a person to read."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import time
 from collections.abc import Container, Iterator
 from typing import Final, NamedTuple
 
-from otel_sandbox._cli.show.call_tree import Step
-from otel_sandbox._cli.show.run_report import Account, Gap, Line
+from otel_sandbox._cli.show.call_tree import Node
+from otel_sandbox._cli.show.run_report import Gap, Line, RunReport
 from otel_sandbox._console import (
     BOLD,
     CYAN,
@@ -47,13 +47,13 @@ _NAME_COLUMN: Final = 44
 
 
 class _Row(NamedTuple):
-    step: Step
+    node: Node
     branch: str  # the rules that lead to its mark
     below: str  # the rules that pass beside its details
 
 
-def write_account(account: Account, shown: Container[Step], terminal: Terminal) -> None:
-    _Page(account, shown, terminal).write()
+def write_report(report: RunReport, shown: Container[Node], terminal: Terminal) -> None:
+    _Page(report, shown, terminal).write()
 
 
 def _describe_gap(gap: Gap) -> str:
@@ -66,71 +66,71 @@ def _describe_gap(gap: Gap) -> str:
 
 
 class _Page:
-    def __init__(self, account: Account, shown: Container[Step], terminal: Terminal) -> None:
-        self._account = account
+    def __init__(self, report: RunReport, shown: Container[Node], terminal: Terminal) -> None:
+        self._report = report
         self._shown = shown
         self._terminal = terminal
         self._last_ambiguous: list[Line] = []
         self._now = time.time_ns()
-        self._gaps: dict[Step, list[Gap]] = {}
-        for gap in account.gaps.values():
+        self._gaps: dict[Node, list[Gap]] = {}
+        for gap in report.gaps.values():
             if not gap.is_recorded:
-                self._gaps.setdefault(gap.step, []).append(gap)
+                self._gaps.setdefault(gap.node, []).append(gap)
 
     def write(self) -> None:
         self._heading()
         rows = list(self._rows())
-        widths = (len(row.branch) + len(escaped(row.step.name)) for row in rows)
+        widths = (len(row.branch) + len(escaped(row.node.name)) for row in rows)
         width = max((width for width in widths if width <= _NAME_COLUMN), default=0)
         if rows:
             self._terminal.line()
         for row in rows:
             self._row(row, width)
-            for detail in self._details(row.step):
+            for detail in self._details(row.node):
                 self._terminal.line(self._terminal.glyphs(row.below, DIM) + detail)
         self._terminal.line()
         self._footing()
 
     def _heading(self) -> None:
-        account, terminal = self._account, self._terminal
+        report, terminal = self._report, self._terminal
         facts = []
-        if account.start_ns:
-            facts.append(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(account.start_ns / 1e9)))
-            end_ns = self._now if account.state == "live" else account.end_ns
-            facts.append(duration(end_ns - account.start_ns))
-        facts += filter(None, [_STATES[account.state]])
-        title = terminal.paint(f"Run {escaped(account.run_id)}", BOLD)
+        if report.start_ns:
+            facts.append(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(report.start_ns / 1e9)))
+            end_ns = self._now if report.state == "live" else report.end_ns
+            facts.append(duration(end_ns - report.start_ns))
+        facts += filter(None, [_STATES[report.state]])
+        title = terminal.paint(f"Run {escaped(report.run_id)}", BOLD)
         terminal.line(title + terminal.glyphs("".join(f" · {fact}" for fact in facts), DIM))
 
     def _rows(self) -> Iterator[_Row]:
-        tops = [step for worker in self._account.tree.workers for step in self._tops(worker)]
-        stack = [(step, "", "") for step in reversed(tops) if step in self._shown]
+        tops = [node for worker in self._report.tree.workers for node in self._tops(worker)]
+        stack = [(node, "", "") for node in reversed(tops) if node in self._shown]
         while stack:
-            step, branch, rules = stack.pop()
-            children = [child for child in step.children if child in self._shown]
-            yield _Row(step, branch, rules + ("│ " if children else "  "))
+            node, branch, rules = stack.pop()
+            children = [child for child in node.children if child in self._shown]
+            yield _Row(node, branch, rules + ("│ " if children else "  "))
             for child in reversed(children):
                 joint, rule = ("└─ ", "   ") if child is children[-1] else ("├─ ", "│  ")
                 stack.append((child, rules + joint, rules + rule))
 
-    def _tops(self, worker: Step) -> list[Step]:
+    def _tops(self, worker: Node) -> list[Node]:
         """Under `run` the command's span stands for the worker, which then has nothing to add."""
         is_silent = not (worker.exit or worker.records or worker.has_gap)
         is_command = len(worker.children) == 1 and worker.children[0].pid is not None
         return worker.children if is_silent and is_command else [worker]
 
     def _row(self, row: _Row, width: int) -> None:
-        step, terminal = row.step, self._terminal
-        mark, colour = _MARKS[step.outcome]
-        name = escaped(step.name)
+        node, terminal = row.node, self._terminal
+        mark, colour = _MARKS[node.outcome]
+        name = escaped(node.name)
         padding = " " * (width - len(row.branch) - len(name))
-        end_ns = self._now if step.outcome == "running" else step.end_ns
-        is_timed = step.ids.span_id and end_ns
+        end_ns = self._now if node.outcome == "running" else node.end_ns
+        is_timed = node.ids.span_id and end_ns
         facts = [
-            {"running": "running", "unknown": "no end recorded"}.get(step.outcome, ""),
-            counted(step.records, "line") if step.records else "",
-            f"pid {step.pid}" if step.pid is not None and step.kind != "call" else "",
-            step.call_id,
+            {"running": "running", "unknown": "no end recorded"}.get(node.outcome, ""),
+            counted(node.records, "line") if node.records else "",
+            f"pid {node.pid}" if node.pid is not None and node.kind != "call" else "",
+            node.call_id,
         ]
         notes = terminal.glyphs(" · ", DIM).join(
             terminal.paint(escaped(f), DIM) for f in facts if f
@@ -139,85 +139,85 @@ class _Page:
             (
                 terminal.glyphs(row.branch, DIM)
                 + f"{terminal.glyphs(mark, colour)} "
-                + terminal.paint(name, *[BOLD] * (step.kind == "call"))
-                + f"{padding}  {duration(end_ns - step.start_ns) if is_timed else '':>7}  {notes}"
+                + terminal.paint(name, *[BOLD] * (node.kind == "call"))
+                + f"{padding}  {duration(end_ns - node.start_ns) if is_timed else '':>7}  {notes}"
             ).rstrip()
         )
 
-    def _details(self, step: Step) -> Iterator[str]:
+    def _details(self, node: Node) -> Iterator[str]:
         paint = self._terminal.paint
-        is_said_below = bool(step.message) and self._is_said_below(step)
+        is_said_below = bool(node.message) and self._is_said_below(node)
         if not is_said_below:
-            yield from (paint(escaped(line), RED) for line in step.message.split("\n") if line)
-        for gap in self._gaps.get(step, ()):
+            yield from (paint(escaped(line), RED) for line in node.message.split("\n") if line)
+        for gap in self._gaps.get(node, ()):
             yield paint(_describe_gap(gap), YELLOW)
-        most = _BRIEF_LINES if is_said_below or step.outcome == "running" else _FAILED_LINES
-        lines = self._account.last_lines(step)
-        if not (is_said_below and lines and self._is_quoted_below(step, lines[-1])):
-            yield from self._quote(step, lines, most)
-        if ambiguous := self._account.ambiguous_lines(step):
+        most = _BRIEF_LINES if is_said_below or node.outcome == "running" else _FAILED_LINES
+        lines = self._report.last_lines(node)
+        if not (is_said_below and lines and self._is_quoted_below(node, lines[-1])):
+            yield from self._quote(node, lines, most)
+        if ambiguous := self._report.ambiguous_lines(node):
             label = "Written while calls overlapped, so perhaps by another call"
             if ambiguous == self._last_ambiguous:
                 yield paint(f"{label}: as above.", YELLOW)
             else:
                 yield paint(f"{label}:", YELLOW)
-                yield from self._quote(step, ambiguous, _FAILED_LINES)
+                yield from self._quote(node, ambiguous, _FAILED_LINES)
             self._last_ambiguous = ambiguous
 
-    def _is_said_below(self, step: Step) -> bool:
+    def _is_said_below(self, node: Node) -> bool:
         """One death is in the status of every span around it. The innermost tells it."""
-        stack = list(step.children)
+        stack = list(node.children)
         while stack:
             below = stack.pop()
             if below.outcome == "failed" and below in self._shown:
-                if below.message and _gist(below.message) == _gist(step.message):
+                if below.message and _gist(below.message) == _gist(node.message):
                     return True
                 stack += below.children
         return False
 
-    def _is_quoted_below(self, step: Step, line: Line) -> bool:
+    def _is_quoted_below(self, node: Node, line: Line) -> bool:
         """What a dead worker wrote while calls overlapped is shown with those calls."""
-        calls = (below for below, depth in step.walk() if depth and below in self._shown)
-        return any(line in self._account.ambiguous_lines(call) for call in calls)
+        calls = (below for below, depth in node.walk() if depth and below in self._shown)
+        return any(line in self._report.ambiguous_lines(call) for call in calls)
 
-    def _quote(self, step: Step, lines: list[Line], most: int) -> Iterator[str]:
+    def _quote(self, node: Node, lines: list[Line], most: int) -> Iterator[str]:
         terminal = self._terminal
         first = _first_to_quote(lines, most)
         for stream, text in lines[first : first + most]:
             rule = terminal.glyphs("┃", YELLOW if stream == "stderr" else DIM)
             cut = terminal.glyphs("…", DIM) if len(text) > _LINE_CHARS else ""
             yield f"{rule} {escaped(text[:_LINE_CHARS])}{cut}".rstrip(" ")
-        if len(lines) > most and step.outcome != "running":
-            call = f" --call {hex_id(step.ids.span_id, 16)[:8]}" if step.ids.span_id else ""
+        if len(lines) > most and node.outcome != "running":
+            call = f" --call {hex_id(node.ids.span_id, 16)[:8]}" if node.ids.span_id else ""
             yield terminal.glyphs(f"… for all of it, add --output{call}", DIM)
 
     def _footing(self) -> None:
-        account, terminal = self._account, self._terminal
-        steps = account.steps()
-        calls = [step.outcome for step in steps if step.kind == "call"]
+        report, terminal = self._report, self._terminal
+        nodes = report.nodes()
+        calls = [node.outcome for node in nodes if node.kind == "call"]
         totals = [counted(len(calls), "call")] * bool(calls)
         for outcome in ("failed", "running"):
             if count := calls.count(outcome):
                 totals.append(terminal.paint(f"{count:,} {outcome}", _MARKS[outcome][1]))
-        if all(step.outcome != "failed" for step in steps):
+        if all(node.outcome != "failed" for node in nodes):
             totals.append("no failures")
-        totals.append(counted(sum(step.records for step in steps), "line"))
-        if lost := sum(gap.lines for gap in account.gaps.values() if not gap.is_recorded):
+        totals.append(counted(sum(node.records for node in nodes), "line"))
+        if lost := sum(gap.lines for gap in report.gaps.values() if not gap.is_recorded):
             totals.append(terminal.paint(f"{lost:,} more not kept", YELLOW))
         terminal.line(terminal.glyphs(" · ", DIM).join(totals))
-        for gap in account.gaps.values():
+        for gap in report.gaps.values():
             if gap.is_recorded:
                 terminal.line(terminal.paint(_describe_gap(gap), DIM))
-        for damage in account.unreadable.values():
+        for damage in report.unreadable.values():
             fate = _UNREADABLE[damage.reason]
             terminal.line(
                 terminal.paint(f"Journal {fate}: {size(damage.size)} of {damage.lane}", YELLOW)
             )
-        logs, spans, _ = account.backlog()
+        logs, spans, _ = report.backlog()
         if logs or spans:
             owed = f"{counted(logs, 'log record')} and {counted(spans, 'span')}"
-            command = f"otel-sandbox replay {escaped(shlex.quote(str(account.parts[0])))}"
-            advice = "" if account.state == "live" else f". To send them: {command}"
+            command = f"otel-sandbox replay {escaped(shlex.quote(str(report.parts[0])))}"
+            advice = "" if report.state == "live" else f". To send them: {command}"
             terminal.line(terminal.paint(f"Not delivered: {owed}{advice}", DIM))
 
 

@@ -35,7 +35,7 @@ _UNTOLD: Final[Mapping[State, Outcome]] = {
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class Node:
     """A worker, a tool call, a process, or another span."""
 
     kind: Kind
@@ -57,27 +57,27 @@ class Step:
     records: int = 0
     has_gap: bool = False
     tail: Tail | None = None
-    parent: Step | None = None
-    children: list[Step] = field(default_factory=list)
+    parent: Node | None = None
+    children: list[Node] = field(default_factory=list)
 
     def fail(self, message: str) -> None:
         self.outcome = "failed"
         self.message = self.message or message
 
-    def lineage(self) -> Iterator[Step]:
+    def lineage(self) -> Iterator[Node]:
         """This step and those above it."""
-        step: Step | None = self
-        while step is not None:
-            yield step
-            step = step.parent
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
 
-    def walk(self) -> Iterator[tuple[Step, int]]:
+    def walk(self) -> Iterator[tuple[Node, int]]:
         """This step and those below it, each with its depth, in the order they are shown."""
         stack = [(self, 0)]
         while stack:
-            step, depth = stack.pop()
-            yield step, depth
-            stack += [(child, depth + 1) for child in reversed(step.children)]
+            node, depth = stack.pop()
+            yield node, depth
+            stack += [(child, depth + 1) for child in reversed(node.children)]
 
 
 class Tree:
@@ -85,11 +85,11 @@ class Tree:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._by_span: dict[tuple[int, int], Step] = {}
-        self._workers: dict[str, Step] = {}
+        self._by_span: dict[tuple[int, int], Node] = {}
+        self._workers: dict[str, Node] = {}
 
     @property
-    def workers(self) -> list[Step]:
+    def workers(self) -> list[Node]:
         return sorted(self._workers.values(), key=lambda worker: worker.start_ns)
 
     def add(self, span: Span) -> None:
@@ -99,82 +99,84 @@ class Tree:
             return
         self._by_span[span.ids[:2]] = _from_span(span, self._state)
 
-    def owner(self, ids: SpanIds, resource: Attributes, time_ns: int) -> Step:
+    def owner(self, ids: SpanIds, resource: Attributes, time_ns: int) -> Node:
         """The step on whose span a record lies, or else its worker."""
         return self._by_span.get(ids[:2]) or self._worker(resource, time_ns)
 
     def link(self, exits: Iterable[Log]) -> None:
-        for step in self._by_span.values():
-            parent = self._by_span.get((step.ids.trace_id, step.parent_id))
-            if parent is None or step in parent.lineage():
-                parent = self._worker(step.resource, step.start_ns)
-            _adopt(parent, step)
+        for node in self._by_span.values():
+            parent = self._by_span.get((node.ids.trace_id, node.parent_id))
+            if parent is None or node in parent.lineage():
+                parent = self._worker(node.resource, node.start_ns)
+            _add_child(parent, node)
         for exit in exits:
             self._add_exit(exit)
-        for step in [step for worker in self.workers for step, _ in worker.walk()]:
-            step.children.sort(key=lambda child: child.start_ns)
-            if step.kind == "process" and step.exit and fails_call(step.exit):
-                call = next((above for above in step.lineage() if above.kind == "call"), None)
+        for node in [node for worker in self.workers for node, _ in worker.walk()]:
+            node.children.sort(key=lambda child: child.start_ns)
+            if node.kind == "process" and node.exit and fails_call(node.exit):
+                call = next((above for above in node.lineage() if above.kind == "call"), None)
                 if call is not None:
-                    call.fail(step.message)
+                    call.fail(node.message)
 
-    def _worker(self, resource: Attributes, time_ns: int) -> Step:
+    def _worker(self, resource: Attributes, time_ns: int) -> Node:
         key = str(resource.get(Attr.INSTANCE_ID, ""))
         if key not in self._workers:
             name = str(resource.get(Attr.SERVICE_NAME, ""))
             name = "worker" if name.startswith("unknown_service") else name or "worker"
-            worker = self._workers[key] = Step("worker", name, resource, time_ns, is_process=True)
+            worker = self._workers[key] = Node("worker", name, resource, time_ns, is_process=True)
             worker.outcome, worker.pid = _UNTOLD[self._state], resource.get(Attr.PID)
         return self._workers[key]
 
     def _add_exit(self, exit: Log) -> None:
-        step = self.owner(exit.ids, exit.resource, exit.time_ns)
+        node = self.owner(exit.ids, exit.resource, exit.time_ns)
         pid = exit.attributes.get(Attr.PID)
         if exit.attributes.get(Attr.EXIT_OF_WORKER):
             # The event lies on the call that the death cut short, and tells of what is around it.
-            step = next(above for above in step.lineage() if above.is_process)
-        is_unclaimed = step.pid is None and (step.exit is None or pid is None)
-        if not step.is_process or not (is_unclaimed or step.pid == pid):
+            node = next(above for above in node.lineage() if above.is_process)
+        is_unclaimed = node.pid is None and (node.exit is None or pid is None)
+        if not node.is_process or not (is_unclaimed or node.pid == pid):
             # A process with no span of its own: a pool's, or a worker under a shell.
             name = str(exit.attributes.get(Attr.EXECUTABLE, "process"))
-            step = _adopt(step, Step("process", name, exit.resource, exit.time_ns, exit.time_ns))
-        step.exit, step.pid = exit.attributes, pid
-        step.end_ns = step.end_ns or exit.time_ns
+            node = _add_child(
+                node, Node("process", name, exit.resource, exit.time_ns, exit.time_ns)
+            )
+        node.exit, node.pid = exit.attributes, pid
+        node.end_ns = node.end_ns or exit.time_ns
         if exit.severity > INFO:
-            step.fail(exit.body)
-        elif step.outcome != "failed":
-            step.outcome = "ok"
+            node.fail(exit.body)
+        elif node.outcome != "failed":
+            node.outcome = "ok"
 
 
-def _adopt(parent: Step, child: Step) -> Step:
+def _add_child(parent: Node, child: Node) -> Node:
     child.parent = parent
     parent.children.append(child)
     return child
 
 
-def _from_span(span: Span, state: State) -> Step:
+def _from_span(span: Span, state: State) -> Node:
     attributes = span.attributes
-    step = Step("span", span.name, span.resource, span.start_ns, span.end_ns, span.ids)
+    node = Node("span", span.name, span.resource, span.start_ns, span.end_ns, span.ids)
     if is_tool_call(span.attributes):
-        step.kind = "call"
-        step.name = called_tool(span.name, attributes)
+        node.kind = "call"
+        node.name = called_tool(span.name, attributes)
     elif Attr.PID in attributes or Attr.EXECUTABLE in attributes:
-        step.kind = "process"
-    step.parent_id = span.parent_id
-    step.pid = attributes.get(Attr.PID)
-    step.is_process = step.pid is not None or step.kind == "process"
-    step.call_id = str(attributes.get(Attr.CALL_ID, ""))
-    step.error_type = str(attributes.get(Attr.ERROR_TYPE, ""))
-    step.is_reconstructed = bool(attributes.get(Attr.RECONSTRUCTED))
+        node.kind = "process"
+    node.parent_id = span.parent_id
+    node.pid = attributes.get(Attr.PID)
+    node.is_process = node.pid is not None or node.kind == "process"
+    node.call_id = str(attributes.get(Attr.CALL_ID, ""))
+    node.error_type = str(attributes.get(Attr.ERROR_TYPE, ""))
+    node.is_reconstructed = bool(attributes.get(Attr.RECONSTRUCTED))
     if span.status == STATUS_ERROR:
-        step.fail(span.status_message or step.error_type)
+        node.fail(span.status_message or node.error_type)
     elif not span.end_ns:
-        step.outcome = "running" if state == "live" else "unknown"
+        node.outcome = "running" if state == "live" else "unknown"
     for event in span.events:
         if event.name == Event.OUTPUT:
-            step.recorded_tails = {**step.recorded_tails, **event.attributes}
-        elif event.name == Event.EXIT and step.kind == "process":
-            step.exit = step.exit or event.attributes
-        elif event.name == Event.EXIT and step.kind == "call" and fails_call(event.attributes):
-            step.outcome = "failed"  # The library that owns the span may have called it OK.
-    return step
+            node.recorded_tails = {**node.recorded_tails, **event.attributes}
+        elif event.name == Event.EXIT and node.kind == "process":
+            node.exit = node.exit or event.attributes
+        elif event.name == Event.EXIT and node.kind == "call" and fails_call(event.attributes):
+            node.outcome = "failed"  # The library that owns the span may have called it OK.
+    return node

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from otel_sandbox._cli.show.call_tree import Step, Tree
+from otel_sandbox._cli.show.call_tree import Node, Tree
 from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
 from otel_sandbox._journal.recover import closing_spans
@@ -40,7 +40,7 @@ class Line(NamedTuple):
 class Gap:
     """All that one step lost for one reason."""
 
-    step: Step
+    node: Node
     reason: str
     lines: int = 0
     size: int = 0
@@ -60,28 +60,28 @@ class Unreadable:
     size: int = 0
 
 
-class Account:
+class RunReport:
     def __init__(self, run: Path) -> None:
         self.parts = parts_of(run)
         self.run_id = run_id_of(run)
         self.state = state_of(self.parts[-1])
         self.tree = Tree(self.state)
         self.start_ns = self.end_ns = 0
-        self.gaps: dict[tuple[Step, str], Gap] = {}
+        self.gaps: dict[tuple[Node, str], Gap] = {}
         self.unreadable: dict[tuple[Lane, str], Unreadable] = {}
-        self._read_steps()
+        self._read_nodes()
 
     def items(self, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
         for part in self.parts:
             yield from read_run(part, lanes)
 
-    def steps(self) -> list[Step]:
-        return [step for worker in self.tree.workers for step, _ in worker.walk()]
+    def nodes(self) -> list[Node]:
+        return [node for worker in self.tree.workers for node, _ in worker.walk()]
 
     def backlog(self) -> Backlog:
         return Backlog.total(map(unacknowledged, self.parts))
 
-    def _read_steps(self) -> None:
+    def _read_nodes(self) -> None:
         # Events are read first: while a run is live, each then finds the span that it lies on.
         events = []
         for item in self.items(["events"]):
@@ -114,31 +114,31 @@ class Account:
                     shown_on.tail = Tail(_LONG_TAIL if tails <= _LONG_TAILS else _SHORT_TAIL)
                 shown_on.tail.add(output.stream, output.text)
 
-    def _shown_on(self, owner: Step) -> Step | None:
-        for step in owner.lineage():
-            if step.outcome != "ok":
-                return step
-            if step.kind == "call":
+    def _shown_on(self, owner: Node) -> Node | None:
+        for node in owner.lineage():
+            if node.outcome != "ok":
+                return node
+            if node.kind == "call":
                 break
         return None
 
-    def last_lines(self, step: Step) -> list[Line]:
+    def last_lines(self, node: Node) -> list[Line]:
         """From the journal, which has both streams in order, unless it has lost some."""
-        kept = [Line(*line) for line in step.tail.lines()] if step.tail else []
-        is_holed = step.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
-        is_shown_below = any(below.tail for below, depth in step.walk() if depth)
-        if step.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
-            return _recorded_lines(step, ambiguous=False) or kept
+        kept = [Line(*line) for line in node.tail.lines()] if node.tail else []
+        is_holed = node.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
+        is_shown_below = any(below.tail for below, depth in node.walk() if depth)
+        if node.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
+            return _recorded_lines(node, ambiguous=False) or kept
         return kept
 
-    def ambiguous_lines(self, step: Step) -> list[Line]:
-        return _recorded_lines(step, ambiguous=True)
+    def ambiguous_lines(self, node: Node) -> list[Line]:
+        return _recorded_lines(node, ambiguous=True)
 
     def _count_gap(self, event: Log) -> None:
-        step = self.tree.owner(event.ids, event.resource, event.time_ns)
+        node = self.tree.owner(event.ids, event.resource, event.time_ns)
         reason = str(event.attributes.get(Attr.GAP_REASON, "unknown"))
-        gap = self.gaps.setdefault((step, reason), Gap(step, reason))
-        step.has_gap |= not gap.is_recorded
+        gap = self.gaps.setdefault((node, reason), Gap(node, reason))
+        node.has_gap |= not gap.is_recorded
         gap.lines += event.attributes.get(Attr.GAP_LINES, 0)
         gap.size += event.attributes.get(Attr.GAP_BYTES, 0)
         gap.spans += event.attributes.get(Attr.GAP_SPANS, 0)
@@ -153,8 +153,8 @@ class Account:
         self.end_ns = max(self.end_ns, first, last)
 
 
-def _recorded_lines(step: Step, *, ambiguous: bool) -> list[Line]:
-    texts = [(stream, split_tail(step.recorded_tails, stream)[ambiguous]) for stream in STREAMS]
+def _recorded_lines(node: Node, *, ambiguous: bool) -> list[Line]:
+    texts = [(stream, split_tail(node.recorded_tails, stream)[ambiguous]) for stream in STREAMS]
     return [
         Line(stream, line)
         for stream, text in texts

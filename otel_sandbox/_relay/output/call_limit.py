@@ -32,7 +32,7 @@ def _split(block: Block, cut: int) -> tuple[Block, Block]:
     )
 
 
-class Allowance:
+class CallBudget:
     """What a call and its children may still record."""
 
     def __init__(self, limit: CallLimit) -> None:

@@ -46,14 +46,14 @@ class Logs:
     def any_full(self) -> bool:
         return any(log.full for log in self._by_stream.values())
 
-    def say(self, message: str, *, always: bool = False) -> None:
+    def warn(self, message: str, *, always: bool = False) -> None:
         """Any thread may call this. After a burst, messages are let through slowly."""
         now = time.monotonic()
         quiet_until = max(self._quiet_until, now) + _SECONDS_A_MESSAGE
         log = self._by_stream.get("stderr")
         if log and (always or quiet_until <= now + _BURST * _SECONDS_A_MESSAGE):
             self._quiet_until = quiet_until
-            log.say(message)
+            log.warn(message)
 
     def drained(self, deadline: float) -> bool:
         """Blocks. A list, so that the second log gets its time even if the first is stalled."""

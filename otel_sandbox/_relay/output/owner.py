@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._relay.loop import Loop
-from otel_sandbox._relay.output.call_limit import Allowance, LastLines, Text, measure
+from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._schema import (
     INFO,
@@ -36,11 +36,11 @@ _LINES_AFTER_FAILURE: Final = 20
 _BUSY: Final = 0.4
 # Each owner's unfinished text is bounded. This bounds the sum, when there are many.
 _CROWD: Final = 32
-_MOST_HELD: Final = 4 * 1024 * 1024
-_TURN_PATIENCE: Final = 3.0
+MAX_HELD: Final = 4 * 1024 * 1024
+_TURN_TIMEOUT: Final = 3.0
 
 
-class Desk:
+class OwnerContext:
     """What the owners of one worker share."""
 
     def __init__(self, recorder: Recorder, loop: Loop, resource: Attributes) -> None:
@@ -64,7 +64,7 @@ class Desk:
         """Whether the owner, now fed `size` more unfinished bytes, holds more than its share."""
         held = self._unfinished[owner] = self._unfinished.get(owner, 0) + size
         owners = len(self._unfinished)
-        if owners < _CROWD or held * owners < _MOST_HELD:
+        if owners < _CROWD or held * owners < MAX_HELD:
             return False
         self._unfinished[owner] = 0
         return True
@@ -77,7 +77,7 @@ class Desk:
             busy = now < self.fed_at + _BUSY
             self._busy_until = now + _BUSY if busy else 0.0
             for owner in owners:
-                owner.release(lambda text: text.idle(now - _TURN_PATIENCE if busy else now))
+                owner.release(lambda text: text.idle(now - _TURN_TIMEOUT if busy else now))
 
     def flush(self) -> None:
         for owner in list(self._unfinished):
@@ -87,7 +87,7 @@ class Desk:
 class Owner:
     def __init__(
         self,
-        desk: Desk,
+        context: OwnerContext,
         ids: SpanIds,
         attribution: Attribution,
         pid: int = 0,
@@ -95,7 +95,7 @@ class Owner:
         tool: str = "",
     ) -> None:
         """`outer` also gets this owner's output in its tail. An owner with a `tool` is a call."""
-        self.desk = desk
+        self.context = context
         self.ids = ids
         self.attribution = attribution
         self.pid = pid
@@ -107,7 +107,7 @@ class Owner:
         self.awaited = False  # a running child, whose end the worker will mark
         self._outer = outer
         self._outer_call: Owner | None = outer._call if outer and not tool else None
-        self._allowance: Allowance | None = None
+        self._budget: CallBudget | None = None
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
         self._texts: dict[Stream, TextStream] = {}
         self._attributions: dict[Stream, Attribution] = {}
@@ -124,28 +124,28 @@ class Owner:
     def feed(self, stream: Stream, data: bytes, attribution: Attribution, time_ns: int) -> None:
         text = self._texts.get(stream)
         if text is None:
-            if (new_text_stream := self.desk.recorder.new_text_stream) is None:
+            if (new_text_stream := self.context.recorder.new_text_stream) is None:
                 return
             text = self._texts[stream] = new_text_stream()
         self._attributions[stream] = attribution
         try:
-            self.desk.fed_at = time.monotonic()
-            pieces = text.feed(data, self.desk.fed_at)
+            self.context.fed_at = time.monotonic()
+            pieces = text.feed(data, self.context.fed_at)
         except Exception:
             del self._texts[stream]
             self._take(stream, [Skipped("fault", data.count(b"\n"), len(data))], time_ns)
             raise
         self._take(stream, pieces, time_ns)
-        if text.deadline is not None and self.desk.is_crowded(self, len(data)):
+        if text.deadline is not None and self.context.is_crowded(self, len(data)):
             self.flush()
         if text.deadline is not None:
-            self.desk.expect(self, text.deadline)
+            self.context.expect(self, text.deadline)
 
     def release(self, how: Callable[[TextStream], list[Piece]]) -> None:
         for stream, text in self._texts.items():
             self._take(stream, how(text), time.time_ns())
             if text.deadline is not None:
-                self.desk.expect(self, text.deadline)
+                self.context.expect(self, text.deadline)
 
     def flush(self) -> None:
         self.release(lambda text: text.flush())
@@ -175,9 +175,9 @@ class Owner:
                 last.add((self, attribution), beyond)
 
     def _allow(self, text: Text) -> tuple[Text | None, Text | None]:
-        if self._allowance is None:
-            self._allowance = Allowance(self.desk.recorder.settings.call_limit)
-        return self._allowance.take(text)
+        if self._budget is None:
+            self._budget = CallBudget(self.context.recorder.settings.call_limit)
+        return self._budget.take(text)
 
     def _count(self, stream: Stream, lines: int, size: int) -> None:
         lines_before, size_before = self._counts.get(stream, (0, 0))
@@ -202,7 +202,7 @@ class Owner:
                 owner._lines_after_exception += text.line_count
 
     def _record(self, stream: Stream, text: Text, attribution: Attribution, time_ns: int) -> None:
-        recorder, resource = self.desk.recorder, self.desk.resource
+        recorder, resource = self.context.recorder, self.context.resource
         if isinstance(text, Block):
             first = recorder.stamp(stream, time_ns, text.line_count)
             recorder.append(Lines(resource, self.ids, stream, attribution, self.pid, first, *text))
@@ -216,9 +216,9 @@ class Owner:
         recorder.append(Log(resource, self.ids, scope, when, text.severity, text.text, attributes))
 
     def _gap(self, stream: Stream, reason: str, lines: int, size: int) -> None:
-        when = self.desk.recorder.stamp(stream, time.time_ns(), 1)
-        self.desk.recorder.append(
-            gap_event(self.desk.resource, self.ids, when, reason, lines, size, stream)
+        when = self.context.recorder.stamp(stream, time.time_ns(), 1)
+        self.context.recorder.append(
+            gap_event(self.context.resource, self.ids, when, reason, lines, size, stream)
         )
 
     @property
@@ -264,7 +264,9 @@ class Owner:
         attributes = {Attr.LINES[stream]: lines for stream, (lines, _) in totals.items()}
         attributes |= {Attr.BYTES[stream]: size for stream, (_, size) in totals.items()}
         body = f"Output ended at line {sum(lines for lines, _ in totals.values())}."
-        self.desk.recorder.event(self.desk.resource, self.ids, Event.CLOSED, INFO, body, attributes)
+        self.context.recorder.event(
+            self.context.resource, self.ids, Event.CLOSED, INFO, body, attributes
+        )
 
     def _release_last_lines(self) -> None:
         while self._last_lines:

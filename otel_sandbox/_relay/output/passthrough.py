@@ -68,7 +68,7 @@ class ContainerLog:
             overflows = self._mode == "drop" and self._queued - self._settled >= _DROP_ABOVE
             self._skip(data) if overflows or self._skipping else self._queue(data)
 
-    def say(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         """A whole line of our own. Any thread may call this."""
         line = f"otel-sandbox: {' '.join(message.splitlines())}\n".encode(errors="backslashreplace")
         with self._changed:

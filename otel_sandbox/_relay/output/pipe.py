@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _USUAL_CAPACITY: Final = 64 * KIB
 _BUSY_CAPACITY: Final = 1 * MIB
 # The kernel shrinks a user's new pipes once its large ones add up.
-_MOST_ENLARGED: Final = 4
+MAX_ENLARGED: Final = 4
 # Less than the sender encodes in one of its turns, so that it keeps up with a flood.
 _BYTES_A_TURN: Final = 192 * KIB
 
@@ -135,7 +135,7 @@ class Pipe:
             if owner is not None:
                 self._record(owner, owner.attribution, data, time_ns)
 
-    def adopt(self, inner: Pipe, offset: int, time_ns: int) -> None:
+    def nest(self, inner: Pipe, offset: int, time_ns: int) -> None:
         def begin() -> None:
             self.attach(inner)
             if not inner.awaited:
@@ -175,7 +175,7 @@ class Pipe:
         size = self._framed - self._read
         data, _ = self._take(size) if size > 0 else (b"", False)
         if data or self._inner:
-            self._relay.admit_joiners()
+            self._relay.accept_workers()
         self.pump_children(awaited_too=False)
         self._emit(data, 0)
         self.urgent = self.urgent and bool(self._marks)
@@ -192,7 +192,7 @@ class Pipe:
         if self.gather_marks is not None and (data or deep or ended):
             self.gather_marks()
         if ended or (data and (self._inner or self.gather_marks)):
-            self._relay.admit_joiners()
+            self._relay.accept_workers()
         if data or self._marks or deep:
             self.pump_children(awaited_too=False)
         self._emit(data, earlier_marks)
@@ -230,7 +230,7 @@ class Pipe:
         return data, False
 
     def _enlarge(self) -> None:
-        if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < _MOST_ENLARGED:
+        if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < MAX_ENLARGED:
             self.enlarged = True
             with contextlib.suppress(AttributeError, OSError):
                 fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
@@ -268,7 +268,7 @@ class Pipe:
             self._feed(owner, attribution, data, when)
             return
         for start in range(0, len(data), _BYTES_A_TURN):
-            with self._relay.recorder.sender.turns.take():
+            with self._relay.recorder.sender.gil_handoff.take():
                 self._feed(owner, attribution, data[start : start + _BYTES_A_TURN], when)
 
     def _feed(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:

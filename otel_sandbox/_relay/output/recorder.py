@@ -35,25 +35,25 @@ class Recorder:
         settings: Settings,
         run_id: str,
         loop: Loop,
-        say: Callable[[str], None],
+        warn: Callable[[str], None],
         *,
-        blind: bool,
+        passthrough_only: bool,
     ) -> None:
         self._loop = loop
         self._will_retry = False
-        self.blind = blind
+        self.passthrough_only = passthrough_only
         self.settings = settings
         self.redactor = redactor_for(
-            settings._replace(redact=False) if blind else settings, os.environ
+            settings._replace(redact=False) if passthrough_only else settings, os.environ
         )
-        # None in a blind relay, which must run even if the text stages cannot be imported.
+        # None when passthrough-only, which must work even if the text stages cannot be imported.
         self.new_text_stream: Callable[[], TextStream] | None = None
-        if not blind:
+        if not passthrough_only:
             from otel_sandbox._text import stream
 
             self.new_text_stream = lambda: stream.TextStream(settings, self.redactor)
-        self.journal = JournalWriter(settings, run_id, say)
-        self.sender = Sender(lambda: self.journal.directories, os.environ, say)
+        self.journal = JournalWriter(settings, run_id, warn)
+        self.sender = Sender(lambda: self.journal.directories, os.environ, warn)
         self._next_time = dict.fromkeys(STREAMS, 0)
         self._uncommitted = False
 
@@ -65,7 +65,7 @@ class Recorder:
 
     def append(self, record: Record) -> None:
         """For a record that holds no text of the workload's, or is redacted already."""
-        if not self.blind:
+        if not self.passthrough_only:
             self.journal.append(record)
             self._uncommitted = True
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._mailbox import RELAYS, Mailbox
 from otel_sandbox._protocol import SO_FAR
-from otel_sandbox._relay.output.owner import Desk, Owner
+from otel_sandbox._relay.output.owner import Owner, OwnerContext
 from otel_sandbox._relay.output.pipe import Label, Pipe, label
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.connection import Connection
@@ -25,7 +25,7 @@ _RETRY_DELAY: Final = 0.1
 
 
 def restore(relay: Relay) -> None:
-    """Takes up the founder and, after a restart, every worker and child that the keeper held."""
+    """Takes up the primary worker and, after a restart, all else that the keeper held."""
     entries = dict(relay.store.entries)
     workers = {}
     for name in (name.removesuffix(".memory") for name in entries if name.endswith(".memory")):
@@ -36,7 +36,9 @@ def restore(relay: Relay) -> None:
             worker.take_over()
         relay.add(worker)
     pipes = {pipe.name: pipe for worker in workers.values() for pipe in worker.pipes.values()}
-    desk = Desk(relay.recorder, relay.loop, relay.workers[0].desk.resource if workers else {})
+    context = OwnerContext(
+        relay.recorder, relay.loop, relay.workers[0].context.resource if workers else {}
+    )
     for name, entry in entries.items():
         holder, _, stream = name.partition(".")
         if stream not in STREAMS or holder == "log":
@@ -44,23 +46,23 @@ def restore(relay: Relay) -> None:
         known = Label(*entry.label) if entry.label else Label(stream, "", NO_SPAN, "worker", 0)
         if name not in pipes:
             parent = workers.get(known.outer.partition(".")[0])
-            pipes[name] = Pipe(relay, name, stream, _owner(known, parent, desk))
+            pipes[name] = Pipe(relay, name, stream, _owner(known, parent, context))
         outer = pipes.get(known.outer)
         outer.attach(pipes[name]) if outer else pipes[name].start()
 
 
-def _owner(known: Label, parent: Worker | None, spare_desk: Desk) -> Owner:
+def _owner(known: Label, parent: Worker | None, spare_context: OwnerContext) -> Owner:
     ids = SpanIds._make(known.ids)
     if parent is None or not known.key:
-        orphan = Owner(spare_desk, ids, known.attribution)
+        orphan = Owner(spare_context, ids, known.attribution)
         orphan.closed = True
         return orphan
-    child = Owner(parent.desk, ids, known.attribution, outer=parent.base)
+    child = Owner(parent.context, ids, known.attribution, outer=parent.base)
     child.lost_tail = True
     return parent.owners.setdefault(known.key, child)
 
 
-class Door:
+class Acceptor:
     def __init__(self, relay: Relay, token: str) -> None:
         self._relay = relay
         self._token = token
@@ -80,18 +82,18 @@ class Door:
             self._relay.loop.watch(self._listener.fileno(), self.admit)
 
     @property
-    def has_visitors(self) -> bool:
+    def has_waiting(self) -> bool:
         return bool(self._greeted)
 
     def admit(self) -> None:
-        """Called wherever a joiner's output could otherwise fall behind what came after it."""
+        """Called wherever a new worker's output could otherwise fall behind later output."""
         if self._busy:
             return
         self._busy = True
         try:
             self._accept()
             self._silent = [each for each in self._silent if not self._hear(each)]
-            self._greeted = [visitor for visitor in self._greeted if not self._let_in(*visitor)]
+            self._greeted = [greeted for greeted in self._greeted if not self._let_in(*greeted)]
         finally:
             self._busy = False
 
@@ -129,14 +131,14 @@ class Door:
         return True
 
     def _let_in(self, connection: Connection, mailbox: Mailbox, fds: list[int]) -> bool:
-        """False while the frame that tells of the joiner's channel may be yet to be read."""
+        """False while its parent's frame about the new worker's pipes may be unread."""
         relay, hello = self._relay, mailbox.hello
         all_read = relay.receive_all()
         if not all_read and any(pipe not in relay.pipes for pipe in hello.replaced):
             relay.loop.soon(self.admit)
             return False
         outers = dict(zip(hello.streams, map(relay.pipes.get, hello.replaced), strict=False))
-        heir = next((outer.home for outer in outers.values() if outer), None)
+        parent_owner = next((outer.home for outer in outers.values() if outer), None)
         name = relay.new_name("worker")
         entries = {f"{name}.socket": Entry(connection.fd)}
         for part, fd in zip(("memory", *hello.streams, "pidfd"), fds, strict=False):
@@ -146,12 +148,12 @@ class Door:
         for earlier in relay.workers:
             if earlier.hello.pid == hello.pid:
                 earlier.receive()
-                relay.deaths.replaced(earlier)
-        worker = Worker(relay, name, mailbox, connection, heir)
+                relay.exits.replaced(earlier)
+        worker = Worker(relay, name, mailbox, connection, parent_owner)
         relay.add(worker)
         for stream, pipe in worker.pipes.items():
             outer = outers.get(stream)
-            outer.adopt(pipe, SO_FAR, time.time_ns()) if outer else pipe.start()
+            outer.nest(pipe, SO_FAR, time.time_ns()) if outer else pipe.start()
         return True
 
     def close(self) -> None:

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, Final
 
-from otel_sandbox._protocol import GREETING, KEY, MOST_FDS, REPLY, encode
+from otel_sandbox._protocol import GREETING, KEY, MAX_FDS, REPLY, encode
 from otel_sandbox._relay.loop import Loop
 
 # A packet stays in the socket until its descriptors are safe. Only Linux lets us look at them so.
 _PEEK: Final = socket.MSG_PEEK if sys.platform == "linux" else 0
 _RETRY_DELAY: Final = 0.005
 # Replies that a worker no longer waits for are never read.
-_MOST_UNSENT: Final = 4 * 1024 * 1024
+MAX_UNSENT: Final = 4 * 1024 * 1024
 
 
 class Connection:
@@ -58,7 +58,7 @@ class Connection:
 
     def _peek(self) -> tuple[bytes, list[int]]:
         fds = array.array("i")
-        room = socket.CMSG_SPACE(MOST_FDS * fds.itemsize)
+        room = socket.CMSG_SPACE(MAX_FDS * fds.itemsize)
         packet, rights, _, _ = self._socket.recvmsg(KEY.size, room, _PEEK)
         for _, _, data in rights:
             fds.frombytes(data)
@@ -71,7 +71,7 @@ class Connection:
 
     def reply(self, request: int, value: Any) -> None:
         payload = encode(value)
-        if len(self._unsent) < _MOST_UNSENT:
+        if len(self._unsent) < MAX_UNSENT:
             waiting = bool(self._unsent)
             self._unsent += REPLY.pack(request, len(payload)) + payload
             self._retries = 0

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from otel_sandbox._relay.workers.worker import Worker
 
 
-class Routes:
-    """The founder decides for the whole run. Under `run`, the first worker to join does."""
+class Destinations:
+    """The primary worker decides for the whole run. Under `run`, the first worker to join does."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
@@ -41,9 +41,9 @@ class Routes:
             self._replace_sender({**os.environ, **changes})
 
     def dismiss(self, worker: Worker) -> None:
-        if worker is self._log_taker and not worker.said_goodbye:
+        if worker is self._log_taker and not worker.shutting_down:
             run = shlex.quote(str(self._relay.recorder.journal.directory.absolute()))
-            self._relay.logs.say(
+            self._relay.logs.warn(
                 "the logger provider has ended with its worker; to send the last records over "
                 f"OTLP, without its processors, run: otel-sandbox replay {run}",
                 always=True,
@@ -54,7 +54,7 @@ class Routes:
         old = recorder.sender
         old.stop()
         recorder.sender = Sender(
-            lambda: recorder.journal.directories, environ, self._relay.logs.say
+            lambda: recorder.journal.directories, environ, self._relay.logs.warn
         )
         if old.started:
             recorder.sender.start()
@@ -69,7 +69,7 @@ class Routes:
         def flow() -> Flow:
             if caught_up is not None:
                 yield caught_up
-                worker.desk.flush()
+                worker.context.flush()
                 recorder.commit(losses=True)
             folders = recorder.journal.directories or [recorder.journal.directory]
             worker.connection.reply(message.request, [*map(str, folders)])

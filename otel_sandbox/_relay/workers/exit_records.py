@@ -47,12 +47,14 @@ def exit_event(
         severity = INFO
         body = f"{report.subject(exit, tool)} shut down, and the system did not give its exit code."
     attributes = {**report.attributes(exit, tool), **(more or {})}
-    worker.desk.recorder.event(
-        worker.desk.resource, owner.ids, Event.EXIT, severity, body, attributes
+    worker.context.recorder.event(
+        worker.context.resource, owner.ids, Event.EXIT, severity, body, attributes
     )
 
 
-def adopt_spans(worker: Worker, inherited: dict[int, Span], others: Collection[SpanIds]) -> None:
+def take_inherited_spans(
+    worker: Worker, inherited: dict[int, Span], others: Collection[SpanIds]
+) -> None:
     """Open spans that an earlier relay knew are the last worker's, but for a supervisor's."""
     for span_id, span in list(inherited.items()):
         if span.ids not in others or (worker.hello.supervises and span.ids == worker.base.ids):
@@ -79,7 +81,7 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
             events.append(
                 SpanEvent(Event.EXIT, now, report.attributes(exit, owner.tool) | _OF_WORKER)
             )
-        if worker.desk.recorder.settings.span_output != "none":
+        if worker.context.recorder.settings.span_output != "none":
             is_call = owner is not worker.base and not is_child
             tail = owner.tail(worker.ambiguous if is_call else None)
             events.append(SpanEvent(Event.OUTPUT, now, tail))
@@ -102,7 +104,7 @@ def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int,
             status_message=report.sentence(exit, command.tool),
             events=(SpanEvent(Event.EXIT, now, report.attributes(exit, command.tool)),),
         )
-    span_output = supervisor.desk.recorder.settings.span_output
+    span_output = supervisor.context.recorder.settings.span_output
     if span_output == "all" or (failed and span_output == "failed"):
         span = span._replace(events=(*span.events, SpanEvent(Event.OUTPUT, now, command.tail())))
     supervisor.spans.see(span)

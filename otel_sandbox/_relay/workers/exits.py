@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 from otel_sandbox._process import report
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._process.watch import has_ended, status_of_stranger
-from otel_sandbox._protocol import Goodbye, ProcessEnded
+from otel_sandbox._protocol import ProcessEnded, Shutdown
 from otel_sandbox._relay.loop import Flow, Step
 from otel_sandbox._relay.workers import exit_records
 from otel_sandbox._relay.workers.recent_exits import RecentExits
@@ -20,18 +20,20 @@ if TYPE_CHECKING:
 
 _POLL_WITHOUT_PIDFD: Final = 0.1
 # A parent knows more about a death than we can learn, and reports it within a second.
-_REPORT_PATIENCE: Final = 2.0
+_REPORT_TIMEOUT: Final = 2.0
 _REPORT_POLL: Final = 0.02
 # Of DRAIN_TIMEOUT. The rest is for delivery, so that a stalled log cannot keep the exit from it.
 _LOG_SHARE: Final = 0.8
-_NOTICE_PATIENCE: Final = 0.25
+_NOTICE_TIMEOUT: Final = 0.25
 
 
-class Deaths:
+class Exits:
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
         self._loop = relay.loop
-        self.ran_out_of_time = False  # The founder's goodbye was cut short by DRAIN_TIMEOUT.
+        self.ran_out_of_time = (
+            False  # The primary worker's shutdown was cut short by DRAIN_TIMEOUT.
+        )
         self._oom = OomLedger()
         self._reporters: dict[int, Worker] = {}  # by the pid that each will report on
         self._told_by_us = RecentExits()
@@ -65,7 +67,7 @@ class Deaths:
         )
 
     def _died(self, worker: Worker, exit: ProcessExit) -> Flow:
-        pid, given_up_at = worker.hello.pid, time.monotonic() + _REPORT_PATIENCE
+        pid, given_up_at = worker.hello.pid, time.monotonic() + _REPORT_TIMEOUT
         self._relay.receive_all()
         while worker not in self._claimed and not worker.gone:
             reporter = self._reporters.get(pid)
@@ -82,7 +84,7 @@ class Deaths:
         exit = told or self._judge(worker, exit)
         if told is None:
             exit_records.worker_exit_event(worker, exit)
-        self._bury(worker, exit)
+        self._finalize(worker, exit)
 
     def _claim(self, worker: Worker) -> bool:
         """True for the first flow that comes to end this worker."""
@@ -92,7 +94,7 @@ class Deaths:
         return first
 
     def _judge(self, worker: Worker, exit: ProcessExit) -> ProcessExit:
-        if exit.cause == "unknown" and worker.said_goodbye:
+        if exit.cause == "unknown" and worker.shutting_down:
             return exit._replace(detail=exit_records.ORDERLY)
         return exit_records.with_exception(self._oom.judge(exit), worker.base)
 
@@ -117,14 +119,14 @@ class Deaths:
             child.flush()
             known = exit_records.with_exception(exit, child)
             if joined is not None:
-                self._bury(joined, known)
+                self._finalize(joined, known)
             exit_records.exit_event(reporter, child, known, message.tool)
 
         self._loop.start(flow())
 
     def _claim_reported(self, exit: ProcessExit, time_ns: int) -> Worker | None:
         """For a flow to call: the frame itself may be read while that worker is being let in."""
-        self._relay.admit_joiners()
+        self._relay.accept_workers()
         self._reporters.pop(exit.pid or 0, None)
         for worker in self._relay.workers:
             if worker.hello.pid == exit.pid and self._claim(worker):
@@ -139,15 +141,15 @@ class Deaths:
             yield from self._drain(worker)
             self._retire(worker)
 
-        if not worker.said_goodbye and self._claim(worker):
+        if not worker.shutting_down and self._claim(worker):
             self._loop.start(flow())
 
-    def goodbye(self, worker: Worker, message: Goodbye, time_ns: int) -> None:
-        worker.said_goodbye = True
+    def shut_down(self, worker: Worker, message: Shutdown, time_ns: int) -> None:
+        worker.shutting_down = True
         if not message.leaving or self._claim(worker):
-            self._loop.start(self._farewell(worker, message, time_ns))
+            self._loop.start(self._shutdown(worker, message, time_ns))
 
-    def _farewell(self, worker: Worker, message: Goodbye, time_ns: int) -> Flow:
+    def _shutdown(self, worker: Worker, message: Shutdown, time_ns: int) -> Flow:
         relay = self._relay
         exit = ProcessExit._make(message.command_exit) if message.command_exit else None
         joined = self._claim_reported(exit, time_ns) if exit else None
@@ -159,7 +161,7 @@ class Deaths:
             self._command_ended(worker, exit, joined)
         if message.leaving:
             self._retire(worker, keep_connection=True)
-        if worker is relay.founder:
+        if worker is relay.primary:
             relay.recorder.commit(losses=True)
             yield from self._deliver(deadline)
         if not message.leaving:
@@ -171,10 +173,10 @@ class Deaths:
         exit = exit_records.with_exception(exit, worker.base)
         if joined is not None:
             exit_records.worker_exit_event(joined, exit)
-            self._bury(joined, exit)
+            self._finalize(joined, exit)
         elif self._told_by_us.take(exit.pid, worker.hello.time_ns):
             pass
-        elif worker is self._relay.founder:
+        elif worker is self._relay.primary:
             exit_records.worker_exit_event(worker, exit)
         else:
             exit_records.exit_event(worker, worker.base, exit, worker.base.tool)
@@ -182,12 +184,12 @@ class Deaths:
 
     def _deliver(self, deadline: float) -> Flow:
         relay = self._relay
-        sender, patience = relay.recorder.sender, relay.settings.exit_timeout
-        left = yield self._loop.in_thread(lambda: sender.finish(deadline, patience))
+        sender, quiet_timeout = relay.recorder.sender, relay.settings.exit_timeout
+        left = yield self._loop.in_thread(lambda: sender.finish(deadline, quiet_timeout))
         if left is not None and left.message:
             self.ran_out_of_time = time.monotonic() >= deadline
-            relay.logs.say(left.message, always=True)
-        yield from relay.logs.drain_or_give_up(time.monotonic() + _NOTICE_PATIENCE)
+            relay.logs.warn(left.message, always=True)
+        yield from relay.logs.drain_or_give_up(time.monotonic() + _NOTICE_TIMEOUT)
 
     def _deadline(self, worker: Worker, share: float) -> float:
         began = self._exit_began.setdefault(worker, time.monotonic())
@@ -201,18 +203,20 @@ class Deaths:
         for owner in (*worker.owners.values(), worker.ambiguous, worker.base):
             # A child that is still running may be in the middle of a line.
             owner.flush() if owner.open_pipes and owner is not worker.base else owner.end_streams()
-        if worker is relay.founder:
+        if worker is relay.primary:
             relay.recorder.commit()
             yield from relay.logs.drain_or_give_up(deadline)
             relay.on_logs_changed()
             relay.report_skipped()
 
-    def _bury(self, worker: Worker, exit: ProcessExit) -> None:
+    def _finalize(self, worker: Worker, exit: ProcessExit) -> None:
         inherited = self._relay.inherited_spans
         if not any(w is not worker and not w.hello.supervises for w in self._relay.workers):
-            exit_records.adopt_spans(worker, inherited, [w.base.ids for w in self._relay.workers])
+            exit_records.take_inherited_spans(
+                worker, inherited, [w.base.ids for w in self._relay.workers]
+            )
         exit_records.close_spans(worker, exit)
-        if not worker.said_goodbye or exit.signal is not None:
+        if not worker.shutting_down or exit.signal is not None:
             worker.spans.resend()
         self._retire(worker)
 

@@ -27,12 +27,12 @@ _SITE: Final = (
 _EXCEPTION_TEXTS: Final = (Attr.EXCEPTION_MESSAGE, Attr.EXCEPTION_STACKTRACE)
 
 
-class BridgedRecords:
+class LoggingRecords:
     """Takes a run of records with no other output between them as one batch."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._recorder = worker.desk.recorder
+        self._recorder = worker.context.recorder
         self._batch: list[Bridged] = []
         self._place: object = None
         self._texts: dict[Stream, tuple[Owner, TextStream]] = {}
@@ -113,7 +113,7 @@ class BridgedRecords:
             attributes[Attr.ATTRIBUTION] = "context" if ids[1] else attribution
             recorder.append(
                 Log(
-                    self._worker.desk.resource,
+                    self._worker.context.resource,
                     SpanIds._make(ids) if ids[1] else owner.ids,
                     redactor.text(logger),
                     time_ns,
@@ -134,7 +134,7 @@ class BridgedRecords:
         if redactor.finder is None:
             return body
         if self._bodies is None:
-            # Not at the top: a blind relay must run even if the text stages cannot be imported.
+            # Not at the top: a passthrough-only relay runs without the text stages.
             from otel_sandbox._text.stream_redactor import StreamRedactor
 
             self._bodies = StreamRedactor(redactor.finder)

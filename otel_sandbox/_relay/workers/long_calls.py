@@ -39,6 +39,12 @@ class LongCalls:
                 self.opened(call, opened_ns)
                 continue
             body, attributes = f"Tool '{call.tool}' is running.", {Attr.TOOL_NAME: call.tool}
-            call.desk.recorder.event(
-                call.desk.resource, call.ids, Event.CALL_RUNNING, INFO, body, attributes, opened_ns
+            call.context.recorder.event(
+                call.context.resource,
+                call.ids,
+                Event.CALL_RUNNING,
+                INFO,
+                body,
+                attributes,
+                opened_ns,
             )

@@ -7,7 +7,7 @@ from typing import Final
 
 from otel_sandbox._schema import ProcessExit
 
-_MOST: Final = 1024
+MAX_EXITS: Final = 1024
 
 
 class RecentExits:
@@ -19,7 +19,7 @@ class RecentExits:
     def add(self, exit: ProcessExit, time_ns: int) -> None:
         self._by_pid.pop(exit.pid, None)
         self._by_pid[exit.pid] = (time_ns, exit)
-        if len(self._by_pid) > _MOST:
+        if len(self._by_pid) > MAX_EXITS:
             self._by_pid.popitem(last=False)
 
     def take(self, pid: int | None, since_ns: int) -> ProcessExit | None:

@@ -10,7 +10,7 @@ from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._schema import SAMPLED, Attr, Span, SpanEvent
 
 # As many as the SDK's batch processor queues by default.
-_MOST_RECENT: Final = 2048
+MAX_RECENT: Final = 2048
 
 
 class Spans:
@@ -20,7 +20,7 @@ class Spans:
         self.open: dict[int, Span] = {}
         self._recorder = recorder
         self._inherited = inherited
-        self._recent: deque[tuple[float, Span]] = deque(maxlen=_MOST_RECENT)
+        self._recent: deque[tuple[float, Span]] = deque(maxlen=MAX_RECENT)
         self._added_events: dict[int, list[SpanEvent]] = {}
 
     def see(self, span: Span) -> None:

@@ -12,11 +12,11 @@ from otel_sandbox import _protocol as protocol
 from otel_sandbox._mailbox import Mailbox
 from otel_sandbox._protocol import NO_PASSTHROUGH, SO_FAR, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.loop import Flow, Step
-from otel_sandbox._relay.output.owner import Desk, Owner
+from otel_sandbox._relay.output.owner import Owner, OwnerContext
 from otel_sandbox._relay.output.pipe import Pipe, label
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.connection import Connection
-from otel_sandbox._relay.workers.logging_records import BridgedRecords
+from otel_sandbox._relay.workers.logging_records import LoggingRecords
 from otel_sandbox._relay.workers.long_calls import LongCalls
 from otel_sandbox._relay.workers.spans import Spans
 from otel_sandbox._schema import Log, SpanIds, Stream, called_tool, gap_event, is_tool_call
@@ -26,14 +26,19 @@ if TYPE_CHECKING:
 
 NOW: Final = Frame((SO_FAR, SO_FAR), 1 << 63, [])
 # Just under the time that a failing call waits for its tail.
-_STALL_PATIENCE: Final = 0.15
+_STALL_TIMEOUT: Final = 0.15
 
 
 class Worker:
     def __init__(
-        self, relay: Relay, name: str, mailbox: Mailbox, connection: Connection, heir: Owner | None
+        self,
+        relay: Relay,
+        name: str,
+        mailbox: Mailbox,
+        connection: Connection,
+        parent_owner: Owner | None,
     ) -> None:
-        """`heir` owns the pipes that this worker's replaced. The worker writes on in its name."""
+        """An attached worker's output outside any call belongs to its `parent_owner`."""
         self.name = name
         self.mailbox = mailbox
         self.connection = connection
@@ -42,14 +47,18 @@ class Worker:
         self._recorder = recorder = relay.recorder
         recorder.redactor.learn(hello.secrets, names=tuple(hello.secrets))
         recorder.redactor.add_patterns(hello.redact_patterns)
-        self.desk = Desk(recorder, relay.loop, recorder.redactor.attributes(hello.resource))
+        self.context = OwnerContext(
+            recorder, relay.loop, recorder.redactor.attributes(hello.resource)
+        )
         self.spans = Spans(recorder, relay.inherited_spans)
         self.spans.resend_window = hello.resend_window
-        if heir is not None and not hello.supervises:
-            self._remember(ids=tuple(heir.ids), attribution=heir.attribution)
+        if parent_owner is not None and not hello.supervises:
+            self._remember(ids=tuple(parent_owner.ids), attribution=parent_owner.attribution)
         ids = SpanIds._make(self.hello.ids)
-        self.base = Owner(self.desk, ids, self.hello.attribution, hello.pid, heir, hello.tool)
-        self.ambiguous = Owner(self.desk, ids, "ambiguous", hello.pid, self.base)
+        self.base = Owner(
+            self.context, ids, self.hello.attribution, hello.pid, parent_owner, hello.tool
+        )
+        self.ambiguous = Owner(self.context, ids, "ambiguous", hello.pid, self.base)
         self.owners: dict[int, Owner] = {}
         self.sole_call: Owner | None = None
         self.pipes = {
@@ -61,10 +70,10 @@ class Worker:
         # The store's names for children's pipes that have come ahead of their frames.
         self.arrivals: dict[tuple[int, Stream], str] = {}
         connection.on_pipes = self._pipes_arrived
-        self.bridged: BridgedRecords = BridgedRecords(self)
+        self.bridged: LoggingRecords = LoggingRecords(self)
         self.active_at = time.monotonic()
         self.gone = False
-        self.said_goodbye = False
+        self.shutting_down = False
         self.receiving = False
         self._heard_ns = 0
         self._long_calls = LongCalls(relay.loop, self._known_until_ns)
@@ -108,7 +117,7 @@ class Worker:
 
     def gap(self, owner: Owner, reason: str) -> None:
         self._recorder.append(
-            gap_event(self.desk.resource, owner.ids, time.time_ns(), reason, None, None)
+            gap_event(self.context.resource, owner.ids, time.time_ns(), reason, None, None)
         )
 
     def owner(self, key: int) -> Owner:
@@ -117,7 +126,7 @@ class Worker:
             return self.base
         if key not in self.owners and (span := self._relay.inherited_spans.get(key)):
             tool = called_tool(span.name, span.attributes) if is_tool_call(span.attributes) else ""
-            known = Owner(self.desk, span.ids, "context", self.hello.pid, self.base, tool)
+            known = Owner(self.context, span.ids, "context", self.hello.pid, self.base, tool)
             self.owners[key], known.lost_tail = known, True
         return self.owners.get(key, self.ambiguous)
 
@@ -149,11 +158,11 @@ class Worker:
             if forced and not pipe.started:
                 pipe.start()
         if not patient and self._relay.logs.any_full:
-            self._relay.loop.later(_STALL_PATIENCE, lambda: passed(left))
+            self._relay.loop.later(_STALL_TIMEOUT, lambda: passed(left))
         return step
 
     def _provider_found(self, message: protocol.ProviderFound, frame: Frame) -> None:
-        self.desk.resource = self._recorder.redactor.attributes(message.resource)
+        self.context.resource = self._recorder.redactor.attributes(message.resource)
         self.spans.resend_window = message.resend_window
         self._remember(resource=message.resource, resend_window=message.resend_window)
 
@@ -168,12 +177,12 @@ class Worker:
         self.mailbox.hello = self.hello = self.hello._replace(**fields)
 
     def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
-        self.spans.see(protocol.unpack_span(message.span, self.desk.resource))
+        self.spans.see(protocol.unpack_span(message.span, self.context.resource))
 
     def _call_opened(self, message: protocol.CallOpened, frame: Frame) -> None:
         outer = self.owners.get(message.parent, self.base)
         ids = SpanIds._make(message.ids)
-        call = Owner(self.desk, ids, "context", self.hello.pid, outer, message.tool)
+        call = Owner(self.context, ids, "context", self.hello.pid, outer, message.tool)
         self.owners[message.key] = call
         self._long_calls.opened(call, frame.time_ns)
 
@@ -183,9 +192,9 @@ class Worker:
     def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
         outer = self.owners.get(message.parent, self.base)
         if message.ids[1]:
-            child = Owner(self.desk, SpanIds._make(message.ids), message.attribution, 0, outer)
+            child = Owner(self.context, SpanIds._make(message.ids), message.attribution, 0, outer)
         else:
-            child = Owner(self.desk, self.base.ids, self.base.attribution, 0, outer)
+            child = Owner(self.context, self.base.ids, self.base.attribution, 0, outer)
         self.owners[message.key], child.opened_ns = child, frame.time_ns
         if message.streams and (message.key, message.streams[0]) not in self.arrivals:
             self.connection.receive()
@@ -201,7 +210,7 @@ class Worker:
             if own is None:
                 pipe.start()
             else:
-                own.adopt(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
+                own.nest(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
         self._relay.store.relabel(labels)
 
     def _pipes_arrived(self, key: int, bits: int, fds: list[int]) -> None:
@@ -222,7 +231,7 @@ class Worker:
         child = self.owner(message.key)
         if child is not self.ambiguous:
             child.pid, child.awaited = message.pid, child is not self.base
-        self._relay.deaths.expect_report(self, message.pid)
+        self._relay.exits.expect_report(self, message.pid)
 
     def _owner_closed(self, message: protocol.OwnerClosed, frame: Frame) -> None:
         owner = self.owners.pop(message.key, None)
@@ -271,21 +280,21 @@ class Worker:
 
     def _logged(self, message: protocol.Logged, frame: Frame) -> None:
         ids = SpanIds._make(message.ids) if message.ids[1] else self.base.ids
-        self._recorder.log(Log(self.desk.resource, ids, *message[1:]))
+        self._recorder.log(Log(self.context.resource, ids, *message[1:]))
 
     def _process_ended(self, message: protocol.ProcessEnded, frame: Frame) -> None:
-        self._relay.admit_joiners()
+        self._relay.accept_workers()
         caught_up = self.caught_up(frame, patient=False)
-        self._relay.deaths.reported(self, message, frame.time_ns, caught_up)
+        self._relay.exits.reported(self, message, frame.time_ns, caught_up)
 
     def _lost(self, message: protocol.Lost, frame: Frame) -> None:
         self.gap(self.base, "mailbox_full")
 
     def _notice(self, message: protocol.Notice, frame: Frame) -> None:
-        self._relay.logs.say(message.text)
+        self._relay.logs.warn(message.text)
 
     def _ask_tail(self, message: protocol.AskTail, frame: Frame) -> None:
-        self._relay.admit_joiners()
+        self._relay.accept_workers()
         owner, caught_up = self.owner(message.key), self.caught_up(frame, patient=False)
 
         def answer() -> Flow:
@@ -305,22 +314,22 @@ class Worker:
 
         def delivered() -> bool:
             sent = self._recorder.sender.flush(deadline - time.monotonic())
-            return relay.logs.drained(deadline) and sent and not self._recorder.blind
+            return relay.logs.drained(deadline) and sent and not self._recorder.passthrough_only
 
         def answer() -> Flow:
             yield caught_up
-            self.desk.flush()
+            self.context.flush()
             self._recorder.commit(losses=True)
             self.connection.reply(message.request, (yield relay.loop.in_thread(delivered)))
 
         relay.loop.start(answer())
 
     def _ask_journal(self, message: protocol.AskJournal, frame: Frame) -> None:
-        self._relay.routes.answer(self, message, frame)
+        self._relay.destinations.answer(self, message, frame)
 
-    def _goodbye(self, message: protocol.Goodbye, frame: Frame) -> None:
-        self._relay.admit_joiners()
-        self._relay.deaths.goodbye(self, message, frame.time_ns)
+    def _shutdown(self, message: protocol.Shutdown, frame: Frame) -> None:
+        self._relay.accept_workers()
+        self._relay.exits.shut_down(self, message, frame.time_ns)
 
     def leave(self) -> None:
         """Its pipes stay for as long as anyone writes to them."""
@@ -351,6 +360,6 @@ _HANDLERS: Final[dict[type, Callable[[Worker, Any, Frame], None]]] = {
     protocol.Notice: Worker._notice,
     protocol.AskTail: Worker._ask_tail,
     protocol.Drain: Worker._drain,
-    protocol.Goodbye: Worker._goodbye,
+    protocol.Shutdown: Worker._shutdown,
     protocol.AskJournal: Worker._ask_journal,
 }

@@ -15,12 +15,12 @@ from otel_sandbox._process import memory, oom, report, watch
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children import environment
-from otel_sandbox._worker.children.exit_poller import Lookout
+from otel_sandbox._worker.children.exit_poller import ExitPoller
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.faults import contained
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
-_OWNER_PATIENCE: Final = 0.3
+_OWNER_TIMEOUT: Final = 0.3
 # A kill that follows a wait's timeout more slowly than this has some other reason.
 _TIMEOUT_REACTION: Final = 1.0
 _STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT))
@@ -30,13 +30,13 @@ _ATTRIBUTE: Final = "_otel_sandbox_child"
 # Those that have started and are not yet reported. Hooks that may run in a signal handler or a
 # finalizer only read this and leave notes on a child, so it needs no lock.
 unreported: Final[dict[int, Child]] = {}
-lookout: Final = Lookout()
+exit_poller: Final = ExitPoller()
 _inherited_peak: Final = memory.InheritedPeak()
 
 
 def _forget_after_fork() -> None:
     unreported.clear()
-    lookout.reset()
+    exit_poller.reset()
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
@@ -111,7 +111,7 @@ class Child:
 
     def unattended(self) -> None:
         if self._reported is None:
-            lookout.add(self._check)
+            exit_poller.add(self._check)
 
     def failed_to_start(self, error: BaseException) -> None:
         self.report(report.from_spawn_error(self.executable, error))
@@ -204,7 +204,7 @@ class Child:
     def _forget(self) -> None:
         if unreported.get(self.pid) is self:
             del unreported[self.pid]
-        lookout.discard(self._check)
+        exit_poller.discard(self._check)
 
     def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
         if exit.code == 0 and self._time_limit is None:
@@ -242,7 +242,7 @@ class Child:
             self._forget()
         elif (exit := self._look()) is not None:
             self._noticed_at = self._noticed_at or time.monotonic()
-            if time.monotonic() - self._noticed_at >= _OWNER_PATIENCE:
+            if time.monotonic() - self._noticed_at >= _OWNER_TIMEOUT:
                 self.report(exit)
 
 

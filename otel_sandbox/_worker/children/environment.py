@@ -46,7 +46,7 @@ def as_text(env: object) -> dict[str, str]:
     return {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
 
 
-def adopt(variables: Mapping[bytes, bytes]) -> None:
+def set_own_trace(variables: Mapping[bytes, bytes]) -> None:
     """For a forked child, which changes its own environment."""
     if variables:
         os.environb.pop(_STATE, None)

@@ -20,10 +20,10 @@ from otel_sandbox._worker.faults import contained
 _ALL_SIGNALS: Final = _signal.valid_signals()
 _INTERVAL: Final = 0.1
 # The longest that a fork waits for the thread, which may be waiting for a child's last lines.
-_PAUSE_PATIENCE: Final = 1.0
+_PAUSE_TIMEOUT: Final = 1.0
 
 
-class Lookout:
+class ExitPoller:
     def __init__(self) -> None:
         self.reset()
 
@@ -65,7 +65,7 @@ class Lookout:
     def _wait_until_gone(self) -> None:
         if self._running:
             self._wake.put(None)
-        deadline = time.monotonic() + _PAUSE_PATIENCE
+        deadline = time.monotonic() + _PAUSE_TIMEOUT
         while self._running or os.path.exists(f"/proc/self/task/{self._thread_id}"):
             if time.monotonic() > deadline:
                 break

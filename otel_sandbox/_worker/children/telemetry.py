@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _NAME_CHARS: Final = 255  # the longest name of a file
 # With these, a span stays far below what a receiver takes, however long the command line.
-_MOST_ARGUMENTS: Final = 128
+MAX_ARGUMENTS: Final = 128
 _ARGUMENT_CHARS: Final = 1024
 
 
@@ -65,7 +65,7 @@ class ChildTelemetry:
 
     def become_the_child(self) -> None:
         """In the forked child: its own spans go under this one."""
-        environment.adopt(self.trace_variables())
+        environment.set_own_trace(self.trace_variables())
         context.attach(trace.set_span_in_context(NonRecordingSpan(self._span.get_span_context())))
 
     def started(self, pid: int) -> None:
@@ -184,5 +184,5 @@ def name_of(executable: str, env: object) -> str:
 def _arguments(argv: Sequence[Any], env: object) -> list[str]:
     kinds = (str, bytes, os.PathLike)
     words = [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
-    redacted = redactor_with(env).arguments(words)[:_MOST_ARGUMENTS]
+    redacted = redactor_with(env).arguments(words)[:MAX_ARGUMENTS]
     return [printable(word)[:_ARGUMENT_CHARS] for word in redacted]

@@ -136,11 +136,11 @@ def _hand_down_trace(child: Child, arguments: list[Any]) -> Mapping[bytes, bytes
     """Gives the variables if they are left for the last moment."""
     if arguments[_ENV] is None and callable(preexec_fn := arguments[_PREEXEC_FN]):
         # It may change the environment, which would have no effect if we passed a copy.
-        def adopt_and_go_on() -> None:
-            environment.adopt(child.telemetry.trace_variables())
+        def set_trace_and_go_on() -> None:
+            environment.set_own_trace(child.telemetry.trace_variables())
             preexec_fn()
 
-        arguments[_PREEXEC_FN] = adopt_and_go_on
+        arguments[_PREEXEC_FN] = set_trace_and_go_on
     elif arguments[_ENV] is None and _HAS_FORK_EXEC:
         return child.telemetry.trace_variables()
     elif arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):

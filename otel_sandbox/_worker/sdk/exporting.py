@@ -17,18 +17,18 @@ _EXPORTING: Final[str] = getattr(
 ) or context.create_key("otel_sandbox.exporting")
 
 
-class Route(NamedTuple):
+class ExportPlan(NamedTuple):
     takes_logs: bool = False  # for the application's logger provider
     exporter_variables: Mapping[str, str] = {}
     # What exporters print is passed through and not recorded, or it would be exported again.
     hides_exports: bool = False
 
 
-def choose_route(*, takes_logs: bool, automatic: bool) -> Route:
+def plan_exports(*, takes_logs: bool, automatic: bool) -> ExportPlan:
     signals = ("TRACES", "LOGS", "METRICS")
     console = any("console" in os.environ.get(f"OTEL_{s}_EXPORTER", "").lower() for s in signals)
     variables = exporter_variables(os.environ) if automatic else {}
-    return Route(takes_logs, variables, takes_logs or console)
+    return ExportPlan(takes_logs, variables, takes_logs or console)
 
 
 def is_exporting() -> bool:

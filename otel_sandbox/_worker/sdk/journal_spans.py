@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
 
 # As many as the SDK's batch processor queues by default.
-_MOST_HELD: Final = 2048
+MAX_HELD: Final = 2048
 
 
 class JournalSpanProcessor(SpanProcessor):
@@ -28,7 +28,7 @@ class JournalSpanProcessor(SpanProcessor):
 
     def __init__(self) -> None:
         self._started_in: dict[int, Session] = {}
-        self._held: deque[ReadableSpan] = deque(maxlen=_MOST_HELD)
+        self._held: deque[ReadableSpan] = deque(maxlen=MAX_HELD)
         self._dropped = 0
 
     def on_start(self, span: Span, parent_context: context.Context | None = None) -> None:
@@ -44,7 +44,7 @@ class JournalSpanProcessor(SpanProcessor):
             started_in = self._started_in.pop(span.context.span_id, None) if span.context else None
             session = self._session()
             if session is None:
-                self._dropped += len(self._held) == _MOST_HELD
+                self._dropped += len(self._held) == MAX_HELD
                 self._held.append(span)
             elif session is started_in:
                 session.span_ended(span)
@@ -73,7 +73,7 @@ class JournalSpanProcessor(SpanProcessor):
         lost, self._dropped = self._dropped + len(self._held), 0
         self._held.clear()
         if lost:
-            state.say(f"JournalSpanProcessor dropped {lost} spans that ended without install()")
+            state.warn(f"JournalSpanProcessor dropped {lost} spans that ended without install()")
 
 
 class JournalSpanExporter(SpanExporter):

@@ -19,9 +19,9 @@ except ImportError:  # before 1.46
     from opentelemetry._logs import SeverityNumber
 
 # Half of the SDK's default batch, so that a batch of ours is one request.
-_MOST_RECORDS: Final = 256
+MAX_RECORDS: Final = 256
 # The SDK never splits a request, and some receivers take no more than 1 MiB.
-_MOST_CHARACTERS: Final = 256 * 1024
+MAX_CHARACTERS: Final = 256 * 1024
 
 
 class LogProvider:
@@ -35,12 +35,12 @@ class LogProvider:
         self._logger = functools.lru_cache(maxsize=256)(provider.get_logger)
         self._processors: Sequence[Any] | None = None
         self._exporters: list[Any] = []
-        self._most_records = _MOST_RECORDS
+        self._most_records = MAX_RECORDS
         self._failures = 0
 
     def is_full(self, records: int, characters: int) -> bool:
         self._look_at_processors()
-        return records >= self._most_records or characters >= _MOST_CHARACTERS
+        return records >= self._most_records or characters >= MAX_CHARACTERS
 
     def send(self, batch: Sequence[LogItem]) -> bool:
         """False if the batch must be sent again."""
@@ -49,7 +49,7 @@ class LogProvider:
             try:
                 self._emit(item)
             except Exception as error:  # The same record would make it raise again.
-                state.say(
+                state.warn(
                     f"a processor of the logger provider raised {type(error).__name__}; "
                     "such records are not sent again, and `otel-sandbox export` has them"
                 )

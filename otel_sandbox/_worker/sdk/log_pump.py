@@ -28,7 +28,7 @@ from otel_sandbox._worker.transport.link import Link
 
 _LOG_LANES: Final[tuple[Lane, ...]] = ("lines", "events")
 _POLL: Final = 0.2
-_RELAY_PATIENCE: Final = 10.0
+_RELAY_TIMEOUT: Final = 10.0
 _LONGEST_BACKOFF: Final = 30.0
 
 
@@ -61,7 +61,7 @@ class LogPump:
 
             self._patches.set(self._provider, "shutdown", finish_and_shut_down)
 
-    def flush(self, timeout: float, patience: float | None = None) -> bool:
+    def flush(self, timeout: float, quiet_timeout: float | None = None) -> bool:
         """Gives up after `timeout`, or after `patience` seconds in which nothing was flushed."""
         if os.getpid() != self._pid:
             return True  # A forked child's records are its parent's to deliver.
@@ -72,8 +72,8 @@ class LogPump:
             self._changed.notify_all()
             while self._met < wanted and not self._stopped:
                 limit = began + timeout
-                if patience is not None:
-                    limit = min(limit, max(began, self._progress_at) + patience)
+                if quiet_timeout is not None:
+                    limit = min(limit, max(began, self._progress_at) + quiet_timeout)
                 if (left := limit - time.monotonic()) <= 0:
                     break
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
@@ -88,7 +88,7 @@ class LogPump:
             session.taps.flush()
         if not self.flush(self._settings.drain_timeout, self._settings.exit_timeout):
             run = next((shlex.quote(str(run.absolute())) for run in self._positions), "")
-            state.say(
+            state.warn(
                 "the logger provider has not flushed every record; to send the rest over OTLP, "
                 f"without its processors, run: otel-sandbox replay {run}".rstrip()
             )
@@ -121,10 +121,10 @@ class LogPump:
             self._hurried = False
 
     def _round(self, *, settle: bool) -> bool:
-        folders = self._link.ask(functools.partial(AskJournal, settle=settle), _RELAY_PATIENCE)
+        folders = self._link.ask(functools.partial(AskJournal, settle=settle), _RELAY_TIMEOUT)
         if folders is False:
             if self._asked_for:
-                state.say("logger_provider is not used: another process delivers this run's logs")
+                state.warn("logger_provider is not used: another process delivers this run's logs")
             self._refused = True
             self._stop()
         if not folders:

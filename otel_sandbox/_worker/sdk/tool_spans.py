@@ -18,7 +18,7 @@ Predicate = Callable[[Any], object]
 _MARKERS: Final = tuple(TOOL_MARKERS.items())
 
 
-class Spotter:
+class ToolSpanDetector:
     def __init__(self, predicate: Predicate | None, is_watched: Predicate) -> None:
         """`predicate` is the user's. `is_watched` says whether a span is of our provider."""
         self.predicate = predicate
@@ -70,7 +70,7 @@ class Spotter:
         try:
             return self.predicate is not None and bool(self.predicate(span))
         except Exception as error:
-            state.say(f"is_tool_span raised {type(error).__name__}, which counts as False")
+            state.warn(f"is_tool_span raised {type(error).__name__}, which counts as False")
             return False
 
 

@@ -18,14 +18,14 @@ from otel_sandbox._version import __version__
 from otel_sandbox._worker import state
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk.span_packing import fitted, pack_span
-from otel_sandbox._worker.sdk.tool_spans import Predicate, Spotter
+from otel_sandbox._worker.sdk.tool_spans import Predicate, ToolSpanDetector
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
 _DEFAULT_BATCH_DELAY: Final = 5.0
 # Spans that are never ended would pile up. Weak references would run code as each span is freed.
-_MOST_OPEN: Final = 20_000
+MAX_OPEN: Final = 20_000
 # Frameworks put whole prompts and results on spans. One that the relay delivers must fit a frame of
 # the mailbox and a request of 1 MiB. Any other is only a stand-in, and may share its frame.
 _DELIVERED_BYTES: Final = 896 * 1024
@@ -65,7 +65,7 @@ class Tracing:
     """Uses the application's provider as soon as it has one, and until then a private one."""
 
     def __init__(self, provider: Any, is_tool_span: Predicate | None) -> None:
-        self.spotter = Spotter(is_tool_span, self._is_open)
+        self.tool_spans = ToolSpanDetector(is_tool_span, self._is_open)
         self._patches = Patches()
         self._application: Any = None
         self._tracer: Tracer | None = None
@@ -93,7 +93,7 @@ class Tracing:
                 return
             self._application = provider
             self._tracer = provider.get_tracer(SCOPE, __version__)
-            self.spotter.watch_attributes(self._patches)
+            self.tool_spans.watch_attributes(self._patches)
             # A processor cannot be removed, so a second `install` finds the first one's.
             if provider not in _watched:
                 _watched.add(provider)
@@ -137,8 +137,8 @@ class Tracing:
 
     def remember(self, span: Span) -> None:
         self._open[span.get_span_context().span_id] = span
-        if len(self._open) > _MOST_OPEN:
-            self._open = dict(list(self._open.items())[_MOST_OPEN // 2 :])
+        if len(self._open) > MAX_OPEN:
+            self._open = dict(list(self._open.items())[MAX_OPEN // 2 :])
 
     def forget(self, span: Any) -> None:
         self._open.pop(span.context.span_id, None)
@@ -209,7 +209,7 @@ class _Watcher:
         try:
             if installation.tracing.uses(self._provider()):
                 installation.tracing.remember(span)
-                installation.tracing.spotter.look(span, parent_context)
+                installation.tracing.tool_spans.look(span, parent_context)
         except Exception as error:
             state.report_fault(error)
 

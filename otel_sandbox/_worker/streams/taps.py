@@ -29,7 +29,7 @@ from otel_sandbox._worker.transport.attachment import Attachment
 
 _PIECE: Final = 64 * 1024
 # How long a call's edge waits for another thread's write, which a full pipe may be holding.
-_WRITE_PATIENCE: Final = 0.25
+_WRITE_TIMEOUT: Final = 0.25
 _WRITE_POLL: Final = 0.0001
 
 # The key of the call that a write belongs to, or None if the context names none.
@@ -125,7 +125,7 @@ class _Tap:
         if self._direct_writes:
             # We may be in a signal handler, with a write of this thread's below us.
             own = sum(f.f_code is _Tap._on_write.__code__ for f, _ in traceback.walk_stack(None))
-            deadline = time.monotonic() + _WRITE_PATIENCE
+            deadline = time.monotonic() + _WRITE_TIMEOUT
             while self._direct_writes > own and time.monotonic() < deadline:
                 time.sleep(_WRITE_POLL)
 

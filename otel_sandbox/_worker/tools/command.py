@@ -20,7 +20,7 @@ from otel_sandbox._worker.integrations.for_subprocess import Unwatched
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
-from otel_sandbox._worker.tools.supervised_child import Attempt
+from otel_sandbox._worker.tools.supervised_child import SupervisedChild
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
 
 Word = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -88,9 +88,9 @@ def run(
     running = _Running(
         _Command(argv, tool, call_id, input, cwd, env, limits, check, on_output, text, max_output)
     )
-    with running.attempt() as attempt:
-        if attempt.supervision is not None:
-            attempt.supervision.wait()
+    with running.supervised() as supervised:
+        if supervised.supervision is not None:
+            supervised.supervision.wait()
     return running.result
 
 
@@ -114,9 +114,9 @@ async def arun(
     running = _Running(
         _Command(argv, tool, call_id, input, cwd, env, limits, check, on_output, text, max_output)
     )
-    with running.attempt() as attempt:
-        if attempt.supervision is not None:
-            await attempt.supervision.wait_async()
+    with running.supervised() as supervised:
+        if supervised.supervision is not None:
+            await supervised.supervision.wait_async()
     return running.result
 
 
@@ -133,48 +133,52 @@ class _Running:
         self._start_error: OSError | None = None
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[Attempt]:
+    def supervised(self) -> Iterator[SupervisedChild]:
         command, path = self._command, os.fsdecode(self._argv[0])
         tool = name_of(path, command.env) if command.tool is None else command.tool
         with tool_call(tool, call_id=command.call_id) as call:
             child = Child(path, self._argv, fds=(), env=command.env)
             call.span.set_attribute(Attr.EXECUTABLE, child.executable)
-            with Attempt(tool, child, command.limits, command.max_output) as attempt:
+            with SupervisedChild(tool, child, command.limits, command.max_output) as supervised:
                 with pipes.starting:
-                    self._start(attempt)
-                yield attempt
+                    self._start(supervised)
+                yield supervised
             for stream in STREAMS:
                 self._tell(stream, b"", final=True)
-            if attempt.exit.code is not None:
-                call.span.set_attribute(Attr.EXIT_CODE, attempt.exit.code)
-            self.result = self._result(attempt)
+            if supervised.exit.code is not None:
+                call.span.set_attribute(Attr.EXIT_CODE, supervised.exit.code)
+            self.result = self._result(supervised)
             if command.check and self.result.error is not None:
                 raise self.result.error
 
-    def _start(self, attempt: Attempt) -> None:
+    def _start(self, supervised: SupervisedChild) -> None:
         command = self._command
         data = command.input or b""
         data = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
         try:
             pid = Unwatched(
                 self._argv,
-                stdin=subprocess.DEVNULL if command.input is None else attempt.input_pipe(),
-                stdout=attempt.read("stdout", functools.partial(self._receive, attempt, "stdout")),
-                stderr=attempt.read("stderr", functools.partial(self._receive, attempt, "stderr")),
+                stdin=subprocess.DEVNULL if command.input is None else supervised.input_pipe(),
+                stdout=supervised.read(
+                    "stdout", functools.partial(self._receive, supervised, "stdout")
+                ),
+                stderr=supervised.read(
+                    "stderr", functools.partial(self._receive, supervised, "stderr")
+                ),
                 cwd=command.cwd,
-                env=attempt.child.environment(),
+                env=supervised.child.environment(),
                 start_new_session=True,
             ).pid
         except OSError as error:
             self._start_error = error
             in_cwd = command.cwd is not None and error.filename is command.cwd
-            attempt.failed_to_start(error, "its working directory" if in_cwd else "")
+            supervised.failed_to_start(error, "its working directory" if in_cwd else "")
         else:
-            attempt.supervise(pid, data)
+            supervised.supervise(pid, data)
 
-    def _receive(self, attempt: Attempt, stream: Stream, data: bytes) -> None:
-        attempt.output[stream].add(data)
-        attempt.child.telemetry.record(stream, data)
+    def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
+        supervised.output[stream].add(data)
+        supervised.child.telemetry.record(stream, data)
         self._tell(stream, data)
 
     def _tell(self, stream: Stream, data: bytes, final: bool = False) -> None:
@@ -187,13 +191,13 @@ class _Running:
             on_output(stream, piece)
             self._on_output = on_output
 
-    def _result(self, attempt: Attempt) -> Result:
-        exit, error = attempt.exit, None
+    def _result(self, supervised: SupervisedChild) -> Result:
+        exit, error = supervised.exit, None
         if report.is_abnormal(exit):
-            error = attempt.failure(kind_of_error(exit))
+            error = supervised.failure(kind_of_error(exit))
             error.__cause__ = self._start_error
-        stdout, stderr = (self._decoded(attempt.output[stream].content()) for stream in STREAMS)
-        truncated = any(excerpt.truncated for excerpt in attempt.output.values())
+        stdout, stderr = (self._decoded(supervised.output[stream].content()) for stream in STREAMS)
+        truncated = any(excerpt.truncated for excerpt in supervised.output.values())
         return Result(self._returncode(exit), stdout, stderr, exit, truncated, error)
 
     def _decoded(self, data: bytes) -> str | bytes:

@@ -24,12 +24,12 @@ from otel_sandbox._worker.tools import function_result, pipes
 from otel_sandbox._worker.tools.errors import ToolDied, ToolError, kind_of_error
 from otel_sandbox._worker.tools.function_child import (
     Ends,
-    Errand,
+    FunctionChild,
     UnpicklableWork,
     Work,
     without_our_frames,
 )
-from otel_sandbox._worker.tools.supervised_child import Attempt
+from otel_sandbox._worker.tools.supervised_child import SupervisedChild
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
 
 Value = TypeVar("Value")
@@ -38,7 +38,7 @@ Reraise = type[BaseException] | Iterable[type[BaseException]]
 # With the tool's name and the exception's type, a message stays under 1 KiB.
 _EXCEPTION_BYTES: Final = 400
 _TYPE_BYTES: Final = 100
-_LATER_OUTPUT_PATIENCE: Final = 5.0
+_LATER_OUTPUT_TIMEOUT: Final = 5.0
 
 
 class ChildTraceback(Exception):
@@ -66,10 +66,10 @@ def call(
     calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
     tool = _name_of(fn) if tool is None else tool
     with tool_call(tool, call_id=call_id):
-        with calling.attempt(tool) as attempt:
-            if attempt.supervision is not None:
-                attempt.supervision.wait()
-        value: Value = calling.conclude(attempt)
+        with calling.supervised(tool) as supervised:
+            if supervised.supervision is not None:
+                supervised.supervision.wait()
+        value: Value = calling.conclude(supervised)
     return value
 
 
@@ -89,10 +89,10 @@ async def acall(
     calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
     tool = _name_of(fn) if tool is None else tool
     with tool_call(tool, call_id=call_id):
-        with calling.attempt(tool) as attempt:
-            if attempt.supervision is not None:
-                await attempt.supervision.wait_async()
-        value: Value = calling.conclude(attempt)
+        with calling.supervised(tool) as supervised:
+            if supervised.supervision is not None:
+                await supervised.supervision.wait_async()
+        value: Value = calling.conclude(supervised)
     return value
 
 
@@ -124,89 +124,98 @@ class _Calling:
         self._start_error: Exception | None = None
 
     @contextlib.contextmanager
-    def attempt(self, tool: str) -> Iterator[Attempt]:
+    def supervised(self, tool: str) -> Iterator[SupervisedChild]:
         child = Child(sys.executable or "python")
-        with contextlib.ExitStack() as cleanup, Attempt(tool, child, self._limits) as attempt:
+        with (
+            contextlib.ExitStack() as cleanup,
+            SupervisedChild(tool, child, self._limits) as supervised,
+        ):
             try:
                 try:
                     with pipes.starting:
-                        self._start(attempt, cleanup)
+                        self._start(supervised, cleanup)
                 except (OSError, EOFError, UnpicklableWork) as error:
                     self._start_error = error
-                    attempt.failed_to_start(error)
-                yield attempt
+                    supervised.failed_to_start(error)
+                yield supervised
             finally:
                 for log in self._logs.values():
                     pipes.close(log)
 
-    def _start(self, attempt: Attempt, cleanup: contextlib.ExitStack) -> None:
-        telemetry = attempt.child.telemetry
+    def _start(self, supervised: SupervisedChild, cleanup: contextlib.ExitStack) -> None:
+        telemetry = supervised.child.telemetry
         for fd, write_end in telemetry.fds.items():
             self._logs[fd] = pipes.worker_end(os.dup(write_end), "w")
-        attempt.adopt = functools.partial(_adopt, attempt.child)
-        attempt.tidy = without_our_frames
+        supervised.take_over_pipe = functools.partial(_take_over_pipe, supervised.child)
+        supervised.tidy = without_our_frames
         ends = Ends(
-            stdout=attempt.read("stdout", functools.partial(self._receive, attempt, "stdout")),
-            stderr=attempt.read("stderr", functools.partial(self._receive, attempt, "stderr")),
-            result=attempt.read("result", functools.partial(self._receive_result, attempt)),
-            work=attempt.input_pipe(),
+            stdout=supervised.read(
+                "stdout", functools.partial(self._receive, supervised, "stdout")
+            ),
+            stderr=supervised.read(
+                "stderr", functools.partial(self._receive, supervised, "stderr")
+            ),
+            result=supervised.read("result", functools.partial(self._receive_result, supervised)),
+            work=supervised.input_pipe(),
         )
-        errand = Errand(self._work, ends, telemetry.trace_variables(), self._reraise)
+        function_child = FunctionChild(self._work, ends, telemetry.trace_variables(), self._reraise)
         process: Any = multiprocessing.get_context(self._method).Process(  # type: ignore[attr-defined]
-            target=errand, daemon=False
+            target=function_child, daemon=False
         )
         # Not `start()`: that refuses to work in a pool's worker, and lets any thread that starts
         # another process reap this one and take its status.
-        with launching(attempt.child, self._method):
+        with launching(supervised.child, self._method):
             popen = process._Popen(process)
         cleanup.callback(popen.close)
-        reap = functools.partial(_ask_forkserver, popen, attempt.child.executable)
-        attempt.supervise(
-            popen.pid, errand.pickled_work, reap if self._method == "forkserver" else None
+        reap = functools.partial(_ask_forkserver, popen, supervised.child.executable)
+        supervised.supervise(
+            popen.pid, function_child.pickled_work, reap if self._method == "forkserver" else None
         )
 
-    def _receive(self, attempt: Attempt, stream: Stream, data: bytes) -> None:
+    def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
         """What the function prints goes where it would have gone without a process of its own."""
-        assert attempt.supervision is not None
-        attempt.output[stream].add(data)
+        assert supervised.supervision is not None
+        supervised.output[stream].add(data)
         fd = STREAM_FD[stream]
         if fd in self._logs:
-            pipes.pass_on(self._logs[fd].fileno(), data, attempt.supervision.time_to_stop)
+            pipes.pass_on(self._logs[fd].fileno(), data, supervised.supervision.time_to_stop)
         elif is_standard_stream(fd):
-            pipes.pass_on(fd, data, attempt.supervision.time_to_stop)
+            pipes.pass_on(fd, data, supervised.supervision.time_to_stop)
 
-    def _receive_result(self, attempt: Attempt, data: bytes) -> None:
-        assert attempt.supervision is not None
+    def _receive_result(self, supervised: SupervisedChild, data: bytes) -> None:
+        assert supervised.supervision is not None
         was_whole = self._inbox.whole
         self._inbox.add(data)
         if self._inbox.whole and not was_whole:
-            attempt.supervision.expect_end()
+            supervised.supervision.expect_end()
 
-    def conclude(self, attempt: Attempt) -> Any:
+    def conclude(self, supervised: SupervisedChild) -> Any:
         if isinstance(self._start_error, UnpicklableWork):
             problem = f"or its arguments cannot be pickled, which {self._method} needs:"
-            self._raise_about(attempt, problem, self._start_error.__cause__ or self._start_error)
-        if attempt.exit.cause in ("spawn_failed", "stream_error", "timeout"):
-            raise attempt.failure(kind_of_error(attempt.exit)) from self._start_error
+            self._raise_about(supervised, problem, self._start_error.__cause__ or self._start_error)
+        if supervised.exit.cause in ("spawn_failed", "stream_error", "timeout"):
+            raise supervised.failure(kind_of_error(supervised.exit)) from self._start_error
         began = not self._inbox.empty
         answer = self._inbox.take()
         if answer is None:
             when = "while it was sending its result" if began else "before it returned a result"
-            ending = report.sentence(attempt.exit, attempt.tool).removesuffix(".")
-            raise attempt.failure(ToolDied, f"{ending}, {when}.")
+            ending = report.sentence(supervised.exit, supervised.tool).removesuffix(".")
+            raise supervised.failure(ToolDied, f"{ending}, {when}.")
         if isinstance(answer, function_result.Raised):
-            self._raise_again(attempt, answer)
+            self._raise_again(supervised, answer)
         try:
             return pickle.loads(answer.pickled)
         except Exception as error:
-            self._raise_about(attempt, "returned a value that cannot be unpickled:", error)
+            self._raise_about(supervised, "returned a value that cannot be unpickled:", error)
 
-    def _raise_about(self, attempt: Attempt, problem: str, error: BaseException) -> NoReturn:
+    def _raise_about(
+        self, supervised: SupervisedChild, problem: str, error: BaseException
+    ) -> NoReturn:
         name = type(error).__name__
-        message = _message(attempt.tool, problem, name, str(error))
-        raise attempt.failure(ToolError, message, name) from error
+        message = _message(supervised.tool, problem, name, str(error))
+        raise supervised.failure(ToolError, message, name) from error
 
-    def _raise_again(self, attempt: Attempt, raised: function_result.Raised) -> NoReturn:
+    def _raise_again(self, supervised: SupervisedChild, raised: function_result.Raised) -> NoReturn:
         origin = ChildTraceback(f"\n{raised.traceback.rstrip()}")
         error = function_result.rebuild(raised, self._reraise)
         if error is not None:
@@ -216,9 +225,9 @@ class _Calling:
         problem = raised.problem
         if error is None and problem == "raised":
             problem = "raised an exception that cannot be pickled,"
-        message = _message(attempt.tool, problem, raised.type_name, raised.text)
-        attempt.exit = attempt.exit._replace(exception_type=raised.type_name)
-        failure = attempt.failure(ToolError, message, raised.type_name, raised.traceback)
+        message = _message(supervised.tool, problem, raised.type_name, raised.text)
+        supervised.exit = supervised.exit._replace(exception_type=raised.type_name)
+        failure = supervised.failure(ToolError, message, raised.type_name, raised.traceback)
         raise failure from (origin if error is None else error)
 
 
@@ -240,7 +249,7 @@ def _ask_forkserver(popen: Any, executable: str, pidfd: int | None) -> ProcessEx
     return None if returncode is None else report.from_returncode(popen.pid, executable, returncode)
 
 
-def _adopt(child: Child, stream: Stream, pipe: io.FileIO) -> None:
+def _take_over_pipe(child: Child, stream: Stream, pipe: io.FileIO) -> None:
     """A background process goes on writing to the worker's streams, by the relay if it can."""
     channel = child.telemetry.channel
     if channel is not None and channel.hand_over(stream, pipe.fileno(), passthrough=True):
@@ -251,4 +260,4 @@ def _adopt(child: Child, stream: Stream, pipe: io.FileIO) -> None:
 
 def _pass_on_later(stream: Stream, data: bytes) -> None:
     if is_standard_stream(STREAM_FD[stream]):
-        pipes.pass_on(STREAM_FD[stream], data, _LATER_OUTPUT_PATIENCE)
+        pipes.pass_on(STREAM_FD[stream], data, _LATER_OUTPUT_TIMEOUT)

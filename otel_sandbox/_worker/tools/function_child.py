@@ -43,7 +43,7 @@ class UnpicklableWork(Exception):
     pass
 
 
-class Errand:
+class FunctionChild:
     """The target of the child process. A fork inherits it; other children get it pickled."""
 
     def __init__(
@@ -97,7 +97,7 @@ class Errand:
             os.dup2(end, fd)
             os.close(end)
         os.set_inheritable(self._ends.result, False)
-        environment.adopt(self._variables)
+        environment.set_own_trace(self._variables)
         # Whatever the worker has put in their place, such as a buffer, would die with this process.
         sys.stdout = _line_buffered(1, sys.__stdout__)
         sys.stderr = _line_buffered(2, sys.__stderr__)
@@ -127,8 +127,8 @@ def without_our_frames(stderr: bytes) -> bytes:
     return re.sub(_OUR_FRAMES, b"", stderr)
 
 
-def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes]) -> Errand:
-    return Errand(None, Ends(*(handle.detach() for handle in handles)), variables)
+def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes]) -> FunctionChild:
+    return FunctionChild(None, Ends(*(handle.detach() for handle in handles)), variables)
 
 
 def _line_buffered(fd: int, like: io.TextIOWrapper | None) -> io.TextIOWrapper:

@@ -18,7 +18,7 @@ from otel_sandbox._worker.tools.excerpt import Excerpt
 from otel_sandbox._worker.tools.supervision import Limits, Source, Supervision
 
 
-class Attempt:
+class SupervisedChild:
     """To be made inside the tool call, and used as a context manager until the child has ended."""
 
     def __init__(self, tool: str, child: Child, limits: Limits, keep: int = 0) -> None:
@@ -28,7 +28,7 @@ class Attempt:
         self.supervision: Supervision | None = None
         self.exit = ProcessExit(None, child.executable, "unknown")
         # Takes over a pipe that a background process still holds when the child has ended.
-        self.adopt: Callable[[Stream, io.FileIO], None] = self._record_in_background
+        self.take_over_pipe: Callable[[Stream, io.FileIO], None] = self._record_in_background
         self.tidy: Callable[[bytes], bytes] = bytes  # removes what would only hide the last words
         self._limits = limits
         self._sources: list[Source] = []
@@ -83,7 +83,7 @@ class Attempt:
         detail = f"{culprit}, {exit.detail}" if culprit else exit.detail
         self.exit = self.child.report(exit._replace(detail=detail))
 
-    def __enter__(self) -> Attempt:
+    def __enter__(self) -> SupervisedChild:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -100,7 +100,7 @@ class Attempt:
         self.exit = self.child.report(self.supervision.exit)
         for source in still_open:
             if source.name in STREAMS:
-                self.adopt(source.name, source.pipe)
+                self.take_over_pipe(source.name, source.pipe)
             else:
                 pipes.close(source.pipe)
         if error is not None and not isinstance(error, Exception):

@@ -24,7 +24,7 @@ READ_SIZE: Final = 256 * 1024
 # After the child has ended, how long a helper of its own, such as `tee`, may take to finish.
 _LINGER: Final = 0.1
 # A process stuck in the kernel outlives SIGKILL, and must not hold the call for ever.
-_KILL_PATIENCE: Final = 5.0
+_KILL_TIMEOUT: Final = 5.0
 # Where nothing wakes us for what we wait for, looks start this often and slow down to this.
 _FIRST_PAUSE: Final = 0.001
 _LONGEST_PAUSE: Final = 0.05
@@ -100,7 +100,7 @@ class Supervision:
     @property
     def time_to_stop(self) -> float:
         """How long a receiver may block. Once the child has ended, there is nothing to stop."""
-        return self._time_left if self._exit is None or self._stopping else _KILL_PATIENCE
+        return self._time_left if self._exit is None or self._stopping else _KILL_TIMEOUT
 
     @property
     def _time_left(self) -> float:
@@ -279,7 +279,7 @@ class Supervision:
     def _kill(self) -> None:
         self._stopping = True
         self._signal(signal.SIGKILL)
-        self._after(_KILL_PATIENCE, self._finish)
+        self._after(_KILL_TIMEOUT, self._finish)
 
     def _signal(self, *numbers: int) -> None:
         self._pause = _FIRST_PAUSE

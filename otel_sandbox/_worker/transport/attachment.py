@@ -29,9 +29,9 @@ from otel_sandbox._worker.transport import launch
 from otel_sandbox._worker.transport.link import Link
 
 # Something that has killed this many keepers will kill the next.
-_MOST_RELAUNCHES: Final = 3
-# A joiner's parent, not the joiner, waits for the container log and the collector.
-_JOINER_EXIT_WAIT: Final = 2.0
+MAX_RELAUNCHES: Final = 3
+# Short, since only the primary worker waits for the container log and the collector.
+_ATTACHED_EXIT_WAIT: Final = 2.0
 # The relay keeps the deadline. This is for its reply to travel.
 _REPLY_GRACE: Final = 0.5
 
@@ -58,7 +58,7 @@ class Attachment:
         joined = launch.join(settings)
         if joined is None and join_only:
             raise ConnectionError("the relay has ended")
-        self.founder = joined is None
+        self.primary = joined is None
         self.address = joined[0] if joined else launch.new_address(settings)
         self.resource = _default_resource(self.address.run_id, command)
         try:
@@ -83,15 +83,15 @@ class Attachment:
     def _open_pipes(self) -> None:
         for stream, fd in STREAM_FD.items():
             wanted = stream in self._settings.streams
-            if not is_standard_stream(fd) or not (wanted or (self.founder and stream == "stderr")):
+            if not is_standard_stream(fd) or not (wanted or (self.primary and stream == "stderr")):
                 continue
-            # What a joiner's parent has redirected stays the parent's.
-            if not self.founder and not is_relay_pipe(fd):
+            # What an attached worker's parent has redirected stays the parent's.
+            if not self.primary and not is_relay_pipe(fd):
                 continue
             self._originals[fd] = self._hold(Descriptor.copy_of(fd))
             if not wanted:
                 continue  # Our own messages need the original stderr in any case.
-            if not self.founder and 1 in self._streams and fd == 2 and pipe_id(1) == pipe_id(2):
+            if not self.primary and 1 in self._streams and fd == 2 and pipe_id(1) == pipe_id(2):
                 self._streams[fd] = "stdout"  # The parent merged them, and they stay merged.
                 continue
             self._streams[fd] = stream
@@ -107,10 +107,10 @@ class Attachment:
             time_ns=time.time_ns(),
             executable=os.path.basename(sys.executable or "python"),
             resource=self.resource,
-            secrets={} if self.founder else secret_variables(os.environ, self._settings.redact_env),
+            secrets={} if self.primary else secret_variables(os.environ, self._settings.redact_env),
             streams=tuple(self._read_ends),
             redact_patterns=self._settings.redact_patterns,
-            replaced=() if self.founder else tuple(filter(None, replaced)),
+            replaced=() if self.primary else tuple(filter(None, replaced)),
         )
 
     @contextlib.contextmanager
@@ -135,7 +135,7 @@ class Attachment:
             return launch.start_relay(self.address, self._settings, fds, logs)
 
     def _keep_gauges(self, supervises: bool) -> dict[Stream, int]:
-        if self.founder and not supervises:
+        if self.primary and not supervises:
             # With the read ends here, a write succeeds even if relay and keeper are both killed.
             return {stream: end.fd for stream, end in self._read_ends.items()}
         # Under `run`, a writer must get SIGPIPE when the container log's reader has gone.
@@ -146,7 +146,7 @@ class Attachment:
 
     @property
     def exit_wait(self) -> float:
-        return self._settings.drain_timeout + _REPLY_GRACE if self.founder else _JOINER_EXIT_WAIT
+        return self._settings.drain_timeout + _REPLY_GRACE if self.primary else _ATTACHED_EXIT_WAIT
 
     def stream_of(self, fd: int) -> Stream | None:
         """The stream whose pipe the descriptor is open on, or None if it leads elsewhere."""
@@ -166,7 +166,7 @@ class Attachment:
         for fd, write_end in self.write_ends.items():
             os.dup2(write_end, fd)
         self._taken = True
-        if self.founder:
+        if self.primary:
             self.close_write_ends()
             self.link.reconnect = self._relaunch
 
@@ -181,7 +181,7 @@ class Attachment:
     def _relaunch(self) -> socket.socket | None:
         self._relaunches += 1
         held = (self._memory, *self._originals.values(), *self._read_ends.values())
-        if self._relaunches <= _MOST_RELAUNCHES and all(each.intact for each in held):
+        if self._relaunches <= MAX_RELAUNCHES and all(each.intact for each in held):
             with contextlib.suppress(OSError):
                 return self._launch()
         self.restore_fds()

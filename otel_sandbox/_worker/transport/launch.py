@@ -70,8 +70,8 @@ def start_relay(
             listener.listen(socket.SOMAXCONN)
             held = {
                 "listener": listener.fileno(),
-                "founder.socket": theirs.fileno(),
-                **{f"founder.{name}": fd for name, fd in greeting.items()},
+                "primary.socket": theirs.fileno(),
+                **{f"primary.{name}": fd for name, fd in greeting.items()},
                 **{f"log.{stream}": fd for stream, fd in logs.items()},
             }
             _boot(held, _environment(address, settings))

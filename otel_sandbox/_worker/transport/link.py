@@ -43,8 +43,8 @@ from otel_sandbox._worker.state import raise_if_the_programs
 
 _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
-_PATIENCE: Final = 2.0
-_BOOT_PATIENCE: Final = 10.0
+_TIMEOUT: Final = 2.0
+_BOOT_TIMEOUT: Final = 10.0
 # A wake-up that was not asked for, because its failure shows that relay and keeper are gone.
 _CHECK_INTERVAL_NS: Final = 1_000_000_000
 # Kept free in the mailbox for the frame that says that the next ones are missing.
@@ -153,7 +153,7 @@ class Link:
         deadline, tail = 0.0, self._full_at
         while not self.closed:
             if self._cells[TAIL] != tail:
-                deadline, tail = time.monotonic() + _PATIENCE, self._cells[TAIL]
+                deadline, tail = time.monotonic() + _TIMEOUT, self._cells[TAIL]
             elif time.monotonic() > deadline:
                 self._full_at = tail
                 break
@@ -243,7 +243,7 @@ class Link:
             deadline = started + timeout
             while not reply and not self.closed:
                 now = time.monotonic()
-                if urgent and not self._cells[READY] and now < started + _BOOT_PATIENCE:
+                if urgent and not self._cells[READY] and now < started + _BOOT_TIMEOUT:
                     deadline = now + timeout
                 if now >= deadline:
                     self._stuck_at = self._cells[TAIL] if self._cells[TAIL] < asked_at else -1
@@ -281,7 +281,7 @@ class Link:
                 self._inbox += data
                 ended = not data
             self._sort_replies()
-            # A relay ends once it has answered the last goodbye, and is not to be replaced then.
+            # A relay ends once it has answered the last shutdown, and is not to be replaced then.
             if ended and not self.closed and not any(list(self._replies.values())):
                 self._replace_connection()
 

@@ -14,9 +14,9 @@ from otel_sandbox.host._store.batch import split_uid
 
 # How long a run may stand still at a hole: longer than a sender's first retry. A record that
 # is later still is given when it comes.
-PATIENCE: Final = 2.0
+TIMEOUT: Final = 2.0
 # Beyond this, memory matters more than order.
-_MOST_HELD: Final = 50_000
+MAX_HELD: Final = 50_000
 _FIRST_COUNTER: Final = 1
 
 
@@ -43,11 +43,11 @@ class Reorderer:
         heapq.heappush(self._held.setdefault(run, []), (counter, record.number, record))
         self._moved.setdefault(run, now)
         self._count += 1
-        yield from self._release(run, now, skip_hole=self._count > _MOST_HELD)
+        yield from self._release(run, now, skip_hole=self._count > MAX_HELD)
 
     def overdue(self, now: float) -> Iterator[Record]:
         """All that the runs hold which have stood still for too long."""
-        for run in [run for run, moved in self._moved.items() if now >= moved + PATIENCE]:
+        for run in [run for run, moved in self._moved.items() if now >= moved + TIMEOUT]:
             while run in self._held:
                 yield from self._release(run, now, skip_hole=True)
 

@@ -25,7 +25,7 @@ _Query = Mapping[str, str]
 _Reader = Callable[[sqlite3.Connection, _Query], Document]
 
 _DEFAULT_ROWS: Final = 200
-_MOST_ROWS: Final = 5000
+MAX_ROWS: Final = 5000
 _LINES_PER_WRITE: Final = 256
 
 
@@ -145,7 +145,7 @@ def _needle(query: _Query) -> str:
 
 
 def _limit(query: _Query) -> int:
-    return min(_number(query, "limit") or _DEFAULT_ROWS, _MOST_ROWS)
+    return min(_number(query, "limit") or _DEFAULT_ROWS, MAX_ROWS)
 
 
 def _number(query: _Query, name: str) -> int | None:

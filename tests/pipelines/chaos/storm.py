@@ -26,7 +26,7 @@ _OVERRUN = 1_000_000
 # The last outage starts at this share of the lines and outlasts the relays, so `replay` has work.
 _LAST_OUTAGE = 0.95
 # Seconds with no new record, after which the rest counts as lost. The agent retries within 23.
-_PATIENCE = 90.0
+_TIMEOUT = 90.0
 _DEADLINE = 3600.0
 
 
@@ -165,7 +165,7 @@ def _read_arrivals(sink, agent, audit):
         while audit.lines_missing or audit.calls_missing:
             if read_more():
                 last_news = time.monotonic()
-            elif time.monotonic() > last_news + _PATIENCE:
+            elif time.monotonic() > last_news + _TIMEOUT:
                 break
             time.sleep(0.1)
         agent.stop()

@@ -1,7 +1,7 @@
 """The bridge from the `logging` module to the journal.
 
-`hooks` sees records on their way to the program's handlers, `route` reads where they are going,
-`passage` sends each one once, and `fields` says what it holds.
+`hooks` sees records on their way to the program's handlers, `handler_lookup` reads where they are
+going, `record_dispatch` sends each one once, and `fields` says what it holds.
 """
 
 from __future__ import annotations

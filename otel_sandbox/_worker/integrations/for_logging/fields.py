@@ -22,11 +22,11 @@ _VALUE_BYTES: Final = _ATTRIBUTE_BYTES // 2
 # About what a key, a number or an empty value takes on the wire.
 _ITEM_BYTES: Final = 16
 # A NUL or a lone surrogate becomes an escape of up to six bytes.
-_MOST_BYTES_PER_CHARACTER: Final = 6
+MAX_BYTES_PER_CHARACTER: Final = 6
 # Deeper than this, receivers refuse a value.
 _DEEPEST: Final = 12
 # Python refuses to write a longer integer in decimal, as the journal would.
-_MOST_BITS: Final = 2000
+MAX_BITS: Final = 2000
 _CUT: Final = "..."
 
 _STANDARD: Final = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {
@@ -71,7 +71,7 @@ def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], 
         record.process,
     )
     when, level = int(record.created * 1e9), severity(int(record.levelno or logging.INFO))
-    if len(body) * _MOST_BYTES_PER_CHARACTER <= _BODY_BYTES:
+    if len(body) * MAX_BYTES_PER_CHARACTER <= _BODY_BYTES:
         return [LoggingRecord(ids, site, when, level, printable(body), attributes)], is_whole
     parts = cut(_redacted(body), _BODY_BYTES)
     later = {Attr.PARTIAL: True} if len(parts) > 1 else {}
@@ -171,7 +171,7 @@ class _Budget:
             return value
         if isinstance(value, int):
             number = int.__int__(value)
-            return number if number.bit_length() <= _MOST_BITS else self._string(hex(number))
+            return number if number.bit_length() <= MAX_BITS else self._string(hex(number))
         if isinstance(value, float):
             return float.__float__(value)
         if isinstance(value, bytes | bytearray):

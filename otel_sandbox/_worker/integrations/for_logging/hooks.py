@@ -35,7 +35,7 @@ def install(patches: Patches) -> None:
 def _call_handlers(original: Method) -> Method:
     @record_dispatch.entrance
     def call_handlers(self: logging.Logger, record: logging.LogRecord) -> Any:
-        with record_dispatch.Passage(record, self) as current:
+        with record_dispatch.RecordDispatch(record, self) as current:
             try:
                 return original(self, record)
             finally:
@@ -53,7 +53,7 @@ def _handle(original: Method) -> Method:
             current.meet(self)
             return original(self, record)
         # Not from a logger just now: a `MemoryHandler` has kept it, for one.
-        with record_dispatch.Passage(record, self) as current:
+        with record_dispatch.RecordDispatch(record, self) as current:
             current.meet(self)
             return original(self, record)
 
@@ -86,7 +86,7 @@ def _handle_from_queue(original: Method) -> Method:
     @record_dispatch.entrance
     def handle(self: logging.handlers.QueueListener, record: logging.LogRecord) -> Any:
         handler_lookup.listeners.add(self)  # It may have started before `install`.
-        with record_dispatch.Passage(record, self):
+        with record_dispatch.RecordDispatch(record, self):
             return original(self, record)
 
     return handle

@@ -37,7 +37,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # On the copy that crosses a queue, perhaps to another process. Handlers never see it.
 _SENT_MARK: Final = "_otel_sandbox_sent"
 # An argument's `__str__` may log, and that record's arguments may too. This ends the chain.
-_MOST_NESTED: Final = 2
+MAX_NESTED: Final = 2
 # What these write is not the record, though a handler is further up the stack.
 _BYSTANDERS: Final = frozenset(
     ("__del__", "__repr__", "__str__", "filter", "format", "getMessage", "handleError")
@@ -49,8 +49,10 @@ _PLUMBING: Final = frozenset(
 _NO_IDS: Final = (0, 0, 0)
 _SIGNALS: Final = tuple(map(int, signal.valid_signals()))
 
-_current: Final[ContextVar[Passage | None]] = ContextVar("otel_sandbox.passage", default=None)
-_open: Final[set[Passage]] = set()
+_current: Final[ContextVar[RecordDispatch | None]] = ContextVar(
+    "otel_sandbox.dispatch", default=None
+)
+_open: Final[set[RecordDispatch]] = set()
 _entrances: Final[set[CodeType]] = set()
 # Records that have reached the relay whole, or that the application exports itself, by `id`.
 # A mark on the record would show up in JSON formatters.
@@ -60,7 +62,7 @@ os.register_at_fork(after_in_child=_open.clear)
 
 
 def entrance(function: Function) -> Function:
-    """Marks a function that opens passages. Frames above it are no part of a handler."""
+    """Marks a function that opens dispatches. Frames above it are no part of a handler."""
     _entrances.add(function.__code__)
     return function
 
@@ -69,15 +71,15 @@ def _note_delivered(record: logging.LogRecord) -> None:
     _delivered[id(record)] = weakref.ref(record, functools.partial(_delivered.pop, id(record)))
 
 
-def of(record: logging.LogRecord) -> Passage | None:
-    """The passage that the record is on in this thread."""
+def of(record: logging.LogRecord) -> RecordDispatch | None:
+    """The dispatch that the record is on in this thread."""
     current = _current.get()
     if current is None or current not in _open:  # A task keeps the context that it was made in.
         return None
     return current if record is current.record or record is current.accepted else None
 
 
-class Passage:
+class RecordDispatch:
     def __init__(self, record: logging.LogRecord, origin: handler_lookup.Origin) -> None:
         self.record = record
         self.accepted: logging.LogRecord | None = None
@@ -88,7 +90,7 @@ class Passage:
         self._describing = False
         self._depth = 0
 
-    def __enter__(self) -> Passage:
+    def __enter__(self) -> RecordDispatch:
         outer = _current.get()
         if outer is not None:
             self._depth = outer._depth + outer._describing
@@ -102,7 +104,7 @@ class Passage:
         record = self.record
         if vars(record).pop(_SENT_MARK, False):
             _note_delivered(record)
-        if self._depth >= _MOST_NESTED:
+        if self._depth >= MAX_NESTED:
             return
         # Now, and not under a handler's lock: a forked child joins the relay here.
         session = state.session()

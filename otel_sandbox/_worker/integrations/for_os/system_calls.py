@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from otel_sandbox._worker import state
-from otel_sandbox._worker.children.child import Child, lookout, unreported
+from otel_sandbox._worker.children.child import Child, exit_poller, unreported
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.patches import Patches
 
@@ -110,7 +110,7 @@ def _note_signal(target: object, number: object) -> None:
 
 
 def _fork(original: Any) -> Any:
-    with lookout.paused():
+    with exit_poller.paused():
         return original()
 
 
