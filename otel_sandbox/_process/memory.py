@@ -6,7 +6,7 @@ import contextlib
 import resource
 from typing import Final
 
-from otel_sandbox._process.report import peak_memory
+from otel_sandbox._diagnosis.exit_report import peak_memory
 
 # The kernel sums its counts of pages lazily, so two readings of one peak differ a little.
 _SLACK: Final = 1.125

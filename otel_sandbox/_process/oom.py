@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Final
 
-from otel_sandbox._process.report import likely_signal
+from otel_sandbox._diagnosis.exit_report import likely_signal
 from otel_sandbox._schema import ProcessExit
 
 # Names a folder to read in place of the process's own cgroup, so that tests need not make one.

@@ -8,9 +8,9 @@ import time
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._journal.runs import new_run_id
 from otel_sandbox._otlp.encoder import Encoder, request
-from otel_sandbox._process import report
 from otel_sandbox._schema import (
     ERROR,
     INFO,
@@ -100,8 +100,8 @@ class Sandbox:
 
     def exit(self, ids=NO_SPAN, cause="exited", tool="", **details):
         end = ProcessExit(next(self._pids), "python", cause, **details)
-        sentence, attributes = report.sentence(end, tool), report.attributes(end, tool)
-        return self.log(ids, sentence, SCOPE, report.severity(end), Event.EXIT, attributes)
+        sentence, attributes = exit_report.sentence(end, tool), exit_report.attributes(end, tool)
+        return self.log(ids, sentence, SCOPE, exit_report.severity(end), Event.EXIT, attributes)
 
     def own_exit(self, ids=NO_SPAN, severity=None, **details):
         end = self.exit(ids, **details)

@@ -2,9 +2,10 @@ import signal
 
 import pytest
 
-from otel_sandbox._process import oom, report
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process import oom
 
-KILLED = report.from_wait_status(7, "python", signal.SIGKILL)
+KILLED = exit_report.from_wait_status(7, "python", signal.SIGKILL)
 OOM = KILLED._replace(cause="oom")
 SUSPECTED = KILLED._replace(oom_suspected=True)
 FORMS = {
@@ -67,7 +68,7 @@ def test_other_deaths_leave_the_increment_for_its_owner(ledger, count, exit):
 
 
 def test_a_shells_137_is_only_ever_suspected(ledger, count):
-    exit = report.from_wait_status(7, "bash", 137 << 8)
+    exit = exit_report.from_wait_status(7, "bash", 137 << 8)
     count(6)
     assert ledger.judge(exit) == exit._replace(oom_suspected=True)
 

@@ -14,7 +14,7 @@ from otel_sandbox import _settings
 from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
@@ -112,8 +112,8 @@ def _run(
         pid = supervisor.start(argv, environ, attachment.write_ends if attachment else {})
     except OSError as error:
         reason = "command not found" if isinstance(error, FileNotFoundError) else error.strerror
-        _warn(f"{report.printable(argv[0])}: {reason}")
-        return report.from_spawn_error(name, error)
+        _warn(f"{exit_report.printable(argv[0])}: {reason}")
+        return exit_report.from_spawn_error(name, error)
     finally:
         if attachment is not None:
             attachment.close_write_ends()

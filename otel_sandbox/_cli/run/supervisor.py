@@ -19,7 +19,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Final, NoReturn
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker.streams.descriptor import above_stdio
 
@@ -104,7 +104,7 @@ class Supervisor:
         self._witness = _Witness()
         # What came before the command existed was not the command's, whoever it was sent to.
         self._early: set[int] = {*signal.sigpending()}
-        self._own_peak = report.peak_memory(resource.getrusage(resource.RUSAGE_SELF))
+        self._own_peak = exit_report.peak_memory(resource.getrusage(resource.RUSAGE_SELF))
         failure, report_failure = _pipe()
         self._own_pid = os.getpid()
         self._pid = os.fork()
@@ -172,7 +172,7 @@ class Supervisor:
                 if pid == self._pid:
                     self._stop_with_command(os.WSTOPSIG(status))
             elif pid == self._pid:
-                return report.from_wait_status(pid, executable, status, usage, self._own_peak)
+                return exit_report.from_wait_status(pid, executable, status, usage, self._own_peak)
             elif pid == self._witness.pid:
                 self._witness.pid = 0
 

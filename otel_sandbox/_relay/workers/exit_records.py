@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection
 from typing import Final
 
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._journal.recover import reconstruct
-from otel_sandbox._process import report
 from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import (
@@ -28,7 +28,7 @@ _OF_WORKER: Final[dict[str, object]] = {Attr.EXIT_OF_WORKER: True}
 
 
 def with_exception(exit: ProcessExit, owner: Owner) -> ProcessExit:
-    if report.is_abnormal(exit) and exit.exception_type is None:
+    if exit_report.is_abnormal(exit) and exit.exception_type is None:
         return exit._replace(exception_type=owner.exception_type)
     return exit
 
@@ -42,11 +42,12 @@ def worker_exit_event(worker: Worker, exit: ProcessExit) -> None:
 def exit_event(
     worker: Worker, owner: Owner, exit: ProcessExit, tool: str, more: Attributes | None = None
 ) -> None:
-    severity, body = report.severity(exit), report.sentence(exit, tool)
+    severity, body = exit_report.severity(exit), exit_report.sentence(exit, tool)
     if exit.detail == ORDERLY:
         severity = INFO
-        body = f"{report.subject(exit, tool)} shut down, and the system did not give its exit code."
-    attributes = {**report.attributes(exit, tool), **(more or {})}
+        subject = exit_report.subject(exit, tool)
+        body = f"{subject} shut down, and the system did not give its exit code."
+    attributes = {**exit_report.attributes(exit, tool), **(more or {})}
     worker.context.recorder.event(
         worker.context.resource, owner.ids, Event.EXIT, severity, body, attributes
     )
@@ -73,36 +74,36 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
             continue
         owner = worker.owners.get(span_id, worker.base)
         is_child = owner is not worker.base and not owner.tool
-        message = report.sentence(exit, owner.tool)
+        message = exit_report.sentence(exit, owner.tool)
         events = []
         if is_child:
             message = f"Its parent {message}"  # How the child itself ends is not known.
         else:
             events.append(
-                SpanEvent(Event.EXIT, now, report.attributes(exit, owner.tool) | _OF_WORKER)
+                SpanEvent(Event.EXIT, now, exit_report.attributes(exit, owner.tool) | _OF_WORKER)
             )
         if worker.context.recorder.settings.span_output != "none":
             is_call = owner is not worker.base and not is_child
             tail = owner.tail(worker.ambiguous if is_call else None)
             events.append(SpanEvent(Event.OUTPUT, now, tail))
-        worker.spans.end(reconstruct(span, now, message, report.error_type(exit), events))
+        worker.spans.end(reconstruct(span, now, message, exit_report.error_type(exit), events))
 
 
 def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int, Span]) -> None:
     command, now = supervisor.base, time.time_ns()
     span = supervisor.spans.open.get(command.ids.span_id) or inherited[command.ids.span_id]
-    process = report.attributes(exit)
+    process = exit_report.attributes(exit)
     attributes = {k: v for k, v in process.items() if k in (Attr.PID, Attr.EXIT_CODE)}
     span = span._replace(
         end_ns=max(now, span.start_ns), attributes={**span.attributes, **attributes}
     )
-    failed = report.is_abnormal(exit)
+    failed = exit_report.is_abnormal(exit)
     if failed:
         span = span._replace(
-            attributes={**span.attributes, Attr.ERROR_TYPE: report.error_type(exit)},
+            attributes={**span.attributes, Attr.ERROR_TYPE: exit_report.error_type(exit)},
             status=STATUS_ERROR,
-            status_message=report.sentence(exit, command.tool),
-            events=(SpanEvent(Event.EXIT, now, report.attributes(exit, command.tool)),),
+            status_message=exit_report.sentence(exit, command.tool),
+            events=(SpanEvent(Event.EXIT, now, exit_report.attributes(exit, command.tool)),),
         )
     span_output = supervisor.context.recorder.settings.span_output
     if span_output == "all" or (failed and span_output == "failed"):

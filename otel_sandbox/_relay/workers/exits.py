@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Final
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._process.watch import has_ended, status_of_stranger
 from otel_sandbox._protocol import ProcessEnded, Shutdown
@@ -63,7 +63,7 @@ class Exits:
         hello = worker.hello
         status = status_of_stranger(hello.pid, pidfd)
         self._loop.start(
-            self._died(worker, report.from_wait_status(hello.pid, hello.executable, status))
+            self._died(worker, exit_report.from_wait_status(hello.pid, hello.executable, status))
         )
 
     def _died(self, worker: Worker, exit: ProcessExit) -> Flow:

@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
-from otel_sandbox._process import memory, oom, report, watch
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process import memory, oom, watch
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children import environment
@@ -114,20 +115,20 @@ class Child:
             exit_poller.add(self._check)
 
     def failed_to_start(self, error: BaseException) -> None:
-        self.report(report.from_spawn_error(self.executable, error))
+        self.report(exit_report.from_spawn_error(self.executable, error))
 
     def describe(
         self, status: int | None, usage: resource.struct_rusage | None = None
     ) -> ProcessExit:
         inherited = 0 if usage is None else _inherited_peak.compared_with(usage)
-        return report.from_wait_status(self.pid, self.executable, status, usage, inherited)
+        return exit_report.from_wait_status(self.pid, self.executable, status, usage, inherited)
 
     def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
             self.ending = self.describe(status, usage)
 
     def note_returncode(self, returncode: int) -> None:
-        self.ending = report.from_returncode(self.pid, self.executable, returncode)
+        self.ending = exit_report.from_returncode(self.pid, self.executable, returncode)
 
     def note_signal(self, number: int) -> None:
         """To be called before the worker sends it."""
@@ -153,7 +154,7 @@ class Child:
                 self._record(stream, pieces)
             elif self._reported is None:
                 self._held_stdout += pieces
-            elif report.is_abnormal(self._reported):
+            elif exit_report.is_abnormal(self._reported):
                 self._record(stream, pieces)
 
     def _record(self, stream: Stream, pieces: Sequence[bytes | str]) -> None:
@@ -185,7 +186,7 @@ class Child:
                 self._forget()
                 held, self._held_stdout = self._held_stdout, []
                 with contained:
-                    if held and report.is_abnormal(exit):
+                    if held and exit_report.is_abnormal(exit):
                         self._record("stdout", held)
                     self._reported = self.telemetry.ended(exit)
             return self._reported

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, fails_call
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import state
@@ -97,7 +97,8 @@ class ChildTelemetry:
             if span.is_recording():
                 span.add_event(Event.STREAM_ERROR, attributes)
         if self.session is not None:
-            body = f"Reading {self.executable}'s {stream} failed ({report.describe_error(error)})."
+            why = exit_report.describe_error(error)
+            body = f"Reading {self.executable}'s {stream} failed ({why})."
             self.session.log(ids_of(self._span), Event.STREAM_ERROR, ERROR, body, attributes)
 
     def ended(self, exit: ProcessExit) -> ProcessExit:
@@ -105,7 +106,7 @@ class ChildTelemetry:
         try:
             if exit.pid is None and self.session is not None:
                 self.session.announce(self._span)
-            abnormal = report.is_abnormal(exit)
+            abnormal = exit_report.is_abnormal(exit)
             if exit.code is not None:
                 self._span.set_attribute(Attr.EXIT_CODE, exit.code)
             if abnormal or self._settings.span_output == "all":
@@ -122,13 +123,13 @@ class ChildTelemetry:
         tail = self.channel.tail()
         if tail.attributes and self._settings.span_output != "none":
             self._span.add_event(Event.OUTPUT, tail.attributes)
-        if report.is_abnormal(exit) and exit.exception_type is None:
+        if exit_report.is_abnormal(exit) and exit.exception_type is None:
             return exit._replace(exception_type=tail.exception_type)
         return exit
 
     def _mark_failure(self, exit: ProcessExit) -> None:
-        attributes = report.attributes(exit, self._tool)
-        sentence, error_type = report.sentence(exit, self._tool), report.error_type(exit)
+        attributes = exit_report.attributes(exit, self._tool)
+        sentence, error_type = exit_report.sentence(exit, self._tool), exit_report.error_type(exit)
         self._span.add_event(Event.EXIT, attributes)
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.

@@ -12,7 +12,7 @@ import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import name_of
@@ -193,7 +193,7 @@ class _Running:
 
     def _result(self, supervised: SupervisedChild) -> Result:
         exit, error = supervised.exit, None
-        if report.is_abnormal(exit):
+        if exit_report.is_abnormal(exit):
             error = supervised.failure(kind_of_error(exit))
             error.__cause__ = self._start_error
         stdout, stderr = (self._decoded(supervised.output[stream].content()) for stream in STREAMS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Final
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import ProcessExit
 
 _CUT: Final = "..."
@@ -89,8 +89,8 @@ def kind_of_error(exit: ProcessExit) -> type[ToolError]:
 
 def _evidence(exit: ProcessExit) -> list[str]:
     lines = []
-    number = exit.signal or report.likely_signal(exit)
-    name = "" if number is None else report.signal_name(number)
+    number = exit.signal or exit_report.likely_signal(exit)
+    name = "" if number is None else exit_report.signal_name(number)
     if exit.cause == "oom":
         lines.append("The cgroup counted an out-of-memory kill while it ran.")
     elif exit.oom_suspected:

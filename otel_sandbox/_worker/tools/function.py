@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Final, NoReturn, TypeVar
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import STREAM_FD, ProcessExit, Stream
 from otel_sandbox._text.decode import shortened
 from otel_sandbox._worker import state
@@ -199,7 +199,7 @@ class _Calling:
         answer = self._inbox.take()
         if answer is None:
             when = "while it was sending its result" if began else "before it returned a result"
-            ending = report.sentence(supervised.exit, supervised.tool).removesuffix(".")
+            ending = exit_report.sentence(supervised.exit, supervised.tool).removesuffix(".")
             raise supervised.failure(ToolDied, f"{ending}, {when}.")
         if isinstance(answer, function_result.Raised):
             self._raise_again(supervised, answer)
@@ -232,10 +232,12 @@ class _Calling:
 
 
 def _message(tool: str, problem: str, type_name: str, text: str) -> str:
-    line = report.printable(" ".join(state.redactor().text(text).split()))
+    line = exit_report.printable(" ".join(state.redactor().text(text).split()))
     text = shortened(line, _EXCEPTION_BYTES)
-    exception = shortened(report.printable(type_name), _TYPE_BYTES) + (f": {text}" if text else "")
-    return f"{report.tool_label(tool)} {problem} {exception}"
+    exception = shortened(exit_report.printable(type_name), _TYPE_BYTES) + (
+        f": {text}" if text else ""
+    )
+    return f"{exit_report.tool_label(tool)} {problem} {exception}"
 
 
 def _name_of(function: Any) -> str:
@@ -246,7 +248,11 @@ def _name_of(function: Any) -> str:
 
 def _ask_forkserver(popen: Any, executable: str, pidfd: int | None) -> ProcessExit | None:
     returncode = popen.poll()
-    return None if returncode is None else report.from_returncode(popen.pid, executable, returncode)
+    return (
+        None
+        if returncode is None
+        else exit_report.from_returncode(popen.pid, executable, returncode)
+    )
 
 
 def _take_over_pipe(child: Child, stream: Stream, pipe: io.FileIO) -> None:

@@ -6,7 +6,8 @@ import io
 import os
 from collections.abc import Callable
 
-from otel_sandbox._process import report, watch
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process import watch
 from otel_sandbox._schema import STREAMS, TAIL_BYTES, Attr, Event, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child
@@ -79,7 +80,7 @@ class SupervisedChild:
 
     def failed_to_start(self, error: BaseException, culprit: str = "") -> None:
         self._start_failed = True
-        exit = report.from_spawn_error(self.child.executable, error)
+        exit = exit_report.from_spawn_error(self.child.executable, error)
         detail = f"{culprit}, {exit.detail}" if culprit else exit.detail
         self.exit = self.child.report(exit._replace(detail=detail))
 
@@ -125,8 +126,8 @@ class SupervisedChild:
         if call is None:
             return
         call.fail(
-            message or report.sentence(self.exit, self.tool),
-            error_type or report.error_type(self.exit),
+            message or exit_report.sentence(self.exit, self.tool),
+            error_type or exit_report.error_type(self.exit),
         )
         # With a relay, the call gets its tail from there as it closes.
         wanted = self.child.telemetry.session is None and state.settings().span_output != "none"
@@ -142,7 +143,7 @@ class SupervisedChild:
     ) -> ToolError:
         """Fails the tool call, and returns the error that says why."""
         redactor = redactor_with(self.child.env)
-        message = redactor.text(message or report.sentence(self.exit, self.tool))
+        message = redactor.text(message or exit_report.sentence(self.exit, self.tool))
         self.fail_call(message, error_type)
         return kind(
             message,

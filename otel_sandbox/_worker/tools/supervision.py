@@ -16,7 +16,8 @@ import time
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
-from otel_sandbox._process import report, watch
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process import watch
 from otel_sandbox._schema import Cause, ProcessExit
 
 GRACE: Final = 2.0
@@ -227,7 +228,7 @@ class Supervision:
         except OSError as error:
             data = b""
             self.read_error = self.read_error or (source.name, error)
-            self._fail("stream_error", f"{source.name}, {report.describe_error(error)}")
+            self._fail("stream_error", f"{source.name}, {exit_report.describe_error(error)}")
             self._stop()
         if data:
             source.receive(data)

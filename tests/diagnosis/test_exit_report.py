@@ -5,21 +5,21 @@ import sys
 
 import pytest
 
-from otel_sandbox._process import report
+from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, fails_call
 from otel_sandbox._text import decode
 
 
 def exited(code, executable="sh"):
-    return report.from_wait_status(7, executable, code << 8)
+    return exit_report.from_wait_status(7, executable, code << 8)
 
 
 def killed(number):
-    return report.from_wait_status(7, "sh", number)
+    return exit_report.from_wait_status(7, "sh", number)
 
 
 def test_a_shells_137_stays_a_code_and_gains_a_hint():
-    attributes = report.attributes(exited(137))
+    attributes = exit_report.attributes(exited(137))
     assert attributes[Attr.EXIT_CODE] == 137
     assert attributes[Attr.EXIT_CAUSE] == "exited"
     assert attributes[Attr.LIKELY_SIGNAL] == "SIGKILL"
@@ -28,25 +28,25 @@ def test_a_shells_137_stays_a_code_and_gains_a_hint():
 
 @pytest.mark.parametrize("exit", [exited(129, "git"), exited(128), exited(255), exited(3)])
 def test_other_codes_get_no_hint(exit):
-    assert report.likely_signal(exit) is None
+    assert exit_report.likely_signal(exit) is None
 
 
 def test_a_signal_is_told_by_number_and_name_with_its_core_dump():
     exit = killed(signal.SIGSEGV | 0x80)
-    assert report.sentence(exit, "build") == (
+    assert exit_report.sentence(exit, "build") == (
         "Tool 'build': sh (pid 7) was killed by signal 11 (SIGSEGV) and dumped core."
     )
-    assert Attr.EXIT_CODE not in report.attributes(exit)
+    assert Attr.EXIT_CODE not in exit_report.attributes(exit)
 
 
 def test_a_real_time_signal_has_a_name():
-    assert report.signal_name(signal.SIGRTMIN + 2) == "SIGRTMIN+2"
+    assert exit_report.signal_name(signal.SIGRTMIN + 2) == "SIGRTMIN+2"
 
 
 def test_a_status_that_is_not_known_is_not_invented():
-    exit = report.from_wait_status(7, "sh", None)
+    exit = exit_report.from_wait_status(7, "sh", None)
     assert (exit.cause, exit.code, exit.signal) == ("unknown", None, None)
-    assert report.is_abnormal(exit)
+    assert exit_report.is_abnormal(exit)
 
 
 @pytest.mark.parametrize(
@@ -61,32 +61,35 @@ def test_a_status_that_is_not_known_is_not_invented():
     ],
 )
 def test_only_a_crash_or_a_strangers_kill_fails_the_call(exit, fails, severity):
-    assert (fails_call(report.attributes(exit)), report.severity(exit)) == (fails, severity)
+    assert (fails_call(exit_report.attributes(exit)), exit_report.severity(exit)) == (
+        fails,
+        severity,
+    )
 
 
 def test_a_spawn_error_gives_the_errno_and_not_the_arguments():
     error = FileNotFoundError(errno.ENOENT, "No such file", "curl --token private")
-    assert report.from_spawn_error("curl", error).detail == "ENOENT: No such file or directory"
+    assert exit_report.from_spawn_error("curl", error).detail == "ENOENT: No such file or directory"
 
 
 def test_a_sentence_is_one_short_valid_line_whatever_the_names():
     name = "a\n\udcff" + "\U0001f600" * 5000
     exit = ProcessExit(7, name, "stream_error", signal=9, detail=name)
-    sentence = report.sentence(exit, name)
+    sentence = exit_report.sentence(exit, name)
     assert len(sentence.encode()) <= 1000
     assert "\n" not in sentence
 
 
 @pytest.mark.parametrize("name", ["caf\udce9", "\udc80\udcff", "a\0", "\ud800", "\udc7f", "café"])
 def test_a_name_is_spelled_as_it_would_be_in_output(name):
-    assert report.printable(name) == decode.printable(name)
+    assert exit_report.printable(name) == decode.printable(name)
 
 
 def test_peak_memory_is_given_only_when_above_the_parents(start):
     process = start(sys.executable, "-Sc", "pass")
     _, status, usage = os.wait4(process.pid, 0)
-    peak = report.peak_memory(usage)
-    assert report.from_wait_status(7, "python", status, usage, peak).peak_memory is None
-    exit = report.from_wait_status(7, "python", status, usage, peak - 1)
+    peak = exit_report.peak_memory(usage)
+    assert exit_report.from_wait_status(7, "python", status, usage, peak).peak_memory is None
+    exit = exit_report.from_wait_status(7, "python", status, usage, peak - 1)
     assert exit.peak_memory == peak > 2**20
     assert exit.cpu_time > 0

@@ -1,0 +1,1 @@
+"""What failed, and why. Nothing here does I/O, and nothing elsewhere decides it."""
