@@ -62,7 +62,7 @@ def test_a_connection_is_kept_and_is_replaced_at_once_when_it_breaks(receiver):
 
 
 @pytest.mark.parametrize(
-    ("reply", "verdict"),
+    ("reply", "status"),
     [
         *((Reply(code), ExportStatus.ACCEPTED) for code in (200, 202)),
         *((Reply(code), ExportStatus.REFUSED) for code in (400, 413)),
