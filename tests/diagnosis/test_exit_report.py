@@ -85,9 +85,9 @@ def test_a_name_is_spelled_as_it_would_be_in_output(name):
     assert exit_report.printable(name) == decode.printable(name)
 
 
-def test_peak_memory_is_given_only_when_above_the_parents(start):
-    process = start(sys.executable, "-Sc", "pass")
-    _, status, usage = os.wait4(process.pid, 0)
+def test_peak_memory_is_given_only_when_above_the_parents():
+    pid = os.posix_spawn(sys.executable, [sys.executable, "-Sc", "pass"], {})
+    _, status, usage = os.wait4(pid, 0)
     peak = exit_report.peak_memory(usage)
     assert exit_report.from_wait_status(7, "python", status, usage, peak).peak_memory is None
     exit = exit_report.from_wait_status(7, "python", status, usage, peak - 1)

@@ -59,7 +59,7 @@ def test_requests_grow_back_once_a_refusal_is_explained():
 
 
 @pytest.mark.parametrize(
-    "verdict", [ExportStatus.ABSENT, ExportStatus.UNAVAILABLE, ExportStatus.DENIED]
+    "status", [ExportStatus.ABSENT, ExportStatus.UNAVAILABLE, ExportStatus.DENIED]
 )
 def test_an_outage_neither_shrinks_requests_nor_blames_a_record(status):
     size = RequestSize()
