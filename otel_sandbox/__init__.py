@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from otel_sandbox._version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from otel_sandbox._journal.errors import JournalError as JournalError
     from otel_sandbox._journal.follow import follow as follow
     from otel_sandbox._journal.items import LogItem as LogItem
     from otel_sandbox._journal.items import SpanItem as SpanItem
-    from otel_sandbox._journal.runs import JournalError as JournalError
     from otel_sandbox._schema import ProcessExit as ProcessExit
     from otel_sandbox._worker.install import flush as flush
     from otel_sandbox._worker.install import install as install
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 # Each name is imported on first use: the relay and the command share this package, and start
 # faster without the worker's side.
 _HOMES = {
-    "JournalError": "_journal.runs",
+    "JournalError": "_journal.errors",
     "JournalSpanProcessor": "_worker.sdk.journal_spans",
     "LogItem": "_journal.items",
     "ProcessExit": "_schema",

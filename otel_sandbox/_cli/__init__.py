@@ -13,6 +13,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._settings import SettingError
 from otel_sandbox._version import __version__
 
@@ -24,14 +25,6 @@ _COMMANDS = {
     "view": "receive OTLP and show it on a web page",
     "doctor": "show the settings in force, and try the endpoint and the journal folder",
 }
-
-
-class CommandError(Exception):
-    """Ends the command with one line on stderr."""
-
-    def __init__(self, message: str, status: int = 1) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from otel_sandbox import _settings
-from otel_sandbox._cli import CommandError
+from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.replay import add_directory, runs_by_id
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import run_id_of
 from otel_sandbox._journal.reader import Damage, read_run
 from otel_sandbox._journal.recover import closing_spans
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp.endpoint import Signal
 from otel_sandbox._otlp.json_lines import JsonLinesWriter
 from otel_sandbox._otlp.notices import amounts

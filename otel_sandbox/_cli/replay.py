@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox import _settings
-from otel_sandbox._cli import CommandError
+from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._journal.cursors import SenderBusy
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
 from otel_sandbox._journal.recover import close_abandoned, closing_spans, queued_spans
-from otel_sandbox._journal.runs import JournalError, find_runs, new_run_id
+from otel_sandbox._journal.runs import find_runs, new_run_id
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.notices import amounts, counted

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Final, Literal
 from zlib import crc32
 
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import CURSORS, LANES, SENDER_LOCK, Lane, lock, run_id_of
-from otel_sandbox._journal.runs import JournalError
 
 Carrier = Literal["sender", "harness"]
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
-from otel_sandbox._journal.runs import JournalError
+from otel_sandbox._journal.errors import JournalError
 
 VERSION: Final = 1
 

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_sandbox._journal.cursors import Cursors
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, Identity, identify, lane_end, runs_in, state_of
 from otel_sandbox._journal.items import LogItem, SpanItem, line_items, log_item, span_item
 from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, is_closed_late
-from otel_sandbox._journal.runs import JournalError, parts_of
+from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Lines, Span
 
 Item = LogItem | SpanItem

@@ -16,6 +16,7 @@ from typing import Final, Literal, NamedTuple
 
 from otel_sandbox._journal import frames, payloads
 from otel_sandbox._journal.cursors import acknowledged
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import (
     LANES,
     Lane,
@@ -27,7 +28,6 @@ from otel_sandbox._journal.folder import (
     segments,
 )
 from otel_sandbox._journal.frames import Frame, Rubble
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._schema import NO_SPAN, Attributes, Log, Record, Span, gap_event
 
 Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import is_live, run_id_of, state_of
 from otel_sandbox._journal.reader import open_spans, read_run
-from otel_sandbox._journal.runs import JournalError, parts_of
+from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._journal.tails import Tail, output_of
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._schema import (

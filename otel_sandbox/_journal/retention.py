@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox._journal.cursors import SenderLock
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify, is_live, is_ours, lock, run_id_of, state_of
 from otel_sandbox._journal.reader import is_delivered, open_spans
-from otel_sandbox._journal.runs import JournalError
 
 # Every run prunes as it starts. Where thousands of runs are kept, only one a minute measures them.
 _CROWDED: Final = 200
@@ -20,7 +20,8 @@ _CROWDED_INTERVAL: Final = 60.0
 _STAMP: Final = ".otel-sandbox-pruned"
 
 
-def remove_old_runs(root: Path, retain: int, warn: Callable[[str], None] | None) -> list[Path]:
+def prune(root: Path, retain: int, warn: Callable[[str], None] | None = None) -> list[Path]:
+    """Remove ended runs until they hold at most `retain` bytes, and return what was removed."""
     with contextlib.suppress(OSError):
         if 0 <= time.time() - os.stat(root / _STAMP).st_mtime < _CROWDED_INTERVAL:
             return []

@@ -1,4 +1,4 @@
-"""Runs: their ids, where they are kept, and how they are found and removed.
+"""Runs: their ids, where they are kept, and how they are found.
 
 The worker imports this module for `new_run_id`, so all else is imported where it is used.
 """
@@ -8,19 +8,16 @@ from __future__ import annotations
 import os
 import time
 
+from otel_sandbox._journal.errors import JournalError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
     from pathlib import Path
 
 # Crockford's base 32: in ASCII order, and without the letters that are misread.
 _DIGITS = "0123456789abcdefghjkmnpqrstvwxyz"
 # Anyone can take a name in a shared temporary folder, so there is more than one to try.
 _FALLBACK_SUFFIXES = ("", "-2", "-3")
-
-
-class JournalError(Exception):
-    """A journal cannot be found or used. The text is one line for the user."""
 
 
 def new_run_id() -> str:
@@ -110,10 +107,3 @@ def fallback_parts(run_id: str) -> list[Path]:
 
     folders = [root / run_id for root in fallback_roots() if is_private(root)]
     return list(filter(is_run, folders))
-
-
-def prune(root: Path, retain: int, warn: Callable[[str], None] | None = None) -> list[Path]:
-    """Remove ended runs until they hold at most `retain` bytes, and return what was removed."""
-    from otel_sandbox._journal.retention import remove_old_runs
-
-    return remove_old_runs(root, retain, warn)

@@ -11,6 +11,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._journal import frames
 from otel_sandbox._journal.cursors import CURSORS_SIZE, acknowledged
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import (
     CURSORS,
     FINISHED,
@@ -26,7 +27,6 @@ from otel_sandbox._journal.folder import (
     size_of,
 )
 from otel_sandbox._journal.reader import scan_segment
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._schema import Record
 
 # Readers hold the lock for an instant to see whether the run is live.

@@ -11,12 +11,13 @@ from typing import Final
 
 from otel_sandbox._journal import frames, payloads
 from otel_sandbox._journal.cursors import acknowledged
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, Lane
 from otel_sandbox._journal.limits import Budget, head_of
 from otel_sandbox._journal.losses import Losses
 from otel_sandbox._journal.places import Places
 from otel_sandbox._journal.reader import open_spans
-from otel_sandbox._journal.runs import JournalError, default_root
+from otel_sandbox._journal.runs import default_root
 from otel_sandbox._journal.store import Packed, Store, next_sequence
 from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds
 from otel_sandbox._settings import Settings

@@ -12,8 +12,9 @@ from otel_sandbox._otlp.encoder import Piece
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import Notices
 from otel_sandbox._otlp.pending import PendingRecords
+from otel_sandbox._otlp.protocols import open_transport
 from otel_sandbox._otlp.retry import RequestSize
-from otel_sandbox._otlp.transport import ExportResult, ExportStatus, Transport, open_transport
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus, Transport
 from otel_sandbox._schema import Event, Log, Span
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._journal.cursors import Cursors
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import Lane, lane_end
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.gil_handoff import GilHandoff

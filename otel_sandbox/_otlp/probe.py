@@ -7,7 +7,8 @@ from typing import Final
 
 from otel_sandbox._otlp import encoder, transport
 from otel_sandbox._otlp.endpoint import Endpoint, Protocol
-from otel_sandbox._otlp.transport import ExportResult, ExportStatus, open_transport
+from otel_sandbox._otlp.protocols import open_transport
+from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 from otel_sandbox._schema import SCOPE, Attr
 
 _DIALECTS: Final[tuple[tuple[Protocol, bool], ...]] = (

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES
 from otel_sandbox._journal.reader import Backlog, unacknowledged
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.gil_handoff import GilHandoff
@@ -37,7 +37,7 @@ class Undelivered(NamedTuple):
     logs: int = 0
     spans: int = 0
     message: str | None = None  # one line for the user, with the replay command
-    why: str = ""  # the last failure, unless `say` has told of it already
+    why: str = ""  # the last failure, unless `warn` has told of it already
     unreachable: frozenset[endpoint.Signal] = frozenset()
 
 
@@ -50,7 +50,7 @@ class Totals(NamedTuple):
 
 
 class Sender:
-    """`directories` lists the run's folders, and `say` tells the user; any thread may call them."""
+    """`directories` lists the run's folders. Any thread may call it, or `warn`."""
 
     def __init__(
         self,

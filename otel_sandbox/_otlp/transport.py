@@ -60,17 +60,6 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def open_transport(endpoint: Endpoint) -> Transport:
-    """Imports what the protocol needs. Connects only when there is something to send."""
-    if endpoint.protocol == "grpc":
-        from otel_sandbox._otlp.over_grpc import GrpcTransport
-
-        return GrpcTransport(endpoint)
-    from otel_sandbox._otlp.over_http import HttpTransport
-
-    return HttpTransport(endpoint)
-
-
 def accepted(endpoint: Endpoint, response: bytes) -> ExportResult:
     """A success, with what its body says about records that were left out."""
     if len(response) <= 2:  # Nothing, or an empty `partial_success`.

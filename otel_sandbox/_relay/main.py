@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from otel_sandbox import _settings
-from otel_sandbox._journal.runs import prune
+from otel_sandbox._journal.retention import prune
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._relay.relay import Relay
 from otel_sandbox._relay.store import Store

@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import segments
 from otel_sandbox._journal.follow import follow
 from otel_sandbox._journal.reader import Backlog, unacknowledged
 from otel_sandbox._journal.recover import close_abandoned
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._schema import Attr, Event, SpanEvent
 from tests.journal.samples import (
     RESOURCE,

@@ -213,7 +213,7 @@ def test_a_read_only_copy_can_be_read_followed_and_explained(on_small_disk):
         from otel_sandbox._journal.cursors import Cursors, SenderLock
         from otel_sandbox._journal.follow import follow
         from otel_sandbox._journal.recover import close_abandoned
-        from otel_sandbox._journal.runs import JournalError
+        from otel_sandbox._journal.errors import JournalError
         run = write_run(disk, call(1, "open"), lines("last words", on=1), finished=False)
         mount("-o", "remount,ro", disk)
         with SenderLock(run), Cursors(run) as cursors:

@@ -7,14 +7,14 @@ import time
 import pytest
 
 from otel_sandbox._journal.cursors import Cursors, SenderLock
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import lane_end
+from otel_sandbox._journal.retention import prune
 from otel_sandbox._journal.runs import (
-    JournalError,
     default_root,
     fallback_roots,
     find_runs,
     new_run_id,
-    prune,
 )
 from tests.journal.samples import call, contents, lines, open_writer, output, put, write_run
 
@@ -44,7 +44,11 @@ def test_making_an_id_imports_next_to_nothing():
         "print(*sorted(set(sys.modules) - before))"
     )
     imported = output([sys.executable, "-c", code]).split()
-    assert set(imported) <= {"otel_sandbox._journal", "otel_sandbox._journal.runs"}
+    assert set(imported) <= {
+        "otel_sandbox._journal",
+        "otel_sandbox._journal.errors",
+        "otel_sandbox._journal.runs",
+    }
 
 
 def test_the_default_root_is_the_state_folder_or_a_temporary_one(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ import time
 from typing import Final
 
 from otel_sandbox import _settings
-from otel_sandbox._cli import CommandError
+from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._diagnosis import exit_report

@@ -8,16 +8,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from otel_sandbox._cli import CommandError
+from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.show.as_json import as_json
 from otel_sandbox._cli.show.as_text import write_report
 from otel_sandbox._cli.show.call_tree import Node
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage
-from otel_sandbox._journal.runs import JournalError, find_runs
+from otel_sandbox._journal.runs import find_runs
 from otel_sandbox._journal.tails import Output, output_of
 from otel_sandbox._schema import CONTAINER_LOG, Attr, Event, Log, Span
 

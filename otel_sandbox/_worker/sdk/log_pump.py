@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Final
 
 from otel_sandbox._journal.cursors import Cursors, acknowledged
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import Lane, is_run
 from otel_sandbox._journal.items import LogItem, line_items, log_item
 from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
-from otel_sandbox._journal.runs import JournalError
 from otel_sandbox._protocol import AskJournal
 from otel_sandbox._schema import Lines, Span
 from otel_sandbox._settings import Settings

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final
 
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, is_live, lane_end, run_id_of, runs_in
 from otel_sandbox._journal.reader import Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans
-from otel_sandbox._journal.runs import JournalError, parts_of
+from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Attr, Lines, Log, Record, record_uid
 from otel_sandbox._settings import MIB
 from otel_sandbox.host._intake import from_json
