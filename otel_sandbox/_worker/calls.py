@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable
+from typing import Final
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, Status, StatusCode
@@ -12,9 +13,6 @@ from otel_sandbox._protocol import WORKER, Ids, Switch
 from otel_sandbox._schema import Attr
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
-
-if TYPE_CHECKING:
-    from otel_sandbox._worker.session import Session
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
 _STATUS_BYTES: Final = 1000
@@ -41,7 +39,7 @@ class Call:
         self.key = self.ids[1] or new_key()
         self.failed = False
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
-        self.session: Session | None = None  # set while the call is open
+        self.open_in: OpenCalls | None = None  # set while the call is open
         self.outer: Call | None = None
         self.inner: set[Call] = set()
 
@@ -65,7 +63,8 @@ def has_error_status(span: Span) -> bool:
 class OpenCalls:
     """The open calls of one worker, as a forest."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_parent: Callable[[Span], Span | None]) -> None:
+        self.open_parent = open_parent
         self.by_key: dict[int, Call] = {}
         self._all: set[Call] = set()
         self.adopted = 0
@@ -115,22 +114,21 @@ class OpenCalls:
         return Switch(call.key, "sole_call")
 
 
-def current_call(parent: context.Context | None = None) -> Call | None:
-    """The innermost open call in this thread's or task's context."""
-    session = state.live_session()
-    call = _above_current_span(session, parent) if session and session.calls.adopted else None
+def call_in_context(calls: OpenCalls | None, parent: context.Context | None = None) -> Call | None:
+    """The innermost of `calls` that the context names. Without `install`, `calls` is None."""
+    call = _above_current_span(calls, parent) if calls and calls.adopted else None
     if call is None:
         found = context.get_value(CALL_IN_CONTEXT, parent)
         call = found if isinstance(found, Call) else None
-    while call is not None and call.session is not session:
+    while call is not None and call.open_in is not calls:
         call = call.outer
     return call
 
 
-def _above_current_span(session: Session, parent: context.Context | None) -> Call | None:
+def _above_current_span(calls: OpenCalls, parent: context.Context | None) -> Call | None:
     span: Span | None = trace.get_current_span(parent)
     while span is not None:
-        if call := session.calls.by_key.get(span.get_span_context().span_id):
+        if call := calls.by_key.get(span.get_span_context().span_id):
             return call
-        span = session.tracing.open_parent(span)
+        span = calls.open_parent(span)
     return None

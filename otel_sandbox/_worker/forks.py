@@ -13,8 +13,7 @@ import threading
 from collections.abc import Iterator
 
 from otel_sandbox._schema import NO_SPAN
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import current_call
+from otel_sandbox._worker import faults, installed, state
 from otel_sandbox._worker.session import Session
 from otel_sandbox._worker.transport.channel import Channel
 
@@ -47,14 +46,14 @@ def register() -> None:
 
 
 def _before() -> None:
-    session = state.live_session()
+    session = installed.live_session()
     if session is None or _plan.prepared:
         return
     try:
-        call = current_call()
+        call = installed.current_call()
         _plan.channel = session.open_channel(call.ids if call else NO_SPAN, call)
     except Exception as error:
-        state.report_fault(error)
+        faults.report_fault(error)
 
 
 def _in_parent() -> None:
@@ -66,8 +65,8 @@ def _in_parent() -> None:
 def _in_child() -> None:
     channel, was_prepared = _plan.channel, _plan.prepared
     _plan.channel, _plan.prepared = None, False
-    state.lock = threading.RLock()
-    installation = state.installation
+    installed.lock = threading.RLock()
+    installation = installed.installation
     if installation is None:
         return
     installation.tracing.after_fork()
@@ -84,8 +83,8 @@ def _in_child() -> None:
     installation.join = functools.partial(_join, installation)
 
 
-def _join(installation: state.Installation) -> Session | None:
+def _join(installation: installed.Installation) -> Session | None:
     try:
-        return Session(installation.settings, installation.tracing, join_only=True)
+        return Session(state.settings(), installation.tracing, join_only=True)
     except OSError:
         return None

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from otel_sandbox import _settings
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
-from otel_sandbox._worker import state
+from otel_sandbox._text.redact import secret_variables
+from otel_sandbox._worker import faults, installed, state
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk.exporting import ExportPlan, plan_exports
-from otel_sandbox._worker.sdk.tool_spans import Predicate
+from otel_sandbox._worker.sdk.tool_spans import Predicate, ToolSpanDetector
 from otel_sandbox._worker.sdk.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -74,37 +75,40 @@ def _install(
     if _settings.is_sdk_disabled(os.environ):
         return
     keywords = [name for name, value in settings.items() if value is not None]
-    with state.lock:
-        if (first := state.installation) is not None:
-            unused = [k for k in keywords if getattr(chosen, k) != getattr(first.settings, k)]
+    with installed.lock:
+        if (first := installed.installation) is not None:
+            unused = [k for k in keywords if getattr(chosen, k) != getattr(state.settings(), k)]
             if tracer_provider is not None and not first.tracing.uses(tracer_provider):
                 unused.append("tracer_provider")
             if logger_provider is not None and _pump is None and not automatic:
                 unused.append("logger_provider")
-            if is_tool_span is not None and first.tracing.tool_spans.predicate is None:
+            if is_tool_span is not None and not first.has_predicate:
                 unused.append("is_tool_span")
             _warn_of_second_call(unused)
             return
-        tracing = Tracing(tracer_provider, is_tool_span)
-        state.installation = installation = state.Installation(chosen, tracing)
+        tracing = Tracing(tracer_provider)
+        state.installed_settings = chosen
+        state.new_secrets.update(secret_variables(os.environ, chosen.redact_env).items())
+        installation = installed.Installation(tracing, has_predicate=is_tool_span is not None)
+        installed.installation = installation
         plan = plan_exports(takes_logs=logger_provider is not None, automatic=automatic)
         try:
-            installation.tracing.install(_patches)
+            tracing.install(_patches, ToolSpanDetector(is_tool_span, tracing.is_open, _patches))
             _start_capture(installation, plan, keywords)
             if logger_provider is not None and installation.session is not None:
                 _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
             warnings.append(f"cannot capture output ({error}); tool spans still work")
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
     for warning in warnings:
-        state.warn(warning)
+        faults.warn(warning)
 
 
 def _warn_of_second_call(unused: list[str]) -> None:
     """Under `opentelemetry-instrument`, the application's only call is a second one."""
     if unused:
-        state.warn(
+        faults.warn(
             f"install() ignores {', '.join(unused)}, since capture is installed already; "
             "call uninstall() first"
         )
@@ -119,20 +123,23 @@ def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
     _pump = pump
 
 
-def _start_capture(installation: state.Installation, plan: ExportPlan, keywords: list[str]) -> None:
+def _start_capture(
+    installation: installed.Installation, plan: ExportPlan, keywords: list[str]
+) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
     from otel_sandbox._worker import children, forks
     from otel_sandbox._worker.integrations import for_logging
     from otel_sandbox._worker.session import Session
 
-    installation.session = session = Session(installation.settings, installation.tracing, plan)
+    settings = state.settings()
+    installation.session = session = Session(settings, installation.tracing, plan)
     atexit.register(_at_exit)
     if not session.attachment.primary:
-        _warn_of_relays_settings(installation.settings, keywords)
+        _warn_of_relays_settings(settings, keywords)
     _export(
         {
-            **_settings.as_environment(installation.settings, keywords),
+            **_settings.as_environment(settings, keywords),
             RELAY_VARIABLE: session.attachment.address.encode(),
         }
     )
@@ -140,9 +147,9 @@ def _start_capture(installation: state.Installation, plan: ExportPlan, keywords:
     _watch_for_secrets()
     _enable_faulthandler()
     children.install(_patches)
-    for_logging.install(_patches, installation.settings)
+    for_logging.install(_patches, settings)
     if os.getpid() == 1:
-        state.warn(
+        faults.warn(
             "this worker is PID 1, so its crash would end the relay too and lose the last lines; "
             "make `otel-sandbox run --` the entry point"
         )
@@ -152,7 +159,7 @@ def _warn_of_relays_settings(chosen: Settings, keywords: list[str]) -> None:
     inherited = _settings.load(os.environ, warn=lambda _: None)
     names = [name for name in keywords if name in _settings.OF_THE_RELAY]
     if ignored := [name for name in names if getattr(chosen, name) != getattr(inherited, name)]:
-        state.warn(
+        faults.warn(
             f"the relay that this worker joined keeps its own {', '.join(ignored)}; "
             "give that to `otel-sandbox run`, or to the parent's install()"
         )
@@ -177,7 +184,7 @@ def _watch_for_secrets() -> None:
 
     def putenv_and_tell(name: Any, value: Any, /) -> None:
         putenv(name, value)
-        if session := state.live_session():
+        if session := installed.live_session():
             session.learn_secrets({os.fsdecode(name): os.fsdecode(value)})
 
     _patches.set(os, "putenv", putenv_and_tell)
@@ -193,14 +200,14 @@ def _enable_faulthandler() -> None:
 
 def _at_exit() -> None:
     # The fds stay ours, since native code may yet crash while the interpreter shuts down.
-    if session := state.live_session():
+    if session := installed.live_session():
         try:
             _finish_exports(session)
             session.shut_down(leaving=False)
         except KeyboardInterrupt:
             pass  # The user will not wait, and the relay finishes alone.
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
 
 def _finish_exports(session: Session) -> None:
@@ -214,8 +221,8 @@ def _finish_exports(session: Session) -> None:
 
 def uninstall() -> None:
     """Restores fds 1 and 2 and every patch, after waiting for delivery as an exit would."""
-    with state.lock:
-        installation = state.installation
+    with installed.lock:
+        installation = installed.installation
         if installation is None:
             return
         atexit.unregister(_at_exit)
@@ -225,7 +232,8 @@ def uninstall() -> None:
                 _finish_exports(installation.session)
                 installation.session.shut_down(leaving=True)
         finally:
-            state.installation = None
+            installed.installation = state.installed_settings = None
+            installation.tracing.uninstall()
             if installation.session is not None:
                 installation.session.close()
 
@@ -235,9 +243,9 @@ def flush(timeout: float = 5.0) -> bool:
 
     Without `install` there is nothing to wait for, and the answer is True.
     """
-    if state.installation is None:
+    if installed.installation is None:
         return True
-    session, pump, deadline = state.session(), _pump, time.monotonic() + timeout
+    session, pump, deadline = installed.session(), _pump, time.monotonic() + timeout
     if session is None:
         return False
     delivered = session.flush(timeout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from opentelemetry import context
@@ -27,8 +27,8 @@ from otel_sandbox._protocol import (
 from otel_sandbox._schema import SCOPE, Attributes, Event
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import Call, OpenCalls, current_call, has_error_status
+from otel_sandbox._worker import faults, state
+from otel_sandbox._worker.calls import Call, OpenCalls, call_in_context, has_error_status
 from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.streams.taps import Taps
@@ -57,7 +57,7 @@ class Session:
             exporter_variables=plan.exporter_variables,
         )
         self.link = self.attachment.link
-        self.calls = OpenCalls()
+        self.calls = OpenCalls(tracing.open_parent)
         self.taps = Taps(self.attachment, self._key_in_context)
         # One lock: with two, a signal handler that opens a call could take them in the wrong order.
         self._edge = self.link.lock
@@ -75,6 +75,7 @@ class Session:
         self.attachment.take_fds()
         self.taps.find_streams()
         self.taps.set_diverting(self.hides_exports)
+        faults.send_to_relay = self.link.send
 
     def _key_in_context(self) -> int | None:
         if self.hides_exports and is_exporting():
@@ -85,7 +86,7 @@ class Session:
         current, edges = context.get_current(), self._edges
         known, known_edges, key = self._last_lookup
         if current is not known or edges != known_edges:
-            call = current_call()
+            call = call_in_context(self.calls)
             key = None if call is None else call.key
             self._last_lookup = (current, edges, key)
         return key
@@ -100,8 +101,7 @@ class Session:
     def learn_secrets(self, environ: Mapping[str, str]) -> None:
         found = secret_variables(environ, self.settings.redact_env) if self.settings.redact else {}
         new = found.items() - self._secrets
-        if state.installation is not None:
-            state.installation.secrets |= new
+        state.new_secrets.update(new)
         if new and self.link.send(SecretsFound(dict(new))):
             self._secrets |= new
 
@@ -119,8 +119,8 @@ class Session:
                 return
             try:
                 self._switching = True
-                call.session = self
-                self.calls.add(call, outer if outer and outer.session is self else None)
+                call.open_in = self.calls
+                self.calls.add(call, outer if outer and outer.open_in is self.calls else None)
                 self._switch(*self._announcements(call.span), opened)
             finally:
                 self._switching = False
@@ -136,7 +136,7 @@ class Session:
             try:
                 self._switching = True
                 self.calls.remove(call)
-                call.session = None
+                call.open_in = None
                 if not (wanted and call.span.is_recording()):
                     self._switch(closed)
                     return
@@ -205,10 +205,14 @@ class Session:
         if span.end_time or not known:
             self.link.send(SpanSeen(self.tracing.pack(span, False)), placed=False)
 
-    def open_channel(self, ids: Ids, call: Call | None) -> Channel:
-        """For a child on the span `ids` with our fds 1 and 2. No span makes it the worker's."""
+    def open_channel(
+        self, ids: Ids, call: Call | None, fds: Sequence[int] = (1, 2), *, pooled: bool = False
+    ) -> Channel:
+        """For a child on the span `ids` that inherits `fds`. With no span, it is the worker's."""
         self.taps.flush()
-        return Channel(self, ids, call, (1, 2))
+        return Channel(
+            self.attachment, self.count_strays, self.announce, ids, call, fds, pooled=pooled
+        )
 
     def log(
         self, ids: Ids, event_name: str, severity: int, body: str, attributes: Attributes
@@ -232,6 +236,7 @@ class Session:
         self.link.ask(functools.partial(Shutdown, leaving=leaving), self.attachment.exit_wait)
 
     def close(self, *, forked: bool = False) -> None:
+        faults.send_to_relay = None
         self.taps.remove(forked=forked)
         with contextlib.nullcontext() if forked else self.link.lock:
             self.attachment.close()

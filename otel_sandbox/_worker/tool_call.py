@@ -17,8 +17,8 @@ from opentelemetry.trace import Span
 
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event
 from otel_sandbox._text.decode import printable
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_call
+from otel_sandbox._worker import faults, installed, state
+from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call
 from otel_sandbox._worker.sdk.tracing import parent_context
 
 if TYPE_CHECKING:
@@ -57,13 +57,13 @@ class ToolCall:
     def __enter__(self) -> ToolCall:
         if self._call is not None:
             raise RuntimeError("a tool call can be entered once: call `tool_call` again")
-        session = state.session()
+        self._session = session = installed.session()
         attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: self._name}
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
         parent = parent_context()
         name = f"{EXECUTE_TOOL} {self._name}"
-        span = state.tracer().start_span(name, parent, attributes=attributes)
+        span = installed.tracer().start_span(name, parent, attributes=attributes)
         self._pid = os.getpid()
         self._call = call = Call(span, self._name)
         self._around = context.get_current()
@@ -73,18 +73,20 @@ class ToolCall:
                 self._open(session, call, parent)
             context.attach(inside)
         except BaseException:
-            _close_interrupted(call, self._pid)
+            _close_interrupted(session, call, self._pid)
             raise
         return self
 
     def _open(self, session: Session, call: Call, parent: context.Context) -> None:
         # Not `__del__`, which would run after every call and swallow a handler's exception.
-        call.rescue = weakref.ref(self, functools.partial(_close_interrupted, call, self._pid))
+        call.rescue = weakref.ref(
+            self, functools.partial(_close_interrupted, session, call, self._pid)
+        )
         try:
             session.tracing.remember_current(parent)
-            session.open_call(call, current_call())
+            session.open_call(call, installed.current_call())
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
     def __exit__(
         self,
@@ -98,9 +100,9 @@ class ToolCall:
             if context.get_value(CALL_IN_CONTEXT) is call:
                 context.attach(self._around)  # `detach` would swallow a handler's exception
             if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
-                _close(call, error)
+                _close(self._session, call, error)
         except BaseException:
-            _close_interrupted(call, self._pid)
+            _close_interrupted(self._session, call, self._pid)
             raise
         call.rescue = None
 
@@ -116,27 +118,31 @@ class ToolCall:
         self.__exit__(kind, error, trace)
 
 
-def _close(call: Call, error: BaseException | None) -> None:
+def _close(session: Session | None, call: Call, error: BaseException | None) -> None:
     try:
         if error is not None and _is_failure(error):
             _record_exception(call, error)
-        if call.session is not None:
-            call.session.close_call(call)
+        if session is not None and call.open_in is not None:
+            session.close_call(call)
     except Exception as fault:
-        state.report_fault(fault)
+        faults.report_fault(fault)
     call.span.end()
 
 
 def _close_interrupted(
-    call: Call, pid: int, *_: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+    session: Session | None,
+    call: Call,
+    pid: int,
+    *_: object,
+    is_finalizing: Callable[[], bool] = sys.is_finalizing,
 ) -> None:
     """A signal handler has raised in the middle of an edge, and `with` will not come back."""
     call.rescue = None
     if is_finalizing() or os.getpid() != pid:
         return
     call.fail("The call was interrupted as it opened or closed.")
-    if call.session is not None:
-        call.session.close_call(call)
+    if session is not None and call.open_in is not None:
+        session.close_call(call)
     if call.span.is_recording() and not getattr(call.span, "end_time", None):
         call.span.end()
 

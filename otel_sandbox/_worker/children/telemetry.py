@@ -12,8 +12,8 @@ from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, fails_call
 from otel_sandbox._text.decode import printable
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import Call, current_call, ids_of
+from otel_sandbox._worker import installed, state
+from otel_sandbox._worker.calls import Call, ids_of
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
@@ -34,7 +34,7 @@ class ChildTelemetry:
     def __init__(
         self, executable: str, argv: Sequence[Any], env: object, fds: Sequence[int], pooled: bool
     ) -> None:
-        self.session = session = state.session()
+        self.session = session = installed.session()
         if session is not None and env is not None:
             session.learn_secrets(environment.as_text(env))
         self._settings = state.settings()
@@ -45,14 +45,13 @@ class ChildTelemetry:
         attributes: dict[str, Any] = {Attr.EXECUTABLE: self.executable}
         if self._settings.command_args and argv:
             attributes[Attr.COMMAND_ARGS] = _arguments(argv, env)
-        self._span = state.tracer().start_span(
+        self._span = installed.tracer().start_span(
             self.executable, parent, SpanKind.CLIENT, attributes=attributes
         )
         self.channel: Channel | None = None
         if session is not None:
             session.tracing.remember_current(parent)
-            session.taps.flush()
-            self.channel = Channel(session, ids_of(self._span), self.call, fds, pooled=pooled)
+            self.channel = session.open_channel(ids_of(self._span), self.call, fds, pooled=pooled)
         # For each inherited descriptor that is captured: the one to give the child instead.
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
@@ -149,7 +148,7 @@ class ChildTelemetry:
 
 def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.Context]:
     """The call that a new child belongs to, and the context of its span's parent."""
-    call, parent = current_call(), parent_context()
+    call, parent = installed.current_call(), parent_context()
     if pooled and call is not None:
         while call.outer is not None:
             call = call.outer

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import NO_SPAN
-from otel_sandbox._worker import forks, state
+from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_subprocess import Unwatched, method
@@ -93,7 +93,7 @@ def _start(original: Any, popen: Any, process: Any) -> None:
     child = None
     if _launch.child is None:
         with contained:
-            if state.session() is not None:
+            if installed.session() is not None:
                 target = getattr(process, "_target", None)
                 pooled = getattr(target, "__module__", None) in _POOL_MODULES
                 child = Child(sys.executable or "python", pooled=pooled)
@@ -159,7 +159,7 @@ def _spawn(original: Any, path: Any, args: Sequence[Any], passfds: Sequence[int]
     with contextlib.ExitStack() as cleanup, contained, contextlib.suppress(OSError):
         if child is not None:
             fds, env = child.telemetry.fds, child.environment()
-        elif (session := state.session()) is not None:
+        elif (session := installed.session()) is not None:
             channel = cleanup.enter_context(contextlib.closing(session.open_channel(NO_SPAN, None)))
             fds, env = channel.fds, None
         else:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAMS, Stream
-from otel_sandbox._worker import forks, state
+from otel_sandbox._worker import forks, installed, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
@@ -83,7 +83,7 @@ def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> N
         arguments[_ARGS] = list(arguments[_ARGS])
     if not keywords and not getattr(popen, "unwatched", False):
         with contained:
-            if state.session() is not None:
+            if installed.session() is not None:
                 child = _open_child(arguments)
                 _redirect(child, arguments)
                 variables = _hand_down_trace(child, arguments)

@@ -12,8 +12,8 @@ from opentelemetry.trace import StatusCode
 
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, called_tool
 from otel_sandbox._text.decode import printable
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import Call, current_call, has_error_status
+from otel_sandbox._worker import faults, installed
+from otel_sandbox._worker.calls import Call, has_error_status
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
@@ -41,7 +41,7 @@ def adopt(
     # A library that gives the status first and the marker later has finished with the tool.
     if not span.is_recording() or span.status.status_code is not StatusCode.UNSET:
         return
-    session = state.session()
+    session = installed.session()
     if session is None:
         return
     call = Call(span, printable(called_tool(span.name, attributes) or "tool"))
@@ -52,7 +52,7 @@ def adopt(
         parent = trace.set_span_in_context(above)
     session.tracing.remember_current(parent or context.get_current())
     session.refresh(span)
-    session.open_call(call, current_call(parent))
+    session.open_call(call, installed.current_call(parent))
 
 
 class _Ending:
@@ -82,7 +82,7 @@ class _Ending:
         try:
             self._close()
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
         finally:
             try:
                 self._end(*args, **kwargs)
@@ -96,12 +96,12 @@ class _Ending:
         with _counting:
             closed, self._closed = self._closed, True
         # After a fork or `uninstall`, the call is no longer this process's to close.
-        if closed or self._session is not state.live_session():
+        if closed or self._session is not installed.live_session():
             return
         try:
             if self._error_type is not None:
                 self._span.set_attribute(Attr.ERROR_TYPE, self._error_type)
-            if self._call.session is not None:
+            if self._call.open_in is not None:
                 self._session.close_call(self._call)
         finally:
             with _counting:

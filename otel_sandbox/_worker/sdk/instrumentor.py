@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
-from otel_sandbox._worker import install, state
+from otel_sandbox._worker import faults, install
 
 # What the relay does itself. Any other exporter of logs exists only in the application's provider.
 _RELAY_EXPORTERS: Final = {"", "none", "otlp", "otlp_proto_grpc", "otlp_proto_http"}
@@ -31,7 +31,7 @@ class SandboxInstrumentor(BaseInstrumentor):  # type: ignore[misc, unused-ignore
             if not _is_our_command():
                 install.install_automatically(_logger_provider_if_needed())
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
     def _uninstrument(self, **_: Any) -> None:
         install.uninstall()

@@ -10,7 +10,7 @@ from opentelemetry import context, trace
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
-from otel_sandbox._worker import install, state
+from otel_sandbox._worker import faults, install, installed
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
@@ -37,7 +37,7 @@ class JournalSpanProcessor(SpanProcessor):
                 self._started_in[span.get_span_context().span_id] = session
                 session.carry(span)
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
     def on_end(self, span: ReadableSpan) -> None:
         try:
@@ -51,10 +51,10 @@ class JournalSpanProcessor(SpanProcessor):
             else:
                 session.carry(span)
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
     def _session(self) -> Session | None:
-        session = state.session()
+        session = installed.session()
         while session is not None and self._held:
             try:
                 session.carry(self._held.popleft())
@@ -73,7 +73,7 @@ class JournalSpanProcessor(SpanProcessor):
         lost, self._dropped = self._dropped + len(self._held), 0
         self._held.clear()
         if lost:
-            state.warn(f"JournalSpanProcessor dropped {lost} spans that ended without install()")
+            faults.warn(f"JournalSpanProcessor dropped {lost} spans that ended without install()")
 
 
 class JournalSpanExporter(SpanExporter):

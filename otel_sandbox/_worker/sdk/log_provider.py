@@ -10,7 +10,7 @@ from opentelemetry import trace
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 
 from otel_sandbox._journal.items import LogItem
-from otel_sandbox._worker import state
+from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
 
 try:
@@ -49,7 +49,7 @@ class LogProvider:
             try:
                 self._emit(item)
             except Exception as error:  # The same record would make it raise again.
-                state.warn(
+                faults.warn(
                     f"a processor of the logger provider raised {type(error).__name__}; "
                     "such records are not sent again, and `otel-sandbox export` has them"
                 )

@@ -20,7 +20,7 @@ from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
 from otel_sandbox._protocol import AskJournal
 from otel_sandbox._schema import Lines, Span
 from otel_sandbox._settings import Settings
-from otel_sandbox._worker import state
+from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk.exporting import mark_thread_as_exporting
 from otel_sandbox._worker.sdk.log_provider import LogProvider
@@ -84,11 +84,11 @@ class LogPump:
         if os.getpid() != self._pid or self._stopped:
             self._patches.undo()
             return
-        if session := state.live_session():
+        if session := installed.live_session():
             session.taps.flush()
         if not self.flush(self._settings.drain_timeout, self._settings.exit_timeout):
             run = next((shlex.quote(str(run.absolute())) for run in self._positions), "")
-            state.warn(
+            faults.warn(
                 "the logger provider has not flushed every record; to send the rest over OTLP, "
                 f"without its processors, run: otel-sandbox replay {run}".rstrip()
             )
@@ -111,7 +111,7 @@ class LogPump:
                         self._changed.notify_all()
                 self._pause(_POLL)
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
         finally:
             self._stop()
 
@@ -124,7 +124,7 @@ class LogPump:
         folders = self._link.ask(functools.partial(AskJournal, settle=settle), _RELAY_TIMEOUT)
         if folders is False:
             if self._asked_for:
-                state.warn("logger_provider is not used: another process delivers this run's logs")
+                faults.warn("logger_provider is not used: another process delivers this run's logs")
             self._refused = True
             self._stop()
         if not folders:

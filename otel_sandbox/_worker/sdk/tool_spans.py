@@ -10,7 +10,7 @@ from typing import Any, Final
 from opentelemetry import context
 
 from otel_sandbox._schema import SCOPE, TOOL_MARKERS
-from otel_sandbox._worker import state
+from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk.adoption import adopt, is_adopted
 
@@ -19,12 +19,26 @@ _MARKERS: Final = tuple(TOOL_MARKERS.items())
 
 
 class ToolSpanDetector:
-    def __init__(self, predicate: Predicate | None, is_watched: Predicate) -> None:
+    """Listens to `Tracing`: adopts tool spans, and passes the rest of the news to the session."""
+
+    def __init__(
+        self, predicate: Predicate | None, is_watched: Predicate, patches: Patches
+    ) -> None:
         """`predicate` is the user's. `is_watched` says whether a span is of our provider."""
-        self.predicate = predicate
+        self._patches = patches
+        self._predicate = predicate
         self._is_watched = is_watched
 
-    def watch_attributes(self, patches: Patches) -> None:
+    def provider_found(self) -> None:
+        self._watch_attributes()
+        if session := installed.live_session():
+            session.describe_provider()
+
+    def span_ended(self, span: Any) -> None:
+        if session := installed.live_session():
+            session.span_ended(span)
+
+    def _watch_attributes(self) -> None:
         """Some libraries mark a span after its start, and no processor hears of that."""
         sdk = sys.modules.get("opentelemetry.sdk.trace")
         if sdk is None:
@@ -34,31 +48,31 @@ class ToolSpanDetector:
         @functools.wraps(set_one)
         def set_attribute(span: Any, key: str, value: Any) -> None:
             set_one(span, key, value)
-            if self.predicate or (type(key) is str and key in TOOL_MARKERS):
+            if self._predicate or (type(key) is str and key in TOOL_MARKERS):
                 self._look_again(span)
 
         @functools.wraps(set_many)
         def set_attributes(span: Any, attributes: Any) -> None:
             set_many(span, attributes)
             # Any other mapping would run its own code a second time.
-            if self.predicate or type(attributes) is not dict or _has_marker(attributes):
+            if self._predicate or type(attributes) is not dict or _has_marker(attributes):
                 self._look_again(span)
 
-        patches.set(sdk.Span, "set_attribute", set_attribute)
-        patches.set(sdk.Span, "set_attributes", set_attributes)
+        self._patches.set(sdk.Span, "set_attribute", set_attribute)
+        self._patches.set(sdk.Span, "set_attributes", set_attributes)
 
     def _look_again(self, span: Any) -> None:
         try:
             if self._is_watched(span):
-                self.look(span, None)
+                self.span_started(span, None)
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
-    def look(self, span: Any, parent: context.Context | None) -> None:
+    def span_started(self, span: Any, parent: context.Context | None) -> None:
         """Every span of the application comes here, and most are no tools."""
         attributes = _attributes_of(span)
         marked = _has_marker(attributes)
-        if not marked and self.predicate is None:
+        if not marked and self._predicate is None:
             return
         scope = span.instrumentation_scope
         if (scope is not None and scope.name == SCOPE) or is_adopted(span):
@@ -68,9 +82,9 @@ class ToolSpanDetector:
 
     def _is_named(self, span: Any) -> bool:
         try:
-            return self.predicate is not None and bool(self.predicate(span))
+            return self._predicate is not None and bool(self._predicate(span))
         except Exception as error:
-            state.warn(f"is_tool_span raised {type(error).__name__}, which counts as False")
+            faults.warn(f"is_tool_span raised {type(error).__name__}, which counts as False")
             return False
 
 

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanContext, Tracer
@@ -15,10 +15,9 @@ from opentelemetry.trace import Span, SpanContext, Tracer
 from otel_sandbox._protocol import PackedSpan, ProviderFound
 from otel_sandbox._schema import SCOPE, Attr, Attributes
 from otel_sandbox._version import __version__
-from otel_sandbox._worker import state
+from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk.span_packing import fitted, pack_span
-from otel_sandbox._worker.sdk.tool_spans import Predicate, ToolSpanDetector
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
@@ -61,12 +60,16 @@ def _extract(traceparent: str, tracestate: str) -> Span | None:
     return span if span.get_span_context().is_valid else None
 
 
+class SpanListener(Protocol):
+    def provider_found(self) -> None: ...
+    def span_started(self, span: Span, parent: context.Context | None) -> None: ...
+    def span_ended(self, span: ReadableSpan) -> None: ...
+
+
 class Tracing:
     """Uses the application's provider as soon as it has one, and until then a private one."""
 
-    def __init__(self, provider: Any, is_tool_span: Predicate | None) -> None:
-        self.tool_spans = ToolSpanDetector(is_tool_span, self._is_open)
-        self._patches = Patches()
+    def __init__(self, provider: Any) -> None:
         self._application: Any = None
         self._tracer: Tracer | None = None
         self._lock = threading.RLock()
@@ -74,8 +77,9 @@ class Tracing:
         self._chosen = provider
         self._forked_ns = 0
 
-    def install(self, patches: Patches) -> None:
-        self._patches = patches
+    def install(self, patches: Patches, listener: SpanListener) -> None:
+        self.listener = listener
+        _Watcher.tracing = self
         self._attach(self._chosen or trace.get_tracer_provider())
         # A provider that is set later must be known before its first span, to adopt that span.
         if self._application is None and hasattr(trace, "_set_tracer_provider"):
@@ -87,19 +91,20 @@ class Tracing:
 
             patches.set(trace, "_set_tracer_provider", set_and_attach)
 
+    def uninstall(self) -> None:
+        _Watcher.tracing = None
+
     def _attach(self, provider: Any) -> None:
         with self._lock:
             if self._application is not None or not hasattr(provider, "add_span_processor"):
                 return
             self._application = provider
             self._tracer = provider.get_tracer(SCOPE, __version__)
-            self.tool_spans.watch_attributes(self._patches)
             # A processor cannot be removed, so a second `install` finds the first one's.
             if provider not in _watched:
                 _watched.add(provider)
                 provider.add_span_processor(_Watcher(provider))
-        if session := state.live_session():
-            session.describe_provider()
+        self.listener.provider_found()
 
     def uses(self, provider: object) -> bool:
         return provider is self._application
@@ -132,7 +137,7 @@ class Tracing:
         if flush := getattr(self._application, "force_flush", None):
             flush()
 
-    def _is_open(self, span: Span) -> bool:
+    def is_open(self, span: Span) -> bool:
         return self._open.get(span.get_span_context().span_id) is span
 
     def remember(self, span: Span) -> None:
@@ -198,34 +203,35 @@ def _batch_delay(processors: Any) -> float:
 class _Watcher:
     """A span processor. It does not subclass the SDK's, so that `install` need not import that."""
 
+    tracing: Tracing | None = None  # of the `install` in force, which a processor outlives
+
     def __init__(self, provider: object) -> None:
         # None for the private provider.
         self._provider = None if provider is None else weakref.ref(provider)
 
     def on_start(self, span: Span, parent_context: context.Context | None = None) -> None:
-        installation = state.installation
-        if installation is None or self._provider is None:
+        tracing = self.tracing
+        if tracing is None or self._provider is None:
             return
         try:
-            if installation.tracing.uses(self._provider()):
-                installation.tracing.remember(span)
-                installation.tracing.tool_spans.look(span, parent_context)
+            if tracing.uses(self._provider()):
+                tracing.remember(span)
+                tracing.listener.span_started(span, parent_context)
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
     def _on_ending(self, span: Span) -> None:
         pass
 
     def on_end(self, span: ReadableSpan) -> None:
-        installation = state.installation
-        if installation is None:
+        tracing = self.tracing
+        if tracing is None:
             return
         try:
-            installation.tracing.forget(span)
-            if installation.session is not None:
-                installation.session.span_ended(span)
+            tracing.forget(span)
+            tracing.listener.span_ended(span)
         except Exception as error:
-            state.report_fault(error)
+            faults.report_fault(error)
 
     def shutdown(self) -> None:
         pass

@@ -22,8 +22,8 @@ from collections.abc import Callable
 from typing import Any, Final, Protocol
 
 from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.patches import Patches
-from otel_sandbox._worker.state import raise_if_the_programs
 from otel_sandbox._worker.streams.descriptor import is_relay_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
 

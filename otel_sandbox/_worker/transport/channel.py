@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, Final, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Final, NamedTuple
+
+from opentelemetry.trace import Span
 
 from otel_sandbox._protocol import (
     WORKER,
@@ -28,14 +30,10 @@ from otel_sandbox._schema import (
     Stream,
 )
 from otel_sandbox._worker.calls import Call, new_key
-from otel_sandbox._worker.state import raise_if_the_programs
+from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.streams.descriptor import Descriptor, open_pipe
+from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.link import Link
-
-if TYPE_CHECKING:
-    from opentelemetry.trace import Span
-
-    from otel_sandbox._worker.session import Session
 
 _TAIL_WAIT: Final = 0.25
 _PIECE: Final = 256 * 1024
@@ -59,7 +57,9 @@ class Channel:
 
     def __init__(
         self,
-        session: Session,
+        attachment: Attachment,
+        count_strays: Callable[[int], None],
+        announce: Callable[[Span, ChildStarted], None],
         ids: Ids,
         call: Call | None,
         fds: Sequence[int],
@@ -67,14 +67,16 @@ class Channel:
         pooled: bool = False,
     ) -> None:
         """A `pooled` child serves many calls, so its output is attributed to the worker."""
-        self._session = session
-        self._link = session.link
+        self._link = attachment.link
+        self._stream_of = attachment.stream_of
+        self._count_strays = count_strays
+        self._announce = announce
         # A plain fork writes on its call's span, and so cannot be named by it.
         self.key = ids[1] if ids[1] and not (call and call.ids == ids) else new_key()
         self._write_ends: dict[Stream, Descriptor] = {}
         self._closed = False
         self._was_collected = False
-        ours = {fd: stream for fd in fds if (stream := session.attachment.stream_of(fd))}
+        ours = {fd: stream for fd in fds if (stream := attachment.stream_of(fd))}
         streams = tuple(stream for stream in STREAMS if stream in ours.values())
         self._stray = bool(streams) and not self._open_pipes(streams)
         attribution: Attribution = "child" if ids[1] and not pooled else "worker"
@@ -84,7 +86,7 @@ class Channel:
             self.close_write_ends()
             self._stray = True
         if self._stray:
-            session.count_strays(+1)
+            count_strays(+1)
         # For each of the caller's descriptors that is ours, the write end to give the child.
         self.fds = {fd: self._write_ends[s].fd for fd, s in ours.items() if not self._stray}
 
@@ -119,7 +121,7 @@ class Channel:
     def started(self, pid: int, span: Span) -> None:
         """Promises that `close` will tell how this process ends."""
         self.close_write_ends()
-        self._session.announce(span, ChildStarted(self.key, pid))
+        self._announce(span, ChildStarted(self.key, pid))
 
     def collected(self, stream: Stream, data: bytes) -> None:
         """Records bytes that the caller has read from the child, without passing them through."""
@@ -136,7 +138,7 @@ class Channel:
 
     def hand_over(self, stream: Stream, read_end: int, *, passthrough: bool) -> bool:
         """Has the relay read a pipe that a descendant still holds, even after we have gone."""
-        target = self._session.attachment.stream_of(STREAM_FD[stream]) if passthrough else stream
+        target = self._stream_of(STREAM_FD[stream]) if passthrough else stream
         key = new_key()
         if target is None or not self._link.send_pipes(key, {target: read_end}, passthrough):
             return False
@@ -159,4 +161,4 @@ class Channel:
         ended = () if exit is None else (ProcessEnded(self.key, tuple(exit), tool),)
         self._link.send(*ended, OwnerClosed(self.key))
         if self._stray:
-            self._session.count_strays(-1)
+            self._count_strays(-1)

@@ -39,7 +39,7 @@ from otel_sandbox._protocol import (
     Switch,
 )
 from otel_sandbox._schema import STREAM_FD, Stream
-from otel_sandbox._worker.state import raise_if_the_programs
+from otel_sandbox._worker.faults import raise_if_the_programs
 
 _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.

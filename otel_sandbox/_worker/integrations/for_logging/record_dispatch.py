@@ -22,8 +22,8 @@ from opentelemetry import trace
 
 from otel_sandbox._protocol import WORKER, Bridged, Ids
 from otel_sandbox._schema import Stream
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import current_call, ids_of
+from otel_sandbox._worker import installed
+from otel_sandbox._worker.calls import ids_of
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_logging import fields, handler_lookup
 from otel_sandbox._worker.sdk.exporting import is_exporting
@@ -107,7 +107,7 @@ class RecordDispatch:
         if self._depth >= MAX_NESTED:
             return
         # Now, and not under a handler's lock: a forked child joins the relay here.
-        session = state.session()
+        session = installed.session()
         if session is None or not session.settings.logging:
             return
         # With `logger_provider=`, what an exporter logs would be handed back to that exporter.
@@ -165,7 +165,7 @@ class RecordDispatch:
         session = self._session
         if session is None or (self._tried and not self._delivered):
             return False
-        call = current_call() if session.calls.count else None
+        call = installed.current_call() if session.calls.count else None
         key = WORKER if call is None else call.key
         send = session.link.send
         if self._delivered:

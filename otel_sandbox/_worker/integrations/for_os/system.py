@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Final
 
-from otel_sandbox._worker import state
+from otel_sandbox._worker import installed
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
@@ -34,7 +34,11 @@ def _system(original: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1 and isinstance(command, str | bytes | os.PathLike):
         argv = [b"sh", b"-c", os.fsencode(command)]
         with contained:
-            if b"\0" not in argv[-1] and state.session() is not None and _keyboard() is not None:
+            if (
+                b"\0" not in argv[-1]
+                and installed.session() is not None
+                and _keyboard() is not None
+            ):
                 child = Child(_SHELL, argv)
     if child is None:
         return original(*args, **kwargs)

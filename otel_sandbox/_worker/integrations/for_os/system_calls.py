@@ -14,7 +14,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from otel_sandbox._worker import state
+from otel_sandbox._worker import installed
 from otel_sandbox._worker.children.child import Child, exit_poller, unreported
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.patches import Patches
@@ -118,7 +118,7 @@ def _forkpty(original: Any) -> Any:
     """The child's output goes to its own terminal, so only its end is recorded."""
     child = None
     with contained:
-        child = Child(sys.executable or "python", fds=()) if state.session() else None
+        child = Child(sys.executable or "python", fds=()) if installed.session() else None
     if child is None:
         return _fork(original)
     try:
