@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     redact: bool = True
     redact_patterns: tuple[str, ...] = ()
     redact_env: tuple[str, ...] = ()
+    disable: tuple[str, ...] = ()
 
 
 # The process that starts a relay decides these for every worker that joins it.
@@ -241,6 +242,14 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
     "redact_env": (
         Form("names separated by commas", lambda value: _items(value, r"[,;\s]+"), ",".join),
         "more variables whose values are secrets",
+    ),
+    "disable": (
+        Form(
+            "names separated by commas",
+            lambda value: tuple(map(_word, _items(value, r"[,;\s]+"))),
+            ",".join,
+        ),
+        "integrations to switch off",
     ),
 }
 

@@ -7,6 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from otel_sandbox._otlp.notices import explain
 from otel_sandbox._otlp.probe import probe
 from otel_sandbox._otlp.transport import ExportStatus
 from otel_sandbox._settings import Settings
+from otel_sandbox._worker.integrations import registry
 
 _MASK = "***"
 
@@ -49,7 +51,7 @@ def main(arguments: argparse.Namespace) -> int:
         _print_table(to.signal.capitalize(), _endpoint_rows(to))
     print("Checks")
     status = 0
-    for check in _checks(mistakes, root, endpoints):
+    for check in _checks(settings, mistakes, root, endpoints):
         print(f"  {check.result:<4}  {check.subject}: {escaped(check.finding)}", flush=True)
         status |= check.result == "FAIL"
     return status
@@ -98,7 +100,9 @@ def _print_table(title: str, rows: Iterable[_Row]) -> None:
     print()
 
 
-def _checks(mistakes: list[str], root: Path, endpoints: list[Endpoint]) -> Iterator[_Check]:
+def _checks(
+    settings: Settings, mistakes: list[str], root: Path, endpoints: list[Endpoint]
+) -> Iterator[_Check]:
     for mistake in mistakes:
         yield _Check("FAIL", "settings", mistake.removesuffix("; the default is used"))
     known = set(map(_settings.variable, _settings.DEFINITIONS))
@@ -107,8 +111,23 @@ def _checks(mistakes: list[str], root: Path, endpoints: list[Endpoint]) -> Itera
             yield _Check("warn", "settings", f"{name} is not a setting; is {meant[0]} meant?")
     for warning in dict.fromkeys(w for to in endpoints if not to.off for w in to.warnings):
         yield _Check("warn", "settings", warning)
+    for mistake in registry.unknown_names(settings.disable):
+        yield _Check("FAIL", "settings", mistake)
+    for integration in registry.INTEGRATIONS:
+        yield _check_integration(integration, settings)
     yield _check_folder(root)
     yield from map(_check_endpoint, endpoints)
+
+
+def _check_integration(integration: registry.Integration, settings: Settings) -> _Check:
+    subject = f"integration {integration.name}"
+    if registry.is_disabled(integration, settings):
+        return _Check("off", subject, f"disabled. Not seen: {integration.unseen}")
+    if find_spec(integration.library) is None:
+        return _Check("off", subject, "not installed")
+    if problem := registry.check(integration):
+        return _Check("FAIL", subject, problem)
+    return _Check("ok", subject, f"fits (tested with {integration.tested_with})")
 
 
 def _check_folder(root: Path) -> _Check:

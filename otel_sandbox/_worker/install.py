@@ -128,8 +128,9 @@ def _start_capture(
 ) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
-    from otel_sandbox._worker import children, forks
-    from otel_sandbox._worker.integrations import for_logging
+    from otel_sandbox._worker import forks
+    from otel_sandbox._worker.children.child import release_all
+    from otel_sandbox._worker.integrations import registry
     from otel_sandbox._worker.session import Session
 
     settings = state.settings()
@@ -146,8 +147,10 @@ def _start_capture(
     forks.register()
     _watch_for_secrets()
     _enable_faulthandler()
-    children.install(_patches)
-    for_logging.install(_patches, settings)
+    registry.install(_patches, settings)
+    atexit.register(release_all)
+    _patches.on_undo(release_all)
+    _patches.on_undo(lambda: atexit.unregister(release_all))
     if os.getpid() == 1:
         faults.warn(
             "this worker is PID 1, so its crash would end the relay too and lose the last lines; "

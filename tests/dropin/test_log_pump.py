@@ -35,6 +35,18 @@ class Filter:
 provider = LoggerProvider()
 provider.add_log_record_processor(Filter(export.BatchLogRecordProcessor(OTLPLogExporter())))
 """
+# As if a later SDK kept the exporter under another name.
+MOVED = """
+class Renamed(export.SimpleLogRecordProcessor):
+    def __init__(self, exporter):
+        self._sink = exporter
+    def on_emit(self, record):
+        self._sink.export([record])
+    def shutdown(self, **_):
+        pass
+provider = LoggerProvider()
+provider.add_log_record_processor(Renamed(OTLPLogExporter()))
+"""
 INSTALL = "import otel_sandbox\notel_sandbox.install(logger_provider=provider)\n"
 
 
@@ -90,7 +102,9 @@ def test_what_was_not_flushed_before_a_kill_stays_for_replay(box, launcher):
     assert box.events(EXIT)[0].attributes["sandbox.exit.signal"] == "SIGKILL"
 
 
-@pytest.mark.parametrize("more", [as_peer(""), FILTERED], ids=["plain", "behind a filter"])
+@pytest.mark.parametrize(
+    "more", [as_peer(""), FILTERED, MOVED], ids=["plain", "behind a filter", "moved"]
+)
 def test_a_failed_export_is_not_taken_for_delivery(box, more):
     box.environ["OTEL_SANDBOX_DIR"] = str(box.folder / "my runs")
     box.receiver.always(Reply(401), "logs")

@@ -1,1 +1,1 @@
-"""One module or package for each thing that is patched."""
+"""One module or package for each library that is patched. Start at `registry`."""

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAM_FD, STREAMS
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.for_subprocess import method
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.integrations.for_subprocess import waited
+from otel_sandbox._worker.integrations.hooks import Hooks, require_fields
 
 # Set on the protocol by the first `communicate`. What arrives from then on is recorded as it
 # comes, because a `communicate` that is cancelled on a timeout drops what it has read.
@@ -18,41 +17,18 @@ _RECORDING: Final = "_otel_sandbox_recording"
 _STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 
 
-def _hook_transport(patches: Patches, module: ModuleType) -> None:
+def _hook_transport(hooks: Hooks, module: ModuleType) -> None:
     transport = module.BaseSubprocessTransport
-    for name, hook in (("_process_exited", _process_exited), ("_pipe_connection_lost", _pipe_lost)):
-        patches.set(transport, name, method(getattr(transport, name), hook))
+    hooks.wrap(transport, "_process_exited", _process_exited, bind=["self", "returncode"])
+    hooks.wrap(transport, "_pipe_connection_lost", _pipe_lost, bind=["self", "fd", "exc"])
 
 
-def _hook_process(patches: Patches, module: ModuleType) -> None:
-    protocol, process = module.SubprocessStreamProtocol, module.Process
-    patches.set(protocol, "pipe_data_received", method(protocol.pipe_data_received, _received))
-    original_wait, original_communicate = process.wait, process.communicate
-
-    @functools.wraps(original_wait)
-    async def wait(self: Any) -> Any:
-        returncode = await original_wait(self)
-        if child := _child_of(self._transport):
-            child.waited()
-        return returncode
-
-    @functools.wraps(original_communicate)
-    async def communicate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        child = _child_of(self._transport)
-        if child is None or not child.piped:
-            return await original_communicate(self, *args, **kwargs)
-        with contained:
-            _start_recording(self, child)
-        child.collecting = True
-        try:
-            return await original_communicate(self, *args, **kwargs)
-        finally:
-            child.collecting = False
-            if self.returncode is not None:
-                child.waited()
-
-    patches.set(process, "wait", wait)
-    patches.set(process, "communicate", communicate)
+def _hook_process(hooks: Hooks, module: ModuleType) -> None:
+    require_fields(module.Process, "_transport", "_protocol")
+    require_fields(module.streams.StreamReader, "_buffer")
+    hooks.wrap(module.SubprocessStreamProtocol, "pipe_data_received", _received)
+    hooks.wrap(module.Process, "wait", _wait)
+    hooks.wrap(module.Process, "communicate", _communicate)
 
 
 HOOKS: Final = {"asyncio.base_subprocess": _hook_transport, "asyncio.subprocess": _hook_process}
@@ -62,18 +38,41 @@ def _child_of(transport: Any) -> Child | None:
     return Child.of(transport.get_extra_info("subprocess"))
 
 
-def _process_exited(original: Any, transport: Any, returncode: int) -> None:
+async def _wait(original: Any, process: Any) -> Any:
+    returncode = await original(process)
+    if child := _child_of(process._transport):
+        waited(child, returncode)
+    return returncode
+
+
+async def _communicate(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
+    child = _child_of(process._transport)
+    if child is None or not child.piped:
+        return await original(process, *args, **kwargs)
+    with contained:
+        _start_recording(process, child)
+    child.collecting = True
+    try:
+        return await original(process, *args, **kwargs)
+    finally:
+        child.collecting = False
+        if process.returncode is not None:
+            waited(child, process.returncode)
+
+
+def _process_exited(proceed: Any, arguments: dict[str, Any]) -> Any:
     # A child with pipes is reported by `wait` or `communicate`, which may bring its last lines.
-    if (child := _child_of(transport)) and not child.piped:
-        child.waited()
-    original(transport, returncode)
+    if (child := _child_of(arguments["self"])) and not child.piped:
+        waited(child, arguments["returncode"])
+    return proceed()
 
 
-def _pipe_lost(original: Any, transport: Any, fd: int, error: Exception | None) -> None:
-    if isinstance(error, OSError) and fd in _STREAM_OF and (child := _child_of(transport)):
+def _pipe_lost(proceed: Any, arguments: dict[str, Any]) -> Any:
+    stream, error = _STREAM_OF.get(arguments["fd"]), arguments["exc"]
+    if isinstance(error, OSError) and stream and (child := _child_of(arguments["self"])):
         with contained:
-            child.telemetry.stream_failed(_STREAM_OF[fd], error)
-    original(transport, fd, error)
+            child.telemetry.stream_failed(stream, error)
+    return proceed()
 
 
 def _start_recording(process: Any, child: Child) -> None:

@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, Final
 
@@ -15,10 +15,10 @@ from otel_sandbox._schema import NO_SPAN
 from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.for_subprocess import Unwatched, method
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.integrations.for_subprocess import Unwatched, waited
+from otel_sandbox._worker.integrations.hooks import Hooks, parameters, require
 
-# A process that runs a function of one of these serves whichever call comes along.
+# A process that runs a function of one of these is a pool's worker, and belongs to no one call.
 _POOL_MODULES: Final = frozenset(
     ("concurrent.futures.process", "multiprocessing.managers", "multiprocessing.pool")
 )
@@ -60,25 +60,24 @@ def launching(child: Child, start_method: str) -> Iterator[None]:
         _launch.child, _launch.method = None, ""
 
 
-def _hook_popen(patches: Patches, module: ModuleType) -> None:
-    _register_at_fork()
-    popen = module.Popen
-    patches.set(popen, "__init__", method(popen.__init__, _start))
-    patches.set(popen, "poll", method(popen.poll, _poll))
-    patches.set(popen, "wait", method(popen.wait, _poll))
+def _hook_popen(hooks: Hooks, module: ModuleType) -> None:
+    require(module.Popen, "method")
+    hooks.wrap(module.Popen, "__init__", _start, bind=["self", "process_obj"])
+    hooks.wrap(module.Popen, "poll", _poll)
+    hooks.wrap(module.Popen, "wait", _poll)
 
 
-def _hook_util(patches: Patches, module: ModuleType) -> None:
-    patches.set(module, "spawnv_passfds", functools.partial(_spawn, module.spawnv_passfds))
+def _hook_util(hooks: Hooks, module: ModuleType) -> None:
+    hooks.wrap(module, "spawnv_passfds", _spawn, bind=["path", "args", "passfds"])
 
 
-def _hook_forkserver(patches: Patches, module: ModuleType) -> None:
-    patches.set(module.Popen, "poll", method(module.Popen.poll, _poll_forkserver))
+def _hook_forkserver(hooks: Hooks, module: ModuleType) -> None:
+    parameters(module.Popen, "poll", "flag")
+    hooks.wrap(module.Popen, "poll", _poll_forkserver)
 
 
-def _hook_spawn(patches: Patches, module: ModuleType) -> None:
-    preparation = functools.partial(_preparation, module.get_preparation_data)
-    patches.set(module, "get_preparation_data", preparation)
+def _hook_spawn(hooks: Hooks, module: ModuleType) -> None:
+    hooks.wrap(module, "get_preparation_data", _preparation)
 
 
 HOOKS: Final = {
@@ -89,8 +88,8 @@ HOOKS: Final = {
 }
 
 
-def _start(original: Any, popen: Any, process: Any) -> None:
-    child = None
+def _start(proceed: Any, arguments: dict[str, Any]) -> None:
+    popen, process, child = arguments["self"], arguments["process_obj"], None
     if _launch.child is None:
         with contained:
             if installed.session() is not None:
@@ -98,11 +97,11 @@ def _start(original: Any, popen: Any, process: Any) -> None:
                 pooled = getattr(target, "__module__", None) in _POOL_MODULES
                 child = Child(sys.executable or "python", pooled=pooled)
     if child is None:
-        original(popen, process)
+        proceed()
         return
     try:
         with launching(child, popen.method):
-            original(popen, process)
+            proceed()
     except BaseException as error:
         child.failed_to_start(error)
         raise
@@ -118,7 +117,7 @@ def _start(original: Any, popen: Any, process: Any) -> None:
 def _poll(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     returncode = original(popen, *args, **kwargs)
     if returncode is not None and (child := Child.of(popen)):
-        child.waited()
+        waited(child, returncode)
     return returncode
 
 
@@ -126,23 +125,18 @@ def _poll_forkserver(original: Any, popen: Any, flag: int = os.WNOHANG, report: 
     """The server tells a return code once. Of two threads that read, the second would get 255."""
     child = Child.of(popen)
     if child is None:
-        return original(popen, flag)
+        return original(popen, flag=flag)
     if flag != os.WNOHANG and popen.returncode is None:
         from multiprocessing.connection import wait
 
         wait([popen.sentinel])
     with popen._otel_sandbox_lock:
-        returncode = original(popen, os.WNOHANG)
+        returncode = original(popen, flag=os.WNOHANG)
     if returncode is not None:
         child.note_returncode(returncode)
         if report:
             child.waited()
     return returncode
-
-
-@functools.cache
-def _register_at_fork() -> None:
-    os.register_at_fork(after_in_child=_in_forked_child)
 
 
 def _in_forked_child() -> None:
@@ -153,8 +147,12 @@ def _in_forked_child() -> None:
             child.telemetry.become_the_child()
 
 
-def _spawn(original: Any, path: Any, args: Sequence[Any], passfds: Sequence[int]) -> Any:
+os.register_at_fork(after_in_child=_in_forked_child)
+
+
+def _spawn(proceed: Any, arguments: dict[str, Any]) -> Any:
     """Starts a child of the spawn method, or a helper: the resource tracker or the forkserver."""
+    path, args, passfds = arguments["path"], arguments["args"], arguments["passfds"]
     child = _launch.child if "--multiprocessing-fork" in args else None
     with contextlib.ExitStack() as cleanup, contained, contextlib.suppress(OSError):
         if child is not None:
@@ -174,7 +172,7 @@ def _spawn(original: Any, path: Any, args: Sequence[Any], passfds: Sequence[int]
                 pass_fds=[int(fd) for fd in passfds],
                 restore_signals=False,
             ).pid
-    return original(path, args, passfds)
+    return proceed()
 
 
 class _ChildSetup:
@@ -194,8 +192,8 @@ class _ChildSetup:
         return exec, (_CHILD_SETUP, names)
 
 
-def _preparation(original: Any, name: str) -> Any:
-    data = original(name)
+def _preparation(original: Any, *args: Any, **kwargs: Any) -> Any:
+    data = original(*args, **kwargs)
     if _launch.child is not None:
         data["otel_sandbox"] = _ChildSetup(_launch.child, _launch.method)
     return data

@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAMS, Stream
@@ -15,17 +16,12 @@ from otel_sandbox._worker import forks, installed, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
 
-# Where `Popen._execute_child` takes these arguments. They have stood there since Python 3.3.
-_ARGS: Final = 0
-_EXECUTABLE: Final = 1
-_PREEXEC_FN: Final = 2
-_ENV: Final = 6
-_SHELL: Final = 9
-_OUTPUTS: Final = {1: 13, 2: 15}  # by the child's fd; -1 there means that it is inherited
-_OWN_READ_ENDS: Final = (12, 14)  # -1 unless the caller asked for a pipe
-_ENTRIES: Final = 5  # the environment's place among the arguments of `_fork_exec`
+# Parameters of `Popen._execute_child`.
+_OUTPUTS: Final = {1: "c2pwrite", 2: "errwrite"}  # by the child's fd; -1 means that it is inherited
+_READ_ENDS: Final = ("c2pread", "errread")  # -1 unless the caller asked for a pipe
+_NEEDED: Final = ("self", "args", "executable", "preexec_fn", "env", "shell")
 
 _PATH_TYPES: Final = (str, bytes, os.PathLike)
 
@@ -52,36 +48,39 @@ class Unwatched(subprocess.Popen[bytes]):
         pass
 
 
-def install(patches: Patches) -> None:
-    hooks = {
-        "_execute_child": _execute_child,
-        "_posix_spawn": _posix_spawn,
-        "communicate": _communicate,
-        "wait": _wait,
-        "poll": _wait,
-    }
-    for name, hook in hooks.items():
-        patches.set(subprocess.Popen, name, method(getattr(subprocess.Popen, name), hook))
+def _hook_subprocess(hooks: Hooks, module: ModuleType) -> None:
+    popen = module.Popen
+    require_fields(popen, "_child_created")
+    needed = (*_NEEDED, *_OUTPUTS.values(), *_READ_ENDS)
+    hooks.wrap(popen, "_execute_child", _execute_child, bind=needed)
+    hooks.wrap(popen, "_posix_spawn", _posix_spawn, bind=["env"])
+    hooks.wrap(popen, "communicate", _communicate)
+    hooks.wrap(popen, "wait", _wait)
+    hooks.wrap(popen, "poll", _wait)
     if _HAS_FORK_EXEC:
-        fork_exec = functools.partial(_fork_exec, vars(subprocess)["_fork_exec"])
-        patches.set(subprocess, "_fork_exec", fork_exec)
+        place = 5  # In Python 3.11 the function has no signature to ask.
+        if sys.version_info >= (3, 12):
+            place = [each.name for each in parameters(module, "_fork_exec", "env")].index("env")
+        hooks.replace(module, "_fork_exec", lambda old: functools.partial(_fork_exec, old, place))
+    # `poll` keeps its own reference to `os.waitpid`, which would bypass the hook on that.
+    waitpid = os.waitpid
+    if hasattr(module, "_del_safe"):
+        hooks.replace(module._del_safe, "waitpid", lambda _: waitpid)
+    else:
+        parameters(popen, "_internal_poll", "_waitpid")
+        hooks.wrap(
+            popen, "_internal_poll", lambda poll, *a, **k: poll(*a, **{"_waitpid": waitpid, **k})
+        )
 
 
-def method(original: Any, hook: Any) -> Any:
-    """A method that looks like `original`, and calls `hook` with that as its first argument."""
-
-    @functools.wraps(original)
-    def hooked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return hook(original, self, *args, **kwargs)
-
-    return hooked
+HOOKS: Final = {"subprocess": _hook_subprocess}
 
 
-def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> None:
-    child, variables, arguments = None, None, list(given)
-    if isinstance(arguments[_ARGS] if arguments else None, Iterator):
-        arguments[_ARGS] = list(arguments[_ARGS])
-    if not keywords and not getattr(popen, "unwatched", False):
+def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> None:
+    popen, child, variables = arguments["self"], None, None
+    if isinstance(arguments["args"], Iterator):
+        arguments["args"] = list(arguments["args"])
+    if not getattr(popen, "unwatched", False):
         with contained:
             if installed.session() is not None:
                 child = _open_child(arguments)
@@ -90,11 +89,11 @@ def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> N
     outer_variables = _spawn.variables  # A signal handler may start a child in the middle of this.
     try:
         _spawn.variables = variables
-        if len(arguments) > _PREEXEC_FN and arguments[_PREEXEC_FN] is not None:
+        if arguments["preexec_fn"] is not None:
             with forks.prepared(None):
-                original(popen, *arguments, **keywords)
+                proceed()
         else:
-            original(popen, *arguments, **keywords)
+            proceed()
     except BaseException as error:
         if child is not None:
             with contained:
@@ -109,69 +108,76 @@ def _execute_child(original: Any, popen: Any, *given: Any, **keywords: Any) -> N
             child.started(popen.pid, attended=_is_started_by_run())
 
 
-def _open_child(arguments: list[Any]) -> Child:
-    args = arguments[_ARGS]
+def _open_child(arguments: dict[str, Any]) -> Child:
+    args = arguments["args"]
     argv = [args] if isinstance(args, _PATH_TYPES) else args if isinstance(args, Sequence) else []
-    if arguments[_SHELL]:
-        argv = [arguments[_EXECUTABLE] or "/bin/sh", "-c", *argv]
-    path = arguments[_EXECUTABLE] or (argv[0] if argv else "")
-    fds = [fd if arguments[place] == -1 else arguments[place] for fd, place in _OUTPUTS.items()]
+    if arguments["shell"]:
+        argv = [arguments["executable"] or "/bin/sh", "-c", *argv]
+    path = arguments["executable"] or (argv[0] if argv else "")
+    fds = [fd if arguments[name] == -1 else arguments[name] for fd, name in _OUTPUTS.items()]
     executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
-    child = Child(executable, argv, fds, env=arguments[_ENV])
-    has_pipes = any(arguments[place] != -1 for place in _OWN_READ_ENDS)
+    child = Child(executable, argv, fds, env=arguments["env"])
+    has_pipes = any(arguments[name] != -1 for name in _READ_ENDS)
     child.piped = (
         has_pipes and child.telemetry.call is not None and state.settings().piped != "none"
     )
     return child
 
 
-def _redirect(child: Child, arguments: list[Any]) -> None:
+def _redirect(child: Child, arguments: dict[str, Any]) -> None:
     # `Popen` closes only the descriptors that it made, so ours stay the channel's.
-    for fd, place in _OUTPUTS.items():
-        inherited = fd if arguments[place] == -1 else arguments[place]
-        arguments[place] = child.telemetry.fds.get(inherited, arguments[place])
+    for fd, name in _OUTPUTS.items():
+        inherited = fd if arguments[name] == -1 else arguments[name]
+        arguments[name] = child.telemetry.fds.get(inherited, arguments[name])
 
 
-def _hand_down_trace(child: Child, arguments: list[Any]) -> Mapping[bytes, bytes] | None:
-    """Gives the variables if they are left for the last moment."""
-    if arguments[_ENV] is None and callable(preexec_fn := arguments[_PREEXEC_FN]):
+def _hand_down_trace(child: Child, arguments: dict[str, Any]) -> Mapping[bytes, bytes] | None:
+    """Puts the trace context in `arguments`, or returns it for `_spawn` to add later."""
+    if arguments["env"] is None and callable(preexec_fn := arguments["preexec_fn"]):
         # It may change the environment, which would have no effect if we passed a copy.
         def set_trace_and_go_on() -> None:
             environment.set_own_trace(child.telemetry.trace_variables())
             preexec_fn()
 
-        arguments[_PREEXEC_FN] = set_trace_and_go_on
-    elif arguments[_ENV] is None and _HAS_FORK_EXEC:
+        arguments["preexec_fn"] = set_trace_and_go_on
+    elif arguments["env"] is None and _HAS_FORK_EXEC:
         return child.telemetry.trace_variables()
-    elif arguments[_ENV] is None or isinstance(arguments[_ENV], Mapping):
-        arguments[_ENV] = child.environment()
+    elif arguments["env"] is None or isinstance(arguments["env"], Mapping):
+        arguments["env"] = child.environment()
     return None
 
 
-def _fork_exec(original: Any, *given: Any) -> Any:
+def _fork_exec(original: Any, place: int, *given: Any) -> Any:
     arguments = list(given)
-    if _spawn.variables and arguments[_ENTRIES] is None:
+    if _spawn.variables and arguments[place] is None:
         with contained:
-            arguments[_ENTRIES] = environment.entries_with_trace(_spawn.variables)
+            arguments[place] = environment.entries_with_trace(_spawn.variables)
     return original(*arguments)
 
 
-def _posix_spawn(original: Any, popen: Any, args: Any, path: Any, env: Any, *rest: Any) -> Any:
-    if _spawn.variables and env is None:
+def _posix_spawn(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    if _spawn.variables and arguments["env"] is None:
         with contained:
             # On this path, older versions hand down `os.environ` and not libc's environment.
             own = os.environ if sys.version_info < (3, 13) else None
-            env = environment.with_trace(own, _spawn.variables)
-    return original(popen, args, path, env, *rest)
+            arguments["env"] = environment.with_trace(own, _spawn.variables)
+    return proceed()
 
 
 def _is_started_by_run() -> bool:
     """`subprocess.run` and `call` wait at once, so their children need no thread to watch them."""
-    # Above this frame: the hook, its method, `Popen.__init__`, and its caller.
+    # Above this frame: the hook, two of `Hooks.wrap`, `Popen.__init__`, and its caller.
     try:
-        return sys._getframe(4).f_globals is vars(subprocess)
+        return sys._getframe(5).f_globals is vars(subprocess)
     except ValueError:
         return False
+
+
+def waited(child: Child, returncode: int) -> None:
+    """The `os` integration has seen the wait status. Without it, the return code must do."""
+    if "os" not in active and child.ending is None:
+        child.note_returncode(returncode)
+    child.waited()
 
 
 def _wait(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +194,7 @@ def _wait(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
         raise
     finally:
         if popen.returncode is not None:
-            child.waited()
+            waited(child, popen.returncode)
 
 
 def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
@@ -222,9 +228,11 @@ def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
         if child.piped:
             with contained:
                 for stream, returned in zip(STREAMS, result, strict=True):
-                    child.collected(stream, _news(popen, stream, chunks_before[stream], returned))
+                    child.collected(
+                        stream, _newly_read(popen, stream, chunks_before[stream], returned)
+                    )
         if popen.returncode is not None:
-            child.waited()
+            waited(child, popen.returncode)
 
 
 def _chunks(popen: Any, stream: Stream) -> list[bytes] | None:
@@ -233,7 +241,7 @@ def _chunks(popen: Any, stream: Stream) -> list[bytes] | None:
     return chunks
 
 
-def _news(
+def _newly_read(
     popen: Any, stream: Stream, chunks_before: int, returned: str | bytes | None
 ) -> Sequence[str | bytes]:
     if (chunks := _chunks(popen, stream)) is not None:

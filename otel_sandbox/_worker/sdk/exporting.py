@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from opentelemetry import context
 
 from otel_sandbox._protocol import exporter_variables
-
-# The SDK sets this private key around every call of an exporter. Without it, ours still covers the
-# exporters that run in the thread which feeds the application's logger provider.
-_EXPORTING: Final[str] = getattr(
-    context, "_SUPPRESS_INSTRUMENTATION_KEY", None
-) or context.create_key("otel_sandbox.exporting")
+from otel_sandbox._worker.sdk.private import EXPORTING_KEY
 
 
 class ExportPlan(NamedTuple):
@@ -32,9 +27,9 @@ def plan_exports(*, takes_logs: bool, automatic: bool) -> ExportPlan:
 
 
 def is_exporting() -> bool:
-    return bool(context.get_value(_EXPORTING))
+    return bool(context.get_value(EXPORTING_KEY))
 
 
 def mark_thread_as_exporting() -> None:
     """What this thread prints or requests from now on is not the workload's."""
-    context.attach(context.set_value(_EXPORTING, True))
+    context.attach(context.set_value(EXPORTING_KEY, True))

@@ -10,6 +10,7 @@ from typing import Any, Final
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
 from otel_sandbox._worker import faults, install
+from otel_sandbox._worker.sdk import private
 
 # What the relay does itself. Any other exporter of logs exists only in the application's provider.
 _RELAY_EXPORTERS: Final = {"", "none", "otlp", "otlp_proto_grpc", "otlp_proto_http"}
@@ -49,9 +50,5 @@ def _logger_provider_if_needed() -> Any:
     names = {name.strip() for name in os.environ.get("OTEL_LOGS_EXPORTER", "").lower().split(",")}
     if names <= _RELAY_EXPORTERS:
         return None
-    try:
-        from opentelemetry.logs import get_logger_provider
-    except ImportError:  # before 1.46
-        from opentelemetry._logs import get_logger_provider
-    provider = get_logger_provider()
+    provider = private.logs_api().get_logger_provider()
     return provider if hasattr(provider, "force_flush") else None

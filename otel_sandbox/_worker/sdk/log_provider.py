@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Final
 
 from opentelemetry import trace
@@ -12,11 +12,9 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 from otel_sandbox._journal.items import LogItem
 from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.sdk import private
 
-try:
-    from opentelemetry.logs import SeverityNumber
-except ImportError:  # before 1.46
-    from opentelemetry._logs import SeverityNumber
+_SeverityNumber: Final = private.logs_api().SeverityNumber
 
 # Half of the SDK's default batch, so that a batch of ours is one request.
 MAX_RECORDS: Final = 256
@@ -33,14 +31,15 @@ class LogProvider:
         self._provider = provider
         self._patches = patches
         self._logger = functools.lru_cache(maxsize=256)(provider.get_logger)
-        self._processors: Sequence[Any] | None = None
+        self._processors: Sequence[Any] | None = ()
         self._exporters: list[Any] = []
-        self._most_records = MAX_RECORDS
+        self._max_records = MAX_RECORDS
         self._failures = 0
+        self.sees_failures = True  # False if an exporter is not where we know to look
 
     def is_full(self, records: int, characters: int) -> bool:
         self._look_at_processors()
-        return records >= self._most_records or characters >= MAX_CHARACTERS
+        return records >= self._max_records or characters >= MAX_CHARACTERS
 
     def send(self, batch: Sequence[LogItem]) -> bool:
         """False if the batch must be sent again."""
@@ -71,7 +70,7 @@ class LogProvider:
         self._logger(item.scope).emit(
             timestamp=item.time_ns,
             context=trace.set_span_in_context(span),
-            severity_number=SeverityNumber(min(max(item.severity, 0), 24)),
+            severity_number=_SeverityNumber(min(max(item.severity, 0), 24)),
             severity_text=item.severity_text,
             body=item.body,
             attributes=item.attributes,
@@ -79,18 +78,17 @@ class LogProvider:
         )
 
     def _look_at_processors(self) -> None:
-        multi = getattr(self._provider, "_multi_log_record_processor", None)
-        processors = getattr(multi, "_log_record_processors", None)
+        processors = private.log_processors(self._provider)
         if processors is self._processors:
             return
         self._processors = processors
-        for processor in _with_wrapped(processors or (), set()):
-            holder = getattr(processor, "_batch_processor", processor)
-            if queue := getattr(holder, "_max_queue_size", None):
-                # The other half is for the application's own records.
-                self._most_records = min(self._most_records, max(queue // 2, 1))
-            exporter = getattr(holder, "_exporter", None)
-            if hasattr(exporter, "__dict__") and all(exporter is not e for e in self._exporters):
+        self.sees_failures &= processors is not None
+        for exporter, queue in private.log_exporters(processors or (), set()):
+            if queue:  # The other half is for the application's own records.
+                self._max_records = min(self._max_records, max(queue // 2, 1))
+            if not (hasattr(exporter, "__dict__") and hasattr(exporter, "export")):
+                self.sees_failures = False
+            elif all(exporter is not known for known in self._exporters):
                 self._exporters.append(exporter)
                 self._count_failures(exporter)
 
@@ -107,14 +105,3 @@ class LogProvider:
                 self._failures += failed
 
         self._patches.set(exporter, "export", export_and_count)
-
-
-def _with_wrapped(candidates: Iterable[Any], seen: set[int]) -> Iterator[Any]:
-    """A filter is written as a processor that holds the next one, or a list of them."""
-    for candidate in candidates:
-        if id(candidate) in seen or not hasattr(type(candidate), "on_emit"):
-            continue
-        seen.add(id(candidate))
-        yield candidate
-        for held in list(getattr(candidate, "__dict__", {}).values()):
-            yield from _with_wrapped(held if isinstance(held, list | tuple) else [held], seen)

@@ -62,7 +62,7 @@ class LogPump:
             self._patches.set(self._provider, "shutdown", finish_and_shut_down)
 
     def flush(self, timeout: float, quiet_timeout: float | None = None) -> bool:
-        """Gives up after `timeout`, or after `patience` seconds in which nothing was flushed."""
+        """Gives up after `timeout`, or once nothing has been flushed for `quiet_timeout`."""
         if os.getpid() != self._pid:
             return True  # A forked child's records are its parent's to deliver.
         began = time.monotonic()
@@ -77,7 +77,7 @@ class LogPump:
                 if (left := limit - time.monotonic()) <= 0:
                     break
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
-            return self._met >= wanted or self._refused
+            return (self._met >= wanted and self._pipeline.sees_failures) or self._refused
 
     def finish(self) -> None:
         """Waits within the exit deadlines, and stops."""
@@ -88,8 +88,13 @@ class LogPump:
             session.taps.flush()
         if not self.flush(self._settings.drain_timeout, self._settings.exit_timeout):
             run = next((shlex.quote(str(run.absolute())) for run in self._positions), "")
+            problem = "the logger provider has not flushed every record"
+            if not self._pipeline.sees_failures:
+                problem = (
+                    "this version of the SDK hides whether the logger provider's exports failed"
+                )
             faults.warn(
-                "the logger provider has not flushed every record; to send the rest over OTLP, "
+                f"{problem}; to send the rest over OTLP, "
                 f"without its processors, run: otel-sandbox replay {run}".rstrip()
             )
         self._stop()
@@ -158,6 +163,8 @@ class LogPump:
             if self._pipeline.send(batch):
                 self._progress_at = time.monotonic()
                 self._positions[run].update(reached)
+                if not self._pipeline.sees_failures:
+                    return True  # Not sent twice, but left unacknowledged for `replay`.
                 with Cursors(run, "harness") as cursors:
                     for lane, position in reached.items():
                         cursors.move(lane, position)

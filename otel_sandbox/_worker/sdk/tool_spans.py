@@ -12,6 +12,7 @@ from opentelemetry import context
 from otel_sandbox._schema import SCOPE, TOOL_MARKERS
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.adoption import adopt, is_adopted
 
 Predicate = Callable[[Any], object]
@@ -70,7 +71,7 @@ class ToolSpanDetector:
 
     def span_started(self, span: Any, parent: context.Context | None) -> None:
         """Every span of the application comes here, and most are no tools."""
-        attributes = _attributes_of(span)
+        attributes = private.span_attributes(span)
         marked = _has_marker(attributes)
         if not marked and self._predicate is None:
             return
@@ -86,15 +87,6 @@ class ToolSpanDetector:
         except Exception as error:
             faults.warn(f"is_tool_span raised {type(error).__name__}, which counts as False")
             return False
-
-
-def _attributes_of(span: Any) -> Mapping[str, Any]:
-    """The SDK's own dict where it is known: a miss in the public mapping costs an exception."""
-    try:
-        attributes: Mapping[str, Any] = span._attributes._dict
-    except AttributeError:
-        return span.attributes or {}
-    return attributes
 
 
 def _has_marker(attributes: Mapping[str, Any]) -> bool:

@@ -17,16 +17,17 @@ from otel_sandbox._schema import SCOPE, Attr, Attributes
 from otel_sandbox._version import __version__
 from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.span_packing import fitted, pack_span
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
 
-_DEFAULT_BATCH_DELAY: Final = 5.0
 # Spans that are never ended would pile up. Weak references would run code as each span is freed.
 MAX_OPEN: Final = 20_000
 # Frameworks put whole prompts and results on spans. One that the relay delivers must fit a frame of
-# the mailbox and a request of 1 MiB. Any other is only a stand-in, and may share its frame.
+# the mailbox and a request of 1 MiB. Any other is a copy, for use if the worker dies, and
+# may share its frame with others.
 _DELIVERED_BYTES: Final = 896 * 1024
 _STAND_IN_BYTES: Final = 64 * 1024
 # Tells the private provider's spans apart. It is never sent: the relay gives them their resource.
@@ -82,14 +83,8 @@ class Tracing:
         _Watcher.tracing = self
         self._attach(self._chosen or trace.get_tracer_provider())
         # A provider that is set later must be known before its first span, to adopt that span.
-        if self._application is None and hasattr(trace, "_set_tracer_provider"):
-            set_provider = trace._set_tracer_provider
-
-            def set_and_attach(*args: Any, **kwargs: Any) -> None:
-                set_provider(*args, **kwargs)
-                self._attach(trace.get_tracer_provider())
-
-            patches.set(trace, "_set_tracer_provider", set_and_attach)
+        if self._application is None:
+            private.on_global_provider(patches, lambda: self._attach(trace.get_tracer_provider()))
 
     def uninstall(self) -> None:
         _Watcher.tracing = None
@@ -110,13 +105,12 @@ class Tracing:
         return provider is self._application
 
     def tracer(self) -> Tracer:
-        # While there is no global provider, asking for it costs a look at the environment.
-        if self._application is None and getattr(trace, "_TRACER_PROVIDER", True):
+        if self._application is None and private.may_have_global_provider():
             self._attach(trace.get_tracer_provider())
         if self._tracer is None:
-            private = _private_tracer()
+            fallback = _private_tracer()
             with self._lock:
-                self._tracer = self._tracer or private
+                self._tracer = self._tracer or fallback
         return self._tracer
 
     def exported_by_application(self, span: Any) -> bool:
@@ -165,7 +159,7 @@ class Tracing:
     def provider_identity(self) -> tuple[object, object]:
         """Cheap to get, and changes when `describe` would."""
         provider = self._application
-        return getattr(provider, "resource", None), _processors(provider)
+        return getattr(provider, "resource", None), private.span_processors(provider)
 
     def describe(self, default_resource: Attributes) -> ProviderFound | None:
         resource, processors = self.provider_identity()
@@ -173,7 +167,7 @@ class Tracing:
             return None
         attributes = getattr(resource, "attributes", default_resource)
         instance = {Attr.INSTANCE_ID: default_resource[Attr.INSTANCE_ID]}
-        return ProviderFound({**instance, **attributes}, 2 * _batch_delay(processors))
+        return ProviderFound({**instance, **attributes}, 2 * private.batch_delay(processors))
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -182,22 +176,6 @@ class Tracing:
 
 def _start_of(span: Span) -> int:
     return getattr(span, "start_time", None) or 0
-
-
-def _processors(provider: Any) -> Any:
-    return getattr(getattr(provider, "_active_span_processor", None), "_span_processors", None)
-
-
-def _batch_delay(processors: Any) -> float:
-    """The longest that an ended span waits in the application. The SDK has no public way to ask."""
-    if processors is None:
-        return _DEFAULT_BATCH_DELAY
-    delays = [0.0]
-    for processor in processors:
-        batch = getattr(processor, "_batch_processor", None)
-        if batch is not None or "Batch" in type(processor).__name__:
-            delays.append(getattr(batch, "_schedule_delay", _DEFAULT_BATCH_DELAY))
-    return max(delays)
 
 
 class _Watcher:

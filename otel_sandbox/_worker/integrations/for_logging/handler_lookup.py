@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-import sys
 import weakref
 from collections.abc import Iterable
 from logging.handlers import MemoryHandler, QueueHandler, QueueListener
-from typing import Any, Final
+from typing import Final
+
+from otel_sandbox._worker.sdk.private import handler_has_processors
 
 Origin = logging.Logger | logging.Handler | QueueListener
 
@@ -54,7 +55,7 @@ def _behind(handler: QueueHandler | MemoryHandler) -> list[logging.Handler]:
 
 def _exports(handler: logging.Handler, record: logging.LogRecord) -> bool:
     kind: type = type(handler)
-    return _is_opentelemetry(kind) and _has_processors(handler) and _accepts(handler, record)
+    return _is_opentelemetry(kind) and handler_has_processors(handler) and _accepts(handler, record)
 
 
 @functools.lru_cache(maxsize=64)
@@ -71,14 +72,3 @@ def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
         return False
     # A copy, since a filter may change the record, and its turn has not come.
     return not handler.filters or bool(handler.filter(copy.copy(record)))
-
-
-def _has_processors(handler: logging.Handler) -> bool:
-    """Without any, the handler discards its records. The SDK has no public way to ask."""
-    provider: Any = getattr(handler, "_logger_provider", None)
-    if type(provider).__name__ == "ProxyLoggerProvider":
-        provider = sys.modules[type(provider).__module__].get_logger_provider()
-    if type(provider).__name__ in ("ProxyLoggerProvider", "NoOpLoggerProvider"):
-        return False
-    processor = getattr(provider, "_multi_log_record_processor", None)
-    return bool(getattr(processor, "_log_record_processors", True))

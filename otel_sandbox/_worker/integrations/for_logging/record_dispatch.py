@@ -1,4 +1,4 @@
-"""One record's way through the program's handlers, on which it is sent once.
+"""Follows one log record through the program's handlers, and sends it to the relay once.
 
 It is sent with the first bytes that a handler prints for it, or else when the handlers are done. By
 then their filters have had their say, and a formatter has turned its arguments into text, which we
@@ -39,7 +39,7 @@ _SENT_MARK: Final = "_otel_sandbox_sent"
 # An argument's `__str__` may log, and that record's arguments may too. This ends the chain.
 MAX_NESTED: Final = 2
 # What these write is not the record, though a handler is further up the stack.
-_BYSTANDERS: Final = frozenset(
+_NOT_THE_HANDLER: Final = frozenset(
     ("__del__", "__repr__", "__str__", "filter", "format", "getMessage", "handleError")
 )
 _PLUMBING: Final = frozenset(
@@ -53,7 +53,7 @@ _current: Final[ContextVar[RecordDispatch | None]] = ContextVar(
     "otel_sandbox.dispatch", default=None
 )
 _open: Final[set[RecordDispatch]] = set()
-_entrances: Final[set[CodeType]] = set()
+_dispatch_openers: Final[set[CodeType]] = set()
 # Records that have reached the relay whole, or that the application exports itself, by `id`.
 # A mark on the record would show up in JSON formatters.
 _delivered: Final[dict[int, weakref.ref[logging.LogRecord]]] = {}
@@ -61,9 +61,9 @@ _delivered: Final[dict[int, weakref.ref[logging.LogRecord]]] = {}
 os.register_at_fork(after_in_child=_open.clear)
 
 
-def entrance(function: Function) -> Function:
-    """Marks a function that opens dispatches. Frames above it are no part of a handler."""
-    _entrances.add(function.__code__)
+def opens_dispatch(function: Function) -> Function:
+    """Marks where the search of the stack for a handler's frames stops."""
+    _dispatch_openers.add(function.__code__)
     return function
 
 
@@ -123,7 +123,7 @@ class RecordDispatch:
             # Its `handle` may print without calling the one that we have wrapped.
             handle = getattr(type(handler), "handle", None)
             if handle is not logging.Handler.handle and handle is not logging.NullHandler.handle:
-                self.meet(handler)
+                self.before_handler(handler)
 
     def __exit__(self, *_: object) -> None:
         _open.discard(self)
@@ -131,8 +131,8 @@ class RecordDispatch:
         if self._delivered:
             _note_delivered(self.record)
 
-    def meet(self, handler: logging.Handler) -> None:
-        """The handler is about to get the record."""
+    def before_handler(self, handler: logging.Handler) -> None:
+        """Has the handler's writes offered to us, so that its line is not recorded as well."""
         if self._session is not None:
             with contained:
                 self._session.taps.listen(_LISTENER, getattr(handler, "stream", None))
@@ -210,8 +210,8 @@ _LISTENER: Final = _Listener()
 def _is_handler_writing(frame: FrameType | None) -> bool:
     """Not a filter, an argument's `__str__`, a finalizer or a signal handler that prints."""
     foreign = []
-    while frame is not None and (code := frame.f_code) not in _entrances:
-        if code.co_name in _BYSTANDERS:
+    while frame is not None and (code := frame.f_code) not in _dispatch_openers:
+        if code.co_name in _NOT_THE_HANDLER:
             return False
         if code.co_filename not in _PLUMBING:
             foreign.append(code)

@@ -1,4 +1,4 @@
-"""`os.system`, done as system(3) does it, since that tells no pid and takes no descriptors."""
+"""`os.system`, rebuilt on `posix_spawn`: system(3) gives no pid, and cannot redirect output."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from otel_sandbox._worker import installed
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.for_os.system_calls import OsFunction
-from otel_sandbox._worker.patches import Patches
 
 _SHELL: Final = "/bin/sh"
 _KEYBOARD_SIGNALS: Final = (signal.SIGINT, signal.SIGQUIT)
@@ -24,11 +22,7 @@ _SIGACTION_SIZE: Final = 256  # more than any system's `struct sigaction`, which
 _NO_SHELL: Final = 127 << 8
 
 
-def install(patches: Patches) -> None:
-    patches.set(os, "system", OsFunction("system", _system))
-
-
-def _system(original: Any, *args: Any, **kwargs: Any) -> Any:
+def system(original: Any, *args: Any, **kwargs: Any) -> Any:
     command = args[0] if args else kwargs.get("command")
     child = None
     if len(args) + len(kwargs) == 1 and isinstance(command, str | bytes | os.PathLike):

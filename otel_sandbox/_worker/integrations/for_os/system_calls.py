@@ -9,22 +9,23 @@ import contextlib
 import functools
 import os
 import posix
-import subprocess
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.children.child import Child, exit_poller, unreported
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.integrations.for_os.system import system
+from otel_sandbox._worker.integrations.hooks import Hooks
 
 
 class OsFunction:
     """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
 
-    def __init__(self, name: str, hook: Callable[..., Any]) -> None:
-        self._original = getattr(os, name)
+    def __init__(self, name: str, hook: Callable[..., Any], original: Any) -> None:
+        self._original = original
         functools.update_wrapper(self, self._original, updated=())
         self.__module__ = "os"
         self._name = name
@@ -37,30 +38,20 @@ class OsFunction:
         return self._name
 
 
-def install(patches: Patches) -> None:
-    hooks: dict[str, Callable[..., Any]] = {
+def hook_os(hooks: Hooks, module: ModuleType) -> None:
+    functions: dict[str, Callable[..., Any]] = {
         "waitpid": _waitpid,
         "wait": _wait,
         "wait3": _wait,
         "wait4": _wait,
         "kill": _kill,
         "killpg": _killpg,
+        "system": system,
         "fork": _fork,
         "forkpty": _forkpty,
     }
-    for name, hook in hooks.items():
-        if hasattr(os, name):
-            patches.set(os, name, OsFunction(name, hook))
-    # `Popen.poll` keeps a `waitpid` of its own, for use while the interpreter shuts down.
-    if hasattr(subprocess, "_del_safe"):
-        patches.set(subprocess._del_safe, "waitpid", os.waitpid)
-    else:
-        poll, waitpid = subprocess.Popen._internal_poll, os.waitpid  # type: ignore[attr-defined]
-
-        def poll_with_hook(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return poll(self, *args, **{"_waitpid": waitpid, **kwargs})
-
-        patches.set(subprocess.Popen, "_internal_poll", poll_with_hook)
+    for name, hook in functions.items():
+        hooks.replace(module, name, functools.partial(OsFunction, name, hook))
 
 
 def _waitpid(

@@ -10,16 +10,17 @@ import functools
 import logging
 import logging.handlers
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_logging import handler_lookup, record_dispatch
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.integrations.hooks import Hooks
 
 Method = Callable[[Any, logging.LogRecord], Any]
 
 
-def install(patches: Patches) -> None:
+def hook_logging(hooks: Hooks, _: ModuleType) -> None:
     for kind, name, wrap in (
         (logging.Logger, "callHandlers", _call_handlers),
         (logging.Handler, "handle", _handle),
@@ -28,12 +29,15 @@ def install(patches: Patches) -> None:
         (logging.handlers.QueueListener, "handle", _handle_from_queue),
         (logging.handlers.QueueListener, "start", _start_listener),
     ):
-        original = getattr(kind, name)
-        patches.set(kind, name, functools.wraps(original)(wrap(original)))
+        hooks.replace(kind, name, functools.partial(_wrapped, wrap))
+
+
+def _wrapped(wrap: Callable[[Any], Any], original: Any) -> Any:
+    return functools.wraps(original)(wrap(original))
 
 
 def _call_handlers(original: Method) -> Method:
-    @record_dispatch.entrance
+    @record_dispatch.opens_dispatch
     def call_handlers(self: logging.Logger, record: logging.LogRecord) -> Any:
         with record_dispatch.RecordDispatch(record, self) as current:
             try:
@@ -46,15 +50,15 @@ def _call_handlers(original: Method) -> Method:
 
 
 def _handle(original: Method) -> Method:
-    @record_dispatch.entrance
+    @record_dispatch.opens_dispatch
     def handle(self: logging.Handler, record: logging.LogRecord) -> Any:
         current = record_dispatch.of(record)
         if current is not None:
-            current.meet(self)
+            current.before_handler(self)
             return original(self, record)
-        # Not from a logger just now: a `MemoryHandler` has kept it, for one.
+        # The record does not come straight from a logger: a `MemoryHandler` may have kept it.
         with record_dispatch.RecordDispatch(record, self) as current:
-            current.meet(self)
+            current.before_handler(self)
             return original(self, record)
 
     return handle
@@ -62,11 +66,11 @@ def _handle(original: Method) -> Method:
 
 def _filter(original: Method) -> Method:
     def filter(self: logging.Handler, record: logging.LogRecord) -> Any:
-        verdict = original(self, record)
-        if verdict and (current := record_dispatch.of(record)) is not None:
+        passed = original(self, record)
+        if passed and (current := record_dispatch.of(record)) is not None:
             # From Python 3.12 a filter may return another record, such as one with a secret masked.
-            current.accept(verdict if isinstance(verdict, logging.LogRecord) else record)
-        return verdict
+            current.accept(passed if isinstance(passed, logging.LogRecord) else record)
+        return passed
 
     return filter
 
@@ -83,7 +87,7 @@ def _prepare(original: Method) -> Method:
 
 
 def _handle_from_queue(original: Method) -> Method:
-    @record_dispatch.entrance
+    @record_dispatch.opens_dispatch
     def handle(self: logging.handlers.QueueListener, record: logging.LogRecord) -> Any:
         handler_lookup.listeners.add(self)  # It may have started before `install`.
         with record_dispatch.RecordDispatch(record, self):

@@ -1,0 +1,106 @@
+"""What an integration patches with. Each request checks the shape of what it would replace."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+Function = Callable[..., Any]
+
+active: Final[set[str]] = set()  # the names of the integrations that are installed
+
+
+class ShapeError(Exception):
+    """The library is not as the integration expects."""
+
+
+class Hooks:
+    """Only collects replacements. The registry makes them once every check has passed."""
+
+    def __init__(self) -> None:
+        self.replacements: list[tuple[object, str, object]] = []
+
+    def replace(self, owner: object, name: str, make: Callable[[Any], object]) -> None:
+        """Puts `make(original)` in the place of a function."""
+        original = require(owner, name)
+        if not callable(original):
+            raise ShapeError(f"{_label(owner)}.{name} is not a function")
+        self.replacements.append((owner, name, make(original)))
+
+    def wrap(self, owner: object, name: str, hook: Function, *, bind: Sequence[str] = ()) -> None:
+        """Has calls of a function or a plain method go to `hook(original, *args, **kwargs)`.
+
+        With `bind`, the parameters that the hook needs, it is `hook(proceed, arguments)` instead.
+        `arguments` is a dict by name, and `proceed()` calls the original with what it then holds.
+        The hook of an async function is async too.
+        """
+
+        def make(original: Function) -> Function:
+            is_async = inspect.iscoroutinefunction(hook)
+            layers = (original, inspect.unwrap(original))
+            if is_async != any(map(inspect.iscoroutinefunction, layers)):
+                raise ShapeError(f"{_label(owner)}.{name} is {'not ' * is_async}async")
+            call = _by_name(original, parameters(owner, name, *bind), bind, hook) if bind else hook
+
+            def hooked(*args: Any, **kwargs: Any) -> Any:
+                return call(original, *args, **kwargs)
+
+            async def hooked_async(*args: Any, **kwargs: Any) -> Any:
+                return await call(original, *args, **kwargs)
+
+            return functools.wraps(original)(hooked_async if is_async else hooked)
+
+        self.replace(owner, name, make)
+
+
+def require(owner: object, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise ShapeError(f"{_label(owner)} has no {name}")
+    return getattr(owner, name)
+
+
+def require_fields(kind: Any, *names: str) -> None:
+    """For attributes of instances, which show only as names in the code of `__init__`."""
+    for name in names:
+        if name not in inspect.unwrap(kind.__init__).__code__.co_names:
+            require(kind, name)
+
+
+def parameters(owner: object, name: str, *needed: str) -> list[inspect.Parameter]:
+    found = inspect.signature(require(owner, name)).parameters
+    if missing := [each for each in needed if each not in found]:
+        raise ShapeError(f"{_label(owner)}.{name} takes no {', '.join(missing)}")
+    return list(found.values())
+
+
+def _by_name(
+    original: Function, known: list[inspect.Parameter], needed: Sequence[str], hook: Function
+) -> Function:
+    """Not `Signature.bind`, which would work all this out again at each call."""
+    positional = [each.name for each in known if each.kind < each.VAR_POSITIONAL]
+    defaults = {each.name: each.default for each in known if each.default is not each.empty}
+    required = frozenset(needed)
+
+    def call(_: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given = positional[: len(args)]
+        arguments = {**defaults, **dict(zip(given, args, strict=False)), **kwargs}
+        if not required <= arguments.keys():
+            return original(*args, **kwargs)  # which raises the caller's TypeError
+
+        def proceed() -> Any:
+            # Each goes on as it came, since another library's wrapper may count on that.
+            keywords = {name: arguments[name] for name in kwargs}
+            for name, default in defaults.items():
+                if arguments[name] is not default and name not in given:
+                    keywords[name] = arguments[name]
+            return original(*map(arguments.__getitem__, given), *args[len(given) :], **keywords)
+
+        return hook(proceed, arguments)
+
+    return call
+
+
+def _label(owner: object) -> str:
+    return getattr(owner, "__name__", type(owner).__name__)

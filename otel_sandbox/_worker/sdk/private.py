@@ -1,0 +1,106 @@
+"""Every private member of OpenTelemetry that we use. Each use allows for its being gone."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Final
+
+from opentelemetry import context, trace
+
+from otel_sandbox._worker.patches import Patches
+
+# The SDK sets this key around every call of an exporter. Without it, our own key still covers the
+# exporters that run in the thread which feeds the application's logger provider.
+EXPORTING_KEY: Final[str] = getattr(
+    context, "_SUPPRESS_INSTRUMENTATION_KEY", None
+) or context.create_key("otel_sandbox.exporting")
+_DEFAULT_BATCH_DELAY: Final = 5.0
+_EXPORTING_PROCESSORS: Final = ("BatchLogRecordProcessor", "SimpleLogRecordProcessor")
+
+
+def on_global_provider(patches: Patches, callback: Callable[[], None]) -> None:
+    """Calls back each time that the application sets the global tracer provider."""
+    if original := getattr(trace, "_set_tracer_provider", None):
+
+        def set_and_tell(*args: Any, **kwargs: Any) -> None:
+            original(*args, **kwargs)
+            callback()
+
+        patches.set(trace, "_set_tracer_provider", set_and_tell)
+
+
+def may_have_global_provider() -> bool:
+    """While there is none, the public way to ask reads the environment each time."""
+    return bool(getattr(trace, "_TRACER_PROVIDER", True))
+
+
+def span_attributes(span: Any) -> Mapping[str, Any]:
+    """The plain dict, since a miss in the public mapping costs an exception."""
+    try:
+        attributes: Mapping[str, Any] = span._attributes._dict
+    except AttributeError:
+        return span.attributes or {}
+    return attributes
+
+
+def span_processors(provider: Any) -> Any:
+    return getattr(getattr(provider, "_active_span_processor", None), "_span_processors", None)
+
+
+def batch_delay(processors: Any) -> float:
+    """The longest that an ended span waits in these processors."""
+    if processors is None:
+        return _DEFAULT_BATCH_DELAY
+    delays = [0.0]
+    for processor in processors:
+        batch = getattr(processor, "_batch_processor", None)
+        if batch is not None or "Batch" in type(processor).__name__:
+            delays.append(getattr(batch, "_schedule_delay", _DEFAULT_BATCH_DELAY))
+    return max(delays)
+
+
+def log_processors(provider: Any) -> Sequence[Any] | None:
+    """None for a provider of the SDK's whose processors cannot be found."""
+    multi = getattr(provider, "_multi_log_record_processor", None)
+    unknown = None if _extends(provider, "LoggerProvider", within="opentelemetry.sdk") else ()
+    return getattr(multi, "_log_record_processors", unknown)
+
+
+def log_exporters(processors: Iterable[Any], seen: set[int]) -> Iterator[tuple[Any, int | None]]:
+    """Each exporter and the size of its queue. None stands for one that cannot be found."""
+    for processor in processors:
+        if id(processor) in seen or not hasattr(type(processor), "on_emit"):
+            continue
+        seen.add(id(processor))
+        holder = getattr(processor, "_batch_processor", processor)
+        exporter = getattr(holder, "_exporter", None)
+        if exporter is not None or _extends(processor, *_EXPORTING_PROCESSORS):
+            yield exporter, getattr(holder, "_max_queue_size", None)
+        # A filter is written as a processor that holds the next one, or a list of them.
+        for held in list(getattr(processor, "__dict__", {}).values()):
+            yield from log_exporters(held if isinstance(held, list | tuple) else [held], seen)
+
+
+def _extends(instance: object, *names: str, within: str = "opentelemetry.") -> bool:
+    bases = type(instance).__mro__
+    return any(base.__name__ in names and base.__module__.startswith(within) for base in bases)
+
+
+def handler_has_processors(handler: object) -> bool:
+    """Without any, the SDK's `LoggingHandler` discards its records."""
+    provider: Any = getattr(handler, "_logger_provider", None)
+    if type(provider).__name__ == "ProxyLoggerProvider":
+        provider = sys.modules[type(provider).__module__].get_logger_provider()
+    if type(provider).__name__ in ("ProxyLoggerProvider", "NoOpLoggerProvider"):
+        return False
+    multi = getattr(provider, "_multi_log_record_processor", None)
+    return bool(getattr(multi, "_log_record_processors", True))
+
+
+def logs_api() -> Any:
+    try:
+        from opentelemetry import logs
+    except ImportError:  # before 1.46
+        from opentelemetry import _logs as logs  # type: ignore[no-redef]
+    return logs
