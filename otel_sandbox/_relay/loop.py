@@ -10,7 +10,7 @@ import selectors
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 Action = Callable[[], object]
@@ -21,9 +21,9 @@ Flow = Generator[Step, Any, None]
 
 
 class Loop:
-    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+    def __init__(self, report_fault: Callable[[Exception], None]) -> None:
         self.flows = 0
-        self._on_fault = on_fault
+        self.report_fault = report_fault
         self._selector = selectors.DefaultSelector()
         self._timers: list[tuple[float, int, Action]] = []
         self._order = itertools.count()
@@ -78,11 +78,20 @@ class Loop:
     def sleep(self, seconds: float) -> Step:
         return lambda done: self.later(seconds, lambda: done(None))
 
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Reports an exception in the block, and goes on after it. A flow may yield inside."""
+        try:
+            yield
+        except Exception as error:
+            self.report_fault(error)
+
     def guarded(self, action: Action) -> object:
+        """Like `guard`, but cheap enough for every read. Gives None after an exception."""
         try:
             return action()
         except Exception as error:
-            self._on_fault(error)
+            self.report_fault(error)
             return None
 
     def wait(self, longest: float | None) -> bool:

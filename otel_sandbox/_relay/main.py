@@ -1,4 +1,4 @@
-"""The relay's life."""
+"""The relay from start to end: take up the workers, serve them, close the journal, deliver."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from otel_sandbox import _settings
 from otel_sandbox._journal.retention import prune
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._relay.relay import Relay
+from otel_sandbox._relay.restore import restore
 from otel_sandbox._relay.store import Store
-from otel_sandbox._relay.workers import acceptor
 
 
 def serve(store: Store, passthrough_reason: str | None) -> None:
@@ -32,35 +32,49 @@ def serve(store: Store, passthrough_reason: str | None) -> None:
             f"the relay cannot run ({passthrough_reason}); output is passed on and not recorded"
         )
     gc.freeze()
-    acceptor.restore(relay)
+    restore(relay)
     relay.turn()
     relay.recorder.sender.start()
     pruning = _prune_in_background(relay)
 
     while not relay.finished:
         relay.turn()
+    _finish(relay, address, pruning)
 
-    relay.acceptor.close()
-    if not address.path.startswith("\0"):
-        Path(address.path).unlink(missing_ok=True)
-    deadline = relay.drain_deadline()
-    _drain_logs(relay, deadline)
-    relay.recorder.journal.close()
-    for log in relay.logs.each():
-        relay.logs.let_go(log)
+
+def _finish(relay: Relay, address: Address, pruning: threading.Thread) -> None:
+    """Each step is guarded: after an exception the keeper would start a relay that has no work."""
+    guard, logs, sender = relay.loop.guard, relay.logs, relay.recorder.sender
+    deadline, exit_timeout = relay.drain_deadline(), relay.settings.exit_timeout
+    with guard():
+        relay.acceptor.close()
+        if not address.path.startswith("\0"):
+            Path(address.path).unlink(missing_ok=True)
+    with guard():  # Background processes may have written after the primary worker had gone.
+        if not logs.drained(deadline):
+            for log in logs.each():
+                log.give_up()
+        logs.report_skipped(relay.recorder, relay.workers.resource)
+    with guard():
+        relay.recorder.journal.close()
+    with guard():
+        for log in logs.each():
+            logs.let_go(log)
     if pruning.is_alive():
         pruning.join(max(deadline - time.monotonic(), 0))
-    sender = relay.recorder.sender
-    if relay.last_to_leave is None:
-        sender.finish(deadline, relay.settings.exit_timeout)
-    else:
-        worker, request = relay.last_to_leave
-        if not relay.exits.ran_out_of_time:
-            sender.stop()  # first, so that `replay` can follow at once
-        worker.connection.reply(request, True)
-        if relay.exits.ran_out_of_time:  # Nobody waits for this, and the exit may yet arrive.
-            sender.flush(relay.settings.exit_timeout)
-    sender.stop()
+    with guard():
+        if relay.exits.last_to_leave is None:
+            sender.finish(deadline, exit_timeout)
+        elif not relay.exits.ran_out_of_time:
+            sender.stop()  # before the reply, so that `replay` can take the journal at once
+    with guard():
+        if relay.exits.last_to_leave is not None:
+            worker, request = relay.exits.last_to_leave
+            worker.connection.reply(request, True)
+            if relay.exits.ran_out_of_time:  # Nobody waits now, so the exit event gets a last try.
+                sender.flush(exit_timeout)
+    with guard():
+        sender.stop()
 
 
 def _prune_in_background(relay: Relay) -> threading.Thread:
@@ -73,11 +87,3 @@ def _prune_in_background(relay: Relay) -> threading.Thread:
     with contextlib.suppress(RuntimeError):  # The sandbox is at its limit of threads.
         thread.start()
     return thread
-
-
-def _drain_logs(relay: Relay, deadline: float) -> None:
-    """For what background processes wrote after the primary worker had gone."""
-    if not relay.logs.drained(deadline):
-        for log in relay.logs.each():
-            log.give_up()
-    relay.report_skipped()

@@ -9,8 +9,9 @@ from typing import Final
 from otel_sandbox._protocol import pipe_id
 from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.passthrough import ContainerLog
+from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store
-from otel_sandbox._schema import STREAMS, Stream
+from otel_sandbox._schema import CONTAINER_LOG, NO_SPAN, STREAMS, Attributes, Stream, gap_event
 
 _BURST: Final = 10
 _SECONDS_A_MESSAGE: Final = 30.0
@@ -65,8 +66,20 @@ class Logs:
                 log.give_up()
 
     def let_go(self, log: ContainerLog) -> None:
-        """Whoever reads this log sees its end."""
+        """Closes the log, so that its reader gets end of file."""
         log.let_go()
         for stream in self.each().get(log, ()):
             del self._by_stream[stream]
             self._store.close(f"log.{stream}")
+
+    def report_skipped(self, recorder: Recorder, resource: Attributes) -> None:
+        """What did not reach the container log is in the journal all the same, and is counted."""
+        for log, streams in self.each().items():
+            lines, size = log.take_skipped()
+            if size:
+                stream = streams[0] if len(streams) == 1 else None
+                now = time.time_ns()
+                gap = gap_event(resource, NO_SPAN, now, CONTAINER_LOG, lines, size, stream)
+                body = f"The container log did not take {lines} lines ({size} bytes)"
+                recorder.append(gap._replace(body=f"{body}; they were recorded."))
+                self.warn(f"{body.lower()} of {' and '.join(streams)}")

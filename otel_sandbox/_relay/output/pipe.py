@@ -17,16 +17,17 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import Final, NamedTuple
 
 from otel_sandbox._mailbox import Mailbox, Meter, unread
-from otel_sandbox._protocol import SO_FAR, pipe_id
+from otel_sandbox._protocol import SO_FAR, PipeId, pipe_id
+from otel_sandbox._relay.loop import Loop
+from otel_sandbox._relay.output.container_logs import Logs
 from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._schema import Attr, Attribution, Stream
+from otel_sandbox._relay.output.recorder import Recorder
+from otel_sandbox._relay.store import Store
+from otel_sandbox._schema import Attr, Attributes, Attribution, Stream
 from otel_sandbox._settings import KIB, MIB
-
-if TYPE_CHECKING:
-    from otel_sandbox._relay.relay import Relay
 
 _USUAL_CAPACITY: Final = 64 * KIB
 _BUSY_CAPACITY: Final = 1 * MIB
@@ -47,7 +48,7 @@ class Mark(NamedTuple):
 
 class Label(NamedTuple):
     log: Stream | None  # which container log its bytes go to
-    outer: str  # the name of the pipe that adopted it
+    outer: str  # the name of the pipe that it is nested in
     ids: tuple[int, ...]
     attribution: Attribution
     key: int
@@ -59,19 +60,65 @@ def label(outer: Pipe | None, owner: Owner, key: int = 0) -> tuple[object, ...]:
     return tuple(Label(log, name, tuple(owner.ids), owner.attribution, key))
 
 
+class Pipes:
+    """All of the relay's pipes: which have work to do, and where their bytes go."""
+
+    def __init__(
+        self,
+        store: Store,
+        loop: Loop,
+        logs: Logs,
+        recorder: Recorder,
+        gather_nested: Callable[[], None],
+        on_read_error: Callable[[Owner, str, Attributes], None],
+    ) -> None:
+        """`gather_nested` runs between a read and its output, to nest pipes opened meanwhile."""
+        self.store, self.loop, self.logs, self.recorder = store, loop, logs, recorder
+        self.gather_nested, self.on_read_error = gather_nested, on_read_error
+        self.open: dict[PipeId | None, Pipe] = {}
+        self.due: dict[Pipe, None] = {}  # an ordered set
+        self.bytes_read = 0  # in this turn
+        self.supervised = False  # the writer is the command of `otel-sandbox run`
+        self._held_back: set[Pipe] = set()
+
+    def serve_due(self) -> None:
+        # Where order is in doubt, running children go first: their output is more often the cause
+        # of the worker's next line than its effect.
+        for pipe in sorted(self.due, key=lambda pipe: pipe.awaited):
+            if self.due.pop(pipe, False) is None:
+                try:
+                    pipe.serve()
+                except Exception as error:
+                    self.loop.report_fault(error)
+                    pipe.run_all_marks()  # A worker's end may be waiting for one.
+
+    def hold_back(self, pipe: Pipe) -> None:
+        self.loop.unwatch(pipe.fd)
+        self._held_back.add(pipe)
+
+    def on_logs_changed(self) -> None:
+        while self._held_back:
+            self._held_back.pop().resume()
+        # As without us, a command whose reader has gone gets SIGPIPE, or `yes | head` never ends.
+        for pipe in list(self.open.values()) if self.supervised else ():
+            if (log := self.logs.of(pipe.log)) and log.broken:
+                pipe.pump()
+                pipe.close()
+
+
 class Pipe:
     def __init__(
-        self, relay: Relay, name: str, stream: Stream, owner: Owner, meter: Meter | None = None
+        self, pipes: Pipes, name: str, stream: Stream, owner: Owner, meter: Meter | None = None
     ) -> None:
         """`name` is its entry in the relay's store. Only a worker's own pipe has a `meter`."""
-        self._relay = relay
+        self._pipes = pipes
         self.name = name
-        entry = relay.store.entries.get(name)
+        entry = pipes.store.entries.get(name)
         self.fd = entry.fd if entry else -1
         self.id = pipe_id(self.fd)
         self.stream = stream
         self.log = Label(*entry.label).log if entry and entry.label else stream
-        self.home = owner
+        self.default_owner = owner  # `owner` changes with the open call
         self.owner = owner
         self.attribution: Attribution = owner.attribution
         # For a worker's own pipe: reads the mailbox, whose frames may add marks.
@@ -80,7 +127,7 @@ class Pipe:
         self.enlarged = False
         self.started = False
         self.urgent = False  # read it even if its container log is full
-        self.forced = False  # and even if that is brimful
+        self.forced = False  # read it even if that log is brimful
         self._meter = meter
         self._read = self._emitted = meter.consumed() if meter else 0
         self._framed = 0  # every frame from before this offset has been handled
@@ -91,7 +138,7 @@ class Pipe:
         if self.fd >= 0:
             os.set_blocking(self.fd, False)
             owner.open_pipes += 1
-            relay.pipes[self.id] = self
+            pipes.open[self.id] = self
 
     def start(self) -> None:
         self.started = True
@@ -99,12 +146,12 @@ class Pipe:
 
     def resume(self) -> None:
         if self.started:
-            self._relay.due[self] = None
+            self._pipes.due[self] = None
             if self.fd >= 0:
-                self._relay.loop.watch(self.fd, self.on_readable)
+                self._pipes.loop.watch(self.fd, self.on_readable)
 
     def on_readable(self) -> None:
-        self._relay.due[self] = None
+        self._pipes.due[self] = None
 
     def mark(self, offset: int, time_ns: int, action: Callable[[], object]) -> None:
         if offset == SO_FAR:
@@ -113,7 +160,7 @@ class Pipe:
             self._framed = offset
         self._marks.append(Mark(offset, time_ns, action))
         if self.started:
-            self._relay.due[self] = None
+            self._pipes.due[self] = None
 
     def insert(self, offset: int, time_ns: int, owner: Owner | None, data: bytes) -> None:
         """Bytes that came through the mailbox. Those with nothing between them go as one batch."""
@@ -149,7 +196,7 @@ class Pipe:
 
     @property
     def awaited(self) -> bool:
-        return self.home.awaited
+        return self.default_owner.awaited
 
     def pump_children(self, *, awaited_too: bool = True) -> None:
         if self._inner:
@@ -160,9 +207,9 @@ class Pipe:
 
     def serve(self) -> None:
         """Pumps, unless the container log holds this stream back."""
-        log = self._relay.logs.of(self.log)
+        log = self._pipes.logs.of(self.log)
         if log and log.full and not self.forced and (log.brimful or not self.urgent):
-            self._relay.hold_back(self)
+            self._pipes.hold_back(self)
         elif (
             self._marks and self.mailbox is not None and self.mailbox.has_frames and not self.forced
         ):
@@ -175,31 +222,33 @@ class Pipe:
         size = self._framed - self._read
         data, _ = self._take(size) if size > 0 else (b"", False)
         if data or self._inner:
-            self._relay.accept_workers()
+            self._pipes.gather_nested()
         self.pump_children(awaited_too=False)
         self._emit(data, 0)
         self.urgent = self.urgent and bool(self._marks)
         if self._marks:
-            self._relay.due[self] = None
+            self._pipes.due[self] = None
 
     def pump(self, *, deep: bool = False) -> None:
-        """Emits all that was written before now. `deep` visits children even if that is none."""
-        self._relay.due.pop(self, None)
+        """Emits all that was written so far. With `deep`, so do all the pipes nested in it."""
+        self._pipes.due.pop(self, None)
         earlier_marks = len(self._marks)
         data, ended = self._take()
         self.urgent = self.forced = False
-        # Marks come second: every mark that lies within `data` was made before it was read.
-        if self.gather_marks is not None and (data or deep or ended):
-            self.gather_marks()
-        if ended or (data and (self._inner or self.gather_marks)):
-            self._relay.accept_workers()
-        if data or self._marks or deep:
-            self.pump_children(awaited_too=False)
-        self._emit(data, earlier_marks)
-        if deep:
-            self.pump_children()
-        if ended:
-            self.close()
+        try:
+            # Marks come second: every mark that lies within `data` was made before it was read.
+            if self.gather_marks is not None and (data or deep or ended):
+                self.gather_marks()
+            if ended or (data and (self._inner or self.gather_marks)):
+                self._pipes.gather_nested()
+            if data or self._marks or deep:
+                self.pump_children(awaited_too=False)
+            self._emit(data, earlier_marks)
+            if deep:
+                self.pump_children()
+        finally:
+            if ended:
+                self.close()
 
     def _take(self, most: int = sys.maxsize) -> tuple[bytes, bool]:
         """What the pipe holds, and whether it has ended."""
@@ -222,7 +271,7 @@ class Pipe:
         except OSError as error:
             self._report(error)
             return data, True
-        self._relay.bytes_read += len(data)
+        self._pipes.bytes_read += len(data)
         # A worker's own pipe need not fill first. Children are many, and most only write briefly.
         busy_from = _USUAL_CAPACITY if self._meter is None else _USUAL_CAPACITY // 4
         if len(data) >= busy_from and not self.enlarged:
@@ -230,7 +279,7 @@ class Pipe:
         return data, False
 
     def _enlarge(self) -> None:
-        if sum(pipe.enlarged for pipe in self._relay.pipes.values()) < MAX_ENLARGED:
+        if sum(pipe.enlarged for pipe in self._pipes.open.values()) < MAX_ENLARGED:
             self.enlarged = True
             with contextlib.suppress(AttributeError, OSError):
                 fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _BUSY_CAPACITY)
@@ -238,7 +287,11 @@ class Pipe:
     def _report(self, error: OSError) -> None:
         name = errno.errorcode.get(error.errno or 0, "unknown")
         attributes = {Attr.IOSTREAM: self.stream, Attr.ERRNO: error.errno or 0}
-        self._relay.stream_failed(self.owner, f"Reading {self.stream} failed ({name}).", attributes)
+        self._pipes.on_read_error(self.owner, f"Reading {self.stream} failed ({name}).", attributes)
+
+    def run_all_marks(self) -> None:
+        while self._marks:
+            self._pipes.loop.guarded(self._marks.popleft().action)
 
     def _emit(self, data: bytes, earlier_marks: int) -> None:
         start, base, marks = 0, self._emitted, self._marks
@@ -251,14 +304,14 @@ class Pipe:
                 # A mark is later than the bytes before it, and a better time for them than now.
                 self.write(self.owner, self.attribution, data[start:end], min(now, time_ns))
                 start = end
-            self._relay.loop.guarded(action)
+            self._pipes.loop.guarded(action)
         if start < len(data):
             self.write(self.owner, self.attribution, data[start:], now)
         self._emitted = self._read
 
     def write(self, owner: Owner | None, attribution: Attribution, data: bytes, when: int) -> None:
         """To the container log and, unless there is no `owner`, to the journal."""
-        if log := self._relay.logs.of(self.log):
+        if log := self._pipes.logs.of(self.log):
             log.write(data)
         if owner is not None:
             self._record(owner, attribution, data, when)
@@ -268,14 +321,14 @@ class Pipe:
             self._feed(owner, attribution, data, when)
             return
         for start in range(0, len(data), _BYTES_A_TURN):
-            with self._relay.recorder.sender.gil_handoff.take():
+            with self._pipes.recorder.sender.gil_handoff.take():
                 self._feed(owner, attribution, data[start : start + _BYTES_A_TURN], when)
 
     def _feed(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
         try:
             owner.feed(self.stream, data, attribution, when)
         except Exception as error:
-            self._relay.report_fault(error)
+            self._pipes.loop.report_fault(error)
 
     @property
     def _spent(self) -> bool:
@@ -283,14 +336,14 @@ class Pipe:
 
     def outlive_worker(self) -> None:
         self.gather_marks = self.mailbox = self._meter = None
-        self.owner, self.attribution = self.home, self.home.attribution
+        self.owner, self.attribution = self.default_owner, self.default_owner.attribution
 
     def close(self) -> None:
         if self.fd < 0:
             return
-        self._relay.loop.unwatch(self.fd)
-        self._relay.store.close_soon(self.name)
-        del self._relay.pipes[self.id]
+        self._pipes.loop.unwatch(self.fd)
+        self._pipes.store.close_soon(self.name)
+        del self._pipes.open[self.id]
         self.fd = -1
         self.resume()  # for marks that wait for bytes which will not come
-        self.home.pipe_ended(self.stream)
+        self.default_owner.pipe_ended(self.stream)

@@ -53,6 +53,8 @@ class Recorder:
 
             self.new_text_stream = lambda: stream.TextStream(settings, self.redactor)
         self.journal = JournalWriter(settings, run_id, warn)
+        # Spans that an earlier relay of this run saw start and not end.
+        self.inherited_spans = {s.ids.span_id: s for s in self.journal.open_spans()}
         self.sender = Sender(lambda: self.journal.directories, os.environ, warn)
         self._next_time = dict.fromkeys(STREAMS, 0)
         self._uncommitted = False

@@ -5,24 +5,22 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._protocol import AskJournal, Frame, exporter_variables
-from otel_sandbox._relay.loop import Flow
-
-if TYPE_CHECKING:
-    from otel_sandbox._relay.relay import Relay
-    from otel_sandbox._relay.workers.worker import Worker
+from otel_sandbox._relay.loop import Flow, Loop
+from otel_sandbox._relay.output.container_logs import Logs
+from otel_sandbox._relay.output.recorder import Recorder
+from otel_sandbox._relay.workers.worker import Worker
 
 
 class Destinations:
     """The primary worker decides for the whole run. Under `run`, the first worker to join does."""
 
-    def __init__(self, relay: Relay) -> None:
-        self._relay = relay
+    def __init__(self, loop: Loop, recorder: Recorder, logs: Logs) -> None:
+        self._loop, self._recorder, self._logs = loop, recorder, logs
         self._decided = False
-        self._log_taker: Worker | None = None
+        self._log_taker: Worker | None = None  # sends the run's logs through its own provider
 
     def admit(self, worker: Worker) -> None:
         hello = worker.hello
@@ -42,20 +40,18 @@ class Destinations:
 
     def dismiss(self, worker: Worker) -> None:
         if worker is self._log_taker and not worker.shutting_down:
-            run = shlex.quote(str(self._relay.recorder.journal.directory.absolute()))
-            self._relay.logs.warn(
+            run = shlex.quote(str(self._recorder.journal.directory.absolute()))
+            self._logs.warn(
                 "the logger provider has ended with its worker; to send the last records over "
                 f"OTLP, without its processors, run: otel-sandbox replay {run}",
                 always=True,
             )
 
     def _replace_sender(self, environ: Mapping[str, str]) -> None:
-        recorder = self._relay.recorder
+        recorder = self._recorder
         old = recorder.sender
         old.stop()
-        recorder.sender = Sender(
-            lambda: recorder.journal.directories, environ, self._relay.logs.warn
-        )
+        recorder.sender = Sender(lambda: recorder.journal.directories, environ, self._logs.warn)
         if old.started:
             recorder.sender.start()
 
@@ -63,7 +59,7 @@ class Destinations:
         if worker is not self._log_taker:
             worker.connection.reply(message.request, False)
             return
-        recorder = self._relay.recorder
+        recorder = self._recorder
         caught_up = worker.caught_up(frame, patient=False) if message.settle else None
 
         def flow() -> Flow:
@@ -74,7 +70,7 @@ class Destinations:
             folders = recorder.journal.directories or [recorder.journal.directory]
             worker.connection.reply(message.request, [*map(str, folders)])
 
-        self._relay.loop.start(flow())
+        self._loop.start(flow())
 
 
 def _additions(theirs: Mapping[str, str]) -> dict[str, str]:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._protocol import WORKER, Bridged, Frame, LoggingRecord
 from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import Attr, Attribution, Log, SpanIds, Stream, severity_text
 from otel_sandbox._text.pieces import Skipped
 from otel_sandbox._text.terminal import without_escapes
 
 if TYPE_CHECKING:
-    from otel_sandbox._relay.workers.worker import Worker
     from otel_sandbox._text.stream import TextStream
     from otel_sandbox._text.stream_redactor import StreamRedactor
 

@@ -1,0 +1,245 @@
+"""Reads one worker's mailbox, and acts on each message."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import Any, Final
+
+from otel_sandbox import _protocol as protocol
+from otel_sandbox._protocol import NO_PASSTHROUGH, STREAM_BIT, UNRECORDED, Frame
+from otel_sandbox._relay.loop import Flow
+from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.pipe import Pipe, Pipes, label
+from otel_sandbox._relay.store import Entry
+from otel_sandbox._relay.workers.destinations import Destinations
+from otel_sandbox._relay.workers.exits import Exits
+from otel_sandbox._relay.workers.logging_records import LoggingRecords
+from otel_sandbox._relay.workers.worker import Worker
+from otel_sandbox._schema import Log, SpanIds, Stream
+
+
+class Inbox:
+    def __init__(
+        self,
+        worker: Worker,
+        pipes: Pipes,
+        exits: Exits,
+        destinations: Destinations,
+        accept_workers: Callable[[], None],
+    ) -> None:
+        self._worker, self._pipes, self._exits = worker, pipes, exits
+        self._loop, self._recorder = pipes.loop, pipes.recorder
+        self._destinations, self._accept_workers = destinations, accept_workers
+        self._bridged = LoggingRecords(worker)
+        worker.connection.on_pipes = self._pipes_arrived
+        for pipe in worker.pipes.values():
+            pipe.gather_marks, pipe.mailbox = self.receive, worker.mailbox
+
+    def receive(self, most: int | None = None) -> None:
+        """Handles the mailbox's frames. It only sets marks and starts flows, and pumps no pipe."""
+        worker = self._worker
+        if worker.receiving or worker.gone or not worker.mailbox.has_frames:
+            return
+        worker.receiving = True
+        try:
+            for payload in itertools.islice(worker.mailbox.take(), most):
+                frame = protocol.decode_frame(payload)
+                worker.heard_ns = frame.time_ns
+                for message in frame.messages:
+                    if type(message) is not protocol.Bridged:
+                        self._bridged.end_batch()
+                    try:
+                        _HANDLERS[type(message)](self, message, frame)
+                    except Exception as error:
+                        self._loop.report_fault(error)
+        finally:
+            worker.receiving = False
+        # A restarted relay cannot read these frames again, so the keeper needs the labels now.
+        self._pipes.store.flush()
+        worker.active_at = time.monotonic()
+        if worker.last_switch is not None:
+            worker.mailbox.last_switch, worker.last_switch = worker.last_switch, None
+
+    def _provider_found(self, message: protocol.ProviderFound, frame: Frame) -> None:
+        worker = self._worker
+        worker.context.resource = self._recorder.redactor.attributes(message.resource)
+        worker.spans.resend_window = message.resend_window
+        worker.remember(resource=message.resource, resend_window=message.resend_window)
+
+    def _secrets_found(self, message: protocol.SecretsFound, frame: Frame) -> None:
+        self._recorder.redactor.learn(message.variables, names=tuple(message.variables))
+        # Stored under new names, so that a variable's earlier value stays a secret too.
+        known = self._worker.hello.secrets
+        renamed = {str(len(known) + n): v for n, v in enumerate(message.variables.values())}
+        self._worker.remember(secrets={**known, **renamed})
+
+    def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
+        self._worker.spans.see(protocol.unpack_span(message.span, self._worker.context.resource))
+
+    def _call_opened(self, message: protocol.CallOpened, frame: Frame) -> None:
+        worker = self._worker
+        outer = worker.owners.get(message.parent, worker.base)
+        ids = SpanIds._make(message.ids)
+        call = Owner(worker.context, ids, "context", worker.hello.pid, outer, message.tool)
+        worker.owners[message.key] = call
+        worker.long_calls.opened(call, frame.time_ns)
+
+    def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
+        worker = self._worker
+        outer = worker.owners.get(message.parent, worker.base)
+        if message.ids[1]:
+            child = Owner(worker.context, SpanIds._make(message.ids), message.attribution, 0, outer)
+        else:
+            child = Owner(worker.context, worker.base.ids, worker.base.attribution, 0, outer)
+        worker.owners[message.key], child.opened_ns = child, frame.time_ns
+        if message.streams and (message.key, message.streams[0]) not in worker.arrivals:
+            worker.connection.receive()
+        labels = {}
+        for stream in message.streams:
+            name = worker.arrivals.pop((message.key, stream), None)
+            if name is None:
+                worker.gap(child, "channel_lost")
+                continue
+            own = worker.pipes[stream] if message.passthrough else None
+            labels[name] = label(own, child, message.key)
+            pipe = Pipe(self._pipes, name, stream, child)
+            if own is None:
+                pipe.start()
+            else:
+                own.nest(pipe, frame.offsets[stream == "stderr"], frame.time_ns)
+        self._pipes.store.relabel(labels)
+
+    def _pipes_arrived(self, key: int, bits: int, fds: list[int]) -> None:
+        """The keeper gets them at once: without its copy, our death gives their writer SIGPIPE."""
+        worker = self._worker
+        entries = {}
+        streams = (stream for stream, bit in STREAM_BIT.items() if bits & bit)
+        for stream, fd in zip(streams, fds, strict=False):
+            name = f"child-{os.fstat(fd).st_ino}.{stream}"
+            if name in self._pipes.store.entries:  # The last relay died just after keeping it.
+                os.close(fd)
+                continue
+            outer = None if bits & NO_PASSTHROUGH else worker.pipes[stream]
+            entries[name] = Entry(fd, label(outer, worker.ambiguous))
+            worker.arrivals[key, stream] = name
+        self._pipes.store.keep(entries)
+
+    def _child_started(self, message: protocol.ChildStarted, frame: Frame) -> None:
+        worker = self._worker
+        child = worker.owner(message.key)
+        if child is not worker.ambiguous:
+            child.pid, child.awaited = message.pid, child is not worker.base
+        self._exits.expect_report(worker, message.pid)
+
+    def _owner_closed(self, message: protocol.OwnerClosed, frame: Frame) -> None:
+        worker = self._worker
+        owner = worker.owners.pop(message.key, None)
+        if owner is None:
+            return
+        worker.long_calls.closed(owner)
+        left = len(worker.pipes)
+
+        def passed(stream: Stream) -> None:
+            nonlocal left
+            left -= 1
+            if not owner.open_pipes:
+                owner.end_stream(stream, frame.time_ns)
+            if not left:
+                owner.close()
+
+        for stream in worker.pipes:
+            worker.mark(stream, frame, lambda stream=stream: passed(stream))  # type: ignore[misc]
+        if not worker.pipes:
+            owner.close()
+
+    def _write(self, message: protocol.Write, frame: Frame) -> None:
+        key, stream, data, passthrough = message
+        owner = self._worker.owner(key)
+        if not passthrough:
+            owner.feed(stream, data, owner.attribution, frame.time_ns)
+            return
+        offset = frame.offsets[stream == "stderr"]
+        self._worker.pipes[stream].insert(
+            offset, frame.time_ns, None if key == UNRECORDED else owner, data
+        )
+
+    def _logged(self, message: protocol.Logged, frame: Frame) -> None:
+        ids = SpanIds._make(message.ids) if message.ids[1] else self._worker.base.ids
+        self._recorder.log(Log(self._worker.context.resource, ids, *message[1:]))
+
+    def _process_ended(self, message: protocol.ProcessEnded, frame: Frame) -> None:
+        self._loop.guarded(self._accept_workers)
+        self._exits.reported(self._worker, message, frame)
+
+    def _lost(self, message: protocol.Lost, frame: Frame) -> None:
+        self._worker.gap(self._worker.base, "mailbox_full")
+
+    def _notice(self, message: protocol.Notice, frame: Frame) -> None:
+        self._pipes.logs.warn(message.text)
+
+    def _ask_tail(self, message: protocol.AskTail, frame: Frame) -> None:
+        worker = self._worker
+        self._loop.guarded(self._accept_workers)
+        owner, caught_up = worker.owner(message.key), worker.caught_up(frame, patient=False)
+
+        def answer() -> Flow:
+            yield caught_up
+            if owner is worker.ambiguous:
+                worker.connection.reply(message.request, None)
+                return
+            owner.end_streams() if message.last else owner.flush()
+            self._recorder.commit()
+            worker.connection.reply(message.request, (owner.tail(), owner.exception_type))
+
+        self._loop.start(answer())
+
+    def _drain(self, message: protocol.Drain, frame: Frame) -> None:
+        worker = self._worker
+        deadline = time.monotonic() + message.timeout
+        caught_up = worker.caught_up(frame)
+
+        def delivered() -> bool:
+            sent = self._recorder.sender.flush(deadline - time.monotonic())
+            return (
+                self._pipes.logs.drained(deadline) and sent and not self._recorder.passthrough_only
+            )
+
+        def answer() -> Flow:
+            yield caught_up
+            worker.context.flush()
+            self._recorder.commit(losses=True)
+            worker.connection.reply(message.request, (yield self._loop.in_thread(delivered)))
+
+        self._loop.start(answer())
+
+    def _ask_journal(self, message: protocol.AskJournal, frame: Frame) -> None:
+        self._destinations.answer(self._worker, message, frame)
+
+    def _shutdown(self, message: protocol.Shutdown, frame: Frame) -> None:
+        self._loop.guarded(self._accept_workers)
+        self._exits.shut_down(self._worker, message, frame.time_ns)
+
+
+_HANDLERS: Final[dict[type, Callable[[Inbox, Any, Frame], None]]] = {
+    protocol.ProviderFound: Inbox._provider_found,
+    protocol.SecretsFound: Inbox._secrets_found,
+    protocol.SpanSeen: Inbox._span_seen,
+    protocol.CallOpened: Inbox._call_opened,
+    protocol.ChildOpened: Inbox._child_opened,
+    protocol.ChildStarted: Inbox._child_started,
+    protocol.OwnerClosed: Inbox._owner_closed,
+    protocol.Switch: lambda inbox, message, frame: inbox._worker.switch(message, frame),
+    protocol.Write: Inbox._write,
+    protocol.Logged: Inbox._logged,
+    protocol.Bridged: lambda inbox, message, frame: inbox._bridged.add(message, frame),
+    protocol.ProcessEnded: Inbox._process_ended,
+    protocol.Lost: Inbox._lost,
+    protocol.Notice: Inbox._notice,
+    protocol.AskTail: Inbox._ask_tail,
+    protocol.Drain: Inbox._drain,
+    protocol.Shutdown: Inbox._shutdown,
+    protocol.AskJournal: Inbox._ask_journal,
+}
