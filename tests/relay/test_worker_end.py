@@ -152,3 +152,10 @@ def test_a_command_whose_span_never_reached_the_relay(box):
     done = box.worker(code, install=False, env=PATIENT, timeout=60)
     assert (done.returncode, box.text("stdout"), len(box.events(EXIT))) == (3, ["last words"], 1)
     assert not box.spans("sh")
+
+
+def test_a_fault_in_a_pipe_does_not_leave_the_end_waiting_for_it(box):
+    (box.folder / "faulty_keeper.py").write_text(FAULTY_KEEPER)
+    env = PATIENT | {"FAULTS": "_relay.output.pipe:Pipe._emit"}
+    assert b"the relay met" in box.worker(DIES, prelude=BOOT, env=env, timeout=60).stderr
+    assert box.call("t").status_code == 2
