@@ -151,7 +151,7 @@ class Mailbox:
         if at + size > RING_SIZE:
             start += RING_SIZE - at
         if start + size + reserve > self._room_until:
-            # Only now, since reading a cell that another core keeps writing is slow.
+            # TAIL is cached, since reading a cell that another core keeps writing is slow.
             self._room_until = cells[TAIL] + RING_SIZE
             if start + size + reserve > self._room_until:
                 return False
@@ -199,7 +199,7 @@ class Mailbox:
 
     @property
     def last_switch(self) -> Any:
-        """A note from the relay to its successor, or None."""
+        """The last change of owner, saved for a restarted relay, or None."""
         return self._load(_SWITCH_AT)
 
     @last_switch.setter

@@ -65,10 +65,10 @@ class Hello(NamedTuple):
     resource: Attributes
     secrets: Mapping[str, str]
     streams: tuple[Stream, ...]
-    # For a worker that joins: the relay's pipes that its own took the place of, one a stream.
+    # For an attached worker: the relay's pipes that were on its fds 1 and 2 before its own.
     replaced: tuple[PipeId, ...] = ()
     supervises: bool = False  # its pipes are a command's
-    # Whose its output is outside any call.
+    # The owner of its output outside any call.
     ids: Ids = (0, 0, 0)
     attribution: Attribution = "worker"
     tool: str = ""
@@ -189,7 +189,7 @@ class AskTail(NamedTuple):
 
 
 class Drain(NamedTuple):
-    """Answered with True once the container log and the collector have all before it."""
+    """Answered with True once all earlier output is in the container log and the collector."""
 
     request: int
     timeout: float
@@ -199,11 +199,11 @@ class AskJournal(NamedTuple):
     """Answered with the run's folders, or False if its logs are not this worker's to deliver."""
 
     request: int
-    settle: bool  # all that was written before is to be in them
+    settle: bool  # first wait until all earlier output is in the journal
 
 
 class Shutdown(NamedTuple):
-    """The worker is exiting or, if `leaving`, lives on without capture. Answered when it may."""
+    """The worker exits or, if `leaving`, lives on without capture. Answered after the drain."""
 
     request: int
     leaving: bool
@@ -335,7 +335,7 @@ GREETING: Final = 8
 MAX_FDS: Final = 4
 # Towards the worker, it carries this header and an encoded value.
 REPLY: Final = struct.Struct("<QI")  # request, size
-# A reply to this request, which nobody made, says that a new relay has not heard earlier ones.
+# A restarted relay replies to this request, which nobody made, so that workers ask again.
 RESTARTED: Final = 0
 
 

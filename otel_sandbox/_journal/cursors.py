@@ -16,13 +16,13 @@ Carrier = Literal["sender", "harness"]
 
 _CARRIERS: Final[tuple[Carrier, ...]] = ("sender", "harness")
 _SLOT: Final = struct.Struct("<QI")  # a position and its checksum
-# Each carrier has two slots a lane and writes them in turn, so a torn write costs one move.
+# The sender and the harness each write two slots a lane in turn: a torn write loses one move.
 _SLOTS_PER_LANE: Final = 2 * len(_CARRIERS)
 CURSORS_SIZE: Final = _SLOT.size * _SLOTS_PER_LANE * len(LANES)
 
 
 def acknowledged(run: Path) -> dict[Lane, int]:
-    """The position up to which someone has each lane safely. In doubt, it is the earlier one."""
+    """How far each lane is delivered. After a torn write, this is the position before it."""
     try:
         with open(run / CURSORS, "rb", buffering=0) as file:
             data = file.read(CURSORS_SIZE)

@@ -40,7 +40,7 @@ class Identity(NamedTuple):
 class Segment(NamedTuple):
     lane: Lane
     base: int  # the position of its first byte in the lane
-    sequence: int  # every lower sequence number was taken when it was made
+    sequence: int  # the next unused sequence number when the segment was made
 
     @property
     def name(self) -> str:

@@ -31,7 +31,7 @@ class Frame(NamedTuple):
     end: int
     kind: int
     sequence: int
-    records: int  # how many log records or spans a sender owes for it
+    records: int  # how many log records or spans in it are to be sent
     resource_key: int
     payload: bytes | None  # None if it fails its checksum
 
@@ -42,7 +42,7 @@ class Rubble(NamedTuple):
     start: int
     end: int
     at_tail: bool  # nothing follows, so a live writer may yet complete it
-    sequence_end: int = 0  # the first number that it did not take, if its header is whole
+    sequence_end: int = 0  # the sequence number after its last, if its header is whole
 
 
 def pack(kind: int, sequence: int, records: int, resource_key: int, payload: bytes) -> bytes:

@@ -19,7 +19,7 @@ class Budget(NamedTuple):
     """The size up to which a run takes each sort of record."""
 
     lines: int
-    interim_gaps: int  # reports of losses that go on, which must not use up the reserve
+    interim_gaps: int  # repeated gap events, which must leave room for the two below
     ordinary: int  # events and spans
     failures: int  # error spans with their tails, and events of severity WARN or above
     segment_size: int

@@ -206,7 +206,7 @@ def _encode_attributes(attributes: Attributes) -> Attributes:
 
 
 def _encode_value(value: object) -> object:
-    """What JSON lacks becomes an object with one key, and so does a mapping, to stay apart."""
+    """A type that JSON lacks becomes `{tag: value}`. Mappings are tagged too, to avoid a clash."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):

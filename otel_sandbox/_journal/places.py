@@ -27,7 +27,7 @@ class Places:
         self.home = home
         self._run_id = run_id
         self._warn = warn
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._stores: dict[Path, Store] = {}
         self.store: Store | None = None  # the one being written
         earlier = {identify(run): run for run in filter(is_run, [*fallback_parts(run_id), home])}
@@ -91,8 +91,8 @@ class Places:
         return limit
 
     def warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+        if topic not in self._warned:
+            self._warned.add(topic)
             self._warn(message)
 
     def close(self, finished: bool) -> None:

@@ -34,7 +34,7 @@ Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]
 
 # A run has a resource for each worker. Past this many, they are read again when needed.
 _CACHED_RESOURCES: Final = 256
-# Reports of damage take their uids from the top tenth of the counter, by where they lie.
+# A gap event for damage gets a uid from its position, in a range that no record reaches.
 _DAMAGE_SEQUENCES: Final = 900_000_000_000
 _DAMAGE_SEQUENCES_PER_LANE: Final = 3_000_000_000
 _DAMAGE_PARTS: Final = 10
@@ -55,7 +55,7 @@ class Entry(NamedTuple):
     """An item of a run. Entries sort in the order of writing by their first two fields."""
 
     sequence: int
-    rank: int  # a span takes no sequence number, and comes before the record that took its one
+    rank: int  # a span has no sequence number, and sorts before the next log record
     lane: Lane
     item: Record | Damage
     position: int  # in the lane, after the item
@@ -64,7 +64,7 @@ class Entry(NamedTuple):
 class Backlog(NamedTuple):
     logs: int = 0
     spans: int = 0
-    is_cut_short: bool = False  # the counting was, so there may be more
+    is_cut_short: bool = False  # counting stopped at its deadline, so there may be more
 
     @classmethod
     def total(cls, backlogs: Iterable[Backlog]) -> Backlog:
@@ -232,7 +232,7 @@ def open_spans(parts: Iterable[Path]) -> list[Span]:
 def unacknowledged(
     run: Path, positions: Mapping[Lane, int] | None = None, until: float = math.inf
 ) -> Backlog:
-    """What a sender still owes from the cursors, or from `positions` in the lanes named there.
+    """What is undelivered after the cursors, or after `positions` in the lanes named there.
 
     Once the monotonic clock has passed `until`, it counts only the start of each lane.
     """
@@ -251,7 +251,7 @@ def unacknowledged(
 
 
 def is_delivered(run: Path) -> bool:
-    """Whether a sender owes nothing. It stops at the first record that is owed."""
+    """Whether nothing is left to send. It stops at the first undelivered record."""
     return not any(
         not isinstance(piece, Frame) or piece.records
         for lane, position in acknowledged(run).items()

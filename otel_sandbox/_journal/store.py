@@ -94,7 +94,7 @@ class LaneFile:
             was_empty = self.end == self.segments[-1].base
             kept = self._keep_whole(fd, chunks, written)
             del batch[:kept]
-            # A limit on the size of files, which the relay inherits, only calls for a new one.
+            # The relay inherits RLIMIT_FSIZE. Reaching it only calls for a new segment.
             if error.errno != errno.EFBIG or (was_empty and not kept):
                 raise
         else:

@@ -58,7 +58,7 @@ class JournalWriter:
             directory or Path(settings.dir or default_root(), run_id), run_id, warn
         )
         self._sequence = 1
-        # Each open span, and a position that its start is not before, or `_UNWRITTEN`.
+        # Each open span, with a lower bound on its start record's position, or `_UNWRITTEN`.
         self._open: dict[tuple[int, int], tuple[Span, int]] = {}
         self._deleted: Store | None = None
         earlier = self._places.directories
@@ -161,7 +161,7 @@ class JournalWriter:
             if len(self._resources) >= _CACHED_RESOURCES:
                 self._resources.clear()
             key, payload = payloads.encode_resource(record.resource)
-            # The entry holds the mapping, so that no other can come to have its id.
+            # The entry keeps the mapping alive, so that Python cannot reuse its `id()`.
             known = (record.resource, key, frames.pack(frames.RESOURCE, 0, 0, key, payload))
             self._resources[id(record.resource)] = known
             self._last_resource = record.resource

@@ -36,7 +36,7 @@ class BatchExporter:
         return len(pending.front(self._size.limit)) < len(pending)
 
     def report_damage(self, pending: PendingRecords) -> None:
-        """What the journal showed while the outbox was filled."""
+        """Reports what was found wrong in the journal while `pending` was filled."""
         while pending.damage:
             damage = pending.damage.pop(0)
             self._notices.damage(pending.run, damage.size)
@@ -95,7 +95,7 @@ class BatchExporter:
             if control.status is not ExportStatus.ACCEPTED:
                 self._refused_before = suspect
                 return control
-            # Twice running, or a balancer with one broken collector of two would convict it.
+            # Twice in a row: a load balancer may alternate a good and a broken collector.
             for _ in range(2):
                 result = self._export(pending, [suspect])[0]
                 if result.status is ExportStatus.ACCEPTED:
@@ -123,7 +123,7 @@ class BatchExporter:
         """Records to try the collector with, each with its index if it is still waiting."""
         if len(pending) > 1:
             yield 1, pending.single(1)
-        # One that was accepted arrives twice, so a passing fault first gets time to pass.
+        # Resending an accepted record duplicates it, so first let a brief outage pass.
         if self._last_accepted and (len(pending) > 1 or suspect is self._refused_before):
             self._last_accepted = pending.encoder.first_and_rest(self._last_accepted)[0]
             yield None, self._last_accepted

@@ -71,7 +71,7 @@ class LaneSender:
         self._next_round = 0.0
         self._failing_since = 0.0
         self._demand = Demand(0, {})
-        # The latest demand made before a round that sent everything, or that failed for good.
+        # The last flush request that a round has met, or has failed for good.
         self._drained = self._despaired = 0
         self._written = threading.Event()
         self._hurried = threading.Event()

@@ -22,16 +22,16 @@ class Notices:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._lock = threading.Lock()
-        self._said: set[object] = set()
+        self._warned: set[object] = set()
         self._rejected: Counter[Signal] = Counter()
         self.damaged_bytes = 0
         self._rejections_told = 0
 
     def once(self, cause: object, message: str) -> None:
         with self._lock:
-            if cause in self._said:
+            if cause in self._warned:
                 return
-            self._said.add(cause)
+            self._warned.add(cause)
             with contextlib.suppress(Exception):  # A closed stderr must not stop delivery.
                 self._warn(message)
 
@@ -40,7 +40,7 @@ class Notices:
         self.once(_cause(endpoint, result), message)
 
     def has_told(self, endpoint: Endpoint, result: ExportResult) -> bool:
-        return _cause(endpoint, result) in self._said
+        return _cause(endpoint, result) in self._warned
 
     def rejection(self, endpoint: Endpoint, count: int, reason: str) -> None:
         with self._lock:
@@ -59,7 +59,7 @@ class Notices:
         self.once(("damage", run), f"the journal in {run} is damaged; all that is intact is sent")
 
     def totals(self) -> None:
-        """At the end, where the first message about rejected records was not the whole of it."""
+        """At exit, gives the total of rejected records, if it grew after the first warning."""
         if self._rejected.total() > self._rejections_told:
             rejected = amounts(*(self._rejected[signal] for signal in SIGNALS))
             self.once("totals", f"the collector rejected {rejected} in all")

@@ -22,7 +22,7 @@ _READ_AHEAD: Final = LARGEST_REQUEST + 1
 
 class _Waiting(NamedTuple):
     piece: Piece
-    position: int  # from which a later sender would have to read, to send this piece
+    position: int  # where a later sender must start reading to send this piece
 
 
 class PendingRecords:
@@ -42,7 +42,7 @@ class PendingRecords:
 
     @property
     def position(self) -> int:
-        """All before this position is done with."""
+        """All before this position is delivered or given up."""
         return self._waiting[0].position if self._waiting else self._rest_position
 
     def fill(self) -> None:

@@ -17,7 +17,7 @@ _DIALECTS: Final[tuple[tuple[Protocol, bool], ...]] = (
     ("http/protobuf", True),
     ("grpc", True),
 )
-# The port has just shown that it is open, so the right dialect gets its answer quickly.
+# The port has just shown that it is open, so the right protocol gets its answer quickly.
 _GUESS_TIMEOUT: Final = 2.0
 
 
@@ -25,11 +25,11 @@ def probe(endpoint: Endpoint) -> ExportResult:
     if endpoint.problem:
         return ExportResult(ExportStatus.DENIED, endpoint.problem)
     result = _try(endpoint)
-    # A server that is spoken to in the wrong dialect often just hangs up.
+    # A server that is spoken to in the wrong protocol often just hangs up.
     if result.status is ExportStatus.DROPPED and endpoint.url.netloc:
         for protocol, tls in _DIALECTS:
             is_other = (protocol, tls) != (endpoint.protocol, endpoint.tls)
-            if is_other and _try(_in_dialect(endpoint, protocol, tls)).understood:
+            if is_other and _try(_in_protocol(endpoint, protocol, tls)).understood:
                 return _mismatch(endpoint, protocol, tls)
     return result
 
@@ -39,7 +39,7 @@ def _try(endpoint: Endpoint) -> ExportResult:
         return connection.export(encoder.empty_request({Attr.SERVICE_NAME: SCOPE}))
 
 
-def _in_dialect(endpoint: Endpoint, protocol: Protocol, tls: bool) -> Endpoint:
+def _in_protocol(endpoint: Endpoint, protocol: Protocol, tls: bool) -> Endpoint:
     """The same host and port, without the credentials: a guess may go unencrypted."""
     host = endpoint.url.netloc.rpartition("@")[2]
     if endpoint.url.port is None:

@@ -153,7 +153,7 @@ class Sender:
             )
             return began if lane.cannot_meet(demands[lane]) or lane.not_before > limit else limit
 
-        # A busy collector serves the lanes in turn, and an answer to one is a promise to all.
+        # A busy collector serves the lanes in turn, and an answer to one extends the wait for all.
         heard_at: dict[str, float] = {}
         unmet = self._lanes
         with self._progress, self._awaiting():

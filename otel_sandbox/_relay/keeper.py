@@ -36,7 +36,7 @@ def main() -> None:
         status = _run_relay(entries, why if failures >= MAX_FAILURES else None)
         if status == 0:
             os._exit(0)
-        # Someone who kills relays does not make them unfit to run.
+        # SIGKILL comes from outside, and is no sign that the next relay will fail.
         if status != -signal.SIGKILL:
             failures = failures + 1 if time.monotonic() < started + _SOON else 1
     os._exit(1)
@@ -59,7 +59,7 @@ def _rename(name: str) -> None:
 
 
 def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int:
-    """Keeps `entries` as the relay says, until it ends. Gives its return code."""
+    """Applies the relay's updates to `entries` until it ends. Gives its return code."""
     ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
     ended, alive = os.pipe()
     try:

@@ -14,7 +14,7 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._protocol import MAX_FDS, decode, encode, send_packet
 
 _KEEPER_TIMEOUT: Final = 1.0
-# So many labels fit the 2 KiB to which macOS limits a datagram.
+# This many labels fit the 2 KiB to which macOS limits a datagram.
 MAX_UNSENT: Final = 8
 
 
@@ -50,7 +50,7 @@ class Store:
             self._tell(list(labels.items()), [])
 
     def keep_note(self, text: str) -> None:
-        """Why this relay fails, for the keeper to say if it gives up."""
+        """Why this relay fails, for the warning if the keeper falls back to passthrough only."""
         self._tell([("note", text)], [])
 
     def close(self, *names: str) -> None:

@@ -71,8 +71,8 @@ def ended(start, after=10, error="", **fields):
     return start._replace(end_ns=end_ns, status=status, status_message=error, **fields)
 
 
-def open_writer(root, run_id=None, said=None, **settings):
-    warn = (said if said is not None else []).append
+def open_writer(root, run_id=None, warned=None, **settings):
+    warn = (warned if warned is not None else []).append
     return JournalWriter(Settings(dir=str(root), **settings), run_id or new_run_id(), warn)
 
 

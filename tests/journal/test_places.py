@@ -29,7 +29,7 @@ import json
 from pathlib import Path
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import find_runs
-disk, said = Path(sys.argv[1]), []
+disk, warned = Path(sys.argv[1]), []
 
 def mount(*options):
     subprocess.run(["mount", *options], check=True)
@@ -42,7 +42,7 @@ def report(writer):
     writer.close()
     items = everything(*writer.directories)
     print(json.dumps({
-        "said": said,
+        "warned": warned,
         "folders": [str(folder) for folder in writer.directories],
         "kept": [int(text.split()[0]) for text in texts(items)],
         "numbers": [item.sequence for item in items if isinstance(item, Lines | Log)],
@@ -73,7 +73,7 @@ def test_a_disk_that_fills_up_loses_nothing(on_small_disk, temporary_folder):
     result = on_small_disk(
         "size=128k",
         """
-        writer = open_writer(disk, said=said)
+        writer = open_writer(disk, warned=warned)
         put(writer, call(1, "open"))
         for n in range(0, 600, 20):
             for k in range(n, n + 20):
@@ -87,9 +87,9 @@ def test_a_disk_that_fills_up_loses_nothing(on_small_disk, temporary_folder):
     assert (result["damage"], result["lost"]) == (0, 0)
     assert result["found"] == result["folders"]
     _, second = result["folders"]
-    [said] = result["said"]
-    assert "No space left" in said
-    assert second in said
+    [warned] = result["warned"]
+    assert "No space left" in warned
+    assert second in warned
     assert second.startswith(str(temporary_folder))
     assert open_spans(find_runs(second)) == [call(1, "open")]
 
@@ -104,14 +104,14 @@ def test_a_disk_that_is_unusable_from_the_start_loses_nothing(on_small_disk, opt
         """
         if os.access(disk, os.W_OK):
             (disk / "filler").write_bytes(bytes(4096))
-        writer = open_writer(disk, said=said)
+        writer = open_writer(disk, warned=warned)
         flood(writer, 10)
         report(writer)
         """,
     )
     assert result["kept"] == list(range(10))
-    assert len(result["folders"]) == len(result["said"]) == 1
-    assert reason in result["said"][0]
+    assert len(result["folders"]) == len(result["warned"]) == 1
+    assert reason in result["warned"][0]
 
 
 def test_a_restart_on_a_disk_that_became_read_only_carries_on_elsewhere(on_small_disk):
@@ -122,7 +122,7 @@ def test_a_restart_on_a_disk_that_became_read_only_carries_on_elsewhere(on_small
         mount("--bind", disk, disk)
         mount("-o", "remount,bind,ro", disk)
         for n in (1, 2):
-            writer = open_writer(disk, run.name, said)
+            writer = open_writer(disk, run.name, warned)
             assert writer.open_spans() == [call(1, "open")]
             put(writer, lines(str(n)))
             writer.close(finished=False)
@@ -139,7 +139,7 @@ def test_with_nowhere_to_go_losses_are_counted_and_written_once_there_is_room(on
         """
         os.environ["TMPDIR"] = str(disk)
         (disk / "filler").write_bytes(bytes(200 * 1024))
-        writer = open_writer(disk / "runs", said=said)
+        writer = open_writer(disk / "runs", warned=warned)
         flood(writer, 300)
         put(writer, ended(call(1, "waited")))
         (disk / "filler").unlink()
@@ -149,7 +149,7 @@ def test_with_nowhere_to_go_losses_are_counted_and_written_once_there_is_room(on
     assert result["kept"] == list(range(300 - result["lost"]))
     assert 0 < result["lost"] < 300
     assert (result["ended"], result["damage"]) == (["execute_tool waited"], 0)
-    assert len(result["said"]) == 1
+    assert len(result["warned"]) == 1
 
 
 def test_a_full_disk_with_nowhere_to_go_gives_up_delivered_segments(on_small_disk):
@@ -159,7 +159,7 @@ def test_a_full_disk_with_nowhere_to_go_gives_up_delivered_segments(on_small_dis
         from otel_sandbox._journal.cursors import Cursors
         from otel_sandbox._journal.folder import lane_end
         os.environ["TMPDIR"] = str(disk)
-        writer = open_writer(disk / "runs", said=said)
+        writer = open_writer(disk / "runs", warned=warned)
         with Cursors(writer.directory) as cursors:
             for n in range(300):
                 put(writer, lines(f"{n} " + "x" * 999))
@@ -167,22 +167,22 @@ def test_a_full_disk_with_nowhere_to_go_gives_up_delivered_segments(on_small_dis
         report(writer)
         """,
     )
-    assert (result["kept"][-1], result["lost"], result["said"]) == (299, 0, [])
+    assert (result["kept"][-1], result["lost"], result["warned"]) == (299, 0, [])
 
 
-def test_with_no_folder_at_all_the_loss_is_said_at_the_end(on_small_disk):
+def test_with_no_folder_at_all_the_loss_is_warned_at_the_end(on_small_disk):
     result = on_small_disk(
         "ro",
         """
         os.environ["TMPDIR"] = str(disk)
-        writer = open_writer(disk, said=said)
+        writer = open_writer(disk, warned=warned)
         flood(writer, 25)
         put(writer, ended(call(1, "a")))
         report(writer)
         """,
     )
     assert result["folders"] == []
-    assert result["said"][1].startswith("25 log records and 1 spans could not be journalled")
+    assert result["warned"][1].startswith("25 log records and 1 spans could not be journalled")
 
 
 def test_replay_delivers_a_read_only_copy_and_closes_its_spans(on_small_disk):
@@ -221,9 +221,9 @@ def test_a_read_only_copy_can_be_read_followed_and_explained(on_small_disk):
         try:
             close_abandoned(run)
         except JournalError as error:
-            said.append(str(error))
+            warned.append(str(error))
         shown = output([sys.executable, "-m", "otel_sandbox", "show", disk])
-        print(json.dumps([cursors.error.strerror, said, [i.type for i in follow(run)], shown]))
+        print(json.dumps([cursors.error.strerror, warned, [i.type for i in follow(run)], shown]))
         """,
     )
     error, [refusal], followed, shown = result
@@ -262,8 +262,8 @@ def test_a_process_that_is_out_of_fds_goes_on_writing(tmp_path):
 
 
 def test_a_folder_that_the_workload_deletes_is_replaced_and_the_loss_recorded(tmp_path):
-    said = []
-    with open_writer(tmp_path, said=said) as writer:
+    warned = []
+    with open_writer(tmp_path, warned=warned) as writer:
         put(writer, call(1, "open"), lines("gone"))
         shutil.rmtree(writer.directory)
         writer.commit(losses=True)
@@ -272,7 +272,7 @@ def test_a_folder_that_the_workload_deletes_is_replaced_and_the_loss_recorded(tm
     assert [gap.attributes for gap in gaps(items)] == [{Attr.GAP_REASON: "journal_removed"}]
     assert [(i.text, i.sequence > 1) for i in items if isinstance(i, Lines)] == [(b"kept\n", True)]
     assert open_spans([writer.directory]) == [call(1, "open")]
-    assert "deleted" in said[0]
+    assert "deleted" in warned[0]
 
 
 def test_a_dir_that_is_a_file_falls_back(tmp_path):

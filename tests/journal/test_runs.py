@@ -106,19 +106,19 @@ def test_prune_removes_delivered_runs_first_then_the_oldest_and_says_so(tmp_path
     a, b, c = (named_run(tmp_path, name, BIG) for name in "abc")
     with Cursors(b) as cursors:
         cursors.move("lines", lane_end(b, "lines"))
-    said = []
-    assert prune(tmp_path, 10**6, said.append) == []
-    assert (prune(tmp_path, 280_000, said.append), said) == ([b], [])
-    assert prune(tmp_path, 150_000, said.append) == [a]
-    assert "1 undelivered" in said[0]
+    warned = []
+    assert prune(tmp_path, 10**6, warned.append) == []
+    assert (prune(tmp_path, 280_000, warned.append), warned) == ([b], [])
+    assert prune(tmp_path, 150_000, warned.append) == [a]
+    assert "1 undelivered" in warned[0]
     assert list(tmp_path.iterdir()) == [c]
 
 
 def test_prune_takes_open_spans_of_an_abandoned_run_for_undelivered(tmp_path):
     write_run(tmp_path, call(1, "open"), finished=False)
-    said = []
-    prune(tmp_path, 0, said.append)
-    assert "1 undelivered" in said[0]
+    warned = []
+    prune(tmp_path, 0, warned.append)
+    assert "1 undelivered" in warned[0]
 
 
 def test_prune_spares_all_that_is_in_use_newer_or_not_ours(tmp_path):

@@ -140,9 +140,9 @@ def test_open_spans_and_the_numbering_outlive_their_segments(tmp_path):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_every_line_is_delivered_or_counted_for_its_span_and_stream(tmp_path, seed):
-    rng, said = random.Random(seed), []
+    rng, warned = random.Random(seed), []
     written, accounted, numbers = Counter(), Counter(), []
-    writer = open_writer(tmp_path, said=said, journal_limit=LIMIT)
+    writer = open_writer(tmp_path, warned=warned, journal_limit=LIMIT)
     readers = [LaneReader(writer.directory, lane) for lane in LANES]
 
     def tally(counter, key, count, size):
@@ -172,7 +172,7 @@ def test_every_line_is_delivered_or_counted_for_its_span_and_stream(tmp_path, se
     send()
     assert accounted == written
     assert sorted(numbers) == list(range(1, len(numbers) + 1))
-    assert len(said) == 1
+    assert len(warned) == 1
 
 
 def test_the_head_of_a_block_is_kept_with_its_severities(tmp_path):

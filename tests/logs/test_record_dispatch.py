@@ -45,8 +45,8 @@ def test_threads_that_print_and_log_outside_calls_lose_and_repeat_nothing(box, l
         import logging, threading
         logging.basicConfig(stream=sys.stdout)
         sys.setswitchinterval(1e-6)
-        for say in logging.warning, lambda text: sys.stdout.write(text + "\\n"):
-            threading.Thread(target=lambda say=say: [say(str(n)) for n in range(2000)]).start()
+        for emit in logging.warning, lambda text: sys.stdout.write(text + "\\n"):
+            threading.Thread(target=lambda emit=emit: [emit(str(n)) for n in range(2000)]).start()
         """
     )
     assert bodies(logged()) == box.text() == [str(n) for n in range(2000)]

@@ -55,8 +55,8 @@ def write_run(root, *records, finished=True):
 class Delivery:
     def __init__(self, writer, environ):
         self.writer = writer
-        self.said = []
-        self.sender = Sender(lambda: writer.directories, environ, self.said.append)
+        self.warned = []
+        self.sender = Sender(lambda: writer.directories, environ, self.warned.append)
 
     def write(self, *records):
         for record in records:

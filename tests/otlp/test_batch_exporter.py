@@ -32,7 +32,7 @@ def test_requests_shrink_to_the_servers_limit(tmp_path, refusal):
 
     assert bodies(receiver) == texts
     assert len(receiver.requests) < 100
-    assert run.said == []
+    assert run.warned == []
 
 
 @REFUSALS
@@ -51,7 +51,7 @@ def test_a_line_beyond_the_limit_is_counted_in_a_gap_and_its_neighbours_arrive(t
     assert gap.attributes["sandbox.gap.reason"] == "refused"
     assert (gap.attributes["sandbox.gap.lines"], gap.attributes["sandbox.gap.bytes"]) == (1, 50_001)
     assert len({record.uid for record in receiver.logs}) == 201
-    (message,) = run.said
+    (message,) = run.warned
     assert "rejected 1 log record" in message
 
 
@@ -65,8 +65,8 @@ def test_bad_lines_in_any_place_cost_only_themselves(tmp_path, bad):
 
     assert set(bodies(receiver)) == {text for text in texts if text.startswith("good")}
     assert len({gap.uid for gap in gaps(receiver)}) == len(bad)
-    assert len(run.said) == (1 if len(bad) == 1 else 2)
-    assert f"rejected {len(bad)} log record" in run.said[-1]
+    assert len(run.warned) == (1 if len(bad) == 1 else 2)
+    assert f"rejected {len(bad)} log record" in run.warned[-1]
 
 
 def test_a_bad_span_is_counted_in_a_gap_and_the_others_arrive(tmp_path):
@@ -94,7 +94,7 @@ def test_a_server_that_turns_to_refusing_everything_costs_no_record(tmp_path, re
         assert run.flush()
 
     assert set(bodies(receiver)) == {"first", *texts}
-    assert (gaps(receiver), run.said) == ([], [])
+    assert (gaps(receiver), run.warned) == ([], [])
 
 
 def test_a_server_that_refuses_every_other_request_costs_no_record(tmp_path):
@@ -127,7 +127,7 @@ def test_a_partial_success_is_counted_and_not_sent_again(tmp_path):
             2,
             "stdout",
         )
-    assert run.said == [
+    assert run.warned == [
         f"{receiver.endpoint} rejected 2 log records, which will not be sent again: too old",
         "the collector rejected 4 log records in all",
     ]

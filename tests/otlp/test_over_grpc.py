@@ -65,7 +65,7 @@ def test_requests_shrink_to_the_servers_limit_and_pass_over_a_record_beyond_it(t
         assert run.flush()
 
     assert bodies(server) == texts
-    assert "rejected 1 log record" in run.said[0]
+    assert "rejected 1 log record" in run.warned[0]
 
 
 def test_a_rate_limit_without_retry_info_costs_no_record(tmp_path):
@@ -86,7 +86,7 @@ def test_spans_flow_to_a_backend_that_takes_no_logs(tmp_path):
         left = run.finish()
 
     assert (left.logs, left.spans, len(server.spans)) == (1, 0, 1)
-    assert "it takes no logs (gRPC UNIMPLEMENTED)" in run.said[0]
+    assert "it takes no logs (gRPC UNIMPLEMENTED)" in run.warned[0]
 
 
 def test_a_partial_success_is_counted(tmp_path):
@@ -97,7 +97,7 @@ def test_a_partial_success_is_counted(tmp_path):
             assert run.flush()
 
     assert run.sender.totals().spans == 1
-    assert "rejected 1 span" in run.said[0]
+    assert "rejected 1 span" in run.warned[0]
 
 
 def test_a_header_that_grpc_cannot_carry_is_named_as_the_cause(tmp_path):
@@ -105,4 +105,4 @@ def test_a_header_that_grpc_cannot_carry_is_named_as_the_cause(tmp_path):
     with GrpcReceiver() as server, delivering(tmp_path, server.environ | environ, span()) as run:
         assert run.finish().spans == 1
 
-    assert "cannot carry one of the headers" in run.said[0]
+    assert "cannot carry one of the headers" in run.warned[0]

@@ -43,7 +43,7 @@ def test_the_collector_takes_every_record(tmp_path, protocol, compression):
         with delivering(tmp_path, variables, *RECORDS) as run:
             assert run.flush()
 
-        assert run.said == []
+        assert run.warned == []
         assert_has_every_record(peer)
 
 

@@ -34,7 +34,7 @@ def test_records_arrive_with_no_flush_and_are_then_acknowledged(tmp_path, receiv
 
     assert bodies(receiver) == ["a", "b"]
     assert len({record.uid for record in receiver.logs}) == 3
-    assert run.said == []
+    assert run.warned == []
 
 
 def test_only_ended_spans_that_the_application_does_not_export_are_sent(tmp_path, receiver):
@@ -103,7 +103,7 @@ def test_delivery_resumes_when_the_collector_appears(tmp_path):
 
         receiver.wait_for(lambda: bodies(receiver) == ["a"])
         assert run.finish() == Undelivered()
-    assert run.said == []
+    assert run.warned == []
 
 
 def test_a_resend_has_the_same_bytes(tmp_path, receiver):
@@ -150,10 +150,10 @@ def test_bad_credentials_are_told_once_and_end_the_wait_and_lose_nothing(
         receiver.always(OK)
         assert run.flush()
 
-    (said,) = run.said
-    assert f"(HTTP {status}): check OTEL_EXPORTER_OTLP_HEADERS" in said
+    (warned,) = run.warned
+    assert f"(HTTP {status}): check OTEL_EXPORTER_OTLP_HEADERS" in warned
     assert messages[0].startswith("2 log records and 1 span not delivered; ")
-    assert token not in said + str(messages)
+    assert token not in warned + str(messages)
     assert (len(receiver.logs), len(receiver.spans)) == (2, 1)
 
 
@@ -164,8 +164,8 @@ def test_spans_flow_to_a_backend_that_takes_no_logs(tmp_path, receiver, status):
         left = run.finish(FOR_EVER, FOR_EVER)
 
     assert (left.logs, left.spans, len(receiver.spans)) == (2, 0, 1)
-    (said,) = run.said
-    assert "it takes no logs" in said
+    (warned,) = run.warned
+    assert "it takes no logs" in warned
 
 
 def test_a_long_outage_is_told_once(tmp_path, receiver, monkeypatch):
@@ -174,15 +174,15 @@ def test_a_long_outage_is_told_once(tmp_path, receiver, monkeypatch):
     with delivering(tmp_path, receiver.environ, lines("a"), span()) as run:
         assert run.flush()
 
-    (said,) = run.said
-    assert "HTTP 503" in said
+    (warned,) = run.warned
+    assert "HTTP 503" in warned
 
 
 def test_an_invalid_endpoint_is_told_and_keeps_the_data(tmp_path):
     with delivering(tmp_path, {"OTEL_EXPORTER_OTLP_ENDPOINT": "nonsense"}, span()) as run:
         assert run.finish(FOR_EVER, FOR_EVER).spans == 1
 
-    assert run.said[0].startswith("OTEL_EXPORTER_OTLP_ENDPOINT is not an address")
+    assert run.warned[0].startswith("OTEL_EXPORTER_OTLP_ENDPOINT is not an address")
 
 
 def test_a_signal_that_is_off_stays_unacknowledged_and_is_not_waited_for(tmp_path, receiver):

@@ -30,10 +30,10 @@ def test_head_gap_and_tail_add_up_however_the_lines_come(seed):
     chance = random.Random(seed)
     lines = [b"%d %s\n" % (n, b"x" * chance.randrange(200)) for n in range(8000)]
     limit = CallLimit(chance.choice([None, 1, 5000, 99_999]), chance.choice([1, 40, 700]))
-    allowance, last, head, start = CallBudget(limit), LastLines(), b"", 0
+    budget, last, head, start = CallBudget(limit), LastLines(), b"", 0
     while batch := lines[start : start + chance.randrange(1, 900)]:
         start += len(batch)
-        within, beyond = allowance.take(Block(b"".join(batch), len(batch)))
+        within, beyond = budget.take(Block(b"".join(batch), len(batch)))
         head += within.text if within else b""
         if beyond:
             last.add("owner", beyond)

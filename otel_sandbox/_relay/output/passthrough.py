@@ -18,7 +18,7 @@ _FULL: Final = 1 * MIB
 _BRIMFUL: Final = 4 * MIB
 # With `drop`, a log that is merely slower than a burst should lose nothing.
 _DROP_ABOVE: Final = 8 * MIB
-# Also how far the count of what a stalled log did not take may be too high.
+# A stalled write is counted as skipped whole, so that count may be this much too high.
 _WRITE_SIZE: Final = 64 * 1024
 
 

@@ -114,6 +114,6 @@ class Recorder:
                 self._loop.later(_UPKEEP_DELAY, self._commit_again)
 
     def _commit_again(self) -> None:
-        """Counts of lost lines, and what waits for a failed disk, are due even if all is quiet."""
+        """Writes loss counts, and retries a failed disk, even when no new output comes."""
         self._will_retry = False
         self.commit(losses=True)

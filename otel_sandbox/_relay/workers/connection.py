@@ -15,7 +15,7 @@ from otel_sandbox._relay.loop import Loop
 # A packet stays in the socket until its descriptors are safe. Only Linux lets us look at them so.
 _PEEK: Final = socket.MSG_PEEK if sys.platform == "linux" else 0
 _RETRY_DELAY: Final = 0.005
-# Replies that a worker no longer waits for are never read.
+# A worker never reads replies that it has stopped waiting for, so they could pile up.
 MAX_UNSENT: Final = 4 * 1024 * 1024
 
 

@@ -15,7 +15,7 @@ from otel_sandbox._relay.workers.worker import Worker
 
 
 class Destinations:
-    """The primary worker decides for the whole run. Under `run`, the first worker to join does."""
+    """The primary worker decides for the whole run. Under `run`, the first attached worker does."""
 
     def __init__(self, loop: Loop, recorder: Recorder, logs: Logs) -> None:
         self._loop, self._recorder, self._logs = loop, recorder, logs

@@ -11,7 +11,7 @@ MAX_EXITS: Final = 1024
 
 
 class RecentExits:
-    """Those that one of the two sources has told of."""
+    """The exits that one source has reported, kept until the other source comes to them."""
 
     def __init__(self) -> None:
         self._by_pid: OrderedDict[int | None, tuple[int, ProcessExit]] = OrderedDict()

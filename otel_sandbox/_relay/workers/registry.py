@@ -24,7 +24,7 @@ from otel_sandbox._schema import Attributes
 
 # A busy worker's mailbox is looked at this often, which spares the worker a wake-up call a frame.
 _MAILBOX_POLL: Final = 0.004
-# After so long without a frame we ask for wake-ups, and after twice that we rely on them.
+# After this long without a frame we ask for wake-ups, and after twice as long we stop polling.
 _QUIET: Final = 0.02
 _DISCONNECTED_POLL: Final = 0.1
 # For the journal, the sender and the loop.
