@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
+import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import Final
+from typing import Any, Final
 
 from otel_sandbox._protocol import Notice, describe_fault
 
 # Set while fd 2 is captured: only the relay can then write to the original stderr.
 send_to_relay: Callable[[Notice], bool] | None = None
 _warned: Final[set[str]] = set()
+_SIGNALS: Final = tuple(map(int, signal.valid_signals()))
 
 
 def warn(message: str) -> None:
@@ -28,15 +31,17 @@ def warn(message: str) -> None:
 
 def raise_if_the_programs(error: Exception) -> None:
     """Raises it again if it came from a signal handler of the program, such as for a timeout."""
-    import signal
+    codes = signal_handler_codes()
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
 
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = {getattr(getattr(each, "func", each), "__code__", None) for each in handlers}
-    trace = error.__traceback__
-    while trace is not None:
-        if trace.tb_frame.f_code in codes:
-            raise error
-        trace = trace.tb_next
+
+def signal_handler_codes() -> set[object]:
+    codes = set()
+    for handler in filter(callable, map(signal.getsignal, _SIGNALS)):
+        function: Any = getattr(handler, "func", handler)  # of a `functools.partial`
+        codes.add(getattr(function, "__code__", None) or getattr(function.__call__, "__code__", 0))
+    return codes
 
 
 def report_fault(error: Exception) -> None:

@@ -18,25 +18,25 @@ from otel_sandbox._worker.session import Session
 from otel_sandbox._worker.transport.channel import Channel
 
 
-class _Plan(threading.local):
-    """How this thread's next fork is to go."""
+class _NextFork(threading.local):
+    """The channel for this thread's next fork. `prepared`: the caller chose it, and closes it."""
 
     prepared = False
     channel: Channel | None = None
 
 
-_plan = _Plan()
+_next_fork = _NextFork()
 
 
 @contextlib.contextmanager
 def prepared(channel: Channel | None) -> Iterator[None]:
     """Forks in this block use the caller's channel or, with None, leave fds 1 and 2 alone."""
-    before = _plan.prepared, _plan.channel
-    _plan.prepared, _plan.channel = True, channel
+    before = _next_fork.prepared, _next_fork.channel
+    _next_fork.prepared, _next_fork.channel = True, channel
     try:
         yield
     finally:
-        _plan.prepared, _plan.channel = before
+        _next_fork.prepared, _next_fork.channel = before
 
 
 @functools.cache
@@ -47,24 +47,24 @@ def register() -> None:
 
 def _before() -> None:
     session = installed.live_session()
-    if session is None or _plan.prepared:
+    if session is None or _next_fork.prepared:
         return
     try:
         call = installed.current_call()
-        _plan.channel = session.open_channel(call.ids if call else NO_SPAN, call)
+        _next_fork.channel = session.open_channel(call.ids if call else NO_SPAN, call)
     except Exception as error:
         faults.report_fault(error)
 
 
 def _in_parent() -> None:
-    if not _plan.prepared and (channel := _plan.channel) is not None:
-        _plan.channel = None
+    if not _next_fork.prepared and (channel := _next_fork.channel) is not None:
+        _next_fork.channel = None
         channel.close()
 
 
 def _in_child() -> None:
-    channel, was_prepared = _plan.channel, _plan.prepared
-    _plan.channel, _plan.prepared = None, False
+    channel, was_prepared = _next_fork.channel, _next_fork.prepared
+    _next_fork.channel, _next_fork.prepared = None, False
     installed.lock = threading.RLock()
     installation = installed.installation
     if installation is None:

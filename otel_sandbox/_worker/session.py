@@ -1,4 +1,7 @@
-"""Capture in one process, from attaching to the relay to the shutdown."""
+"""Capture in one process, from attaching to the relay to the shutdown.
+
+An edge is the moment at which a call opens or closes. The relay is then told whose output follows.
+"""
 
 from __future__ import annotations
 
@@ -59,8 +62,8 @@ class Session:
         self.link = self.attachment.link
         self.calls = OpenCalls(tracing.open_parent)
         self.taps = Taps(self.attachment, self._key_in_context)
-        # One lock: with two, a signal handler that opens a call could take them in the wrong order.
-        self._edge = self.link.lock
+        # The link's own: a signal handler that opens a call could take two in the wrong order.
+        self._edge_lock = self.link.lock
         self._announced: dict[int, bool] = {}  # by span id: whether the application exports it
         self._provider: tuple[object, object] = (None, None)
         self._secrets: set[tuple[str, str]] = set()
@@ -112,9 +115,10 @@ class Session:
         # What this thread has buffered is flushed outside the lock, since a flush may block.
         self.taps.flush()
         opened = CallOpened(call.key, call.ids, outer.key if outer else WORKER, call.tool)
-        with self._edge:
+        with self._edge_lock:
             if self._switching:
-                # A signal handler has interrupted another call's edge. Its output is that call's.
+                # A signal handler opens this call while another is opening or closing. The set of
+                # open calls is half changed, so this one stays out, and its output is the other's.
                 self.announce(call.span)
                 return
             try:
@@ -131,7 +135,7 @@ class Session:
         failed = call.failed or has_error_status(call.span)
         wanted = self.settings.span_output in (("failed", "all") if failed else ("all",))
         closed = OwnerClosed(call.key)
-        with self._edge:
+        with self._edge_lock:
             was_switching = self._switching
             try:
                 self._switching = True
@@ -149,7 +153,8 @@ class Session:
             self.link.send(closed)
 
     def count_strays(self, change: int) -> None:
-        with self._edge:
+        """A stray is a child that got no pipes of its own, and writes to the worker's."""
+        with self._edge_lock:
             self.calls.strays += change
             self._switch()
 
@@ -169,7 +174,7 @@ class Session:
             self.taps.set_diverting(self.hides_exports and not self._exiting)
 
     def announce(self, span: Span, *first: Message) -> None:
-        """Tells the relay of a span and its open ancestors, so that it can close them."""
+        """Sends the relay a span and its open ancestors, to end them if the worker dies."""
         if messages := (*first, *self._announcements(span)):
             self.link.send(*messages, placed=False)
 
@@ -196,7 +201,7 @@ class Session:
         if exported is not None:
             self.link.send(SpanSeen(self.tracing.pack(span, exported)), placed=False)
 
-    def carry(self, span: Any) -> None:
+    def deliver_span(self, span: Any) -> None:
         """Has the relay deliver a span of the application's, which is open or has ended."""
         self.describe_provider()
         known = span.context.span_id in self._announced
@@ -225,9 +230,10 @@ class Session:
         return bool(self.link.ask(question, timeout))
 
     def shut_down(self, *, leaving: bool) -> None:
-        """Waits for the container log and the collector, within the exit deadlines."""
-        with self._edge:
-            # The interpreter may take our modules apart before its last flush.
+        """Waits for the container log and the collector. `leaving`: the process goes on."""
+        with self._edge_lock:
+            # Writes go straight to the pipes from now on: the interpreter may unload our
+            # modules before its last flush.
             self._exiting = True
             self.taps.set_diverting(False)
         self.taps.flush()

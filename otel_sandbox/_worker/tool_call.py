@@ -78,7 +78,8 @@ class ToolCall:
         return self
 
     def _open(self, session: Session, call: Call, parent: context.Context) -> None:
-        # Not `__del__`, which would run after every call and swallow a handler's exception.
+        # Closes the call if `__exit__` never runs. A `__del__` would run after every call, and
+        # would swallow an exception that a signal handler raised meanwhile.
         call.rescue = weakref.ref(
             self, functools.partial(_close_interrupted, session, call, self._pid)
         )
@@ -96,9 +97,9 @@ class ToolCall:
     ) -> None:
         call = self._entered()
         try:
-            # A generator that is collected or resumed elsewhere leaves in another context.
+            # A generator may be collected or resumed in another context, not ours to reset.
             if context.get_value(CALL_IN_CONTEXT) is call:
-                context.attach(self._around)  # `detach` would swallow a handler's exception
+                context.attach(self._around)  # `detach` would swallow a signal's exception
             if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
                 _close(self._session, call, error)
         except BaseException:
@@ -136,7 +137,7 @@ def _close_interrupted(
     *_: object,
     is_finalizing: Callable[[], bool] = sys.is_finalizing,
 ) -> None:
-    """A signal handler has raised in the middle of an edge, and `with` will not come back."""
+    """Ends a call whose `__enter__` or `__exit__` was cut short by a signal handler's exception."""
     call.rescue = None
     if is_finalizing() or os.getpid() != pid:
         return

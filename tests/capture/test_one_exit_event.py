@@ -30,7 +30,7 @@ def assert_one_death(box):
 
 
 def suspended_when_idle(box):
-    """When it goes on, it meets the joiner before it looks at any mailbox."""
+    """When it goes on, it accepts the new worker before it looks at any mailbox."""
     relay = box.relay()
 
     def is_idle():
@@ -60,7 +60,7 @@ def test_the_supervisors_report_is_read_while_the_dead_worker_is_let_in(box):
     relay = suspended_when_idle(box)
     supervisor.stdin.write(b"\n")
     supervisor.stdin.flush()
-    until(lambda: has_frames(supervisor), "the supervisor's goodbye")
+    until(lambda: has_frames(supervisor), "the supervisor's shutdown")
     relay.resume()
     assert supervisor.wait() == 143
     box.settle()

@@ -76,7 +76,7 @@ def until_awaited(run):
     until(lambda: run.sender._lanes[0].waiters)
 
 
-def test_the_senders_own_slow_start_does_not_use_up_the_exits_patience(tmp_path, receiver, clock):
+def test_the_senders_own_slow_start_does_not_use_up_the_exit_timeout(tmp_path, receiver, clock):
     def answer_late(_):
         clock.skipped = 1.5 * FOR_EVER
         return OK if len(receiver.requests) > 1 else Reply(503)
@@ -93,7 +93,7 @@ def test_the_senders_own_slow_start_does_not_use_up_the_exits_patience(tmp_path,
         assert left.result() == Undelivered()
 
 
-def test_an_answer_to_one_lane_renews_the_patience_for_the_others(tmp_path, receiver, clock):
+def test_an_answer_to_one_lane_renews_the_timeout_for_the_others(tmp_path, receiver, clock):
     def take_lines(_):
         spans = run.sender._lanes[0]
         receiver.wait_for(lambda: spans.waiters and spans.failure)  # lets other requests in

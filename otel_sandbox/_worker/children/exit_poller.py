@@ -1,6 +1,6 @@
 """A thread that notices the deaths that nobody waits for, and exists only while one is possible.
 
-It looks at intervals. Waiting on pidfds would cost the program a descriptor for each child.
+It polls. Waiting on pidfds would cost the program a descriptor for each child.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class ExitPoller:
         self._running = False
         self._pauses = 0
         self._thread_id = 0
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def add(self, check: Callable[[], None]) -> None:
         self._checks.add(check)
@@ -48,7 +48,7 @@ class ExitPoller:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Without the thread, so that it cannot make a fork unsafe, or make Python warn of one."""
+        """Stops the thread for a fork: forking with threads is unsafe, and Python warns of it."""
         pid = os.getpid()
         with self._lock:
             self._pauses += 1
@@ -90,14 +90,14 @@ class ExitPoller:
     def _run(self) -> None:
         self._thread_id = _thread.get_native_id()
         while True:
-            if time.monotonic() >= self._next_look:
+            if time.monotonic() >= self._next_poll:
                 for check in list(self._checks):
                     with contained:
                         check()
-                self._next_look = time.monotonic() + _INTERVAL
+                self._next_poll = time.monotonic() + _INTERVAL
             with self._lock:
                 if self._pauses or not self._checks:
                     self._running = False
                     return
             with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=max(self._next_look - time.monotonic(), 0))
+                self._wake.get(timeout=max(self._next_poll - time.monotonic(), 0))

@@ -122,7 +122,7 @@ def _poll(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _poll_forkserver(original: Any, popen: Any, flag: int = os.WNOHANG, report: bool = True) -> Any:
-    """The server tells a return code once. Of two threads that read, the second would get 255."""
+    """Under a lock: the server sends a return code once, and a second reader would get 255."""
     child = Child.of(popen)
     if child is None:
         return original(popen, flag=flag)

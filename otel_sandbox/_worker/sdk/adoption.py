@@ -31,21 +31,21 @@ if os.name == "posix":
 
 
 def is_adopted(span: Any) -> bool:
-    return isinstance(span.end, _Ending)
+    return isinstance(span.end, _EndHook)
 
 
 def adopt(
     span: Any, parent: context.Context | None, attributes: Mapping[str, Any], *, marked: bool
 ) -> None:
     """Opens a call on an SDK span, and closes it as the span ends."""
-    # A library that gives the status first and the marker later has finished with the tool.
+    # Some libraries mark a span as a tool's only after setting its status. That tool is done.
     if not span.is_recording() or span.status.status_code is not StatusCode.UNSET:
         return
     session = installed.session()
     if session is None:
         return
     call = Call(span, printable(called_tool(span.name, attributes) or "tool"))
-    _Ending(call, session)
+    _EndHook(call, session)
     if not marked:  # The journal's readers and trace UIs know a tool call by these.
         span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
     if parent is None and (above := session.tracing.open_parent(span)) is not None:
@@ -55,7 +55,7 @@ def adopt(
     session.open_call(call, installed.current_call(parent))
 
 
-class _Ending:
+class _EndHook:
     """Stands in for one span's `end`. Before SDK 1.46, a processor hears of the end too late."""
 
     def __init__(self, call: Call, session: Session) -> None:

@@ -35,7 +35,7 @@ class JournalSpanProcessor(SpanProcessor):
         try:
             if session := self._session():
                 self._started_in[span.get_span_context().span_id] = session
-                session.carry(span)
+                session.deliver_span(span)
         except Exception as error:
             faults.report_fault(error)
 
@@ -49,7 +49,7 @@ class JournalSpanProcessor(SpanProcessor):
             elif session is started_in:
                 session.span_ended(span)
             else:
-                session.carry(span)
+                session.deliver_span(span)
         except Exception as error:
             faults.report_fault(error)
 
@@ -57,7 +57,7 @@ class JournalSpanProcessor(SpanProcessor):
         session = installed.session()
         while session is not None and self._held:
             try:
-                session.carry(self._held.popleft())
+                session.deliver_span(self._held.popleft())
             except IndexError:
                 break  # Another thread took the last one.
         return session

@@ -46,7 +46,7 @@ class LogPump:
         self._pipeline = LogProvider(provider, self._patches)
         self._positions: dict[Path, dict[Lane, int]] = {}
         self._changed = threading.Condition()
-        self._wanted = self._met = 0  # flushes, counted
+        self._wanted = self._met = 0  # how many flushes were asked for, and how many are done
         self._hurried = self._stopped = self._refused = False
         self._progress_at = 0.0
         self._thread = threading.Thread(target=self._run, name="otel-sandbox-logs", daemon=True)

@@ -240,7 +240,7 @@ def _private_tracer() -> Tracer:
         resource=Resource({_PRIVATE_MARK: True}),
         shutdown_on_exit=False,
         id_generator=SystemIds(),
-        # Not behind the SDK's own, which would swallow what a signal handler raises.
+        # Not `add_span_processor`: the SDK would then swallow what a signal handler raises.
         active_span_processor=_Watcher(None),  # type: ignore[arg-type]
     )
     return provider.get_tracer(SCOPE, __version__)

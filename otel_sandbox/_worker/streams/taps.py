@@ -1,9 +1,9 @@
 """Python's and libc's own buffers over fds 1 and 2.
 
 The stream objects stay the program's, so that references taken before `install` are covered too.
-Attributes on the binary layer see each write. While one call or none is open, it goes to the pipe
-as ever. While calls overlap it is diverted, with the call in its context, to the mailbox. A logging
-handler's writes go there too.
+We patch `write` on the binary layer. While one call or none is open, a write goes to the pipe
+as usual. While calls overlap it is diverted, with the call in its context, to the mailbox. A
+logging handler's writes go there too.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from otel_sandbox._worker.streams.descriptor import is_relay_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
 
 _PIECE: Final = 64 * 1024
-# How long a call's edge waits for another thread's write, which a full pipe may be holding.
+# How long opening a call waits for another thread's write, which a full pipe may be blocking.
 _WRITE_TIMEOUT: Final = 0.25
 _WRITE_POLL: Final = 0.0001
 
@@ -58,7 +58,7 @@ class _Tap:
         self._write = buffer.write
         self._flush = buffer.flush
         self._unbuffered = isinstance(buffer, io.RawIOBase)
-        self._direct_writes = 0  # under way; a lock would add a tenth to the cost of `print`
+        self._direct_writes = 0  # in progress; a lock would make `print` a tenth slower
         self._diverting = False
         self._pending: list[tuple[int, bytes]] = []
         self._pending_size = 0
@@ -72,7 +72,7 @@ class _Tap:
         if self.listener is not None and (size := self._offer(data)):
             return size
         try:
-            self._direct_writes += 1  # before the look, since another thread may run after that
+            self._direct_writes += 1  # before reading `_diverting`, so that `divert` waits for us
             try:
                 if not self._diverting:
                     return self._write(data)
@@ -95,7 +95,7 @@ class _Tap:
             self._send(stream)
 
     def _stop_listening(self, listener: Listener) -> None:
-        # Cleared before the look: a handler that starts after it then sets it again.
+        # Cleared before `active` is read, or a handler that starts in between would be missed.
         self.listener = None
         if listener.active:
             self.listener = listener
@@ -120,7 +120,7 @@ class _Tap:
         return len(data)
 
     def divert(self) -> None:
-        """A write that has let go of the GIL must land before the next call opens."""
+        """Waits for direct writes in progress, which must reach the pipe before a call opens."""
         self._diverting = True
         if self._direct_writes:
             # We may be in a signal handler, with a write of this thread's below us.
@@ -174,7 +174,10 @@ class _Tap:
 
 
 def _require_reentrant(error: RuntimeError) -> None:
-    """A buffer refuses a signal handler that interrupts its flush, and we flush at every line."""
+    """Raises any error but a buffer's refusal of a signal handler that writes during a flush.
+
+    Our flush at every line makes that refusal likely, so it must not reach the program.
+    """
     trace = error.__traceback__
     while trace is not None and trace.tb_frame.f_globals is globals():
         trace = trace.tb_next
@@ -215,10 +218,10 @@ class Taps:
             with contextlib.suppress(OSError, ValueError):
                 if isinstance(text, io.TextIOWrapper) and text.fileno() in captured:
                     text.flush()
-                    self._disguise(getattr(text.buffer, "raw", text.buffer))
+                    self._keep_answers(getattr(text.buffer, "raw", text.buffer))
 
-    def _disguise(self, raw: Any) -> None:
-        """While it is on a relay's pipe, it answers as the terminal or file did."""
+    def _keep_answers(self, raw: Any) -> None:
+        """On a relay's pipe, `isatty` and `tell` answer as the original terminal or file did."""
 
         def as_before(name: str) -> None:
             method = getattr(raw, name)
@@ -229,7 +232,7 @@ class Taps:
 
         if raw.isatty():
             as_before("isatty")
-        elif raw.seekable():  # It remembers that, and `reconfigure` then asks for the position.
+        elif raw.seekable():  # That answer is cached, so `reconfigure` will call `tell`.
             as_before("tell")
 
     def find_streams(self) -> None:
@@ -245,7 +248,7 @@ class Taps:
         if text is not self._stderr and text is not self._stdout:
             self._tap_if_ours(text)
         for _, known in self._texts:
-            # The program has reconfigured it. What it holds must not leave as the handler's.
+            # If the program has turned buffering back on, older text would pass for the handler's.
             if not known.write_through:
                 with contextlib.suppress(OSError, ValueError, RuntimeError):
                     known.flush()
@@ -280,7 +283,7 @@ class Taps:
             tap.send_pending()
 
     def flush(self) -> None:
-        """A stalled stream is left alone: it may hold back its writers, but not every call."""
+        """Skips a stream whose container log is stalled, or every call would block on it."""
         if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
             self.find_streams()
         stalled = self._attachment.link.stalled_streams()

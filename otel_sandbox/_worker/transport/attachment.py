@@ -1,4 +1,4 @@
-"""A process's place at a relay: its pipes, its mailbox and its link."""
+"""What connects a process to a relay: its pipes, its mailbox and its link."""
 
 from __future__ import annotations
 
@@ -28,14 +28,15 @@ from otel_sandbox._worker.streams.descriptor import (
 from otel_sandbox._worker.transport import launch
 from otel_sandbox._worker.transport.link import Link
 
-# Something that has killed this many keepers will kill the next.
+# Whatever has killed this many keepers would kill the next one too.
 MAX_RELAUNCHES: Final = 3
 # Short, since only the primary worker waits for the container log and the collector.
 _ATTACHED_EXIT_WAIT: Final = 2.0
-# The relay keeps the deadline. This is for its reply to travel.
+# The relay enforces the drain timeout. This much more lets its reply arrive.
 _REPLY_GRACE: Final = 0.5
 
-# A mapping closes its own descriptor, whose number the program may have taken since.
+# Mailboxes whose descriptor the program has closed. Unmapping one would close that number again,
+# and it may be one of the program's files by now.
 _never_closed: list[Mailbox] = []
 
 
@@ -74,7 +75,7 @@ class Attachment:
         self._stream_by_pipe: dict[PipeId | None, Stream] = {
             end.id: stream for stream, end in self._write_ends.items()
         }
-        self.link = Link(self._mailbox, connection, self._keep_gauges(bool(command)))
+        self.link = Link(self._mailbox, connection, self._keep_pipe_fds(bool(command)))
 
     def _hold(self, descriptor: Descriptor) -> Descriptor:
         self._held.append(descriptor)
@@ -134,7 +135,7 @@ class Attachment:
         with self._greeting() as fds:
             return launch.start_relay(self.address, self._settings, fds, logs)
 
-    def _keep_gauges(self, supervises: bool) -> dict[Stream, int]:
+    def _keep_pipe_fds(self, supervises: bool) -> dict[Stream, int]:
         if self.primary and not supervises:
             # With the read ends here, a write succeeds even if relay and keeper are both killed.
             return {stream: end.fd for stream, end in self._read_ends.items()}

@@ -51,8 +51,8 @@ def ask_tail(link: Link, key: int, *, last: bool = False) -> OutputTail:
 
 
 class Channel:
-    # Those whose child is being started, perhaps by another thread. A fork must not keep their
-    # write ends, or their output would never be complete.
+    # Channels whose child is being started, perhaps by another thread. A fork must close their
+    # write ends, or the relay would never see the end of those pipes.
     _starting: ClassVar[set[Channel]] = set()
 
     def __init__(
@@ -71,7 +71,7 @@ class Channel:
         self._stream_of = attachment.stream_of
         self._count_strays = count_strays
         self._announce = announce
-        # A plain fork writes on its call's span, and so cannot be named by it.
+        # The key is the child's span id. A plain fork has only its call's span, so it gets another.
         self.key = ids[1] if ids[1] and not (call and call.ids == ids) else new_key()
         self._write_ends: dict[Stream, Descriptor] = {}
         self._closed = False
@@ -119,7 +119,7 @@ class Channel:
             self._write_ends.popitem()[1].close()
 
     def started(self, pid: int, span: Span) -> None:
-        """Promises that `close` will tell how this process ends."""
+        """From now on the relay leaves this process's exit event to `close`."""
         self.close_write_ends()
         self._announce(span, ChildStarted(self.key, pid))
 

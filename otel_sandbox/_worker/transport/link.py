@@ -1,4 +1,4 @@
-"""A worker's end of its connection to the relay. Every wait here has a deadline but one."""
+"""A worker's end of its connection to the relay. Only `wait_while_stalled` has no deadline."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
 _TIMEOUT: Final = 2.0
 _BOOT_TIMEOUT: Final = 10.0
-# A wake-up that was not asked for, because its failure shows that relay and keeper are gone.
+# The relay is woken this often even if it is awake: a failure shows that it and its keeper died.
 _CHECK_INTERVAL_NS: Final = 1_000_000_000
 # Kept free in the mailbox for the frame that says that the next ones are missing.
 _RESERVE: Final = 512
@@ -53,20 +53,20 @@ _RESERVE: Final = 512
 
 class Link:
     def __init__(
-        self, mailbox: Mailbox, connection: socket.socket, gauges: Mapping[Stream, int]
+        self, mailbox: Mailbox, connection: socket.socket, pipe_fds: Mapping[Stream, int]
     ) -> None:
-        """`gauges` are descriptors of the worker's pipes. Without them frames are not placed."""
+        """`pipe_fds` tell how much the worker has written, to order messages among its output."""
         self.lock = threading.RLock()
         # Called when the relay and its keeper are both gone; gives a connection to new ones.
         self.reconnect: Callable[[], socket.socket | None] = lambda: None
         self.closed = False
         self._mailbox = mailbox
         self._cells = mailbox.cells
-        self._gauges = gauges
+        self._pipe_fds = pipe_fds
         self._queue: deque[bytes] = deque()
         self._putting = False
         self._lost = False
-        # Where the relay's end of the mailbox stood when a wait ran out. None begins there again.
+        # The relay's read position when a wait timed out. Until it moves, we do not wait again.
         self._stuck_at = self._full_at = -1
         self._requests = itertools.count(_protocol.RESTARTED + 1)
         self._replies: dict[int, list[Any]] = {}
@@ -121,7 +121,7 @@ class Link:
 
     def _offset(self, stream: Stream) -> int:
         try:
-            return self._mailbox.meters[stream].written(self._gauges[stream])
+            return self._mailbox.meters[stream].written(self._pipe_fds[stream])
         except KeyError:
             return SO_FAR
         except OSError as error:
@@ -140,7 +140,7 @@ class Link:
         ):
             return True
         if not self._lost:
-            # A change of owner may be among the frames that are lost, so there is no owner.
+            # A change of owner may be among the lost frames, so what follows is ambiguous.
             self._mailbox.put(self._frame(Switch(WORKER, "ambiguous")))
         self._lost = True
         return False
@@ -206,7 +206,7 @@ class Link:
         """False once the program has closed our descriptors. The relay then polls the mailbox."""
         intact = _protocol.pipe_id(self._connection.fileno()) == self._connection_id
         if not intact:
-            self._gauges = {stream: STREAM_FD[stream] for stream in self._gauges}
+            self._pipe_fds = {stream: STREAM_FD[stream] for stream in self._pipe_fds}
         return intact
 
     def stalled_streams(self) -> Collection[Stream]:
@@ -259,7 +259,7 @@ class Link:
             del self._replies[request]
 
     def _wait_for_replies(self) -> None:
-        # In short turns, since another thread may take our reply off the socket.
+        # Only briefly, since another thread may take our reply off the socket.
         if not self._connection_intact():
             time.sleep(_POLL)
             return

@@ -1,4 +1,4 @@
-"""A record of `logging` as plain values of bounded size. What the program passed never raises."""
+"""A record of `logging` as plain values of bounded size. No value makes this raise."""
 
 from __future__ import annotations
 

@@ -70,5 +70,5 @@ def _is_opentelemetry(kind: type) -> bool:
 def _accepts(handler: logging.Handler, record: logging.LogRecord) -> bool:
     if record.levelno < handler.level:
         return False
-    # A copy, since a filter may change the record, and its turn has not come.
+    # A copy, since a filter may change the record, and it is not due to run yet.
     return not handler.filters or bool(handler.filter(copy.copy(record)))

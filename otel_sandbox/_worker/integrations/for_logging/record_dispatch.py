@@ -1,7 +1,7 @@
 """Follows one log record through the program's handlers, and sends it to the relay once.
 
 It is sent with the first bytes that a handler prints for it, or else when the handlers are done. By
-then their filters have had their say, and a formatter has turned its arguments into text, which we
+then their filters have run, and a formatter has turned its arguments into text, which we
 reuse: `__str__` runs no more often than without us.
 """
 
@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import signal
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,7 +23,7 @@ from otel_sandbox._protocol import WORKER, Bridged, Ids
 from otel_sandbox._schema import Stream
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.calls import ids_of
-from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.faults import contained, signal_handler_codes
 from otel_sandbox._worker.integrations.for_logging import fields, handler_lookup
 from otel_sandbox._worker.sdk.exporting import is_exporting
 from otel_sandbox._worker.streams import taps
@@ -38,7 +37,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _SENT_MARK: Final = "_otel_sandbox_sent"
 # An argument's `__str__` may log, and that record's arguments may too. This ends the chain.
 MAX_NESTED: Final = 2
-# What these write is not the record, though a handler is further up the stack.
+# What a function with one of these names prints is not the record, even if a handler called it.
 _NOT_THE_HANDLER: Final = frozenset(
     ("__del__", "__repr__", "__str__", "filter", "format", "getMessage", "handleError")
 )
@@ -46,8 +45,6 @@ _PLUMBING: Final = frozenset(
     code.co_filename
     for code in (logging.Handler.format.__code__, taps.Taps.flush.__code__, sys._getframe().f_code)
 )
-_NO_IDS: Final = (0, 0, 0)
-_SIGNALS: Final = tuple(map(int, signal.valid_signals()))
 
 _current: Final[ContextVar[RecordDispatch | None]] = ContextVar(
     "otel_sandbox.dispatch", default=None
@@ -106,7 +103,7 @@ class RecordDispatch:
             _note_delivered(record)
         if self._depth >= MAX_NESTED:
             return
-        # Now, and not under a handler's lock: a forked child joins the relay here.
+        # A forked child joins the relay here, which must not happen under a handler's lock.
         session = installed.session()
         if session is None or not session.settings.logging:
             return
@@ -188,7 +185,7 @@ class RecordDispatch:
 
 def _span_ids(of_call: Ids | None) -> Ids:
     span = trace.get_current_span()
-    ids = _NO_IDS if span is trace.INVALID_SPAN else ids_of(span)
+    ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
     return ids if ids[1] or of_call is None else of_call
 
 
@@ -216,12 +213,4 @@ def _is_handler_writing(frame: FrameType | None) -> bool:
         if code.co_filename not in _PLUMBING:
             foreign.append(code)
         frame = frame.f_back
-    return frame is not None and (not foreign or _signal_handler_codes().isdisjoint(foreign))
-
-
-def _signal_handler_codes() -> set[object]:
-    codes = set()
-    for handler in filter(callable, map(signal.getsignal, _SIGNALS)):
-        function: Any = getattr(handler, "func", handler)  # of a `functools.partial`
-        codes.add(getattr(function, "__code__", None) or getattr(function.__call__, "__code__", 0))
-    return codes
+    return frame is not None and (not foreign or signal_handler_codes().isdisjoint(foreign))

@@ -1,6 +1,6 @@
 """Hooks on the calls that every way of having children comes down to: wait, kill and fork.
 
-They may run in a signal handler or a finalizer, so they only leave notes on the child.
+They may run in a signal handler or a finalizer, so they only note facts on the `Child`.
 """
 
 from __future__ import annotations
