@@ -1,4 +1,4 @@
-"""A worker that joined is seen to die by the relay and by its parent, in either order."""
+"""An attached worker is seen to die by the relay and by its parent, in either order."""
 
 import os
 import time
@@ -54,7 +54,7 @@ def has_frames(process):
         mailbox.close()
 
 
-def test_the_supervisors_report_is_read_while_the_dead_worker_is_let_in(box):
+def test_the_supervisors_report_is_read_while_the_dead_worker_is_accepted(box):
     supervisor = box.start([*CLI, "run", "--", *box.script(ATTACHED, install=False)])
     supervisor.stdout.readline()
     relay = suspended_when_idle(box)
@@ -68,7 +68,7 @@ def test_the_supervisors_report_is_read_while_the_dead_worker_is_let_in(box):
     assert box.events(EXIT)[0].span_id == box.call("t").span_id
 
 
-def test_the_parents_report_is_read_while_the_dead_worker_is_let_in(box):
+def test_the_parents_report_is_read_while_the_dead_worker_is_accepted(box):
     parent = box.start(box.script(PARENT.format(box.script(ATTACHED, install=False))))
     parent.stdout.readline()
     relay = suspended_when_idle(box)
@@ -97,7 +97,7 @@ def test_the_parent_is_held_up_until_the_relay_has_told_of_the_death(box):
     assert_one_death(box)
 
 
-def test_a_worker_that_is_let_in_long_after_its_death(box):
+def test_a_worker_that_is_accepted_long_after_its_death(box):
     code = f"""
         import subprocess
         others = [subprocess.Popen(["cat"], stdin=subprocess.PIPE) for _ in range(45)]

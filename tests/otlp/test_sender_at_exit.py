@@ -146,4 +146,4 @@ def test_exit_does_not_wait_when_no_endpoint_is_set_and_the_default_refuses(tmp_
             left = run.finish(FOR_EVER, FOR_EVER)
 
     assert "no OTEL_EXPORTER_OTLP_ENDPOINT is set" in left.message
-    assert run.said == []
+    assert run.warned == []
