@@ -18,7 +18,6 @@ STREAM_FD: Final[Mapping[Stream, int]] = {"stdout": 1, "stderr": 2}
 SCOPE: Final = "otel_sandbox"
 STREAM_SCOPE: Final[Mapping[Stream, str]] = {stream: f"{SCOPE}.{stream}" for stream in STREAMS}
 
-TAIL_BYTES: Final = 4096
 COUNTER_DIGITS: Final = 12  # of a record's uid
 # As a class of a pattern: what would steer a terminal, or reorder or break the text around it.
 # Tab and newline are not among them.
@@ -47,6 +46,7 @@ class Event:
     """Names of log events and span events."""
 
     CALL_RUNNING: Final = "sandbox.call.running"
+    CAPTURE_END: Final = "sandbox.capture.end"
     CLOSED: Final = "sandbox.output.closed"
     EXCEPTION: Final = "exception"
     EXIT: Final = "sandbox.process.exit"
@@ -60,6 +60,7 @@ class Attr:
 
     ATTRIBUTION: Final = "sandbox.attribution"
     CALL_ID: Final = "gen_ai.tool.call.id"
+    CAUSE: Final = "sandbox.failure.cause"
     CODE_FILE: Final = "code.file.path"
     CODE_FUNCTION: Final = "code.function.name"
     CODE_LINE: Final = "code.line.number"
@@ -114,7 +115,6 @@ TOOL_MARKERS: Final[Mapping[str, str]] = {
     "traceloop.span.kind": "tool",
 }
 TOOL_NAMES: Final = (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name")  # the first that is set
-AMBIGUOUS_LABEL: Final = "[written while calls overlapped; it may be another call's]\n"
 
 
 class SpanIds(NamedTuple):
@@ -222,15 +222,6 @@ def is_tool_call(span_attributes: Attributes) -> bool:
     return any(span_attributes.get(name) == value for name, value in TOOL_MARKERS.items())
 
 
-def fails_call(exit_attributes: Attributes) -> bool:
-    """Whether a child's end fails the tool call around it, whatever the call's status says."""
-    return (
-        exit_attributes.get(Attr.EXIT_CAUSE) in ("signaled", "oom")
-        and exit_attributes.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
-        and not exit_attributes.get(Attr.KILLED_BY_WORKER)
-    )
-
-
 def called_tool(span_name: str, attributes: Attributes) -> str:
     """The name of the tool that a tool span is a call of."""
     named = next(filter(None, map(attributes.get, TOOL_NAMES)), None)
@@ -264,28 +255,3 @@ def gap_event(
     known = [f"{n} {unit}" for n, unit in ((lines, "lines"), (size, "bytes")) if n is not None]
     body = f"Output is missing ({reason}): {', '.join(known) or 'an unknown amount'}."
     return Log(resource, ids, SCOPE, time_ns, WARN, body, attributes, Event.GAP)
-
-
-def output_attributes(own: Mapping[Stream, str], ambiguous: Mapping[Stream, str]) -> Attributes:
-    """Of a `sandbox.output` event. When a worker dies, each open call gets the ambiguous tail."""
-    attributes = {Attr.TAIL[stream]: own.get(stream, "") for stream in STREAMS}
-    for stream, text in ambiguous.items():
-        if text:
-            attributes[Attr.TAIL[stream]] = _with_ambiguous(own.get(stream, ""), text)
-            attributes[Attr.ATTRIBUTION] = "ambiguous"
-    return attributes
-
-
-def split_tail(output: Attributes, stream: Stream) -> tuple[str, str]:
-    """The call's own tail and the ambiguous one, from a `sandbox.output` event."""
-    text = str(output.get(Attr.TAIL[stream], ""))
-    if output.get(Attr.ATTRIBUTION) != "ambiguous":
-        return text, ""
-    own, _, ambiguous = text.partition(AMBIGUOUS_LABEL)
-    return own.removesuffix("\n"), ambiguous
-
-
-def _with_ambiguous(own: str, ambiguous: str) -> str:
-    unsure = AMBIGUOUS_LABEL.encode() + ambiguous.encode()[-(TAIL_BYTES * 3 // 4) :]
-    sure = own.encode()[-(TAIL_BYTES - len(unsure) - 1) :]
-    return (sure + b"\n" + unsure if sure else unsure).decode(errors="ignore")

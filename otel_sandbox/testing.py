@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Final
 import pytest
 
 import otel_sandbox
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, judge_span
 from otel_sandbox._schema import (
     STREAM_FD,
     STREAM_SCOPE,
@@ -91,9 +92,16 @@ class CapturedCall(_Records):
     def __init__(self, span: SpanItem, logs: list[LogItem]) -> None:
         self.span = span
         self.name = called_tool(span.name, span.attributes)
-        self.failed = span.status == "error"
-        self.error = span.status_message
         self._logs = logs
+        error = span.status_message if span.status == "error" else None
+        exits = [
+            ExitEvent(log.attributes, log.time_ns, log.body, log.severity)
+            for log in logs
+            if log.event_name == Event.EXIT
+        ]
+        verdict = judge_span(SpanState(True, error, span.attributes, span.events), exits)
+        self.failed = verdict.outcome == "failed"
+        self.cause, self.error = verdict.cause, verdict.message
 
     @property
     def logs(self) -> list[LogItem]:

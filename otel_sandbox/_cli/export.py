@@ -15,7 +15,7 @@ from otel_sandbox._cli.replay import add_directory, runs_by_id
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import run_id_of
 from otel_sandbox._journal.reader import Damage, read_run
-from otel_sandbox._journal.recover import closing_spans
+from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._otlp.endpoint import Signal
 from otel_sandbox._otlp.json_lines import JsonLinesWriter
 from otel_sandbox._otlp.notices import amounts
@@ -55,7 +55,7 @@ def _export(parts: Sequence[Path], folder: Path, with_output: bool) -> None:
 
 
 def _records(parts: Sequence[Path], with_output: bool) -> Iterator[Record]:
-    """All of the run, delivered or not, and an end for each span that was left open."""
+    """All of the run, delivered or not, and an end for each span and worker that lacks one."""
     from_application = set()
     damaged_bytes = 0
     for item in (item for part in parts for item in read_run(part)):
@@ -69,6 +69,7 @@ def _records(parts: Sequence[Path], with_output: bool) -> Iterator[Record]:
                 from_application.add(item.ids)
             yield item
     yield from closing_spans(parts[0], with_output=with_output)
+    yield from missing_ends(parts[0])
     if damaged_bytes:
         _warn(f"{damaged_bytes} bytes of {parts[0]} are damaged or removed; gap records say where")
 

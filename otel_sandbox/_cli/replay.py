@@ -17,15 +17,15 @@ from otel_sandbox import _settings
 from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import identify
+from otel_sandbox._journal.folder import identify, state_of
 from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
-from otel_sandbox._journal.recover import close_abandoned, closing_spans, queued_spans
+from otel_sandbox._journal.recover import close_abandoned, closing_spans, missing_ends, queued_spans
 from otel_sandbox._journal.runs import find_runs, new_run_id
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.notices import amounts, counted
 from otel_sandbox._otlp.sender import Sender
-from otel_sandbox._schema import Span
+from otel_sandbox._schema import Record, Span
 from otel_sandbox._settings import Settings
 
 # Seconds between reports of progress, on a terminal and in a log.
@@ -124,8 +124,10 @@ class _Replay:
                 closed = close_abandoned(folders[0], self.warn, with_output=self._with_output)
             else:
                 closed = closing_spans(folders[0], with_output=self._with_output)
-                if spans := queued_spans(folders[0]) + closed:
-                    folders.append(self._journal_of(spans, scratch))
+                spans = queued_spans(folders[0]) + closed
+                ends = missing_ends(folders[0]) if state_of(folders[-1]) == "abandoned" else []
+                if spans or ends:
+                    folders.append(self._journal_of([*spans, *ends], scratch))
         except (JournalError, OSError) as error:
             self.warn(str(error))
             return False
@@ -133,12 +135,12 @@ class _Replay:
             print(f"{run_id}: closed {counted('traces', len(closed))} that the run left open")
         return True
 
-    def _journal_of(self, spans: Sequence[Span], scratch: ExitStack) -> Path:
+    def _journal_of(self, records: Sequence[Record], scratch: ExitStack) -> Path:
         root = scratch.enter_context(tempfile.TemporaryDirectory())
         with JournalWriter(Settings(dir=root), new_run_id(), self.warn) as writer:
-            for span in spans:
-                writer.append(span)
-        owed = sum(not span.exported_by_application for span in spans)
+            for record in records:
+                writer.append(record)
+        owed = sum(isinstance(r, Span) and not r.exported_by_application for r in records)
         if unacknowledged(writer.directory).spans < owed:
             raise JournalError(f"there is no room in {root} for the spans of a read-only run")
         return writer.directory

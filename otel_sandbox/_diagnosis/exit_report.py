@@ -7,7 +7,8 @@ import signal
 import sys
 from typing import TYPE_CHECKING, Any, Final
 
-from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, fails_call
+from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
 
 if TYPE_CHECKING:
     from resource import struct_rusage
@@ -92,18 +93,21 @@ def is_abnormal(exit: ProcessExit) -> bool:
     return exit.cause != "exited" or exit.code != 0
 
 
-def error_type(exit: ProcessExit) -> str:
-    if exit.cause == "signaled" and exit.signal is not None:
-        return signal_name(exit.signal)
-    if exit.cause == "exited":
-        return "nonzero_exit" if exit.code else "early_exit"
-    return exit.cause
+def with_exception(exit: ProcessExit, exception_type: str | None) -> ProcessExit:
+    """The type of the traceback or panic that its output ends with explains only a failure."""
+    if is_abnormal(exit) and exit.exception_type is None:
+        return exit._replace(exception_type=exception_type)
+    return exit
 
 
 def severity(exit: ProcessExit) -> int:
     if not is_abnormal(exit):
         return INFO
-    if fails_call(attributes(exit)) or exit.cause in ("timeout", "spawn_failed", "stream_error"):
+    if ExitEvent(attributes(exit)).crashed or exit.cause in (
+        "timeout",
+        "spawn_failed",
+        "stream_error",
+    ):
         return ERROR
     return WARN
 

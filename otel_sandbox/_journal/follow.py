@@ -10,12 +10,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis.spans import is_abandoned
 from otel_sandbox._journal.cursors import Cursors
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, Identity, identify, lane_end, runs_in, state_of
 from otel_sandbox._journal.items import LogItem, SpanItem, line_items, log_item, span_item
 from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
-from otel_sandbox._journal.recover import closing_spans, is_closed_late
+from otel_sandbox._journal.recover import closing_spans
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Lines, Span
 
@@ -173,7 +174,7 @@ class _Folder:
         elif not isinstance(item, Span):
             log = item.gap if isinstance(item, Damage) else item
             yield log_item(log, self._run_id, self._move(after, prefix))
-        elif before.closed and is_closed_late(item):
+        elif before.closed and is_abandoned(item):
             self.place = after._replace(closed=before.closed - 1)
         elif item.end_ns:
             yield span_item(item, self._move(after, prefix))

@@ -1,64 +1,28 @@
-"""Closing the spans that a dead worker left open."""
+"""The records that a run lacks because its worker and its relay died together."""
 
 from __future__ import annotations
 
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
+from otel_sandbox._diagnosis.spans import MAX_QUEUED, capture_end, reconstruct, resent
+from otel_sandbox._diagnosis.tail import Tail, output_attributes, output_of
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import is_live, run_id_of, state_of
-from otel_sandbox._journal.reader import open_spans, read_run
+from otel_sandbox._journal.reader import Damage, open_spans, read_run
 from otel_sandbox._journal.runs import parts_of
-from otel_sandbox._journal.tails import Tail, output_of
 from otel_sandbox._journal.writer import JournalWriter
-from otel_sandbox._schema import (
-    SAMPLED,
-    STATUS_ERROR,
-    STREAMS,
-    Attr,
-    Event,
-    Lines,
-    Log,
-    Span,
-    SpanEvent,
-    is_tool_call,
-    output_attributes,
-)
+from otel_sandbox._schema import Attr, Attributes, Event, Lines, Log, Record, Span, is_tool_call
 from otel_sandbox._settings import Settings
 
-ABANDONED: Final = "The worker and its relay ended together, and the cause is unknown."
-
-# Twice the SDK's default batch delay, and its default queue. The application's own are not known.
+# Twice the SDK's default batch delay. The application's own is not known.
 _RESEND_WINDOW_NS: Final = 10 * 10**9
-MAX_QUEUED: Final = 2048
 
 _Key = tuple[int, int]
-
-
-def reconstruct(
-    open_span: Span, end_ns: int, message: str, error_type: str, events: Iterable[SpanEvent] = ()
-) -> Span:
-    """The span as an error, under the same ids. A failure that it already has stands."""
-    has_failed = open_span.status == STATUS_ERROR and bool(open_span.status_message)
-    return open_span._replace(
-        attributes={Attr.ERROR_TYPE: error_type, **open_span.attributes, Attr.RECONSTRUCTED: True},
-        end_ns=max(end_ns, open_span.start_ns, 1),
-        status=STATUS_ERROR,
-        status_message=open_span.status_message if has_failed else message or error_type,
-        events=(*open_span.events, *events),
-        exported_by_application=False,
-    )
-
-
-def is_closed_late(span: Span) -> bool:
-    """Whether the span is one of `closing_spans`."""
-    return Attr.RECONSTRUCTED in span.attributes and any(
-        event.attributes.get(Attr.EXIT_ABANDONED) for event in span.events
-    )
 
 
 def closing_spans(run: Path, *, with_output: bool = True) -> list[Span]:
@@ -78,23 +42,51 @@ def queued_spans(run: Path) -> list[Span]:
     if state_of(parts[-1]) != "abandoned":
         return []
     recent: deque[Span] = deque(maxlen=MAX_QUEUED)
-    resent: set[_Key] = set()
+    sent: set[_Key] = set()
     last_ns = 0
     for span in (item for part in parts for item in read_run(part, ["spans"])):
         if not isinstance(span, Span):
             continue
         last_ns = max(last_ns, span.start_ns, span.end_ns)
         if Attr.RESENT in span.attributes:
-            resent.add(span.ids[:2])
-        elif span.end_ns and span.exported_by_application and span.ids.flags & SAMPLED:
+            sent.add(span.ids[:2])
+        elif span.end_ns and span.exported_by_application:
             recent.append(span)
+    return resent((s for s in recent if s.ids[:2] not in sent), last_ns - _RESEND_WINDOW_NS)
+
+
+def missing_ends(run: Path) -> list[Log]:
+    """A `sandbox.capture.end` for each worker of an ended run that has no record of its end."""
+    parts = parts_of(run)
+    if (state := state_of(parts[-1])) == "live":
+        return []
+    resources: dict[object, Attributes] = {}
+    ended = set()
+    last_ns = sequence = 0
+    for item in (item for part in parts for item in read_run(part)):
+        if isinstance(item, Damage):
+            continue
+        worker = item.resource.get(Attr.INSTANCE_ID)
+        resources[worker], last_ns = item.resource, max(last_ns, _last_ns(item))
+        if not isinstance(item, Span):
+            count = item.line_count if isinstance(item, Lines) else 1
+            sequence = max(sequence, item.sequence + count)
+        if isinstance(item, Log) and (
+            item.event_name == Event.CAPTURE_END or item.attributes.get(Attr.EXIT_OF_WORKER)
+        ):
+            ended.add(worker)
+    # The journal's own gap records have no resource, and are no worker's.
+    open_ended = (resources[worker] for worker in resources if worker and worker not in ended)
     return [
-        span._replace(
-            attributes={**span.attributes, Attr.RESENT: True}, exported_by_application=False
-        )
-        for span in recent
-        if span.end_ns >= last_ns - _RESEND_WINDOW_NS and span.ids[:2] not in resent
+        capture_end(resource, last_ns, abandoned=state == "abandoned")._replace(sequence=number)
+        for number, resource in enumerate(open_ended, sequence)
     ]
+
+
+def _last_ns(record: Record) -> int:
+    if isinstance(record, Span):
+        return max(record.start_ns, record.end_ns)
+    return record.time_ns + (record.line_count - 1 if isinstance(record, Lines) else 0)
 
 
 def close_abandoned(
@@ -102,14 +94,16 @@ def close_abandoned(
 ) -> list[Span]:
     """Close the open spans of a run whose writer died, and return them. A repeat closes none.
 
-    They go to the last of the run's folders, after the `queued_spans`. If that is read-only, this
-    raises `JournalError`.
+    They go to the last of the run's folders, after the `queued_spans` and before the
+    `missing_ends`. If that folder is read-only, this raises `JournalError`.
     """
     run_id = run_id_of(run)
     parts = parts_of(run)
     last = parts[-1]
-    queued = queued_spans(run)
-    if state_of(last) != "abandoned" or not (queued or open_spans(parts)):
+    if state_of(last) != "abandoned":
+        return []
+    queued, ends = queued_spans(run), missing_ends(run)
+    if not (queued or ends or open_spans(parts)):
         return []
     if not os.access(last, os.W_OK):
         raise JournalError(f"cannot close the open spans of {last}: it is read-only")
@@ -121,8 +115,9 @@ def close_abandoned(
         raise
     try:
         closed = _close(parts, writer.open_spans(), with_output)
-        for span in (*queued, *closed):
-            writer.append(span)
+        records: list[Record] = [*queued, *closed, *ends]
+        for record in records:
+            writer.append(record)
     finally:
         # Not finished: the run still did not end as it should, and readers go on saying so.
         writer.close(finished=False)
@@ -139,35 +134,25 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
     parents: dict[_Key, _Key] = {}
     last_ns = 0
     for item in (item for part in parts for item in read_run(part)):
+        if isinstance(item, Damage):
+            continue
+        last_ns = max(last_ns, _last_ns(item))
         if isinstance(item, Span):
-            last_ns = max(last_ns, item.start_ns, item.end_ns)
-            # A call's tail has its children's output, not other calls'.
-            if not is_tool_call(item.attributes):
-                parents[item.ids[:2]] = (item.ids.trace_id, item.parent_id)
-        elif isinstance(item, Lines):
-            last_ns = max(last_ns, item.time_ns + item.line_count - 1)
-        elif isinstance(item, Log):
-            last_ns = max(last_ns, item.time_ns)
+            parents[item.ids[:2]] = (item.ids.trace_id, item.parent_id)
         if not with_output or (output := output_of(item)) is None:
             continue
         tails = [own[key] for key in _lineage(output.ids[:2], parents) if key in own]
         if output.is_ambiguous:
             tails += [tail for start_ns, tail in shared.values() if start_ns <= output.time_ns]
         for tail in tails:
-            tail.add(output.stream, output.text)
-    closed = []
-    for span in reversed(spans):
-        cause = {Attr.EXIT_CAUSE: "unknown", Attr.EXIT_ABANDONED: True}
-        events = [SpanEvent(Event.EXIT, last_ns, cause)]
-        key = span.ids[:2]
-        unsure = {s: shared[key][1].text(s) for s in STREAMS if key in shared}
-        if with_output:
-            texts = output_attributes({s: own[key].text(s) for s in STREAMS}, unsure)
-            events.append(SpanEvent(Event.OUTPUT, last_ns, texts))
-        ended = reconstruct(span, last_ns, ABANDONED, "unknown", events)
-        # As in the relay, a span that was not sampled is kept to be read, and nobody sends it.
-        closed.append(ended._replace(exported_by_application=not span.ids.flags & SAMPLED))
-    return closed
+            # The journal does not say where a handler printed a `logging` record.
+            tail.add(output.stream or "stderr", output.text, output.is_grouped)
+
+    def tail_of(span: Span) -> Attributes | None:
+        _, ambiguous = shared.get(span.ids[:2], (0, None))
+        return output_attributes(own[span.ids[:2]], ambiguous) if with_output else None
+
+    return [reconstruct(span, last_ns, None, tail_of(span)) for span in reversed(spans)]
 
 
 def _lineage(key: _Key, parents: dict[_Key, _Key]) -> Iterator[_Key]:

@@ -9,8 +9,11 @@ from typing import Final
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, Status, StatusCode
 
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent
+from otel_sandbox._diagnosis.spans import failure_attributes
 from otel_sandbox._protocol import WORKER, Ids, Switch
-from otel_sandbox._schema import Attr
+from otel_sandbox._schema import ProcessExit
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 
@@ -38,19 +41,27 @@ class Call:
         self.ids = ids_of(span)
         self.key = self.ids[1] or new_key()
         self.failed = False
+        self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.open_in: OpenCalls | None = None  # set while the call is open
         self.outer: Call | None = None
         self.inner: set[Call] = set()
 
-    def fail(self, message: str, error_type: str = "_OTHER") -> None:
+    def note_exit(self, exit: ProcessExit) -> None:
+        call: Call | None = self
+        while call is not None:
+            call.last_exit, call = exit, call.outer
+
+    def fail(self, message: str, error_type: str = UNTYPED) -> None:
         """Marks the span as an error, unless an earlier failure has."""
         if self.failed:
             return
         self.failed = True
         if self.span.is_recording() and not has_error_status(self.span):
             text = printable(state.redactor().text(str(message))).strip()
-            self.span.set_attribute(Attr.ERROR_TYPE, shortened(printable(error_type), _TYPE_BYTES))
+            error_type = shortened(printable(error_type), _TYPE_BYTES)
+            last_exit = self.last_exit and ExitEvent(exit_report.attributes(self.last_exit))
+            self.span.set_attributes(failure_attributes(error_type, last_exit))
             description = shortened(text or f"Tool '{self.tool}' failed.", _STATUS_BYTES)
             self.span.set_status(Status(StatusCode.ERROR, description))
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
 
+from otel_sandbox._diagnosis.outcome import Outcome
 from otel_sandbox._schema import Attributes, Stream
-
-Outcome = Literal["running", "ok", "failed", "unknown"]
-OUTCOMES: tuple[Outcome, ...] = ("running", "ok", "failed", "unknown")
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,11 +16,12 @@ from urllib.parse import quote
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from otel_sandbox import _settings
+from otel_sandbox._diagnosis.outcome import Outcome
 from otel_sandbox._schema import Attr, Stream
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._forward import Forwarder
 from otel_sandbox.host._intake.files import Inputs
-from otel_sandbox.host._model import Call, Completeness, Outcome, Record, Worker
+from otel_sandbox.host._model import Call, Completeness, Record, Worker
 from otel_sandbox.host._store import queries as queries
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.output import Output, read_all

@@ -31,6 +31,14 @@ from tests.journal.samples import (
 
 DEATH = "python (pid 41) was killed by signal 11 (SIGSEGV)."
 GREP = "grep (pid 50) exited with code 2."
+CRASH = exit_event(DEATH, 41, at=2031, signal="SIGSEGV")
+CRASH.attributes[Attr.EXIT_OF_WORKER] = True
+
+
+def on_span(log):
+    return SpanEvent(log.event_name, log.time_ns, log.attributes)
+
+
 STORY = [
     ended(call(1, "read_file")),
     lines("a", "b", on=1),
@@ -41,8 +49,8 @@ STORY = [
     ended(call(2, "search", at=12), 1230),
     lines("decoding", on=4),
     event("", "Fatal Python error: Segmentation fault\n\n  File x", {Attr.IOSTREAM: "stderr"}, 4),
-    ended(call(4, "parse", at=2000), 31, f"Tool 'parse': {DEATH}"),
-    exit_event(DEATH, 41, at=2031, signal="SIGSEGV"),
+    ended(call(4, "parse", at=2000), 31, f"Tool 'parse': {DEATH}", events=(on_span(CRASH),)),
+    CRASH,
 ]
 
 
@@ -88,6 +96,13 @@ def test_a_run_is_a_tree_with_each_failure_told_once_beside_its_last_lines(show)
     assert advice.startswith("Not delivered: 7 log records and 4 spans. To send them: otel-sandbox")
 
 
+def test_a_later_death_is_shown_as_such_under_a_call_that_keeps_its_outcome(show):
+    late = ended(child(2, "server", 41, parent=1), 50, DEATH)
+    text = show(records=[ended(call(1, "start")), late, exit_event(DEATH, 41, 2, signal="SIGSEGV")])
+    assert "✓ start" in text
+    assert "✗ server    50 ms  pid 41 · after its call had ended" in text
+
+
 def test_json_has_the_same_account(show):
     account = show("--json", records=STORY)
     assert outcomes(account["calls"]) == {"read_file": "ok", "search": "ok", "parse": "failed"}
@@ -122,8 +137,9 @@ def test_output_prints_a_run_or_a_call_in_full(show):
 )
 @pytest.mark.parametrize(("signal", "outcome"), [("SIGSEGV", "failed"), ("SIGPIPE", "ok")])
 def test_a_childs_crash_fails_a_call_that_its_library_called_ok(show, mark, signal, outcome):
-    theirs = ended(span(1, "theirs", mark))._replace(status=1)
-    account = show("--json", records=[exit_event("It died.", 9, on=1, signal=signal), theirs])
+    death = exit_event("It died.", 9, on=1, signal=signal)
+    theirs = ended(span(1, "theirs", mark), events=(on_span(death),))._replace(status=1)
+    account = show("--json", records=[death, theirs])
     assert outcomes(account["calls"]) == {"theirs": outcome}
     assert [process["message"] for process in account["processes"]] == ["It died."]
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, fails_call
+from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
 from otel_sandbox._text import decode
 
 
@@ -61,7 +62,7 @@ def test_a_status_that_is_not_known_is_not_invented():
     ],
 )
 def test_only_a_crash_or_a_strangers_kill_fails_the_call(exit, fails, severity):
-    assert (fails_call(exit_report.attributes(exit)), exit_report.severity(exit)) == (
+    assert (ExitEvent(exit_report.attributes(exit)).crashed, exit_report.severity(exit)) == (
         fails,
         severity,
     )

@@ -132,14 +132,14 @@ def test_last_words_come_from_a_traceback_or_else_from_the_spans_tail(receiver, 
     assert words == [["ValueError: bad input"], ["only here"]]
 
 
-def test_an_early_warning_is_not_taken_for_last_words(receiver, sandbox):
+def test_a_warning_on_stderr_does_not_hide_the_failure_on_stdout(receiver, sandbox):
     ids = sandbox.begin()
     sandbox.lines(ids, "old API", stream="stderr")
     sandbox.now += 5 * 10**9
     sandbox.lines(ids, "1 failed")
     sandbox.call(ids, error="failed")
     sandbox.send(receiver)
-    assert api(receiver, "calls")["calls"][0]["last_words"] == ["1 failed"]
+    assert api(receiver, "calls")["calls"][0]["last_words"] == ["old API", "1 failed"]
 
 
 @pytest.mark.parametrize(

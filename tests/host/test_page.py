@@ -6,7 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent, output_attributes
+from otel_sandbox._diagnosis.tail import Tail, output_attributes
+from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
 from otel_sandbox.host import Receiver, Tokens
 from tests.host.browser import chromium, find_chromium
 from tests.host.sending import Sandbox
@@ -158,7 +159,9 @@ def test_tracebacks_fold_and_gaps_show(page, receiver, sandbox):
     sandbox.gap(ids, 1234)
     sandbox.traceback(ids)
     sandbox.closed(ids, 1235, 1)
-    unsure = SpanEvent(Event.OUTPUT, 1, output_attributes({}, {"stderr": "from someone"}))
+    ambiguous = Tail()
+    ambiguous.add("stderr", b"from someone\n")
+    unsure = SpanEvent(Event.OUTPUT, 1, output_attributes(Tail(), ambiguous))
     sandbox.call(ids, error="ValueError: bad input", events=[unsure])
     sandbox.send(receiver)
     page.goto(receiver.url(receiver.calls()[0]))

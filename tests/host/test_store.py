@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from otel_sandbox._schema import INFO, NO_SPAN, Attr, Event, Span, SpanEvent, output_attributes
+from otel_sandbox._schema import INFO, NO_SPAN, Attr, Event, Span, SpanEvent
 from otel_sandbox.host import Completeness, Receiver
 from otel_sandbox.host._intake.from_protobuf import decode_logs, decode_spans
 from otel_sandbox.host._store.database import open_for_writing
@@ -15,6 +15,10 @@ from tests.host.sending import Sandbox, api
 
 def bodies(receiver, of, **only):
     return [record.body for record in receiver.output(of, **only)]
+
+
+def on_span(log):
+    return SpanEvent(log.event_name, log.time_ns, log.attributes)
 
 
 def groups(receiver):
@@ -48,12 +52,13 @@ def test_any_order_and_any_repeats_give_the_same_result(receiver, sandbox, seed)
     sandbox.running(inner, "inner")
     sandbox.lines(child, "two", "three", stream="stderr", attribution="child")
     sandbox.log(inner, "four")
-    death = sandbox.exit(child, "oom", signal=9).body
+    exit = sandbox.exit(child, "oom", signal=9)
+    death = exit.body
     sandbox.closed(child, stderr=2)
     sandbox.closed(outer, stdout=1)
     sandbox.span(child, "python", step)
     sandbox.span(step, "step", inner)
-    sandbox.call(inner, "inner", parent=outer)
+    sandbox.call(inner, "inner", parent=outer, events=[on_span(exit)])
     sandbox.call(outer, "outer", error="gone", attributes={Attr.RECONSTRUCTED: True})
     sandbox.call(outer, "outer")
     sandbox.call(outer, "outer", attributes={Attr.RESENT: True})
@@ -110,12 +115,23 @@ def test_tool_spans_are_known_in_each_convention(receiver, sandbox, attributes, 
 def test_only_a_crash_overrules_a_good_status(receiver, sandbox, ending, outcome):
     call = sandbox.begin()
     child = sandbox.begin(call)
-    sandbox.exit(child, **ending)
+    exit = sandbox.exit(child, **ending)
     sandbox.span(child, "python", call, error="ended")
-    sandbox.call(call)
+    sandbox.call(call, events=[on_span(exit)])
     sandbox.send(receiver)
     assert [call.outcome for call in receiver.calls()] == [outcome]
     assert len(groups(receiver)) == (outcome == "failed")
+
+
+def test_a_crash_after_its_call_is_a_failure_outside_any_call(receiver, sandbox):
+    call = sandbox.begin()
+    child = sandbox.begin(call)
+    sandbox.call(call, "serve")
+    sandbox.exit(child, "signaled", "serve", signal=11)
+    sandbox.span(child, "python", call, error="died")
+    sandbox.send(receiver)
+    assert [call.outcome for call in receiver.calls()] == ["ok"]
+    assert groups(receiver) == [("worker", "serve", "SIGSEGV", 1)]
 
 
 def test_a_harmless_exit_is_not_blamed_for_a_later_exception(receiver, sandbox):
@@ -212,12 +228,12 @@ def test_a_crash_belongs_to_the_worker_until_its_call_arrives(receiver, sandbox)
     sandbox.lines(NO_SPAN, "started", attribution="worker")
     call = sandbox.begin()
     child = sandbox.begin(call)
-    sandbox.exit(child, "signaled", "build", signal=11)
+    exit = sandbox.exit(child, "signaled", "build", signal=11)
     sandbox.exit(sandbox.begin(), "signaled", signal=6)
     sandbox.send(receiver)
     assert groups(receiver) == [("worker", "build", "SIGSEGV", 1)]
     sandbox.span(child, parent=call)
-    sandbox.call(call, "build")
+    sandbox.call(call, "build", events=[on_span(exit)])
     sandbox.send(receiver)
     assert groups(receiver) == [("call", "build", "SIGSEGV", 1), ("worker", None, "SIGABRT", 1)]
 
@@ -271,7 +287,7 @@ def test_output_is_not_complete_while_its_call_runs_or_only_its_tail_has_come(re
     sandbox.send(receiver, [sandbox.running(ids, "bash")])
     [call] = receiver.calls()
     assert not receiver.completeness(call).complete
-    tail = SpanEvent(Event.OUTPUT, 1, output_attributes({"stderr": "no"}, {}))
+    tail = SpanEvent(Event.OUTPUT, 1, {Attr.TAIL["stderr"]: "no"})
     sandbox.send(receiver, [sandbox.call(ids, error="failed", events=[tail])])
     assert not receiver.completeness(call).complete
     sandbox.send(receiver, [sandbox.lines(ids, "no"), sandbox.closed(ids, 1)])

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from otel_sandbox._diagnosis.spans import ABANDONED
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import segments
 from otel_sandbox._journal.follow import follow
@@ -116,8 +117,8 @@ def test_spans_of_an_abandoned_run_come_once_even_if_replay_then_writes_them(tmp
     first, second = follow(run)
     assert first.attributes[Attr.RECONSTRUCTED]
     close_abandoned(run)
-    assert words(follow(run, first.cursor)) == [second.name]
-    assert list(follow(run, second.cursor)) == []
+    assert sorted(words(follow(run, first.cursor))) == [ABANDONED, second.name]
+    assert words(follow(run, second.cursor)) == [ABANDONED]
 
 
 def test_it_follows_a_run_into_its_fallback_folder(tmp_path):

@@ -197,7 +197,7 @@ def test_replay_delivers_a_read_only_copy_and_closes_its_spans(on_small_disk):
                 [sys.executable, "-m", "otel_sandbox", "replay", disk],
                 env=receiver.environ, capture_output=True, text=True,
             )
-        logs = [log.body for log in receiver.logs]
+        logs = [log.body for log in receiver.logs if not log.event_name]
         spans = [[span.name, span.status_code] for span in receiver.spans]
         print(json.dumps([ended.returncode, ended.stderr, logs, spans]))
         """,

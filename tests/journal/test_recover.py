@@ -1,7 +1,8 @@
+from otel_sandbox._diagnosis.tail import split_tail
 from otel_sandbox._journal.folder import state_of
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._journal.recover import close_abandoned, closing_spans, reconstruct
-from otel_sandbox._schema import STATUS_ERROR, Attr, Event, SpanEvent, split_tail
+from otel_sandbox._journal.recover import close_abandoned, closing_spans
+from otel_sandbox._schema import Attr, Event
 from tests.journal.samples import (
     MS,
     T0,
@@ -23,23 +24,6 @@ def told(closed, name):
     return next(event.attributes for event in closed.events if event.name == name)
 
 
-def test_a_reconstructed_span_is_an_error_under_the_same_ids_and_ours_to_send():
-    start = call(2, "a", parent=1)._replace(exported_by_application=True)
-    tail = SpanEvent(Event.OUTPUT, 1, {})
-    closed = reconstruct(start, 0, "It died.", "SIGSEGV", [tail])
-    assert (closed.ids, closed.parent_id, closed.events) == (start.ids, start.parent_id, (tail,))
-    assert (closed.status, closed.status_message) == (STATUS_ERROR, "It died.")
-    marks = {Attr.RECONSTRUCTED: True, Attr.ERROR_TYPE: "SIGSEGV"}
-    assert closed.attributes == start.attributes | marks
-    assert (closed.end_ns, closed.exported_by_application) == (start.start_ns, False)
-
-
-def test_an_earlier_failure_stands():
-    first = reconstruct(call(1, "a"), T0, "First.", "first")
-    again = reconstruct(first, T0, "Second.", "second")
-    assert (again.status_message, again.attributes[Attr.ERROR_TYPE]) == ("First.", "first")
-
-
 def test_an_abandoned_run_is_closed_once_with_each_calls_own_tail(tmp_path):
     run = write_run(
         tmp_path,
@@ -59,11 +43,12 @@ def test_an_abandoned_run_is_closed_once_with_each_calls_own_tail(tmp_path):
     foreseen = closing_spans(run)
     assert contents(run) == before
     b, a, agent = close_abandoned(run)
-    assert [b, a, agent] == foreseen == everything(run)[-3:]
+    assert [b, a, agent] == foreseen == everything(run)[-4:-1]
+    assert everything(run)[-1].event_name == Event.CAPTURE_END
     assert split_tail(told(a, Event.OUTPUT), "stdout") == ("from its child\nits own", "")
     assert split_tail(told(a, Event.OUTPUT), "stderr") == ("", "from either")
     assert split_tail(told(b, Event.OUTPUT), "stderr") == ("Traceback\nValueError", "from either")
-    assert set(told(agent, Event.OUTPUT).values()) == {""}
+    assert split_tail(told(agent, Event.OUTPUT), "stdout") == ("from its child\nits own", "")
     assert (told(a, Event.EXIT)[Attr.EXIT_CAUSE], a.end_ns) == ("unknown", T0 + 8 * MS)
     assert (unacknowledged(run).spans, state_of(run)) == (4, "abandoned")
     after = contents(run)
@@ -76,7 +61,7 @@ def test_a_run_that_was_moved_is_closed_where_it_lies_and_tails_can_be_left_out(
     moved = run.rename(tmp_path / "moved")
     [closed] = close_abandoned(moved, with_output=False)
     assert [event.name for event in closed.events] == [Event.EXIT]
-    assert (everything(moved)[-1], list(tmp_path.iterdir())) == (closed, [moved])
+    assert (everything(moved)[-2], list(tmp_path.iterdir())) == (closed, [moved])
 
 
 def test_live_and_finished_runs_are_left_open(tmp_path):
@@ -97,7 +82,7 @@ def test_spans_that_died_in_the_applications_queue_are_resent_once(tmp_path):
 
     assert close_abandoned(run) == close_abandoned(run) == []
 
-    (copy,) = everything(run)[3:]
+    copy, _ = everything(run)[3:]
     assert (copy.ids, copy.attributes[Attr.RESENT]) == (recent.ids, True)
     assert unacknowledged(run).spans == 1
 

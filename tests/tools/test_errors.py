@@ -41,6 +41,8 @@ def test_explain_never_passes_its_limit():
         assert 0 < len(error.explain(max_chars=limit)) <= limit
 
 
-def test_stdout_stands_in_for_an_empty_stderr():
+def test_each_stream_that_has_output_is_quoted():
     error = sandbox.ToolError("It failed.", stdout="2 tests failed")
     assert error.explain() == "It failed.\nLast lines of stdout:\n2 tests failed"
+    text = sandbox.ToolError("It failed.", stdout="2 tests failed", stderr=LINES).explain(300)
+    assert "stdout:\n2 tests failed\n" in text and text.endswith("line 999")

@@ -15,6 +15,7 @@ from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.spans import process_name
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
@@ -71,7 +72,7 @@ def _starting_environment() -> dict[str, str]:
 def _record(
     supervisor: Supervisor, argv: list[str], environ: dict[str, str], settings: Settings, tool: str
 ) -> ProcessExit:
-    name = printable(os.path.basename(argv[0]) or argv[0] or "''")
+    name = process_name(argv[0])
     tool = printable(tool)
     span = command_span(name, argv, tool, settings, os.environ)
     attachment = _attach(settings, command=name, ids=tuple(span.ids), tool=tool)

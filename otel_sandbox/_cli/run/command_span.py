@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from otel_sandbox._diagnosis.spans import process_attributes
 from otel_sandbox._schema import EXECUTE_TOOL, KIND_CLIENT, KIND_INTERNAL, Attr, Span, SpanIds
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
@@ -17,15 +17,14 @@ def command_span(
     name: str, argv: Sequence[str], tool: str, settings: Settings, environ: Mapping[str, str]
 ) -> Span:
     parent = _parse_traceparent(environ.get("TRACEPARENT", ""))
-    attributes: dict[str, Any] = {Attr.EXECUTABLE: name}
-    if tool:
-        attributes |= {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
+    arguments = []
     if settings.command_args:
         from otel_sandbox._text.redact import redactor_for
 
-        attributes[Attr.COMMAND_ARGS] = [
-            *map(printable, redactor_for(settings, environ).arguments(argv))
-        ]
+        arguments = [*map(printable, redactor_for(settings, environ).arguments(argv))]
+    attributes = process_attributes(name, arguments)
+    if tool:
+        attributes |= {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
     trace_id, parent_id, flags = parent or (_new_id(16), 0, 1)
     return Span(
         resource={},

@@ -20,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker.streams.descriptor import above_stdio
 
@@ -204,13 +205,8 @@ def _exec(argv: Sequence[str], environ: Mapping[str, str]) -> None:
     try:
         os.execvpe(argv[0], list(argv), environ)
     except OSError as error:
-        import shutil
-
-        # As a shell does, take a text file without a `#!` line for a shell script.
-        if error.errno == errno.ENOEXEC and (path := shutil.which(argv[0])):
-            with open(path, "rb") as file:
-                if b"\0" not in file.read(128):
-                    os.execve("/bin/sh", ["sh", path, *argv[1:]], environ)
+        if script := through_shell(error, argv, environ):
+            os.execve(script[0], script, environ)
         raise
 
 

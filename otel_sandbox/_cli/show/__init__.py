@@ -11,15 +11,15 @@ from pathlib import Path
 from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.show.as_json import as_json
 from otel_sandbox._cli.show.as_text import write_report
-from otel_sandbox._cli.show.call_tree import Node
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
+from otel_sandbox._diagnosis.call_tree import Node
+from otel_sandbox._diagnosis.tail import Output, output_of
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import find_runs
-from otel_sandbox._journal.tails import Output, output_of
 from otel_sandbox._schema import CONTAINER_LOG, Attr, Event, Log, Span
 
 
@@ -48,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.output:
             _write_output(report, arguments)
             return 0
-        report.read_output()
+        report.read_output(with_descendants=arguments.json)
         chosen = _chosen(report, arguments)
         shown = chosen | {above for node in chosen for above in node.lineage()}
         if arguments.json:
@@ -70,7 +70,11 @@ def _newest_run(directory: str | None) -> Path:
 def _chosen(report: RunReport, arguments: argparse.Namespace) -> set[Node]:
     nodes = report.nodes()
     if (wanted := arguments.call) is not None:
-        named = [node for node in nodes if wanted and wanted in (node.name, node.call_id)]
+        named = [
+            node
+            for node in nodes
+            if wanted and wanted in (node.name, node.attributes.get(Attr.CALL_ID))
+        ]
         named = named or [
             node
             for node in nodes

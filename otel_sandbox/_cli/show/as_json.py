@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import Any
 
-from otel_sandbox._cli.show.call_tree import Node
 from otel_sandbox._cli.show.run_report import RunReport
+from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._journal.items import hex_id, plain
+from otel_sandbox._schema import Attr
 
 
 def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
@@ -44,15 +45,16 @@ def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
 
 
 def _node(report: RunReport, node: Node) -> dict[str, Any]:
-    # A process that has no span lies on the span of the step above it.
+    # A process that has no span lies on the span of the node above it.
     parent_id = node.parent_id or (node.parent.ids.span_id if node.parent else 0)
     is_timed = node.ids.span_id and node.end_ns
     fields = {
         "name": node.name,
         "outcome": node.outcome,
-        "message": node.message or None,
-        "error_type": node.error_type or None,
-        "call_id": node.call_id or None,
+        "message": (node.outcome != "ok" and node.verdict.message) or None,
+        "cause": node.verdict.cause or None,
+        "error_type": node.attributes.get(Attr.ERROR_TYPE),
+        "call_id": node.attributes.get(Attr.CALL_ID),
         "pid": node.pid,
         "trace_id": hex_id(node.ids.trace_id, 32) or None,
         "span_id": hex_id(node.ids.span_id, 16) or None,
@@ -60,8 +62,8 @@ def _node(report: RunReport, node: Node) -> dict[str, Any]:
         "start_ns": node.start_ns,
         "end_ns": node.end_ns or None,
         "duration_seconds": (node.end_ns - node.start_ns) / 1e9 if is_timed else None,
-        "reconstructed": node.is_reconstructed,
-        "exit": node.exit,
+        "reconstructed": bool(node.attributes.get(Attr.RECONSTRUCTED)),
+        "exit": node.exit and node.exit.attributes,
         "lines": node.records,
         "last_lines": report.last_lines(node),
         "ambiguous_lines": report.ambiguous_lines(node),

@@ -7,8 +7,7 @@ import time
 from collections.abc import Container, Iterator
 from typing import Final, NamedTuple
 
-from otel_sandbox._cli.show.call_tree import Node
-from otel_sandbox._cli.show.run_report import Gap, Line, RunReport
+from otel_sandbox._cli.show.run_report import Gap, RunReport
 from otel_sandbox._console import (
     BOLD,
     CYAN,
@@ -22,7 +21,10 @@ from otel_sandbox._console import (
     escaped,
     size,
 )
+from otel_sandbox._diagnosis.call_tree import Node
+from otel_sandbox._diagnosis.last_lines import Line, choose
 from otel_sandbox._journal.items import hex_id
+from otel_sandbox._schema import Attr
 
 _MARKS: Final = {
     "ok": ("✓", GREEN),
@@ -39,8 +41,6 @@ _UNREADABLE: Final = {
 # A crash dump or a short traceback fits, and several failures still fit one screen.
 _FAILED_LINES: Final = 15
 _BRIEF_LINES: Final = 3
-# These dumps put the innermost frame first, so their start says more than their end.
-_DUMP_STARTS: Final = ("Fatal Python error:", "panic:", "fatal error:")
 _LINE_CHARS: Final = 300
 # One long name does not push every duration to the right.
 _NAME_COLUMN: Final = 44
@@ -130,7 +130,8 @@ class _Page:
             {"running": "running", "unknown": "no end recorded"}.get(node.outcome, ""),
             counted(node.records, "line") if node.records else "",
             f"pid {node.pid}" if node.pid is not None and node.kind != "call" else "",
-            node.call_id,
+            str(node.attributes.get(Attr.CALL_ID, "")),
+            "after its call had ended" if node.outcome == "failed" and node.outlived_call else "",
         ]
         notes = terminal.glyphs(" · ", DIM).join(
             terminal.paint(escaped(f), DIM) for f in facts if f
@@ -146,9 +147,10 @@ class _Page:
 
     def _details(self, node: Node) -> Iterator[str]:
         paint = self._terminal.paint
-        is_said_below = bool(node.message) and self._is_said_below(node)
-        if not is_said_below:
-            yield from (paint(escaped(line), RED) for line in node.message.split("\n") if line)
+        message = node.verdict.message if node.outcome == "failed" or node.exit else ""
+        is_said_below = bool(message) and self._is_said_below(node)
+        if node.outcome != "ok" and not is_said_below:
+            yield from (paint(escaped(line), RED) for line in message.split("\n") if line)
         for gap in self._gaps.get(node, ()):
             yield paint(_describe_gap(gap), YELLOW)
         most = _BRIEF_LINES if is_said_below or node.outcome == "running" else _FAILED_LINES
@@ -170,7 +172,8 @@ class _Page:
         while stack:
             below = stack.pop()
             if below.outcome == "failed" and below in self._shown:
-                if below.message and _gist(below.message) == _gist(node.message):
+                is_same_death = node.dead_pid is not None and below.dead_pid == node.dead_pid
+                if is_same_death or below.verdict.message == node.verdict.message:
                     return True
                 stack += below.children
         return False
@@ -182,8 +185,7 @@ class _Page:
 
     def _quote(self, node: Node, lines: list[Line], most: int) -> Iterator[str]:
         terminal = self._terminal
-        first = _first_to_quote(lines, most)
-        for stream, text in lines[first : first + most]:
+        for stream, text in (lines[index] for index in choose(lines, most)):
             rule = terminal.glyphs("┃", YELLOW if stream == "stderr" else DIM)
             cut = terminal.glyphs("…", DIM) if len(text) > _LINE_CHARS else ""
             yield f"{rule} {escaped(text[:_LINE_CHARS])}{cut}".rstrip(" ")
@@ -219,20 +221,3 @@ class _Page:
             command = f"otel-sandbox replay {escaped(shlex.quote(str(report.parts[0])))}"
             advice = "" if report.state == "live" else f". To send them: {command}"
             terminal.line(terminal.paint(f"Not delivered: {owed}{advice}", DIM))
-
-
-def _first_to_quote(lines: list[Line], most: int) -> int:
-    last_page = max(len(lines) - most, 0)
-    dumps = [n for n, line in enumerate(lines) if line.text.startswith(_DUMP_STARTS)]
-    if not dumps or most <= _BRIEF_LINES:
-        return last_page
-    return min(max(dumps[-1] - _BRIEF_LINES, 0), last_page)
-
-
-def _gist(message: str) -> str:
-    """The sentence about a process, without the name of the tool that may stand before it."""
-    return (
-        message.partition("': ")[2]
-        if message.startswith("Tool '") and "': " in message
-        else message
-    )

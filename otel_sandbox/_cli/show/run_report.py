@@ -5,40 +5,32 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Final
 
-from otel_sandbox._cli.show.call_tree import Node, Tree
+from otel_sandbox._diagnosis.call_tree import CallTree, Node
+from otel_sandbox._diagnosis.last_lines import Line
+from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_of, tail_lines
 from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
-from otel_sandbox._journal.recover import closing_spans
+from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
-from otel_sandbox._journal.tails import Tail, output_of
 from otel_sandbox._schema import (
     CONTAINER_LOG,
-    STREAMS,
     Attr,
     Event,
     Log,
     Record,
     Span,
-    Stream,
-    split_tail,
 )
 
 # A long tail holds a whole crash dump. Thousands of failed calls cannot each have one.
 _LONG_TAIL: Final = 16 * 1024
 _LONG_TAILS: Final = 200
-_SHORT_TAIL: Final = 1024
-
-
-class Line(NamedTuple):
-    stream: Stream | None
-    text: str
 
 
 @dataclass(slots=True)
 class Gap:
-    """All that one step lost for one reason."""
+    """All that one node lost for one reason."""
 
     node: Node
     reason: str
@@ -65,7 +57,7 @@ class RunReport:
         self.parts = parts_of(run)
         self.run_id = run_id_of(run)
         self.state = state_of(self.parts[-1])
-        self.tree = Tree(self.state)
+        self.tree = CallTree()
         self.start_ns = self.end_ns = 0
         self.gaps: dict[tuple[Node, str], Gap] = {}
         self.unreadable: dict[tuple[Lane, str], Unreadable] = {}
@@ -85,7 +77,11 @@ class RunReport:
         # Events are read first: while a run is live, each then finds the span that it lies on.
         events = []
         for item in self.items(["events"]):
-            if isinstance(item, Log) and item.event_name in (Event.EXIT, Event.GAP):
+            if isinstance(item, Log) and item.event_name in (
+                Event.EXIT,
+                Event.CAPTURE_END,
+                Event.GAP,
+            ):
                 events.append(item)
             self._note(item)
         for item in self.items(["spans"]):
@@ -94,13 +90,17 @@ class RunReport:
             self._note(item)
         for span in closing_spans(self.parts[0]):
             self.tree.add(span)
-        self.tree.link(event for event in events if event.event_name == Event.EXIT)
+        ends = (event for event in events if event.event_name != Event.GAP)
+        self.tree.link([*ends, *missing_ends(self.parts[0])])
         for event in events:
             if event.event_name == Event.GAP:
                 self._count_gap(event)
 
-    def read_output(self) -> None:
-        """Count each step's lines, and keep the last ones of those that did not end well."""
+    def read_output(self, *, with_descendants: bool) -> None:
+        """Counts each node's lines, and keeps the last ones of those that did not end well.
+
+        A line is kept for the innermost such node or, `with_descendants`, as a span's tail has it.
+        """
         tails = 0
         for item in self.items(["lines"]):
             self._note(item)
@@ -108,31 +108,23 @@ class RunReport:
                 continue
             owner = self.tree.owner(output.ids, output.resource, output.time_ns)
             owner.records += output.records
-            if shown_on := self._shown_on(owner):
-                if shown_on.tail is None:
+            for node in _quoted_on(owner, with_descendants):
+                if node.tail is None:
                     tails += 1
-                    shown_on.tail = Tail(_LONG_TAIL if tails <= _LONG_TAILS else _SHORT_TAIL)
-                shown_on.tail.add(output.stream, output.text)
-
-    def _shown_on(self, owner: Node) -> Node | None:
-        for node in owner.lineage():
-            if node.outcome != "ok":
-                return node
-            if node.kind == "call":
-                break
-        return None
+                    node.tail = Tail(_LONG_TAIL if tails <= _LONG_TAILS else TAIL_BYTES)
+                node.tail.add(output.stream, output.text, output.is_grouped)
 
     def last_lines(self, node: Node) -> list[Line]:
         """From the journal, which has both streams in order, unless it has lost some."""
-        kept = [Line(*line) for line in node.tail.lines()] if node.tail else []
+        kept = node.tail.lines() if node.tail else []
         is_holed = node.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
         is_shown_below = any(below.tail for below, depth in node.walk() if depth)
         if node.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
-            return _recorded_lines(node, ambiguous=False) or kept
+            return tail_lines(node.output) or kept
         return kept
 
     def ambiguous_lines(self, node: Node) -> list[Line]:
-        return _recorded_lines(node, ambiguous=True)
+        return tail_lines(node.output, ambiguous=True)
 
     def _count_gap(self, event: Log) -> None:
         node = self.tree.owner(event.ids, event.resource, event.time_ns)
@@ -153,11 +145,13 @@ class RunReport:
         self.end_ns = max(self.end_ns, first, last)
 
 
-def _recorded_lines(node: Node, *, ambiguous: bool) -> list[Line]:
-    texts = [(stream, split_tail(node.recorded_tails, stream)[ambiguous]) for stream in STREAMS]
-    return [
-        Line(stream, line)
-        for stream, text in texts
-        if text
-        for line in text.removesuffix("\n").split("\n")
-    ]
+def _quoted_on(owner: Node, with_descendants: bool) -> Iterator[Node]:
+    is_in_call = False
+    for node in owner.lineage():
+        if is_in_call and node.kind != "call":
+            continue  # What a call wrote is not the worker's.
+        if node.outcome != "ok":
+            yield node
+        if not with_descendants and (node.outcome != "ok" or node.kind == "call"):
+            return
+        is_in_call |= node.kind == "call"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
 
+from otel_sandbox._diagnosis.tail import Tail, output_attributes
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
 from otel_sandbox._relay.output.recorder import Recorder
@@ -13,7 +14,6 @@ from otel_sandbox._schema import (
     INFO,
     STREAM_SCOPE,
     STREAMS,
-    TAIL_BYTES,
     Attr,
     Attributes,
     Attribution,
@@ -23,10 +23,9 @@ from otel_sandbox._schema import (
     SpanIds,
     Stream,
     gap_event,
-    output_attributes,
 )
 from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
-from otel_sandbox._text.tail import Tail, piece_text
+from otel_sandbox._text.tail import piece_text
 
 if TYPE_CHECKING:
     from otel_sandbox._text.stream import TextStream
@@ -111,7 +110,7 @@ class Owner:
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
         self._texts: dict[Stream, TextStream] = {}
         self._attributions: dict[Stream, Attribution] = {}
-        self._tails: dict[Stream, Tail] = {}
+        self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
         self._lines_after_exception = 0
@@ -190,11 +189,9 @@ class Owner:
             owner = owner._outer
 
     def add_to_tails(self, stream: Stream, text: Text) -> None:
-        data = piece_text(text)
+        data, is_grouped = piece_text(text), isinstance(text, Failure)
         for owner in self._lineage():
-            if stream not in owner._tails:
-                owner._tails[stream] = Tail(TAIL_BYTES)
-            owner._tails[stream].add(data)
+            owner._tail.add(stream, data, is_grouped)
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
                 owner._lines_after_exception = 0
@@ -228,14 +225,11 @@ class Owner:
 
     def tail(self, ambiguous: Owner | None = None) -> Attributes:
         """The attributes of a `sandbox.output` event."""
-        tails = output_attributes(self._tail_texts(), ambiguous._tail_texts() if ambiguous else {})
+        tails = output_attributes(self._tail, ambiguous._tail if ambiguous else None)
         return {**tails, Attr.TAIL_MISSING: True} if self.lost_tail else tails
 
-    def _tail_texts(self) -> dict[Stream, str]:
-        return {stream: tail.text() for stream, tail in self._tails.items()}
-
     def forget_tail(self, stream: Stream) -> None:
-        self._tails.pop(stream, None)
+        self._tail.forget(stream)
 
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""

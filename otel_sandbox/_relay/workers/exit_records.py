@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Final
 
-from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._journal.recover import reconstruct
+from otel_sandbox._diagnosis import exit_report, spans
 from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import (
     INFO,
-    STATUS_ERROR,
     Attr,
     Attributes,
     Event,
     ProcessExit,
     Span,
-    SpanEvent,
     SpanIds,
 )
 
@@ -28,15 +25,32 @@ _OF_WORKER: Final[dict[str, object]] = {Attr.EXIT_OF_WORKER: True}
 
 
 def with_exception(exit: ProcessExit, owner: Owner) -> ProcessExit:
-    if exit_report.is_abnormal(exit) and exit.exception_type is None:
-        return exit._replace(exception_type=owner.exception_type)
-    return exit
+    return exit_report.with_exception(exit, owner.exception_type)
 
 
 def worker_exit_event(worker: Worker, exit: ProcessExit) -> None:
     """It lies on the call that the death cut short, if there is just one."""
     owner = worker.sole_call or worker.base
     exit_event(worker, owner, exit, owner.tool, _OF_WORKER)
+    worker.has_exit_event = True
+
+
+def capture_end_event(worker: Worker, exit: ProcessExit | None, live: Iterable[Worker]) -> None:
+    """For a worker with no exit event of its own: it has uninstalled, or its parent tells of it.
+
+    Readers take all processes under one id for one worker, so the last of them speaks.
+    """
+    resource = worker.context.resource
+    sharing = [
+        other
+        for other in live
+        if other is not worker
+        and other.context.resource.get(Attr.INSTANCE_ID) == resource.get(Attr.INSTANCE_ID)
+    ]
+    for other in sharing:
+        other.has_exit_event |= worker.has_exit_event and other.hello.supervises
+    if not (sharing or worker.has_exit_event):
+        worker.context.recorder.log(spans.capture_end(resource, time.time_ns(), exit))
 
 
 def exit_event(
@@ -74,38 +88,21 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
             continue
         owner = worker.owners.get(span_id, worker.base)
         is_child = owner is not worker.base and not owner.tool
-        message = exit_report.sentence(exit, owner.tool)
-        events = []
-        if is_child:
-            message = f"Its parent {message}"  # How the child itself ends is not known.
-        else:
-            events.append(
-                SpanEvent(Event.EXIT, now, exit_report.attributes(exit, owner.tool) | _OF_WORKER)
-            )
-        if worker.context.recorder.settings.span_output != "none":
-            is_call = owner is not worker.base and not is_child
+        is_call = owner is not worker.base and not is_child
+        tail = None
+        if spans.wants_tail(worker.context.recorder.settings.span_output, failed=True):
             tail = owner.tail(worker.ambiguous if is_call else None)
-            events.append(SpanEvent(Event.OUTPUT, now, tail))
-        worker.spans.end(reconstruct(span, now, message, exit_report.error_type(exit), events))
+        worker.spans.end(
+            spans.reconstruct(span, now, exit, tail, tool=owner.tool, is_child=is_child)
+        )
 
 
 def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int, Span]) -> None:
     command, now = supervisor.base, time.time_ns()
     span = supervisor.spans.open.get(command.ids.span_id) or inherited[command.ids.span_id]
-    process = exit_report.attributes(exit)
-    attributes = {k: v for k, v in process.items() if k in (Attr.PID, Attr.EXIT_CODE)}
-    span = span._replace(
-        end_ns=max(now, span.start_ns), attributes={**span.attributes, **attributes}
-    )
-    failed = exit_report.is_abnormal(exit)
-    if failed:
-        span = span._replace(
-            attributes={**span.attributes, Attr.ERROR_TYPE: exit_report.error_type(exit)},
-            status=STATUS_ERROR,
-            status_message=exit_report.sentence(exit, command.tool),
-            events=(SpanEvent(Event.EXIT, now, exit_report.attributes(exit, command.tool)),),
-        )
+    if exit.pid is not None:
+        span = span._replace(attributes={**span.attributes, Attr.PID: exit.pid})
     span_output = supervisor.context.recorder.settings.span_output
-    if span_output == "all" or (failed and span_output == "failed"):
-        span = span._replace(events=(*span.events, SpanEvent(Event.OUTPUT, now, command.tail())))
-    supervisor.spans.see(span)
+    wants_tail = spans.wants_tail(span_output, failed=exit_report.is_abnormal(exit))
+    ending = spans.process_ending(exit, command.tool, command.tail() if wants_tail else None)
+    supervisor.spans.see(ending.applied_to(span, now))

@@ -253,6 +253,8 @@ class Exits:
             with self._guard():
                 exit_records.close_spans(worker, exit)
         with self._guard():
+            exit_records.capture_end_event(worker, exit, self._workers.live)
+        with self._guard():
             self._destinations.dismiss(worker)
         with self._guard():
             self._workers.remove(worker)

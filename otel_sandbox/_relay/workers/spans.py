@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import Final
 
+from otel_sandbox._diagnosis.spans import MAX_QUEUED, resent
 from otel_sandbox._relay.output.recorder import Recorder
-from otel_sandbox._schema import SAMPLED, Attr, Span, SpanEvent
-
-# As many as the SDK's batch processor queues by default.
-MAX_RECENT: Final = 2048
+from otel_sandbox._schema import SAMPLED, Span, SpanEvent
 
 
 class Spans:
@@ -20,7 +17,7 @@ class Spans:
         self.open: dict[int, Span] = {}
         self._recorder = recorder
         self._inherited = inherited
-        self._recent: deque[tuple[float, Span]] = deque(maxlen=MAX_RECENT)
+        self._recent: deque[Span] = deque(maxlen=MAX_QUEUED)
         self._added_events: dict[int, list[SpanEvent]] = {}
 
     def see(self, span: Span) -> None:
@@ -33,9 +30,8 @@ class Spans:
         self._inherited.pop(span_id, None)
         self.end(span)
         if span.exported_by_application and self.resend_window:
-            now = time.monotonic()
-            self._recent.append((now, span))
-            while self._recent[0][0] < now - self.resend_window:
+            self._recent.append(span)
+            while self._recent[0].end_ns < span.end_ns - self.resend_window * 1e9:
                 self._recent.popleft()
 
     def add_event(self, span_id: int, event: SpanEvent) -> None:
@@ -51,10 +47,6 @@ class Spans:
         self._recorder.span(span)
 
     def resend(self) -> None:
-        """A duplicate is better than a hole."""
-        since = time.monotonic() - self.resend_window
-        for ended_at, span in self._recent:
-            if ended_at >= since and span.ids.flags & SAMPLED:
-                attributes = {**span.attributes, Attr.RESENT: True}
-                self.end(span._replace(attributes=attributes, exported_by_application=False))
+        for span in resent(self._recent, time.time_ns() - int(self.resend_window * 1e9)):
+            self.end(span)
         self._recent.clear()

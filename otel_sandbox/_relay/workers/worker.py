@@ -61,6 +61,7 @@ class Worker:
         # The store's names for children's pipes that have come ahead of their frames.
         self.arrivals: dict[tuple[int, Stream], str] = {}
         self.active_at = time.monotonic()
+        self.has_exit_event = False
         self.gone = False
         self.shutting_down = False
         self.receiving = False

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
-from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, fails_call
+from otel_sandbox._diagnosis import exit_report, spans
+from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import Call, ids_of
@@ -21,11 +22,6 @@ from otel_sandbox._worker.transport.channel import Channel
 if TYPE_CHECKING:
     from otel_sandbox._text.redact import Redactor
     from otel_sandbox._worker.session import Session
-
-_NAME_CHARS: Final = 255  # the longest name of a file
-# With these, a span stays far below what a receiver takes, however long the command line.
-MAX_ARGUMENTS: Final = 128
-_ARGUMENT_CHARS: Final = 1024
 
 
 class ChildTelemetry:
@@ -42,9 +38,8 @@ class ChildTelemetry:
         self.executable = name_of(executable, env)
         self.call, parent = _place(session, pooled)
         self._tool = self.call.tool if self.call else ""
-        attributes: dict[str, Any] = {Attr.EXECUTABLE: self.executable}
-        if self._settings.command_args and argv:
-            attributes[Attr.COMMAND_ARGS] = _arguments(argv, env)
+        arguments = _arguments(argv, env) if self._settings.command_args else ()
+        attributes = spans.process_attributes(self.executable, arguments)
         self._span = installed.tracer().start_span(
             self.executable, parent, SpanKind.CLIENT, attributes=attributes
         )
@@ -105,39 +100,37 @@ class ChildTelemetry:
         try:
             if exit.pid is None and self.session is not None:
                 self.session.announce(self._span)
-            abnormal = exit_report.is_abnormal(exit)
-            if exit.code is not None:
-                self._span.set_attribute(Attr.EXIT_CODE, exit.code)
-            if abnormal or self._settings.span_output == "all":
-                exit = self._add_tail(exit)
-            if abnormal:
-                self._mark_failure(exit)
+            failed, tail = exit_report.is_abnormal(exit), None
+            wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
+            if (
+                self.channel is not None
+                and self._has_output
+                and exit.pid
+                and (failed or wants_tail)
+            ):
+                tail, exception_type = self.channel.tail()
+                exit = exit_report.with_exception(exit, exception_type)
+            self._apply(spans.process_ending(exit, self._tool, tail if wants_tail else None), exit)
             return exit
         finally:
             self.close(exit)
 
-    def _add_tail(self, exit: ProcessExit) -> ProcessExit:
-        if self.channel is None or not self._has_output or exit.cause == "spawn_failed":
-            return exit
-        tail = self.channel.tail()
-        if tail.attributes and self._settings.span_output != "none":
-            self._span.add_event(Event.OUTPUT, tail.attributes)
-        if exit_report.is_abnormal(exit) and exit.exception_type is None:
-            return exit._replace(exception_type=tail.exception_type)
-        return exit
-
-    def _mark_failure(self, exit: ProcessExit) -> None:
-        attributes = exit_report.attributes(exit, self._tool)
-        sentence, error_type = exit_report.sentence(exit, self._tool), exit_report.error_type(exit)
-        self._span.add_event(Event.EXIT, attributes)
+    def _apply(self, ending: spans.Ending, exit: ProcessExit) -> None:
+        for name, attributes in ending.events:
+            self._span.add_event(name, attributes)
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.
-        self._span.set_attribute(Attr.ERROR_TYPE, error_type)
-        self._span.set_status(Status(StatusCode.ERROR, sentence))
+        self._span.set_attributes(ending.attributes)
+        if self.call is not None:
+            self.call.note_exit(exit)
+        if ending.error is None:
+            return
+        self._span.set_status(Status(StatusCode.ERROR, ending.error))
         if self.call is not None and self.call.span.is_recording():
-            self.call.span.add_event(Event.EXIT, attributes)
-            if fails_call(attributes):
-                self.call.fail(sentence, error_type)
+            event = ExitEvent(exit_report.attributes(exit, self._tool))
+            self.call.span.add_event(Event.EXIT, event.attributes)
+            if event.crashed:
+                self.call.fail(ending.error, event.error_type)
 
     def close(self, exit: ProcessExit | None = None) -> None:
         self.closed = True
@@ -178,11 +171,10 @@ def redactor_with(env: object) -> Redactor:
 def name_of(executable: str, env: object) -> str:
     if " " in executable:  # perhaps a whole command line, given by mistake, with a token in it
         executable = redactor_with(env).text(executable)
-    return printable(os.path.basename(executable))[:_NAME_CHARS] or "process"
+    return spans.process_name(executable)
 
 
 def _arguments(argv: Sequence[Any], env: object) -> list[str]:
     kinds = (str, bytes, os.PathLike)
     words = [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
-    redacted = redactor_with(env).arguments(words)[:MAX_ARGUMENTS]
-    return [printable(word)[:_ARGUMENT_CHARS] for word in redacted]
+    return [*map(printable, redactor_with(env).arguments(words))]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import name_of
@@ -156,25 +157,31 @@ class _Running:
         data = command.input or b""
         data = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
         try:
-            pid = Unwatched(
-                self._argv,
+            start = functools.partial(
+                Unwatched,
                 stdin=subprocess.DEVNULL if command.input is None else supervised.input_pipe(),
-                stdout=supervised.read(
-                    "stdout", functools.partial(self._receive, supervised, "stdout")
-                ),
-                stderr=supervised.read(
-                    "stderr", functools.partial(self._receive, supervised, "stderr")
-                ),
+                stdout=self._read(supervised, "stdout"),
+                stderr=self._read(supervised, "stderr"),
                 cwd=command.cwd,
                 env=supervised.child.environment(),
                 start_new_session=True,
-            ).pid
+            )
+            try:
+                pid = start(self._argv).pid
+            except OSError as error:
+                words, cwd = [*map(os.fsdecode, self._argv)], os.fsdecode(command.cwd or "")
+                if (script := through_shell(error, words, command.env, cwd)) is None:
+                    raise
+                pid = start(script).pid
         except OSError as error:
             self._start_error = error
             in_cwd = command.cwd is not None and error.filename is command.cwd
             supervised.failed_to_start(error, "its working directory" if in_cwd else "")
         else:
             supervised.supervise(pid, data)
+
+    def _read(self, supervised: SupervisedChild, stream: Stream) -> int:
+        return supervised.read(stream, functools.partial(self._receive, supervised, stream))
 
     def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
         supervised.output[stream].add(data)

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._schema import ProcessExit
+from otel_sandbox._diagnosis.last_lines import Line, choose, with_omissions
+from otel_sandbox._schema import ProcessExit, Stream
+
+_Texts = Mapping[Stream | None, str]  # None stands for the function's traceback
 
 _CUT: Final = "..."
+_TITLES: Final[_Texts] = {
+    "stdout": "Last lines of stdout:",
+    "stderr": "Last lines of stderr:",
+    None: "In the tool's process:",
+}
 _SIGNAL_MEANINGS: Final = {
     "SIGABRT": "it aborted itself, as after a failed assertion or a fatal runtime error",
     "SIGBUS": "it touched memory that is not there, such as a mapped file that was cut short",
@@ -58,15 +67,8 @@ class ToolError(RuntimeError):
         # When room is short, the tool's own words are worth more than ours.
         if len(evidence) <= (max_chars - len(summary)) // 2:
             summary += evidence
-        sections = self._sections()
-        for left, (title, text) in zip(range(len(sections), 0, -1), sections, strict=True):
-            summary += _section(title, text, (max_chars - len(summary)) // left)
-        return summary
-
-    def _sections(self) -> list[tuple[str, str]]:
-        stream, text = ("stderr", self.stderr) if self.stderr.strip() else ("stdout", self.stdout)
-        sections = [(f"Last lines of {stream}:", text), ("In the tool's process:", self.traceback)]
-        return [(title, text.strip("\n")) for title, text in sections if text.strip()]
+        sections: _Texts = {"stdout": self.stdout, "stderr": self.stderr, None: self.traceback}
+        return (summary + _quoted(sections, max_chars - len(summary)))[:max_chars]
 
 
 class ToolDied(ToolError):
@@ -109,14 +111,22 @@ def _evidence(exit: ProcessExit) -> list[str]:
     return lines
 
 
-def _section(title: str, text: str, room: int) -> str:
-    """The title and as many of the last lines as fit, or nothing."""
-    heading = f"\n{title}\n"
-    room -= len(heading)
-    if len(text) <= room:
-        return heading + text
-    room -= len(_CUT)
-    if room <= 0:
+def _quoted(sections: _Texts, room: int) -> str:
+    texts = {stream: text.strip("\n") for stream, text in sections.items() if text.strip()}
+    # Each has its title, and marks where lines are left out.
+    room -= sum(len(f"\n{_TITLES[stream]}\n{_CUT}\n{_CUT}") for stream in texts)
+    longest = room // max(len(texts), 1) - 1
+    if longest <= len(_CUT):
         return ""
-    end = text[-room:]
-    return heading + _CUT + end[max(end.find("\n"), 0) :]
+    lines = [
+        Line(stream, line if len(line) <= longest else _CUT + line[len(_CUT) - longest :])
+        for stream, text in texts.items()
+        for line in text.split("\n")
+    ]
+    chosen = choose(lines, room, lambda line: len(line) + 1)
+    quoted = [""]
+    for stream in texts:
+        own = [n for n, line in enumerate(lines) if line.stream == stream]
+        kept = (n - own[0] for n in chosen if lines[n].stream == stream)
+        quoted += [_TITLES[stream], *with_omissions([lines[n] for n in own], kept)]
+    return "\n".join(quoted)

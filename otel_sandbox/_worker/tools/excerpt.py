@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 # Far more than an explanation shows, so that a long secret is whole when it is redacted.
-_LAST_BYTES: Final = 64 * 1024
+LAST_BYTES: Final = 64 * 1024
 
 
 class Excerpt:
@@ -13,7 +13,7 @@ class Excerpt:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._room_at_end = max(limit, _LAST_BYTES)
+        self._room_at_end = max(limit, LAST_BYTES)
         self._start = bytearray()
         self._end = bytearray()
         self._size = 0
@@ -38,7 +38,7 @@ class Excerpt:
 
     def last_words(self) -> bytes:
         """The end, whatever the limit. A word that was cut may be half a secret, so it goes."""
-        end = bytes(self._end[-_LAST_BYTES:])
+        end = bytes(self._end[-LAST_BYTES:])
         if len(end) < self._size:
             end = b"".join((b"." + end).split(maxsplit=1)[1:])
         return end

@@ -13,6 +13,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Final, NoReturn, TypeVar
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.dumps import without_call_machinery
 from otel_sandbox._schema import STREAM_FD, ProcessExit, Stream
 from otel_sandbox._text.decode import shortened
 from otel_sandbox._worker import state
@@ -27,7 +28,6 @@ from otel_sandbox._worker.tools.function_child import (
     FunctionChild,
     UnpicklableWork,
     Work,
-    without_our_frames,
 )
 from otel_sandbox._worker.tools.supervised_child import SupervisedChild
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
@@ -147,7 +147,7 @@ class _Calling:
         for fd, write_end in telemetry.fds.items():
             self._logs[fd] = pipes.worker_end(os.dup(write_end), "w")
         supervised.take_over_pipe = functools.partial(_take_over_pipe, supervised.child)
-        supervised.tidy = without_our_frames
+        supervised.tidy = without_call_machinery
         ends = Ends(
             stdout=supervised.read(
                 "stdout", functools.partial(self._receive, supervised, "stdout")

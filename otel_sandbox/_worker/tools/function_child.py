@@ -8,20 +8,13 @@ import inspect
 import io
 import os
 import pickle
-import re
 import signal
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.tools import function_result
-
-_OUR_FRAMES: Final = (
-    rb'(?m)^  File ".*function_child\.py", line \d+ in _answer\n(?:  File ".*\n|  \.\.\.\n)*'
-    rb"|^\nCurrent thread's C stack trace.*\n(?:  .*\n)*"
-    rb"|^\nExtension modules: .*\n"
-)
 
 
 class Work(NamedTuple):
@@ -120,11 +113,6 @@ class FunctionChild:
         except BaseException as error:
             return function_result.raised(error, reraise)
         return function_result.returned(value)
-
-
-def without_our_frames(stderr: bytes) -> bytes:
-    """A crash dump lists the innermost frame first, so its end would show only how we got there."""
-    return re.sub(_OUR_FRAMES, b"", stderr)
 
 
 def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes]) -> FunctionChild:

@@ -7,15 +7,19 @@ import os
 from collections.abc import Callable
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
 from otel_sandbox._process import watch
-from otel_sandbox._schema import STREAMS, TAIL_BYTES, Attr, Event, ProcessExit, Stream
+from otel_sandbox._schema import STREAMS, Event, ProcessExit, Stream
+from otel_sandbox._text.pieces import Failure
+from otel_sandbox._text.tail import finished_pieces, piece_text
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import redactor_with
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError
-from otel_sandbox._worker.tools.excerpt import Excerpt
+from otel_sandbox._worker.tools.excerpt import LAST_BYTES, Excerpt
 from otel_sandbox._worker.tools.supervision import Limits, Source, Supervision
 
 
@@ -127,16 +131,12 @@ class SupervisedChild:
             return
         call.fail(
             message or exit_report.sentence(self.exit, self.tool),
-            error_type or exit_report.error_type(self.exit),
+            error_type or ExitEvent(exit_report.attributes(self.exit)).error_type,
         )
         # With a relay, the call gets its tail from there as it closes.
         wanted = self.child.telemetry.session is None and state.settings().span_output != "none"
         if wanted and call.span.is_recording():
-            tails = {Attr.TAIL[stream]: self._last_words(stream) for stream in STREAMS}
-            cut = {
-                k: v.encode()[-TAIL_BYTES:].decode(errors="ignore") for k, v in tails.items() if v
-            }
-            call.span.add_event(Event.OUTPUT, cut)
+            call.span.add_event(Event.OUTPUT, output_attributes(self._tail(TAIL_BYTES)))
 
     def failure(
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
@@ -145,19 +145,20 @@ class SupervisedChild:
         redactor = redactor_with(self.child.env)
         message = redactor.text(message or exit_report.sentence(self.exit, self.tool))
         self.fail_call(message, error_type)
+        tail = self._tail(LAST_BYTES)
         return kind(
             message,
             self.tool,
             self.exit,
-            stdout=self._last_words("stdout"),
-            stderr=self._last_words("stderr"),
+            stdout=tail.text("stdout"),
+            stderr=tail.text("stderr"),
             traceback=redactor.text(traceback),
         )
 
-    def _last_words(self, stream: Stream) -> str:
-        from otel_sandbox._text.tail import records_text
-
-        data = self.output[stream].last_words()
-        if not data:
-            return ""
-        return records_text(self.tidy(data), state.settings(), redactor_with(self.child.env))
+    def _tail(self, limit: int) -> Tail:
+        tail, redactor = Tail(limit), redactor_with(self.child.env)
+        for stream, excerpt in self.output.items():
+            data = self.tidy(excerpt.last_words())
+            for piece in finished_pieces(data, state.settings(), redactor) if data else ():
+                tail.add(stream, piece_text(piece), isinstance(piece, Failure))
+        return tail

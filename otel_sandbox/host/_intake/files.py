@@ -13,7 +13,7 @@ from typing import Final
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, is_live, lane_end, run_id_of, runs_in
 from otel_sandbox._journal.reader import Damage, LaneReader, merge
-from otel_sandbox._journal.recover import closing_spans
+from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Attr, Lines, Log, Record, record_uid
 from otel_sandbox._settings import MIB
@@ -84,10 +84,11 @@ class Inputs:
                 self._store(batch, Bookmark(name, json.dumps(positions)))
                 if self._closing.is_set():
                     return
-        if abandoned := closing_spans(run):
+        missing: list[Record] = [*closing_spans(run), *missing_ends(run)]
+        if missing:
             batch = Batch()
-            for span in abandoned:
-                _add(batch, run_id_of(run), span)
+            for record in missing:
+                _add(batch, run_id_of(run), record)
             self._store(batch)
         self._seen[run] = state
 

@@ -24,7 +24,14 @@ _VALUES: Final = "(?, ?, ?, ?, ?, ?, nullif(?, ''), nullif(?, ''))"
 _ROW_OVERHEAD: Final = 120
 
 # The events that explain a call. They outlast its lines when the store is full.
-KEPT_EVENTS: Final = (Event.CALL_RUNNING, Event.CLOSED, Event.EXIT, Event.GAP, Event.STREAM_ERROR)
+KEPT_EVENTS: Final = (
+    Event.CAPTURE_END,
+    Event.CALL_RUNNING,
+    Event.CLOSED,
+    Event.EXIT,
+    Event.GAP,
+    Event.STREAM_ERROR,
+)
 
 
 class Ingestion:
@@ -87,7 +94,7 @@ class Ingestion:
         if source.ids.trace_id and source.ids.span_id:
             span = self._tree.mention(source.ids, worker, first.time_ns)
             self._learn_of_span(span, worker, source, first)
-        if source.event == Event.EXIT:
+        if source.event in (Event.EXIT, Event.CAPTURE_END):
             self._unsettled_workers.add(worker)
         identity = json.dumps((worker, run, span, *source[2:]))
         key = self._find_or_add(

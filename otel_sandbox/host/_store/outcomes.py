@@ -7,11 +7,19 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Final
 
-from otel_sandbox._schema import Attr, Event
+from otel_sandbox._diagnosis.outcome import (
+    ExitEvent,
+    SpanState,
+    Verdict,
+    judge_exit,
+    judge_span,
+    worker_end,
+)
+from otel_sandbox._schema import Attr, Event, SpanEvent
 from otel_sandbox.host._store.database import EACH, each
-from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing, span_events
-from otel_sandbox.host._verdict import Ending, Exit, Verdict, judge_call, judge_worker
+from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing
 
+_BRIEF: Final = 400  # characters
 _EXITS: Final = (
     "SELECT time_ns, severity, body, records.attributes, span, call.outcome AS call_outcome,"
     " spans.standing FROM sources JOIN records ON source = sources.id"
@@ -34,7 +42,7 @@ def settle(db: sqlite3.Connection, spans: Iterable[int], workers: Iterable[int])
         _settle_worker(db, worker, its_spans)
 
 
-def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]:
+def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[ExitEvent]:
     """The exits that these spans or the log events on them report, each once, oldest first."""
     found = {}
     keys = []
@@ -42,7 +50,7 @@ def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]
         keys.append(span["id"])
         for name, time_ns, attributes in json.loads(span["events"]):
             if name == Event.EXIT:
-                found[str(attributes.get(Attr.PID))] = Exit(time_ns, attributes)
+                found[str(attributes.get(Attr.PID))] = ExitEvent(attributes, time_ns)
     for row in db.execute(
         "SELECT time_ns, severity, body, records.attributes FROM sources JOIN records"
         f" ON source = sources.id WHERE span IN {EACH} AND event = ?",
@@ -53,8 +61,15 @@ def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[Exit]
     return sorted(found.values(), key=lambda end: end.time_ns)
 
 
-def _exit(row: sqlite3.Row) -> Exit:
-    return Exit(row["time_ns"], json.loads(row["attributes"] or "{}"), row["body"], row["severity"])
+def _exit(row: sqlite3.Row) -> ExitEvent:
+    attributes = json.loads(row["attributes"] or "{}")
+    return ExitEvent(attributes, row["time_ns"], row["body"], row["severity"])
+
+
+def _columns(verdict: Verdict) -> Verdict:
+    """Another library's status message can hold a whole traceback."""
+    line = verdict.message.strip().partition("\n")[0]
+    return verdict._replace(message=line if len(line) <= _BRIEF else line[: _BRIEF - 1] + "…")
 
 
 def _settle_call(db: sqlite3.Connection, key: int) -> None:
@@ -67,14 +82,11 @@ def _settle_call(db: sqlite3.Connection, key: int) -> None:
         "SELECT id, events FROM spans WHERE owner = ? AND tool IS NULL AND standing > ?",
         (key, Standing.CHILD),
     ).fetchall()
-    raised = span_events(call, Event.EXCEPTION)
-    ending = Ending(
-        call["end_ns"] is not None,
-        call["error"],
-        json.loads(call["attributes"]),
-        raised[-1] if raised else {},
+    events = [SpanEvent(*event) for event in json.loads(call["events"])]
+    state = SpanState(
+        call["end_ns"] is not None, call["error"], json.loads(call["attributes"]), events
     )
-    verdict = judge_call(ending, exits_on(db, [call, *children]), bool(call["exited"]))
+    verdict = _columns(judge_span(state, exits_on(db, [call, *children]), gone=call["exited"]))
     db.execute(
         "UPDATE spans SET outcome = ?, cause = ?, explanation = ? WHERE id = ?", (*verdict, key)
     )
@@ -92,8 +104,8 @@ def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int]) -> None
     if before["culprit"] and not culprit:
         exits = db.execute(f"{_EXITS} ORDER BY time_ns", (key, Event.EXIT)).fetchall()
         own, culprit = _own_and_culprit(db, key, exits)
-    verdict = judge_worker(_exit(own)) if own else Verdict("running")
-    failure = _exit(culprit).failure() if culprit else verdict._replace(cause="")
+    verdict = _columns(judge_exit(_exit(own))) if own else Verdict("running")
+    failure = _columns(_exit(culprit).failure()) if culprit else verdict._replace(cause="")
     tool = _exit(culprit).attributes.get(Attr.TOOL_NAME) if culprit else None
     db.execute(
         "UPDATE workers SET exited = ?, exit_span = ?, outcome = ?, cause = ?, explanation = ?,"
@@ -103,7 +115,7 @@ def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int]) -> None
             own["span"] if own else None,
             verdict.outcome,
             failure.cause,
-            failure.explanation,
+            failure.message,
             None if tool is None else str(tool),
             culprit["span"] if culprit else None,
             key,
@@ -120,23 +132,21 @@ def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int]) -> None
 def _own_and_culprit(
     db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]
 ) -> tuple[sqlite3.Row | None, sqlite3.Row | None]:
-    """The worker's own exit, and the exit of a failure that no failed call tells of."""
-    own = next((row for row in reversed(exits) if _exit(row).of_worker), None)
-    if own and _begins_call_after(db, worker, own["time_ns"]):
-        own = None
-    if own and judge_worker(_exit(own)).outcome == "failed" and not _died_in_call(db, worker, own):
-        return own, own
+    """The worker's own end, and the exit of a failure that no failed call tells of."""
+    query = "SELECT coalesce(max(start_ns), 0) FROM spans WHERE worker = ? AND tool IS NOT NULL"
+    ends = [row for row in exits if _exit(row).of_worker]
+    ends += db.execute(_EXITS, (worker, Event.CAPTURE_END))
+    own = None
+    if ends and (end := worker_end(map(_exit, ends), db.execute(query, (worker,)).fetchone()[0])):
+        own = next(row for row in ends if _exit(row) == end)
+        has_failed = end.of_worker and judge_exit(end).outcome == "failed"
+        if has_failed and not _died_in_call(db, worker, own):
+            return own, own
     for row in exits:
-        in_call = row["call_outcome"] is not None and row["standing"] > Standing.CHILD
-        if row is not own and not in_call and _exit(row).crashed:
+        is_told = row["call_outcome"] == "failed" and row["standing"] > Standing.CHILD
+        if row is not own and not is_told and _exit(row).crashed:
             return own, row
     return own, None
-
-
-def _begins_call_after(db: sqlite3.Connection, worker: int, time_ns: int) -> bool:
-    """A shell can start one process after another under one id, and a driver can try again."""
-    query = "SELECT 1 FROM spans WHERE worker = ? AND tool IS NOT NULL AND start_ns > ?"
-    return db.execute(query, (worker, time_ns)).fetchone() is not None
 
 
 def _died_in_call(db: sqlite3.Connection, worker: int, own: sqlite3.Row) -> bool:

@@ -9,15 +9,14 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis.tail import split_tail
 from otel_sandbox._schema import (
     CONTAINER_LOG,
-    ERROR,
     STREAMS,
     Attr,
     Attributes,
     Event,
     Stream,
-    split_tail,
 )
 from otel_sandbox.host._model import Completeness, Record
 from otel_sandbox.host._store.database import EACH, each, reading
@@ -25,15 +24,13 @@ from otel_sandbox.host._store.records import Page, containing, read_page
 from otel_sandbox.host._store.spans import span_events
 
 # Bookkeeping that the outcome and the completeness already tell of.
-HIDDEN_EVENTS: Final = (Event.CALL_RUNNING, Event.CLOSED)
+HIDDEN_EVENTS: Final = (Event.CALL_RUNNING, Event.CAPTURE_END, Event.CLOSED)
 
 # A call's span, and every span under it. UNION ends the walk if parents go in a circle.
 SPANS_OF_CALL: Final = (
     "WITH RECURSIVE tree(id) AS (SELECT ? UNION SELECT spans.id FROM spans JOIN tree"
     " ON owner = tree.id) SELECT id FROM tree"
 )
-# The order between the two streams is only known to about this.
-_STREAM_SKEW_NS: Final = 500_000_000
 _BLANK_LINES: Final = 8  # that may end an output, and are passed over
 _READ_ALL_PAGE: Final = 2000
 _SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed"
@@ -117,16 +114,13 @@ class Output:
         )
 
     def last_words(self, count: int) -> list[Record]:
-        """The end of stderr, unless it had no error and stdout went on well after it."""
-        out, err = (self._last_said(stream, count) for stream in STREAMS)
-        if not (out and err):
-            return out or err
-        stale = out[-1].time_ns - err[-1].time_ns > _STREAM_SKEW_NS
-        return out if stale and all(record.severity < ERROR for record in err) else err
+        """The last records of each stream that are not blank, in order."""
+        found = (record for stream in STREAMS for record in self._last_said(stream, count))
+        return sorted(found, key=lambda record: record.time_ns)
 
     def _last_said(self, stream: str, count: int) -> list[Record]:
         found = self.page(count + _BLANK_LINES, backwards=True, streams=[stream]).records
-        return [record for record in found if record.body.strip()][:count][::-1]
+        return [record for record in found if record.body.strip()][:count]
 
     def completeness(self) -> Completeness:
         received: Counter[object] = Counter()

@@ -6,8 +6,9 @@ import json
 import sqlite3
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis.outcome import OUTCOMES
 from otel_sandbox._schema import INFO, STREAMS, Event
-from otel_sandbox.host._model import OUTCOMES, Call, Worker
+from otel_sandbox.host._model import Call, Worker
 from otel_sandbox.host._store.output import HIDDEN_EVENTS
 from otel_sandbox.host._store.records import Page, containing, read_page
 from otel_sandbox.host._store.spans import CALL_OF_SPAN
@@ -137,7 +138,7 @@ def search(
         outcome="call.outcome = ?",
         stream="stream = ?",
     )
-    of_source.append("event NOT IN (?, ?)")
+    of_source.append(f"event NOT IN ({', '.join('?' * len(HIDDEN_EVENTS))})")
     parameters += HIDDEN_EVENTS
     where = [
         "source IN (SELECT sources.id FROM sources LEFT JOIN spans ON spans.id = span"

@@ -7,9 +7,16 @@ import sqlite3
 from enum import IntEnum
 from typing import Final
 
-from otel_sandbox._schema import STATUS_ERROR, Attr, Attributes, Span, SpanIds
+from otel_sandbox._schema import (
+    STATUS_ERROR,
+    Attr,
+    Attributes,
+    Span,
+    SpanIds,
+    called_tool,
+    is_tool_call,
+)
 from otel_sandbox.host._store.batch import instant, label, text, to_json
-from otel_sandbox.host._verdict import tool_name
 
 # A span's row and index entries, apart from its attributes and events.
 _SPAN_OVERHEAD: Final = 400
@@ -76,7 +83,8 @@ class Tree:
         )
         if not self._raise(key, ended if span.end_ns else Standing.STARTED):
             return
-        tool = tool_name(span.name, span.attributes)
+        is_call = is_tool_call(span.attributes)
+        tool = (called_tool(span.name, span.attributes) or "unnamed") if is_call else None
         attributes, events = to_json(span.attributes), to_json(span.events)
         self._db.execute(
             "UPDATE spans SET parent_id = ?, tool = coalesce(?, tool), name = ?, start_ns = ?,"

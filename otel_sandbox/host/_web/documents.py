@@ -7,6 +7,7 @@ import sqlite3
 from dataclasses import fields
 from typing import Any, Final
 
+from otel_sandbox._diagnosis.last_lines import Line, choose
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._model import Call, Completeness, Record, Worker
 from otel_sandbox.host._store.database import EACH, each
@@ -93,10 +94,10 @@ def _examples(db: sqlite3.Connection, group: sqlite3.Row) -> list[Document]:
 def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
     words, unsure = [], []
     if row["outcome"] in ("failed", "running"):
-        ends = {tail.sure: tail.text.strip().split("\n") for tail in tails_of(row)}
-        carried = [line[:_BRIEF] for line in ends.get(True, [])[-_LAST_WORDS:]]
+        tails = tails_of(row)
+        carried = _chosen([Line(t.stream, s) for t in tails if t.sure for s in t.text.split("\n")])
         words = _last_words(Output.of_span(db, row["id"])) or carried
-        if False in ends:
+        if not all(tail.sure for tail in tails):
             # What a worker says as it dies while calls overlap is stored as its own.
             unsure = _last_words(Output.of_worker(db, row["worker"]))
     summary = _fields(call_from(row), without="attributes")
@@ -106,8 +107,13 @@ def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
 def _last_words(*outputs: Output | None) -> list[str]:
     for output in outputs:
         if output and (records := output.last_words(_LAST_WORDS)):
-            return [_headline(record)[:_BRIEF] for record in records]
+            return _chosen([Line(record.stream, _headline(record)) for record in records])
     return []
+
+
+def _chosen(lines: list[Line]) -> list[str]:
+    lines = [line for line in lines if line.text.strip()]
+    return [lines[index].text[:_BRIEF] for index in choose(lines, _LAST_WORDS)]
 
 
 def _headline(record: Record) -> str:
@@ -156,7 +162,7 @@ def _child(db: sqlite3.Connection, span: sqlite3.Row) -> Document:
         "start_ns": span["start_ns"],
         "end_ns": end_ns,
         "outcome": "failed" if failed else "ok" if end_ns else "running",
-        "cause": end.label if end else span["cause"],
+        "cause": end.cause if end else span["cause"],
         **{
             label: value
             for label, key in _EXIT_FIGURES.items()

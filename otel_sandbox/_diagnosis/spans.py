@@ -1,0 +1,148 @@
+"""What a process's span holds, and how spans are closed, whoever comes to close them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Final, NamedTuple
+
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
+from otel_sandbox._schema import (
+    INFO,
+    NO_SPAN,
+    SAMPLED,
+    SCOPE,
+    STATUS_ERROR,
+    WARN,
+    Attr,
+    Attributes,
+    Event,
+    Log,
+    ProcessExit,
+    Span,
+    SpanEvent,
+)
+
+ABANDONED: Final = "The worker and its relay ended together, and the cause is unknown."
+# As many spans as the SDK's batch processor queues by default.
+MAX_QUEUED: Final = 2048
+
+_NAME_CHARS: Final = 255  # the longest name of a file
+# With these, a span stays far below what the mailbox and a receiver take.
+_MAX_ARGUMENTS: Final = 128
+_ARGUMENT_CHARS: Final = 1024
+
+
+class Ending(NamedTuple):
+    """What a span gains as it ends."""
+
+    attributes: Attributes
+    events: list[tuple[str, Attributes]]
+    error: str | None  # the status message, if it has failed
+
+    def applied_to(self, span: Span, end_ns: int) -> Span:
+        end_ns = max(end_ns, span.start_ns, 1)
+        events = (SpanEvent(name, end_ns, attributes) for name, attributes in self.events)
+        span = span._replace(end_ns=end_ns, events=(*span.events, *events))
+        if span.status == STATUS_ERROR and span.status_message:  # The first failure stands.
+            return span._replace(attributes={**self.attributes, **span.attributes})
+        span = span._replace(attributes={**span.attributes, **self.attributes})
+        if self.error is None:
+            return span
+        return span._replace(status=STATUS_ERROR, status_message=self.error)
+
+
+def process_name(path: str) -> str:
+    return exit_report.printable(path.rpartition("/")[2])[:_NAME_CHARS] or "process"
+
+
+def process_attributes(name: str, arguments: Sequence[str] = ()) -> dict[str, Any]:
+    """Those that its span starts with. `arguments` are redacted, and may be of any size."""
+    attributes: dict[str, Any] = {Attr.EXECUTABLE: name}
+    if arguments:
+        attributes[Attr.COMMAND_ARGS] = [w[:_ARGUMENT_CHARS] for w in arguments[:_MAX_ARGUMENTS]]
+    return attributes
+
+
+def failure_attributes(error_type: str, last_exit: ExitEvent | None) -> dict[str, Any]:
+    return {Attr.ERROR_TYPE: error_type, Attr.CAUSE: cause_of(error_type, last_exit)}
+
+
+def wants_tail(span_output: str, *, failed: bool) -> bool:
+    """By the setting SPAN_OUTPUT."""
+    return span_output == "all" or (failed and span_output == "failed")
+
+
+def process_ending(exit: ProcessExit, tool: str, tail: Attributes | None) -> Ending:
+    """For the span of a child, or of the command under `run`."""
+    attributes = {} if exit.code is None else {Attr.EXIT_CODE: exit.code}
+    events = [(Event.OUTPUT, tail)] if tail else []
+    if not exit_report.is_abnormal(exit):
+        return Ending(attributes, events, None)
+    event = ExitEvent(exit_report.attributes(exit, tool))
+    return Ending(
+        attributes | failure_attributes(event.error_type, event),
+        [*events, (Event.EXIT, event.attributes)],
+        exit_report.sentence(exit, tool),
+    )
+
+
+def reconstruct(
+    span: Span,
+    end_ns: int,
+    exit: ProcessExit | None,
+    tail: Attributes | None,
+    *,
+    tool: str = "",
+    is_child: bool = False,
+) -> Span:
+    """Closes a span that a worker's `exit` left open. None means that the relay died with it."""
+    if exit is None:
+        message, event = ABANDONED, {Attr.EXIT_CAUSE: "unknown", Attr.EXIT_ABANDONED: True}
+    else:
+        message = exit_report.sentence(exit, tool)
+        event = exit_report.attributes(exit, tool) | {Attr.EXIT_OF_WORKER: True}
+    events: list[tuple[str, Attributes]] = [(Event.EXIT, event)]
+    if is_child:  # How the child itself ends is not known.
+        message, events = f"Its parent {message}", []
+    failure = failure_attributes(ExitEvent(event).error_type, ExitEvent(event))
+    events += [(Event.OUTPUT, tail)] if tail else []
+    ended = Ending(failure | {Attr.RECONSTRUCTED: True}, events, message).applied_to(span, end_ns)
+    # A span that was not sampled is kept to be read, and nobody sends it.
+    return ended._replace(exported_by_application=not span.ids.flags & SAMPLED)
+
+
+def is_abandoned(span: Span) -> bool:
+    """Whether it was closed after its worker and its relay had died together."""
+    return Attr.RECONSTRUCTED in span.attributes and any(
+        event.attributes.get(Attr.EXIT_ABANDONED) for event in span.events
+    )
+
+
+def resent(queued: Iterable[Span], since_ns: int) -> list[Span]:
+    """Copies to send of spans that may have died in the application's export queue.
+
+    A duplicate is better than a hole.
+    """
+    return [
+        span._replace(
+            attributes={**span.attributes, Attr.RESENT: True}, exported_by_application=False
+        )
+        for span in queued
+        if span.end_ns >= since_ns and span.ids.flags & SAMPLED
+    ]
+
+
+def capture_end(
+    resource: Attributes, time_ns: int, exit: ProcessExit | None = None, *, abandoned: bool = False
+) -> Log:
+    """The last record of a worker that has no exit event of its own."""
+    attributes: Attributes
+    if abandoned:
+        severity, body, attributes = WARN, ABANDONED, {Attr.EXIT_ABANDONED: True}
+    elif exit is None:
+        severity, body, attributes = INFO, "Capture ended in good order.", {}
+    else:
+        severity, body = exit_report.severity(exit), exit_report.sentence(exit)
+        attributes = exit_report.attributes(exit)
+    return Log(resource, NO_SPAN, SCOPE, time_ns, severity, body, attributes, Event.CAPTURE_END)
