@@ -66,6 +66,23 @@ def test_a_file_is_read_on_from_where_it_was_left_even_after_a_restart(tmp_path)
         assert bodies == ["one", "two", "three", "replaced"]
 
 
+def test_indented_documents_load_and_a_cut_line_costs_only_itself(receiver, tmp_path):
+    def indented(text):
+        return json.dumps(json.loads(line(text)), indent=2) + "\r\n"
+
+    path = tmp_path / "logs.json"
+    path.write_text(indented('one }"]') + indented("two")[:40])
+    assert receiver.load(path) == []
+    path.write_text(indented('one }"]') + indented("two") + line("cut")[:19] + "\n" + line("three"))
+    [problem] = receiver.load(path)
+    assert problem.startswith(f"{path}, line 37: not OTLP JSON")
+    path.write_text(indented("replaced") + '{\n"name": "foreign"\n}\n')
+    [problem] = receiver.load(path)
+    assert "no resourceLogs" in problem
+    bodies = [record.body for record in receiver.output(receiver.workers()[0])]
+    assert bodies == ['one }"]', "two", "three", "replaced"]
+
+
 def test_what_cannot_be_read_is_named(receiver, tmp_path):
     assert receiver.load(tmp_path) == [f"there is no journal or exported file in {tmp_path}"]
     cut = tmp_path / "cut.jsonl"

@@ -4,9 +4,14 @@ import json
 import logging
 import socket
 import sqlite3
+import subprocess
+import sys
 import zlib
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
+from functools import reduce
+from subprocess import PIPE
+from types import SimpleNamespace
 
 import pytest
 from google.protobuf import json_format
@@ -14,12 +19,18 @@ from google.rpc.status_pb2 import Status
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
+from otel_sandbox._otlp.wire import nested
 from otel_sandbox._schema import NO_SPAN, Span
 from otel_sandbox.host._intake import from_json, from_protobuf, otlp_http
 from otel_sandbox.host._store.batch import MalformedError
@@ -28,6 +39,12 @@ from tests.support.sandbox import until
 
 MIB = 2**20
 GZIP = {"Content-Encoding": "gzip"}
+DEEP = "a value is nested too deeply"
+RESPONSES = {
+    "logs": ExportLogsServiceResponse,
+    "traces": ExportTraceServiceResponse,
+    "metrics": ExportMetricsServiceResponse,
+}
 
 
 def as_json(message):
@@ -159,6 +176,84 @@ def test_records_of_other_senders_are_shown_in_order_of_time(receiver):
     assert len(api(receiver, "search")["records"]) == 5
 
 
+@pytest.mark.parametrize("kind", [PROTOBUF, JSON], ids=["protobuf", "json"])
+def test_a_bad_record_costs_only_itself(receiver, sandbox, kind):
+    def partial_success(signal, message):
+        body = as_json(message) if kind is JSON else message.SerializeToString()
+        answer = ask(receiver, f"/v1/{signal}", body, kind)
+        assert answer.status == 200
+        response = RESPONSES[signal]
+        if kind is JSON:
+            return json_format.Parse(answer.body, response()).partial_success
+        return response.FromString(answer.body).partial_success
+
+    logs = LogsData.FromString(nested_protobuf(25))
+    logs.resource_logs[0].scope_logs[0].log_records.add(
+        trace_id=b"short", span_id=b"s" * 8, body={"string_value": "kept"}
+    )
+    answer = partial_success("logs", logs)
+    assert (answer.rejected_log_records, answer.error_message) == (1, DEEP)
+    assert receiver.text(receiver.workers()[0]) == "[log] kept\n"
+
+    sandbox.call(sandbox.begin(), "kept")
+    traces = TracesData.FromString(sandbox.encode(sandbox.unsent[-1:]))
+    spans = traces.resource_spans[0].scope_spans[0].spans
+    spans[0].parent_span_id = b"short"
+    spans.add(trace_id=b"short", span_id=b"s" * 8)
+    spans.add(trace_id=b"t" * 16, span_id=bytes(8))
+    assert partial_success("traces", traces).rejected_spans == 2
+    assert [call.tool for call in receiver.calls()] == ["kept"]
+
+    answer = partial_success("metrics", LogsData())
+    assert (answer.rejected_data_points, "metrics" in answer.error_message) == (0, True)
+
+
+def test_null_numbers_and_ids_that_are_not_hex_lose_nothing(receiver):
+    nulls = [{"key": kind, "value": {kind: None}} for kind in ("doubleValue", "intValue")]
+    body = json_logs(
+        {"timeUnixNano": None, "attributes": nulls, "body": {"stringValue": "a"}},
+        {"traceId": "not hex", "spanId": 7, "body": {"stringValue": "b"}},
+    )
+    answer = ask(receiver, "/v1/logs", body, JSON)
+    assert (answer.status, answer.body) == (200, b"{}")
+    first, second = receiver.output(receiver.workers()[0])
+    assert (first.attributes, second.body) == ({"doubleValue": None, "intValue": None}, "b")
+
+
+def test_a_large_request_within_the_limits_is_taken(receiver, sandbox):
+    line = '\\",[{' * 10_000  # What is inside a string is no value.
+    sandbox.lines(NO_SPAN, *[line] * 80)
+    body = sandbox.encode(sandbox.unsent)
+    assert ask(receiver, "/v1/logs", body, PROTOBUF).status == 200
+    assert ask(receiver, "/v1/logs", as_json(LogsData.FromString(body)), JSON).status == 200
+    assert [record.body for record in receiver.output(receiver.workers()[0])] == [line] * 80
+
+
+def test_requests_over_the_limits_are_refused_in_little_memory():
+    def inside(content, *fields):
+        return reduce(lambda inner, field: nested(field, inner), reversed(fields), content)
+
+    many = 6_000_000
+    code = """if True:
+        import resource, sys
+        from otel_sandbox.host import Receiver
+        resource.setrlimit(resource.RLIMIT_AS, (512 << 20, 512 << 20))
+        with Receiver() as receiver:
+            print(receiver.port, flush=True)
+            sys.stdin.read()
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdin=PIPE, stdout=PIPE) as process:
+        capped = SimpleNamespace(port=int(process.stdout.readline()))
+        for signal, kind, body, what in (
+            ("logs", PROTOBUF, inside(b"\x12\x00" * many, 1, 2), b"records"),
+            ("traces", PROTOBUF, inside(b"\x6a\x00" * many, 1, 2, 2), b"records"),  # links
+            ("logs", JSON, b'{"resourceLogs":[' + b"[]," * many + b"[]]}", b"values"),
+        ):
+            answer = ask(capped, f"/v1/{signal}", body, kind)
+            assert (answer.status, what + b" in one request" in answer.body) == (413, True)
+        assert ask(capped, "/v1/logs", json_logs({}), JSON).status == 200
+
+
 @pytest.mark.parametrize(
     ("status", "headers", "make"),
     [
@@ -170,7 +265,9 @@ def test_records_of_other_senders_are_shown_in_order_of_time(receiver):
         (400, JSON, lambda: b"{"),
         (400, JSON, lambda: b"[]"),
         (400, JSON, lambda: b"[" * 200_000),
-        (400, JSON, lambda: json_logs({"traceId": "abcd"})),
+        (400, JSON, lambda: json_logs({"timeUnixNano": "soon"})),
+        (400, JSON, lambda: json_logs({}).decode().encode("utf-16")),
+        (400, PROTOBUF, lambda: b"\x0a" + b"\xff" * 2 * MIB),
         (413, PROTOBUF, lambda: bytes(20 * MIB + 1)),
         (413, PROTOBUF, lambda: iter([bytes(MIB)] * 21)),
         (413, PROTOBUF | GZIP, lambda: gzip.compress(bytes(MIB)) * 2000),

@@ -7,6 +7,7 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Final
 
@@ -18,14 +19,13 @@ from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Attr, Lines, Log, Record, record_uid
 from otel_sandbox._settings import MIB
 from otel_sandbox.host._intake import from_json
+from otel_sandbox.host._intake.json_text import documents
 from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError, origin_of
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.writer import Bookmark, Writer
 
 _RECORDS_PER_BATCH: Final = 10_000
 _TEXT_PER_BATCH: Final = 4 * MIB
-# JSON takes about three times the room of the largest request that the intake accepts.
-_LONGEST_LINE: Final = 64 * MIB
 # An unfinished last line in a file that changed this recently is not an error yet.
 _WRITING_SECONDS: Final = 2.0
 _FILE_PATTERNS: Final = ("*.jsonl", "*.json")
@@ -98,27 +98,28 @@ class Inputs:
         if self._seen.get(path) == state:
             return
         with path.open("rb") as file:
-            # Known by its first line, so one that was replaced is read from its start.
-            first = hashlib.sha256(file.readline(_LONGEST_LINE).strip()).hexdigest()
-            name = f"file {first} {path.resolve()}"
+            # Known by its first document, so one that was replaced is read from its start.
+            first = b"".join(document.text for document in islice(documents(file), 1))
+            name = f"file {hashlib.sha256(first.strip()).hexdigest()} {path.resolve()}"
             offset, number = json.loads(self._place(name) or "[0, 0]")
             file.seek(offset)
-            while line := file.readline(_LONGEST_LINE):
+            for document in documents(file):
                 if self._closing.is_set():
                     return
-                whole = line.endswith(b"\n")
+                where = f"{path}, line {number + 1}"
+                number += document.line_breaks
                 try:
-                    batch = from_json.decode(line) if line.strip() else Batch()
+                    batch = from_json.decode_exported(document.text)
                 except (MalformedError, TooLargeError) as error:
-                    at_end = not whole and len(line) < _LONGEST_LINE
-                    if at_end and time.time() - status.st_mtime < _WRITING_SECONDS:
+                    if document.is_last and time.time() - status.st_mtime < _WRITING_SECONDS:
                         return  # its writer may be in the middle of it
-                    complain(f"{path}, line {number + 1}: {error}")
-                    if at_end:
+                    complain(f"{where}: {error}")
+                    if document.is_last:
                         break
                 else:
-                    self._store(batch, Bookmark(name, json.dumps([file.tell(), number + whole])))
-                number += whole
+                    if batch.rejected:
+                        complain(f"{where}: {batch.rejected} left out: {batch.rejection}")
+                    self._store(batch, Bookmark(name, json.dumps([file.tell(), number])))
         self._seen[path] = state
 
 

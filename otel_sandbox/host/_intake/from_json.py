@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, Final, TypeVar
 
@@ -14,6 +15,8 @@ from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
 from otel_sandbox._schema import KIND_INTERNAL, Attributes, Log, Span, SpanEvent, SpanIds
+from otel_sandbox._settings import MIB
+from otel_sandbox.host._intake.json_text import MAX_DOCUMENT, count_values
 from otel_sandbox.host._store.batch import (
     MAX_DEPTH,
     Batch,
@@ -22,6 +25,7 @@ from otel_sandbox.host._store.batch import (
     TooLargeError,
     id_number,
     origin_of,
+    span_ids,
     text,
 )
 
@@ -29,31 +33,59 @@ _T = TypeVar("_T")
 _Object = dict[str, Any]
 # OTLP asks for numbers here, but senders that use protobuf's JSON printer write names.
 _ENUMS: Final[dict[object, Any]] = dict([*SeverityNumber.items(), *Status.StatusCode.items()])
+_SIGNAL_KEY: Final = re.compile(rb'"resource(Logs|Spans|Metrics)"')
+_BAD_VALUE: Final = (ValueError, TypeError, OverflowError)
+_INVALID_ID: Final = b"?"  # of a length that no id has
+
+
+def decode_request(body: bytes) -> Batch:
+    """Counts first: parsed, a value of three bytes can take two hundred."""
+    # In UTF-16, which OTLP forbids and `json` would take, the count would be wrong.
+    if b"\0" in body:
+        raise MalformedError("not OTLP JSON: it is not text in UTF-8")
+    Batch().expect_values(count_values(body))
+    return decode(body)
+
+
+def decode_exported(document: bytes) -> Batch:
+    """A request may hold fields that we do not know, but a file with nothing else is foreign."""
+    if len(document) > MAX_DOCUMENT:
+        raise TooLargeError(f"a JSON document is larger than {MAX_DOCUMENT // MIB} MiB")
+    batch = decode(document) if document.strip() else Batch()
+    if not len(batch) and document.strip(b"{} \t\r\n") and not _SIGNAL_KEY.search(document):
+        raise MalformedError("not OTLP JSON: it has no resourceLogs or resourceSpans")
+    return batch
 
 
 def decode(body: bytes) -> Batch:
-    """Logs, spans or both: a request's body, or one line of an exported file."""
+    """Logs, spans or both."""
     batch = Batch()
-
-    def counted(found: _Object) -> _Object:
-        batch.expect_values(1)
-        return found
-
     try:
-        document = json.loads(body, object_hook=counted)
+        document = json.loads(body)
         if not isinstance(document, dict):
             raise MalformedError("not a JSON object")
-        for origin, scope, record in _walk(batch, document, "Logs", "logRecords"):
-            batch.add_log(origin, _log(scope, record))
-        for origin, _, span in _walk(batch, document, "Spans", "spans"):
-            batch.add_span(origin, _span(batch, span))
+        for signal, leaves in (("Logs", "logRecords"), ("Spans", "spans")):
+            for origin, scope, leaf in _walk(batch, document, signal, leaves):
+                try:
+                    if signal == "Logs":
+                        batch.add_log(origin, _log(scope, leaf))
+                    else:
+                        batch.add_span(origin, _span(batch, leaf))
+                except TooLargeError:
+                    raise
+                except _BAD_VALUE as error:
+                    batch.reject(_reason(error))
     except RecursionError:
         raise MalformedError("the JSON is nested too deeply") from None
-    except (MalformedError, TooLargeError):
+    except TooLargeError:
         raise
-    except (ValueError, TypeError, OverflowError) as error:
-        raise MalformedError(f"not OTLP JSON: {str(error)[:200]}") from None
+    except _BAD_VALUE as error:
+        raise MalformedError(_reason(error)) from None
     return batch
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, MalformedError) else f"not OTLP JSON: {error!s:.200}"
 
 
 def _walk(
@@ -86,7 +118,7 @@ def _span(batch: Batch, span: _Object) -> Span:
     return Span(
         {},
         _ids(span),
-        _id(span, "parentSpanId", 8),
+        id_number(_id(span, "parentSpanId"), 8),
         _field(span, "name", str),
         KIND_INTERNAL,
         start_ns,
@@ -102,12 +134,14 @@ def _span(batch: Batch, span: _Object) -> Span:
 
 
 def _ids(record: _Object) -> SpanIds:
-    flags = _number(record, "flags") & 255
-    return SpanIds(_id(record, "traceId", 16), _id(record, "spanId", 8), flags)
+    return span_ids(_id(record, "traceId"), _id(record, "spanId"), _number(record, "flags"))
 
 
-def _id(holder: _Object, key: str, size: int) -> int:
-    return id_number(bytes.fromhex(_field(holder, key, str)), size)
+def _id(holder: _Object, key: str) -> bytes:
+    try:
+        return bytes.fromhex(holder.get(key) or "")
+    except (ValueError, TypeError):
+        return _INVALID_ID
 
 
 def _number(holder: _Object, key: str, bits: int = 64) -> int:
@@ -146,19 +180,20 @@ def _attributes(holder: _Object, key: str = "attributes", depth: int = 0) -> Att
 def _value(value: _Object, depth: int = 0) -> object:
     if depth > MAX_DEPTH:
         raise MalformedError("a value is nested too deeply")
-    if "stringValue" in value:
+    if value.get("stringValue") is not None:
         return _field(value, "stringValue", str)
-    if "intValue" in value:
+    # JavaScript writes NaN and the infinities as null, which in protobuf's JSON means unset.
+    if value.get("intValue") is not None:
         return int(value["intValue"])
-    if "boolValue" in value:
+    if value.get("boolValue") is not None:
         return _field(value, "boolValue", bool)
-    if "doubleValue" in value:
+    if value.get("doubleValue") is not None:
         return float(value["doubleValue"])
-    if "bytesValue" in value:
+    if value.get("bytesValue") is not None:
         return base64.b64decode(_field(value, "bytesValue", str) + "==", altchars="-_")
-    if "arrayValue" in value:
+    if value.get("arrayValue") is not None:
         items = _objects(_field(value, "arrayValue", dict), "values")
         return [_value(item, depth + 1) for item in items]
-    if "kvlistValue" in value:
+    if value.get("kvlistValue") is not None:
         return _attributes(_field(value, "kvlistValue", dict), "values", depth + 1)
     return None

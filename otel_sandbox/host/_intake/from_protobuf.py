@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, Final
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -13,6 +13,7 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from otel_sandbox._schema import COUNTER_DIGITS, Attr, Attributes, Log, Span, SpanEvent, SpanIds
+from otel_sandbox.host._intake import protobuf_limits
 from otel_sandbox.host._store.batch import (
     MAX_DEPTH,
     MAX_INTEGER,
@@ -23,6 +24,7 @@ from otel_sandbox.host._store.batch import (
     RowFields,
     id_number,
     origin_of,
+    span_ids,
     text,
 )
 
@@ -46,15 +48,13 @@ _LogsData: Final = _logs_with_raw_attributes()
 
 
 def decode_logs(body: bytes) -> Batch:
+    protobuf_limits.check(body, logs_pb2.LogsData.DESCRIPTOR)
     batch = Batch()
     try:
         resources = _LogsData.FromString(body).resource_logs
-        batch.expect(len(resources))
         for resource in resources:
-            origin = origin_of(_attributes(batch, resource.resource.attributes))
-            batch.expect(len(resource.scope_logs))
+            origin = origin_of(_attributes(resource.resource.attributes))
             for scope in resource.scope_logs:
-                batch.expect(len(scope.log_records))
                 _add_records(batch, origin, scope.scope.name, scope.log_records)
     except DecodeError:
         raise MalformedError("not an OTLP logs request, or nested too deeply") from None
@@ -75,23 +75,17 @@ def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any
             time_ns = record.time_unix_nano
             if rows is not None and counter.isdigit() and 0 < time_ns <= MAX_INTEGER:
                 line = record.body.string_value
-                if not line or "\0" in line:
-                    line = text(_value(batch, record.body))
-                rows.append((int(counter), time_ns, record.severity_number, line, "", ""))
-                continue
+                if line or record.body.HasField("string_value"):
+                    line = text(line) if "\0" in line else line
+                    rows.append((int(counter), time_ns, record.severity_number, line, "", ""))
+                    continue
             raw[uid_index] = uid
-        batch.expect_values(len(raw))
-        pairs = [common_pb2.KeyValue.FromString(attribute) for attribute in raw]
-        log = Log(
-            {},
-            _ids(record),
-            scope,
-            record.time_unix_nano or record.observed_time_unix_nano,
-            record.severity_number,
-            text(_value(batch, record.body)),
-            {pair.key: _value(batch, pair.value) for pair in pairs},
-            record.event_name,
-        )
+        try:
+            pairs = [common_pb2.KeyValue.FromString(attribute) for attribute in raw]
+            log = _log(scope, record, pairs)
+        except (MalformedError, DecodeError) as error:
+            batch.reject(str(error))
+            continue
         source = batch.add_log(origin, log)
         rows = batch.rows[source]
         added = Row(*rows[-1])
@@ -102,25 +96,38 @@ def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any
                 known[(*place, *raw)] = rows
 
 
+def _log(scope: str, record: Any, attributes: Iterable[Any]) -> Log:
+    return Log(
+        {},
+        _ids(record),
+        scope,
+        record.time_unix_nano or record.observed_time_unix_nano,
+        record.severity_number,
+        text(_value(record.body)),
+        _attributes(attributes),
+        record.event_name,
+    )
+
+
 def decode_spans(body: bytes) -> Batch:
+    protobuf_limits.check(body, trace_pb2.TracesData.DESCRIPTOR)
     try:
         resources = trace_pb2.TracesData.FromString(body).resource_spans
     except DecodeError:
         raise MalformedError("not an OTLP traces request, or nested too deeply") from None
     batch = Batch()
-    batch.expect(len(resources))
     for resource in resources:
-        origin = origin_of(_attributes(batch, resource.resource.attributes))
-        batch.expect(len(resource.scope_spans))
+        origin = origin_of(_attributes(resource.resource.attributes))
         for scope in resource.scope_spans:
-            batch.expect(len(scope.spans))
             for span in scope.spans:
-                batch.expect(len(span.events))
-                batch.add_span(origin, _span(batch, span))
+                try:
+                    batch.add_span(origin, _span(span))
+                except MalformedError as error:
+                    batch.reject(str(error))
     return batch
 
 
-def _span(batch: Batch, span: trace_pb2.Span) -> Span:
+def _span(span: trace_pb2.Span) -> Span:
     return Span(
         {},
         _ids(span),
@@ -128,33 +135,28 @@ def _span(batch: Batch, span: trace_pb2.Span) -> Span:
         span.name,
         span.kind,
         span.start_time_unix_nano,
-        _attributes(batch, span.attributes),
+        _attributes(span.attributes),
         span.end_time_unix_nano or span.start_time_unix_nano or 1,
         span.status.code,
         span.status.message,
-        tuple(
-            SpanEvent(e.name, e.time_unix_nano, _attributes(batch, e.attributes))
-            for e in span.events
-        ),
+        tuple(SpanEvent(e.name, e.time_unix_nano, _attributes(e.attributes)) for e in span.events),
     )
 
 
 def _ids(record: Any) -> SpanIds:
-    return SpanIds(id_number(record.trace_id, 16), id_number(record.span_id, 8), record.flags & 255)
+    return span_ids(record.trace_id, record.span_id, record.flags)
 
 
-def _attributes(batch: Batch, pairs: Collection[Any], depth: int = 0) -> Attributes:
-    batch.expect_values(len(pairs))
-    return {pair.key: _value(batch, pair.value, depth) for pair in pairs}
+def _attributes(pairs: Iterable[Any], depth: int = 0) -> Attributes:
+    return {pair.key: _value(pair.value, depth) for pair in pairs}
 
 
-def _value(batch: Batch, value: Any, depth: int = 0) -> object:
+def _value(value: Any, depth: int = 0) -> object:
     if depth > MAX_DEPTH:
         raise MalformedError("a value is nested too deeply")
     kind = value.WhichOneof("value")
     if kind == "array_value":
-        batch.expect_values(len(value.array_value.values))
-        return [_value(batch, item, depth + 1) for item in value.array_value.values]
+        return [_value(item, depth + 1) for item in value.array_value.values]
     if kind == "kvlist_value":
-        return _attributes(batch, value.kvlist_value.values, depth + 1)
+        return _attributes(value.kvlist_value.values, depth + 1)
     return getattr(value, kind) if kind else None

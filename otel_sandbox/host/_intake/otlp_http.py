@@ -8,14 +8,15 @@ import sqlite3
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Final
+from typing import Final, NamedTuple
 
 from aiohttp import web
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
 from otel_sandbox._settings import MIB
 from otel_sandbox.host._intake import from_json, from_protobuf
-from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError
+from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError, text
 from otel_sandbox.host._store.writer import Writer
 
 # The Collector's limit, so that what suits one suits the other.
@@ -36,10 +37,21 @@ _Decoder = Callable[[bytes], Batch]
 _DECODERS: Final[dict[tuple[str, str], _Decoder]] = {
     ("logs", _PROTOBUF): from_protobuf.decode_logs,
     ("traces", _PROTOBUF): from_protobuf.decode_spans,
-    ("logs", _JSON): from_json.decode,
-    ("traces", _JSON): from_json.decode,
+    ("logs", _JSON): from_json.decode_request,
+    ("traces", _JSON): from_json.decode_request,
 }
 _WINDOW_BITS: Final = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+
+
+class _Rejected(NamedTuple):
+    """OTLP's partial success. With no records, the reason is a warning."""
+
+    records: int
+    reason: str
+
+
+# One endpoint serves all of an SDK's signals, and a 404 would fill the sender's log with errors.
+_METRICS: Final = _Rejected(0, "otel-sandbox view does not keep metrics")
 
 
 class _OverloadError(Exception):
@@ -50,12 +62,11 @@ class Intake:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._waiting = 0
-        self._storing: dict[tuple[_Decoder, bytes], asyncio.Future[None]] = {}
+        self._storing: dict[tuple[_Decoder, bytes], asyncio.Future[_Rejected]] = {}
 
     async def receive(self, request: web.Request) -> web.Response:
         # A web page cannot send these types to another origin without asking first.
-        decode = _DECODERS.get((request.match_info["signal"], request.content_type))
-        if decode is None:
+        if request.content_type not in (_PROTOBUF, _JSON):
             return refusal(request, 415, f"the content type must be {_PROTOBUF} or {_JSON}")
         encoding = request.headers.get("Content-Encoding", "").strip().lower()
         if encoding not in ("", "identity", *_WINDOW_BITS):
@@ -63,10 +74,15 @@ class Intake:
         parts: list[bytes] = []
         try:
             await asyncio.wait_for(self._read(request, encoding, parts), _READ_SECONDS)
+            decode = _DECODERS.get((request.match_info["signal"], request.content_type))
+            if decode is None:
+                return _success(request, _METRICS)
             parts[:] = [b"".join(parts)]
-            await self._store(decode, parts[0])
+            return _success(request, await self._store(decode, parts[0]))
         except TooLargeError as error:
             return refusal(request, 413, str(error))
+        except MemoryError:
+            return refusal(request, 413, "there is no memory for a request of this size")
         except MalformedError as error:
             return refusal(request, 400, str(error))
         except (asyncio.TimeoutError, ConnectionError, web.RequestPayloadError):
@@ -77,17 +93,28 @@ class Intake:
             return refusal(request, 503, f"the store cannot be written: {error}")
         finally:
             self._waiting -= sum(map(len, parts))
-        body = b"{}" if request.content_type == _JSON else b""
-        return web.Response(body=body, content_type=request.content_type)
 
-    def _store(self, decode: _Decoder, body: bytes) -> asyncio.Future[None]:
+    def _store(self, decode: _Decoder, body: bytes) -> asyncio.Future[_Rejected]:
         """A sender that tires of waiting sends the same again, and must not double the work."""
         key = (decode, body)
         if key not in self._storing:
-            job = self._writer.submit(partial(decode, body), bulky=len(body) > _SMALL_BODY)
-            self._storing[key] = asyncio.wrap_future(job)
+            self._storing[key] = asyncio.ensure_future(self._commit(decode, body))
             self._storing[key].add_done_callback(lambda _: self._storing.pop(key))
         return self._storing[key]
+
+    async def _commit(self, decode: _Decoder, body: bytes) -> _Rejected:
+        rejected = _Rejected(0, "")
+
+        def decoded() -> Batch:
+            nonlocal rejected
+            batch = decode(body)
+            if batch.rejected and not len(batch):
+                raise MalformedError(batch.rejection)
+            rejected = _Rejected(batch.rejected, batch.rejection)
+            return batch
+
+        await asyncio.wrap_future(self._writer.submit(decoded, bulky=len(body) > _SMALL_BODY))
+        return rejected
 
     async def _read(self, request: web.Request, encoding: str, parts: list[bytes]) -> None:
         too_large = TooLargeError(f"the body is larger than {MAX_BODY // MIB} MiB")
@@ -132,6 +159,22 @@ class _Inflater:
                 raise MalformedError("the body cannot be decompressed") from None
             data = self._member.unused_data
         return bytes(made)
+
+
+def _success(request: web.Request, rejected: _Rejected) -> web.Response:
+    if request.content_type == _JSON:
+        name = "rejectedSpans" if request.match_info["signal"] == "traces" else "rejectedLogRecords"
+        count = {name: str(rejected.records)} if rejected.records else {}
+        details = {"partialSuccess": {**count, "errorMessage": rejected.reason}}
+        body = json.dumps(details if rejected.reason else {}).encode()
+    else:
+        # The other signals' responses have the same fields under other names.
+        response = ExportLogsServiceResponse()
+        if rejected.reason:
+            response.partial_success.rejected_log_records = rejected.records
+            response.partial_success.error_message = text(rejected.reason)
+        body = response.SerializeToString()
+    return web.Response(body=body, content_type=request.content_type)
 
 
 def refusal(request: web.Request, status: int, message: str) -> web.Response:

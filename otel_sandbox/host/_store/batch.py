@@ -86,6 +86,8 @@ class Batch:
     def __init__(self) -> None:
         self.rows: defaultdict[Source, list[RowFields]] = defaultdict(list)
         self.spans: list[tuple[Origin, Span]] = []
+        self.rejected = 0  # records that could not be decoded, while the others could
+        self.rejection = ""  # what was wrong with the first of them
         self._announced = 0
         self._values = 0
 
@@ -102,6 +104,10 @@ class Batch:
         self._values += count
         if self._values > MAX_VALUES:
             raise TooLargeError(f"more than {MAX_VALUES} values in one request")
+
+    def reject(self, reason: str) -> None:
+        self.rejected += 1
+        self.rejection = self.rejection or reason
 
     def add_log(self, origin: Origin, log: Log) -> Source:
         """Adds a record whose uid, if it has one, is among its attributes."""
@@ -152,7 +158,7 @@ class Batch:
 
     def add_span(self, origin: Origin, span: Span) -> None:
         if not span.ids.trace_id or not span.ids.span_id:
-            raise MalformedError("a span has no trace id or no span id")
+            raise MalformedError("a span has no valid trace id or span id")
         self.spans.append((origin, span))
 
 
@@ -170,9 +176,14 @@ def split_uid(uid: str) -> tuple[str, int] | None:
 
 
 def id_number(raw: bytes, size: int) -> int:
-    if len(raw) not in (0, size):
-        raise MalformedError(f"a trace or span id has {len(raw)} bytes, not {size}")
-    return int.from_bytes(raw, "big")
+    """OTLP says to treat an invalid id as no id."""
+    return int.from_bytes(raw, "big") if len(raw) == size else 0
+
+
+def span_ids(trace_id: bytes, span_id: bytes, flags: int) -> SpanIds:
+    """With an invalid trace id, a record is on no span."""
+    trace = id_number(trace_id, 16)
+    return SpanIds(trace, id_number(span_id, 8) if trace or not trace_id else 0, flags & 0xFF)
 
 
 def instant(time_ns: int) -> int:

@@ -68,7 +68,7 @@ class Server:
         }
         app = web.Application(middlewares=[self._guard()])
         app.on_response_prepare.append(_add_headers)
-        app.router.add_post("/v1/{signal:logs|traces}", Intake(writer).receive)
+        app.router.add_post("/v1/{signal:logs|traces|metrics}", Intake(writer).receive)
         app.router.add_routes(Api(database, needs_token=tokens is not None).routes())
         app.router.add_get(r"/{name:([a-z]+\.[a-z]+)?}", self._file)
         self._loop = asyncio.new_event_loop()
