@@ -27,6 +27,10 @@ service:
     traces:
       receivers: [otlp]
       exporters: [otlp_http/view]
+    # The view keeps none, but a sender's SDK would log each 404 as an error.
+    metrics:
+      receivers: [otlp]
+      exporters: [otlp_http/view]
   telemetry:
     metrics:
       level: ${env:COLLECTOR_METRICS_LEVEL:-none}

@@ -4,12 +4,13 @@ import sys
 import time
 import unittest
 
-from tests.peers import collector, jaeger, phoenix, victorialogs
+from tests.peers import collector, jaeger, phoenix, prometheus, victorialogs
 
 _BUILDS = {
     "collector": collector.build,
     "jaeger": jaeger.build,
     "victorialogs": victorialogs.build,
+    "prometheus": prometheus.build,
     "phoenix": phoenix.build,
 }
 

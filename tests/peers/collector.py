@@ -2,7 +2,7 @@
 
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.peers.go_programs import go_program
@@ -25,19 +25,22 @@ class Collector(Server):
     """
 
     def __init__(
-        self, config: Path, folder: Path, http_port: int, grpc_port: int, variables: dict[str, str]
+        self, configs: list[Path], folder: Path, ports: list[int], variables: dict[str, str]
     ) -> None:
+        http_port, grpc_port, prometheus_port = ports
+        self.prometheus_address = f"127.0.0.1:{prometheus_port}"
         self.http_url = f"http://127.0.0.1:{http_port}"
         self.grpc_url = f"http://127.0.0.1:{grpc_port}"
         self.directory = Path(variables.get("COLLECTOR_DIR", folder / "data"))
         super().__init__(
-            [build(), "--config", f"file:{config}"],
+            [build(), *(f"--config=file:{config}" for config in configs)],
             folder=folder,
             is_ready=lambda: is_listening(http_port) and is_listening(grpc_port),
             env={
                 **variables,
                 "COLLECTOR_HTTP_ADDRESS": f"127.0.0.1:{http_port}",
                 "COLLECTOR_GRPC_ADDRESS": f"127.0.0.1:{grpc_port}",
+                "COLLECTOR_PROMETHEUS_ADDRESS": self.prometheus_address,
                 "COLLECTOR_DIR": str(self.directory),
             },
         )
@@ -51,15 +54,15 @@ class Collector(Server):
 
 
 @contextmanager
-def collector(config: str | Path = "local.yaml", **variables: str) -> Iterator[Collector]:
-    """Run a config, named or at an absolute path, with these environment variables.
+def collector(*configs: str | Path, **variables: str) -> Iterator[Collector]:
+    """Run configs, named or at absolute paths, with these variables. By default, `local.yaml`.
 
     Its files go away at the end, unless `COLLECTOR_DIR` names a folder of the caller's.
     """
-    with scratch_folder("collector") as folder, reserved_port() as http, reserved_port() as grpc:
-        peer = Collector(CONFIGS / config, folder, http, grpc, variables)
-        with peer:
-            yield peer
+    paths = [CONFIGS / config for config in configs or ["local.yaml"]]
+    with scratch_folder("collector") as folder, ExitStack() as stack:
+        ports = [stack.enter_context(reserved_port()) for _ in range(3)]
+        yield stack.enter_context(Collector(paths, folder, ports, variables))
 
 
 def validate(config: str | Path, **variables: str) -> subprocess.CompletedProcess[str]:

@@ -3,7 +3,7 @@
 import http.client
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -28,7 +28,9 @@ class FailedCall:
         self.span_id = os.urandom(8).hex()
         self._clock = time.time_ns() - 10**9
 
-    def span(self) -> ExportTraceServiceRequest:
+    def span(
+        self, attributes: dict[str, str | bool] | None = None, failed: bool = True
+    ) -> ExportTraceServiceRequest:
         start, end = self._tick(), self._tick()
         events = {
             "sandbox.process.exit": {"sandbox.exit.signal": "SIGSEGV"},
@@ -39,9 +41,11 @@ class FailedCall:
             start_time_unix_nano=start,
             end_time_unix_nano=end,
             attributes=_pairs(
-                {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "bash"}
+                attributes or {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "bash"}
             ),
-            status=Status(code=Status.STATUS_CODE_ERROR, message="killed by SIGSEGV"),
+            status=Status(code=Status.STATUS_CODE_ERROR, message="killed by SIGSEGV")
+            if failed
+            else None,
             events=[
                 Span.Event(name=name, time_unix_nano=end, attributes=_pairs(attributes))
                 for name, attributes in events.items()
@@ -58,6 +62,11 @@ class FailedCall:
     def exit_event(self) -> ExportLogsServiceRequest:
         record = self._record("bash was killed by SIGSEGV.", {"sandbox.exit.cause": "signaled"})
         record.event_name = "sandbox.process.exit"
+        return self._logs([record])
+
+    def gap(self, reason: str) -> ExportLogsServiceRequest:
+        record = self._record("Output is missing.", {"sandbox.gap.reason": reason})
+        record.event_name = "sandbox.output.gap"
         return self._logs([record])
 
     def _record(self, body: str, attributes: dict[str, str]) -> LogRecord:
@@ -111,5 +120,8 @@ def _authorization(token: str | None) -> dict[str, str]:
     return {} if token is None else {"authorization": f"Bearer {token}"}
 
 
-def _pairs(attributes: dict[str, str]) -> list[KeyValue]:
-    return [KeyValue(key=k, value=AnyValue(string_value=v)) for k, v in attributes.items()]
+def _pairs(attributes: Mapping[str, str | bool]) -> list[KeyValue]:
+    return [
+        KeyValue(key=key, value={"bool_value" if value is True else "string_value": value})
+        for key, value in attributes.items()
+    ]

@@ -18,6 +18,7 @@ REQUIRED = {
     "local.yaml": [],
     "agent.yaml": ["GATEWAY_URL", "GATEWAY_TOKEN"],
     "gateway.yaml": ["JAEGER_URL", "GATEWAY_TOKEN"],
+    "metrics.yaml": [],
     "view.yaml": ["VIEW_URL"],
 }
 

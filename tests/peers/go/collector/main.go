@@ -4,9 +4,14 @@ package main
 import (
 	"log"
 
+	"github.com/open-telemetry/opentelemetry-collector-contrib/connector/countconnector"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/connector/spanmetricsconnector"
 	"github.com/open-telemetry/opentelemetry-collector-contrib/exporter/fileexporter"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/exporter/prometheusexporter"
 	"github.com/open-telemetry/opentelemetry-collector-contrib/extension/bearertokenauthextension"
 	"github.com/open-telemetry/opentelemetry-collector-contrib/extension/storage/filestorage"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/processor/filterprocessor"
+	"github.com/open-telemetry/opentelemetry-collector-contrib/processor/transformprocessor"
 	"go.opentelemetry.io/collector/component"
 	"go.opentelemetry.io/collector/confmap"
 	"go.opentelemetry.io/collector/confmap/provider/envprovider"
@@ -39,12 +44,18 @@ func main() {
 
 func factories() (otelcol.Factories, error) {
 	return otelcol.Factories{
-		Receivers:  byType(otlpreceiver.NewFactory()),
-		Processors: byType(memorylimiterprocessor.NewFactory()),
+		Receivers: byType(otlpreceiver.NewFactory()),
+		Processors: byType(
+			filterprocessor.NewFactory(),
+			memorylimiterprocessor.NewFactory(),
+			transformprocessor.NewFactory(),
+		),
+		Connectors: byType(countconnector.NewFactory(), spanmetricsconnector.NewFactory()),
 		Exporters: byType(
 			fileexporter.NewFactory(),
 			otlpexporter.NewFactory(),
 			otlphttpexporter.NewFactory(),
+			prometheusexporter.NewFactory(),
 		),
 		Extensions: byType(bearertokenauthextension.NewFactory(), filestorage.NewFactory()),
 		Telemetry:  otelconftelemetry.NewFactory(),
