@@ -19,7 +19,7 @@ from typing import Any, Final, NamedTuple, get_args
 
 from otel_sandbox._schema import Attributes, Attribution, Span, SpanEvent, SpanIds, SpanLink, Stream
 
-VERSION: Final = 1
+VERSION: Final = 2
 RELAY_VARIABLE: Final = "OTEL_SANDBOX_RELAY"
 # Lets a child that runs as another user open /dev/stderr, and marks the pipe as a relay's.
 PIPE_MODE: Final = 0o622
@@ -40,6 +40,8 @@ class Address(NamedTuple):
     socket_name: str
     token: str
     run_id: str
+    # "run" if no worker stands between the command of `otel-sandbox run` and this process.
+    parent: str
     root: str  # the DIR setting, or empty
 
     def encode(self) -> str:
@@ -67,6 +69,8 @@ class Hello(NamedTuple):
     streams: tuple[Stream, ...]
     # For an attached worker: the relay's pipes that were on its fds 1 and 2 before its own.
     replaced: tuple[PipeId, ...] = ()
+    # Its streams that led elsewhere. Their original descriptors come with its greeting.
+    redirected: tuple[Stream, ...] = ()
     supervises: bool = False  # its pipes are a command's
     # The owner of its output outside any call.
     ids: Ids = (0, 0, 0)
@@ -327,12 +331,13 @@ def pipe_id(fd: int) -> PipeId | None:
 
 
 # Towards the relay, the socket carries keys, each with its descriptors. Key 0 is a wake-up, or,
-# with descriptors, a greeting: the mailbox, each stream's read end, and a pidfd if there is one.
+# with descriptors, a greeting: the mailbox, each stream's read end, the originals of redirected
+# streams, and a pidfd if there is one.
 KEY: Final = struct.Struct("<QB")  # and a bit for each stream whose pipe comes with it
 STREAM_BIT: Final[Mapping[Stream, int]] = {"stdout": 1, "stderr": 2}
 NO_PASSTHROUGH: Final = 4
 GREETING: Final = 8
-MAX_FDS: Final = 4
+MAX_FDS: Final = 6
 # Towards the worker, it carries this header and an encoded value.
 REPLY: Final = struct.Struct("<QI")  # request, size
 # A restarted relay replies to this request, which nobody made, so that workers ask again.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from collections.abc import Iterable
 from typing import Final
 
 from otel_sandbox._mailbox import Mailbox
@@ -11,6 +12,7 @@ from otel_sandbox._protocol import Address, describe_fault
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.container_logs import Logs
 from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.passthrough import ContainerLog
 from otel_sandbox._relay.output.pipe import Pipes
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store
@@ -103,7 +105,9 @@ class Relay:
         self.recorder.commit()
         self.workers.update_cells()
         if self.workers.primary is None or self.workers.primary.gone:
-            self._let_go_of_unused_logs()
+            self._let_go_of_unused(self.logs.each())
+        elif self.logs.has_redirections:
+            self._let_go_of_unused(self.logs.redirections())
         self._let_trickle_gather()
 
     def _let_trickle_gather(self) -> None:
@@ -114,15 +118,15 @@ class Relay:
                 time.sleep(_GATHER)
             self._read_at = time.monotonic()
 
-    def _let_go_of_unused_logs(self) -> None:
+    def _let_go_of_unused(self, logs: Iterable[ContainerLog]) -> None:
         """A background process holds only the streams that it has open, as it would without us."""
         if not self.loop.flows and (self.pipes.open or self.workers.live):
             used = {self.logs.of(pipe.log) for pipe in self.pipes.open.values()}
-            for log in self.logs.each():
+            for log in logs:
                 if log not in used and log.empty:
                     self.logs.let_go(log)
                 elif log not in used:
-                    self.loop.start(self.logs.drain_or_give_up(self.drain_deadline()))
+                    self.loop.start(self.logs.drain_or_give_up(self.drain_deadline(), [log]))
 
     def drain_deadline(self) -> float:
         return time.monotonic() + self.settings.drain_timeout

@@ -141,7 +141,7 @@ def _start_capture(
     _export(
         {
             **_settings.as_environment(settings, keywords),
-            RELAY_VARIABLE: session.attachment.address.encode(),
+            RELAY_VARIABLE: session.attachment.address._replace(parent="worker").encode(),
         }
     )
     forks.register()

@@ -8,6 +8,7 @@ import functools
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Final
 
 from otel_sandbox import _settings
@@ -17,7 +18,7 @@ from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.spans import process_name
 from otel_sandbox._process.oom import OomLedger
-from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Shutdown, SpanSeen
+from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Notice, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
@@ -27,9 +28,14 @@ _PYTHON_DEFAULTS: Final = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--tool NAME] [settings] -- COMMAND [ARGUMENT ...]"
+    parser.usage = "%(prog)s [--tool NAME] [--install] [settings] -- COMMAND [ARGUMENT ...]"
     parser.allow_abbrev = False
     parser.add_argument("--tool", metavar="NAME", help="record the command as a call of this tool")
+    parser.add_argument(
+        "--install",
+        action="store_true",
+        help="call install() in the Python that the command starts",
+    )
     group = parser.add_argument_group("settings", "Each overrides its OTEL_SANDBOX_* variable.")
     for name, (form, summary) in _settings.DEFINITIONS.items():
         default = _settings.show(Settings(), name)
@@ -51,12 +57,13 @@ def main(arguments: argparse.Namespace) -> int:
     flags = {}
     for name in _settings.DEFINITIONS:
         if values := getattr(arguments, name):
-            value = "\n".join(values) if name.startswith("redact_") else values[-1]
+            value = "\n".join(values) if name.startswith(("redact_", "disable")) else values[-1]
             flags[name] = _settings.parse(name, value, _flag(name))
     unflagged = {k: v for k, v in os.environ.items() if k not in map(_settings.variable, flags)}
     settings = _settings.load(unflagged)._replace(**flags)
     environment = _starting_environment() | _settings.as_environment(settings, flags)
-    return exit_status(_record(Supervisor(), argv, environment, settings, arguments.tool or ""))
+    tool = printable(arguments.tool or "")
+    return exit_status(_record(argv, environment, settings, tool, install=arguments.install))
 
 
 def _starting_environment() -> dict[str, str]:
@@ -70,19 +77,34 @@ def _starting_environment() -> dict[str, str]:
 
 
 def _record(
-    supervisor: Supervisor, argv: list[str], environ: dict[str, str], settings: Settings, tool: str
+    argv: list[str], environ: dict[str, str], settings: Settings, tool: str, *, install: bool
 ) -> ProcessExit:
     name = process_name(argv[0])
-    tool = printable(tool)
+    supervisor = Supervisor()
     span = command_span(name, argv, tool, settings, os.environ)
     attachment = _attach(settings, command=name, ids=tuple(span.ids), tool=tool)
     if attachment is None:
         return _run(supervisor, argv, name, environ, None)
-    environ = _PYTHON_DEFAULTS | environ
+    auto = None
+    if install:
+        from otel_sandbox._cli.run.auto_install import AutoInstall
+
+        auto = AutoInstall(attachment.address, lambda text: attachment.link.send(Notice(text)))
+        environ = auto.environment(environ)
+    else:  # The Python that installs does this for itself, and its tools must not change.
+        environ = _PYTHON_DEFAULTS | environ
     environ |= {RELAY_VARIABLE: attachment.address.encode(), "TRACEPARENT": traceparent(span.ids)}
     span = span._replace(start_ns=time.time_ns())
     attachment.link.send(SpanSeen((None, *span[1:])))
-    exit = _run(supervisor, argv, name, environ, attachment)
+
+    def started(pid: int) -> None:
+        attachment.link.send(ChildStarted(WORKER, pid))
+        if auto is not None:
+            auto.start()
+
+    exit = _run(supervisor, argv, name, environ, attachment, started)
+    if auto is not None:
+        auto.finish(has_run=exit.pid is not None)
     shutdown = functools.partial(Shutdown, leaving=True, command_exit=tuple(exit))
     with contextlib.suppress(KeyboardInterrupt):  # The relay finishes alone.
         attachment.link.ask(shutdown, attachment.exit_wait)
@@ -107,6 +129,7 @@ def _run(
     name: str,
     environ: dict[str, str],
     attachment: Attachment | None,
+    started: Callable[[int], None] = lambda _: None,
 ) -> ProcessExit:
     ledger = OomLedger()
     try:
@@ -118,8 +141,7 @@ def _run(
     finally:
         if attachment is not None:
             attachment.close_write_ends()
-    if attachment is not None:
-        attachment.link.send(ChildStarted(WORKER, pid))
+    started(pid)
     return ledger.judge(supervisor.wait(name))
 
 

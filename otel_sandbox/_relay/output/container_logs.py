@@ -1,9 +1,13 @@
-"""The original stdout and stderr, and our own messages on the latter."""
+"""The original stdout and stderr, and our own messages on the latter.
+
+A log is named for its stream. Where an attached worker had pointed a stream elsewhere, that place
+is a log too, named `<stream>.<worker>`.
+"""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from otel_sandbox._protocol import pipe_id
@@ -11,7 +15,7 @@ from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.passthrough import ContainerLog
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store
-from otel_sandbox._schema import CONTAINER_LOG, NO_SPAN, STREAMS, Attributes, Stream, gap_event
+from otel_sandbox._schema import CONTAINER_LOG, NO_SPAN, STREAMS, Attributes, gap_event
 
 _BURST: Final = 10
 _SECONDS_A_MESSAGE: Final = 30.0
@@ -21,37 +25,49 @@ class Logs:
     def __init__(self, store: Store, loop: Loop, mode: str, on_change: Callable[[], None]) -> None:
         self._store = store
         self._loop = loop
-        self._by_stream: dict[Stream, ContainerLog] = {}
+        self._mode, self._on_change = mode, on_change
+        self._by_name: dict[str, ContainerLog] = {}
         self._quiet_until = 0.0
+        self.has_redirections = False  # whether there ever was one
+        self.open(name.removeprefix("log.") for name in store.entries if name.startswith("log."))
+
+    def open(self, names: Iterable[str]) -> None:
+        """Their descriptors are in the store."""
         by_file: dict[object, ContainerLog] = {}
-        for stream in STREAMS:
-            if entry := store.entries.get(f"log.{stream}"):
-                # Two threads writing to one terminal or pipe would cut into each other's lines.
-                file = pipe_id(entry.fd)
-                if file not in by_file:
-                    by_file[file] = ContainerLog(
-                        entry.fd, mode, lambda: loop.from_thread(on_change)
-                    )
-                self._by_stream[stream] = by_file[file]
+        for name in names:
+            fd = self._store.entries[f"log.{name}"].fd
+            # Two threads writing to one terminal or pipe would cut into each other's lines.
+            if (file := pipe_id(fd)) not in by_file:
+                by_file[file] = ContainerLog(
+                    fd, self._mode, lambda: self._loop.from_thread(self._on_change)
+                )
+            self._by_name[name] = by_file[file]
+            self.has_redirections |= name not in STREAMS
 
-    def of(self, stream: Stream | None) -> ContainerLog | None:
-        return self._by_stream.get(stream) if stream else None
+    def of(self, name: str | None) -> ContainerLog | None:
+        return self._by_name.get(name) if name else None
 
-    def each(self) -> dict[ContainerLog, list[Stream]]:
-        streams: dict[ContainerLog, list[Stream]] = {}
-        for stream, log in self._by_stream.items():
-            streams.setdefault(log, []).append(stream)
-        return streams
+    def each(self) -> dict[ContainerLog, list[str]]:
+        names: dict[ContainerLog, list[str]] = {}
+        for name, log in list(self._by_name.items()):
+            names.setdefault(log, []).append(name)
+        return names
+
+    def redirections(self, worker: str = "") -> set[ContainerLog]:
+        """The logs of one attached worker, or of all."""
+        own = {self.of(stream) for stream in STREAMS}
+        named = self._by_name.items()
+        return {log for name, log in named if log not in own and name.endswith(worker)}
 
     @property
     def any_full(self) -> bool:
-        return any(log.full for log in self._by_stream.values())
+        return any(log.full for log in self._by_name.values())
 
     def warn(self, message: str, *, always: bool = False) -> None:
         """Any thread may call this. After a burst, messages are let through slowly."""
         now = time.monotonic()
         quiet_until = max(self._quiet_until, now) + _SECONDS_A_MESSAGE
-        log = self._by_stream.get("stderr")
+        log = self._by_name.get("stderr")
         if log and (always or quiet_until <= now + _BURST * _SECONDS_A_MESSAGE):
             self._quiet_until = quiet_until
             log.warn(message)
@@ -60,21 +76,22 @@ class Logs:
         """Blocks. A list, so that the second log gets its time even if the first is stalled."""
         return all([log.drain(deadline) for log in self.each()])  # noqa: C419
 
-    def drain_or_give_up(self, deadline: float) -> Flow:
-        for log in self.each():
+    def drain_or_give_up(self, deadline: float, logs: Iterable[ContainerLog] | None = None) -> Flow:
+        for log in self.each() if logs is None else logs:
             if not log.empty and not (yield self._loop.in_thread(lambda: log.drain(deadline))):  # noqa: B023
                 log.give_up()
 
     def let_go(self, log: ContainerLog) -> None:
         """Closes the log, so that its reader gets end of file."""
         log.let_go()
-        for stream in self.each().get(log, ()):
-            del self._by_stream[stream]
-            self._store.close(f"log.{stream}")
+        for name in self.each().get(log, ()):
+            del self._by_name[name]
+            self._store.close(f"log.{name}")
 
     def report_skipped(self, recorder: Recorder, resource: Attributes) -> None:
         """What did not reach the container log is in the journal all the same, and is counted."""
-        for log, streams in self.each().items():
+        for log, names in self.each().items():
+            streams = [s for s in STREAMS if any(name.startswith(s) for name in names)]
             lines, size = log.take_skipped()
             if size:
                 stream = streams[0] if len(streams) == 1 else None

@@ -47,7 +47,7 @@ class Mark(NamedTuple):
 
 
 class Label(NamedTuple):
-    log: Stream | None  # which container log its bytes go to
+    log: str | None  # which container log its bytes go to
     outer: str  # the name of the pipe that it is nested in
     ids: tuple[int, ...]
     attribution: Attribution
@@ -117,7 +117,7 @@ class Pipe:
         self.fd = entry.fd if entry else -1
         self.id = pipe_id(self.fd)
         self.stream = stream
-        self.log = Label(*entry.label).log if entry and entry.label else stream
+        self.log: str | None = Label(*entry.label).log if entry and entry.label else stream
         self.default_owner = owner  # `owner` changes with the open call
         self.owner = owner
         self.attribution: Attribution = owner.attribution

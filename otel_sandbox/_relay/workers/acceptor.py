@@ -14,15 +14,15 @@ from typing import Final
 from otel_sandbox._mailbox import Mailbox
 from otel_sandbox._protocol import SO_FAR
 from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._relay.output.pipe import Pipes, label
+from otel_sandbox._relay.output.pipe import Label, Pipes, label
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.connection import Connection
 from otel_sandbox._relay.workers.exits import Exits
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.worker import Worker
-from otel_sandbox._schema import STREAMS
+from otel_sandbox._schema import NO_SPAN
 
-_FDS_OF_A_WORKER: Final = 6
+_FDS_OF_A_WORKER: Final = 8
 _RETRY_DELAY: Final = 0.1
 
 
@@ -37,6 +37,7 @@ class Acceptor:
     ) -> None:
         self._loop, self._store, self._pipes = pipes.loop, pipes.store, pipes.open
         self._workers, self._exits, self._token, self._add = workers, exits, token, add
+        self._logs = pipes.logs
         self._numbers = itertools.count()
         self._greeted: list[tuple[Connection, Mailbox, list[int]]] = []
         self._awaiting_greeting: list[Connection] = []
@@ -120,10 +121,19 @@ class Acceptor:
         parent_owner = next((outer.default_owner for outer in outers.values() if outer), None)
         name = f"worker-{os.getpid()}-{next(self._numbers)}"
         entries = {f"{name}.socket": Entry(connection.fd)}
-        for part, fd in zip(("memory", *hello.streams, "pidfd"), fds, strict=False):
-            outer = outers.get(part) if part in STREAMS else None
-            entries[f"{name}.{part}"] = Entry(fd, outer and label(outer, outer.default_owner))
+        logs = {stream: f"{stream}.{name}" for stream in hello.redirected}
+        rest = iter(fds)
+        entries[f"{name}.memory"] = Entry(next(rest))
+        for stream in hello.streams:
+            outer = outers.get(stream)
+            known = outer and label(outer, outer.default_owner)
+            if stream in logs:
+                known = tuple(Label(logs[stream], "", tuple(NO_SPAN), "worker", 0))
+            entries[f"{name}.{stream}"] = Entry(next(rest), known)
+        entries |= {f"log.{log}": Entry(next(rest)) for log in logs.values()}
+        entries |= {f"{name}.pidfd": Entry(fd) for fd in rest}
         self._store.keep(entries)
+        self._logs.open(logs.values())
         for earlier in self._workers.live:
             if earlier.hello.pid == hello.pid:
                 self._loop.guarded(earlier.receive)

@@ -235,6 +235,11 @@ class Exits:
             self._loop.guarded(self._pipes.on_logs_changed)
             with self._guard():
                 self._logs.report_skipped(self._recorder, self._workers.resource)
+        elif worker.hello.redirected:
+            with self._guard():
+                yield from self._logs.drain_or_give_up(
+                    deadline, self._logs.redirections(worker.name)
+                )
 
     def _finalize(self, worker: Worker, exit: ProcessExit) -> None:
         """For a worker that has died."""

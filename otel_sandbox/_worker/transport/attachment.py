@@ -55,12 +55,14 @@ class Attachment:
         self._streams: dict[int, Stream] = {}
         self._read_ends: dict[Stream, Descriptor] = {}
         self._write_ends: dict[Stream, Descriptor] = {}
+        self._redirected: dict[Stream, Descriptor] = {}
         self._held: list[Descriptor] = []
         joined = launch.join(settings)
         if joined is None and join_only:
             raise ConnectionError("the relay has ended")
         self.primary = joined is None
-        self.address = joined[0] if joined else launch.new_address(settings)
+        parent = "run" if command else "worker"
+        self.address = joined[0] if joined else launch.new_address(settings, parent)
         self.resource = _default_resource(self.address.run_id, command)
         try:
             self._open_pipes()
@@ -86,16 +88,19 @@ class Attachment:
             wanted = stream in self._settings.streams
             if not is_standard_stream(fd) or not (wanted or (self.primary and stream == "stderr")):
                 continue
-            # What an attached worker's parent has redirected stays the parent's.
-            if not self.primary and not is_relay_pipe(fd):
+            is_nested = not self.primary and is_relay_pipe(fd)
+            # A parent that is a worker records what it reads from us. `run` reads nothing.
+            if not (self.primary or is_nested or self.address.parent == "run"):
                 continue
             self._originals[fd] = self._hold(Descriptor.copy_of(fd))
             if not wanted:
                 continue  # Our own messages need the original stderr in any case.
-            if not self.primary and 1 in self._streams and fd == 2 and pipe_id(1) == pipe_id(2):
+            if is_nested and 1 in self._streams and fd == 2 and pipe_id(1) == pipe_id(2):
                 self._streams[fd] = "stdout"  # The parent merged them, and they stay merged.
                 continue
             self._streams[fd] = stream
+            if not (self.primary or is_nested):
+                self._redirected[stream] = self._originals[fd]
             self._read_ends[stream], self._write_ends[stream] = (
                 self._hold(Descriptor(end)) for end in open_pipe()
             )
@@ -112,11 +117,13 @@ class Attachment:
             streams=tuple(self._read_ends),
             redact_patterns=self._settings.redact_patterns,
             replaced=() if self.primary else tuple(filter(None, replaced)),
+            redirected=tuple(self._redirected),
         )
 
     @contextlib.contextmanager
     def _greeting(self) -> Iterator[dict[str, int]]:
         fds = {"memory": self._memory.fd} | {str(s): end.fd for s, end in self._read_ends.items()}
+        fds |= {f"log.{stream}": original.fd for stream, original in self._redirected.items()}
         # Opened here, because the relay may first look after this process has been reaped.
         pidfd = open_pidfd(os.getpid())
         if pidfd is None:
@@ -147,7 +154,8 @@ class Attachment:
 
     @property
     def exit_wait(self) -> float:
-        return self._settings.drain_timeout + _REPLY_GRACE if self.primary else _ATTACHED_EXIT_WAIT
+        has_log = self.primary or self._redirected
+        return self._settings.drain_timeout + _REPLY_GRACE if has_log else _ATTACHED_EXIT_WAIT
 
     def stream_of(self, fd: int) -> Stream | None:
         """The stream whose pipe the descriptor is open on, or None if it leads elsewhere."""

@@ -34,13 +34,13 @@ class _Boot(subprocess.Popen[bytes]):
     unwatched = True
 
 
-def new_address(settings: Settings) -> Address:
+def new_address(settings: Settings, parent: str) -> Address:
     name = f"otel-sandbox-{os.urandom(8).hex()}"
     if sys.platform == "linux":
         name = f"@{name}"  # An abstract name needs no writable folder and leaves nothing behind.
     else:
         name = os.path.join(os.environ.get("TMPDIR", "/tmp"), name)
-    return Address(name, os.urandom(12).hex(), new_run_id(), settings.dir or "")
+    return Address(name, os.urandom(12).hex(), new_run_id(), parent, settings.dir or "")
 
 
 def join(settings: Settings) -> tuple[Address, socket.socket] | None:
