@@ -11,7 +11,8 @@ HARNESS = """
 import json, os, subprocess, sys
 LOOK = '''
 import faulthandler, os, sys
-print(sys.path[1:], faulthandler.is_enabled(), sys.stdout.write_through, "otel_sandbox" in sys.modules)
+print(sys.path[1:], faulthandler.is_enabled(), sys.stdout.write_through)
+print("otel_sandbox" in sys.modules)
 print(sorted((k, v) for k, v in os.environ.items() if "PYTHON" in k or "INSTALL" in k))
 '''
 tool = subprocess.run([sys.executable, "-c", LOOK], capture_output=True, text=True)

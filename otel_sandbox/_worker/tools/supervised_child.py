@@ -136,7 +136,8 @@ class SupervisedChild:
         # With a relay, the call gets its tail from there as it closes.
         wanted = self.child.telemetry.session is None and state.settings().span_output != "none"
         if wanted and call.span.is_recording():
-            call.span.add_event(Event.OUTPUT, output_attributes(self._tail(TAIL_BYTES)))
+            tails = output_attributes(self._tail(TAIL_BYTES))
+            call.span.add_event(Event.OUTPUT, {name: text for name, text in tails.items() if text})
 
     def failure(
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
