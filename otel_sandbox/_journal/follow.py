@@ -49,19 +49,19 @@ class _Place(NamedTuple):
     lines: int = 0
     events: int = 0
     spans: int = 0
-    within_block: int = 0  # lines given of the block that follows `lines`
-    closed: int = 0  # spans of an abandoned run that were given before anyone wrote them
+    within_block: int = 0  # how many lines of the next block were already yielded
+    closed: int = 0  # how many of an abandoned run's open spans were yielded as closed
 
 
 class Follower:
     """The iterator that `follow` returns. If it stops before `ended`, iterate again for more."""
 
-    def __init__(self, directory: Path, cursor: str | None, patience: float) -> None:
+    def __init__(self, directory: Path, cursor: str | None, idle_timeout: float) -> None:
         if directory.is_file():
             raise JournalError(f"{directory} is a file, not a run's folder or a folder of runs")
         self._directory = directory
-        self._patience = patience
-        # Apart from this object, so that no cycle keeps a file open once the caller drops it.
+        self._idle_timeout = idle_timeout
+        # A separate object, so that no reference cycle keeps a file open after we are dropped.
         self._runs = _Runs(directory, _parse(cursor) if cursor else {})
         self._items: Iterator[Item] | None = None
 
@@ -74,7 +74,7 @@ class Follower:
         return self
 
     def __next__(self) -> Item:
-        self._items = self._items or self._runs.follow(self._patience)
+        self._items = self._items or self._runs.follow(self._idle_timeout)
         try:
             return next(self._items)
         except BaseException:
@@ -108,8 +108,8 @@ class _Runs:
         self._places = places
         self._folders: dict[str, _Folder] = {}
 
-    def follow(self, patience: float) -> Iterator[Item]:
-        deadline = time.monotonic() + patience
+    def follow(self, idle_timeout: float) -> Iterator[Item]:
+        deadline = time.monotonic() + idle_timeout
         while True:
             self._look_for_runs()
             is_idle = True
@@ -121,7 +121,7 @@ class _Runs:
                     is_idle = False
                     yield item
             if not is_idle:
-                deadline = time.monotonic() + patience
+                deadline = time.monotonic() + idle_timeout
                 continue
             # A run can end in a folder that it fell back to after we last looked.
             self._look_for_runs()
