@@ -47,11 +47,13 @@ class Event:
 
     CALL_RUNNING: Final = "sandbox.call.running"
     CAPTURE_END: Final = "sandbox.capture.end"
+    CGROUP: Final = "sandbox.cgroup"
     CLOSED: Final = "sandbox.output.closed"
     EXCEPTION: Final = "exception"
     EXIT: Final = "sandbox.process.exit"
     GAP: Final = "sandbox.output.gap"
     OUTPUT: Final = "sandbox.output"
+    SNAPSHOT: Final = "sandbox.process.snapshot"
     STREAM_ERROR: Final = "sandbox.stream.error"
 
 
@@ -87,6 +89,9 @@ class Attr:
     IOSTREAM: Final = "log.iostream"
     KILLED_BY_WORKER: Final = "sandbox.exit.killed_by_worker"
     LIKELY_SIGNAL: Final = "sandbox.exit.likely_signal"
+    LIMIT: Final = "sandbox.exit.limit"
+    MEMORY_LIMIT: Final = "sandbox.cgroup.memory_limit"
+    OOM_GROUP: Final = "sandbox.cgroup.oom_group"
     OOM_SUSPECTED: Final = "sandbox.exit.oom_suspected"
     OPERATION: Final = "gen_ai.operation.name"
     PARTIAL: Final = "sandbox.partial"
@@ -95,6 +100,13 @@ class Attr:
     RECONSTRUCTED: Final = "sandbox.reconstructed"
     RESENT: Final = "sandbox.resent"
     SERVICE_NAME: Final = "service.name"
+    SNAPSHOT_OMITTED: Final = "sandbox.snapshot.omitted"
+    SNAPSHOT_PROCESSES: Final = "sandbox.snapshot.processes"
+    SNAPSHOT_SILENT_FOR: Final = "sandbox.snapshot.silent_for"
+    SNAPSHOT_STACKS: Final = "sandbox.snapshot.stacks"
+    SNAPSHOT_SUMMARY: Final = "sandbox.snapshot.summary"
+    SNAPSHOT_TRIGGER: Final = "sandbox.snapshot.trigger"
+    SURVIVORS: Final = "sandbox.exit.survivors"
     TAIL_MISSING: Final = "sandbox.tail.missing"
     THREAD_NAME: Final = "thread.name"
     TOOL_NAME: Final = "gen_ai.tool.name"
@@ -208,10 +220,12 @@ class ProcessExit(NamedTuple):
     core_dumped: bool = False
     peak_memory: int | None = None  # bytes
     cpu_time: float | None = None  # seconds, user and system
-    oom_suspected: bool = False  # several deaths share one increment of the cgroup's counter
+    oom_suspected: bool = False  # the cgroup counted a kill, which may be another process's
     killed_by_worker: bool = False
     exception_type: str | None = None  # from the last traceback or panic that it printed
     detail: str = ""  # the OS error of a failed spawn or read, or the time limit; never output
+    limit: str = ""  # the one that it met, such as "pids.max=64" or "RLIMIT_CPU=10"
+    survivors: tuple[str, ...] = ()  # descendants that outlived its timeout, as "sleep (pid 42)"
 
 
 def severity_text(number: int) -> str:
