@@ -100,9 +100,9 @@ class _Replay:
             sys.stderr.write(f"{erase}otel-sandbox: {message}\n")
 
     def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
-        """Whether nothing is left of the run."""
+        """Whether nothing of the run is left, and nothing was given up."""
         folders = list(parts)
-        sender = Sender(lambda: folders, self._environ, self.warn)
+        sender = Sender(lambda: folders, self._environ, self.warn, in_time_order=True)
         with ExitStack() as scratch:
             try:
                 sender.claim()
@@ -166,7 +166,7 @@ class _Replay:
         for signal in undelivered.unreachable:
             self._skipped[signal] = "not tried, after the failure above"
             self._environ[f"OTEL_{signal.upper()}_EXPORTER"] = "none"
-        return not any(left.values())
+        return not (any(left.values()) or totals.given_up)
 
 
 @contextmanager

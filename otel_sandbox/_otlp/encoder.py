@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis.length_limits import NO_LIMITS, LengthLimits
 from otel_sandbox._otlp import lines, messages
 from otel_sandbox._otlp.wire import header, nested
 from otel_sandbox._schema import STREAM_SCOPE, Attributes, Lines, Log, Record
@@ -41,7 +42,8 @@ class Piece(NamedTuple):
 class Encoder:
     """Encodes the records of one run."""
 
-    def __init__(self, run_id: str) -> None:
+    def __init__(self, run_id: str, limits: LengthLimits = NO_LIMITS) -> None:
+        self._limits = limits
         self._run_id = run_id
         self._resources: dict[int, tuple[Attributes, bytes]] = {}
 
@@ -56,21 +58,22 @@ class Encoder:
                 first, rest = lines.cut(rest, self._run_id, room)
                 yield Piece(first, resource, scope, lines.encode(first, self._run_id))
         elif isinstance(record, Log):
-            content = messages.log_record(record, self._run_id).SerializeToString()
+            content = messages.log_record(
+                self._limits.log(record), self._run_id
+            ).SerializeToString()
             yield Piece(record, resource, _scope(record.scope, ""), nested(_MEMBERS, content))
         else:
-            content = messages.span(record).SerializeToString()
+            content = messages.span(self._limits.span(record)).SerializeToString()
             scope = _scope(record.scope, record.scope_version)
             yield Piece(record, resource, scope, nested(_MEMBERS, content))
 
-    def first_and_rest(self, piece: Piece) -> list[Piece]:
-        """A piece as its first line and its other lines, if it has any."""
-        if not isinstance(piece.record, Lines):
+    def split(self, piece: Piece, count: int) -> list[Piece]:
+        """A piece as its first `count` lines and its other lines, if it has any."""
+        if not isinstance(piece.record, Lines) or not 0 < count < piece.record_count:
             return [piece]
         return [
             piece._replace(record=block, content=lines.encode(block, self._run_id))
-            for block in lines.cut(piece.record, self._run_id, 0)
-            if block is not None
+            for block in lines.split(piece.record, count)
         ]
 
     def _resource(self, attributes: Attributes) -> bytes:
@@ -83,14 +86,21 @@ class Encoder:
 
 
 def request(pieces: Iterable[Piece]) -> bytes:
-    """An export request of one signal. Records keep their order within a resource and scope."""
-    groups: dict[bytes, dict[bytes, list[bytes]]] = {}
+    """An export request of one signal.
+
+    Records keep their order within a resource, even if a scope must then be named many times:
+    some backends refuse a record that is much older than the one before it.
+    """
+    groups: dict[bytes, list[list[bytes]]] = {}
     for _, resource, scope, content in pieces:
-        groups.setdefault(resource, {}).setdefault(scope, [scope]).append(content)
+        scopes = groups.setdefault(resource, [])
+        if not scopes or scopes[-1][0] != scope:
+            scopes.append([scope])
+        scopes[-1].append(content)
     parts = []
     for resource, scopes in groups.items():
         members = [resource]
-        for contents in scopes.values():
+        for contents in scopes:
             members += [header(_MEMBERS, sum(map(len, contents))), *contents]
         parts += [header(_RESOURCE_GROUPS, sum(map(len, members))), *members]
     return b"".join(parts)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Final, Literal, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
+from otel_sandbox._diagnosis.length_limits import LengthLimits
 from otel_sandbox._settings import is_sdk_disabled
 
 Signal = Literal["logs", "traces"]
@@ -28,6 +29,8 @@ _OTLP_EXPORTERS: Final[Mapping[str, Protocol | None]] = {
 _DEFAULT_TIMEOUT: Final = 10.0
 # Sockets cannot wait for ever, or for 1e300 seconds.
 _LONGEST_TIMEOUT: Final = 86_400.0
+# Nobody means to wait this many seconds for one answer.
+_LIKELY_MILLISECONDS: Final = 1000
 _HEADER_NAME: Final = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _PERCENT_ENCODED: Final = re.compile(r'[^\s",;\\]*')
 _CONTROL: Final = re.compile(r"[\x00-\x1f\x7f]")
@@ -51,6 +54,7 @@ class Endpoint(NamedTuple):
     client_certificate: str
     client_key: str
     proxy: SplitResult | None
+    limits: LengthLimits
 
     def __repr__(self) -> str:
         return f"<Endpoint {self.address}>"
@@ -116,6 +120,7 @@ def load(signal: Signal, environ: Mapping[str, str]) -> Endpoint:
         client_certificate=variables.get("CLIENT_CERTIFICATE"),
         client_key=variables.get("CLIENT_KEY"),
         proxy=_proxy(variables, url) if is_http else None,  # gRPC reads the variables itself.
+        limits=_limits(variables),
         problem=variables.problem,
         warnings=(*variables.warnings, *_unsupported(environ)),
         sources=variables.sources,
@@ -246,10 +251,28 @@ def _timeout(variables: _Variables) -> float:
         seconds = float(value)
     except ValueError:
         seconds = math.nan
+    if seconds >= _LIKELY_MILLISECONDS:
+        variables.warnings.append(
+            f"{variables.sources['TIMEOUT']}={value} is read as seconds, as Python's SDK reads "
+            f"it: if milliseconds were meant, use {seconds / 1000:g}"
+        )
     if seconds > 0:
         return min(seconds, _LONGEST_TIMEOUT)
     variables.ignore("TIMEOUT", value, "a number of seconds above 0")
     return _DEFAULT_TIMEOUT
+
+
+def _limits(variables: _Variables) -> LengthLimits:
+    def limit(setting: str, name: str, default: int | None) -> int | None:
+        value = variables.first(setting, name)
+        if value and not value.isdecimal():
+            variables.ignore(setting, value, "a number of characters")
+        return int(value) if value.isdecimal() else default
+
+    general = limit("LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", None)
+    record = "LOGRECORD" if variables.signal == "logs" else "SPAN"
+    own = limit("RECORD_LENGTH_LIMIT", f"OTEL_{record}_ATTRIBUTE_VALUE_LENGTH_LIMIT", general)
+    return LengthLimits(own, general)
 
 
 def _certificate(variables: _Variables, is_http: bool) -> str:

@@ -7,6 +7,7 @@ import math
 import random
 import threading
 import time
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
@@ -37,15 +38,18 @@ class Demand(NamedTuple):
     """What one flush waits for."""
 
     number: int
-    ends: dict[Path, int]
+    ends: dict[tuple[Path, Lane], int]
 
 
 class LaneSender:
-    """Works in rounds. A round sends what the lane holds, and ends early at a failure."""
+    """Works in rounds. A round sends what the lane holds, and ends early at a failure.
+
+    Several `lanes` are sent as one, in order of time.
+    """
 
     def __init__(
         self,
-        lane: Lane,
+        lanes: tuple[Lane, ...],
         endpoint: Endpoint,
         logs: Endpoint,
         claims: Claims,
@@ -53,14 +57,14 @@ class LaneSender:
         progress: threading.Condition,
         gil_handoff: GilHandoff,
     ) -> None:
-        self.lane = lane
+        self.lanes = lanes
         self.endpoint = endpoint
         self.failure: ExportResult | None = None  # of the last round
         self.not_before = 0.0  # as the collector demands
         self.ready_at = math.inf  # when it had loaded what it needs for a first request
         self.waiters = 0  # flushes and exits, counted under the lock of `progress`
         self.exporter: BatchExporter | None = None
-        self.thread = threading.Thread(target=self._run, name=f"otlp-{lane}", daemon=True)
+        self.thread = threading.Thread(target=self._run, name=f"otlp-{lanes[0]}", daemon=True)
         self._logs = logs
         self._claims = claims
         self._notices = notices
@@ -89,7 +93,8 @@ class LaneSender:
     def demand(self) -> Demand:
         """Ask for all that is in the journal now to go without delay."""
         with self._progress:
-            ends = {run: lane_end(run, self.lane) for run in self._claims.folders()}
+            places = product(self._claims.folders(), self.lanes)
+            ends = {place: lane_end(*place) for place in places}
             demand = self._demand = Demand(self._demand.number + 1, ends)
         self._hurried.set()
         self._written.set()
@@ -97,7 +102,7 @@ class LaneSender:
 
     def has_met(self, demand: Demand) -> bool:
         return self._drained >= demand.number or all(
-            self._claims.position(run, self.lane) >= end for run, end in demand.ends.items()
+            self._claims.position(*place) >= end for place, end in demand.ends.items()
         )
 
     def cannot_meet(self, demand: Demand) -> bool:
@@ -146,9 +151,8 @@ class LaneSender:
             if run not in self._pending_by_run:
                 from otel_sandbox._otlp.pending import PendingRecords  # loaded by now.
 
-                self._pending_by_run[run] = PendingRecords(
-                    run, self.lane, cursors.position(self.lane)
-                )
+                positions = {lane: cursors.position(lane) for lane in self.lanes}
+                self._pending_by_run[run] = PendingRecords(run, positions, self.endpoint.limits)
             pending = self._pending_by_run[run]
             failure = self._send(exporter, pending, cursors)
             if len(pending):
@@ -172,16 +176,17 @@ class LaneSender:
         """Send all but a last small request, which is left to grow until the next round."""
         is_due = True
         while not self._stopped.is_set():
-            with self._gil_handoff.take() if self.lane == "lines" else contextlib.nullcontext():
+            with self._gil_handoff.take() if "lines" in self.lanes else contextlib.nullcontext():
                 pending.fill()
             exporter.report_damage(pending)
-            cursors.move(self.lane, pending.position)
+            for lane, position in pending.positions.items():
+                cursors.move(lane, position)
+                is_due = is_due or position < self._demand.ends.get((pending.run, lane), 0)
             if cursors.error is not None:
                 message = f"cannot note what is delivered in {pending.run}"
                 why = cursors.error.strerror
                 self._notices.once(message, f"{message} ({why}); a later replay repeats it")
             self._announce()
-            is_due = is_due or pending.position < self._demand.ends.get(pending.run, 0)
             if not len(pending) or not (is_due or exporter.has_full_request(pending)):
                 break
             if self.endpoint.problem:

@@ -111,8 +111,16 @@ def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
     while count > 1 and (estimate := end + count * per_line) > size:
         end = text.rfind(b"\n", 0, end * size // estimate) + 1 or text.index(b"\n") + 1
         count = text.count(b"\n", 0, end)
-    if count == block.line_count:
-        return block, None
+    return (block, None) if count == block.line_count else _split_at(block, count, end)
+
+
+def split(block: Lines, count: int) -> tuple[Lines, Lines]:
+    """The first `count` lines, and the rest."""
+    return _split_at(block, count, len(block.text) - len(block.text.split(b"\n", count)[-1]))
+
+
+def _split_at(block: Lines, count: int, end: int) -> tuple[Lines, Lines]:
+    text = block.text
     first = block._replace(text=text[:end], line_count=count, severities=block.severities[:count])
     rest = block._replace(
         text=text[end:],

@@ -14,6 +14,7 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
+from otel_sandbox._diagnosis.length_limits import without_long_repeats
 from otel_sandbox._schema import Attr, Attributes, Log, Span, SpanIds, record_uid, severity_text
 
 # Parsers give up at 100 nested messages, and each level of a mapping is three of them.
@@ -59,7 +60,7 @@ def bare_log_record(ids: SpanIds, attributes: Attributes) -> LogRecord:
 
 def log_record(log: Log, run_id: str) -> LogRecord:
     uid = record_uid(run_id, log.sequence)
-    message = bare_log_record(log.ids, {**log.attributes, Attr.UID: uid})
+    message = bare_log_record(log.ids, {**without_long_repeats(log), Attr.UID: uid})
     message.time_unix_nano = message.observed_time_unix_nano = _time(log.time_ns)
     message.severity_number = min(max(log.severity, 1), 24)  # type: ignore[assignment]
     message.severity_text = severity_text(log.severity)

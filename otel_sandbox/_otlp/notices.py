@@ -27,6 +27,10 @@ class Notices:
         self.damaged_bytes = 0
         self._rejections_told = 0
 
+    @property
+    def rejected(self) -> int:
+        return self._rejected.total()
+
     def once(self, cause: object, message: str) -> None:
         with self._lock:
             if cause in self._warned:

@@ -25,6 +25,8 @@ _METHODS: Final = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
 }
 _COMPRESSIONS: Final = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+# What the Collector answers when its backend's refusal has no gRPC code of its own.
+_VAGUE_CODES: Final = (grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL)
 _HEADER: Final = re.compile(r"[0-9a-z_.-]+(-bin=.*|=[ -~]*)")
 _OPTIONS: Final = (
     ("grpc.primary_user_agent", f"otel-sandbox/{__version__}"),
@@ -123,7 +125,7 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> ExportResult:
         is_vague = is_exhausted and "larger than max" not in details
         kind = ExportStatus.DROPPED if is_vague else ExportStatus.REFUSED
         return ExportResult(kind, f"it refuses the request ({status})")
-    return ExportResult(ExportStatus.UNAVAILABLE, f"it is unavailable ({status})", delay)
+    return transport.unavailable(status, delay, is_vague=code in _VAGUE_CODES)
 
 
 def _retry_delay(call: grpc.Call) -> float | None:

@@ -216,7 +216,7 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
         return ExportResult(ExportStatus.REFUSED, f"it refuses the request ({status})")
     if code in (408, 429) or code >= 500:
         delay = retry_after(response.getheader("Retry-After", ""), time.time())
-        return ExportResult(ExportStatus.UNAVAILABLE, f"it is unavailable ({status})", delay)
+        return transport.unavailable(status, delay, is_vague=code == 500)
     return ExportResult(ExportStatus.DENIED, f"it does not take OTLP requests ({status})")
 
 

@@ -27,6 +27,9 @@ _LEAST_OVERSIZE: Final = 4096
 _LEAST_SLOW_REQUEST: Final = 32_000
 # Connections also break by chance.
 _RETRIALS_AFTER_DROP: Final = 3
+# A server that is half broken fails requests at random, or in a rhythm behind a balancer. Longer
+# and longer runs of failures, each straight after a success, are neither.
+_ATTEMPTS_AFTER_ERROR: Final = (2, 3, 4, 5, 6, 7, 8)
 
 
 class Delay(NamedTuple):
@@ -64,8 +67,10 @@ class RequestSize:
         self.limit = LARGEST_REQUEST
         self._largest_accepted = 0
         self._successes_to_growth = 0
+        self._has_just_errored = False
 
     def accepted(self, size: int) -> None:
+        self._has_just_errored = False
         self._largest_accepted = max(self._largest_accepted, size)
         if self._successes_to_growth:
             self._successes_to_growth -= 1
@@ -74,6 +79,11 @@ class RequestSize:
 
     def shrinks(self, status: ExportStatus, size: int) -> bool:
         """Whether a failed request of several records should go again at once, in halves."""
+        if status is ExportStatus.ERRORED:
+            # A first one is more likely a passing fault, which calls for a wait.
+            if self._has_just_errored:
+                status = ExportStatus.REFUSED
+            self._has_just_errored = True
         if status is ExportStatus.REFUSED or (
             status is ExportStatus.DROPPED and size > _LEAST_OVERSIZE
         ):
@@ -94,10 +104,14 @@ class RequestSize:
         """The refusals had another cause than size, so requests may grow again."""
         self._successes_to_growth = 0
 
-    def retrials(self, status: ExportStatus, size: int) -> int:
-        """How often a lone record must fail again, each time just after another was accepted,
-        before it is given up. 0 means that this failure says nothing against the record.
+    def retrials(self, status: ExportStatus, size: int) -> tuple[int, ...]:
+        """How often a lone record must fail again before it is given up: so many times running,
+        each time just after another was accepted. Empty if this failure says nothing against it.
+
+        Twice at least, or a balancer with one broken collector of two would lose records.
         """
         if status is ExportStatus.DROPPED and size > max(_LEAST_OVERSIZE, self._largest_accepted):
-            return _RETRIALS_AFTER_DROP
-        return 1 if status is ExportStatus.REFUSED else 0
+            return (2,) * _RETRIALS_AFTER_DROP
+        if status is ExportStatus.ERRORED:
+            return _ATTEMPTS_AFTER_ERROR
+        return (2,) if status is ExportStatus.REFUSED else ()

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES
+from otel_sandbox._journal.folder import Lane
 from otel_sandbox._journal.reader import Backlog, unacknowledged
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
@@ -29,6 +29,9 @@ _STOP_TIMEOUT: Final = 0.5
 # within the deadline, and the message says "at least" if that was not enough.
 _COUNT_TIME: Final = 1.0
 _COUNT_SHARE: Final = 0.05
+# The lanes that each thread sends.
+_APART: Final[Sequence[tuple[Lane, ...]]] = (("spans",), ("events",), ("lines",))
+_IN_TIME_ORDER: Final[Sequence[tuple[Lane, ...]]] = (("spans",), ("lines", "events"))
 
 
 class Undelivered(NamedTuple):
@@ -47,16 +50,22 @@ class Totals(NamedTuple):
     logs: int
     spans: int
     damaged_bytes: int
+    given_up: int  # records that the collector refused or rejected
 
 
 class Sender:
-    """`directories` lists the run's folders. Any thread may call it, or `warn`."""
+    """`directories` lists the run's folders. Any thread may call it, or `warn`.
+
+    `in_time_order` makes events wait for the lines before them, where they would go first. Some
+    backends refuse what lies far behind the newest record that they have.
+    """
 
     def __init__(
         self,
         directories: Callable[[], Sequence[Path]],
         environ: Mapping[str, str],
         warn: Callable[[str], None],
+        in_time_order: bool = False,
     ) -> None:
         self.started = False
         self.gil_handoff = GilHandoff()
@@ -66,10 +75,10 @@ class Sender:
         logs, traces = (endpoint.load(signal, environ) for signal in endpoint.SIGNALS)
         self._lanes = [
             LaneSender(
-                lane, to, logs, self._claims, self._notices, self._progress, self.gil_handoff
+                lanes, to, logs, self._claims, self._notices, self._progress, self.gil_handoff
             )
-            for lane in reversed(LANES)
-            if not (to := traces if lane == "spans" else logs).off
+            for lanes in (_IN_TIME_ORDER if in_time_order else _APART)
+            if not (to := traces if "spans" in lanes else logs).off
         ]
 
     def claim(self) -> None:
@@ -123,7 +132,8 @@ class Sender:
         accepted = dict.fromkeys(endpoint.SIGNALS, 0)
         for lane in self._lanes:
             accepted[lane.endpoint.signal] += lane.exporter.accepted if lane.exporter else 0
-        return Totals(accepted["logs"], accepted["traces"], self._notices.damaged_bytes)
+        lost = (self._notices.damaged_bytes, self._notices.rejected)
+        return Totals(accepted["logs"], accepted["traces"], *lost)
 
     def stop(self) -> None:
         """End the threads and release the journal, without waiting for delivery."""
@@ -181,7 +191,8 @@ class Sender:
         """What is left, and the first folder that has any of it."""
         backlogs = {}
         for run in self._claims.folders():
-            positions = {one.lane: self._claims.position(run, one.lane) for one in self._lanes}
+            lanes = (lane for sender in self._lanes for lane in sender.lanes)
+            positions = {lane: self._claims.position(run, lane) for lane in lanes}
             with contextlib.suppress(JournalError, OSError):
                 backlogs[run] = unacknowledged(run, positions, until)
         first = next((run for run, left in backlogs.items() if left.logs or left.spans), None)

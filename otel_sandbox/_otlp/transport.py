@@ -13,6 +13,7 @@ class ExportStatus(enum.Enum):
     ABSENT = enum.auto()  # Nothing listens there.
     UNAVAILABLE = enum.auto()  # Any other fault that may pass.
     REFUSED = enum.auto()  # For the request's size, or for something in it.
+    ERRORED = enum.auto()  # A server error: an outage, or a refusal that a collector passes on.
     DROPPED = enum.auto()  # Unexplained, as by a reset: perhaps for its size, perhaps by chance.
     DENIED = enum.auto()  # Waiting will not mend it: credentials, certificates, a wrong address.
 
@@ -81,6 +82,12 @@ def accepted(endpoint: Endpoint, response: bytes) -> ExportResult:
 def unanswered(endpoint: Endpoint, peer: str = "it") -> ExportResult:
     reason = f"{peer} gave no answer in {endpoint.timeout:g} s"
     return ExportResult(ExportStatus.UNAVAILABLE, reason, timed_out=True)
+
+
+def unavailable(status: str, retry_after: float | None, is_vague: bool) -> ExportResult:
+    if is_vague and retry_after is None:
+        return ExportResult(ExportStatus.ERRORED, f"it fails on the request ({status})")
+    return ExportResult(ExportStatus.UNAVAILABLE, f"it is unavailable ({status})", retry_after)
 
 
 def unauthorised(endpoint: Endpoint, status: str) -> ExportResult:

@@ -8,7 +8,7 @@ from otel_sandbox._cli import replay
 from otel_sandbox._journal.cursors import SenderLock
 from otel_sandbox._journal.reader import unacknowledged
 from tests.otlp.command import command as command
-from tests.otlp.journals import TIME, bodies, delivering, event, lines, span, write_run
+from tests.otlp.journals import TIME, bodies, delivering, event, lines, numbered, span, write_run
 from tests.support.receiver import OK, Receiver, Reply
 
 
@@ -74,6 +74,55 @@ def test_damage_is_reported_and_the_rest_is_delivered(tmp_path, command, receive
     assert [log.event_name for log in receiver.logs if log.event_name] == ["sandbox.output.gap"]
     assert ended.status == 0
     assert "damaged bytes could not be read" in ended.err
+
+
+HOUR = 3600 * 10**9
+
+
+class Windowed:
+    """A backend that refuses a request with a record an hour behind the newest that it has."""
+
+    def __init__(self, newest=0):
+        self.newest = newest
+
+    def __call__(self, request):
+        newest = self.newest
+        for record in request.records():
+            if record.time_ns < newest - HOUR:
+                return Reply(400, body=b"too far behind")
+            newest = max(newest, record.time_ns)
+        self.newest = newest
+        return OK
+
+
+def test_lines_and_events_arrive_in_order_of_time(tmp_path, command, receiver):
+    records = [lines("a"), event("b"), lines("c", stream="stderr"), lines("d"), event("e")]
+    write_run(tmp_path, *(r._replace(time_ns=TIME + 2 * n * HOUR) for n, r in enumerate(records)))
+    receiver.always(Windowed(), "logs")
+
+    assert command("replay", environ=receiver.environ).status == 0
+
+    assert [log.body for log in receiver.logs] == list("abcde")
+    assert len(receiver.requests) == 1
+
+
+def test_what_is_too_old_costs_few_requests_and_one_gap_of_the_present(tmp_path, command, receiver):
+    began = time.time_ns()
+    # More than the sender reads ahead, so nothing within its sight is accepted.
+    old = lines(*numbered(1500, width=1000))._replace(time_ns=began - 9 * HOUR)
+    recent = lines(*numbered(100))._replace(time_ns=began - 5 * HOUR)
+    folder = write_run(tmp_path, old, recent)
+    receiver.always(Windowed(newest=began - 5 * HOUR), "logs")
+
+    ended = command("replay", environ=receiver.environ)
+
+    assert set(bodies(receiver)) == set(numbered(100))
+    [gap] = [log for log in receiver.logs if log.event_name]
+    assert (gap.attributes["sandbox.gap.lines"], gap.time_ns > began) == (1500, True)
+    assert gap.attributes["sandbox.gap.bytes"] == len(old.text)
+    assert len(receiver.requests) < 150
+    assert (ended.status, unacknowledged(folder).logs) == (1, 0)
+    assert "rejected 1500 log records in all" in ended.err
 
 
 def test_a_collector_that_is_down_is_waited_for_once_and_loses_nothing(tmp_path, command):

@@ -14,7 +14,7 @@ IDS = SpanIds(0xABC << 100 | 1, 0xDEF, 1)
 TIME = 1_790_000_000_000_000_000
 TIMEOUT = 60
 # Beyond the limit on a test's time, so that a test which waits this long fails.
-FOR_EVER = 1000
+FOR_EVER = 900
 
 
 def lines(*texts, stream="stdout"):

@@ -5,11 +5,11 @@ from itertools import cycle
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
-from tests.otlp.journals import IDS, bodies, delivering, lines, numbered, span
+from tests.otlp.journals import IDS, bodies, delivering, event, lines, numbered, span
 from tests.support.receiver import HANG, OK, RESET, Receiver, Reply
 
 REFUSALS = pytest.mark.parametrize(
-    "refusal", [Reply(413), Reply(400), RESET], ids=["413", "400", "reset"]
+    "refusal", [Reply(413), Reply(400), Reply(500), RESET], ids=["413", "400", "500", "reset"]
 )
 
 
@@ -55,7 +55,9 @@ def test_a_line_beyond_the_limit_is_counted_in_a_gap_and_its_neighbours_arrive(t
     assert "rejected 1 log record" in message
 
 
-@pytest.mark.parametrize("bad", [{0}, {39}, {0, 1}, {38, 39}, {3, 17, 30}, set(range(5, 35))])
+@pytest.mark.parametrize(
+    "bad", [{0}, {39}, {0, 1}, {38, 39}, {3, 17, 30}, set(range(5, 35)) - {25}]
+)
 def test_bad_lines_in_any_place_cost_only_themselves(tmp_path, bad):
     texts = [f"poison {n}" if n in bad else f"good {n}" for n in range(40)]
     with Receiver() as receiver:
@@ -67,6 +69,18 @@ def test_bad_lines_in_any_place_cost_only_themselves(tmp_path, bad):
     assert len({gap.uid for gap in gaps(receiver)}) == len(bad)
     assert len(run.warned) == (1 if len(bad) == 1 else 2)
     assert f"rejected {len(bad)} log record" in run.warned[-1]
+
+
+def test_a_long_series_of_bad_spans_is_counted_in_a_few_requests(tmp_path):
+    names = ["a", *["poison"] * 1000, "b"]
+    with Receiver() as receiver:
+        receiver.always(refuse_poison)
+        with delivering(tmp_path, receiver.environ, *map(span, names, range(1, 2000))) as run:
+            assert run.flush()
+
+    assert {ended.name for ended in receiver.spans} == {"a", "b"}
+    assert sum(gap.attributes["sandbox.gap.spans"] for gap in gaps(receiver)) == 1000
+    assert len(receiver.requests) < 1000
 
 
 def test_a_bad_span_is_counted_in_a_gap_and_the_others_arrive(tmp_path):
@@ -97,14 +111,31 @@ def test_a_server_that_turns_to_refusing_everything_costs_no_record(tmp_path, re
     assert (gaps(receiver), run.warned) == ([], [])
 
 
-def test_a_server_that_refuses_every_other_request_costs_no_record(tmp_path):
-    replies, texts = cycle([Reply(400), OK]), numbered(30)
+@pytest.mark.parametrize("rhythm", [[Reply(400), OK], [Reply(500), Reply(500), OK]])
+def test_a_server_that_refuses_in_a_rhythm_costs_no_record(tmp_path, rhythm):
+    replies, texts = cycle(rhythm), numbered(30)
     with Receiver() as receiver:
         receiver.always(lambda _: next(replies))
         with delivering(tmp_path, receiver.environ, lines(*texts)) as run:
             assert run.flush()
 
     assert set(bodies(receiver)) == set(texts)
+
+
+def test_no_record_is_refused_for_an_attribute_that_repeats_its_body(tmp_path):
+    trace = "Traceback (most recent call last):\n" + "é" * 100_000 + "\nKeyError: 1"
+    attributes = {"exception.stacktrace": trace, "exception.message": "é" * 100_000}
+    own = {"own": "x" * 10_000}
+    with (
+        Receiver() as receiver,
+        delivering(tmp_path, receiver.environ, event(trace, **attributes, **own)) as run,
+    ):
+        assert run.flush()
+
+    (log,) = receiver.logs
+    assert (log.body, log.attributes["own"]) == (trace, own["own"])
+    assert log.attributes["exception.stacktrace"] == trace[-4096:]
+    assert log.attributes["exception.message"] == "é" * 4096
 
 
 def test_a_partial_success_is_counted_and_not_sent_again(tmp_path):

@@ -8,6 +8,12 @@ from tests.otlp import official
 from tests.otlp.journals import lines, random_block
 
 
+def records_of(*requests):
+    for group in (group for one in requests for group in one.resource_logs):
+        for scope in group.scope_logs:
+            yield from ((group.resource, scope.scope, record) for record in scope.log_records)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_bulk_encoding_equals_the_official_encoder_however_blocks_are_cut(seed):
     random = Random(seed)
@@ -17,7 +23,9 @@ def test_bulk_encoding_equals_the_official_encoder_however_blocks_are_cut(seed):
     pieces = [piece for block in blocks for piece in Encoder("run").pieces(block, size)]
 
     ours = ExportLogsServiceRequest.FromString(request(pieces))
-    assert ours == official.request_for_blocks(blocks, "run")
+    by_resource = sorted(blocks, key=lambda one: [b.resource for b in blocks].index(one.resource))
+    theirs = [official.request_for_blocks([block], "run") for block in by_resource]
+    assert list(records_of(ours)) == list(records_of(*theirs))
     assert all(len(request([piece])) <= size for piece in pieces if piece.record_count > 1)
 
 

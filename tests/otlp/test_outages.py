@@ -31,7 +31,7 @@ def test_calls_go_on_in_an_outage_and_the_advised_replay_delivers_just_their_out
             with sandbox.tool_call("t"):
                 print(number)
     """)
-    env = {"OTEL_SANDBOX_EXIT_TIMEOUT": "300ms", "OTEL_EXPORTER_OTLP_TIMEOUT": "1000"}
+    env = {"OTEL_SANDBOX_EXIT_TIMEOUT": "300ms", "OTEL_EXPORTER_OTLP_TIMEOUT": "400"}
 
     ended = box.run(worker, env)
 

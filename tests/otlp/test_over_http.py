@@ -66,7 +66,9 @@ def test_a_connection_is_kept_and_is_replaced_at_once_when_it_breaks(receiver):
     [
         *((Reply(code), ExportStatus.ACCEPTED) for code in (200, 202)),
         *((Reply(code), ExportStatus.REFUSED) for code in (400, 413)),
-        *((Reply(code), ExportStatus.UNAVAILABLE) for code in (429, 500, 502, 503, 504)),
+        *((Reply(code), ExportStatus.UNAVAILABLE) for code in (429, 502, 503, 504)),
+        (Reply(500), ExportStatus.ERRORED),
+        (Reply(500, {"Retry-After": "1"}), ExportStatus.UNAVAILABLE),
         *((Reply(code), ExportStatus.DENIED) for code in (302, 401, 403, 404, 405, 407, 415)),
         (Reply(200, body=b"{not protobuf}"), ExportStatus.ACCEPTED),
         (Reply(200, {"Content-Type": "text/html"}, b"<html>Sign in"), ExportStatus.DENIED),

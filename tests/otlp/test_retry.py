@@ -74,4 +74,4 @@ def test_a_reset_counts_only_against_a_record_larger_than_any_accepted_request()
     size.accepted(50_000)
 
     assert not size.retrials(ExportStatus.DROPPED, 40_000)
-    assert size.retrials(ExportStatus.DROPPED, 60_000) == 3
+    assert size.retrials(ExportStatus.DROPPED, 60_000) == (2, 2, 2)

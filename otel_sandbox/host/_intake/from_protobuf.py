@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, Final
 
@@ -45,6 +46,7 @@ def _logs_with_raw_attributes() -> Any:
 
 
 _LogsData: Final = _logs_with_raw_attributes()
+_KnownLines = dict[tuple[object, ...], list[RowFields]]
 
 
 def decode_logs(body: bytes) -> Batch:
@@ -54,21 +56,24 @@ def decode_logs(body: bytes) -> Batch:
         resources = _LogsData.FromString(body).resource_logs
         for resource in resources:
             origin = origin_of(_attributes(resource.resource.attributes))
+            known: defaultdict[str, _KnownLines] = defaultdict(dict)
             for scope in resource.scope_logs:
-                _add_records(batch, origin, scope.scope.name, scope.log_records)
+                name = scope.scope.name
+                _add_records(batch, origin, name, scope.log_records, known[name])
     except DecodeError:
         raise MalformedError("not an OTLP logs request, or nested too deeply") from None
     return batch
 
 
-def _add_records(batch: Batch, origin: Origin, scope: str, records: Iterable[Any]) -> None:
+def _add_records(
+    batch: Batch, origin: Origin, scope: str, records: Iterable[Any], known: _KnownLines
+) -> None:
     """Decodes attributes once for all the lines whose attributes differ only in their counter."""
-    known: dict[tuple[object, ...], list[RowFields]] = {}
-    uid_index = 0
+    uid_index = -1  # where our own encoder puts it
     for record in records:
         raw = record.attributes[:]
         place = (record.span_id, record.trace_id, record.flags, record.event_name)
-        if uid_index < len(raw):
+        if raw and uid_index < len(raw):
             uid = raw[uid_index]
             raw[uid_index], counter = uid[:-COUNTER_DIGITS], uid[-COUNTER_DIGITS:]
             rows = known.get((*place, *raw))
