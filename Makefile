@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The demo needs no collector, so its records stay in the journal.
 JOURNAL_ONLY := OTEL_LOGS_EXPORTER=none OTEL_TRACES_EXPORTER=none OTEL_SANDBOX_DIR=.demo
 
-.PHONY: demo view test test-peers test-soak lint format bench clean
+.PHONY: demo view test test-peers test-soak wheels lint format bench clean
 
 demo: $(VENV)/.runtime
 	@ulimit -c 0; $(JOURNAL_ONLY) $(BIN)/python examples/demo.py >/dev/null 2>&1; \
@@ -25,6 +25,9 @@ test-peers: $(VENV)/.dev
 
 test-soak: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m soak
+
+wheels: $(VENV)/.dev
+	$(BIN)/python .ci/wheels.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -186,17 +186,10 @@ def _show_call_limit(limit: CallLimit) -> str:
 def _patterns(value: object) -> tuple[str, ...]:
     patterns = _items(value, r"\r?\n")
     if patterns:
-        import re2
+        from otel_sandbox import _re2
 
-        options = re2.Options()
-        options.log_errors = False
-        for pattern in patterns:
-            try:
-                matches_nothing = re2.compile(pattern, options).fullmatch("")
-            except re2.error:
-                raise ValueError from None
-            if matches_nothing:
-                raise ValueError
+        if any(_re2.parse(pattern).exact.fullmatch("") for pattern in patterns):
+            raise ValueError
     return patterns
 
 

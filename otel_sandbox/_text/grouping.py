@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
+from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._schema import Attr
 from otel_sandbox._text import python_notes
 from otel_sandbox._text.failure_rules import CLUES, STATES, Report
+from otel_sandbox._text.margin import Margin
 from otel_sandbox._text.pieces import Failure
-from otel_sandbox._text.scanner import scanner
 
 # A failure goes on in another record after this much. Its text is in the record twice, as the body
 # and as the stack trace, and the record must fit a request of 1 MiB with room to spare.
@@ -21,6 +22,7 @@ _DOUBT_SIZE: Final = 32 * 1024
 # Room for a message of many lines. Lines in doubt are delayed, and then read a second time.
 _DOUBT_LINES: Final = 24
 _TITLE_SIZE: Final = 4096
+_LONGEST_PREFIX: Final = 200
 
 _scan_clues: Final = scanner(CLUES)
 
@@ -40,68 +42,101 @@ def _step(state: str) -> _Step:
     return _Step(match, ("", *edges.values()), report, is_title)
 
 
+@functools.cache
+def _prefix_pattern() -> re.Pattern[bytes]:
+    """Matches the shortest prefix after which a failure could start."""
+    starts = "|".join(STATES["start"].edges)
+    return re.compile(rf".{{0,{_LONGEST_PREFIX}}}?[ \t:|\]](?=(?:{starts})\n)".encode())
+
+
 class Grouper:
     """Takes whole lines, and gives them back in order as runs of plain lines and failures."""
 
-    __slots__ = ("_doubts", "_held", "_report", "_state", "_sure", "_titles", "opened_at")
+    __slots__ = (
+        "_doubts",
+        "_held",
+        "_margin",
+        "_report",
+        "_state",
+        "_sure",
+        "_titles",
+        "opened_at",
+    )
 
     def __init__(self) -> None:
         self.opened_at: float | None = None  # when the oldest line that it holds came
         self._held = b""
         self._state = ""
+        self._margin: Margin | None = None
         self._report: Report | None = None
         self._sure = 0  # how many bytes from the failure's start are not in doubt
         self._doubts = 0  # lines after those
         self._titles: list[int] = []  # offsets from the failure's start
 
     def feed(self, text: bytes, now: float) -> list[bytes | Failure]:
-        if not self._state and not _scan_clues(text):
+        hits = _scan_clues(text)
+        if not self._state and not hits:
             return [text]
-        return self._read(text, now, None)
+        return self._read(text, hits, now, None)
 
     def end(self, following: bytes = b"") -> list[bytes | Failure]:
         """Gives up all that it holds. `following` is the start of a line that cannot join."""
-        return self._read(b"", 0.0, following) if self._state else []
+        return self._read(b"", [], 0.0, following) if self._state else []
 
-    def _read(self, new: bytes, now: float, following: bytes | None) -> list[bytes | Failure]:
+    def _read(
+        self, new: bytes, hits: Hits, now: float, following: bytes | None
+    ) -> list[bytes | Failure]:
         text, position = self._held + new, len(self._held)
         items: list[bytes | Failure] = []
         start = given = 0
-        clues = None
+        clues = _clues(self._held, hits)
         while True:
             if not self._state:
-                if clues is None:
-                    clues = iter(_scan_clues(text))
-                for _, clue, _ in clues:
+                for clue in clues:
                     if clue >= position:
                         start = text.rfind(b"\n", 0, clue) + 1
-                        if _step("start").match(text, start):
+                        if self._begin(text, start):
                             break
                         position = text.find(b"\n", clue) + 1
                 else:
                     start, self.opened_at = len(text), None
                     break
-                self._state, self.opened_at, position = "start", now, start
+                self.opened_at, position = now, start
             position = self._follow(text, start, position)
             is_full = self._sure >= _RECORD_SIZE
             if position == len(text) and following is None and not is_full:
                 break
             after = text[position : position + _TITLE_SIZE] or following or b""
+            had_margin = self._margin is not None and self._report is None
             failure, size = self._close(text[start:position], after, is_full)
             if failure:
                 items += (text[given:start], failure)
                 given = start = position = start + size
+            elif had_margin and _step("loose start").match(text, start):
+                self._state, position = "loose start", start
             else:
                 position = text.find(b"\n", start) + 1 or len(text)
         self._held = text[start:]
         return [item for item in (*items, text[given:start]) if item]
 
+    def _begin(self, text: bytes, start: int) -> bool:
+        """Whether the line at `start` may be the first of a failure."""
+        if _step("start").match(text, start):
+            self._state = "start"
+        elif prefix := _prefix_pattern().match(text, start, start + _TITLE_SIZE):
+            self._state, self._margin = "start", Margin(prefix[0])
+        elif _step("loose start").match(text, start):
+            self._state = "loose start"
+        return bool(self._state)
+
     def _follow(self, text: bytes, start: int, position: int) -> int:
         """Reads on while lines fit the failure at `start`, and says where it stopped."""
         name, sure, doubts = self._state, start + self._sure, self._doubts
         match, targets, report, is_title = _step(name)
+        margin = self._margin
         while doubts < _DOUBT_LINES and sure - start < _RECORD_SIZE:
-            line = match(text, position)
+            content = position if margin is None else margin.end(text, position)
+            line = None if content is None else match(text, content)
             if line is None or (end := line.end()) - sure > _DOUBT_SIZE:
                 break
             target = targets[line.lastindex or 0]
@@ -120,27 +155,41 @@ class Grouper:
 
     def _close(self, text: bytes, after: bytes, goes_on: bool) -> tuple[Failure | None, int]:
         """The failure that `text` starts with, if there is one, and its size."""
-        state, report, size = self._state, self._report, self._sure
-        titles = [offset for offset in self._titles if offset < size]
+        state, report, size, margin = self._state, self._report, self._sure, self._margin
+        titles = self._titles
         self._sure, self._doubts, self._titles = 0, 0, []
         if not goes_on:
-            self._state, self._report = "", None
+            self._state, self._report, self._margin = "", None, None
         if report is None or not size:
             return None, 0
+        titles = [offset for offset in titles if offset < size]
+        bare = bytes if margin is None else margin.removed
         if state == "python message":
             lines = re.findall(rb".*\n", text[size:])
-            count = python_notes.continuation(text[:size], lines, not after, _starts_failure)
+            # Behind a prefix, it is the end of that writer's lines that counts as its pause.
+            has_paused = not after or (margin is not None and margin.end(after, 0) is None)
+            count = python_notes.continuation(
+                bare(text[:size]), list(map(bare, lines)), has_paused, _starts_failure
+            )
             size += sum(map(len, lines[:count]))
         title = text[titles[-1] : size - 1] if titles else b""
         if state == "python frames" and not goes_on:
             # The exception's line may be too long to join, or unfinished; it still has the type.
-            named = re.match(rb"[\w.]+: .*", after)
-            title = named[0] if named else b""
-        return _failure(text[: size - 1].decode(), report, title), size
+            named = re.match(rb"[\w.]+: .*", bare(after[:_TITLE_SIZE]))
+            return _failure(text[: size - 1].decode(), report, named[0] if named else b""), size
+        return _failure(text[: size - 1].decode(), report, bare(title[:_TITLE_SIZE])), size
+
+
+def _clues(held: bytes, hits: Hits) -> Iterator[int]:
+    """Where the clues are in `held`, and in the text that follows it and has these `hits`."""
+    for _, start, _ in _scan_clues(held) if held else ():
+        yield start
+    for _, start, _ in hits:
+        yield len(held) + start
 
 
 def _starts_failure(line: bytes) -> bool:
-    return _step("start").match(line, 0) is not None
+    return bool(_step("start").match(line, 0) or _step("loose start").match(line, 0))
 
 
 @functools.cache
@@ -150,7 +199,7 @@ def _title_pattern(report: Report) -> re.Pattern[bytes]:
 
 def _failure(body: str, report: Report, title: bytes) -> Failure:
     attributes = {Attr.EXCEPTION_STACKTRACE: body}
-    named = _title_pattern(report).match(title[:_TITLE_SIZE])
+    named = _title_pattern(report).match(title)
     parts = named.groupdict(b"") if named else {}
     if name := parts.get("type", b"").decode(errors="ignore") or report.type:
         attributes[Attr.EXCEPTION_TYPE] = name

@@ -2,77 +2,156 @@
 
 from __future__ import annotations
 
-import functools
+import bisect
 import re
-from collections.abc import Collection, Iterator
-from typing import Final
+from collections.abc import Iterable, Iterator
+from typing import Final, NamedTuple
 
-from ahocorasick_rs import BytesAhoCorasick
-
+from otel_sandbox._scanner import Scan, scanner
+from otel_sandbox._text import secret_memory
 from otel_sandbox._text.decode import printable
 from otel_sandbox._text.private_keys import Span
-from otel_sandbox._text.scanner import scanner
 from otel_sandbox._text.secret_names import SHORTEST_SECRET
 
 # A longer value is sought in parts, so that a stream need not hold more to see one whole.
 _LONGEST_PART: Final = 256
+# Batches are merged up to this many characters. More would stall the relay while one compiles.
+_BATCH_SIZE: Final = 64 * 1024
+_BATCH_VALUES: Final = 512
+# A URL inside a URL's query is quoted twice.
+_URL_DEPTH: Final = 2
+_PERCENT_ESCAPE: Final = re.compile(rb"%([0-9A-Fa-f]{2})")
+_NEVER_QUOTED: Final = re.compile(r"[A-Za-z0-9]*")
 
 
 class KnownSecrets:
-    """A fixed set of values. One of several lines is sought line by line."""
+    """A set of values that can grow at a flat cost. One of several lines is sought line by line.
 
-    def __init__(self, values: Collection[str]) -> None:
-        anywhere: set[bytes] = set()
-        self._short_rows: set[bytes] = set()  # these count only at the edge of a line
-        for value in values:
-            rows = [row.strip() for row in printable(value).encode().splitlines()]
-            for row in rows:
-                if len(rows) == 1 or (len(row) >= SHORTEST_SECRET and not row.startswith(b"-----")):
-                    anywhere.update(_parts(row))
-                elif 1 < len(row) < SHORTEST_SECRET and any(map(str.isalnum, row.decode())):
-                    self._short_rows.add(row)
-            for form in _quoted_forms(value):
-                anywhere.update(_parts(form.encode()))
-        self._short_rows -= anywhere
-        self._words = sorted(anywhere | self._short_rows)
-        self._scan = scanner(self._words)
+    A scanner cannot be added to, and one for all values would be compiled anew for each. So
+    there are several, and two are merged when the newer has grown as large as the older.
+    """
 
-    def find(self, text: bytes) -> list[Span]:
-        if not self._scan(text):
-            return []
-        hits = self._every_occurrence.find_matches_as_indexes(text, overlapping=True)
-        return [
-            (start, end)
-            for index, start, end in hits
-            if self._words[index] not in self._short_rows or _is_row(text, start, end)
-        ]
+    def __init__(self) -> None:
+        self._memory = secret_memory.SecretMemory()
+        self._batches: tuple[_Batch, ...] = ()
+        self._may_be_quoted = False
+
+    def learn(self, secrets: Iterable[tuple[str, str]]) -> bool:
+        """Takes variables' names and their secrets. True if any is new."""
+        with secret_memory.lock:
+            new = {value: name for name, value in secrets if value not in self._memory}
+            if not new:
+                return False
+            self._may_be_quoted |= not all(map(_NEVER_QUOTED.fullmatch, new))
+            forgotten = [x for value, name in new.items() for x in self._memory.add(name, value)]
+            batches, values = list(self._batches), list(new)
+            for batch in self._batches if forgotten else ():
+                batch.forgotten += sum(value in batch.values for value in forgotten)
+                if batch.forgotten * 2 > len(batch.values):
+                    batches.remove(batch)
+                    values += (value for value in batch.values if value in self._memory)
+            newest = _Batch(values)
+            while batches and newest.can_absorb(batches[-1]):
+                older = [value for value in batches.pop().values if value in self._memory]
+                newest = _Batch([*older, *newest.values])
+            self._batches = (*batches, newest)
+            return True
+
+    def find(self, text: bytes, depth: int = _URL_DEPTH) -> list[Span]:
+        spans = []
+        for batch in self._batches:
+            spans += batch.find(text)
+        # Libraries differ in which characters they quote, so the text is unquoted instead.
+        if depth and self._may_be_quoted and b"%" in text and _PERCENT_ESCAPE.search(text):
+            unquoted = _PERCENT_ESCAPE.sub(lambda escape: bytes((int(escape[1], 16),)), text)
+            spans += _where_quoted(self.find(unquoted, depth - 1), text)
+        return spans
 
     def unfinished(self, text: bytes) -> int:
         """Where the longest ending of `text` that could grow into a secret starts."""
-        earliest = len(text)
-        for word in self._words:
-            start = text.find(word[0], max(len(text) - len(word), 0), earliest)
-            while start >= 0 and not word.startswith(text[start:]):
-                start = text.find(word[0], start + 1, earliest)
-            if start >= 0:
-                earliest = start
-        return earliest
-
-    @functools.cached_property
-    def _every_occurrence(self) -> BytesAhoCorasick:
-        # The fast scan passes over a secret that overlaps another.
-        return BytesAhoCorasick(self._words)
+        starts = [batch.unfinished(text) for batch in self._batches]
+        last_word = text.rpartition(b" ")[2]
+        if self._may_be_quoted and b"%" in last_word:
+            # A percentage ends many a progress bar, and is held only if a secret starts that way.
+            before, _, after = last_word.partition(b"%")
+            is_escape = re.match(rb"[0-9A-Fa-f]", after)
+            if is_escape or (not after and (not before or self.unfinished(before) < len(before))):
+                starts.append(len(text) - len(last_word))
+        return min(starts, default=len(text))
 
 
-def _quoted_forms(value: str) -> set[str]:
-    """The value as it looks in JSON, in a Python `repr` and in a URL, where that differs."""
-    if re.fullmatch(r"[A-Za-z0-9_.~-]*", value):
+class _Sought(NamedTuple):
+    words: list[bytes]  # sorted
+    short_rows: set[bytes]  # the words that count only at the edge of a line
+    scan: Scan
+
+
+class _Batch:
+    """A fixed set of values. All the work is put off until there is text to search."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        self.values = frozenset(values)
+        self.forgotten = 0  # how many of them need no longer be found
+        self._size = sum(map(len, self.values))
+        self._sought: _Sought | None = None
+
+    def can_absorb(self, older: _Batch) -> bool:
+        return (
+            len(older.values) <= len(self.values) <= _BATCH_VALUES - len(older.values)
+            and older._size + self._size <= _BATCH_SIZE
+        )
+
+    def find(self, text: bytes) -> list[Span]:
+        words, short_rows, scan = self._sought or self._prepare()
+        return [
+            (start, end)
+            for index, start, end in scan(text)
+            if words[index] not in short_rows or _is_row(text, start, end)
+        ]
+
+    def unfinished(self, text: bytes) -> int:
+        words = (self._sought or self._prepare()).words
+        for start in range(max(len(text) - _LONGEST_PART, 0), len(text)):
+            index = bisect.bisect_left(words, ending := text[start:])
+            if index < len(words) and words[index].startswith(ending):
+                return start
+        return len(text)
+
+    def _prepare(self) -> _Sought:
+        anywhere: set[bytes] = set()
+        short_rows: set[bytes] = set()
+        for value in self.values:
+            rows = [row.strip() for row in printable(value).encode().splitlines()]
+            for row in rows:
+                if len(rows) == 1 or (len(row) >= SHORTEST_SECRET and not row.startswith(b"-----")):
+                    anywhere.update(_parts(row), _parts(row.replace(b" ", b"+")))  # as in a form
+                elif 1 < len(row) < SHORTEST_SECRET and any(map(str.isalnum, row.decode())):
+                    short_rows.add(row)
+            for form in _escaped_forms(value):
+                anywhere.update(_parts(form.encode()))
+        words = sorted(anywhere | short_rows)
+        self._sought = _Sought(words, short_rows - anywhere, scanner(words))
+        return self._sought
+
+
+def _escaped_forms(value: str) -> set[str]:
+    """The value as it looks in JSON and in a Python `repr`, where that differs."""
+    if re.fullmatch(r"[A-Za-z0-9_.~+/=-]*", value):
         return set()
     import json
-    from urllib.parse import quote  # milliseconds of the relay's start, and seldom needed
 
-    in_url = quote(value.encode(errors="backslashreplace"), safe="")
-    return {json.dumps(value)[1:-1], repr(value)[1:-1], in_url} - {value}
+    return {json.dumps(value)[1:-1], repr(value)[1:-1]} - {value}
+
+
+def _where_quoted(spans: list[Span], quoted: bytes) -> list[Span]:
+    """Moves spans from the unquoted text to the quoted one, in which an escape is two longer."""
+    if not spans:
+        return spans
+    escapes = [x.start() - 2 * before for before, x in enumerate(_PERCENT_ESCAPE.finditer(quoted))]
+    return [
+        (start + 2 * bisect.bisect_left(escapes, start), end + 2 * bisect.bisect_left(escapes, end))
+        for start, end in spans
+    ]
 
 
 def _parts(value: bytes) -> Iterator[bytes]:

@@ -61,7 +61,7 @@ class Redactor:
         names = (*self._names, *names)
         variables = secret_variables(environ, names).items()
         if self.finder.learn(
-            x for name, value in variables for x in secrets_in(name, value, names)
+            (name, x) for name, value in variables for x in secrets_in(name, value, names)
         ):
             # A new set, so that a thread which is in `text` now adds to the old one.
             self._harmless = set()

@@ -2,104 +2,113 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from typing import Final, NamedTuple
 
 
 class Format(NamedTuple):
-    """`pattern` is RE2, and runs only on text that has one of the `clues`.
+    """`pattern` is tried where one of the `clues` starts, and its group is the secret.
 
-    So every match must contain a clue. If a group matches, it alone is the secret.
+    The clues may stand in any case. A pattern that can fail after reading far needs a last
+    alternative with no group, which passes over that text. Otherwise it would be read again from
+    each clue in it.
     """
 
     clues: tuple[str, ...]
     pattern: str
-    unless: str = ""  # what fits the pattern and is no secret
+
+
+@functools.cache
+def compiled(pattern: str) -> re.Pattern[bytes]:
+    """Most streams never show a pattern's clue, and so never pay for this."""
+    return re.compile(pattern.encode())
 
 
 # For a prefix that also ends ordinary words, as "sk-" ends "task-". `\n` may be spelled out.
-_START: Final = r"(?:\b|_|\\[nrt]|%[0-9A-F]{2})"
+_START: Final = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-F]{2}))"
 _ALNUM: Final = "[A-Za-z0-9]"
-_CREDENTIAL: Final = r"[\w.~+/=-]"
-_IS: Final = r"""\\?["']? ?[:=,] ?b?\\?["']?"""
-_QUOTE: Final = r"""\\?["']"""
+_HEX: Final = "[0-9a-f]"
+_DOTTED: Final = r"(?:\.[\w-]+)*"
+_BASE64: Final = r"[A-Za-z0-9+/]"
+# Tells a token from a long name such as `re_match_with_many_flags`.
+_MIXED: Final = r"(?=[\w-]{0,40}?(?:\d[A-Za-z]+\d|[a-z][A-Z]{2}|[A-Z][a-z][A-Z]))"
+CREDENTIAL: Final = r"[\w.~+/=-]"
+QUOTE: Final = r"""\\?["']"""
+IS: Final = r"""\\?["']? ?[:=,] ?b?\\?["']?"""
 # From a flag to its value: in a command line, or in a list of arguments as Python or JSON shows it.
-_NEXT_ARGUMENT: Final = rf"{_QUOTE}, ?b?{_QUOTE}"
-_SECRET_NAME: Final = (
-    r"(?:[Pp]assword|PASSWORD|[Ss]ecret|SECRET|[Tt]oken|TOKEN"
-    r"|(?:api|access|secret|private)[_-]key|apiKey|[Aa]pi-Key|(?:API|ACCESS|SECRET|PRIVATE)[_-]KEY)"
-)
+NEXT_ARGUMENT: Final = rf"{QUOTE}, ?b?{QUOTE}"
 # It does not begin like a variable or a template, and ends where its quotes or its field do.
-_VALUE: Final = r"""[^\s"'`\\$<{(\[*%=-][^\s"'`\\]"""
+VALUE: Final = r"""[^\s"'`\\$<{(\[*%=-][^\s"'`\\]"""
 
-# The scan is ten times slower with more than 64 clues in all.
+
+def _token(prefixes: str, rest: str) -> Format:
+    clues = tuple(prefixes.split())
+    either = "|".join(clue.replace(".", r"\.") for clue in clues)
+    # A short prefix must start a word.
+    start = _START if any(len(clue) < 5 and not clue.startswith("gh") for clue in clues) else ""
+    return Format(clues, rf"{start}((?:{either})(?:{rest}))")
+
+
 TOKENS: Final = (
-    # Anthropic, OpenAI and those that copy its form
-    Format(("sk-",), rf"{_START}(sk-(?:(?:ant|proj)-[\w-]{{16,}}|[\w-]{{32,}}|{_ALNUM}{{20,}}))"),
-    Format(("ghp_", "gho_", "ghu_", "ghs_", "ghr_"), rf"gh[pousr]_{_ALNUM}{{20}}\w*"),  # GitHub
-    Format(("github_pat_",), r"github_pat_\w{22,}"),
-    Format(("glpat-", "glrt-"), r"gl(?:pat|rt)-[\w-]{20,}(?:\.[\w-]+)*"),  # GitLab
-    Format(("AKIA", "ASIA"), rf"{_START}(A[KS]IA[A-Z0-9]{{16}})\b"),  # AWS
-    Format(("AIza",), rf"{_START}(AIza[\w-]{{35,}})"),  # Google
-    Format(("ya29.", "GOCSPX-"), r"(?:ya29\.|GOCSPX-)[\w-]{20,}(?:\.[\w-]+)*"),
-    Format(("xox", "xapp-"), r"(?:xox[abeoprs]|xapp)-[A-Za-z0-9-]{10,}"),  # Slack
-    Format(("hooks.slack.com/",), r"hooks\.slack\.com/services/([\w/]{20,})"),
-    Format(  # Stripe
-        ("sk_live_", "sk_test_", "rk_live_", "rk_test_", "whsec_"),
-        rf"{_START}((?:[sr]k_(?:live|test)|whsec)_{_ALNUM}{{16,}})",
+    # Anthropic, OpenAI, and those that copy its form, as OpenRouter, DeepSeek and Langfuse do
+    _token("sk-", rf"(?:ant|proj)-[\w-]{{16,}}|[\w-]{{32,}}|{_ALNUM}{{20,}}"),
+    _token("ghp_ gho_ ghu_ ghs_ ghr_", rf"\d+_eyJ[\w-]+{_DOTTED}|{_ALNUM}{{20}}\w*"),  # GitHub
+    _token("github_pat_", r"\w{22,}"),
+    _token(  # GitLab
+        "glpat- glrt- glrtr- gldt- glcbt- glptt- gloas- glft- glimt- glagent- glsoat- glffct-",
+        rf"[\w-]{{20,}}{_DOTTED}",
     ),
-    Format(  # Hugging Face, Groq, xAI, npm
-        ("hf_", "gsk_", "xai-", "npm_"), rf"{_START}((?:hf_|gsk_|xai-|npm_){_ALNUM}{{30,}})"
+    _token("AKIA ASIA", r"[A-Z0-9]{16}\b"),  # AWS
+    _token("ABSK", rf"{_BASE64}{{60,}}=*"),  # Bedrock
+    _token("bedrock-api-key-", rf"{_BASE64}{{40,}}=*"),
+    _token("AIza", r"[\w-]{35,}"),  # Google
+    _token("AQ.A", r"[\w-]{35,}"),
+    _token("ya29. GOCSPX-", rf"[\w-]{{20,}}{_DOTTED}"),
+    _token("xapp-", r"[A-Za-z0-9-]{10,}"),  # Slack
+    Format(("xox",), r"(xox(?:e\.xox)?[abcdeoprs]-[A-Za-z0-9-]{10,})"),
+    Format(("hooks.slack.com/",), r"hooks\.slack\.com/(?:services|workflows)/([\w/]{20,})"),
+    Format(("/api/webhooks/",), r"/api/webhooks/\d{15,22}/([\w-]{40,})"),  # Discord
+    _token("sk_live_ sk_test_ rk_live_ rk_test_ whsec_", rf"{_ALNUM}{{16,}}"),  # Stripe
+    # Hugging Face, Groq, xAI, npm, Perplexity, Replicate, Cerebras, E2B, Daytona, Supabase
+    _token("hf_ gsk_ xai- npm_ pplx- r8_ csk- e2b_ dtn_ sbp_", rf"{_ALNUM}{{30,}}"),
+    # NVIDIA, Tavily, Pinecone, LangSmith, Together, Weights & Biases, Supabase, Tailscale
+    _token(
+        "nvapi- tvly- pcsk_ lsv2_ tgp_v1_ wandb_v1_ sb_secret_ tskey-", rf"{_MIXED}[\w-]{{24,}}"
     ),
-    Format(("pypi-Ag",), r"pypi-Ag[\w-]{30,}"),
-    Format(("dckr_pat_", "dop_v1_"), r"(?:dckr_pat|dop_v1)_[\w-]{20,}"),  # Docker, DigitalOcean
-    Format(("hvs.",), rf"{_START}(hvs\.[\w-]{{24,}})"),  # Vault
-    Format(("SG.",), r"SG\.[\w-]{20,}\.[\w-]{20,}"),  # SendGrid
-    Format(("AGE-SECRET-KEY-",), r"AGE-SECRET-KEY-[A-Z0-9]{40,}"),
-    Format(("eyJ",), r"eyJ[\w-]{8,}\.[\w-]*\.[\w-]+(?:\.[\w-]+)*|eyJ[\w-]{8,}\.eyJ[\w-]+"),  # JWT
+    # Grafana, Sentry, Atlassian, 1Password
+    _token("glc_ glsa_ sntrys_ sntryu_ ATATT3 ops_eyJ", rf"{_MIXED}[\w+/=-]{{32,}}"),
+    _token("dapi", rf"{_HEX}{{32}}(?:-\d)?"),  # Databricks
+    _token("shpat_ shpss_ lin_api_", rf"{_ALNUM}{{32,}}"),  # Shopify, Linear
+    _token("pypi-Ag", r"[\w-]{30,}"),
+    _token("dckr_pat_ dckr_oat_ dop_v1_ doo_v1_", r"[\w-]{20,}"),  # Docker, DigitalOcean
+    _token("hvs. hvb. hvr.", r"[\w-]{24,}"),  # Vault
+    Format(("SG.",), r"(SG\.[\w-]{20,}\.[\w-]{20,})"),  # SendGrid
+    _token("AGE-SECRET-KEY-", r"[A-Z0-9]{40,}"),
+    Format(  # JWT
+        ("eyJ",), rf"(eyJ[\w-]{{8,}}\.(?:[\w-]*\.[\w-]+{_DOTTED}|eyJ[\w-]+))|eyJ[\w-]*"
+    ),
 )
 
-# Secrets of any shape, known by what stands before them.
+# Secrets of any shape, known by the syntax before them. For names, see `named_secrets`.
 LABELLED: Final = (
     Format(
         ("://",),
-        r"""://[^\s/:@"'<>]*:([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@""",
-        unless=r"\d+\?.*=.*",  # a port, and a query that holds an address
+        r"""://[^\s/:@"'<>]*:(?!\d+\?[^\s/=]*=)"""  # not a port, and a query that holds an address
+        r"""([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@""",
     ),
     Format(
-        ("uthorization", "UTHORIZATION"),
-        rf"(?:uthorization|UTHORIZATION){_IS}(?i:bearer|basic|token) {{1,4}}({_CREDENTIAL}{{6,}})",
+        ("uthorization",),
+        rf"(?i:uthorization{IS}(?:bearer|basic|token) {{1,4}})({CREDENTIAL}{{6,}})",
     ),
     # Without the header's name it must not be a word: "bearer authentication".
     Format(
-        ("earer ", "EARER "),
-        rf"(?:[Bb]earer|BEARER) ({_CREDENTIAL}{{20,}}|[\w.-]{{7,}}\d{_CREDENTIAL}*"
-        rf"|[\w.-]*\d{_CREDENTIAL}{{7,}})",
-    ),
-    # One pattern for all that a name labels: these clues are common, and each pattern is a pass.
-    Format(
-        (
-            *("assword", "ASSWORD", "ecret", "ECRET", "oken", "OKEN", "Signature="),
-            *("_key", "_Key", "_KEY", "-key", "-Key", "-KEY", "apiKey"),
-        ),
-        "|".join(
-            (
-                rf"(?:api-key|Api-Key|API-Key|API-KEY){_IS}({_CREDENTIAL}{{16,}})",
-                r"[?&][\w-]*(?:token|api_key|password|secret|Signature)=([\w.~+/=%-]{8,})",
-                # A child's `env` or `set -x` can show variables that the worker never had.
-                r"""(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET|PRIVATE)_KEY)=["']?"""
-                r"""([^\s"'$<{(\[*][^\s"'(\[]{7,})(?:[ \t"']|$)""",
-                # `CalledProcessError`, `TimeoutExpired` and `set -x` show a command's arguments.
-                rf"--[\w-]*{_SECRET_NAME}(?:[= ](?:{_QUOTE})?|{_NEXT_ARGUMENT})({_VALUE}{{7,}})",
-                # A printed mapping. A bare "token" is more often a language model's.
-                rf"(?:[Pp]assword|[Ss]ecret|_token|[a-z]Token|PASSWORD|SECRET|TOKEN|apiKey"
-                rf"|(?i:(?:api|access|secret|private)_key)){_QUOTE}: ?b?{_QUOTE}({_VALUE}{{7,}})",
-            )
-        ),
-        # As in a usage line or a sentence: "--password PASSWORD", "the --token argument".
-        unless="(?:[A-Z_]*(?:PASSWORD|SECRET|TOKEN|KEY)|(?:argument|parameter)s?|required)[].,)]*",
+        ("bearer ",),
+        rf"(?i:bearer) ({CREDENTIAL}{{20,}}|[\w.-]{{7,}}\d{CREDENTIAL}*"
+        rf"|[\w.-]*\d{CREDENTIAL}{{7,}})",
     ),
     Format(  # curl's user:password
         ("-u ", "-u'", '-u"', "--user"),
-        rf"""[ "'](?:-u|--user)(?: (?:{_QUOTE})?|{_NEXT_ARGUMENT})[\w.@-]+:({_VALUE}{{7,}})""",
+        rf"""(?<=[ "'])(?:-u|--user)(?: (?:{QUOTE})?|{NEXT_ARGUMENT})[\w.@-]+:({VALUE}{{7,}})""",
     ),
 )

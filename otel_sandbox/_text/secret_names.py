@@ -27,7 +27,7 @@ _ABOUT_A_SECRET: Final = re.compile(
     "|name|path|prefix|provider|region|scheme|sock|socket|store|type|uri|url|user|username"
 )
 _WORD: Final = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_FILE_PATH: Final = re.compile(r"(?:~|\.\.?)?/[\w/-]*\.[\w./-]+")
+FILE_PATH: Final = re.compile(r"(?:~|\.\.?)?/[\w/-]*\.[\w./-]+")
 _OTLP_HEADERS: Final = re.compile(r"OTEL_EXPORTER_OTLP_(?:\w+_)?HEADERS")
 _URL_PASSWORD: Final = re.compile(r"://[^\s/:@]*:([^\s/]+)@")
 
@@ -51,12 +51,11 @@ def _secret_variables_of_process(
 def secrets_in(name: str, value: str, names: Collection[str] = ()) -> list[str]:
     """The secrets in one variable: its value, or the parts of it that are credentials."""
     value = value.strip()
-    if value and name.upper() in map(str.upper, names):
-        return [value]
+    named = [value] if value and name.upper() in map(str.upper, names) else []
     if len(value) < SHORTEST_SECRET:
-        return []
+        return named
     found = []
-    if _is_secret_variable(name) and not _FILE_PATH.fullmatch(value):
+    if is_secret_variable(name) and not FILE_PATH.fullmatch(value):
         found.append(value)
     if _OTLP_HEADERS.fullmatch(name):
         for header in value.split(","):
@@ -67,19 +66,20 @@ def secrets_in(name: str, value: str, names: Collection[str] = ()) -> list[str]:
         url = f"://{value}" if name.lower().endswith("_proxy") else value
         for password in _URL_PASSWORD.findall(url):
             found += _plain_and_decoded(password)
-    return [secret for secret in found if len(secret) >= SHORTEST_SECRET]
+    return named + [secret for secret in found if len(secret) >= SHORTEST_SECRET]
 
 
 @functools.lru_cache(maxsize=1024)
 def is_secret_key(name: str) -> bool:
     """Whether an attribute or a flag of this name holds a secret: `db.password`, `--api-key`."""
-    *_, before, last = "", "", *_words(name)
+    *_, before, last = "", "", *words_of(name)
     return _is_secret_word(last) or (last == "key" and before in _KINDS_OF_KEY)
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_secret_variable(name: str) -> bool:
-    words = _words(name)
+def is_secret_variable(name: str) -> bool:
+    """Wider than `is_secret_key`: `STRIPE_KEY`, `TOKEN_2`."""
+    words = words_of(name)
     if words in ([], ["pwd"]) or "public" in words:
         return False
     if _ABOUT_A_SECRET.fullmatch(words[-1]) and words[-2:] != ["webhook", "url"]:
@@ -91,7 +91,7 @@ def _is_secret_word(word: str) -> bool:
     return word in _SECRET_WORDS or word.endswith(_SECRET_ENDINGS)
 
 
-def _words(name: str) -> list[str]:
+def words_of(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Final
 
+from otel_sandbox import _scanner
 from otel_sandbox._settings import Settings
 from otel_sandbox._text import terminal
 from otel_sandbox._text.binary import BinaryFilter, has_controls
@@ -18,6 +19,9 @@ from otel_sandbox._text.pieces import Piece, Skipped
 from otel_sandbox._text.records import Records
 from otel_sandbox._text.redact import Redactor
 from otel_sandbox._text.stream_redactor import StreamRedactor
+
+# A relay that cannot import this module only passes output through, and says why.
+_scanner.load()
 
 # Long enough that a busy machine does not split a line or a traceback, and short enough to follow
 # a prompt live.

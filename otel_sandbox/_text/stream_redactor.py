@@ -49,8 +49,8 @@ class StreamRedactor:
 
     def overwritten(self, frames: bytes) -> None:
         """Takes note of frames that will not be recorded, since one may begin a private key."""
-        if self._key_state or private_keys.CLUE in frames:
-            _, self._key_state = private_keys.find(frames.replace(b"\r", b"\n"), self._key_state)
+        if self._finder and (self._key_state > 0 or private_keys.CLUE in frames):
+            _, self._key_state = self._finder.find(frames.replace(b"\r", b"\n"), self._key_state)
 
     def snapshot(self, previous: bytes, current: bytes) -> bytes:
         """What is safe of a bar's newest frame, or else the one before. Neither is used up."""

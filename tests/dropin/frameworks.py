@@ -5,8 +5,8 @@ import sys
 from tests.peers.environments import environment
 
 _BASE = [
-    "ahocorasick-rs",
-    "google-re2",
+    "hyperscan",
+    "regex",
     "opentelemetry-distro>=0.66b0",
     "opentelemetry-exporter-otlp>=1.45",
 ]

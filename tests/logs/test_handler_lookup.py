@@ -31,7 +31,7 @@ def python():
         "opentelemetry-sdk==1.45.3",
         "opentelemetry-exporter-otlp-proto-http==1.45.3",
         "opentelemetry-instrumentation-logging==0.66b3",
-        *("ahocorasick-rs", "google-re2", "loguru", "rich", "structlog"),
+        *("hyperscan", "regex", "loguru", "rich", "structlog"),
     ]
     return environment("logging", packages)
 

@@ -131,7 +131,7 @@ def test_replay_closes_the_spans_when_worker_and_relay_die_together(box):
 @pytest.mark.parametrize("start", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
 def test_a_relay_that_cannot_run_still_passes_output_through(box, start):
     (box.folder / "broken").mkdir()
-    (box.folder / "broken/ahocorasick_rs.py").write_text("raise ImportError('a broken wheel')")
+    (box.folder / "broken/hyperscan.py").write_text("raise ImportError('a broken wheel')")
     code = "with sandbox.tool_call('t'): print('x' * 1_000_000); os.system('echo child')"
     done = box.run([*start, *box.script(code)], {"PYTHONPATH": str(box.folder / "broken")})
     assert (done.returncode, done.stdout) == (0, b"x" * 1_000_000 + b"\nchild\n")

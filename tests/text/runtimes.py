@@ -74,7 +74,13 @@ fn main() {
 
 GO = """package main
 
-import "os"
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"runtime/debug"
+)
 
 func main() {
 	switch os.Args[1] {
@@ -89,6 +95,16 @@ func main() {
 			panic("first")
 		}()
 		select {}
+	case "http":
+		server := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {
+			panic("no such row")
+		}))
+		server.Client().Get(server.URL)
+	case "recovered":
+		defer func() {
+			fmt.Fprintf(os.Stderr, "recovered from panic: %v\\n%s", recover(), debug.Stack())
+		}()
+		panic("no such row")
 	}
 }
 """
@@ -106,6 +122,53 @@ JAVA = """public class Main {
         }
     }
 }
+"""
+
+CPP = """#include <stdexcept>
+#include <string>
+#include <thread>
+int count;
+int main(int, char **words) {
+    std::string kind = words[1];
+    int *row = new int[2];
+    if (kind == "what") throw std::runtime_error("no such row");
+    if (kind == "int") throw 7;
+    if (kind == "joinable") std::thread([] {});
+    if (kind == "overflow") row[2] = 1;
+    if (kind == "segv") *(volatile int *)8 = 1;
+    if (kind == "leak") row = nullptr;
+    if (kind == "undefined") count = 2147483647 + (int)kind.size();
+    if (kind == "race") { std::thread other([] { count++; }); count++; other.join(); }
+    delete[] row;
+}
+"""
+
+RUBY = {
+    "raise": "def load_rows = raise(ArgumentError, 'no such row')\nload_rows",
+    "cause": "def open_rows = Integer('x')\ndef load_rows\n  open_rows\nrescue\n"
+    '  raise "first\\nsecond"\nend\nload_rows',
+    "top": "raise IOError, 'closed'",
+    "recursion": "def again = again\nagain",
+}
+
+PHP = {
+    "uncaught": "function load() { throw new RuntimeException('no such row'); }\nload();",
+    "chained": "try { intdiv(1, 0); } catch (Error $cause) {\n"
+    'throw new LogicException("first\\nsecond", 0, $cause); }',
+}
+
+CSHARP = """using System;
+static void Open() => throw new FormatException("bad row");
+if (args[0] == "plain") throw new InvalidOperationException("no such row");
+try { Open(); } catch (Exception cause) {
+    var error = new InvalidOperationException("cannot start", cause);
+    if (args[0] == "logged") Console.Error.WriteLine(cause); else throw error;
+}
+"""
+CSHARP_PROJECT = """<Project Sdk="Microsoft.NET.Sdk"><PropertyGroup>
+<OutputType>Exe</OutputType><TargetFramework>net$(BundledNETCoreAppTargetFrameworkVersion)</TargetFramework>
+<UseAppHost>false</UseAppHost><NuGetAudit>false</NuGetAudit>
+</PropertyGroup></Project>
 """
 
 
@@ -147,8 +210,9 @@ def rustc(folder):
 
 def go(folder):
     (folder / "main.go").write_text(GO)
-    subprocess.run(["go", "build", "-trimpath", "main.go"], cwd=folder, check=True)
-    for case in ("nil", "deadlock", "goroutine"):
+    pure = os.environ | {"CGO_ENABLED": "0"}  # or the runtime does not see the deadlock
+    subprocess.run(["go", "build", "-trimpath", "main.go"], cwd=folder, check=True, env=pure)
+    for case in ("nil", "deadlock", "goroutine", "http", "recovered"):
         yield f"go-{case}", _stderr(folder, "./main", case, GOTRACEBACK="all")
 
 
@@ -159,10 +223,54 @@ def java(folder):
         yield f"java-{case}", _stderr(folder, "java", "Main", case)
 
 
+def cpp(folder):
+    (folder / "main.cpp").write_text(CPP)
+    for flags, cases in (
+        ([], ("what", "int", "joinable")),
+        (["-fsanitize=address,undefined"], ("overflow", "segv", "leak", "undefined")),
+        (["-fsanitize=thread"], ("race",)),
+    ):
+        subprocess.run(["g++", "-g", "-w", *flags, "main.cpp"], cwd=folder, check=True)
+        for case in cases:
+            # Older sanitizers cannot start under the address randomisation of newer kernels.
+            argv = ("setarch", "-R", "./a.out", case)
+            yield f"cpp-{case}", _stderr(folder, *argv, UBSAN_OPTIONS="print_stacktrace=1")
+
+
+def ruby(folder):
+    for case, source in RUBY.items():
+        (folder / "main.rb").write_text(source + "\n")
+        yield f"ruby-{case}", _stderr(folder, "ruby", "main.rb")
+
+
+def php(folder):
+    for case, source in PHP.items():
+        (folder / "main.php").write_text(f"<?php\n{source}\n")
+        logged = ("-n", "-d", "log_errors=1", "-d", "display_errors=0")
+        yield f"php-{case}", _stderr(folder, "php", *logged, "main.php")
+    yield "php-displayed", _stderr(folder, "php", "-n", "-d", "display_errors=stderr", "main.php")
+
+
+def dotnet(folder):
+    (folder / "Main.cs").write_text(CSHARP)
+    (folder / "App.csproj").write_text(CSHARP_PROJECT)
+    offline = {
+        "DOTNET_CLI_HOME": str(folder),
+        "DOTNET_CLI_TELEMETRY_OPTOUT": "1",
+        "DOTNET_CLI_WORKLOAD_UPDATE_NOTIFY_DISABLE": "1",
+        "DOTNET_GENERATE_ASPNET_CERTIFICATE": "false",
+    }
+    build = ["dotnet", "build", "--disable-build-servers", "--source", folder, "-o", "built"]
+    subprocess.run(build, cwd=folder, check=True, env=os.environ | offline)
+    for case in ("plain", "inner", "logged"):
+        yield f"csharp-{case}", _stderr(folder, "dotnet", "built/App.dll", case)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         place = Path(temporary)
         runs = [python(place, executable) for executable in sys.argv[1:] or [sys.executable]]
-        for run in (*runs, node(place), rustc(place), go(place), java(place)):
+        runs += (runtime(place) for runtime in (node, rustc, go, java, cpp, ruby, php, dotnet))
+        for run in runs:
             for name, output in run:
                 (RECORDED / f"{name}.txt").write_bytes(output)

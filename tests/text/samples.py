@@ -12,6 +12,8 @@ from otel_sandbox._text.redact import redactor_for
 from otel_sandbox._text.stream import TextStream
 from tests.text.runtimes import RECORDED
 
+GONE = "[REDACTED]"
+
 
 def new_stream(environ=None, **settings):
     chosen = Settings(**settings)
@@ -23,6 +25,13 @@ def run(*reads, **settings):
     stream = new_stream(**settings)
     pieces = [piece for data in reads for piece in stream.feed(data, 0.0)]
     return records(pieces + stream.close())
+
+
+def redacted(text, environ=None, **settings):
+    """As a string and as a stream, which must agree."""
+    result = redactor_for(Settings(**settings), environ or {}).text(text)
+    assert "\n".join(bodies(run(text.encode() + b"\n", environ=environ, **settings))) == result
+    return result
 
 
 def records(pieces):
@@ -86,6 +95,18 @@ TOKENS = {
     "vault": "hvs" + "." + noise(90),
     "sendgrid": "SG" + "." + noise(23) + "." + noise(42),
     "age": "AGE-SECRET" + "-KEY-1" + noise(58).upper(),
+    "gemini": "AQ" + ".Ab8" + noise(47),
+    "bedrock": "AB" + "SK" + noise(118) + "==",
+    "bedrock short-term": "bedrock-api" + "-key-" + noise(200),
+    "github app": "ghs" + f"_1234567_{_segment({'alg': 'RS256'})}.{noise(60)}.{noise(61)}",
+    "gitlab job": "glcbt" + "-64_" + noise(20),
+    "vault batch": "hvb" + "." + noise(140),
+    "grafana": "glc" + "_" + noise(99) + "=",
+    "databricks": "da" + "pi" + noise(32, alphabet="0123456789abcdef"),
+    "perplexity": "pplx" + "-" + noise(48),
+    "replicate": "r8" + "_" + noise(37),
+    "nvidia": "nvapi" + "-" + noise(30) + "_" + noise(33),
+    "langsmith": "lsv2" + "_pt_" + noise(32, alphabet="0123456789abcdef") + "_" + noise(10),
     "jwt": f"{_segment({'alg': 'HS256'})}.{_segment({'sub': noise(9)})}.{noise(43)}",
 }
 

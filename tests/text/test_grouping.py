@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 
@@ -34,6 +33,40 @@ EXPECTED = {
     "go-goroutine": (FATAL, "panic", "first\n\tpanic: again"),
     "java-uncaught": (ERROR, "java.lang.IllegalStateException", "cannot start"),
     "java-logged": (ERROR, "java.lang.IllegalArgumentException", "first\nsecond"),
+    "go-http": (ERROR, "panic", "no such row"),
+    "go-recovered": (ERROR, "panic", "no such row"),
+    "cpp-what": (FATAL, "std::runtime_error", "no such row"),
+    "cpp-int": (FATAL, "int", None),
+    "cpp-joinable": (FATAL, "terminate", "terminate called without an active exception"),
+    "cpp-overflow": (ERROR, "AddressSanitizer", "heap-buffer-overflow"),
+    "cpp-segv": (ERROR, "AddressSanitizer", "SEGV"),
+    "cpp-leak": (ERROR, "LeakSanitizer", "detected memory leaks"),
+    "cpp-race": (ERROR, "ThreadSanitizer", "data race"),
+    "cpp-undefined": (
+        ERROR,
+        "runtime error",
+        "signed integer overflow: 9 + 2147483647 cannot be represented in type 'int'",
+    ),
+    "ruby-raise": (ERROR, "ArgumentError", "no such row"),
+    "ruby-cause": (ERROR, "RuntimeError", "first"),
+    "ruby-top": (ERROR, "IOError", "closed"),
+    "ruby-recursion": (ERROR, "SystemStackError", "stack level too deep"),
+    "php-uncaught": (ERROR, "RuntimeException", "no such row"),
+    "php-chained": (ERROR, "LogicException", "first\nsecond"),
+    "php-displayed": (ERROR, "LogicException", "first\nsecond"),
+    "csharp-plain": (ERROR, "System.InvalidOperationException", "no such row"),
+    "csharp-inner": (ERROR, "System.InvalidOperationException", "cannot start"),
+    "csharp-logged": (ERROR, "System.FormatException", "bad row"),
+}
+# Each gives the prefix of a line, by its number.
+PREFIXES = {
+    "rank": lambda number: "[rank0]: ",
+    "compose": lambda number: "web-1  | ",
+    "pid": lambda number: "(Trainer pid=42) ",
+    "slurm": lambda number: "3: ",
+    "time": lambda number: f"2026-01-02T12:00:{number % 60:02}.{7**number % 1000}Z ",
+    "syslog": lambda number: f"Jan  2 12:00:{number % 60:02} host app[42]: ",
+    "buildkit": lambda number: f"#8 {9 + number / 4:.3f} ",
 }
 NAMES = sorted(path.stem for path in runtimes.RECORDED.iterdir())
 HEAD = b'Traceback (most recent call last):\n  File "a.py", line 1, in work\n'
@@ -54,16 +87,49 @@ def test_a_recorded_failure_is_one_record(name):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("runtime", ["python", "node", "rustc", "go", "java"])
+@pytest.mark.parametrize("runtime", ["python", "node", "rustc", "go", "java", "cpp", "ruby", "php"])
 def test_the_installed_runtimes_fail_as_recorded(runtime, tmp_path):
-    assert runtime == "python" or shutil.which(runtime), f"{runtime} is not installed"
     for name, output in getattr(runtimes, runtime)(tmp_path):
         check_one_failure(name, output)
 
 
-@pytest.mark.parametrize("name", [x for x in NAMES if not x.startswith(("python-m", "python-n"))])
+@pytest.mark.parametrize("kind", PREFIXES)
+def test_a_failure_behind_a_prefix_is_one_record(kind):
+    for name in NAMES:
+        lines = recorded(name).decode().strip("\n").split("\n")
+        if not name.startswith(("go-http", "go-recovered")):
+            check_one_failure(name, prefixed(lines, kind).encode())
+
+
+def prefixed(lines, kind):
+    """Launchers differ in what they make of an empty line."""
+    whole = [PREFIXES[kind](number) + line for number, line in enumerate(lines)]
+    if kind == "rank":
+        whole = [line and prefixed for line, prefixed in zip(lines, whole, strict=True)]
+    return "".join((line.rstrip(" ") if kind == "time" else line) + "\n" for line in whole)
+
+
+def test_another_ranks_lines_stay_out_of_a_failure():
+    first, second = (
+        "".join(f"[rank{rank}]: {line}\n" for line in TRACEBACK.decode().splitlines())
+        for rank in (0, 1)
+    )
+    found = run(f"{first}{second}[rank0]:   next\n".encode())
+    assert bodies(found) == [first[:-1], second[:-1], "[rank0]:   next"]
+
+
+def test_a_traceback_whose_first_line_alone_has_a_prefix():
+    [failure] = run(b"12:00:01 ERROR app: " + TRACEBACK)
+    assert failure.attributes["exception.type"] == "ValueError"
+
+
+# Nothing marks the end of these, or tells a second one from the cause of the first.
+OPEN_ENDED = ("python-m", "python-n", "ruby-r", "ruby-c")
+
+
+@pytest.mark.parametrize("name", [x for x in NAMES if not x.startswith(OPEN_ENDED)])
 def test_the_lines_around_a_failure_stay_apart(name):
-    output = recorded(name).lstrip(b"\n")
+    output = recorded(name).strip(b"\n") + b"\n"
     found = run(b"before\n" + output + output + b"make: *** [all] Error 1\nafter\n")
     body = output.decode().rstrip("\n")
     assert bodies(found) == ["before", body, body, "make: *** [all] Error 1", "after"]
@@ -116,6 +182,9 @@ def test_a_dump_that_starts_on_a_progress_bar_is_grouped():
         b'  File "a.py", line 1\n    nothing wrong\n',
         b"/app/main.js:3\nnext\n",
         b"Exception\n" * 100,
+        b"don't panic\ngoroutine 1 [running]:\nnext\n",
+        b"=" * 65 + b"\nnext\n",
+        b"E   KeyError: 1\nE   assert False\n",
     ],
 )
 def test_lookalikes_stay_plain_lines(text):

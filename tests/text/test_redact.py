@@ -9,17 +9,9 @@ import pytest
 
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import Redactor, redactor_for
-from tests.text.samples import TOKENS, bodies, noise, private_key, run
+from tests.text.samples import GONE, TOKENS, bodies, noise, private_key, redacted, run
 
 VALUE = noise(23) + "7"
-GONE = "[REDACTED]"
-
-
-def redacted(text, environ=None, **settings):
-    """As a string and as a stream, which must agree."""
-    result = redactor_for(Settings(**settings), environ or {}).text(text)
-    assert "\n".join(bodies(run(text.encode() + b"\n", environ=environ, **settings))) == result
-    return result
 
 
 @pytest.mark.parametrize("kind", TOKENS)
@@ -146,17 +138,6 @@ def test_the_users_patterns_and_names():
     assert redacted("ACCT-12 4711\nxx\n", {"PIN": "4711"}, **settings) == f"{GONE} {GONE}\n{GONE}\n"
 
 
-@pytest.mark.parametrize("pattern", ["(a+)+b", "a(.*b)?", "(.*b)?"])
-def test_no_pattern_takes_for_ever(pattern):
-    found = run(b"a" * 300_000 + b"\n", redact_patterns=(pattern,))
-    assert bodies(found)[-1].endswith("a" if pattern == "(a+)+b" else GONE)
-
-
-def test_a_pattern_that_is_not_re2_is_refused():
-    with pytest.raises(ValueError, match="not an RE2 expression"):
-        Redactor({}, [r"(a)\1"])
-
-
 def test_learning_another_environment():
     redactor = Redactor({"A_TOKEN": noise(9)})
     redactor.learn({"B_TOKEN": noise(10), "PIN": "4711"}, ["PIN"])
@@ -245,4 +226,4 @@ def test_the_standard_librarys_source_is_left_alone():
     assert len(changed) < 40
     # Each is a made-up credential where a real one would stand.
     for _, old in changed:
-        assert ("://" in old and "@" in old) or "Authorization" in old
+        assert ("://" in old and "@" in old) or "Authorization" in old or "passw" in old

@@ -57,6 +57,6 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._text import decode, redact, tail
 redact.secret_variables({"A_TOKEN": "x" * 9})
 redact.redactor_for(Settings(redact=False), {}).text("x")
-print({"re2", "ahocorasick_rs"} & set(sys.modules))
+print({"regex", "hyperscan"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program]) == b"set()\n"

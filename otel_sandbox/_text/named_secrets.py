@@ -1,0 +1,277 @@
+"""Finds a value that follows a secret's name: in a config file, in code, in a header or a URL.
+
+Most of what follows such a name is no secret: `token = lexer.next()`, `password: required`. So
+the name, the syntax and the value are weighed together.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+from collections.abc import Iterable
+from typing import Final
+
+from otel_sandbox._text import secret_names
+from otel_sandbox._text.private_keys import Span
+from otel_sandbox._text.secret_formats import CREDENTIAL, IS, NEXT_ARGUMENT, QUOTE, VALUE, compiled
+
+# Every secret's name holds one of these, in some case.
+CLUES: Final = (
+    *b"key token secret passw passphrase pwd auth cookie credential jwt sig= signature=".split(),
+    *(b"pass" + end for end in (b"=", b":", b" ", b'"', b"'", b">")),
+    *(b"_pat" + end for end in (b"=", b":", b" ", b'"')),
+)
+
+_LONGEST_NAME: Final = 80
+# A value is judged by this much of its start, so that the work for each clue is bounded.
+_JUDGED: Final = 200
+_SHORTEST_RANDOM: Final = 16
+_NAME_BYTES: Final = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_.-"
+
+_SECRET_NAME: Final = (
+    r"(?:[Pp]assword|PASSWORD|[Ss]ecret|SECRET|[Tt]oken|TOKEN"
+    r"|(?:api|access|secret|private)[_-]key|apiKey|[Aa]pi-Key|(?:API|ACCESS|SECRET|PRIVATE)[_-]KEY)"
+)
+# Syntax that leaves no doubt, so that the value need not look like anything. From the name's start.
+_CERTAIN_FORMS: Final = (
+    rf"[\w.-]*(?:api-key|Api-Key|API-Key|API-KEY){IS}({CREDENTIAL}{{16,}})",
+    r"(?<=[?&])[\w-]*(?:token|api_key|password|secret|Signature)=([\w.~+/=%-]{8,})",
+    r"(?<=[?&;])(?:sig|signature)=([\w+/=%-]{24,})",
+    # A child's `env` or `set -x` can show variables that the worker never had.
+    r"""[\w.-]*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET|PRIVATE)_KEY)=["']?"""
+    rf"""([^\s"'$<{{(\[*](?:[^\s"'(\[]{{{_JUDGED},}}|[^\s"'(\[]{{7,}}(?![^\s"'])))""",
+    # `CalledProcessError`, `TimeoutExpired` and `set -x` show a command's arguments.
+    rf"--[\w-]*{_SECRET_NAME}(?:[= ](?:{QUOTE})?|{NEXT_ARGUMENT})({VALUE}{{7,}})",
+    # A printed mapping. A bare "token" is more often a language model's.
+    r"[\w.-]*(?:[Pp]assword|[Ss]ecret|_token|[a-z]Token|PASSWORD|SECRET|TOKEN|apiKey"
+    rf"|(?i:(?:api|access|secret|private)_key)){QUOTE}: ?b?{QUOTE}({VALUE}{{7,}})",
+)
+_CERTAIN: Final = "|".join(_CERTAIN_FORMS)
+# As in a usage line or a sentence: "--password PASSWORD", "the --token argument".
+_USAGE: Final = "(?:[A-Z_]*(?:PASSWORD|SECRET|TOKEN|KEY)|(?:argument|parameter)s?|required)[].,)]*"
+
+_GAP: Final = r"[ \t]{0,64}"
+_ANY_QUOTE: Final = r"""(?:\\{0,3}["'`]|&quot;)"""
+_TYPE: Final = r"(?::[ \t]?[\w&][\w&'.|\[\] ]{0,30}?|[ \t]+[Ss]tring|\[\d*\])"
+# From the end of a name to its value.
+_ASSIGNS: Final = "|".join(
+    (
+        rf"{_GAP}(?::=|=>|[?+]?=(?!=)|:(?!:))",
+        rf"{_TYPE}{_GAP}=",  # `api_key: str = `
+        rf",?{_GAP}{_ANY_QUOTE}?[Vv]alue{_ANY_QUOTE}?{_GAP}[:=]",  # `key="Token" value=`
+        r">(?:<(?:string|value)>|</key><string>)?",  # XML
+    )
+)
+# These also stand between the words of a sentence, or of a list of names.
+_MAY_ASSIGN: Final = rf"{_GAP}(?:[,(|]|->|==)|(?: is| was)?:?[ \t]"
+# What opens a value: a YAML tag, `SecretStr(`, an HTTP scheme, a string's prefix and quotes.
+_OPENS: Final = (
+    rf"{_GAP}(?:!!str |[\w.:]{{1,30}}\()?(?P<quote>[bru@]?{_ANY_QUOTE}{{1,3}})?"
+    r"(?:(?i:bearer|basic|token|bot|apikey|key) )?"
+)
+_OPENS_VALUE: Final = rf"{_OPENS}(?=\S{{{secret_names.SHORTEST_SECRET}}})"
+_BARE_VALUE: Final = r"""[^\s"'`\\,;&<>(){}\[\]]*"""
+_QUOTED_VALUE: Final = r"""[^\s"'`\\]*"""
+# A password that fills the rest of its line may hold what would end one in a URL or in code.
+_LAST_VALUE: Final = r"""[^\s"'<=]{0,64}[^\s"'<=,;:)}\]>{(\[](?=[ \t]*(?:\n|\Z| #))"""
+_COOKIE_HEADER: Final = rf"(?i:cookie)(?:{QUOTE})?[:=] ?b?(?:{QUOTE})?"
+# The part after a comma is the rest of a date.
+_COOKIE: Final = r"""[\w.-]{1,80}(?:="?([^\s;"'\\]*)(?:, [\w :-]{1,40})?"?)?(?P<more>; ?)?"""
+
+# One part of an identifier, a path or a phrase: `sha256`, `getToken`, `v2`.
+_WORD: Final = (
+    r"(?:[A-Z]{0,19}|[A-Z]{0,5}[a-z]{1,19}(?:[A-Z][a-z]{2,19}|Id|To|By|Of|In)*[A-Z]{0,5})"
+)
+_WORDS: Final = rf"{_WORD}\d{{0,4}}[a-z]?|\d+|(?:[a-z]{{3,8}}(?:2|32|64)|b32|b64)[a-z]{{3,8}}"
+# Templates and masks; addresses and paths; times, pointers, digests and places in source files.
+_NO_SECRET: Final = (
+    r"[$%*<{\[(#@]{1,2}[A-Za-z_{(*.][A-Za-z_.*:-]*[\])}>%]*$|\$[{(]|\{\{|\*\*\*"
+    r"|[a-z][a-z0-9+]*://|arn:|(?:~|\.\.?)?/(?:tmp|run|etc|var|home|root|usr|opt|mnt|dev)/"
+    r"|\d{4}-\d\d-\d\d|0x[0-9a-f]{1,16}$|(?i:sha\d+[:-]|.*xxxxxx)|[\w./-]+\.[a-z]{1,4}:\d"
+)
+# An expression, or a name such as `Ed25519PrivateKey`.
+_CODE: Final = (
+    r".*[\[\](){}<>\x80-\xff]|[a-z_]{1,20}=[^=]"
+    r"|(?=[\w.]{1,64}$).*(?:Key|Auth|Token|Credential|Cookie)"
+)
+# Before "key", these words mean a key to look something up by.
+_LOOKUP_KEYS: Final = frozenset(
+    [
+        "cache",
+        "dedup",
+        "foreign",
+        "group",
+        "hash",
+        "host",
+        "idempotency",
+        "index",
+        "lock",
+        "lookup",
+        "message",
+        "object",
+        "partition",
+        "primary",
+        "restore",
+        "routing",
+        "row",
+        "s3",
+        "shard",
+        "sort",
+        "unique",
+        "websocket",
+    ]
+)
+# After a secret's name, these words mean something that is derived from it or describes it.
+_DERIVED: Final = frozenset(
+    [
+        "address",
+        "arn",
+        "checksum",
+        "commit",
+        "digest",
+        "error",
+        "exception",
+        "fingerprint",
+        "hash",
+        "ids",
+        "md",
+        "ref",
+        "sha",
+        "uid",
+        "uuid",
+        "version",
+    ]
+)
+
+
+class _Name(enum.Enum):
+    PASSWORD = enum.auto()  # people choose its value, which may be a word and a number
+    TOKEN = enum.auto()
+    PERHAPS = enum.auto()  # `stripe_key`, `token_2`
+    BARE_KEY = enum.auto()
+
+
+# From a clue to the start of the value, or to the end of a line that has only the name.
+_ASSIGNMENT: Final = (
+    rf"[\w.-]{{0,40}}(?P<end>)(?![\w.]|-(?!>)){_ANY_QUOTE}?\]?"
+    rf"(?:(?:(?P<assigns>{_ASSIGNS})|{_MAY_ASSIGN}){_OPENS_VALUE}|(?P<alone>\n))"
+    rf"|{_COOKIE_HEADER}"
+)
+_VALUE_LINE: Final = rf"{_GAP}(?P<assigns>value:){_OPENS_VALUE}"
+
+
+def find(text: bytes, clues: Iterable[int], after_name: bool) -> tuple[list[Span], bool]:
+    """The secrets whose names hold the `clues`, which are offsets in `text`.
+
+    Kubernetes puts a variable's name on one line and its value on the next. `after_name` says
+    that the line before `text` was such a name, and the second result says it of the last line.
+    """
+    spans = _value_line(text, 0) if after_name else []
+    after_name = False
+    match_assignment = compiled(_ASSIGNMENT).match
+    done = 0
+    for clue in clues:
+        if clue < done or not (assignment := match_assignment(text, clue)):
+            continue
+        before = text[max(clue - _LONGEST_NAME, 0) : clue]
+        lead = before.rstrip(_NAME_BYTES)
+        start = clue - len(before) + len(lead)
+        done = max(assignment.end("end"), clue)
+        found = _certain(text, start)
+        if not found and (header := compiled(_COOKIE_HEADER).match(text, clue)):
+            found, done = _cookies(text, header.end())
+        if not found and (name := _judge_name(lead[-12:], text[start : assignment.end("end")])):
+            if not assignment["alone"]:
+                found = _value(text, assignment, name)
+            elif lead.rstrip(b"\"'").endswith(b"name: ") and name is not _Name.BARE_KEY:
+                found = _value_line(text, assignment.end())
+                after_name = assignment.end() == len(text)
+        if found:
+            spans += found
+            done = max(done, found[-1][1])
+    return spans, after_name
+
+
+def _certain(text: bytes, start: int) -> list[Span]:
+    match = compiled(_CERTAIN).match(text, start)
+    if match is None or compiled(_USAGE).fullmatch(match[match.lastindex or 0]):
+        return []
+    return [match.span(match.lastindex or 0)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _judge_name(lead: bytes, written: bytes) -> _Name | None:
+    name = written.decode()
+    kind = re.search(rb"[A-Za-z]+ $", lead)
+    if kind and name.lower() == "key" and secret_names.is_secret_key(f"{kind[0].decode()}key"):
+        return _Name.TOKEN  # "API key"
+    *_, before, last = words = "", "", *secret_names.words_of(name)
+    if "public" in words:
+        return None
+    if last.endswith(("password", "passwd", "passphrase", "secret")) or last in ("pass", "pwd"):
+        return None if name in ("PWD", "pass", "PASS") else _Name.PASSWORD
+    if secret_names.is_secret_key(name):
+        return _Name.TOKEN
+    if name.lower() == "key":
+        return _Name.BARE_KEY
+    if last in _DERIVED or (last in ("key", "keys") and before in _LOOKUP_KEYS):
+        return None
+    return _Name.PERHAPS if secret_names.is_secret_variable(name) else None
+
+
+def _value(text: bytes, assignment: re.Match[bytes], name: _Name) -> list[Span]:
+    start = assignment.end()
+    syntax = _BARE_VALUE if assignment["quote"] is None else _QUOTED_VALUE
+    end = _end_of(syntax, text, start, start + _JUDGED)
+    if syntax is _BARE_VALUE and name is _Name.PASSWORD:
+        end = max(end, _end_of(_LAST_VALUE, text, start, len(text)))
+    if syntax is _BARE_VALUE and text[end : end + 1] in (b"(", b"["):
+        return []  # a call or a subscript
+    if not _is_secret(text[start:end], name, assignment["assigns"] is not None):
+        return []
+    return [(start, _end_of(syntax, text, end, len(text)))]
+
+
+def _end_of(pattern: str, text: bytes, start: int, limit: int) -> int:
+    match = compiled(pattern).match(text, start, limit)
+    return match.end() if match else start
+
+
+def _value_line(text: bytes, start: int) -> list[Span]:
+    line = compiled(_VALUE_LINE).match(text, start)
+    return _value(text, line, _Name.PASSWORD) if line else []
+
+
+def _cookies(text: bytes, position: int) -> tuple[list[Span], int]:
+    """The values that look like tokens, and where the header ends."""
+    spans = []
+    while cookie := compiled(_COOKIE).match(text, position):
+        if cookie[1] and _is_secret(cookie[1][:_JUDGED], _Name.PERHAPS, is_assigned=True):
+            spans.append(cookie.span(1))
+        position = cookie.end()
+        if not cookie["more"]:
+            break
+    return spans, position
+
+
+def _is_secret(value: bytes, name: _Name, is_assigned: bool) -> bool:
+    if len(value) < secret_names.SHORTEST_SECRET or compiled(_NO_SECRET).match(value):
+        return False
+    if secret_names.FILE_PATH.fullmatch(value.decode("latin-1")):
+        return False
+    if name is not _Name.PASSWORD and compiled(_CODE).match(value):
+        return False
+    parts = re.findall(rb"[A-Za-z0-9]+", value)
+    is_hex = re.fullmatch(rb"(?=.*[A-Fa-f])(?=.*\d)[0-9A-Fa-f-]{16,}", value)
+    if not is_hex and all(map(compiled(_WORDS).fullmatch, parts)):
+        # `Summer2024!` is a password, and `self.sha256_password` is code.
+        is_chosen = name is _Name.PASSWORD and is_assigned and not re.search(rb"[_./]", value)
+        return is_chosen and bool(re.search(rb"[A-Za-z]-?\d\d|\w[!@#$%^*]|\d[A-Za-z]", value))
+    if name is _Name.PASSWORD or (name is _Name.TOKEN and is_assigned):
+        return True
+    if name is _Name.BARE_KEY:  # more often an id, a digest, or a cache's key that ends in one
+        is_mixed = len(value) >= 24 and not (value.islower() or value.isupper())
+        return is_assigned and is_mixed and not re.search(rb"[0-9a-f]{12}|[/:]", value)
+    is_likely = is_assigned or name is _Name.TOKEN
+    return is_likely and len(value) >= _SHORTEST_RANDOM
