@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Final, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Final, Literal, NamedTuple, TypedDict
 
 Stream = Literal["stdout", "stderr"]
 Attribution = Literal["child", "context", "sole_call", "ambiguous", "worker"]
@@ -184,6 +184,18 @@ class SpanLink(NamedTuple):
     attributes: Attributes
 
 
+class SpanDetails(TypedDict, total=False):
+    """What OTLP carries of a span, and nothing here reads. What is empty or unknown is left out."""
+
+    resource_schema_url: str
+    scope_schema_url: str
+    scope_attributes: Attributes
+    parent_is_remote: bool
+    dropped: Sequence[int]  # attributes, events and links, over the SDK's limits
+    event_dropped: Sequence[int]  # attributes, for each event
+    links: Sequence[tuple[int, bool, str]]  # for each: attributes dropped, is remote, trace state
+
+
 class Span(NamedTuple):
     """A span as it starts (`end_ns` is 0) or as it ends."""
 
@@ -204,6 +216,7 @@ class Span(NamedTuple):
     trace_state: str = ""
     # The application's exporters send this span, so it is in the journal only to be read.
     exported_by_application: bool = False
+    details: SpanDetails = SpanDetails()
 
 
 Record = Lines | Log | Span

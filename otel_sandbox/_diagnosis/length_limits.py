@@ -46,15 +46,15 @@ def limited(attributes: Attributes, limit: int | None) -> Attributes:
     return {name: _cut(name, value, limit) for name, value in attributes.items()} | tails
 
 
-def without_long_repeats(log: Log) -> Attributes:
-    """The record's attributes, with those cut short whose whole text is in its body too."""
-    if not isinstance(log.body, str) or len(log.body) <= _LONGEST_REPEAT:
-        return log.attributes
+def without_long_repeats(body: object, attributes: Attributes) -> Attributes:
+    """A log record's attributes, with those cut short whose whole text is in its body too."""
+    if not isinstance(body, str) or len(body) <= _LONGEST_REPEAT:
+        return attributes
     return {
         name: _cut(name, value, _LONGEST_REPEAT)
-        if isinstance(value, str) and value.strip() in log.body
+        if isinstance(value, str) and value.strip() in body
         else value
-        for name, value in log.attributes.items()
+        for name, value in attributes.items()
     }
 
 

@@ -11,7 +11,7 @@ from typing import Final, Literal, NamedTuple
 
 from otel_sandbox._journal.errors import JournalError
 
-VERSION: Final = 1
+VERSION: Final = 2
 
 Lane = Literal["lines", "events", "spans"]
 State = Literal["live", "finished", "abandoned"]

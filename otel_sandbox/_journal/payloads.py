@@ -162,13 +162,16 @@ def _encode_span(span: Span) -> bytes:
         span.trace_state,
         span.exported_by_application,
     )
-    return _to_json(fields).encode()
+    # Without details it is a span of version 1, so `replay` can close spans in such a journal.
+    details = (_encode_attributes(span.details),) if span.details else ()
+    return _to_json(fields + details).encode()
 
 
 def _decode_span(payload: bytes, resource: Attributes) -> Span:
     fields = _from_json(payload)
     ids, parent_id, name, kind, start_ns, attributes, end_ns, status, message = fields[:9]
-    events, links, scope, scope_version, trace_state, exported_by_application = fields[9:]
+    events, links, scope, scope_version, trace_state, exported_by_application = fields[9:15]
+    details: Any = _decode_attributes(fields[15]) if fields[15:] else {}
     return Span(
         resource,
         SpanIds(*ids),
@@ -186,6 +189,7 @@ def _decode_span(payload: bytes, resource: Attributes) -> Span:
         scope_version,
         trace_state,
         exported_by_application,
+        details,
     )
 
 

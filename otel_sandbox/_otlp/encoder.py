@@ -16,6 +16,7 @@ from otel_sandbox._schema import STREAM_SCOPE, Attributes, Lines, Log, Record
 _RESOURCE_GROUPS: Final = 1
 _DESCRIPTION: Final = 1
 _MEMBERS: Final = 2
+_SCHEMA_URL: Final = 3
 _GROUP_HEADERS_SIZE: Final = 10
 # A run has one resource for each worker, and few workers write at the same moment.
 _REMEMBERED_RESOURCES: Final = 64
@@ -65,6 +66,10 @@ class Encoder:
         else:
             content = messages.span(self._limits.span(record)).SerializeToString()
             scope = _scope(record.scope, record.scope_version)
+            if "scope_attributes" in record.details:
+                scope = nested(_DESCRIPTION, messages.span_scope(record).SerializeToString())
+            resource_url, scope_url = map(_schema_url, messages.schema_urls(record))
+            resource, scope = resource + resource_url, scope + scope_url
             yield Piece(record, resource, scope, nested(_MEMBERS, content))
 
     def split(self, piece: Piece, count: int) -> list[Piece]:
@@ -113,6 +118,10 @@ def empty_request(resource: Attributes) -> bytes:
 
 def _describe(resource: Attributes) -> bytes:
     return nested(_DESCRIPTION, messages.resource(resource).SerializeToString())
+
+
+def _schema_url(url: str) -> bytes:
+    return nested(_SCHEMA_URL, url.encode()) if url else b""
 
 
 @lru_cache(maxsize=256)

@@ -31,6 +31,10 @@ _DEFAULT_TIMEOUT: Final = 10.0
 _LONGEST_TIMEOUT: Final = 86_400.0
 # Nobody means to wait this many seconds for one answer.
 _LIKELY_MILLISECONDS: Final = 1000
+_CONFIG_FILE: Final = (
+    "OTEL_CONFIG_FILE does not apply to otel-sandbox, which sends what it captures as the "
+    "OTEL_EXPORTER_OTLP_* variables say"
+)
 _HEADER_NAME: Final = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+")
 _PERCENT_ENCODED: Final = re.compile(r'[^\s",;\\]*')
 _CONTROL: Final = re.compile(r"[\x00-\x1f\x7f]")
@@ -311,7 +315,8 @@ def _exempts(entry: str, url: SplitResult) -> bool:
 
 
 def _unsupported(environ: Mapping[str, str]) -> list[str]:
-    return [
+    config_file = [_CONFIG_FILE] if environ.get("OTEL_CONFIG_FILE", "").strip() else []
+    return config_file + [
         f"{name} is not supported: give credentials in OTEL_EXPORTER_OTLP_HEADERS"
         for name, value in environ.items()
         if value and re.fullmatch(r"OTEL_PYTHON_EXPORTER_OTLP_\w+_CREDENTIAL_PROVIDER", name)

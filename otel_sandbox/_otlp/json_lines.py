@@ -21,6 +21,7 @@ from otel_sandbox._schema import (
     Lines,
     Log,
     Record,
+    Span,
     record_uid,
     severity_text,
 )
@@ -53,6 +54,9 @@ class JsonLinesWriter:
             self._resource = (record.resource, _json(messages.resource(record.resource)))
         resource = self._resource[1]
         scope, items = _scope_and_items(record, self._run_id)
+        if isinstance(record, Span):
+            resource_url, scope_url = map(_schema_url, messages.schema_urls(record))
+            resource, scope = resource + resource_url, scope + scope_url
         for item in items:
             if self._size + self._growth(resource, scope, item) > LONGEST_LINE:
                 self.flush()
@@ -89,7 +93,12 @@ def _scope_and_items(record: Record, run_id: str) -> tuple[bytes, Iterator[bytes
         item = _json(messages.log_record(record, run_id))
         return _json(messages.scope(record.scope, "")), iter([item])
     item = _json(messages.span(record))
-    return _json(messages.scope(record.scope, record.scope_version)), iter([item])
+    return _json(messages.span_scope(record)), iter([item])
+
+
+def _schema_url(url: str) -> bytes:
+    """The field that follows a resource or a scope."""
+    return _one_line(f',"schemaUrl":{encode_basestring(url)}') if url else b""
 
 
 def _lines(block: Lines, run_id: str) -> Iterator[bytes]:

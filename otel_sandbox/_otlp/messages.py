@@ -15,7 +15,16 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from otel_sandbox._diagnosis.length_limits import without_long_repeats
-from otel_sandbox._schema import Attr, Attributes, Log, Span, SpanIds, record_uid, severity_text
+from otel_sandbox._schema import (
+    Attr,
+    Attributes,
+    Log,
+    Span,
+    SpanDetails,
+    SpanIds,
+    record_uid,
+    severity_text,
+)
 
 # Parsers give up at 100 nested messages, and each level of a mapping is three of them.
 MAX_DEPTH: Final = 16
@@ -43,8 +52,21 @@ def resource(attributes: Attributes) -> Resource:
     return message
 
 
-def scope(name: str, version: str) -> InstrumentationScope:
-    return InstrumentationScope(name=valid_text(name), version=valid_text(version))
+def scope(name: str, version: str, attributes: Attributes | None = None) -> InstrumentationScope:
+    message = InstrumentationScope(name=valid_text(name), version=valid_text(version))
+    _fill(message.attributes, attributes or {})
+    return message
+
+
+def span_scope(record: Span) -> InstrumentationScope:
+    return scope(record.scope, record.scope_version, record.details.get("scope_attributes"))
+
+
+def schema_urls(record: Span) -> tuple[str, str]:
+    """Of its resource and of its scope, or empty."""
+    details = record.details
+    urls = details.get("resource_schema_url", ""), details.get("scope_schema_url", "")
+    return valid_text(urls[0]), valid_text(urls[1])
 
 
 def bare_log_record(ids: SpanIds, attributes: Attributes) -> LogRecord:
@@ -60,7 +82,8 @@ def bare_log_record(ids: SpanIds, attributes: Attributes) -> LogRecord:
 
 def log_record(log: Log, run_id: str) -> LogRecord:
     uid = record_uid(run_id, log.sequence)
-    message = bare_log_record(log.ids, {**without_long_repeats(log), Attr.UID: uid})
+    attributes = without_long_repeats(log.body, log.attributes)
+    message = bare_log_record(log.ids, {**attributes, Attr.UID: uid})
     message.time_unix_nano = message.observed_time_unix_nano = _time(log.time_ns)
     message.severity_number = min(max(log.severity, 1), 24)  # type: ignore[assignment]
     message.severity_text = severity_text(log.severity)
@@ -96,7 +119,28 @@ def span(record: Span) -> trace_pb2.Span:
             trace_id=_id(ids.trace_id, 16), span_id=_id(ids.span_id, 8), flags=ids.flags & 0xFF
         )
         _fill(link.attributes, attributes)
+    _add_details(message, record.details)
     return message
+
+
+def _add_details(message: trace_pb2.Span, details: SpanDetails) -> None:
+    if "parent_is_remote" in details:
+        message.flags |= _remote_flags(details["parent_is_remote"])
+    if dropped := details.get("dropped"):
+        message.dropped_attributes_count = dropped[0]
+        message.dropped_events_count = dropped[1]
+        message.dropped_links_count = dropped[2]
+    # The relay may have added events after the SDK's.
+    for event, count in zip(message.events, details.get("event_dropped", ()), strict=False):
+        event.dropped_attributes_count = count
+    for link, more in zip(message.links, details.get("links", ()), strict=False):
+        link.dropped_attributes_count, is_remote, link.trace_state = more
+        link.flags |= _remote_flags(is_remote)
+
+
+def _remote_flags(is_remote: bool) -> int:
+    known = trace_pb2.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK
+    return known | (trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK if is_remote else 0)
 
 
 def _id(number: int, size: int) -> bytes:

@@ -298,7 +298,7 @@ def test_what_cannot_be_shown_gets_one_line(tmp_path, capsys):
         return line
 
     assert complaint() == f"otel-sandbox: there is no journal in {tmp_path}"
-    [marker] = write_run(tmp_path, *STORY).glob("*.v1")
+    [marker] = write_run(tmp_path, *STORY).glob("*.v2")
     assert "has no call 'missing'" in complaint("--call", "missing")
-    marker.rename(marker.with_suffix(".v2"))
-    assert "format version 2" in complaint()
+    marker.rename(marker.with_suffix(".v3"))
+    assert "format version 3" in complaint()

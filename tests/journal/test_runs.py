@@ -124,8 +124,8 @@ def test_prune_takes_open_spans_of_an_abandoned_run_for_undelivered(tmp_path):
 def test_prune_spares_all_that_is_in_use_newer_or_not_ours(tmp_path):
     root = tmp_path / "root"
     sending, newer, annotated = (named_run(root, name, BIG) for name in "abc")
-    [marker] = newer.glob("*.v1")
-    marker.rename(marker.with_suffix(".v2"))
+    [marker] = newer.glob("*.v2")
+    marker.rename(marker.with_suffix(".v3"))
     shutil.copytree(sending, root / "kept-copy")
     (root / "d").symlink_to(named_run(tmp_path / "elsewhere", "d", BIG))
     (root / "photos").mkdir()

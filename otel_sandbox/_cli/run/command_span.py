@@ -7,7 +7,15 @@ import re
 from collections.abc import Mapping, Sequence
 
 from otel_sandbox._diagnosis.spans import process_attributes
-from otel_sandbox._schema import EXECUTE_TOOL, KIND_CLIENT, KIND_INTERNAL, Attr, Span, SpanIds
+from otel_sandbox._schema import (
+    EXECUTE_TOOL,
+    KIND_CLIENT,
+    KIND_INTERNAL,
+    SAMPLED,
+    Attr,
+    Span,
+    SpanIds,
+)
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
 from otel_sandbox._version import __version__
@@ -26,7 +34,7 @@ def command_span(
     if tool:
         attributes |= {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
     trace_id, parent_id, flags = parent or (_new_id(16), 0, 1)
-    return Span(
+    span = Span(
         resource={},
         ids=SpanIds(trace_id, _new_id(8), flags),
         parent_id=parent_id,
@@ -36,7 +44,25 @@ def command_span(
         attributes=attributes,
         scope_version=__version__,
         trace_state=environ.get("TRACESTATE", "").strip() if parent else "",
+        details={"parent_is_remote": parent is not None},
     )
+    return _sampled(span) if environ.get("OTEL_TRACES_SAMPLER") else span
+
+
+def _sampled(span: Span) -> Span:
+    """Asks the SDK's sampler. The command's own spans follow this one, so it decides for all."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.sampling import Decision
+
+    trace_id, _, flags = span.ids
+    parent = trace.SpanContext(trace_id, span.parent_id, True, trace.TraceFlags(flags))
+    context = trace.set_span_in_context(trace.NonRecordingSpan(parent))
+    sampler = TracerProvider(resource=Resource.get_empty(), shutdown_on_exit=False).sampler
+    decision = sampler.should_sample(context, trace_id, span.name).decision
+    flags = flags | SAMPLED if decision is Decision.RECORD_AND_SAMPLE else flags & ~SAMPLED
+    return span._replace(ids=span.ids._replace(flags=flags))
 
 
 def traceparent(ids: SpanIds) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Final
 from opentelemetry import trace
 from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 
+from otel_sandbox._diagnosis.length_limits import without_long_repeats
 from otel_sandbox._journal.items import LogItem
 from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
@@ -73,7 +74,7 @@ class LogProvider:
             severity_number=_SeverityNumber(min(max(item.severity, 0), 24)),
             severity_text=item.severity_text,
             body=item.body,
-            attributes=item.attributes,
+            attributes=without_long_repeats(item.body, item.attributes),
             event_name=item.event_name or None,
         )
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox._protocol import Ids, PackedSpan, encode
-from otel_sandbox._schema import Attributes
+from otel_sandbox._schema import SCOPE, Attributes, SpanDetails
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import ReadableSpan
-    from opentelemetry.trace import SpanContext
+    from opentelemetry.sdk.trace import Event, ReadableSpan
+    from opentelemetry.trace import Link, SpanContext
 
 
 _SHORTEST_CUT: Final = 64
@@ -38,9 +39,33 @@ def pack_span(
         links and tuple((_ids(link.context), _copy(link.attributes)) for link in links),
         scope.name if scope else "",
         (scope.version or "") if scope else "",
-        ids.trace_state.to_header() if ids.trace_state else "",
+        _trace_state(ids),
         exported_by_application,
+        _details(span, events, links),
     )
+
+
+def _details(span: ReadableSpan, events: Sequence[Event], links: Sequence[Link]) -> SpanDetails:
+    parent, scope = span.parent, span.instrumentation_scope
+    details: SpanDetails = {"parent_is_remote": bool(parent and parent.is_remote)}
+    if url := span.resource.schema_url:
+        details["resource_schema_url"] = url
+    if scope and scope.schema_url:
+        details["scope_schema_url"] = scope.schema_url
+    if scope and scope.name != SCOPE and scope.attributes:
+        details["scope_attributes"] = _copy(scope.attributes)
+    if not span.end_time:
+        return details
+    if any(dropped := (span.dropped_attributes, span.dropped_events, span.dropped_links)):
+        details["dropped"] = dropped
+    if events and any(counts := [event.dropped_attributes for event in events]):
+        details["event_dropped"] = counts
+    if links:
+        details["links"] = [
+            (link.dropped_attributes, link.context.is_remote, _trace_state(link.context))
+            for link in links
+        ]
+    return details
 
 
 def fitted(packed: PackedSpan, size: int) -> PackedSpan:
@@ -66,6 +91,10 @@ def _cut(value: Any, longest: int) -> Any:
 
 def _ids(ids: SpanContext) -> Ids:
     return ids.trace_id, ids.span_id, int(ids.trace_flags)
+
+
+def _trace_state(ids: SpanContext) -> str:
+    return ids.trace_state.to_header() if ids.trace_state else ""
 
 
 def _copy(attributes: Any) -> dict[str, Any]:
