@@ -15,6 +15,7 @@ import sys
 import time
 from typing import Final
 
+from otel_sandbox._process.protection import be_last_for_oom_killer, rename
 from otel_sandbox._relay.store import Entry, Store, apply_update
 
 # A relay that fails this often, each time soon after it starts, will go on failing. The next ones
@@ -49,13 +50,8 @@ def _protect_self() -> None:
     with contextlib.suppress(OSError, ValueError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    _rename("otel-keeper")
-
-
-def _rename(name: str) -> None:
-    """So that `ps` tells us apart, and a tool's `pkill python` misses us."""
-    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
-        file.write(name)
+    rename("otel-keeper")
+    be_last_for_oom_killer()
 
 
 def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int:
@@ -75,15 +71,15 @@ def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int
     poller = select.poll()
     poller.register(ours, select.POLLIN)
     poller.register(ended, select.POLLIN)
-    while any(fd == ours.fileno() for fd, _ in poller.poll()):
-        apply_update(entries, ours)
+    while any(fd == ours.fileno() for fd, _ in poller.poll()) and apply_update(entries, ours):
+        pass
     ours.close()
     os.close(ended)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if pid > 0 else 1
 
 
 def _become_relay(store: Store, passthrough_reason: str | None) -> None:
-    _rename("otel-relay")
+    rename("otel-relay")
     try:
         from otel_sandbox._relay.main import serve
 

@@ -72,12 +72,18 @@ class Store:
             self._keeper = None  # Capture goes on, with nobody to restart it.
 
 
-def apply_update(entries: dict[str, Entry], relay: socket.socket) -> None:
-    """The keeper's side. A name that comes with neither a descriptor nor a label is dropped."""
+def apply_update(entries: dict[str, Entry], relay: socket.socket) -> bool:
+    """The keeper's side. A name that comes with neither a descriptor nor a label is dropped.
+
+    False at the end of the updates, which on gVisor reads as an empty datagram.
+    """
     payload, fds, _, _ = socket.recv_fds(relay, 1 << 16, MAX_FDS + 1)
+    if not payload:
+        return False
     for index, (name, label) in enumerate(decode(payload)):
         fd = fds[index] if index < len(fds) else entries.get(name, Entry(-1)).fd
         if fds or label is not None:
             entries[name] = Entry(fd, label)
         elif entries.pop(name, None) and fd >= 0:
             os.close(fd)
+    return True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
+import signal
 import stat
 from collections.abc import Iterator
 
@@ -64,12 +65,23 @@ def open_pipe() -> tuple[int, int]:
     read_end, write_end = os.pipe()
     with contextlib.suppress(OSError):  # Not every system lets a pipe have a mode.
         os.fchmod(write_end, PIPE_MODE)
+    # gVisor does not, so there is a second mark, which every copy of the descriptor shares. It has
+    # no effect: SIGIO is also the signal that O_ASYNC sends when none has been set.
+    with contextlib.suppress(AttributeError, OSError):
+        fcntl.fcntl(write_end, fcntl.F_SETSIG, signal.SIGIO)
     return read_end, write_end
 
 
 def is_relay_pipe(fd: int) -> bool:
+    """Whether `open_pipe` made it, in this process or in an ancestor."""
     mode = os.fstat(fd).st_mode
-    return stat.S_ISFIFO(mode) and stat.S_IMODE(mode) == PIPE_MODE
+    if not stat.S_ISFIFO(mode):
+        return False
+    if stat.S_IMODE(mode) == PIPE_MODE:
+        return True
+    with contextlib.suppress(AttributeError, OSError):
+        return fcntl.fcntl(fd, fcntl.F_GETSIG) == signal.SIGIO
+    return False
 
 
 def is_standard_stream(fd: int) -> bool:
