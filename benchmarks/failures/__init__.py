@@ -1,0 +1,1 @@
+"""Failures of real tools, with model-labelled reasons, and how many of them are diagnosed right."""

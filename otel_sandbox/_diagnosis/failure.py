@@ -1,0 +1,178 @@
+"""Why a process or a call failed: its reason, origin, basis and fingerprint, and its key lines."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from otel_sandbox._diagnosis.fingerprint import fingerprint, signature, stable
+from otel_sandbox._diagnosis.key_lines import key_lines
+from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
+from otel_sandbox._diagnosis.output_reason import find_evidence
+from otel_sandbox._diagnosis.output_sample import Kept, kept_of
+from otel_sandbox._diagnosis.reading import Reading
+from otel_sandbox._diagnosis.reasons import ORIGINS, UNKNOWN
+from otel_sandbox._diagnosis.system_reasons import signal_of, system_hint, system_reason
+from otel_sandbox._diagnosis.tail import split_tail
+from otel_sandbox._schema import STREAMS, Attr, Attributes, Event
+
+KEY_LINES_CHARS: Final = 2000
+
+# These exceptions only pass on that a child or an inner call has failed.
+_MESSENGERS: Final = ("CalledProcessError", "ToolError", "ToolDied", "ToolTimeout")
+
+
+class Digest(NamedTuple):
+    """What an output says."""
+
+    key_lines: str = ""
+    reason: str = UNKNOWN
+    signature: str = ""
+
+
+class Diagnosis(NamedTuple):
+    reason: str
+    basis: str  # "system", "output" or "reported"
+    fingerprint: str
+
+    @property
+    def origin(self) -> str:
+        return ORIGINS.get(self.reason, UNKNOWN)
+
+    def attributes(self) -> dict[str, str]:
+        return {
+            Attr.REASON: self.reason,
+            Attr.ORIGIN: self.origin,
+            Attr.BASIS: self.basis,
+            Attr.FINGERPRINT: self.fingerprint,
+        }
+
+
+NO_OUTPUT: Final = Digest()
+
+
+@functools.lru_cache(maxsize=2)  # A child and the call around it mostly have the same output.
+def digest(kept: Kept) -> Digest:
+    reading = Reading(kept)
+    chosen = key_lines(reading, KEY_LINES_CHARS)
+    if (evidence := find_evidence(reading)) is None:
+        return Digest(chosen)
+    return Digest(chosen, evidence.reason, signature(reading, evidence))
+
+
+def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = "") -> Diagnosis:
+    """`exit` is the attributes of an exit event."""
+    reason, signal = system_reason(exit, sentence), signal_of(exit)
+    # A runtime that cannot allocate aborts itself, and only its words tell that from a crash.
+    gave_up = signal in ("SIGABRT", "SIGTRAP") and output.reason == "out_of_memory"
+    if (reason is None and output.reason != UNKNOWN) or (reason == "crash" and gave_up):
+        return _from_output(output)
+    reason = reason or system_hint(exit) or UNKNOWN
+    cause, program = str(exit.get(Attr.EXIT_CAUSE)), stable(str(exit.get(Attr.EXECUTABLE, "")))
+    # What a process printed last before it was stopped or lost is chance.
+    if output.signature and reason == output.reason and cause in ("exited", "signaled"):
+        parts = [output.signature]
+    elif reason == UNKNOWN:
+        parts = [program, cause, str(exit.get(Attr.EXIT_CODE, ""))]
+    else:  # Which signal ends a timeout depends on how fast the process obeyed the first.
+        parts = [program, signal if cause in ("exited", "signaled") else ""]
+    return Diagnosis(reason, "system", fingerprint(reason, *parts))
+
+
+def diagnose_exception(type_name: str, message: str, traceback: str = "") -> Diagnosis:
+    """The texts are redacted."""
+    title = f"{type_name}: {message}" if message else type_name
+    for text in filter(None, (traceback, title.partition("\n")[0])):
+        if (said := digest(kept_of({"stderr": text}))).reason != UNKNOWN:
+            return _from_output(said)
+    return Diagnosis("exception", "output", fingerprint("exception", stable(title)))
+
+
+def reported(reason: str, message: str, *more: str) -> Diagnosis:
+    first_line = stable(message.partition("\n")[0])
+    return Diagnosis(reason, "reported", fingerprint(reason, first_line, *more))
+
+
+def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> Diagnosis:
+    """For a call that no process's end has failed. `below` is of its last child or inner call."""
+    raised = next((e.attributes for e in reversed(span.events) if e.name == Event.EXCEPTION), {})
+    stated = str(span.attributes.get(Attr.ERROR_TYPE) or UNTYPED)
+    type_name = str(raised.get(Attr.EXCEPTION_TYPE, ""))
+    # The first failure stands, so an exception after `call.fail()` is not what failed the call.
+    if type_name and not (stated == UNTYPED and Attr.CAUSE in span.attributes):
+        traceback = str(raised.get(Attr.EXCEPTION_STACKTRACE, ""))
+        could_not_start = " in _execute_child\n" in traceback
+        if below and (could_not_start or type_name.rpartition(".")[2] in _MESSENGERS):
+            return below
+        return diagnose_exception(type_name, str(raised.get(Attr.EXCEPTION_MESSAGE, "")), traceback)
+    if below and below.reason != UNKNOWN:
+        return below
+    message = span.error or ""
+    # A library that records no exception often puts it, or the tool's complaint, in the status.
+    for said in (output, digest(kept_of({"stderr": message}))):
+        if said.reason != UNKNOWN:
+            return _from_output(said)
+    return reported(UNKNOWN, message or output.signature, below.fingerprint if below else "")
+
+
+def stated_diagnosis(attributes: Attributes) -> Diagnosis | None:
+    reason, basis, mark = (attributes.get(n) for n in (Attr.REASON, Attr.BASIS, Attr.FINGERPRINT))
+    if isinstance(reason, str) and isinstance(mark, str) and reason and mark:
+        return Diagnosis(reason, str(basis or "reported"), mark)
+    return None
+
+
+def explain_span(
+    span: SpanState, exits: Sequence[ExitEvent] = (), kept: Kept | None = None
+) -> tuple[Diagnosis, str]:
+    """The diagnosis and the key lines of a span that `judge_span` has found failed.
+
+    What the span states stands. The rest is worked out: from `kept`, if the reader has the span's
+    lines, or else from its tails. `exits` are as for `judge_span`.
+    """
+    event = {k: v for e in span.events if e.name == Event.OUTPUT for k, v in e.attributes.items()}
+    chosen = event.get(Attr.KEY_LINES) or span.attributes.get(Attr.KEY_LINES)
+    diagnosis = stated_diagnosis(span.attributes)
+    if diagnosis and chosen:
+        return diagnosis, str(chosen)
+    if kept is None or not kept.runs:
+        kept = kept_of({stream: split_tail(event, stream)[0] for stream in STREAMS})
+    output = digest(kept)
+    return diagnosis or _work_out(span, exits, output), str(chosen or output.key_lines)
+
+
+def explain_exit(exit: ExitEvent, kept: Kept | None = None) -> tuple[Diagnosis, str]:
+    """As `explain_span`, for a worker or a process that has only its exit event."""
+    output = NO_OUTPUT if kept is None else digest(kept)
+    diagnosis = stated_diagnosis(exit.attributes)
+    return diagnosis or diagnose_exit(exit.attributes, output, exit.sentence), output.key_lines
+
+
+def headline(chosen: str) -> str:
+    """The one of these key lines that stands for the failure, or "" if there are none."""
+    evidence = find_evidence(Reading(kept_of({"stderr": chosen})))
+    if evidence is None:
+        return ""
+    tests = (
+        row for row in evidence.rows if row.kind == "test" and evidence.reason == "test_failure"
+    )
+    return max(tests, key=lambda row: " - " in row.text, default=evidence.row).text.strip()
+
+
+def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> Diagnosis:
+    def of(exit: ExitEvent) -> Diagnosis:
+        sentence = exit.sentence or span.error or ""
+        return stated_diagnosis(exit.attributes) or diagnose_exit(exit.attributes, output, sentence)
+
+    latest_first = [*reversed(logged), *reversed(span.exits)]
+    error_type = span.attributes.get(Attr.ERROR_TYPE)
+    for exit in latest_first:
+        if exit.error_type == error_type or (span.error is None and exit.crashed):
+            return of(exit)
+    last = next(iter(latest_first), None)
+    return diagnose_call(span, output, of(last) if last and not last.clean else None)
+
+
+def _from_output(output: Digest) -> Diagnosis:
+    return Diagnosis(output.reason, "output", fingerprint(output.reason, output.signature))

@@ -1,0 +1,163 @@
+"""Finds the line of an output that says why it failed, and reads the reason from it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+from otel_sandbox._diagnosis import reasons
+from otel_sandbox._diagnosis.line_kinds import EXCEPTION
+from otel_sandbox._diagnosis.reading import Reading, Row
+from otel_sandbox._diagnosis.stacks_in_output import python_frames
+
+# The program went on from a message that more than these follow. Frames do not count at all.
+_ORDINARY_LINES: Final = 10
+_ANY_LINES: Final = 80
+_OTHER_STREAMS_LINES: Final = 50
+_STDIO_BUFFER: Final = 8192
+
+# Node lists an error's properties below it, and they say less than its own line.
+_PROPERTY: Final = r"  (?:code|errno): '\w+',?$"
+_ALARMS: Final = ("crash", "test", "summary", "diagnostic", "exception", "error", "trouble")
+
+
+class Evidence(NamedTuple):
+    reason: str
+    rows: list[Row]  # of one stream
+    at: int
+
+    @property
+    def row(self) -> Row:
+        return self.rows[self.at]
+
+
+def find_evidence(reading: Reading) -> Evidence | None:
+    """None if nothing was printed. Where no rule fits, it is the last line that looks wrong."""
+    # Which of two streams was read first is chance, so their order must not decide.
+    streams = sorted(reading.streams, key=lambda rows: _stream(reading, rows) != "stderr")
+    endings = [(rows, list(_ending(reading, rows))) for rows in streams]
+    ran_tests = not any(
+        "unittest.loader._FailedTest" in row.text for rows in streams for row in rows
+    )
+    for rows, ending in endings:
+        if (
+            ran_tests
+            and (at := next((n for n in ending if _tests_failed(rows[n])), None)) is not None
+        ):
+            return Evidence("test_failure", rows, at)
+    found = [evidence for rows, ending in endings if (evidence := _of_ending(rows, ending))]
+    if found:
+        return min(found, key=lambda e: e.row.kind not in ("exception", "crash", "diagnostic"))
+    last = [Evidence(reasons.UNKNOWN, rows, at) for rows, ending in endings for at in ending]
+    # A compiler and a test runner go on after an error, and fail for it at their end.
+    if any(e.row.kind in (*_ALARMS, "warning") for e in last):
+        for rows in streams:
+            for at, row in enumerate(rows):
+                if ran_tests and row.kind in ("test", "summary") and _tests_failed(row):
+                    return Evidence("test_failure", rows, at)
+        if first := next(filter(None, map(_first_diagnostic, streams)), None):
+            return first
+    return min(last, key=_vagueness, default=None)
+
+
+def _vagueness(evidence: Evidence) -> int:
+    is_wrapper = re.search(r"^g?make\S*: \*\*\*|^npm (?:error|ERR!)|[Ee]xit", evidence.row.text)
+    return 2 if evidence.row.kind not in _ALARMS else int(bool(is_wrapper))
+
+
+def _stream(reading: Reading, rows: list[Row]) -> str:
+    return reading.lines[rows[0].position].stream
+
+
+def _tests_failed(row: Row) -> bool:
+    return not row.is_source and bool(re.search(reasons.TESTS_FAILED.pattern, row.text))
+
+
+def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
+    """The indexes of a stream's lines that are near the end of the output, latest first."""
+    later = reading.lines[rows[-1].position + 1 :]
+    if len(later) > _OTHER_STREAMS_LINES:
+        # What a program had buffered for stdout comes out after the traceback that ends it.
+        is_flush = later[0].block == later[-1].block and rows[-1].kind == "exception"
+        is_flush = is_flush and sum(len(line.text) + 1 for line in later) <= _STDIO_BUFFER
+        if not is_flush and sum(bool(line.text) for line in later) > _OTHER_STREAMS_LINES:
+            return
+    ordinary = counted = 0
+    for at in reversed(range(len(rows))):
+        row = rows[at]
+        if row.kind != "frame" and not row.is_source:
+            yield at
+            counted += 1
+            is_detail = row.text[0].isspace() and row.kind == "plain"
+            ordinary += row.kind in ("plain", "passed", "warning") and not is_detail
+        if row.after_gap or ordinary > _ORDINARY_LINES or counted > _ANY_LINES:
+            return
+
+
+def _of_ending(rows: list[Row], ending: list[int]) -> Evidence | None:
+    raised = next((at for at in ending if rows[at].kind == "exception"), None)
+    if raised is not None and _is_bug(rows[raised]):
+        return Evidence("exception", rows, raised)
+    effect: Evidence | None = None  # what stands unless an earlier line explains it
+    for at in ending:
+        row, rule = rows[at], _rule_at(rows, at)
+        if row.kind == "diagnostic":
+            return _first_diagnostic(rows)
+        if row.kind == "exception" and (rule is None or rule is reasons.UNCAUGHT):
+            evidence = _refined(Evidence("exception", rows, at))
+            if not _has_stated_cause(rows, at):
+                return effect if effect and re.search(_PROPERTY, effect.row.text) else evidence
+            effect = effect or evidence
+        elif rule is None or row.kind == "passed":
+            continue
+        elif row.kind == "warning" and not (effect and rule.reason == "network"):
+            continue  # but for the retries that come before pip's "No matching distribution"
+        elif rule.yields or re.search(_PROPERTY, row.text):
+            effect = effect or Evidence(rule.reason, rows, at)
+        elif effect and effect.reason == "crash" and rule.reason not in ("crash", "out_of_memory"):
+            continue  # What a program printed before it crashed is not why it crashed.
+        else:
+            return _refined(Evidence(rule.reason, rows, at))
+    if effect and effect.reason == "compile_error":
+        return _first_diagnostic(rows) or effect
+    return effect
+
+
+def _rule_at(rows: list[Row], at: int) -> reasons.Rule | None:
+    return reasons.rule_for(rows[at].text, rows[at + 1].text if at + 1 < len(rows) else "")
+
+
+def _is_bug(row: Row) -> bool:
+    named = EXCEPTION.search(row.text)
+    return bool(named and reasons.BUG.match(row.text, named.start()))
+
+
+def _has_stated_cause(rows: list[Row], at: int) -> bool:
+    """As by `raise ... from`. An error that merely happened in a handler has none."""
+    frames = python_frames(rows, at)
+    return bool(frames) and "the direct cause of" in rows[max(frames[-1] - 2, 0)].text
+
+
+def _refined(evidence: Evidence) -> Evidence:
+    """One errno has several meanings, which the frame that got it tells apart."""
+    frames = python_frames(evidence.rows, evidence.at)
+    place = " ".join(row.text for row in evidence.rows[frames[0] : evidence.at]) if frames else ""
+    starts_child = re.search(r"_execute_child|fork|spawn|os\.exec", place)
+    if evidence.reason == "missing_file" and starts_child:
+        return evidence._replace(reason="command_not_found")
+    if "BlockingIOError: [Errno 11]" in evidence.row.text and starts_child:
+        return evidence._replace(reason="process_limit")
+    return evidence
+
+
+def _first_diagnostic(rows: list[Row]) -> Evidence | None:
+    """Later errors often follow from the first."""
+    at = next((at for at, row in enumerate(rows) if row.kind == "diagnostic"), None)
+    if at is None:
+        return None
+    rule = _rule_at(rows, at)
+    is_missing = rule is not None and rule.reason == "missing_module" and " TS" not in rows[at].text
+    if rule is not None and (is_missing or "fatal error" in rows[at].text):
+        return Evidence(rule.reason, rows, at)
+    return Evidence("compile_error", rows, at)

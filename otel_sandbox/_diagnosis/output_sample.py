@@ -1,0 +1,199 @@
+"""What is kept of an output of any size, in case it turns out to be a failure's.
+
+Most calls succeed, so nothing is read here. Each stream's end is kept as it came. What leaves that
+window gets one scan for clues, and the first and last few places of each clue are kept. Keeping
+them by clue stops a flood of one kind of line from pushing out the only line of another kind.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Final, NamedTuple
+
+from otel_sandbox._scanner import scanner
+
+CUT: Final = "[...]"  # stands for lines, or a part of one, that are left out
+
+_WINDOW: Final = 128 * 1024
+_CHUNK: Final = 48 * 1024  # the least that is scanned at once
+_MAX_BLOCK: Final = 128 * 1024
+_BLOCK_OVERHEAD: Final = 64  # about what Python needs to hold a block, however short
+_PLACES: Final = 6  # of each clue, at either end of the output
+_BEFORE: Final = 600
+_AFTER: Final = 1200
+_LONG_LINE: Final = 4096
+_FLOOD: Final = 50  # clues in a chunk
+_MAX_FLOODS: Final = 8
+# Each hit costs as much as a kilobyte of plain text, so these are rare in a healthy output.
+_CLUES: Final = (
+    *("error:", ": error ", "error[", "error\x1b", "Error:", "\nError ", "ERROR", "ERR!", "\nE   "),
+    *("Exception:", "Exception\n", "Traceback (", "FAIL:", "FAILED", "FAILURE", "FAIL ", "FAIL]"),
+    *(" failed", "Failed ", "fatal:", "Fatal ", "FATAL", "panic:", "panicked", "Sanitizer:"),
+    *("Segmentation f", "went wrong", "not ok ", "not found", "No such file", "denied"),
+    *("undefined ref", "undefined:", "● ", "✕ ", "✗ ", "✖ "),
+)
+_scan: Final = scanner(clue.encode() for clue in _CLUES)
+# Records of the `logging` module at ERROR or above. A handler may have printed them as well.
+LOGGED: Final = "logged"
+
+
+class Kept(NamedTuple):
+    """What a sample holds, as plain data that can be sent or pickled."""
+
+    # The stream; a number that rises with time, and that lines written together share; whether
+    # lines of the stream just before these are missing; and whole lines.
+    runs: tuple[tuple[str, int, bool, bytes], ...] = ()
+    # How often, at least, some lines came that were too frequent to keep.
+    floods: tuple[tuple[bytes, int], ...] = ()
+
+
+def kept_of(texts: Mapping[str, str]) -> Kept:
+    """For the texts of some streams, where their order is not known."""
+    sample = OutputSample()
+    for stream, text in texts.items():
+        sample.add_text(stream, text)
+    return sample.kept()
+
+
+class _Excerpt(NamedTuple):
+    offset: int  # in its stream
+    block: int
+    text: bytes
+
+
+class OutputSample:
+    """Takes the blocks of any number of streams, in the order of their arrival."""
+
+    __slots__ = ("_blocks", "_streams")
+
+    def __init__(self) -> None:
+        self._streams: dict[str, _StreamSample] = {}
+        self._blocks = 0
+
+    def add(self, stream: str, text: bytes) -> None:
+        """`text` is whole lines, each with its line end."""
+        sample = self._streams.get(stream)
+        if sample is None:
+            sample = self._streams[stream] = _StreamSample()
+        self._blocks += 1
+        if len(text) <= _MAX_BLOCK:
+            sample.add(self._blocks, text)
+            return
+        for part in _parts(text):
+            sample.add(self._blocks, part)
+
+    def add_text(self, stream: str, text: str) -> None:
+        if text:
+            self.add(stream, text.removesuffix("\n").encode(errors="backslashreplace") + b"\n")
+
+    def forget(self, stream: str) -> None:
+        self._streams.pop(stream, None)
+
+    def kept(self) -> Kept:
+        streams = self._streams.items()
+        runs = [(stream, *run) for stream, sample in streams for run in sample.kept()]
+        floods = [flood for _, sample in streams for flood in sample.floods()]
+        return Kept(tuple(sorted(runs, key=lambda run: run[1])), tuple(floods))
+
+
+class _StreamSample:
+    __slots__ = ("_first", "_floods", "_last", "_offset", "_size", "_window")
+
+    def __init__(self) -> None:
+        self._window: deque[tuple[int, bytes]] = deque()
+        self._size = 0
+        self._offset = 0  # of the window
+        self._first: dict[int, list[_Excerpt]] = {}  # by clue
+        self._last: dict[int, deque[_Excerpt]] = {}
+        self._floods: dict[bytes, int] = {}
+
+    def add(self, block: int, text: bytes) -> None:
+        self._window.append((block, text))
+        self._size += len(text) + _BLOCK_OVERHEAD
+        while self._size - len(self._window[0][1]) > _WINDOW + _CHUNK:
+            self._sift_oldest()
+
+    def _sift_oldest(self) -> None:
+        block, texts, goal = self._window[0][0], [], self._size - _CHUNK
+        while self._size > goal and len(self._window) > 1:
+            texts.append(self._window.popleft()[1])
+            self._size -= len(texts[-1]) + _BLOCK_OVERHEAD
+        chunk = b"".join(texts)
+        if hits := _scan(chunk):
+            self._keep_places(block, chunk, hits)
+        if len(hits) >= _FLOOD:
+            self._count_flood(chunk, hits[len(hits) // 2][2] - 1)
+        self._offset += len(chunk)
+
+    def _keep_places(self, block: int, chunk: bytes, hits: list[tuple[int, int, int]]) -> None:
+        for clue, position in {clue: end - 1 for clue, _, end in hits}.items():
+            first = self._first.setdefault(clue, [])
+            if len(first) < _PLACES:
+                covered = 0
+                for found, _, end in hits:
+                    if found == clue and end > covered and len(first) < _PLACES:
+                        first += self._excerpt(block, chunk, end - 1)
+                        covered = end + _AFTER // 2
+            last = self._last.setdefault(clue, deque(maxlen=_PLACES))
+            last += self._excerpt(block, chunk, position)
+
+    def _excerpt(self, block: int, chunk: bytes, position: int) -> list[_Excerpt]:
+        """The lines around a clue. None begins in mid-line, where a secret's label may be cut."""
+        line_start = chunk.rfind(b"\n", 0, position) + 1
+        if position - line_start > _LONG_LINE:
+            return []
+        start = min(chunk.find(b"\n", max(position - _BEFORE, 0)) + 1, line_start)
+        start = 0 if position < _BEFORE else start
+        line_end = chunk.find(b"\n", position, position + _LONG_LINE) + 1
+        if not line_end:
+            text = chunk[start : position + _LONG_LINE] + CUT.encode() + b"\n"
+        else:
+            text = chunk[start : line_end + _AFTER]
+            if (missing := line_end + _AFTER - len(chunk)) > 0:
+                text += self._window[0][1][:missing]
+            text = text[: text.rfind(b"\n") + 1]
+        return [_Excerpt(self._offset + start, block, text)]
+
+    def _count_flood(self, chunk: bytes, position: int) -> None:
+        start = chunk.rfind(b"\n", 0, position) + 1
+        line = chunk[start : chunk.find(b"\n", position)]
+        has_room = len(self._floods) < _MAX_FLOODS and len(line) < _LONG_LINE
+        if line in self._floods or (has_room and chunk.count(line, 0, start) > _PLACES):
+            self._floods[line] = self._floods.get(line, 0) + chunk.split(b"\n").count(line)
+
+    def floods(self) -> Iterator[tuple[bytes, int]]:
+        for line, count in self._floods.items():
+            yield line, count + sum(text.split(b"\n").count(line) for _, text in self._window)
+
+    def kept(self) -> Iterator[tuple[int, bool, bytes]]:
+        """The block, whether a gap comes first, and the text, of each run of lines."""
+        reached = 0
+        for offset, block, text in sorted(
+            itertools.chain(*self._first.values(), *self._last.values())
+        ):
+            new = text[max(reached - offset, 0) : self._offset - offset]
+            # What overlaps the cut end of a long line would begin in mid-line.
+            if offset < reached and text[reached - offset - 1 : reached - offset] != b"\n":
+                new = new.partition(b"\n")[2]
+            if new:
+                yield block, offset > reached, new
+                reached = min(offset + len(text), self._offset)
+        # Blocks that follow each other are joined, since cleaning has a cost for each.
+        runs = itertools.groupby(enumerate(self._window), lambda item: item[1][0] - item[0])
+        for _, run in runs:
+            *earlier, (block, text) = (item for _, item in run)
+            if earlier:
+                yield earlier[0][0], reached < self._offset, b"".join(t for _, t in earlier)
+                reached = self._offset
+            yield block, reached < self._offset, text
+            reached = self._offset
+
+
+def _parts(text: bytes) -> Iterator[bytes]:
+    start = 0
+    while start < len(text):
+        end = text.rfind(b"\n", start, start + _MAX_BLOCK) + 1 or start + _MAX_BLOCK
+        yield text[start:end].removesuffix(b"\n") + b"\n"
+        start = end

@@ -1,0 +1,178 @@
+"""The reasons for a failure, and the one table of what tools print for each.
+
+Every row decides at least one of the failures recorded from real tools in `benchmarks/failures`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Final, NamedTuple
+
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
+
+UNKNOWN: Final = "unknown"
+ORIGINS: Final[Mapping[str, str]] = {
+    **dict.fromkeys(("out_of_memory", "disk_full", "process_limit", "file_limit"), "environment"),
+    **dict.fromkeys(("cpu_limit", "network", "denied"), "environment"),
+    **dict.fromkeys(("command_not_found", "missing_module"), "environment"),
+    **dict.fromkeys(("syntax_error", "compile_error", "test_failure"), "workload"),
+    **dict.fromkeys(("exception", "crash"), "workload"),
+    **dict.fromkeys(("timeout", "killed", "missing_file", UNKNOWN), UNKNOWN),
+}
+
+
+def check_reason(reason: object) -> None:
+    if reason is not None and not (isinstance(reason, str) and reason in ORIGINS):
+        raise ValueError(f"reason must be one of {', '.join(ORIGINS)}; not {reason!r}")
+
+
+class Rule(NamedTuple):
+    """`pattern` is sought in a line, and may look into the next, which follows a line end."""
+
+    reason: str
+    pattern: str
+    yields: bool = False  # It is often the effect of an earlier line, which then wins.
+
+
+TESTS_FAILED: Final = Rule(
+    "test_failure",
+    r"\b[1-9]\d* failed\b.*(?: passed| in \d)|\d passed\b.* [1-9]\d* failed|^FAILED \S+"  # pytest
+    r"|^ERROR \S+::|\bFAILED \((?:failures|errors)="
+    r"|\bTests:? +[1-9]\d* failed|^\s*[1-9]\d* failing$"
+    r"|--- FAIL: |^FAIL\s+\S+\s+[\d.]+s$|test result: FAILED|^[#\u2139] fail [1-9]|\d FAILED TEST"
+    r"|Tests run: .*(?:Failures|Errors): [1-9]|tests? completed, [1-9]|There were failing tests"
+    r"|\b[1-9]\d* tests? failed|\d (?:examples?|assertions), [1-9]\d* failures?|^Result: FAIL"
+    r"|^Failed! +- Failed:|^FAILURES!|\*\*\*Test Failed\*\*\*",
+)
+COMPILER_GAVE_UP: Final = Rule(
+    "compile_error",
+    r"could not compile|aborting due to|ld returned \d|linker command failed|Compilation fail"
+    r"|COMPILATION ERROR|\[build failed\]|\d errors? generated|^Found \d+ errors?",
+    yields=True,
+)
+UNCAUGHT: Final = Rule(
+    "exception",
+    r"^\s*panic: |panicked at|Exception in thread|\bUncaught\b|Unhandled (?:exception|Promise)"
+    r"|:\d+:in .*\([\w:]+\)$| at \S+ line \d+\.$|^(?:Uncaught )?Error(?: \[\w+\])?: .*\n\s+at ",
+)
+# The first row that fits a line is its rule, so the more specific come first.
+RULES: Final = (
+    Rule(
+        "out_of_memory",
+        r"\bMemoryError\b|OutOfMemoryError|std::bad_alloc|Cannot allocate memory|\bENOMEM\b"
+        r"|(?i:\bout of memory\b)|memory allocation of \d+ bytes failed|memory exhausted"
+        r"|cannot allocate (?:memory|\d+ bytes)|can't allocate memory|Allowed memory size of",
+    ),
+    Rule(
+        "file_limit", r"(?i:too many open files|file too large|File size limit exc)|\bE[MN]FILE\b"
+    ),
+    Rule("disk_full", r"(?i:no space left on device|disk quota exceeded|disk is full)|\bENOSPC\b"),
+    Rule(
+        "process_limit",
+        r"(?i:\b(?:v?fork|spawn|clone|thread)\w*\b.*(?:resource temporarily unavailable|\bEAGAIN))"
+        r"|(?i:can(?:no|')t fork)|can't start new thread|unable to create (?:new )?native thread"
+        r"|failed to create new OS thread|pthread_create failed",
+    ),
+    Rule("cpu_limit", r"CPU time limit exceeded"),
+    Rule(
+        "network",
+        r"(?i:connection (?:refused|reset|timed out)|network is unreachable|no route to host"
+        r"|could(?: not|n't) (?:resolve (?:host|proxy)|connect to)|failed to connect to"
+        r"|unable to (?:resolve host|connect to)|temporary failure (?:in name|resolving)"
+        r"|name or service not known|no such host|dial tcp|TLS handshake timeout"
+        r"|certificate verify failed|SSL certificate problem|Max retries exceeded with url"
+        r"|50[234]:? (?:Server Error: )?(?:Bad Gateway|Service Unavailable|Gateway Time))"
+        r"|\bE(?:CONN(?:REFUSED|RESET)|NOTFOUND|AI_AGAIN|(?:NET|HOST)UNREACH)\b|connect ETIMEDOUT"
+        r"|\b(?:UnknownHost|Connect|NoRouteToHost)Exception|returned error: 50[234]"
+        r"|\b(?:\w*Connect(?:ion|or)?Error|ConnectTimeout\w*|RemoteDisconnected|gaierror)\b"
+        r"|Empty reply from server|socket hang up",
+    ),
+    Rule(
+        "denied",
+        r"(?i:permission denied|operation not permitted|read-only file system|are you root\?)"
+        r"|\bE(?:ACCES|PERM|ROFS)\b|\bPermissionError\b|AccessDenied|Bad system call"
+        r"|\b40[13]:? (?:Client Error: )?(?:Forbidden|Unauthorized)"
+        r"|(?:HTTP|returned error:) 40[13]\b",
+    ),
+    # A relative or absolute path names a file of the project's, not something to install.
+    Rule(
+        "missing_file",
+        r"Cannot find module '[./]|fatal error: .*(?:file|directory).*\n.*include \"",
+    ),
+    Rule(
+        "missing_module",
+        r"ModuleNotFoundError|No module named|Cannot find (?:module"
+        r"|package) '|cannot load such file"
+        r"|no required module provides|cannot find module providing|is not in (?:std|GOROOT)"
+        r"|ClassNotFoundException|NoClassDefFoundError|Can't locate \S+ in @INC|cannot find -l"
+        r"|cannot open shared object file|fatal error: .*(?:No such file|file not found)"
+        r"|there is no package called|no matching package named",
+    ),
+    Rule(
+        "missing_module",
+        r"No matching distribution found|Unable to locate package|\bcode E(?:404|TARGET)\b"
+        r"|Could not (?:resolve dependencies|find artifact)",
+        yields=True,
+    ),
+    Rule(
+        "command_not_found",
+        r"command not found|\S: \d+: .*: not found$"
+        r"|^\S*sh: .*: not found$|executable file not found"
+        r"|^(?:\S*/)?(?:g?make(?:\[\d+\])?|env|xargs|nohup): [^\s:]+: No such file|bad interpreter"
+        r"|failed to run command .*No such file|required file not found|\bspawn(?:Sync)? \S+ ENOENT"
+        r"|Cannot run program .*error=2|is not a git command|no such (?:sub)?command",
+    ),
+    Rule(
+        "missing_file",
+        r"(?i:no such file or directory)|FileNotFound(?:Error|Exception)|NoSuchFileException"
+        r"|\bENOENT\b|No rule to make target|no makefile found|file or directory not found"
+        r"|: (?:cannot open|can't cd to) \S+(?:: No such file)?$|Unable to access jarfile",
+    ),
+    Rule(
+        "syntax_error",
+        r"\b(?:Syntax|Indentation|Tab)Error\b(?!.*JSON)|(?i:\bsyntax error\b)|Parse error: "
+        r"|unexpected EOF while looking for|\*\*\* missing separator",
+    ),
+    Rule(
+        "crash",
+        r"Fatal Python error|^fatal (?:runtime )?error: |\w+Sanitizer: |terminate called"
+        r"|\[signal SIG|Assertion [`'].* failed|stack smashing detected|double free|^free\(\): "
+        r"|has overflowed its stack|A fatal error has been detected by the Java",
+    ),
+    Rule(
+        "crash",
+        r"Segmentation fault|\bBus error|Illegal instruction"
+        r"|Floating point exception|\bAborted\b(?![.!])"
+        r"|\bSIG(?:SEGV|ABRT|BUS|ILL|FPE)\b|signal: (?:segmentation fault|aborted)",
+        yields=True,
+    ),
+    Rule(
+        "timeout",
+        r"\bTimeout(?:Error|Exception|Expired)\b|\bReadTimeout|context deadline exceeded"
+        r"|(?i:\btimed out\b)",
+    ),
+    Rule(
+        "killed",
+        r"^Killed$|\d Killed\b|^Terminated$|\b(?:KeyboardInterrupt|CancelledError)\b"
+        r"|signal: killed|\bSIG(?:KILL|TERM)\b",
+    ),
+    COMPILER_GAVE_UP,
+    # The child's own words come before its parent's complaint.
+    Rule("exception", r"CalledProcessError|Error: Command failed.*\n", yields=True),
+    UNCAUGHT,
+)
+# These types mean a mistake in the program, whatever their message quotes.
+BUG: Final = LazyPattern(
+    r"(?:[\w$]+\.)*(?:(?:Assertion|Attribute|Index|Key|Name|Type|Value|Reference|Range|UnboundLocal"
+    r"|ZeroDivision|Recursion|NotImplemented)Error|(?:NullPointer|IllegalArgument|NumberFormat"
+    r"|ClassCast|Arithmetic|\w*IndexOutOfBounds)Exception)\b(?!: fetch failed)"
+)
+
+
+def rule_for(line: str, following: str = "") -> Rule | None:
+    for rule in RULES:
+        found = re.compile(rule.pattern, re.MULTILINE).search(f"{line}\n{following}")
+        if found and found.start() < len(line):
+            return rule
+    return None
