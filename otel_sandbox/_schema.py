@@ -92,6 +92,7 @@ class Attr:
     KEY_LINES: Final = "sandbox.output.key_lines"
     KILLED_BY_WORKER: Final = "sandbox.exit.killed_by_worker"
     LIKELY_SIGNAL: Final = "sandbox.exit.likely_signal"
+    LINE_END: Final = "sandbox.line_end"
     LIMIT: Final = "sandbox.exit.limit"
     MEMORY_LIMIT: Final = "sandbox.cgroup.memory_limit"
     OOM_GROUP: Final = "sandbox.cgroup.oom_group"
@@ -162,6 +163,7 @@ class Lines(NamedTuple):
     severities: bytes = b""  # one severity number per line, or empty when all are INFO
     partial: bool = False  # holds for every line of the block
     sequence: int = 0  # set by the journal
+    line_end: bool | None = None  # whether a partial record ends its line; None in old journals
 
 
 class Log(NamedTuple):
@@ -244,6 +246,20 @@ class ProcessExit(NamedTuple):
     detail: str = ""  # the OS error of a failed spawn or read, or the time limit; never output
     limit: str = ""  # the one that it met, such as "pids.max=64" or "RLIMIT_CPU=10"
     survivors: tuple[str, ...] = ()  # descendants that outlived its timeout, as "sleep (pid 42)"
+
+
+def line_attributes(
+    stream: Stream, attribution: Attribution, pid: int, partial: bool, line_end: bool | None
+) -> dict[str, Any]:
+    """Of each record of a block of lines."""
+    attributes: dict[str, Any] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+    if pid:
+        attributes[Attr.PID] = pid
+    if partial:
+        attributes[Attr.PARTIAL] = True
+    if line_end is not None:
+        attributes[Attr.LINE_END] = line_end
+    return attributes
 
 
 def severity_text(number: int) -> str:

@@ -17,6 +17,7 @@ from otel_sandbox._schema import (
     Log,
     Span,
     SpanEvent,
+    line_attributes,
     record_uid,
     severity_text,
 )
@@ -89,11 +90,9 @@ def hex_id(number: int, digits: int) -> str:
 
 def line_items(block: Lines, run_id: str, first: int, cursors: Iterator[str]) -> Iterator[LogItem]:
     """The block's lines from the index `first`, each with the next of `cursors`."""
-    shared: dict[str, Any] = {Attr.IOSTREAM: block.stream, Attr.ATTRIBUTION: block.attribution}
-    if block.pid:
-        shared[Attr.PID] = block.pid
-    if block.partial:
-        shared[Attr.PARTIAL] = True
+    shared = line_attributes(
+        block.stream, block.attribution, block.pid, block.partial, block.line_end
+    )
     trace_id, span_id = hex_id(block.ids.trace_id, 32), hex_id(block.ids.span_id, 16)
     bodies = block.text.decode(errors="replace").split("\n")[first:-1]
     for index, (body, cursor) in enumerate(zip(bodies, cursors, strict=False), first):

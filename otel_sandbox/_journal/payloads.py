@@ -30,7 +30,7 @@ from otel_sandbox._schema import (
 )
 
 # Trace id, span id, flags, stream, attribution, pid, time, partial, has severities.
-_BLOCK: Final = struct.Struct("<16sQIBBIQ??")
+_BLOCK: Final = struct.Struct("<16sQIBBIQB?")
 BLOCK_OVERHEAD: Final = frames.HEADER_SIZE + _BLOCK.size
 # A name is stored as its index here.
 _STREAMS: Final[tuple[Stream, ...]] = ("stdout", "stderr")
@@ -41,6 +41,8 @@ _ATTRIBUTIONS: Final[tuple[Attribution, ...]] = (
     "ambiguous",
     "worker",
 )
+# `partial` and `line_end` are stored as their index here. Format 1 has only the first two.
+_PARTS: Final = ((False, None), (True, None), (True, False), (True, True))
 _PLAIN: Final = frozenset({str, int, bool, type(None)})
 
 _to_json: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -108,14 +110,15 @@ def _encode_lines(lines: Lines) -> bytes:
         _ATTRIBUTIONS.index(lines.attribution),
         lines.pid,
         lines.time_ns,
-        lines.partial,
+        _PARTS.index((lines.partial, lines.line_end)),
         bool(lines.severities),
     )
     return b"".join((head, lines.severities, lines.text))
 
 
 def _decode_lines(payload: bytes, resource: Attributes, count: int, sequence: int) -> Lines:
-    trace, span, flags, stream, owner, pid, time_ns, partial, graded = _BLOCK.unpack_from(payload)
+    trace, span, flags, stream, owner, pid, time_ns, part, graded = _BLOCK.unpack_from(payload)
+    partial, line_end = _PARTS[part]
     text_start = _BLOCK.size + (count if graded else 0)
     return Lines(
         resource,
@@ -129,6 +132,7 @@ def _decode_lines(payload: bytes, resource: Attributes, count: int, sequence: in
         payload[_BLOCK.size : text_start],
         partial,
         sequence,
+        line_end,
     )
 
 

@@ -21,6 +21,7 @@ from otel_sandbox._schema import (
     Lines,
     SpanIds,
     Stream,
+    line_attributes,
     record_uid,
     severity_text,
 )
@@ -134,24 +135,31 @@ def _split_at(block: Lines, count: int, end: int) -> tuple[Lines, Lines]:
 
 def owner_record(block: Lines) -> LogRecord:
     """The fields that all lines of the block have in common."""
-    return _owner(block.ids, block.stream, block.attribution, block.pid, block.partial)[0]
+    return _owner_of(block)[0]
 
 
 def _shared(block: Lines, run_id: str, thousand: int) -> bytes:
     """What follows the times of each line, up to the last three digits of its uid."""
-    _, owner = _owner(block.ids, block.stream, block.attribution, block.pid, block.partial)
+    _, owner = _owner_of(block)
     return owner + _uid_beginning(run_id, thousand)
+
+
+def _owner_of(block: Lines) -> tuple[LogRecord, bytes]:
+    return _owner(
+        block.ids, block.stream, block.attribution, block.pid, block.partial, block.line_end
+    )
 
 
 @lru_cache(maxsize=512)
 def _owner(
-    ids: SpanIds, stream: Stream, attribution: Attribution, pid: int, partial: bool
+    ids: SpanIds,
+    stream: Stream,
+    attribution: Attribution,
+    pid: int,
+    partial: bool,
+    line_end: bool | None,
 ) -> tuple[LogRecord, bytes]:
-    attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
-    if pid:
-        attributes[Attr.PID] = pid
-    if partial:
-        attributes[Attr.PARTIAL] = True
+    attributes = line_attributes(stream, attribution, pid, partial, line_end)
     message = messages.bare_log_record(ids, attributes)
     return message, message.SerializeToString()
 

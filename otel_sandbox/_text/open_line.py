@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from otel_sandbox._text import terminal
 from otel_sandbox._text.decode import character_start, cut, valid_utf8, whole_characters
+from otel_sandbox._text.pieces import Fragment
 from otel_sandbox._text.secret_finder import REACH
 from otel_sandbox._text.stream_redactor import StreamRedactor
+
+
+def last_fragments(text: bytes, limit: int) -> list[Fragment]:
+    """The rest of a line. If all of it has gone already, an empty fragment tells of its end."""
+    *first, last = cut(text, limit) or [b""]
+    return [*_unfinished(first), Fragment(last, line_end=True)]
+
+
+def _unfinished(texts: list[bytes]) -> list[Fragment]:
+    return [Fragment(text, line_end=False) for text in texts]
 
 
 class OpenLine:
@@ -27,7 +38,7 @@ class OpenLine:
     def has_snapshot(self) -> bool:
         return bool(self._snapshot)
 
-    def add(self, data: bytes) -> list[bytes]:
+    def add(self, data: bytes) -> list[Fragment]:
         """The fragments that are full."""
         data = self._raw + data
         if self._clean:
@@ -39,10 +50,10 @@ class OpenLine:
         if len(self._frame) > REACH + (0 if self._frame_released else self._limit):
             self._release(character_start(self._frame, len(self._frame) - REACH))
             *full, self._ready = cut(self._ready, self._limit) or [b""]
-            fragments += full
+            fragments += _unfinished(full)
         return fragments
 
-    def pause(self) -> list[bytes]:
+    def pause(self) -> list[Fragment]:
         """All that is safe to show now."""
         if self._previous is not None and not self._frame_released:
             # The frame stays, so that it is recorded whole if it proves to be the last.
@@ -50,13 +61,13 @@ class OpenLine:
             if not snapshot.strip() or snapshot == self._snapshot:
                 return []
             self._snapshot = snapshot
-            return cut(snapshot, self._limit)
+            return last_fragments(snapshot, self._limit)
         if length := self._redactor.safe_length(self._frame):
             self._release(length)
         ready, self._ready = self._ready, b""
-        return cut(ready, self._limit)
+        return _unfinished(cut(ready, self._limit))
 
-    def finish(self, data: bytes) -> tuple[list[bytes], bytes | None]:
+    def finish(self, data: bytes) -> tuple[list[Fragment], bytes | None]:
         """The last fragments; and the line itself, not yet redacted, if none of it has gone."""
         fragments = self._extend((self._raw + data).removesuffix(b"\r"))
         if self._frame_released:
@@ -64,7 +75,7 @@ class OpenLine:
         line = self._frame if self._frame.strip() else self._previous or self._frame
         return fragments, None if self._ever_released and not line.strip() else line
 
-    def _extend(self, data: bytes) -> list[bytes]:
+    def _extend(self, data: bytes) -> list[Fragment]:
         if not self._clean:
             self._frame += valid_utf8(data)
             return []
@@ -88,8 +99,8 @@ class OpenLine:
         self._frame = self._frame[length:]
         self._frame_released = self._ever_released = True
 
-    def _rest(self) -> list[bytes]:
+    def _rest(self) -> list[Fragment]:
         rest = self._ready + self._redactor.rest(self._frame)
         self._ready = self._frame = b""
         self._frame_released = False
-        return cut(rest, self._limit)
+        return last_fragments(rest, self._limit)

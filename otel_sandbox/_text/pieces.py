@@ -12,6 +12,14 @@ class Block(NamedTuple):
     line_count: int
     severities: bytes = b""  # one severity number per line, or empty when all are INFO
     partial: bool = False  # holds for every line of the block
+    line_end: bool | None = None  # whether a partial record ends its line
+
+
+class Fragment(NamedTuple):
+    """Part of a line, or a snapshot of a line that is being redrawn."""
+
+    text: bytes
+    line_end: bool  # or else the stream's next record goes on with this line
 
 
 class Failure(NamedTuple):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import groupby
+
 from otel_sandbox._schema import INFO
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.decode import cut
 from otel_sandbox._text.grouping import Grouper
-from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
+from otel_sandbox._text.open_line import last_fragments
+from otel_sandbox._text.pieces import Block, Failure, Fragment, Piece, Skipped
 from otel_sandbox._text.severity import severities
 
 
@@ -40,11 +42,11 @@ class Records:
             self._add_grouped(items)
         else:
             self._add_grouped([*items[:-1], last[: -len(line) - 1]])
-            self.add_fragments(cut(line, self._settings.line_limit))
+            self.add_fragments(last_fragments(line, self._settings.line_limit))
 
-    def add_fragments(self, fragments: list[bytes]) -> None:
+    def add_fragments(self, fragments: list[Fragment]) -> None:
         if fragments:
-            self.end_failure(fragments[0])
+            self.end_failure(fragments[0].text)
             self._add_fragments(fragments)
 
     def end_fragments(self) -> None:
@@ -73,7 +75,7 @@ class Records:
                 continue
             end = text.index(b"\n", position)
             self._add_block(text[given:position])
-            self._add_fragments(cut(text[position:end], limit))
+            self._add_fragments(last_fragments(text[position:end], limit))
             self.end_fragments()
             given = position = end + 1
         self._add_block(text[given:])
@@ -83,13 +85,13 @@ class Records:
             levels = severities(text, count) if self._settings.severity else b""
             self._pieces.append(Block(text, count, levels))
 
-    def _add_fragments(self, fragments: list[bytes]) -> None:
+    def _add_fragments(self, fragments: list[Fragment]) -> None:
         # Only the start of a line can state a level, and it holds for all of the line.
         if self._fragment_severity is None:
-            stated = severities(fragments[0] + b"\n", 1) if self._settings.severity else b""
+            stated = severities(fragments[0].text + b"\n", 1) if self._settings.severity else b""
             self._fragment_severity = stated[0] if stated else INFO
-        count = len(fragments)
-        levels = (
-            b"" if self._fragment_severity == INFO else bytes([self._fragment_severity]) * count
-        )
-        self._pieces.append(Block(b"\n".join([*fragments, b""]), count, levels, partial=True))
+        level = b"" if self._fragment_severity == INFO else bytes([self._fragment_severity])
+        for line_end, alike in groupby(fragments, lambda fragment: fragment.line_end):
+            texts = [fragment.text + b"\n" for fragment in alike]
+            block = Block(b"".join(texts), len(texts), level * len(texts), True, line_end)
+            self._pieces.append(block)

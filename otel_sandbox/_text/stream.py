@@ -191,6 +191,8 @@ class TextStream:
             return
         fragments, whole = self._line.finish(ending)
         self._line = None
+        if not terminated:  # There is no line end for an empty fragment to tell of.
+            fragments = [fragment for fragment in fragments if fragment.text]
         self._records.add_fragments(fragments)
         self._records.end_fragments()
         if whole is not None and terminated:

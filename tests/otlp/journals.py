@@ -98,6 +98,7 @@ def random_block(random):
         pid=random.choice([0, 7, 4_000_000]),
         time_ns=(TIME >> 32 << 32) - random.randrange(300),
         severities=random.choice([b"", bytes(random.randint(1, 24) for _ in texts)]),
-        partial=random.random() < 0.3,
+        partial=(partial := random.random() < 0.3),
+        line_end=random.choice([None, False, True]) if partial else None,
         sequence=random.choice([1000, 10**6, 10**12]) - random.randrange(300),
     )

@@ -43,6 +43,7 @@ def request_for_blocks(blocks, run_id):
         shared = {"log.iostream": block.stream, "sandbox.attribution": block.attribution}
         shared |= {"process.pid": block.pid} if block.pid else {}
         shared |= {"sandbox.partial": True} if block.partial else {}
+        shared |= {} if block.line_end is None else {"sandbox.line_end": block.line_end}
         for index, text in enumerate(block.text.decode().split("\n")[:-1]):
             severity = block.severities[index] if block.severities else INFO
             attributes = shared | {"log.record.uid": record_uid(run_id, block.sequence + index)}

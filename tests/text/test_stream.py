@@ -54,7 +54,7 @@ def test_an_unterminated_line_is_released_after_a_pause():
     assert stream.idle(10.4) == []
     assert records(stream.idle(10.5)) == [("Continue? [y/N]", INFO, True)]
     assert stream.deadline is None
-    assert records(stream.feed(b"\nnext\n", 20.0)) == [("next", INFO, False)]
+    assert records(stream.feed(b"\nnext\n", 20.0)) == [("", INFO, True), ("next", INFO, False)]
 
 
 def test_a_word_that_may_be_half_a_secret_waits_without_polling():

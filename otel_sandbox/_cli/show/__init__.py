@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from otel_sandbox._cli._errors import CommandError
@@ -14,7 +14,8 @@ from otel_sandbox._cli.show.as_text import write_report
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
 from otel_sandbox._diagnosis.call_tree import Node
-from otel_sandbox._diagnosis.tail import Output, output_of
+from otel_sandbox._diagnosis.fragments import LineJoiner
+from otel_sandbox._diagnosis.tail import Output
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id
@@ -99,6 +100,12 @@ def _write_output(report: RunReport, arguments: argparse.Namespace) -> None:
     terminal, notes = Terminal(sys.stdout), Terminal(sys.stderr or sys.stdout)
     is_narrowed = arguments.failed or arguments.call is not None
     chosen = _chosen(report, arguments) if is_narrowed else None
+    joiner = LineJoiner()
+
+    def write(outputs: Iterable[Output]) -> None:
+        for output in outputs:
+            terminal.line("\n".join(_lines(output, arguments.json)))
+
     for item in report.items(["lines", "events"]):
         if isinstance(item, Span):
             continue
@@ -106,13 +113,13 @@ def _write_output(report: RunReport, arguments: argparse.Namespace) -> None:
         owner = report.tree.owner(record.ids, record.resource, record.time_ns)
         if chosen is not None and owner not in chosen and not isinstance(item, Damage):
             continue
+        write(joiner.add(record))
         if isinstance(record, Log) and record.event_name == Event.GAP:
             if record.attributes.get(Attr.GAP_REASON) == CONTAINER_LOG:
                 continue
             sys.stdout.flush()  # so that the note stands where the output is missing
             notes.line(notes.paint(f"otel-sandbox: {escaped(record.body)}", YELLOW))
-        elif (output := output_of(record)) is not None:
-            terminal.line("\n".join(_lines(output, arguments.json)))
+    write(joiner.end())
 
 
 def _lines(output: Output, is_json: bool) -> Iterator[str]:

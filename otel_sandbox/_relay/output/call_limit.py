@@ -27,8 +27,8 @@ def _split(block: Block, cut: int) -> tuple[Block, Block]:
     """`cut` is just after a line's end."""
     count = block.text.count(b"\n", 0, cut)
     return (
-        Block(block.text[:cut], count, block.severities[:count], block.partial),
-        Block(block.text[cut:], block.line_count - count, block.severities[count:], block.partial),
+        Block(block.text[:cut], count, block.severities[:count], *block[3:]),
+        Block(block.text[cut:], block.line_count - count, block.severities[count:], *block[3:]),
     )
 
 

@@ -202,7 +202,8 @@ class Owner:
         recorder, resource = self.context.recorder, self.context.resource
         if isinstance(text, Block):
             first = recorder.stamp(stream, time_ns, text.line_count)
-            recorder.append(Lines(resource, self.ids, stream, attribution, self.pid, first, *text))
+            place = (resource, self.ids, stream, attribution, self.pid, first)
+            recorder.append(Lines(*place, *text[:4], line_end=text.line_end))
             return
         attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
         attributes |= text.attributes

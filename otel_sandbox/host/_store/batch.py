@@ -21,6 +21,7 @@ from otel_sandbox._schema import (
     Log,
     Span,
     SpanIds,
+    line_attributes,
 )
 
 MAX_INTEGER: Final = 2**63 - 1  # SQLite's; OTLP's times are unsigned
@@ -36,7 +37,7 @@ MAX_NAME: Final = 512
 _UID: Final = re.compile(rf"(.{{1,{MAX_NAME}}})-([0-9]{{{COUNTER_DIGITS}}})")
 _SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}
 # Many lines in a row have the same values for these, so they are stored once, with the source.
-_SHARED: Final = frozenset((Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL))
+_SHARED: Final = frozenset((Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL, Attr.LINE_END))
 
 
 class MalformedError(ValueError):
@@ -141,9 +142,9 @@ class Batch:
         return source
 
     def add_lines(self, origin: Origin, run: str, block: Lines) -> None:
-        shared = {Attr.IOSTREAM: block.stream, Attr.ATTRIBUTION: block.attribution}
-        known = {Attr.PID: block.pid, Attr.PARTIAL: block.partial}
-        attributes = shared | {key: value for key, value in known.items() if value}
+        attributes = line_attributes(
+            block.stream, block.attribution, block.pid, block.partial, block.line_end
+        )
         encoded = to_json(dict(sorted(attributes.items())))
         source = Source(
             origin, run, block.ids, STREAM_SCOPE[block.stream], "", block.stream, encoded
