@@ -33,6 +33,7 @@ from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, state
 from otel_sandbox._worker.calls import Call, OpenCalls, call_in_context, has_error_status
 from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
+from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.streams.taps import Taps
 from otel_sandbox._worker.transport.attachment import Attachment
@@ -148,7 +149,7 @@ class Session:
             finally:
                 self._switching = was_switching
         try:
-            call.span.add_event(Event.OUTPUT, ask_tail(self.link, call.key, last=True).attributes)
+            add_event(call.span, Event.OUTPUT, ask_tail(self.link, call.key, last=True).attributes)
         finally:
             self.link.send(closed)
 

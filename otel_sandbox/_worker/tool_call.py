@@ -19,6 +19,7 @@ from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed, state
 from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call
+from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 
 if TYPE_CHECKING:
@@ -172,7 +173,7 @@ def _record_exception(call: Call, error: BaseException) -> None:
         Attr.EXCEPTION_MESSAGE: printable(redact(message))[:_EXCEPTION_CHARS],
         Attr.EXCEPTION_STACKTRACE: printable(redact(stack))[-_EXCEPTION_CHARS:],
     }
-    call.span.add_event(Event.EXCEPTION, attributes)
+    add_event(call.span, Event.EXCEPTION, attributes)
 
 
 def tool_call(name: str, *, call_id: str | None = None) -> ToolCall:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
@@ -11,6 +12,7 @@ from opentelemetry.trace import SpanContext
 
 _PARENT: Final = b"TRACEPARENT"
 _STATE: Final = b"TRACESTATE"
+_BAGGAGE: Final = b"BAGGAGE"
 
 
 def trace_variables(span: SpanContext) -> dict[bytes, bytes]:
@@ -19,7 +21,26 @@ def trace_variables(span: SpanContext) -> dict[bytes, bytes]:
     variables = {_PARENT: b"00-%032x-%016x-%02x" % (span.trace_id, span.span_id, span.trace_flags)}
     if span.trace_state:
         variables[_STATE] = span.trace_state.to_header().encode()
+    if baggage := _baggage():
+        variables[_BAGGAGE] = os.fsencode(baggage)
     return variables
+
+
+def _baggage() -> str:
+    """What this process inherited, and over it what the current context has."""
+    if "baggage" not in (os.environ.get("OTEL_PROPAGATORS") or "baggage"):
+        return ""
+    carrier = {"baggage": os.environ.get("BAGGAGE", "")}
+    # A program that has not imported the API has set none, and need not wait for the import.
+    api = sys.modules.get("opentelemetry.baggage")
+    if api is not None and (own := api.get_all()):
+        from opentelemetry.baggage.propagation import W3CBaggagePropagator
+
+        merged = W3CBaggagePropagator().extract(carrier)
+        for name, value in own.items():
+            merged = api.set_baggage(name, value, merged)
+        W3CBaggagePropagator().inject(carrier, merged)
+    return carrier["baggage"]
 
 
 def with_trace(env: Mapping[Any, Any] | None, variables: Mapping[bytes, bytes]) -> Any:
@@ -27,14 +48,21 @@ def with_trace(env: Mapping[Any, Any] | None, variables: Mapping[bytes, bytes]) 
     if not variables:
         return env
     result: dict[Any, Any] = dict(inherited() if env is None else env.items())
-    chosen = None if env is None else result.get("TRACEPARENT", result.get(_PARENT))
-    if chosen is not None and os.fsdecode(chosen) != os.environ.get("TRACEPARENT"):
-        return env  # The caller has picked a parent, and not merely copied the worker's.
-    for name in (_PARENT, _STATE):
+    if env is not None and _is_chosen(result, _PARENT):
+        return env
+    if env is not None and _is_chosen(result, _BAGGAGE):
+        variables = {name: value for name, value in variables.items() if name != _BAGGAGE}
+    for name in (_STATE, *variables):
         result.pop(name, None)
         result.pop(name.decode(), None)
     result.update(variables)
     return result
+
+
+def _is_chosen(env: Mapping[Any, Any], name: bytes) -> bool:
+    """Whether the caller has picked a value, and not merely copied the worker's."""
+    value = env.get(name.decode(), env.get(name))
+    return value is not None and os.fsencode(value) != os.environb.get(name)
 
 
 def as_text(env: object) -> dict[str, str]:
@@ -55,12 +83,12 @@ def set_own_trace(variables: Mapping[bytes, bytes]) -> None:
 
 def entries_with_trace(variables: Mapping[bytes, bytes]) -> list[bytes]:
     """`with_trace(None, variables)`, as `execve` takes it."""
-    return [*_without_trace(_entries()), *map(b"=".join, variables.items())]
+    return [*_without(_entries(), _STATE, *variables), *map(b"=".join, variables.items())]
 
 
 @functools.lru_cache(maxsize=1)
-def _without_trace(entries: tuple[bytes, ...]) -> list[bytes]:
-    return [entry for entry in entries if not entry.startswith((_PARENT + b"=", _STATE + b"="))]
+def _without(entries: tuple[bytes, ...], *names: bytes) -> list[bytes]:
+    return [entry for entry in entries if entry.partition(b"=")[0] not in names]
 
 
 def inherited() -> Mapping[bytes, bytes]:

@@ -16,6 +16,7 @@ from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import Call, ids_of
 from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
 
@@ -117,7 +118,7 @@ class ChildTelemetry:
 
     def _apply(self, ending: spans.Ending, exit: ProcessExit) -> None:
         for name, attributes in ending.events:
-            self._span.add_event(name, attributes)
+            add_event(self._span, name, attributes)
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.
         self._span.set_attributes(ending.attributes)

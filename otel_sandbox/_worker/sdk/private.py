@@ -44,6 +44,11 @@ def span_attributes(span: Any) -> Mapping[str, Any]:
     return attributes
 
 
+def event_length_limit(span: Any) -> int | None:
+    """How many characters the SDK keeps of each attribute of this span's events."""
+    return getattr(getattr(span, "_limits", None), "max_attribute_length", None)
+
+
 def span_processors(provider: Any) -> Any:
     return getattr(getattr(provider, "_active_span_processor", None), "_span_processors", None)
 

@@ -17,6 +17,7 @@ from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import redactor_with
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError
 from otel_sandbox._worker.tools.excerpt import LAST_BYTES, Excerpt
@@ -137,7 +138,7 @@ class SupervisedChild:
         wanted = self.child.telemetry.session is None and state.settings().span_output != "none"
         if wanted and call.span.is_recording():
             tails = output_attributes(self._tail(TAIL_BYTES))
-            call.span.add_event(Event.OUTPUT, {name: text for name, text in tails.items() if text})
+            add_event(call.span, Event.OUTPUT, {name: text for name, text in tails.items() if text})
 
     def failure(
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""

@@ -9,15 +9,15 @@ import sys
 import time
 from collections.abc import Iterator
 from typing import Any, Final
-from urllib.parse import unquote
 
 from otel_sandbox import _protocol
 from otel_sandbox._mailbox import Mailbox, unread
 from otel_sandbox._process.watch import open_pidfd
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Hello, PipeId, pipe_id
-from otel_sandbox._schema import STREAM_FD, Attr, Attributes, Stream
+from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
+from otel_sandbox._worker.sdk.resource import default_resource
 from otel_sandbox._worker.streams.descriptor import (
     Descriptor,
     is_relay_pipe,
@@ -63,7 +63,7 @@ class Attachment:
         self.primary = joined is None
         parent = "run" if command else "worker"
         self.address = joined[0] if joined else launch.new_address(settings, parent)
-        self.resource = _default_resource(self.address.run_id, command)
+        self.resource = default_resource(self.address.run_id, command)
         try:
             self._open_pipes()
             self._memory = self._hold(Descriptor(Mailbox.create_file()))
@@ -213,16 +213,3 @@ class Attachment:
     def _close_descriptors(self) -> None:
         for descriptor in self._held:
             descriptor.close()
-
-
-def _default_resource(run_id: str, command: str) -> Attributes:
-    """The resource as the SDK would read it from the environment; importing that takes 100 ms."""
-    name = command or os.path.basename(sys.executable or "python")
-    resource = {Attr.SERVICE_NAME: f"unknown_service:{name}", Attr.INSTANCE_ID: run_id}
-    for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","):
-        key, equals, value = pair.partition("=")
-        if equals and key.strip():
-            resource[key.strip()] = unquote(value.strip())
-    if service := os.environ.get("OTEL_SERVICE_NAME"):
-        resource[Attr.SERVICE_NAME] = service
-    return resource
