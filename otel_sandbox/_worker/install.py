@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from otel_sandbox import _settings
 from otel_sandbox._protocol import RELAY_VARIABLE
+from otel_sandbox._schema import STREAM_FD
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, installed, state
@@ -128,12 +129,16 @@ def _start_capture(
 ) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
-    from otel_sandbox._worker import forks
+    from otel_sandbox._worker import forks, preload
     from otel_sandbox._worker.children.child import release_all
     from otel_sandbox._worker.integrations import registry
     from otel_sandbox._worker.session import Session
+    from otel_sandbox._worker.streams.terminal import keep_terminals
 
+    # With no descriptor to spare, importing it later would raise in the program's `with`.
+    __import__("otel_sandbox._worker.tool_call")
     settings = state.settings()
+    keep_terminals([STREAM_FD[stream] for stream in settings.streams], _patches)
     installation.session = session = Session(settings, installation.tracing, plan)
     atexit.register(_at_exit)
     if not session.attachment.primary:
@@ -145,6 +150,7 @@ def _start_capture(
         }
     )
     forks.register()
+    preload.before_access_is_lost(_patches)
     _watch_for_secrets()
     _enable_faulthandler()
     registry.install(_patches, settings)
@@ -187,8 +193,9 @@ def _watch_for_secrets() -> None:
 
     def putenv_and_tell(name: Any, value: Any, /) -> None:
         putenv(name, value)
-        if session := installed.live_session():
-            session.learn_secrets({os.fsdecode(name): os.fsdecode(value)})
+        with faults.contained:
+            if session := installed.live_session():
+                session.learn_secrets({os.fsdecode(name): os.fsdecode(value)})
 
     _patches.set(os, "putenv", putenv_and_tell)
 
@@ -211,6 +218,8 @@ def _at_exit() -> None:
             pass  # The user will not wait, and the relay finishes alone.
         except Exception as error:
             faults.report_fault(error)
+        with faults.contained:
+            session.attachment.disown_reused_fds()
 
 
 def _finish_exports(session: Session) -> None:

@@ -22,6 +22,7 @@ from collections.abc import Callable
 from typing import Any, Final, Protocol
 
 from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.streams.descriptor import is_relay_pipe
@@ -127,7 +128,7 @@ class _Tap:
             own = sum(f.f_code is _Tap._on_write.__code__ for f, _ in traceback.walk_stack(None))
             deadline = time.monotonic() + _WRITE_TIMEOUT
             while self._direct_writes > own and time.monotonic() < deadline:
-                time.sleep(_WRITE_POLL)
+                green_threads.sleep(_WRITE_POLL)
 
     def stop_diverting(self) -> None:
         # Twice, for a write that comes in between.
@@ -165,7 +166,7 @@ class _Tap:
         with link.lock:
             pending, self._pending, self._pending_size = self._pending, [], 0
             for key, piece in _pieces(pending):
-                if refused or stream is None or not link.write(key, stream, piece):
+                if refused or stream is None or not link.write(key, stream, piece, self._fd):
                     refused.append(piece)
         # The program has redirected the fd, or the mailbox is full: the bytes go the usual way.
         for piece in refused:

@@ -35,10 +35,6 @@ _ATTACHED_EXIT_WAIT: Final = 2.0
 # The relay enforces the drain timeout. This much more lets its reply arrive.
 _REPLY_GRACE: Final = 0.5
 
-# Mailboxes whose descriptor the program has closed. Unmapping one would close that number again,
-# and it may be one of the program's files by now.
-_never_closed: list[Mailbox] = []
-
 
 class Attachment:
     """Joins the relay in the environment, or starts one. Fds 1 and 2 are not touched yet."""
@@ -68,6 +64,9 @@ class Attachment:
             self._open_pipes()
             self._memory = self._hold(Descriptor(Mailbox.create_file()))
             with stdio_plugged():
+                # The mapping makes a copy of the descriptor, which gets the lowest free number.
+                self._mapping_fd = os.dup(self._memory.fd)
+                os.close(self._mapping_fd)
                 self._mailbox = Mailbox(self._memory.fd)
             self._mailbox.hello = self._hello()._replace(supervises=bool(command), **hello)
             connection = self._greet(joined[1]) if joined else self._launch()
@@ -142,15 +141,15 @@ class Attachment:
         with self._greeting() as fds:
             return launch.start_relay(self.address, self._settings, fds, logs)
 
-    def _keep_pipe_fds(self, supervises: bool) -> dict[Stream, int]:
+    def _keep_pipe_fds(self, supervises: bool) -> dict[Stream, Descriptor]:
         if self.primary and not supervises:
             # With the read ends here, a write succeeds even if relay and keeper are both killed.
-            return {stream: end.fd for stream, end in self._read_ends.items()}
+            return self._read_ends
         # Under `run`, a writer must get SIGPIPE when the container log's reader has gone.
         for end in self._read_ends.values():
             end.close()
         self._read_ends.clear()
-        return {} if supervises else {stream: end.fd for stream, end in self._write_ends.items()}
+        return {} if supervises else self._write_ends
 
     @property
     def exit_wait(self) -> float:
@@ -204,11 +203,18 @@ class Attachment:
 
     def close(self) -> None:
         self.link.close()
-        if self._memory.intact:
+        self.disown_reused_fds()
+        if pipe_id(self._mapping_fd) == self._memory.id:
             self._mailbox.close()
-        else:
-            _never_closed.append(self._mailbox)
         self._close_descriptors()
+
+    def disown_reused_fds(self) -> None:
+        """An object closes its descriptor as it is freed, even if that is the program's by now."""
+        self.link.disown_reused_fd()
+        if pipe_id(self._mapping_fd) != self._memory.id:
+            import ctypes
+
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._mailbox))  # so it is never freed
 
     def _close_descriptors(self) -> None:
         for descriptor in self._held:

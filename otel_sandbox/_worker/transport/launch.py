@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _socket
 import os
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from otel_sandbox._journal.runs import new_run_id
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._schema import Stream
 from otel_sandbox._settings import Settings
+from otel_sandbox._worker.green_threads import unpatched
 from otel_sandbox._worker.streams.descriptor import above_stdio
 
 # The fork comes first: we wait only for a bare interpreter, and the keeper is not our child.
@@ -28,6 +30,8 @@ _BOOT_TIMEOUT: Final = 30.0
 _INTERPRETER_VARIABLES: Final = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
 # Or glibc gives each block's memory back to the kernel, and the next block faults it in again.
 _ALLOCATOR: Final = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+
+_Socket: Final[type[socket.socket]] = unpatched("socket", "socket")
 
 
 class _Boot(subprocess.Popen[bytes]):
@@ -48,7 +52,7 @@ def join(settings: Settings) -> tuple[Address, socket.socket] | None:
     address = Address.decode(os.environ.get(RELAY_VARIABLE, ""))
     if address is None or (settings.dir or address.root) != address.root:
         return None
-    connection = _unblocked(socket.socket(socket.AF_UNIX))
+    connection = _unblocked(_Socket(socket.AF_UNIX))
     try:
         connection.connect(address.path)
     except OSError:
@@ -63,8 +67,8 @@ def start_relay(
     """Starts a keeper, which starts the relay. `logs` are the original stdout and stderr."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("there is no Python interpreter to run the relay")
-    ours, theirs = map(_unblocked, socket.socketpair())
-    with theirs, _unblocked(socket.socket(socket.AF_UNIX)) as listener:
+    ours, theirs = map(_unblocked, _socket.socketpair())
+    with theirs, _unblocked(_Socket(socket.AF_UNIX)) as listener:
         try:
             listener.bind(address.path)
             listener.listen(socket.SOMAXCONN)
@@ -120,7 +124,7 @@ def _environment(address: Address, settings: Settings) -> dict[str, str]:
     }
 
 
-def _unblocked(connection: socket.socket) -> socket.socket:
-    moved = socket.socket(fileno=above_stdio(connection.detach()))
+def _unblocked(connection: _socket.socket) -> socket.socket:
+    moved = _Socket(fileno=above_stdio(connection.detach()))
     moved.setblocking(False)
     return moved

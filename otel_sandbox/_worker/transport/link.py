@@ -38,8 +38,10 @@ from otel_sandbox._protocol import (
     Offsets,
     Switch,
 )
-from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._schema import Stream
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import raise_if_the_programs
+from otel_sandbox._worker.streams.descriptor import Descriptor
 
 _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
@@ -53,16 +55,16 @@ _RESERVE: Final = 512
 
 class Link:
     def __init__(
-        self, mailbox: Mailbox, connection: socket.socket, pipe_fds: Mapping[Stream, int]
+        self, mailbox: Mailbox, connection: socket.socket, pipes: Mapping[Stream, Descriptor]
     ) -> None:
-        """`pipe_fds` tell how much the worker has written, to order messages among its output."""
+        """`pipes` tell how much the worker has written, to order messages among its output."""
         self.lock = threading.RLock()
         # Called when the relay and its keeper are both gone; gives a connection to new ones.
         self.reconnect: Callable[[], socket.socket | None] = lambda: None
         self.closed = False
         self._mailbox = mailbox
         self._cells = mailbox.cells
-        self._pipe_fds = pipe_fds
+        self._pipes = pipes
         self._queue: deque[bytes] = deque()
         self._putting = False
         self._lost = False
@@ -89,12 +91,13 @@ class Link:
             offsets = self._offsets(only) if placed else (0, 0)
             return self._post(_protocol.encode_frame(offsets, now, messages), now)
 
-    def write(self, key: int, stream: Stream, data: bytes) -> bool:
-        """Sends a `Write`. The caller holds the lock."""
+    def write(self, key: int, stream: Stream, data: bytes, fd: int) -> bool:
+        """Sends a `Write`. The caller holds the lock, and has seen `fd` on the stream's pipe."""
         if self.closed:
             return False
         now = time.time_ns()
-        return self._post(_protocol.encode_write(self._offset(stream), now, key, stream, data), now)
+        offset = self._mailbox.meters[stream].written(fd)
+        return self._post(_protocol.encode_write(offset, now, key, stream, data), now)
 
     def _post(self, payload: bytes, now: int) -> bool:
         # A signal handler or a finalizer may send while this thread is in the middle of a put.
@@ -120,13 +123,12 @@ class Link:
         )
 
     def _offset(self, stream: Stream) -> int:
-        try:
-            return self._mailbox.meters[stream].written(self._pipe_fds[stream])
-        except KeyError:
-            return SO_FAR
-        except OSError as error:
-            raise_if_the_programs(error)
-            return SO_FAR
+        if (pipe := self._pipes.get(stream)) is not None:
+            # The program may have closed our descriptor, and given its number to a file.
+            for fd in (pipe.fd, 1, 2):
+                if _protocol.pipe_id(fd) == pipe.id:
+                    return self._mailbox.meters[stream].written(fd)
+        return SO_FAR
 
     def _put(self, payload: bytes) -> bool:
         if len(payload) > LARGEST_FRAME:
@@ -158,7 +160,7 @@ class Link:
                 self._full_at = tail
                 break
             self._wake()
-            time.sleep(_POLL)
+            green_threads.sleep(_POLL)
             if not self.closed and success():
                 return True
         return False
@@ -204,10 +206,7 @@ class Link:
 
     def _connection_intact(self) -> bool:
         """False once the program has closed our descriptors. The relay then polls the mailbox."""
-        intact = _protocol.pipe_id(self._connection.fileno()) == self._connection_id
-        if not intact:
-            self._pipe_fds = {stream: STREAM_FD[stream] for stream in self._pipe_fds}
-        return intact
+        return _protocol.pipe_id(self._connection.fileno()) == self._connection_id
 
     def stalled_streams(self) -> Collection[Stream]:
         cells = self._cells
@@ -261,9 +260,9 @@ class Link:
     def _wait_for_replies(self) -> None:
         # Only briefly, since another thread may take our reply off the socket.
         if not self._connection_intact():
-            time.sleep(_POLL)
+            green_threads.sleep(_POLL)
             return
-        poller = select.poll()
+        poller = green_threads.poll()
         poller.register(self._connection, select.POLLIN)
         if poller.poll(_POLL * 1000):
             self._receive()
@@ -310,7 +309,9 @@ class Link:
         """Takes no lock, so that it works in a forked child."""
         self.closed = True
         self._cells = memoryview(bytearray(self._cells)).cast("Q")  # The mailbox may be unmapped.
-        if self._connection_intact():
-            self._connection.close()
-        else:
+        self.disown_reused_fd()
+        self._connection.close()
+
+    def disown_reused_fd(self) -> None:
+        if not self._connection_intact():
             self._connection.detach()
