@@ -130,8 +130,10 @@ def test_a_failed_export_is_tried_again_while_the_worker_runs(box):
 def test_what_an_exporter_prints_or_logs_does_not_loop(box, kind):
     console = (
         "import logging\nlogging.basicConfig(level='DEBUG')\n"
-        "brief = lambda record: f'<{record.log_record.body}>\\n'\n"
-        "console = export.ConsoleLogRecordExporter(formatter=brief)\n"
+        # Before SDK 1.39, the exporter has another name, and formats the record itself.
+        "brief = lambda record: f'<{getattr(record, \"log_record\", record).body}>\\n'\n"
+        "Console = getattr(export, 'ConsoleLogRecordExporter', None) or export.ConsoleLogExporter\n"
+        "console = Console(formatter=brief)\n"
         f"provider.add_log_record_processor(export.{kind}LogRecordProcessor(console))\n"
     )
     code = """

@@ -1,4 +1,4 @@
-"""What the SDK and its exporter's encoder make of our records, on OpenTelemetry 1.45 or later."""
+"""What the SDK and its exporter's encoder make of our records, on OpenTelemetry 1.37 or later."""
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
@@ -9,11 +9,11 @@ from otel_sandbox._schema import INFO, record_uid, severity_text
 try:
     from opentelemetry.exporter.otlp.proto.common.log_encoder import encode_logs
     from opentelemetry.logs import LogRecord, SeverityNumber
-    from opentelemetry.sdk.logs import ReadableLogRecord
+    from opentelemetry.sdk import logs as sdk_logs
 except ImportError:
     from opentelemetry._logs import LogRecord, SeverityNumber
     from opentelemetry.exporter.otlp.proto.common._log_encoder import encode_logs
-    from opentelemetry.sdk._logs import ReadableLogRecord
+    from opentelemetry.sdk import _logs as sdk_logs
 
 
 def span_context(ids):
@@ -21,20 +21,20 @@ def span_context(ids):
 
 
 def log(record, scope, time_ns, severity, body, attributes, event_name=None):
-    return ReadableLogRecord(
-        LogRecord(
-            timestamp=time_ns,
-            observed_timestamp=time_ns,
-            context=set_span_in_context(NonRecordingSpan(span_context(record.ids))),
-            severity_number=SeverityNumber(severity),
-            severity_text=severity_text(severity),
-            body=body,
-            attributes=attributes,
-            event_name=event_name,
-        ),
-        Resource(record.resource),
-        InstrumentationScope(scope),
-    )
+    fields = {
+        "timestamp": time_ns,
+        "observed_timestamp": time_ns,
+        "context": set_span_in_context(NonRecordingSpan(span_context(record.ids))),
+        "severity_number": SeverityNumber(severity),
+        "severity_text": severity_text(severity),
+        "body": body,
+        "attributes": attributes,
+        "event_name": event_name,
+    }
+    resource, scope = Resource(record.resource), InstrumentationScope(scope)
+    if hasattr(sdk_logs, "LogData"):  # before 1.39
+        return sdk_logs.LogData(sdk_logs.LogRecord(**fields, resource=resource), scope)
+    return sdk_logs.ReadableLogRecord(LogRecord(**fields), resource, scope)
 
 
 def request_for_blocks(blocks, run_id):

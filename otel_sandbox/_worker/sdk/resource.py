@@ -8,7 +8,7 @@ import sys
 from typing import Any
 from urllib.parse import unquote
 
-from opentelemetry.sdk.version import __version__ as sdk_version
+from opentelemetry.version import __version__ as api_version
 
 from otel_sandbox._schema import Attr, Attributes
 from otel_sandbox._worker import faults
@@ -22,7 +22,7 @@ def default_resource(run_id: str, command: str) -> Attributes:
         Attr.INSTANCE_ID: run_id,
         "telemetry.sdk.language": "python",
         "telemetry.sdk.name": "opentelemetry",
-        "telemetry.sdk.version": sdk_version,
+        "telemetry.sdk.version": api_version,  # The SDK requires the API of its own version.
     }
     if detectors := os.environ.get("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS", "").strip():
         for key, value in _detected(detectors).items():
