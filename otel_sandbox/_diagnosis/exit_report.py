@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final
 
+from otel_sandbox._diagnosis import limits
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
 
@@ -15,12 +18,19 @@ if TYPE_CHECKING:
 
 # Programs that exit with 128+n when their own child dies of signal n. For any other program
 # such a code is only a number: git, for one, exits with 129 on a usage error.
-_SHELLS: Final = frozenset(
-    ("sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "mksh", "zsh", "timeout", "tini")
+_SHELLS: Final = frozenset(("sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "mksh", "zsh"))
+_WRAPPERS: Final = frozenset(
+    (
+        *("bwrap", "firejail", "nsjail", "runsc", "runc", "crun", "docker", "podman", "kubectl"),
+        *("tini", "dumb-init", "docker-init", "catatonit", "otel-sandbox"),
+        *("timeout", "gtimeout", "time", "flock", "su", "runuser", "srun", "uv"),
+    )
 )
+_TIMED_OUT: Final = 124  # the code of timeout(1), which shells and wrappers pass on
 # Names come from the workload, and a span's status must stay under 1 KiB even in 4-byte characters.
 _NAME_CHARS: Final = 64
 _DETAIL_CHARS: Final = 120
+_SURVIVORS_NAMED: Final = 3
 
 
 def from_wait_status(
@@ -52,8 +62,15 @@ def from_returncode(pid: int | None, executable: str, returncode: int) -> Proces
     return ProcessExit(pid, executable, "exited", code=returncode)
 
 
-def from_spawn_error(executable: str, error: BaseException) -> ProcessExit:
-    return ProcessExit(None, executable, "spawn_failed", detail=describe_error(error))
+def from_spawn_error(executable: str, error: BaseException, about: str = "") -> ProcessExit:
+    """`about` names what is at fault, if that is not the program: "its working directory"."""
+    detail = f"{_shortened(about, _NAME_CHARS + 12)}, " * bool(about) + describe_error(error)
+    return ProcessExit(None, executable, "spawn_failed", detail=detail)
+
+
+def failed_with(exit: ProcessExit, number: int) -> bool:
+    """Whether it could not be started for this errno."""
+    return exit.cause == "spawn_failed" and f"{errno.errorcode[number]}: " in exit.detail
 
 
 def describe_error(error: BaseException) -> str:
@@ -64,8 +81,6 @@ def describe_error(error: BaseException) -> str:
 
 
 def errno_name(error: OSError) -> str:
-    import errno
-
     return errno.errorcode.get(error.errno or 0, type(error).__name__)
 
 
@@ -81,12 +96,24 @@ def signal_name(number: int) -> str:
         return f"SIGRTMIN+{number - first_realtime}" if number > first_realtime else f"SIG{number}"
 
 
+def is_wrapper(executable: str) -> bool:
+    """Whether it runs another program, and passes on how that ended."""
+    return executable in _WRAPPERS or _is_shell(executable)
+
+
+def _is_shell(executable: str) -> bool:
+    return executable in _SHELLS or executable.endswith((".sh", ".bash"))
+
+
 def likely_signal(exit: ProcessExit) -> int | None:
-    """The signal that a shell's exit code stands for by convention: a hint, not evidence."""
-    is_shell = exit.executable in _SHELLS or exit.executable.endswith((".sh", ".bash"))
-    if is_shell and exit.code is not None and 128 < exit.code < 128 + 32:
+    """The signal that a wrapper's exit code stands for by convention: a hint, not evidence."""
+    if exit.code is not None and 128 < exit.code < 128 + 32 and is_wrapper(exit.executable):
         return exit.code - 128
     return None
+
+
+def is_likely_timeout(executable: str, code: object) -> bool:
+    return code == _TIMED_OUT and is_wrapper(executable)
 
 
 def is_abnormal(exit: ProcessExit) -> bool:
@@ -102,7 +129,7 @@ def with_exception(exit: ProcessExit, exception_type: str | None) -> ProcessExit
 
 def severity(exit: ProcessExit) -> int:
     if not is_abnormal(exit):
-        return INFO
+        return WARN if exit.oom_suspected else INFO
     if ExitEvent(attributes(exit)).crashed or exit.cause in (
         "timeout",
         "spawn_failed",
@@ -127,6 +154,8 @@ def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
         Attr.CPU_TIME: exit.cpu_time,
         Attr.OOM_SUSPECTED: exit.oom_suspected or None,
         Attr.KILLED_BY_WORKER: exit.killed_by_worker or None,
+        Attr.LIMIT: printable(exit.limit) or None,
+        Attr.SURVIVORS: tuple(exit.survivors) or None,
         Attr.EXCEPTION_TYPE: exit.exception_type,
         Attr.TOOL_NAME: printable(tool) or None,
     }
@@ -149,6 +178,25 @@ def tool_label(tool: str) -> str:
 
 
 def predicate(exit: ProcessExit) -> str:
+    clauses = [
+        _how_it_ended(exit),
+        "an out-of-memory kill is suspected" * exit.oom_suspected,
+        _shortened(limits.words(exit.limit), _NAME_CHARS),
+        _still_running(exit.survivors),
+    ]
+    return "; ".join(filter(None, clauses))
+
+
+def _still_running(survivors: Sequence[str]) -> str:
+    if not survivors:
+        return ""
+    names = _shortened(", ".join(survivors[:_SURVIVORS_NAMED]), _NAME_CHARS)
+    more = len(survivors[_SURVIVORS_NAMED:])
+    verb = "was" if len(survivors) == 1 else "were"
+    return f"{names}{f' and {more} more' if more else ''} {verb} still running"
+
+
+def _how_it_ended(exit: ProcessExit) -> str:
     detail = _shortened(exit.detail, _DETAIL_CHARS)
     aside = f" ({detail})" if detail else ""
     ending = _ending(exit)
@@ -168,8 +216,6 @@ def predicate(exit: ProcessExit) -> str:
         return "ended, and the system did not say how"
     if exit.killed_by_worker and exit.signal is not None:
         ending += ", sent by the worker"
-    if exit.oom_suspected:
-        ending += "; an out-of-memory kill is suspected"
     return ending
 
 
@@ -180,7 +226,12 @@ def _ending(exit: ProcessExit) -> str:
     if exit.code is None:
         return ""
     hint = likely_signal(exit)
-    aside = "" if hint is None else f", which in a shell usually stands for {signal_name(hint)}"
+    meaning = "a timeout" * is_likely_timeout(exit.executable, exit.code)
+    meaning = meaning if hint is None else signal_name(hint)
+    aside = (
+        meaning
+        and f", which {'in a shell ' * _is_shell(exit.executable)}usually stands for {meaning}"
+    )
     return f"exited with code {exit.code}{aside}"
 
 

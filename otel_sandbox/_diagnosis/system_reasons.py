@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Final
 
+from otel_sandbox._diagnosis import limits
+from otel_sandbox._diagnosis.exit_report import is_likely_timeout
 from otel_sandbox._schema import Attr, Attributes
 
 _BY_CAUSE: Final = {"oom": "out_of_memory", "timeout": "timeout", "cancelled": "killed"}
@@ -37,6 +39,10 @@ def system_reason(exit: Attributes, sentence: str = "") -> str | None:
     cause, signal = str(exit.get(Attr.EXIT_CAUSE)), signal_of(exit)
     if cause in _BY_CAUSE:
         return _BY_CAUSE[cause]
+    if reason := limits.reason(str(exit.get(Attr.LIMIT, ""))):
+        return reason
+    if is_likely_timeout(str(exit.get(Attr.EXECUTABLE)), exit.get(Attr.EXIT_CODE)):
+        return "timeout"
     if cause == "spawn_failed":
         reason = next((r for e, r in _BY_SPAWN_ERRNO.items() if f"{e}: " in sentence), None)
         lacks_folder = reason == "command_not_found" and "working directory" in sentence

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import oom
+from otel_sandbox._process import cgroup, oom
 
 KILLED = exit_report.from_wait_status(7, "python", signal.SIGKILL)
 OOM = KILLED._replace(cause="oom")
@@ -62,9 +62,9 @@ def test_a_forgotten_increment_explains_nothing(ledger, count):
 @pytest.mark.parametrize(
     "exit", [KILLED._replace(killed_by_worker=True), KILLED._replace(signal=signal.SIGSEGV)]
 )
-def test_other_deaths_leave_the_increment_for_its_owner(ledger, count, exit):
+def test_other_deaths_are_suspected_and_leave_the_increment_for_its_owner(ledger, count, exit):
     count(6)
-    assert [ledger.judge(exit), ledger.judge(KILLED)] == [exit, OOM]
+    assert [ledger.judge(exit), ledger.judge(KILLED)] == [exit._replace(oom_suspected=True), OOM]
 
 
 def test_a_shells_137_is_only_ever_suspected(ledger, count):
@@ -90,4 +90,4 @@ def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
     ],
 )
 def test_the_cgroup_is_found_on_hosts_and_in_containers(membership, mount, folders):
-    assert list(oom.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders
+    assert list(cgroup.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders

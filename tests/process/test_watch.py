@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from otel_sandbox._process import watch
+from otel_sandbox._process import proc, watch
+from otel_sandbox._process.descendants import Descendants, Marks
 
 ENDINGS = [("exit 0", 0), ("exit 3", 3 << 8), ("kill -9 $$", signal.SIGKILL)]
 
@@ -17,7 +18,8 @@ def until_zombie(process):
 @pytest.fixture(params=["with /proc", "without /proc"])
 def any_system(request, monkeypatch):
     if request.param == "without /proc":
-        monkeypatch.setattr(watch, "_read_stat", lambda pid: None)
+        monkeypatch.setattr(proc, "read", lambda *_: b"")
+        monkeypatch.setattr(proc, "link", lambda _: "")
 
 
 def test_a_process_has_ended_once_it_is_a_zombie_or_gone(start, any_system):
@@ -97,7 +99,8 @@ def test_there_is_no_pidfd_where_python_has_none(monkeypatch):
 
 def test_a_session_lives_until_its_last_member_ends(start, any_system):
     process = start("sleep", "600", start_new_session=True)
-    assert watch.live_groups(process.pid) == {process.pid}
+    descendants = Descendants(process.pid, Marks(), leader=True)
+    assert descendants.targets() == {-process.pid}
     process.kill()
     process.wait()
-    assert watch.live_groups(process.pid) == set()
+    assert descendants.targets() == set()

@@ -17,7 +17,7 @@ from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.spans import process_name
-from otel_sandbox._process.oom import OomLedger
+from otel_sandbox._process.scripts import what_failed
 from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Notice, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._settings import Settings
@@ -131,18 +131,18 @@ def _run(
     attachment: Attachment | None,
     started: Callable[[int], None] = lambda _: None,
 ) -> ProcessExit:
-    ledger = OomLedger()
     try:
         pid = supervisor.start(argv, environ, attachment.write_ends if attachment else {})
     except OSError as error:
+        about = what_failed(error, argv[0], environ)
         reason = "command not found" if isinstance(error, FileNotFoundError) else error.strerror
-        _warn(f"{exit_report.printable(argv[0])}: {reason}")
-        return exit_report.from_spawn_error(name, error)
+        _warn(exit_report.printable(f"{argv[0]}: {f'{about} is missing' if about else reason}"))
+        return supervisor.limits.judge(exit_report.from_spawn_error(name, error, about))
     finally:
         if attachment is not None:
             attachment.close_write_ends()
     started(pid)
-    return ledger.judge(supervisor.wait(name))
+    return supervisor.limits.judge(supervisor.wait(name))
 
 
 def _warn(message: str) -> None:

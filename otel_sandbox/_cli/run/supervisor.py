@@ -20,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process.limits import LimitWatch, shared_ledger
 from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker.streams.descriptor import above_stdio
@@ -47,7 +48,7 @@ _INTERPRETER_NEEDS: Final = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 def exit_status(exit: ProcessExit) -> int:
     if exit.cause == "spawn_failed":
-        return 127 if exit.detail.startswith(errno.errorcode[errno.ENOENT]) else 126
+        return 127 if exit_report.failed_with(exit, errno.ENOENT) else 126
     return 128 + exit.signal if exit.signal is not None else exit.code or 0
 
 
@@ -99,6 +100,7 @@ class Supervisor:
         self._ignores_children = signal.signal(signal.SIGCHLD, lambda *_: None) == signal.SIG_IGN
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         self._asked_to_stop = False
+        self.limits = LimitWatch(shared_ledger())
 
     def start(self, argv: Sequence[str], environ: Mapping[str, str], fds: Mapping[int, int]) -> int:
         """`fds` says what to put on the command's fds 1 and 2. Raises if it cannot be executed."""
@@ -166,6 +168,7 @@ class Supervisor:
     def _reap(self, executable: str) -> ProcessExit | None:
         """As PID 1 we inherit every orphan, and these are reaped here too."""
         while True:
+            self.limits.look_at(self._pid)
             pid, status, usage = os.wait4(-1, os.WNOHANG | os.WUNTRACED)
             if not pid:
                 return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import resource
 import signal
@@ -12,10 +11,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import memory, oom, watch
+from otel_sandbox._process import memory, watch
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.faults import contained
@@ -43,11 +43,6 @@ def _forget_after_fork() -> None:
 os.register_at_fork(after_in_child=_forget_after_fork)
 
 
-@functools.cache
-def _ledger(folder: str | None) -> oom.OomLedger:
-    return oom.OomLedger(folder)
-
-
 class Child:
     def __init__(
         self,
@@ -67,8 +62,6 @@ class Child:
         self.piped = False  # its owner may yet collect output that is to be recorded
         self.collecting = False  # and is doing so now
         self._worker_pid = os.getpid()
-        self._ledger = _ledger(os.environ.get(oom.FOLDER_VARIABLE))
-        self._kills_before = self._ledger.count()
         self.ending: ProcessExit | None = None
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
@@ -80,6 +73,7 @@ class Child:
         self._lock = threading.RLock()
         self.telemetry = ChildTelemetry(executable, argv, env, fds, pooled)
         self.executable = self.telemetry.executable
+        self.evidence = Evidence(self.telemetry, executable, env)
 
     def attach_to(self, owner: object) -> None:
         setattr(owner, _ATTRIBUTE, self)
@@ -105,6 +99,8 @@ class Child:
         """
         self.pid = pid
         self._ask_owner = ask
+        for other in list(unreported.values())[:1]:  # Any others know it already.
+            other.evidence.is_alone = self.evidence.is_alone = False
         unreported[pid] = self
         self.telemetry.started(pid)
         if not attended:
@@ -114,8 +110,8 @@ class Child:
         if self._reported is None:
             exit_poller.add(self._check)
 
-    def failed_to_start(self, error: BaseException) -> None:
-        self.report(exit_report.from_spawn_error(self.executable, error))
+    def failed_to_start(self, error: BaseException, cwd: object = None) -> ProcessExit:
+        return self.report(self.evidence.failed_start(error, cwd))
 
     def describe(
         self, status: int | None, usage: resource.struct_rusage | None = None
@@ -139,6 +135,7 @@ class Child:
             when, limit = self._expired_waits[0]
             if time.monotonic() - when < _TIMEOUT_REACTION and number in _STOPPING_SIGNALS:
                 self._time_limit = limit
+                self.evidence.take_snapshot("timeout", self.pid)
         self._signals_sent.add(number)
 
     def note_expired_wait(self, limit: float) -> None:
@@ -208,8 +205,6 @@ class Child:
         exit_poller.discard(self._check)
 
     def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
-        if exit.code == 0 and self._time_limit is None:
-            return exit
         if exit.signal in self._signals_sent:
             exit = exit._replace(killed_by_worker=True)
         if self._time_limit is not None and (exit.killed_by_worker or exit.cause == "exited"):
@@ -218,7 +213,7 @@ class Child:
         if exit.signal == signal.SIGKILL and not exit.killed_by_worker:
             others = [other for other in list(unreported.values()) if other is not self]
             rivals = sum(other._was_killed_from_outside() for other in others)
-        return self._ledger.judge(exit, self._kills_before, rivals)
+        return self.evidence.added_to(exit, rivals)
 
     def _was_killed_from_outside(self) -> bool:
         exit = self._look() if self._ask_owner is None else self.ending
@@ -236,7 +231,10 @@ class Child:
             status = watch.status_of_child(self.pid)
         except ChildProcessError:
             return self.ending or ProcessExit(self.pid, self.executable, "unknown")
-        return None if status is None else self.describe(status)
+        if status is None:
+            return None
+        self.evidence.limits.look_at(self.pid)
+        return self.describe(status)
 
     def _check(self) -> None:
         if self._reported is not None:

@@ -21,7 +21,7 @@ from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, r
 # Parameters of `Popen._execute_child`.
 _OUTPUTS: Final = {1: "c2pwrite", 2: "errwrite"}  # by the child's fd; -1 means that it is inherited
 _READ_ENDS: Final = ("c2pread", "errread")  # -1 unless the caller asked for a pipe
-_NEEDED: Final = ("self", "args", "executable", "preexec_fn", "env", "shell")
+_NEEDED: Final = ("self", "args", "executable", "preexec_fn", "cwd", "env", "shell")
 
 _PATH_TYPES: Final = (str, bytes, os.PathLike)
 
@@ -98,7 +98,10 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
         if child is not None:
             with contained:
                 interrupted = popen._child_created and not isinstance(error, Exception)
-                child.started(popen.pid) if interrupted else child.failed_to_start(error)
+                if interrupted:
+                    child.started(popen.pid)
+                else:
+                    child.failed_to_start(error, arguments["cwd"])
         raise
     finally:
         _spawn.variables = outer_variables

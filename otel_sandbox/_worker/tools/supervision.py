@@ -18,6 +18,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import watch
+from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._schema import Cause, ProcessExit
 
 GRACE: Final = 2.0
@@ -80,6 +81,7 @@ class Supervision:
         self._exit: ProcessExit | None = None
         self._failure: tuple[Cause, str] | None = None
         self._stopping = False
+        self._descendants: Descendants | None = None
         self._done = False
         # The one next thing that time alone brings about.
         self._deadline, self._at_deadline = math.inf, self._finish
@@ -217,7 +219,7 @@ class Supervision:
             self._after(_LINGER, self._finish)
 
     def _is_over(self) -> bool:
-        return not (watch.live_groups(self._pid) if self._stopping else self._sources)
+        return not (self._targets() if self._stopping else self._sources)
 
     def _read(self, fd: int) -> bool:
         source = self._sources[fd]
@@ -284,13 +286,17 @@ class Supervision:
 
     def _signal(self, *numbers: int) -> None:
         self._pause = _FIRST_PAUSE
-        targets = {-group for group in watch.live_groups(self._pid)}
+        targets = self._targets()
         if self._exit is None and -self._pid not in targets:
             targets.add(self._pid)  # a function's child that has yet to make its session
         for target in targets:
             with contextlib.suppress(OSError):
                 for number in numbers:
                     os.kill(target, number)
+
+    def _targets(self) -> set[int]:
+        self._descendants = self._descendants or Descendants(self._pid, Marks(), leader=True)
+        return self._descendants.targets()
 
     def _finish(self) -> None:
         self._done = True

@@ -61,6 +61,12 @@ def _waitpid(
 ) -> Any:
     if not _unreported or original is not posix.waitpid or len(args) != 2:
         return _wait(original, *args) if _unreported else original(*args)
+    pid, options = args
+    if isinstance(pid, int) and options in (0, os.WNOHANG) and (child := _unreported.get(pid)):
+        # Its limits go with it when it is reaped, so the wait is made in two steps.
+        with contextlib.suppress(AttributeError, ChildProcessError):
+            if posix.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | options):
+                child.evidence.limits.look_at(pid)
     # The same system call, which also tells the child's peak memory and CPU time.
     return _wait(posix.wait4, *args)[:2]
 

@@ -1,0 +1,92 @@
+"""This process's cgroup, v2 or v1: its limits, and the counters that say when they were met."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Final
+
+from otel_sandbox._process import proc
+
+# Names a folder to read in place of the process's own cgroup, so that tests need not make one.
+FOLDER_VARIABLE: Final = "_OTEL_SANDBOX_CGROUP"
+
+_NO_LIMIT: Final = 2**60  # v1 has no word for it, and gives a number beyond this
+
+
+class Cgroup:
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        if folder := folder or os.environ.get(FOLDER_VARIABLE):
+            self._memory = self._pids = [os.fspath(folder)]
+        else:
+            own, mounts = ([*proc.lines(f"/proc/self/{name}")] for name in ("cgroup", "mountinfo"))
+            self._memory = [*cgroup_folders(own, mounts, "memory")]
+            self._pids = [*cgroup_folders(own, mounts, "pids")]
+        self.oom_kills = Counter(self._memory, ("memory.events", "memory.oom_control"), "oom_kill")
+        self.refused_forks = Counter(self._pids, ("pids.events",), "max")
+
+    def memory_limit(self) -> int | None:
+        return _tightest(self._memory, ("memory.max", "memory.limit_in_bytes"))
+
+    def process_limit(self) -> int | None:
+        return _tightest(self._pids, ("pids.max",))
+
+    def is_full_of_processes(self) -> bool:
+        pairs = ((_number(f, "pids.current"), _number(f, "pids.max")) for f in self._pids)
+        return any(now is not None and most is not None and now >= most for now, most in pairs)
+
+    def kills_as_group(self) -> bool:
+        """Whether one OOM kill takes every process, as Kubernetes has it."""
+        return any(_number(folder, "memory.oom.group") for folder in self._memory)
+
+
+class Counter:
+    """A line of the nearest file that has it. Without one, it stays at 0."""
+
+    def __init__(self, folders: Sequence[str], files: Sequence[str], name: str) -> None:
+        self._line = f"\n{name} ".encode()
+        paths = (os.path.join(folder, file) for folder in folders for file in files)
+        self._path = next((path for path in paths if self._read(path) is not None), None)
+
+    def count(self) -> int:
+        return (self._path and self._read(self._path)) or 0
+
+    def _read(self, path: str) -> int | None:
+        value = (b"\n" + proc.read(path)).partition(self._line)[2].partition(b"\n")[0]
+        return int(value) if value.isdigit() else None
+
+
+def _number(folder: str, file: str) -> int | None:
+    text = proc.read(os.path.join(folder, file)).strip()
+    return int(text) if text.isdigit() and int(text) < _NO_LIMIT else None
+
+
+def _tightest(folders: Sequence[str], files: Sequence[str]) -> int | None:
+    limits = (_number(folder, file) for folder in folders for file in files)
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def cgroup_folders(
+    memberships: list[str], mounts: list[str], controller: str = "memory"
+) -> Iterator[str]:
+    """Where its files may be, nearest first, from the lines of `cgroup` and `mountinfo`."""
+    paths = {}
+    for line in memberships:
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers:
+            paths["cgroup2"] = path
+        elif controller in controllers.split(","):
+            paths["cgroup"] = path
+    for line in mounts:
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        if len(mount) < 5 or not filesystem or filesystem[0] not in paths:
+            continue
+        if filesystem[0] == "cgroup" and controller not in filesystem[-1].split(","):
+            continue
+        root, mount_point = mount[3:5]
+        steps = os.path.relpath(paths[filesystem[0]] or "/", root).split("/")
+        if steps[0] in (".", ".."):
+            steps = []
+        # A cgroup without the controller is counted in the nearest ancestor that has it.
+        for depth in range(len(steps), -1, -1):
+            yield os.path.join(mount_point, *steps[:depth])

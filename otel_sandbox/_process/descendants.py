@@ -1,0 +1,162 @@
+"""Finding all that a child has started, and nothing else, so that it can be listed or stopped.
+
+Parents and sessions lead to most descendants. A daemon leaves both: it starts a session, and its
+parent exits. Making the child a subreaper would keep daemons below it, but would also hand it
+children that it never started. So an orphan is known by a mark that it has inherited:
+
+- a number in RLIMIT_LOCKS, which Linux ignores, and which survives `env -i` and `setproctitle`.
+  It can be set only once the child runs, so the child's very first forks may miss it;
+- the same number in its environment;
+- the child's own pipe as its stdout or stderr.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import resource
+import time
+from collections.abc import Collection, Iterator
+from typing import Final, NamedTuple
+
+from otel_sandbox._process import proc
+from otel_sandbox._process.proc import Stat
+
+MARK_VARIABLE: Final = "_OTEL_SANDBOX_CHILD"
+
+_RLIMIT_LOCKS: Final = 10
+_ENVIRONMENT_BYTES: Final = 1024 * 1024
+# A child that is a worker may have started these. They must live to deliver what it left.
+_OURS: Final = ("otel-keeper", "otel-relay")
+
+
+class Marks(NamedTuple):
+    number: int = 0  # 64 random bits, such as the child's span id
+    pipes: Collection[int] = ()  # their inodes
+
+    @property
+    def text(self) -> str:
+        return f"{self.number:016x}"
+
+    @property
+    def _limit(self) -> int:
+        return 1 << 62 | self.number >> 2
+
+    def put_on(self, pid: int) -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            resource.prlimit(pid, _RLIMIT_LOCKS, (self._limit, resource.RLIM_INFINITY))
+
+    def are_on(self, pid: int) -> bool:
+        outputs = (proc.link(f"/proc/{pid}/fd/{fd}") for fd in (1, 2))
+        if self.pipes and not {f"pipe:[{inode}]" for inode in self.pipes}.isdisjoint(outputs):
+            return True
+        if not self.number:
+            return False
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] == self._limit:
+                return True
+        return self.text.encode() in proc.read(f"/proc/{pid}/environ", _ENVIRONMENT_BYTES)
+
+
+class Descendants:
+    """A process and those below it. One that has been found stays found when its parent dies."""
+
+    def __init__(self, pid: int, marks: Marks, *, leader: bool = False) -> None:
+        """A `leader` leads a session, or did. Any other process must not have been reaped."""
+        self.cpu_time = 0.0  # the most that they have been seen to have used together
+        self._pid, self._marks, self._is_leader = pid, marks, leader
+        self._sessions = {pid} if leader else set()
+        self._root = root = proc.stat(pid) if proc.is_ours() else None
+        self._known = {(pid, root.started)} if root else set()
+        above = list(_ancestors(root.parent if root else os.getpid()))
+        # Orphans go to init, or to a subreaper above the child.
+        self._reapers = {1, *(stat.pid for stat in above)}
+        # Sessions that were there before the child. One begun outside our namespace reads as 0.
+        self._shared = {0, *(stat.session for stat in above)}
+        if root and root.session != pid:
+            self._shared.add(root.session)
+
+    def find(self, deadline: float = math.inf) -> list[Stat]:
+        """Those that live now. Past the `deadline`, those found until then."""
+        if not proc.is_ours():
+            return []
+        table = _process_table(self._pid, deadline)
+        below: dict[int, list[Stat]] = {}
+        for stat in table:
+            below.setdefault(stat.parent, []).append(stat)
+        if time.monotonic() < deadline:  # An empty session's number is free for a stranger.
+            self._sessions &= {stat.session for stat in table}
+        found: dict[int, Stat] = {}
+        stack = [
+            stat
+            for stat in reversed(table)
+            if (stat.pid, stat.started) in self._known
+            or stat.session in self._sessions
+            or (time.monotonic() < deadline and self._is_marked_orphan(stat))
+        ]
+        while stack:
+            stat = stack.pop()
+            if stat.pid in found or stat.name in _OURS:
+                continue
+            found[stat.pid] = stat
+            stack += reversed(below.get(stat.pid, ()))
+            # Nobody can join a session, so one that a descendant began holds only descendants.
+            if stat.session not in self._sessions and stat.session not in self._shared:
+                self._sessions.add(stat.session)
+                stack += [other for other in table if other.session == stat.session]
+        self._known = {(stat.pid, stat.started) for stat in found.values()}
+        self.cpu_time = max(self.cpu_time, sum(stat.cpu_time for stat in found.values()))
+        return [stat for stat in found.values() if not stat.ended]
+
+    def _is_marked_orphan(self, stat: Stat) -> bool:
+        """A mark is not enough: a server may pass a client's environment to what it starts."""
+        is_older = self._root is not None and stat.started < self._root.started
+        if is_older or stat.parent not in self._reapers or stat.pid in self._reapers:
+            return False
+        if self._is_leader and stat.session in self._shared:
+            return False
+        return self._marks.are_on(stat.pid)
+
+    def targets(self) -> set[int]:
+        """The living, as kill(2) takes them: by group, which also reaches a fork under way.
+
+        Without /proc, only the leader's group is seen, and its zombies count.
+        """
+        if proc.is_ours():
+            return {-s.group if s.session in self._sessions else s.pid for s in self.find()}
+        try:
+            os.killpg(self._pid, 0)
+        except OSError:
+            return set()
+        return {-self._pid}
+
+
+def _ancestors(pid: int) -> Iterator[Stat]:
+    """From `pid` upwards."""
+    seen = set()
+    while pid not in seen and (stat := proc.stat(pid)) is not None:
+        yield stat
+        seen.add(pid)
+        pid = stat.parent
+
+
+def _process_table(first: int, deadline: float) -> list[Stat]:
+    """From `first` on, as pids are given out: if time runs short, older processes are left out."""
+    table: list[Stat] = []
+    for pid in sorted(proc.numbers_in("/proc"), key=lambda pid: pid < first):
+        if table and time.monotonic() > deadline:
+            break
+        if (stat := proc.stat(pid)) is not None:
+            table.append(stat)
+    return table
+
+
+def is_running_on(stat: Stat) -> bool:
+    """Whether that same process still lives, with no signal on its way that might end it."""
+    status = proc.lines(f"/proc/{stat.pid}/status")
+    pending = [line.split()[1] for line in status if line.startswith(("SigPnd:", "ShdPnd:"))]
+    if any(int(mask, 16) for mask in pending):
+        return False
+    now = proc.stat(stat.pid)
+    return now is not None and now.started == stat.started and not now.ending

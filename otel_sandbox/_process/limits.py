@@ -1,0 +1,131 @@
+"""Which limit a process has met: the evidence that the system has, beyond a wait status."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import resource
+import signal
+from typing import Final, NamedTuple
+
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.limits import CPU, FILE_SIZE, FULL, MEMORY, NPROC, PIDS, named
+from otel_sandbox._process import proc
+from otel_sandbox._process.cgroup import FOLDER_VARIABLE
+from otel_sandbox._process.oom import OomLedger
+from otel_sandbox._schema import ProcessExit
+
+# The kernel enforces a CPU limit by sampled ticks, and reports the time that it has measured.
+_CPU_SHARE: Final = 0.8
+
+
+class Counts(NamedTuple):
+    """Of the cgroup's counters."""
+
+    oom_kills: int = 0
+    refused_forks: int = 0
+
+
+def shared_ledger() -> OomLedger:
+    return _ledger(os.environ.get(FOLDER_VARIABLE))
+
+
+@functools.cache
+def _ledger(folder: str | None) -> OomLedger:
+    return OomLedger(folder)
+
+
+def counts(ledger: OomLedger) -> Counts:
+    return Counts(ledger.count(), ledger.cgroup.refused_forks.count())
+
+
+class LimitWatch:
+    """Of one process. Make it before the process starts, or give it the counts from `before`."""
+
+    def __init__(self, ledger: OomLedger, before: Counts | None = None) -> None:
+        self._ledger, self._cgroup = ledger, ledger.cgroup
+        self.before = before or counts(ledger)
+        self._limits: dict[int, tuple[int, int]] = {}
+        self._own_cpu_time: float | None = None
+
+    def look_at(self, pid: int) -> None:
+        """Best once it has ended, and before it is reaped: it may have set limits of its own."""
+        with contextlib.suppress(AttributeError, OSError):
+            for kind in (resource.RLIMIT_CPU, resource.RLIMIT_FSIZE):
+                self._limits[kind] = resource.prlimit(pid, kind)
+            if self._limits[resource.RLIMIT_CPU][1] >= 0 and (stat := proc.stat(pid)):
+                self._own_cpu_time = stat.own_cpu_time if stat.ended else None
+
+    def judge(self, exit: ProcessExit, rivals: int = 0, *, alone: bool = True) -> ProcessExit:
+        """`alone`: no other watched process ran meanwhile, so what the cgroup counted is its own.
+
+        For `rivals`, see `OomLedger.judge`.
+        """
+        if exit.cause == "spawn_failed":
+            return exit._replace(limit=self._refused_start(exit))
+        if limit := self._own_limit(exit):
+            return exit._replace(limit=limit)
+        exit = self._ledger.judge(exit, self.before.oom_kills, rivals)
+        if not exit_report.is_abnormal(exit):
+            return exit
+        if exit.cause == "oom" or (alone and exit.oom_suspected):
+            most = self._cgroup.memory_limit()
+            return exit._replace(limit=named(MEMORY, most)) if most or exit.oom_suspected else exit
+        if alone and self._has_refused_forks():
+            return exit._replace(limit=named(PIDS, self._cgroup.process_limit()))
+        return exit
+
+    def _has_refused_forks(self) -> bool:
+        return self._cgroup.refused_forks.count() > self.before.refused_forks
+
+    def _refused_start(self, exit: ProcessExit) -> str:
+        if not exit_report.failed_with(exit, errno.EAGAIN):
+            return ""
+        if self._has_refused_forks() or self._cgroup.is_full_of_processes():
+            return named(PIDS, self._cgroup.process_limit())
+        most = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+        return named(NPROC, most) if most >= 0 else ""
+
+    def _own_limit(self, exit: ProcessExit) -> str:
+        match None if exit.killed_by_worker else exit.signal or exit_report.likely_signal(exit):
+            case signal.SIGXCPU:
+                # The kernel raises the soft limit by a second each time that it sends this.
+                soft = self._limit(resource.RLIMIT_CPU)[0]
+                was_raised = exit.signal is not None and resource.RLIMIT_CPU in self._limits
+                return named(CPU, soft - was_raised if soft > 0 else None)
+            case signal.SIGXFSZ:
+                soft = self._limit(resource.RLIMIT_FSIZE)[0]
+                return named(FILE_SIZE, soft if soft >= 0 else None)
+            case signal.SIGKILL:
+                # A wrapper's time includes that of the child whose death it reports.
+                used = exit.cpu_time if exit.signal is None else self._own_cpu_time
+                hard = self._limit(resource.RLIMIT_CPU)[1]
+                is_spent = hard > 0 and (used or 0) >= hard * _CPU_SHARE
+                is_oom = self._ledger.count() > self.before.oom_kills
+                return named(CPU, hard) if is_spent and not is_oom else ""
+            case signal.SIGBUS:
+                return named(FULL, folder) if (folder := _full_tmpfs()) else ""
+        return ""
+
+    def _limit(self, kind: int) -> tuple[int, int]:
+        """Unless its own were seen, those that it has inherited. Negative stands for none."""
+        return self._limits.get(kind) or resource.getrlimit(kind)
+
+
+def _full_tmpfs() -> str:
+    """A write to a mapped file there is SIGBUS. Other file systems might hang when asked."""
+    mounts = (line.split() for line in proc.lines("/proc/self/mounts"))
+    folders = [
+        re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), mount[1])
+        for mount in mounts
+        if mount[2:3] == ["tmpfs"] and mount[3].startswith("rw")
+    ]
+    for folder in sorted(folders, key=lambda folder: folder != "/dev/shm"):
+        with contextlib.suppress(OSError):
+            space = os.statvfs(folder)
+            if space.f_blocks and not space.f_bavail:
+                return folder
+    return ""

@@ -1,0 +1,96 @@
+"""Reading /proc, where any file may be missing, or gone by the time that it is read."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+_PF_EXITING: Final = 0x4  # among a task's flags, from linux/sched.h
+_TICKS: Final = os.sysconf("SC_CLK_TCK")
+_PAGE: Final = os.sysconf("SC_PAGE_SIZE")
+
+
+class Stat(NamedTuple):
+    pid: int
+    name: str
+    state: str  # the letter that `ps` shows
+    parent: int
+    group: int
+    session: int
+    started: int  # in ticks since boot. With the pid, it tells one process from any other
+    own_cpu_time: float
+    cpu_time: float  # with that of the children that it has reaped
+    memory: int  # resident bytes
+    ending: bool
+    ended: bool
+    status: int | None
+
+
+def read(path: str, most: int = 4096) -> bytes:
+    """Empty if it cannot be read. Without file objects, since every spawn passes here."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(fd, most)
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+
+
+def lines(path: str) -> Iterator[str]:
+    try:
+        with open(path, "rb") as file:
+            yield from (os.fsdecode(line.rstrip(b"\n")) for line in file)
+    except OSError:
+        return
+
+
+def link(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
+
+
+def numbers_in(folder: str) -> list[int]:
+    try:
+        return sorted(int(name) for name in os.listdir(folder) if name.isdecimal())
+    except OSError:
+        return []
+
+
+def is_ours() -> bool:
+    """False without /proc, or with another PID namespace's, whose numbers mean other processes."""
+    return link("/proc/self") == str(os.getpid())
+
+
+def stat(pid: int, thread: int | None = None) -> Stat | None:
+    text = read(f"/proc/{pid}/stat" if thread is None else f"/proc/{pid}/task/{thread}/stat")
+    # Numbered as in proc(5). The second field is the name, which may hold spaces and brackets.
+    name, _, rest = text.partition(b"(")[2].rpartition(b")")
+    field = [b"", b"", b"", *rest.split()]
+    if len(field) <= 24:
+        return None
+    # A main thread that has ended shows as a zombie while the other threads still run.
+    ended = field[3] in (b"Z", b"X") and int(field[20]) <= 1
+    # A reader without the right to trace the process sees 0 as its status, and also 0 as its
+    # wait channel, which otherwise reads 1 for a zombie.
+    status = int(field[52]) if len(field) > 52 else None
+    own_ticks = int(field[14]) + int(field[15])
+    return Stat(
+        pid=pid,
+        name=os.fsdecode(name),
+        state=field[3].decode(),
+        parent=int(field[4]),
+        group=int(field[5]),
+        session=int(field[6]),
+        started=int(field[22]),
+        own_cpu_time=own_ticks / _TICKS,
+        cpu_time=(own_ticks + int(field[16]) + int(field[17])) / _TICKS,
+        memory=int(field[24]) * _PAGE,
+        ending=ended or bool(int(field[9]) & _PF_EXITING),
+        ended=ended,
+        status=None if status == 0 and field[35] == b"0" else status,
+    )

@@ -1,0 +1,110 @@
+"""What the system knows of a child beyond its wait status: its limits, and where it was stuck."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Collection, Mapping
+from typing import Any, Final
+
+from otel_sandbox._diagnosis import exit_report, hangs
+from otel_sandbox._diagnosis.snapshot import Trigger
+from otel_sandbox._process import limits, scripts, snapshots
+from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
+from otel_sandbox._process.proc import Stat
+from otel_sandbox._schema import Event, ProcessExit
+from otel_sandbox._worker.calls import ids_of, new_key
+from otel_sandbox._worker.children.telemetry import ChildTelemetry, redactor_with
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.sdk.span_events import add_event
+
+_MAX_SURVIVORS: Final = 32
+
+
+class Evidence:
+    def __init__(self, telemetry: ChildTelemetry, path: str, env: Mapping[Any, Any] | None) -> None:
+        self.stuck = ""  # the sentence of its snapshot
+        self.limits = limits.LimitWatch(limits.shared_ledger())
+        self.is_alone = True  # no other child has run at the same time
+        # Its span's id is in its environment already, as a part of TRACEPARENT.
+        self.marks = Marks(
+            ids_of(telemetry._span)[1] if telemetry._span.is_recording() else new_key()
+        )
+        self._telemetry, self._path, self._env = telemetry, path, env
+        self._descendants: Descendants | None = None
+        self._pending: snapshots.PendingSnapshot | None = None
+        self._seen: Collection[Stat] = ()
+        self._stops_all = False
+
+    def begin_snapshot(
+        self, trigger: Trigger, descendants: Descendants, silent_for: float | None
+    ) -> None:
+        """For a caller that will stop all the `descendants`, once `snapshot_is_taken`."""
+        self._stops_all = True
+        self._begin(trigger, descendants, silent_for)
+
+    def snapshot_is_taken(self, *, at_once: bool = False) -> bool:
+        """Never blocks. `at_once` gives up the stacks that have not come."""
+        with contained:
+            if self._pending is not None:
+                if not (self._pending.is_ready() or at_once):
+                    return False
+                pending, self._pending = self._pending, None
+                self._record(pending)
+        return True
+
+    def take_snapshot(self, trigger: Trigger, pid: int) -> None:
+        """Before the program's own signal, which may well miss some descendants."""
+        try:
+            with contained:
+                self._begin(trigger, Descendants(pid, self.marks), None)
+                if self._pending is not None:
+                    self._pending.wait()
+        finally:
+            self.snapshot_is_taken(at_once=True)
+
+    def _begin(self, trigger: Trigger, descendants: Descendants, silent_for: float | None) -> None:
+        if self._descendants is None:
+            self._descendants = descendants
+            with contained:
+                self._pending = snapshots.PendingSnapshot(trigger, descendants.find, silent_for)
+                self._seen = self._pending.live
+
+    def _record(self, pending: snapshots.PendingSnapshot) -> None:
+        snapshot = snapshots.redacted(pending.finish(), redactor_with(self._env).text)
+        if snapshot.processes:
+            self.stuck = hangs.sentence(snapshot)
+            call = self._telemetry.call
+            for span in (self._telemetry._span, *([call.span] if call else [])):
+                if span.is_recording():
+                    add_event(span, Event.SNAPSHOT, hangs.event_attributes(snapshot))
+
+    def failed_start(self, error: BaseException, cwd: object) -> ProcessExit:
+        about = ""
+        with contained:
+            about = scripts.what_failed(error, self._path, self._env, cwd)
+            about = about and redactor_with(self._env).text(about)
+        return exit_report.from_spawn_error(self._telemetry.executable, error, about)
+
+    def added_to(self, exit: ProcessExit, rivals: int) -> ProcessExit:
+        with contained:
+            exit = self.limits.judge(exit, rivals, alone=self.is_alone)
+            exit = exit._replace(cpu_time=self._cpu_time(exit), survivors=self._survivors())
+        return exit
+
+    def _cpu_time(self, exit: ProcessExit) -> float | None:
+        """A wait status comes with the time of only those descendants that have been reaped."""
+        if self._descendants is not None and self._seen:
+            return round(max(exit.cpu_time or 0, self._descendants.cpu_time), 6)
+        was_stopped = exit.signal in (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
+        is_partial = self._descendants or (was_stopped and exit_report.is_wrapper(exit.executable))
+        return None if is_partial else exit.cpu_time
+
+    def _survivors(self) -> tuple[str, ...]:
+        if self._descendants is None:
+            return ()
+        left = self._descendants.find() if self._stops_all else [*filter(is_running_on, self._seen)]
+        redact = redactor_with(self._env).text
+        return tuple(
+            f"{snapshots.fit(snapshots.name_of(stat), redact)} (pid {stat.pid})"
+            for stat in left[:_MAX_SURVIVORS]
+        )
