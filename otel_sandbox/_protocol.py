@@ -172,6 +172,7 @@ class ProcessEnded(NamedTuple):
     key: int
     exit: tuple[Any, ...]  # the fields of `ProcessExit`
     tool: str
+    failure: dict[str, str] | None = None  # the attributes of its diagnosis
 
 
 class Lost(NamedTuple):
@@ -185,11 +186,12 @@ class Notice(NamedTuple):
 
 
 class AskTail(NamedTuple):
-    """Answered with the attributes of `sandbox.output`, and the last exception type or None."""
+    """Answered with the attributes of `sandbox.output`, the last exception type, and a sample."""
 
     request: int
     key: int
     last: bool  # the owner's own writing is over
+    failed: bool = False  # Only then is the sample of its output sent.
 
 
 class Drain(NamedTuple):

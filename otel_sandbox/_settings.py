@@ -36,6 +36,7 @@ class Settings(NamedTuple):
     call_limit: CallLimit = CallLimit(16 * MIB, 200_000)
     line_limit: int = 64 * KIB
     span_output: Literal["failed", "all", "none"] = "failed"
+    span_output_attributes: bool = False
     piped: Literal["failed", "all", "none"] = "failed"
     command_args: bool = False
     clean: bool = True
@@ -221,6 +222,7 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
     # A record must fit a request of 1 MiB, which is the most that some receivers take.
     "line_limit": (_size(least=16, most=512 * KIB), "longer lines become fragments"),
     "span_output": (_WHEN, "which spans get the tail of their output"),
+    "span_output_attributes": (_SWITCH, "also put a failed span's key lines in an attribute"),
     "piped": (_WHEN, "when the output that a caller collects from a child is recorded"),
     "command_args": (_SWITCH, "record the arguments of commands"),
     "clean": (_SWITCH, "remove escape sequences, progress frames and binary output"),

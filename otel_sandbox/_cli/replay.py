@@ -19,7 +19,13 @@ from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify, state_of
 from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
-from otel_sandbox._journal.recover import close_abandoned, closing_spans, missing_ends, queued_spans
+from otel_sandbox._journal.recover import (
+    close_abandoned,
+    closing_spans,
+    missing_ends,
+    output_options,
+    queued_spans,
+)
 from otel_sandbox._journal.runs import find_runs, new_run_id
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
@@ -83,7 +89,7 @@ def main(arguments: argparse.Namespace) -> int:
 class _Replay:
     def __init__(self, quiet_timeout: float) -> None:
         self._quiet_timeout = quiet_timeout
-        self._with_output = _settings.load(os.environ).span_output != "none"
+        self._shown = output_options(_settings.load(os.environ))
         self._environ = dict(os.environ)
         self._said: set[str] = set()
         # Why a signal is not sent: it is switched off, or an earlier run waited for it in vain.
@@ -121,9 +127,9 @@ class _Replay:
         """The ends of a read-only run's spans go in a temporary journal, added to `folders`."""
         try:
             if os.access(folders[-1], os.W_OK):
-                closed = close_abandoned(folders[0], self.warn, with_output=self._with_output)
+                closed = close_abandoned(folders[0], self.warn, **self._shown)
             else:
-                closed = closing_spans(folders[0], with_output=self._with_output)
+                closed = closing_spans(folders[0], **self._shown)
                 spans = queued_spans(folders[0]) + closed
                 ends = missing_ends(folders[0]) if state_of(folders[-1]) == "abandoned" else []
                 if spans or ends:

@@ -63,6 +63,9 @@ def digest(kept: Kept) -> Digest:
 
 def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = "") -> Diagnosis:
     """`exit` is the attributes of an exit event."""
+    # What died together with its relay was destroyed from outside, unless it has left a dump.
+    if exit.get(Attr.EXIT_ABANDONED) and output.reason not in ("crash", "out_of_memory"):
+        output = NO_OUTPUT
     reason, signal = system_reason(exit, sentence), signal_of(exit)
     # A runtime that cannot allocate aborts itself, and only its words tell that from a crash.
     gave_up = signal in ("SIGABRT", "SIGTRAP") and output.reason == "out_of_memory"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, Digest, diagnose_exit
 from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
 from otel_sandbox._schema import (
     INFO,
@@ -73,15 +74,34 @@ def wants_tail(span_output: str, *, failed: bool) -> bool:
     return span_output == "all" or (failed and span_output == "failed")
 
 
-def process_ending(exit: ProcessExit, tool: str, tail: Attributes | None) -> Ending:
+def output_ending(tail: Attributes | None, output: Digest, *, in_attribute: bool) -> Ending:
+    """What a span gets of its output. `in_attribute` is the setting SPAN_OUTPUT_ATTRIBUTES."""
+    chosen = {Attr.KEY_LINES: output.key_lines} if output.key_lines else {}
+    events: list[tuple[str, Attributes]] = [(Event.OUTPUT, {**tail, **chosen})] if tail else []
+    return Ending(chosen if in_attribute else {}, events, None)
+
+
+def diagnose_process(exit: ProcessExit, output: Digest) -> Diagnosis:
+    return diagnose_exit(exit_report.attributes(exit), output, exit_report.sentence(exit))
+
+
+def process_ending(
+    exit: ProcessExit,
+    tool: str,
+    tail: Attributes | None,
+    output: Digest = NO_OUTPUT,
+    *,
+    in_attribute: bool = False,
+) -> Ending:
     """For the span of a child, or of the command under `run`."""
-    attributes = {} if exit.code is None else {Attr.EXIT_CODE: exit.code}
-    events = [(Event.OUTPUT, tail)] if tail else []
+    shown, events, _ = output_ending(tail, output, in_attribute=in_attribute)
+    attributes = {**shown} if exit.code is None else {**shown, Attr.EXIT_CODE: exit.code}
     if not exit_report.is_abnormal(exit):
         return Ending(attributes, events, None)
     event = ExitEvent(exit_report.attributes(exit, tool))
+    attributes |= failure_attributes(event.error_type, event)
     return Ending(
-        attributes | failure_attributes(event.error_type, event),
+        attributes | diagnose_process(exit, output).attributes(),
         [*events, (Event.EXIT, event.attributes)],
         exit_report.sentence(exit, tool),
     )
@@ -92,11 +112,17 @@ def reconstruct(
     end_ns: int,
     exit: ProcessExit | None,
     tail: Attributes | None,
+    output: Digest = NO_OUTPUT,
     *,
+    last_words: Digest | None = None,
+    in_attribute: bool = False,
     tool: str = "",
     is_child: bool = False,
 ) -> Span:
-    """Closes a span that a worker's `exit` left open. None means that the relay died with it."""
+    """Closes a span that a worker's `exit` left open. None means that the relay died with it.
+
+    `output` is the span's own. The worker's `last_words` give one death one fingerprint.
+    """
     if exit is None:
         message, event = ABANDONED, {Attr.EXIT_CAUSE: "unknown", Attr.EXIT_ABANDONED: True}
     else:
@@ -106,8 +132,10 @@ def reconstruct(
     if is_child:  # How the child itself ends is not known.
         message, events = f"Its parent {message}", []
     failure = failure_attributes(ExitEvent(event).error_type, ExitEvent(event))
-    events += [(Event.OUTPUT, tail)] if tail else []
-    ended = Ending(failure | {Attr.RECONSTRUCTED: True}, events, message).applied_to(span, end_ns)
+    failure |= diagnose_exit(event, last_words or output).attributes()
+    shown = output_ending(tail, output, in_attribute=in_attribute)
+    attributes = {**failure, **shown.attributes, Attr.RECONSTRUCTED: True}
+    ended = Ending(attributes, events + shown.events, message).applied_to(span, end_ns)
     # A span that was not sampled is kept to be read, and nobody sends it.
     return ended._replace(exported_by_application=not span.ids.flags & SAMPLED)
 

@@ -6,7 +6,9 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import dumps
 from otel_sandbox._diagnosis.last_lines import Line, choose, with_omissions
+from otel_sandbox._diagnosis.output_sample import LOGGED, Kept, OutputSample
 from otel_sandbox._schema import (
+    ERROR,
     STREAMS,
     Attr,
     Attributes,
@@ -34,6 +36,7 @@ class Output(NamedTuple):
     text: bytes
     records: int
     is_grouped: bool  # one traceback, dump or `logging` record
+    is_logged_error: bool = False
 
 
 def output_of(item: object) -> Output | None:
@@ -49,23 +52,29 @@ def output_of(item: object) -> Output | None:
     else:
         return None
     is_ambiguous, is_grouped = owner == "ambiguous", isinstance(item, Log)
-    return Output(
-        item.resource, item.ids, stream, is_ambiguous, item.time_ns, text, records, is_grouped
-    )
+    is_error = isinstance(item, Log) and stream is None and item.severity >= ERROR
+    place = (item.resource, item.ids, stream, is_ambiguous, item.time_ns)
+    return Output(*place, text, records, is_grouped, is_error)
 
 
 class Tail:
-    """The last `limit` bytes of each stream, and the order in which they came."""
+    """The last `limit` bytes of each stream, and the order in which they came.
 
-    __slots__ = ("_limit", "_runs", "_untrimmed")
+    It also samples the whole output, for key lines. Without that it needs far less memory.
+    """
 
-    def __init__(self, limit: int = TAIL_BYTES) -> None:
+    __slots__ = ("_limit", "_runs", "_sample", "_untrimmed")
+
+    def __init__(self, limit: int = TAIL_BYTES, *, sampled: bool = True) -> None:
+        self._sample = OutputSample() if sampled else None
         self._limit = limit
         self._runs: list[tuple[Stream | None, bytes]] = []
         self._untrimmed = 0
 
     def add(self, stream: Stream | None, text: bytes, is_grouped: bool = False) -> None:
         """`text` is whole lines of valid UTF-8."""
+        if self._sample is not None and stream is not None:
+            self._sample.add(stream, text)
         if is_grouped and len(text) > self._limit // 2 and text.startswith(_DUMP_TITLES):
             text = _start_of_dump(text, self._limit // 2)
         room, runs = self._limit + 2, self._runs  # with the line ends before and after the text
@@ -78,6 +87,14 @@ class Tail:
         if self._untrimmed > 2 * room:
             self._trim()
 
+    def add_logged_error(self, text: bytes) -> None:
+        """For the key lines alone. Where a handler printed it, it is in the tail already."""
+        if self._sample is not None:
+            self._sample.add(LOGGED, text)
+
+    def kept(self) -> Kept:
+        return Kept() if self._sample is None else self._sample.kept()
+
     def _trim(self) -> None:
         rooms: dict[Stream | None, int] = {}
         kept = []
@@ -89,6 +106,8 @@ class Tail:
 
     def forget(self, stream: Stream) -> None:
         self._runs = [run for run in self._runs if run[0] != stream]
+        if self._sample is not None:
+            self._sample.forget(stream)
 
     def text(self, stream: Stream | None) -> str:
         """The stream's last lines, without the final line end."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
+from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._diagnosis.spans import MAX_QUEUED, capture_end, reconstruct, resent
 from otel_sandbox._diagnosis.tail import Tail, output_attributes, output_of
 from otel_sandbox._journal.errors import JournalError
@@ -25,12 +26,18 @@ _RESEND_WINDOW_NS: Final = 10 * 10**9
 _Key = tuple[int, int]
 
 
-def closing_spans(run: Path, *, with_output: bool = True) -> list[Span]:
+def output_options(settings: Settings) -> dict[str, bool]:
+    """The keywords that say how much of its output a recovered span shows."""
+    with_output, in_attribute = settings.span_output != "none", settings.span_output_attributes
+    return {"with_output": with_output, "in_attribute": in_attribute}
+
+
+def closing_spans(run: Path, *, with_output: bool = True, in_attribute: bool = False) -> list[Span]:
     """What `close_abandoned` would write, innermost first. Empty unless the run is abandoned."""
     parts = parts_of(run)
     if state_of(parts[-1]) != "abandoned":
         return []
-    return _close(parts, open_spans(parts), with_output)
+    return _close(parts, open_spans(parts), with_output, in_attribute)
 
 
 def queued_spans(run: Path) -> list[Span]:
@@ -90,7 +97,11 @@ def _last_ns(record: Record) -> int:
 
 
 def close_abandoned(
-    run: Path, warn: Callable[[str], None] = lambda _: None, *, with_output: bool = True
+    run: Path,
+    warn: Callable[[str], None] = lambda _: None,
+    *,
+    with_output: bool = True,
+    in_attribute: bool = False,
 ) -> list[Span]:
     """Close the open spans of a run whose writer died, and return them. A repeat closes none.
 
@@ -114,7 +125,7 @@ def close_abandoned(
             return []  # A new relay has taken over.
         raise
     try:
-        closed = _close(parts, writer.open_spans(), with_output)
+        closed = _close(parts, writer.open_spans(), with_output, in_attribute)
         records: list[Record] = [*queued, *closed, *ends]
         for record in records:
             writer.append(record)
@@ -124,12 +135,16 @@ def close_abandoned(
     return closed
 
 
-def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[Span]:
+def _close(
+    parts: Sequence[Path], spans: list[Span], with_output: bool, in_attribute: bool
+) -> list[Span]:
     if not spans:
         return []
     own = {span.ids[:2]: Tail() for span in spans}
     shared = {
-        span.ids[:2]: (span.start_ns, Tail()) for span in spans if is_tool_call(span.attributes)
+        span.ids[:2]: (span.start_ns, Tail(sampled=False))
+        for span in spans
+        if is_tool_call(span.attributes)
     }
     parents: dict[_Key, _Key] = {}
     last_ns = 0
@@ -139,7 +154,7 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
         last_ns = max(last_ns, _last_ns(item))
         if isinstance(item, Span):
             parents[item.ids[:2]] = (item.ids.trace_id, item.parent_id)
-        if not with_output or (output := output_of(item)) is None:
+        if (output := output_of(item)) is None:
             continue
         tails = [own[key] for key in _lineage(output.ids[:2], parents) if key in own]
         if output.is_ambiguous:
@@ -147,12 +162,16 @@ def _close(parts: Sequence[Path], spans: list[Span], with_output: bool) -> list[
         for tail in tails:
             # The journal does not say where a handler printed a `logging` record.
             tail.add(output.stream or "stderr", output.text, output.is_grouped)
+            if output.is_logged_error:
+                tail.add_logged_error(output.text)
 
-    def tail_of(span: Span) -> Attributes | None:
-        _, ambiguous = shared.get(span.ids[:2], (0, None))
-        return output_attributes(own[span.ids[:2]], ambiguous) if with_output else None
+    def closed(span: Span) -> Span:
+        tail, (_, ambiguous) = own[span.ids[:2]], shared.get(span.ids[:2], (0, None))
+        shown = output_attributes(tail, ambiguous) if with_output else None
+        output = digest(tail.kept())
+        return reconstruct(span, last_ns, None, shown, output, in_attribute=in_attribute)
 
-    return [reconstruct(span, last_ns, None, tail_of(span)) for span in reversed(spans)]
+    return [*map(closed, reversed(spans))]
 
 
 def _lineage(key: _Key, parents: dict[_Key, _Key]) -> Iterator[_Key]:

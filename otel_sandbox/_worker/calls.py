@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, Status, StatusCode
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent
+from otel_sandbox._diagnosis.failure import (
+    NO_OUTPUT,
+    Diagnosis,
+    Digest,
+    diagnose_call,
+    reported,
+    stated_diagnosis,
+)
+from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes
 from otel_sandbox._protocol import WORKER, Ids, Switch
-from otel_sandbox._schema import ProcessExit
+from otel_sandbox._schema import Event, ProcessExit, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 
@@ -42,17 +50,34 @@ class Call:
         self.key = self.ids[1] or new_key()
         self.failed = False
         self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
+        self._below: Diagnosis | None = None  # of its last child or inner call, if that failed
+        self._is_diagnosed = False
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.open_in: OpenCalls | None = None  # set while the call is open
         self.outer: Call | None = None
         self.inner: set[Call] = set()
 
-    def note_exit(self, exit: ProcessExit) -> None:
+    def note_exit(self, exit: ProcessExit, diagnosis: Diagnosis | None = None) -> None:
         call: Call | None = self
         while call is not None:
             call.last_exit, call = exit, call.outer
+        self._note_below(diagnosis)
 
-    def fail(self, message: str, error_type: str = UNTYPED) -> None:
+    def _note_below(self, diagnosis: Diagnosis | None) -> None:
+        call: Call | None = self
+        while call is not None:
+            if not call.failed:
+                call._below = diagnosis
+            call = call.outer
+
+    def fail(
+        self,
+        message: str,
+        error_type: str = UNTYPED,
+        *,
+        reason: str | None = None,
+        diagnosis: Diagnosis | None = None,
+    ) -> None:
         """Marks the span as an error, unless an earlier failure has."""
         if self.failed:
             return
@@ -64,6 +89,37 @@ class Call:
             self.span.set_attributes(failure_attributes(error_type, last_exit))
             description = shortened(text or f"Tool '{self.tool}' failed.", _STATUS_BYTES)
             self.span.set_status(Status(StatusCode.ERROR, description))
+            if reason is not None:
+                diagnosis = reported(reason, description)
+            elif diagnosis is None and last_exit and last_exit.error_type == error_type:
+                diagnosis = self._below
+            if diagnosis is not None:
+                self._state(diagnosis)
+
+    def diagnose(self, output: Digest = NO_OUTPUT) -> None:
+        """As a failed call closes, when its exception and its last output are known."""
+        if self._is_diagnosed or not (self.span.is_recording() and has_error_status(self.span)):
+            return
+        span: Any = self.span
+        if diagnosis := stated_diagnosis(getattr(span, "attributes", None) or {}):
+            self._state(diagnosis)
+        else:
+            self._state(diagnose_call(_redacted_state(span), output, self._below))
+
+    def _state(self, diagnosis: Diagnosis) -> None:
+        self._is_diagnosed = True
+        self.span.set_attributes(diagnosis.attributes())
+        if self.outer is not None:
+            self.outer._note_below(diagnosis)
+
+
+def _redacted_state(span: Any) -> SpanState:
+    """Another library's span holds its exception and its status as they were raised."""
+    redactor = state.redactor()
+    raised = [event for event in getattr(span, "events", ()) if event.name == Event.EXCEPTION]
+    events = [SpanEvent(e.name, 0, redactor.attributes(e.attributes or {})) for e in raised[-1:]]
+    error = redactor.text(span.status.description or "")
+    return SpanState(True, error, getattr(span, "attributes", None) or {}, events)
 
 
 def has_error_status(span: Span) -> bool:

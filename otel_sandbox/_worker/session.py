@@ -14,6 +14,8 @@ from typing import Any, Final
 from opentelemetry import context
 from opentelemetry.trace import Span
 
+from otel_sandbox._diagnosis import spans
+from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._protocol import (
     UNRECORDED,
     WORKER,
@@ -27,13 +29,13 @@ from otel_sandbox._protocol import (
     Shutdown,
     SpanSeen,
 )
-from otel_sandbox._schema import SCOPE, Attributes, Event
+from otel_sandbox._schema import SCOPE, Attributes
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, state
 from otel_sandbox._worker.calls import Call, OpenCalls, call_in_context, has_error_status
 from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
-from otel_sandbox._worker.sdk.span_events import add_event
+from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.streams.taps import Taps
 from otel_sandbox._worker.transport.attachment import Attachment
@@ -134,7 +136,7 @@ class Session:
         """To be called just before the call's span ends."""
         self.taps.flush()
         failed = call.failed or has_error_status(call.span)
-        wanted = self.settings.span_output in (("failed", "all") if failed else ("all",))
+        wanted = spans.wants_tail(self.settings.span_output, failed=failed)
         closed = OwnerClosed(call.key)
         with self._edge_lock:
             was_switching = self._switching
@@ -142,16 +144,19 @@ class Session:
                 self._switching = True
                 self.calls.remove(call)
                 call.open_in = None
-                if not (wanted and call.span.is_recording()):
+                if not ((wanted or failed) and call.span.is_recording()):
                     self._switch(closed)
                     return
                 self._switch()
             finally:
                 self._switching = was_switching
         try:
-            add_event(call.span, Event.OUTPUT, ask_tail(self.link, call.key, last=True).attributes)
+            tail = ask_tail(self.link, call.key, last=True, failed=failed)
         finally:
             self.link.send(closed)
+        output = digest(tail.kept)
+        add_output(call.span, tail.attributes if wanted else None, output)
+        call.diagnose(output)
 
     def count_strays(self, change: int) -> None:
         """A stray is a child that got no pipes of its own, and writes to the worker's."""

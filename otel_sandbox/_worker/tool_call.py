@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
 from opentelemetry import context, trace
 from opentelemetry.trace import Span
 
+from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed, state
 from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
+from otel_sandbox._worker.tools.errors import ToolError
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
@@ -46,9 +48,13 @@ class ToolCall:
         """The call's `execute_tool` span."""
         return self._entered().span
 
-    def fail(self, message: str) -> None:
-        """Marks the call as failed without an exception. The first failure stands."""
-        self._entered().fail(message)
+    def fail(self, message: str, *, reason: str | None = None) -> None:
+        """Marks the call as failed without an exception. The first failure stands.
+
+        `reason` is a value of `sandbox.failure.reason`. Without it, the call's output is read.
+        """
+        check_reason(reason)
+        self._entered().fail(message, reason=reason)
 
     def _entered(self) -> Call:
         if self._call is None:
@@ -126,6 +132,8 @@ def _close(session: Session | None, call: Call, error: BaseException | None) -> 
             _record_exception(call, error)
         if session is not None and call.open_in is not None:
             session.close_call(call)
+        elif session is None:
+            call.diagnose()
     except Exception as fault:
         faults.report_fault(fault)
     call.span.end()
@@ -163,7 +171,8 @@ def _record_exception(call: Call, error: BaseException) -> None:
         message = str(error)
     except Exception:
         message = ""
-    call.fail(f"{kind.__name__}: {message}" if message else kind.__name__, name)
+    known = vars(error).get("_diagnosis") if isinstance(error, ToolError) else None
+    call.fail(f"{kind.__name__}: {message}" if message else kind.__name__, name, diagnosis=known)
     if not call.span.is_recording():
         return
     redact = state.redactor().text

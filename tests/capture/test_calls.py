@@ -48,6 +48,7 @@ def test_an_exception_fails_the_call_and_its_output_stays_out_of_the_status(box)
     assert event(span, "sandbox.output") == {
         "sandbox.stdout.tail": "out",
         "sandbox.stderr.tail": "unfinished error",
+        "sandbox.output.key_lines": "out\nunfinished error",
     }
 
 

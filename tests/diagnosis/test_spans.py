@@ -13,7 +13,8 @@ def test_a_reconstructed_span_is_an_error_under_the_same_ids_and_ours_to_send():
     assert closed.status == STATUS_ERROR
     assert closed.status_message == "python (pid 7) was killed by signal 11 (SIGSEGV)."
     marks = {Attr.RECONSTRUCTED: True, Attr.ERROR_TYPE: "SIGSEGV", Attr.CAUSE: "SIGSEGV"}
-    assert closed.attributes == start.attributes | marks
+    marks |= {Attr.REASON: "crash", Attr.ORIGIN: "workload", Attr.BASIS: "system"}
+    assert closed.attributes == start.attributes | marks | {Attr.FINGERPRINT: "d2b918380345766d"}
     assert (closed.end_ns, closed.exported_by_application) == (start.start_ns, False)
 
 

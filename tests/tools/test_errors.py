@@ -22,7 +22,7 @@ def test_explain_adds_the_evidence_and_the_last_whole_lines():
     text = sandbox.ToolDied("It died.", "build", CRASH, stderr=LINES).explain(400)
     assert text.startswith("It died.\nSIGSEGV usually means")
     assert "300 MiB" in text and "1.50s" in text
-    assert "Last lines of stderr:\n...\nline 9" in text
+    assert "Key lines of its output:\n[...]\nline 9" in text
     assert text.endswith("line 999")
 
 
@@ -45,4 +45,4 @@ def test_each_stream_that_has_output_is_quoted():
     error = sandbox.ToolError("It failed.", stdout="2 tests failed")
     assert error.explain() == "It failed.\nLast lines of stdout:\n2 tests failed"
     text = sandbox.ToolError("It failed.", stdout="2 tests failed", stderr=LINES).explain(300)
-    assert "stdout:\n2 tests failed\n" in text and text.endswith("line 999")
+    assert ":\n2 tests failed\n" in text and text.endswith("line 999")

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
 
+from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import Tail, output_attributes
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
@@ -228,6 +229,14 @@ class Owner:
         """The attributes of a `sandbox.output` event."""
         tails = output_attributes(self._tail, ambiguous._tail if ambiguous else None)
         return {**tails, Attr.TAIL_MISSING: True} if self.lost_tail else tails
+
+    def kept(self) -> Kept:
+        """The sample of the whole output, from which a failure is explained."""
+        return self._tail.kept()
+
+    def add_logged_error(self, text: bytes) -> None:
+        for owner in self._lineage():
+            owner._tail.add_logged_error(text)
 
     def forget_tail(self, stream: Stream) -> None:
         self._tail.forget(stream)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report, spans
+from otel_sandbox._diagnosis.failure import NO_OUTPUT, digest
 from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import (
@@ -62,6 +63,8 @@ def exit_event(
         subject = exit_report.subject(exit, tool)
         body = f"{subject} shut down, and the system did not give its exit code."
     attributes = {**exit_report.attributes(exit, tool), **(more or {})}
+    if severity > INFO and Attr.REASON not in attributes:
+        attributes |= spans.diagnose_process(exit, digest(owner.kept())).attributes()
     worker.context.recorder.event(
         worker.context.resource, owner.ids, Event.EXIT, severity, body, attributes
     )
@@ -79,7 +82,8 @@ def take_inherited_spans(
 
 def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
     """Innermost first. Without an `exit`, the process lives on and has only stopped capture."""
-    now = time.time_ns()
+    now, settings = time.time_ns(), worker.context.recorder.settings
+    speaker, last_words = worker.sole_call or worker.base, None
     while worker.spans.open:
         span_id, span = worker.spans.open.popitem()
         if exit is None:
@@ -90,11 +94,21 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
         is_child = owner is not worker.base and not owner.tool
         is_call = owner is not worker.base and not is_child
         tail = None
-        if spans.wants_tail(worker.context.recorder.settings.span_output, failed=True):
+        if spans.wants_tail(settings.span_output, failed=True):
             tail = owner.tail(worker.ambiguous if is_call else None)
-        worker.spans.end(
-            spans.reconstruct(span, now, exit, tail, tool=owner.tool, is_child=is_child)
+        last_words = last_words or digest(speaker.kept())
+        ended = spans.reconstruct(
+            span,
+            now,
+            exit,
+            tail,
+            digest(owner.kept()),
+            last_words=last_words,
+            in_attribute=settings.span_output_attributes,
+            tool=owner.tool,
+            is_child=is_child,
         )
+        worker.spans.end(ended)
 
 
 def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int, Span]) -> None:
@@ -102,7 +116,12 @@ def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int,
     span = supervisor.spans.open.get(command.ids.span_id) or inherited[command.ids.span_id]
     if exit.pid is not None:
         span = span._replace(attributes={**span.attributes, Attr.PID: exit.pid})
-    span_output = supervisor.context.recorder.settings.span_output
-    wants_tail = spans.wants_tail(span_output, failed=exit_report.is_abnormal(exit))
-    ending = spans.process_ending(exit, command.tool, command.tail() if wants_tail else None)
+    settings, failed = supervisor.context.recorder.settings, exit_report.is_abnormal(exit)
+    ending = spans.process_ending(
+        exit,
+        command.tool,
+        command.tail() if spans.wants_tail(settings.span_output, failed=failed) else None,
+        digest(command.kept()) if failed else NO_OUTPUT,
+        in_attribute=settings.span_output_attributes,
+    )
     supervisor.spans.see(ending.applied_to(span, now))

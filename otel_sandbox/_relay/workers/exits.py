@@ -129,7 +129,7 @@ class Exits:
                 exit = exit_records.with_exception(exit, child)
             if attached is not None:
                 self._finalize(attached, exit)
-            exit_records.exit_event(reporter, child, exit, message.tool)
+            exit_records.exit_event(reporter, child, exit, message.tool, message.failure)
 
         exit = ProcessExit._make(message.exit)
         self._loop.start(flow(exit))

@@ -192,7 +192,9 @@ class Inbox:
                 return
             owner.end_streams() if message.last else owner.flush()
             self._recorder.commit()
-            worker.connection.reply(message.request, (owner.tail(), owner.exception_type))
+            # The worker reads the sample itself: here that would hold up every other call.
+            kept = tuple(owner.kept()) if message.failed else ()
+            worker.connection.reply(message.request, (owner.tail(), owner.exception_type, kept))
 
         self._loop.start(answer())
 

@@ -6,10 +6,11 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Final
 
+from otel_sandbox._diagnosis.tail import output_of
 from otel_sandbox._protocol import WORKER, Bridged, Frame, LoggingRecord
 from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.workers.worker import Worker
-from otel_sandbox._schema import Attr, Attribution, Log, SpanIds, Stream, severity_text
+from otel_sandbox._schema import ERROR, Attr, Attribution, Log, SpanIds, Stream, severity_text
 from otel_sandbox._text.pieces import Skipped
 from otel_sandbox._text.terminal import without_escapes
 
@@ -111,17 +112,18 @@ class LoggingRecords:
                     attributes[name] = self._cleaned(text)
             attributes = redactor.attributes(attributes)
             attributes[Attr.ATTRIBUTION] = "context" if ids[1] else attribution
-            recorder.append(
-                Log(
-                    self._worker.context.resource,
-                    SpanIds._make(ids) if ids[1] else owner.ids,
-                    redactor.text(logger),
-                    time_ns,
-                    severity,
-                    self._redacted_body(self._cleaned(body)),
-                    attributes,
-                )
+            log = Log(
+                self._worker.context.resource,
+                SpanIds._make(ids) if ids[1] else owner.ids,
+                redactor.text(logger),
+                time_ns,
+                severity,
+                self._redacted_body(self._cleaned(body)),
+                attributes,
             )
+            recorder.append(log)
+            if severity >= ERROR and (output := output_of(log)) is not None:
+                owner.add_logged_error(output.text)
 
     def _cleaned(self, text: str) -> str:
         if "\x1b" in text and self._recorder.settings.clean:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
 from otel_sandbox._diagnosis import exit_report, spans
+from otel_sandbox._diagnosis.failure import Diagnosis, digest, stated_diagnosis
 from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
@@ -52,6 +54,9 @@ class ChildTelemetry:
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
         self.closed = False
+        # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
+        self.own_sample: Callable[[], Kept] | None = None
+        self.diagnosis: Diagnosis | None = None  # once it has ended abnormally
         self._sequels: dict[Stream, Channel] = {}
         self._failed_streams: set[str] = set()
 
@@ -101,7 +106,7 @@ class ChildTelemetry:
         try:
             if exit.pid is None and self.session is not None:
                 self.session.announce(self._span)
-            failed, tail = exit_report.is_abnormal(exit), None
+            failed, tail, kept = exit_report.is_abnormal(exit), None, Kept()
             wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
             if (
                 self.channel is not None
@@ -109,9 +114,15 @@ class ChildTelemetry:
                 and exit.pid
                 and (failed or wants_tail)
             ):
-                tail, exception_type = self.channel.tail()
-                exit = exit_report.with_exception(exit, exception_type)
-            self._apply(spans.process_ending(exit, self._tool, tail if wants_tail else None), exit)
+                tail, raised, kept = self.channel.tail(failed=failed and self.own_sample is None)
+                exit = exit_report.with_exception(exit, raised)
+            output = digest(self.own_sample() if failed and self.own_sample else kept)
+            in_attribute = self._settings.span_output_attributes
+            ending = spans.process_ending(
+                exit, self._tool, tail if wants_tail else None, output, in_attribute=in_attribute
+            )
+            self.diagnosis = stated_diagnosis(ending.attributes)
+            self._apply(ending, exit)
             return exit
         finally:
             self.close(exit)
@@ -123,7 +134,7 @@ class ChildTelemetry:
             return  # This is how `with Pool()` ends its workers every time.
         self._span.set_attributes(ending.attributes)
         if self.call is not None:
-            self.call.note_exit(exit)
+            self.call.note_exit(exit, self.diagnosis)
         if ending.error is None:
             return
         self._span.set_status(Status(StatusCode.ERROR, ending.error))
@@ -136,7 +147,7 @@ class ChildTelemetry:
     def close(self, exit: ProcessExit | None = None) -> None:
         self.closed = True
         if self.channel is not None:
-            self.channel.close(exit, self._tool)
+            self.channel.close(exit, self._tool, self.diagnosis and self.diagnosis.attributes())
         self._span.end()
 
 

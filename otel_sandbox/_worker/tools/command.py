@@ -184,7 +184,7 @@ class _Running:
         return supervised.read(stream, functools.partial(self._receive, supervised, stream))
 
     def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
-        supervised.output[stream].add(data)
+        supervised.keep(stream, data)
         supervised.child.telemetry.record(stream, data)
         self._tell(stream, data)
 

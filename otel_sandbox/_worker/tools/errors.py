@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.last_lines import Line, choose, with_omissions
-from otel_sandbox._schema import ProcessExit, Stream
-
-_Texts = Mapping[Stream | None, str]  # None stands for the function's traceback
+from otel_sandbox._diagnosis.failure import Diagnosis, diagnose_exception, digest
+from otel_sandbox._diagnosis.key_lines import key_lines
+from otel_sandbox._diagnosis.output_sample import Kept, kept_of
+from otel_sandbox._diagnosis.reading import Reading
+from otel_sandbox._diagnosis.spans import diagnose_process
+from otel_sandbox._schema import ProcessExit
+from otel_sandbox._worker.tools.excerpt import LAST_BYTES
 
 _CUT: Final = "..."
-_TITLES: Final[_Texts] = {
-    "stdout": "Last lines of stdout:",
-    "stderr": "Last lines of stderr:",
-    None: "In the tool's process:",
-}
+_TITLES: Final = ("Last lines of stdout:", "Last lines of stderr:", "In the tool's process:")
+_KEY_TITLE: Final = "Key lines of its output:"
 _SIGNAL_MEANINGS: Final = {
     "SIGABRT": "it aborted itself, as after a failed assertion or a fatal runtime error",
     "SIGBUS": "it touched memory that is not there, such as a mapped file that was cut short",
@@ -34,7 +34,8 @@ class ToolError(RuntimeError):
     """A tool failed. `str()` is one sentence without its output; `explain()` adds that.
 
     `stdout` and `stderr` hold the last of what the tool printed, and `traceback` holds the
-    traceback of the exception that it raised, if any. All three are redacted.
+    traceback of the exception that it raised, if any. All three are redacted, and so are
+    `key_lines`. `reason`, `origin` and `fingerprint` are those of the call's span.
     """
 
     __module__ = "otel_sandbox"
@@ -56,8 +57,39 @@ class ToolError(RuntimeError):
         self.stderr = stderr
         self.traceback = traceback
 
+    # `run` and `call` set these two from the whole output. Otherwise the texts above must do.
+    @functools.cached_property
+    def _kept(self) -> Kept:
+        return kept_of({"stdout": self.stdout, "stderr": self.stderr})
+
+    @functools.cached_property
+    def _diagnosis(self) -> Diagnosis:
+        if self.traceback:
+            return diagnose_exception(self.exit.exception_type or "", "", self.traceback)
+        return diagnose_process(self.exit, digest(self._kept))
+
+    @functools.cached_property
+    def reason(self) -> str:
+        """Such as "test_failure" or "out_of_memory"."""
+        return self._diagnosis.reason
+
+    @functools.cached_property
+    def origin(self) -> str:
+        """Where the reason lies: "environment", "workload" or "unknown"."""
+        return self._diagnosis.origin
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """16 hex digits, the same for each instance of one failure."""
+        return self._diagnosis.fingerprint
+
+    @functools.cached_property
+    def key_lines(self) -> str:
+        """What a reader needs from the whole output, in at most 2000 characters."""
+        return digest(self._kept).key_lines
+
     def explain(self, max_chars: int = 2000) -> str:
-        """The sentence, the evidence and the tool's last lines, in at most `max_chars`."""
+        """The sentence, the evidence and the tool's key lines, in at most `max_chars`."""
         if max_chars < 1:
             raise ValueError(f"max_chars must be at least 1, not {max_chars!r}")
         summary = str(self)
@@ -67,8 +99,22 @@ class ToolError(RuntimeError):
         # When room is short, the tool's own words are worth more than ours.
         if len(evidence) <= (max_chars - len(summary)) // 2:
             summary += evidence
-        sections: _Texts = {"stdout": self.stdout, "stderr": self.stderr, None: self.traceback}
-        return (summary + _quoted(sections, max_chars - len(summary)))[:max_chars]
+        return summary + self._quoted(max_chars - len(summary))
+
+    def _quoted(self, room: int) -> str:
+        texts = (self.stdout, self.stderr, self.traceback)
+        whole = "".join(_section(*titled) for titled in zip(_TITLES, texts, strict=True))
+        if len(whole) <= room and sum(len(run[-1]) for run in self._kept.runs) <= LAST_BYTES:
+            return whole
+        # The two share the room, and each passes on what it does not need.
+        raised, printed = kept_of({"stderr": self.traceback}), self._kept
+        share = (
+            room - min(room // 2, len(_KEY_TITLE) + len(self.key_lines) + 2)
+            if self.traceback
+            else 0
+        )
+        last = _chosen(_TITLES[-1], raised, share if printed.runs else room)
+        return _chosen(_KEY_TITLE, printed, room - len(last)) + last
 
 
 class ToolDied(ToolError):
@@ -111,22 +157,9 @@ def _evidence(exit: ProcessExit) -> list[str]:
     return lines
 
 
-def _quoted(sections: _Texts, room: int) -> str:
-    texts = {stream: text.strip("\n") for stream, text in sections.items() if text.strip()}
-    # Each has its title, and marks where lines are left out.
-    room -= sum(len(f"\n{_TITLES[stream]}\n{_CUT}\n{_CUT}") for stream in texts)
-    longest = room // max(len(texts), 1) - 1
-    if longest <= len(_CUT):
-        return ""
-    lines = [
-        Line(stream, line if len(line) <= longest else _CUT + line[len(_CUT) - longest :])
-        for stream, text in texts.items()
-        for line in text.split("\n")
-    ]
-    chosen = choose(lines, room, lambda line: len(line) + 1)
-    quoted = [""]
-    for stream in texts:
-        own = [n for n, line in enumerate(lines) if line.stream == stream]
-        kept = (n - own[0] for n in chosen if lines[n].stream == stream)
-        quoted += [_TITLES[stream], *with_omissions([lines[n] for n in own], kept)]
-    return "\n".join(quoted)
+def _section(title: str, text: str) -> str:
+    return "\n".join(("", title, text.strip("\n"))) if text.strip() else ""
+
+
+def _chosen(title: str, kept: Kept, room: int) -> str:
+    return _section(title, key_lines(Reading(kept), room - len(title) - 2))

@@ -175,7 +175,7 @@ class _Calling:
     def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
         """What the function prints goes where it would have gone without a process of its own."""
         assert supervised.supervision is not None
-        supervised.output[stream].add(data)
+        supervised.keep(stream, data)
         fd = STREAM_FD[stream]
         if fd in self._logs:
             pipes.pass_on(self._logs[fd].fileno(), data, supervised.supervision.time_to_stop)

@@ -7,17 +7,21 @@ import os
 from collections.abc import Callable
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.failure import Diagnosis, diagnose_exception, digest
 from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._diagnosis.output_sample import Kept
+from otel_sandbox._diagnosis.spans import diagnose_process
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
 from otel_sandbox._process import watch
-from otel_sandbox._schema import STREAMS, Event, ProcessExit, Stream
+from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._text.pieces import Failure
 from otel_sandbox._text.tail import finished_pieces, piece_text
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import redactor_with
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.sdk.span_events import add_event
+from otel_sandbox._worker.raw_sample import RawSample
+from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError
 from otel_sandbox._worker.tools.excerpt import LAST_BYTES, Excerpt
@@ -42,6 +46,18 @@ class SupervisedChild:
         self._child_ends: list[io.FileIO] = []
         self._worker_ends: list[io.FileIO] = []
         self._start_failed = False
+        self._sample = RawSample(state.settings())
+        self._kept: Kept | None = None
+        child.telemetry.own_sample = self._clean_sample
+
+    def keep(self, stream: Stream, data: bytes) -> None:
+        self.output[stream].add(data)
+        self._sample.add(stream, data)
+
+    def _clean_sample(self) -> Kept:
+        if self._kept is None:
+            self._kept = self._sample.kept(redactor_with(self.child.env), self.tidy)
+        return self._kept
 
     def read(self, name: str, receive: Callable[[bytes], None]) -> int:
         """The child's end of a new pipe, whose bytes go to `receive`."""
@@ -104,6 +120,7 @@ class SupervisedChild:
             if self.supervision.read_error is not None:
                 self.child.telemetry.stream_failed(*self.supervision.read_error)
         self.exit = self.child.report(self.supervision.exit)
+        self.child.telemetry.own_sample = None  # or the two would keep each other's output alive
         for source in still_open:
             if source.name in STREAMS:
                 self.take_over_pipe(source.name, source.pipe)
@@ -126,19 +143,22 @@ class SupervisedChild:
 
         pipes.drain_in_background(pipe, record)
 
-    def fail_call(self, message: str = "", error_type: str = "") -> None:
+    def fail_call(
+        self, message: str = "", error_type: str = "", diagnosis: Diagnosis | None = None
+    ) -> None:
         call = self.child.telemetry.call
         if call is None:
             return
         call.fail(
             message or exit_report.sentence(self.exit, self.tool),
             error_type or ExitEvent(exit_report.attributes(self.exit)).error_type,
+            diagnosis=diagnosis,
         )
         # With a relay, the call gets its tail from there as it closes.
-        wanted = self.child.telemetry.session is None and state.settings().span_output != "none"
-        if wanted and call.span.is_recording():
-            tails = output_attributes(self._tail(TAIL_BYTES))
-            add_event(call.span, Event.OUTPUT, {name: text for name, text in tails.items() if text})
+        if self.child.telemetry.session is None and call.span.is_recording():
+            tails = {k: v for k, v in output_attributes(self._tail(TAIL_BYTES)).items() if v}
+            wanted = state.settings().span_output != "none"
+            add_output(call.span, tails if wanted else None, digest(self._clean_sample()))
 
     def failure(
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
@@ -146,19 +166,26 @@ class SupervisedChild:
         """Fails the tool call, and returns the error that says why."""
         redactor = redactor_with(self.child.env)
         message = redactor.text(message or exit_report.sentence(self.exit, self.tool))
-        self.fail_call(message, error_type)
+        traceback, kept = redactor.text(traceback), self._clean_sample()
+        if error_type:
+            diagnosis = diagnose_exception(error_type, "" if traceback else message, traceback)
+        else:
+            diagnosis = self.child.telemetry.diagnosis or diagnose_process(self.exit, digest(kept))
+        self.fail_call(message, error_type, diagnosis)
         tail = self._tail(LAST_BYTES)
-        return kind(
+        error = kind(
             message,
             self.tool,
             self.exit,
             stdout=tail.text("stdout"),
             stderr=tail.text("stderr"),
-            traceback=redactor.text(traceback),
+            traceback=traceback,
         )
+        error._kept, error._diagnosis = kept, diagnosis
+        return error
 
     def _tail(self, limit: int) -> Tail:
-        tail, redactor = Tail(limit), redactor_with(self.child.env)
+        tail, redactor = Tail(limit, sampled=False), redactor_with(self.child.env)
         for stream, excerpt in self.output.items():
             data = self.tidy(excerpt.last_words())
             for piece in finished_pieces(data, state.settings(), redactor) if data else ():

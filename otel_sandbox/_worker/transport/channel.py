@@ -10,6 +10,7 @@ from typing import ClassVar, Final, NamedTuple
 
 from opentelemetry.trace import Span
 
+from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._protocol import (
     WORKER,
     AskTail,
@@ -42,12 +43,16 @@ _PIECE: Final = 256 * 1024
 class OutputTail(NamedTuple):
     attributes: Attributes  # of the `sandbox.output` event
     exception_type: str | None
+    kept: Kept = Kept()  # the sample of the whole output, if it was asked for
 
 
-def ask_tail(link: Link, key: int, *, last: bool = False) -> OutputTail:
+def ask_tail(link: Link, key: int, *, last: bool = False, failed: bool = False) -> OutputTail:
     """`last` says that the owner will write no more, so an unfinished line is whole."""
-    reply = link.ask(functools.partial(AskTail, key=key, last=last), _TAIL_WAIT, urgent=True)
-    return OutputTail({Attr.TAIL_MISSING: True}, None) if reply is None else OutputTail(*reply)
+    question = functools.partial(AskTail, key=key, last=last, failed=failed)
+    if (reply := link.ask(question, _TAIL_WAIT, urgent=True)) is None:
+        return OutputTail({Attr.TAIL_MISSING: True}, None)
+    attributes, exception_type, kept = reply
+    return OutputTail(attributes, exception_type, Kept(*kept))
 
 
 class Channel:
@@ -145,11 +150,13 @@ class Channel:
         opened = self._opened._replace(key=key, streams=(target,), passthrough=passthrough)
         return self._link.send(opened, OwnerClosed(key))
 
-    def tail(self) -> OutputTail:
+    def tail(self, *, failed: bool = False) -> OutputTail:
         # Collected bytes have no end of file to say that their last line is whole.
-        return ask_tail(self._link, self.key, last=self._was_collected)
+        return ask_tail(self._link, self.key, last=self._was_collected, failed=failed)
 
-    def close(self, exit: ProcessExit | None = None, tool: str = "") -> None:
+    def close(
+        self, exit: ProcessExit | None = None, tool: str = "", failure: dict[str, str] | None = None
+    ) -> None:
         """Has the event of `exit` emitted, after the child's output.
 
         The relay goes on reading the pipes for as long as a descendant holds them.
@@ -158,7 +165,7 @@ class Channel:
             return
         self._closed = True
         self.close_write_ends()
-        ended = () if exit is None else (ProcessEnded(self.key, tuple(exit), tool),)
+        ended = () if exit is None else (ProcessEnded(self.key, tuple(exit), tool, failure),)
         self._link.send(*ended, OwnerClosed(self.key))
         if self._stray:
             self._count_strays(-1)
