@@ -39,15 +39,20 @@ _METERS_AT: Final = 256
 _METER_SIZE: Final = 64
 _SWITCH_AT: Final = 512
 _HELLO_AT: Final = 1024
-_RING_AT: Final = 256 * 1024
+_HEADER_SIZE: Final = 256 * 1024  # all that comes before the ring
 # About 8,000 tool calls. Pages take memory only once they are used.
 RING_SIZE: Final = 4 * 1024 * 1024
 LARGEST_FRAME: Final = RING_SIZE // 4
+# RLIMIT_FSIZE may call for a smaller mailbox. A large frame then goes in fragments.
+SMALLEST_FILE: Final = 64 * 1024
 
 _SIZE: Final = struct.Struct("<I")
 _FRAME: Final = struct.Struct("<II")  # size, checksum
 _FRAME_SIZE: Final = _FRAME.size
 _WRAP: Final = 0xFFFFFFFF
+# A fragment's flags, in the high bits of its size.
+_NOT_FIRST: Final = 1 << 29
+_NOT_LAST: Final = 1 << 30
 _ONE_INT: Final = array("i", [0])
 
 
@@ -119,7 +124,12 @@ class Mailbox:
     """A ring of frames with one writer and one reader, a few cells, and a meter for each stream."""
 
     def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, _RING_AT + RING_SIZE)
+        size = os.fstat(fd).st_size
+        self._memory = mmap.mmap(fd, size)
+        self._ring_at = min(_HEADER_SIZE, size // 32 * 8)
+        self._ring_size = (size - self._ring_at) // 8 * 8
+        self.largest_put = self._ring_size // 4
+        self._fragments: list[bytes] = []
         self.cells = memoryview(self._memory)[:_CELLS_SIZE].cast("Q")
         self._room_until = 0
         self.meters = {
@@ -128,7 +138,7 @@ class Mailbox:
         }
 
     @staticmethod
-    def create_file() -> int:
+    def create_file(largest: int | None = None) -> int:
         try:
             fd = os.memfd_create("otel-sandbox")
         except (AttributeError, OSError):
@@ -136,49 +146,69 @@ class Mailbox:
 
             with tempfile.TemporaryFile() as file:
                 fd = os.dup(file.fileno())
-        os.ftruncate(fd, _RING_AT + RING_SIZE)
+        os.ftruncate(fd, min(_HEADER_SIZE + RING_SIZE, largest or sys.maxsize))
         return fd
 
     def close(self) -> None:
         self.cells.release()
         self._memory.close()
 
-    def put(self, payload: bytes, reserve: int = 0) -> bool:
+    def split(self, payload: bytes) -> Iterator[tuple[bytes, int]]:
+        """Fragments of a frame over `largest_put`, each with its flags for `put`."""
+        for start in range(0, len(payload), self.largest_put):
+            end = start + self.largest_put
+            yield payload[start:end], _NOT_FIRST * (start > 0) | _NOT_LAST * (end < len(payload))
+
+    def put(self, payload: bytes, reserve: int = 0, flags: int = 0) -> bool:
         """False, with nothing put, if fewer than `reserve` bytes would stay free."""
-        cells, length = self.cells, len(payload)
+        cells, length, ring_size = self.cells, len(payload), self._ring_size
         start = head = cells[HEAD]
-        size, at = _FRAME_SIZE + (length + 7 & ~7), head % RING_SIZE
-        if at + size > RING_SIZE:
-            start += RING_SIZE - at
+        size, at = _FRAME_SIZE + (length + 7 & ~7), head % ring_size
+        if at + size > ring_size:
+            start += ring_size - at
         if start + size + reserve > self._room_until:
             # TAIL is cached, since reading a cell that another core keeps writing is slow.
-            self._room_until = cells[TAIL] + RING_SIZE
+            self._room_until = cells[TAIL] + ring_size
             if start + size + reserve > self._room_until:
                 return False
         if start != head:
-            _FRAME.pack_into(self._memory, _RING_AT + at, _WRAP, head & _WRAP)
+            _FRAME.pack_into(self._memory, self._ring_at + at, _WRAP, head & _WRAP)
             at = 0
-        at += _RING_AT
-        frame = _FRAME.pack(length, crc32(payload, start & _WRAP)) + payload
+        at += self._ring_at
+        frame = _FRAME.pack(length | flags, crc32(payload, start & _WRAP)) + payload
         self._memory[at : at + _FRAME_SIZE + length] = frame
         cells[HEAD] = start + size
         return True
 
     def take(self) -> Iterator[bytes]:
         """The frames that were put before this call."""
-        head, tail = self.cells[HEAD], self.cells[TAIL]
+        head, tail, ring_size = self.cells[HEAD], self.cells[TAIL], self._ring_size
         while tail < head:
-            at = _RING_AT + tail % RING_SIZE
+            at = self._ring_at + tail % ring_size
             size, checksum = _FRAME.unpack_from(self._memory, at)
             if size == _WRAP and checksum == tail & _WRAP:
-                self.cells[TAIL] = tail = tail + RING_SIZE - tail % RING_SIZE
+                self.cells[TAIL] = tail = tail + ring_size - tail % ring_size
                 continue
+            flags = size & (_NOT_FIRST | _NOT_LAST)
+            size -= flags
             payload = self._memory[at + _FRAME_SIZE : at + _FRAME_SIZE + size]
             # A weakly ordered CPU may show the new head before the frame. It is read next time.
             if not size or crc32(payload, tail & _WRAP) != checksum:
                 return
             self.cells[TAIL] = tail = tail + _FRAME_SIZE + (size + 7 & ~7)
-            yield payload
+            if not flags or (payload := self._join(payload, flags)):
+                yield payload
+
+    def _join(self, fragment: bytes, flags: int) -> bytes:
+        """The frame, once it is whole. One that lacks its first or its last fragment is dropped."""
+        if not flags & _NOT_FIRST:
+            self._fragments = [fragment]
+        elif self._fragments:
+            self._fragments.append(fragment)
+        if flags & _NOT_LAST:
+            return b""
+        fragments, self._fragments = self._fragments, []
+        return b"".join(fragments)
 
     @property
     def has_frames(self) -> bool:
@@ -195,7 +225,7 @@ class Mailbox:
 
     @hello.setter
     def hello(self, hello: Hello) -> None:
-        self._store(_HELLO_AT, _RING_AT, tuple(hello))
+        self._store(_HELLO_AT, self._ring_at, tuple(hello))
 
     @property
     def last_switch(self) -> Any:

@@ -73,3 +73,15 @@ def test_bytes_that_look_like_the_meters_pattern_are_counted(ends):
         assert worker.written(read_end) == position
     os.close(read_end)
     os.close(write_end)
+
+
+def test_a_small_mailbox_gives_a_large_frame_whole_or_not_at_all():
+    fd = Mailbox.create_file(65_537)
+    worker, relay = Mailbox(fd), Mailbox(fd)
+    os.close(fd)
+    frame, taken = random.Random(0).randbytes(200_000), []
+    fragments = list(worker.split(frame))
+    for fragment, flags in [*fragments[1:], *fragments[:-1], (b"small", 0), *fragments]:
+        assert worker.put(fragment, 0, flags)
+        taken += relay.take()
+    assert taken == [b"small", frame]

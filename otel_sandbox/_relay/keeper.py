@@ -24,6 +24,8 @@ MAX_FAILURES: Final = 3
 _SOON: Final = 2.0
 # A signal to every process in the sandbox must leave us to record what it does to the workload.
 _IGNORED: Final = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGPIPE")
+# Their soft limits are meant for the workload. Not RLIMIT_FSIZE, which must hold for its stdout.
+_RAISED: Final = ("RLIMIT_NOFILE", "RLIMIT_AS", "RLIMIT_DATA", "RLIMIT_CPU")
 
 
 def main() -> None:
@@ -47,9 +49,10 @@ def _protect_self() -> None:
     for name in _IGNORED:
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    with contextlib.suppress(OSError, ValueError):
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    for limit in (getattr(resource, name) for name in _RAISED):
+        with contextlib.suppress(OSError, ValueError):
+            _, hard = resource.getrlimit(limit)
+            resource.setrlimit(limit, (hard, hard))
     rename("otel-keeper")
     be_last_for_oom_killer()
 
@@ -61,7 +64,7 @@ def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int
     try:
         pid = os.fork()
     except OSError:
-        pid = -1
+        pid = 0  # The sandbox is at its limit of processes, so we relay, with nobody to restart us.
     if pid == 0:
         ours.close()
         os.close(ended)
@@ -75,7 +78,7 @@ def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int
         pass
     ours.close()
     os.close(ended)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if pid > 0 else 1
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
 def _become_relay(store: Store, passthrough_reason: str | None) -> None:

@@ -24,6 +24,7 @@ def serve(store: Store, passthrough_reason: str | None) -> None:
     assert address is not None
     # The loop gives up the GIL at each system call, and must get it back soon from the sender.
     sys.setswitchinterval(0.0005)
+    threading.stack_size(2 * _settings.MIB)  # The usual 8 MiB each would count against RLIMIT_AS.
     relay = Relay(
         store, _settings.load(os.environ), address, passthrough_only=passthrough_reason is not None
     )

@@ -104,6 +104,7 @@ class Relay:
         self.store.flush()
         self.recorder.commit()
         self.workers.update_cells()
+        self.acceptor.limit_backlog()
         if self.workers.primary is None or self.workers.primary.gone:
             self._let_go_of_unused(self.logs.each())
         elif self.logs.has_redirections:

@@ -86,5 +86,8 @@ def _in_child() -> None:
 def _join(installation: installed.Installation) -> Session | None:
     try:
         return Session(state.settings(), installation.tracing, join_only=True)
-    except OSError:
+    except ConnectionError:  # The relay has ended.
+        return None
+    except OSError as error:
+        faults.warn(installed.cannot_capture(error))
         return None

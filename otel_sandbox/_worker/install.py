@@ -99,7 +99,7 @@ def _install(
             if logger_provider is not None and installation.session is not None:
                 _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
-            warnings.append(f"cannot capture output ({error}); tool spans still work")
+            warnings.append(installed.cannot_capture(error))
         except Exception as error:
             faults.report_fault(error)
     for warning in warnings:

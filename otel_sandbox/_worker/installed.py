@@ -56,6 +56,14 @@ def _not_yet() -> None:
     """Stands in for `join` while it runs, so that other threads wait for the lock."""
 
 
+def cannot_capture(error: OSError) -> str:
+    """The message of a process that has no session."""
+    return (
+        f"cannot capture output ({error}); it goes where it did before, "
+        "and tool spans go only to the application's own tracer provider"
+    )
+
+
 def tracer() -> Tracer:
     return global_tracer() if installation is None else installation.tracing.tracer()
 

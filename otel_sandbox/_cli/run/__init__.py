@@ -23,6 +23,7 @@ from otel_sandbox._schema import ProcessExit
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker.transport.attachment import Attachment
+from otel_sandbox._worker.transport.requirements import NoRoomForTasks
 
 _PYTHON_DEFAULTS: Final = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
@@ -82,7 +83,7 @@ def _record(
     name = process_name(argv[0])
     supervisor = Supervisor()
     span = command_span(name, argv, tool, settings, os.environ)
-    attachment = _attach(settings, command=name, ids=tuple(span.ids), tool=tool)
+    attachment = _attach(supervisor, settings, command=name, ids=tuple(span.ids), tool=tool)
     if attachment is None:
         return _run(supervisor, argv, name, environ, None)
     auto = None
@@ -111,7 +112,9 @@ def _record(
     return exit
 
 
-def _attach(settings: Settings, *, command: str, **hello: object) -> Attachment | None:
+def _attach(
+    supervisor: Supervisor, settings: Settings, *, command: str, **hello: object
+) -> Attachment | None:
     if _settings.is_sdk_disabled(os.environ):
         return None
     try:
@@ -119,6 +122,7 @@ def _attach(settings: Settings, *, command: str, **hello: object) -> Attachment 
             settings, join_only=False, command=command, executable="otel-sandbox", **hello
         )
     except OSError as error:
+        supervisor.is_short_of_tasks = isinstance(error, NoRoomForTasks)
         _warn(f"cannot capture output ({error}); the command runs without it")
         return None
 

@@ -21,6 +21,7 @@ from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process.limits import LimitWatch, shared_ledger
+from otel_sandbox._process.protection import be_last_for_oom_killer
 from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker.streams.descriptor import above_stdio
@@ -36,6 +37,7 @@ _PR_SET_PDEATHSIG: Final = 1
 # For each byte on its stdin, it writes the signals that it has had, and then a zero.
 _WITNESS: Final = """
 import _signal as s, posix
+posix.chdir("/")
 while posix.read(0, 1):
     pending = s.sigpending()
     posix.write(1, bytes([s.sigwait([number]) for number in pending] + [0]))
@@ -60,7 +62,7 @@ def _pipe() -> tuple[int, int]:
 class _Witness:
     """Inherits our mask, in which every forwarded signal is blocked, and so keeps them pending."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, absent: bool) -> None:
         (stdin, self._ask), (self._answer, stdout) = _pipe(), _pipe()
         actions: list[tuple[object, ...]] = [
             (os.POSIX_SPAWN_DUP2, stdin, 0),
@@ -71,7 +73,8 @@ class _Witness:
         self.pid = 0
         with contextlib.suppress(OSError):  # Without it, a signal to the group arrives twice.
             argv = [sys.executable, "-S", "-c", _WITNESS]
-            self.pid = os.posix_spawn(sys.executable, argv, home, file_actions=actions)
+            if not absent:
+                self.pid = os.posix_spawn(sys.executable, argv, home, file_actions=actions)
         os.close(stdin)
         os.close(stdout)
 
@@ -101,10 +104,11 @@ class Supervisor:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
         self._asked_to_stop = False
         self.limits = LimitWatch(shared_ledger())
+        self.is_short_of_tasks = False  # The command then gets the witness's place too.
 
     def start(self, argv: Sequence[str], environ: Mapping[str, str], fds: Mapping[int, int]) -> int:
         """`fds` says what to put on the command's fds 1 and 2. Raises if it cannot be executed."""
-        self._witness = _Witness()
+        self._witness = _Witness(absent=self.is_short_of_tasks)
         # What came before the command existed was not the command's, whoever it was sent to.
         self._early: set[int] = {*signal.sigpending()}
         self._own_peak = exit_report.peak_memory(resource.getrusage(resource.RUSAGE_SELF))
@@ -120,6 +124,10 @@ class Supervisor:
             os.waitpid(self._pid, 0)
             self._witness.dismiss()
             raise OSError(int(number), os.strerror(int(number)))
+        # Only now, since the command would inherit both.
+        be_last_for_oom_killer()
+        with contextlib.suppress(OSError):
+            os.chdir("/")
         return self._pid
 
     def _execute(

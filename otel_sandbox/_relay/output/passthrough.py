@@ -42,7 +42,21 @@ class ContainerLog:
         self._skipping = False
         self._mid_line = False
         self._skipped_lines = self._skipped_bytes = 0
-        threading.Thread(target=self._run, name="passthrough", daemon=True).start()
+        self._has_thread = False
+        self._without_thread = threading.Lock()
+        self._start_or_write()
+
+    def _start_or_write(self) -> None:
+        """While the sandbox is at its limit of threads, the caller writes, and may block."""
+        with self._without_thread:
+            if self._has_thread:
+                return
+            try:
+                threading.Thread(target=self._run, name="passthrough", daemon=True).start()
+                self._has_thread = True
+            except RuntimeError:
+                while self._chunks and not self.broken:
+                    self._write_batch(self._next_batch())
 
     @property
     def full(self) -> bool:
@@ -67,6 +81,8 @@ class ContainerLog:
         with self._changed:
             overflows = self._mode == "drop" and self._queued - self._settled >= _DROP_ABOVE
             self._skip(data) if overflows or self._skipping else self._queue(data)
+        if not self._has_thread:
+            self._start_or_write()
 
     def warn(self, message: str) -> None:
         """A whole line of our own. Any thread may call this."""
@@ -74,6 +90,7 @@ class ContainerLog:
         with self._changed:
             if not self.broken:
                 self._queue(b"\n" + line if self._mid_line else line)
+        self._start_or_write()
 
     def _queue(self, data: bytes) -> None:
         self._chunks.extend(data[at : at + _WRITE_SIZE] for at in range(0, len(data), _WRITE_SIZE))
@@ -120,20 +137,23 @@ class ContainerLog:
 
     def _run(self) -> None:
         while data := self._next_batch():
-            rest = self._write_all(data)
-            with self._changed:
-                was_full = self.full
-                self._settled += len(data)
-                self._skipping = False
-                if self.broken:
-                    self._chunks.clear()
-                    self._settled = self._queued
-                elif self._writing:
-                    self._skip(rest)
-                self._writing = b""
-                self._changed.notify_all()
-            if self.broken or (was_full and not self.full):
-                self._on_change()
+            self._write_batch(data)
+
+    def _write_batch(self, data: bytes) -> None:
+        rest = self._write_all(data)
+        with self._changed:
+            was_full = self.full
+            self._settled += len(data)
+            self._skipping = False
+            if self.broken:
+                self._chunks.clear()
+                self._settled = self._queued
+            elif self._writing:
+                self._skip(rest)
+            self._writing = b""
+            self._changed.notify_all()
+        if self.broken or (was_full and not self.full):
+            self._on_change()
 
     def _next_batch(self) -> bytes:
         with self._changed:

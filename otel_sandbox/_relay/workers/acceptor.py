@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -42,6 +43,7 @@ class Acceptor:
         self._greeted: list[tuple[Connection, Mailbox, list[int]]] = []
         self._awaiting_greeting: list[Connection] = []
         self._busy = False
+        self._room = -1  # for so many more workers, as the listener was last told
         entry = self._store.entries.get("listener")
         self._listener = socket.socket(fileno=entry.fd) if entry else None
         self._incoming = select.poll()
@@ -53,6 +55,22 @@ class Acceptor:
         if self._listener is not None:
             self._listener.setblocking(False)
             self._loop.watch(self._listener.fileno(), self.admit)
+
+    def limit_backlog(self) -> None:
+        """Has `connect` fail for a worker that we have no descriptors for.
+
+        It then leaves its streams alone. Once connected, it would write to pipes that nobody reads.
+        """
+        room = min(max(self._workers.spare_fds, 0) // _FDS_OF_A_WORKER, socket.SOMAXCONN)
+        if self._listener is None or room == self._room:
+            return
+        self._room = room
+        with contextlib.suppress(OSError):
+            self._listener.listen(max(room - 1, 0))  # The kernel lets one more wait than this.
+            if not room:  # So we take that place ourselves, until there is room to accept.
+                with socket.socket(socket.AF_UNIX) as plug:
+                    plug.setblocking(False)
+                    plug.connect(self._listener.getsockname())
 
     @property
     def has_waiting(self) -> bool:

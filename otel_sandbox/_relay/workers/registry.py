@@ -28,7 +28,7 @@ _MAILBOX_POLL: Final = 0.004
 _QUIET: Final = 0.02
 _DISCONNECTED_POLL: Final = 0.1
 # For the journal, the sender and the loop.
-_OWN_FDS: Final = 48
+_OWN_FDS: Final = 32
 MAX_PIPES_IN_FLIGHT: Final = 256
 
 

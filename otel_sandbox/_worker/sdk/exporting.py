@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from opentelemetry import context
 
+from otel_sandbox._process.working_directory import absolute_paths
 from otel_sandbox._protocol import exporter_variables
 from otel_sandbox._worker.sdk.private import EXPORTING_KEY
 
@@ -22,7 +23,7 @@ class ExportPlan(NamedTuple):
 def plan_exports(*, takes_logs: bool, automatic: bool) -> ExportPlan:
     signals = ("TRACES", "LOGS", "METRICS")
     console = any("console" in os.environ.get(f"OTEL_{s}_EXPORTER", "").lower() for s in signals)
-    variables = exporter_variables(os.environ) if automatic else {}
+    variables = exporter_variables(os.environ | absolute_paths(os.environ)) if automatic else {}
     return ExportPlan(takes_logs, variables, takes_logs or console)
 
 

@@ -27,6 +27,7 @@ from otel_sandbox._worker.streams.descriptor import (
 )
 from otel_sandbox._worker.transport import launch
 from otel_sandbox._worker.transport.link import Link
+from otel_sandbox._worker.transport.requirements import largest_file
 
 # Whatever has killed this many keepers would kill the next one too.
 MAX_RELAUNCHES: Final = 3
@@ -53,6 +54,7 @@ class Attachment:
         self._write_ends: dict[Stream, Descriptor] = {}
         self._redirected: dict[Stream, Descriptor] = {}
         self._held: list[Descriptor] = []
+        mailbox_limit = largest_file()
         joined = launch.join(settings)
         if joined is None and join_only:
             raise ConnectionError("the relay has ended")
@@ -62,7 +64,7 @@ class Attachment:
         self.resource = default_resource(self.address.run_id, command)
         try:
             self._open_pipes()
-            self._memory = self._hold(Descriptor(Mailbox.create_file()))
+            self._memory = self._hold(Descriptor(Mailbox.create_file(mailbox_limit)))
             with stdio_plugged():
                 # The mapping makes a copy of the descriptor, which gets the lowest free number.
                 self._mapping_fd = os.dup(self._memory.fd)

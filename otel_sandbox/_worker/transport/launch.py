@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _socket
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -12,24 +13,47 @@ from typing import Final
 
 from otel_sandbox import _settings
 from otel_sandbox._journal.runs import new_run_id
+from otel_sandbox._process.working_directory import absolute, absolute_paths
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._schema import Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._worker.green_threads import unpatched
 from otel_sandbox._worker.streams.descriptor import above_stdio
-
-# The fork comes first: we wait only for a bare interpreter, and the keeper is not our child.
-_BOOT: Final = (
-    "import posix, sys; posix.fork() and posix._exit(0); import os; "
-    "sys.path += os.environ.pop('OTEL_SANDBOX_PATH').split(os.pathsep); "
-    "sys.path[:] = filter(None, sys.path); "
-    "from otel_sandbox._relay.keeper import main; main()"
+from otel_sandbox._worker.transport.requirements import (
+    NO_ROOM_STATUS,
+    TASKS,
+    NoRoomForTasks,
+    check_limits,
+    largest_file,
 )
+
+# The fork comes early: we wait only for a bare interpreter, and the keeper is not our child.
+# The threads before it only test for room, since a cgroup's pids.max may not be visible to us.
+_BOOT: Final = f"""
+import _thread, posix, sys
+_thread.stack_size(1 << 18)
+(never := _thread.allocate_lock()).acquire()
+try:
+    for _ in range({TASKS - 2}): _thread.start_new_thread(never.acquire, ())
+    posix.fork() and posix._exit(0)
+except (RuntimeError, BlockingIOError):
+    posix._exit({NO_ROOM_STATUS})
+import os
+sys.path += os.environ.pop("OTEL_SANDBOX_PATH").split(os.pathsep)
+sys.path[:] = filter(None, sys.path)
+from otel_sandbox._relay.keeper import main
+main()
+"""
 _BOOT_TIMEOUT: Final = 30.0
 # Other PYTHON variables are meant for the workload: warnings, tracing, a start-up hook.
 _INTERPRETER_VARIABLES: Final = ("PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX")
-# Or glibc gives each block's memory back to the kernel, and the next block faults it in again.
-_ALLOCATOR: Final = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(8 << 20)}
+_ALLOCATOR: Final = {
+    # Or glibc gives each block's memory back to the kernel, and the next block faults it in again.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(8 << 20),
+    # Or it reserves 64 MiB for each thread, which counts against RLIMIT_AS.
+    "MALLOC_ARENA_MAX": "1",
+}
 
 _Socket: Final[type[socket.socket]] = unpatched("socket", "socket")
 
@@ -48,15 +72,20 @@ def new_address(settings: Settings, parent: str) -> Address:
 
 
 def join(settings: Settings) -> tuple[Address, socket.socket] | None:
-    """Connects to the live relay that the environment names, unless it journals elsewhere."""
+    """Connects to the live relay that the environment names, unless it journals elsewhere.
+
+    Raises OSError if that relay has no room for another worker.
+    """
     address = Address.decode(os.environ.get(RELAY_VARIABLE, ""))
     if address is None or (settings.dir or address.root) != address.root:
         return None
     connection = _unblocked(_Socket(socket.AF_UNIX))
     try:
         connection.connect(address.path)
-    except OSError:
+    except OSError as error:
         connection.close()
+        if isinstance(error, BlockingIOError):
+            raise OSError("the relay is at its limit of open files, RLIMIT_NOFILE") from None
         return None
     return address, connection
 
@@ -67,11 +96,12 @@ def start_relay(
     """Starts a keeper, which starts the relay. `logs` are the original stdout and stderr."""
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("there is no Python interpreter to run the relay")
+    check_limits()
     ours, theirs = map(_unblocked, _socket.socketpair())
     with theirs, _unblocked(_Socket(socket.AF_UNIX)) as listener:
         try:
             listener.bind(address.path)
-            listener.listen(socket.SOMAXCONN)
+            listener.listen(_first_backlog())
             held = {
                 "listener": listener.fileno(),
                 "primary.socket": theirs.fileno(),
@@ -85,23 +115,35 @@ def start_relay(
     return ours
 
 
+def _first_backlog() -> int:
+    """Until the relay is up, no more workers may connect than it will have descriptors for."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return socket.SOMAXCONN if limit < 0 else min(socket.SOMAXCONN, limit // 16 - 3)
+
+
 def _boot(held: Mapping[str, int], environment: Mapping[str, str]) -> None:
     arguments = [f"{name}={fd}" for name, fd in held.items()]
-    process = _Boot(
-        # Without `site`, no auto-instrumentation reaches the relay.
-        [sys.executable, "-S", "-c", _BOOT, *arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        env=environment,
-        pass_fds=list(held.values()),
-        start_new_session=True,
-    )
+    try:
+        process = _Boot(
+            # Without `site`, no auto-instrumentation reaches the relay.
+            [sys.executable, "-S", "-c", _BOOT, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env=environment,
+            pass_fds=list(held.values()),
+            start_new_session=True,
+            cwd="/",  # A folder that a process is in cannot be unmounted.
+        )
+    except BlockingIOError:
+        raise NoRoomForTasks from None
     try:
         status = process.wait(_BOOT_TIMEOUT)
     except subprocess.TimeoutExpired:
         process.kill()
         status = process.wait()
+    if status == NO_ROOM_STATUS:
+        raise NoRoomForTasks
     if status:
         raise OSError(f"{sys.executable} ended with status {status} as the relay")
 
@@ -112,15 +154,18 @@ def _environment(address: Address, settings: Settings) -> dict[str, str]:
         for name, value in os.environ.items()
         if not name.startswith("PYTHON") or name in _INTERPRETER_VARIABLES
     }
+    if largest_file() is not None:  # Before 3.12.8, Python keeps a .pyc that the limit cut short.
+        environment["PYTHONDONTWRITEBYTECODE"] = "1"
     package_parent = os.path.abspath(os.path.join(__file__, "..", "..", "..", ".."))
     # The script's own folder goes last, where its modules cannot shadow a library's.
     search = [*sys.path[1:], package_parent, *sys.path[:1]]
     return {
         **environment,
+        **absolute_paths(environment),
         **_ALLOCATOR,
         **_settings.as_environment(settings, _settings.DEFINITIONS),
         RELAY_VARIABLE: address.encode(),
-        "OTEL_SANDBOX_PATH": os.pathsep.join(str(entry) for entry in search if entry),
+        "OTEL_SANDBOX_PATH": os.pathsep.join(absolute(str(entry)) for entry in search if entry),
     }
 
 

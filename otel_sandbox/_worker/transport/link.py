@@ -130,15 +130,17 @@ class Link:
                     return self._mailbox.meters[stream].written(fd)
         return SO_FAR
 
-    def _put(self, payload: bytes) -> bool:
+    def _put(self, payload: bytes, flags: int = 0) -> bool:
         if len(payload) > LARGEST_FRAME:
             self._put(self._frame(Lost()))
             return False
+        if len(payload) > self._mailbox.largest_put:
+            return all(itertools.starmap(self._put, self._mailbox.split(payload)))
         if self._lost and self._mailbox.put(self._frame(Lost()), _RESERVE):
             self._lost = False
         if not self._lost and (
-            self._mailbox.put(payload, _RESERVE)
-            or self._wait_for(lambda: self._mailbox.put(payload, _RESERVE))
+            self._mailbox.put(payload, _RESERVE, flags)
+            or self._wait_for(lambda: self._mailbox.put(payload, _RESERVE, flags))
         ):
             return True
         if not self._lost:

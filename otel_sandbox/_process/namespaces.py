@@ -1,0 +1,56 @@
+"""Pid namespaces: which one a process is in, and whether its PID 1 will outlive it."""
+
+from __future__ import annotations
+
+import os
+from typing import Final
+from zlib import crc32
+
+_SHELLS: Final = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox"})
+# Each of these runs one command, and ends when that does.
+_WRAPPERS: Final = frozenset(
+    {"tini", "tini-static", "docker-init", "dumb-init", "catatonit", "podman-init"}
+    | {"timeout", "time", "su", "sudo", "runuser", "uv", "xvfb-run"}
+)
+
+
+def pid_namespace() -> str:
+    """A name that is the same for all processes that see the same pids. Empty without /proc."""
+    try:
+        if (name := os.readlink("/proc/self/ns/pid")) == os.readlink("/proc/self/ns/pid"):
+            return name
+        # gVisor makes up a new name each time, so there we go by what PID 1 runs.
+        has_own_proc = os.readlink("/proc/self") == str(os.getpid())
+        return f"{crc32(_read(1, 'cmdline')):x}" if has_own_proc else "nested"
+    except OSError:
+        return ""
+
+
+def short_lived_init() -> str | None:
+    """In words, the PID 1 that ends when this process does. The kernel then kills all the rest."""
+    pid, argv = os.getpid(), ["this process"]
+    try:
+        if os.readlink("/proc/self") != str(pid):  # That /proc shows an outer namespace.
+            return argv[0] if pid == 1 else None
+        while pid != 1:
+            pid = int(_read(pid, "stat").rpartition(b")")[2].split()[1])
+            argv = os.fsdecode(_read(pid, "cmdline")).removesuffix("\0").split("\0")
+            if not _ends_with_its_child(argv):
+                return None
+    except (OSError, ValueError, IndexError):
+        return "this process" if os.getpid() == 1 else None
+    return os.path.basename(argv[0])
+
+
+def _ends_with_its_child(argv: list[str]) -> bool:
+    program, words = os.path.basename(argv[0]), argv[1:]
+    if program == "bwrap":  # Otherwise its PID 1 waits for every process.
+        return "--die-with-parent" in words
+    if program in _SHELLS:  # With no script or command, it is interactive.
+        return "-i" not in words and any(not word.startswith("-") for word in words)
+    return program in _WRAPPERS
+
+
+def _read(pid: int, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb") as file:
+        return file.read()
