@@ -19,14 +19,18 @@ UNTOUCHED = """
     print(os.fstat(1).st_ino, os.fstat(2).st_ino, sum(map(is_marked, psutil.process_iter())))
 """
 FAMILY = """
-    import subprocess, sys
+    import os, subprocess, sys
     from opentelemetry import trace
+    # Older launchers do not pass themselves on to children.
+    is_inherited = "auto_instrumentation" in os.environ.get("PYTHONPATH", "")
+    folder = os.path.dirname(sys.executable)
+    launcher = [] if is_inherited else [f"{folder}/opentelemetry-instrument"]
     name = "child" if sys.argv[1:] else "parent"
     marks = {"gen_ai.operation.name": "execute_tool"}
     with trace.get_tracer("app").start_as_current_span(f"execute_tool {name}", attributes=marks):
         print("from the", name)
         if name == "parent":
-            subprocess.run([sys.executable, __file__, "again"], check=True)
+            subprocess.run([*launcher, sys.executable, __file__, "again"], check=True)
 """
 
 

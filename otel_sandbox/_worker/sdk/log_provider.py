@@ -16,7 +16,6 @@ from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk import private
 
 _SeverityNumber: Final = private.logs_api().SeverityNumber
-_LogRecord: Final = private.logs_api().LogRecord
 
 # Half of the SDK's default batch, so that a batch of ours is one request.
 MAX_RECORDS: Final = 256
@@ -69,7 +68,8 @@ class LogProvider:
                 trace_flags=TraceFlags(item.trace_flags),
             )
         )
-        record = _LogRecord(
+        private.emit(
+            self._logger(item.scope),
             timestamp=item.time_ns,
             context=trace.set_span_in_context(span),
             severity_number=_SeverityNumber(min(max(item.severity, 0), 24)),
@@ -78,7 +78,6 @@ class LogProvider:
             attributes=without_long_repeats(item.body, item.attributes),
             event_name=item.event_name or None,
         )
-        self._logger(item.scope).emit(record)  # Before SDK 1.38 it takes no keywords.
 
     def _look_at_processors(self) -> None:
         processors = private.log_processors(self._provider)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from opentelemetry import context, trace
+from opentelemetry.version import __version__ as api_version
 
 from otel_sandbox._worker.patches import Patches
 
@@ -101,6 +102,15 @@ def handler_has_processors(handler: object) -> bool:
         return False
     multi = getattr(provider, "_multi_log_record_processor", None)
     return bool(getattr(multi, "_log_record_processors", True))
+
+
+def emit(logger: Any, **fields: Any) -> None:
+    """SDK 1.37 takes no keywords, and warns about any record but one of its own class."""
+    if api_version.startswith("1.37.") and hasattr(logger, "resource"):
+        record = sys.modules["opentelemetry.sdk._logs"].LogRecord
+        logger.emit(record(**fields, resource=logger.resource))
+    else:
+        logger.emit(**fields)
 
 
 def logs_api() -> Any:
