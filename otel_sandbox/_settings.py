@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -39,6 +40,8 @@ class Settings(NamedTuple):
     span_output_attributes: bool = False
     piped: Literal["failed", "all", "none"] = "failed"
     command_args: bool = False
+    stall: float = 60.0  # infinite if it is off
+    python_defaults: bool = True
     clean: bool = True
     group: bool = True
     severity: bool = True
@@ -53,7 +56,7 @@ class Settings(NamedTuple):
 OF_THE_RELAY: Final = frozenset(
     (
         *("passthrough", "drain_timeout", "exit_timeout", "journal_limit", "retain"),
-        *("call_limit", "line_limit", "clean", "group", "severity", "redact"),
+        *("call_limit", "line_limit", "clean", "group", "severity", "redact", "stall"),
     )
 )
 
@@ -200,6 +203,14 @@ _DURATION: Final = Form(
     lambda value: _quantity(value, _TIME_UNITS),
     lambda seconds: f"{seconds:f}".rstrip("0").rstrip(".") + "s",
 )
+
+
+def _stall(value: object) -> float:
+    if _SWITCH_WORDS.get(_word(value)) is False:
+        return math.inf
+    return _quantity(value, _TIME_UNITS) or math.inf
+
+
 _WHEN: Final = _choice("failed", "all", "none")
 
 # Each setting's form, and its help text.
@@ -225,6 +236,15 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
     "span_output_attributes": (_SWITCH, "also put a failed span's key lines in an attribute"),
     "piped": (_WHEN, "when the output that a caller collects from a child is recorded"),
     "command_args": (_SWITCH, "record the arguments of commands"),
+    "stall": (
+        Form(
+            f"{_DURATION.valid}, or off",
+            _stall,
+            lambda s: "off" if s == math.inf else _DURATION.show(s),
+        ),
+        "how long a call may be silent before a snapshot says where it is",
+    ),
+    "python_defaults": (_SWITCH, "give Python commands unbuffered output and faulthandler"),
     "clean": (_SWITCH, "remove escape sequences, progress frames and binary output"),
     "group": (_SWITCH, "make one record of a traceback or panic"),
     "severity": (_SWITCH, "read a line's severity from its level marker"),

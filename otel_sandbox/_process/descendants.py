@@ -44,6 +44,7 @@ class Marks(NamedTuple):
         return 1 << 62 | self.number >> 2
 
     def put_on(self, pid: int) -> None:
+        """0 stands for this process."""
         with contextlib.suppress(AttributeError, OSError, ValueError):
             resource.prlimit(pid, _RLIMIT_LOCKS, (self._limit, resource.RLIM_INFINITY))
 
@@ -62,12 +63,14 @@ class Marks(NamedTuple):
 class Descendants:
     """A process and those below it. One that has been found stays found when its parent dies."""
 
-    def __init__(self, pid: int, marks: Marks, *, leader: bool = False) -> None:
-        """A `leader` leads a session, or did. Any other process must not have been reaped."""
+    def __init__(
+        self, pid: int, marks: Marks, *, leader: bool = False, is_reaped: bool = False
+    ) -> None:
+        """A `leader` leads a session, or did. Once it `is_reaped`, its pid may be a stranger's."""
         self.cpu_time = 0.0  # the most that they have been seen to have used together
         self._pid, self._marks, self._is_leader = pid, marks, leader
         self._sessions = {pid} if leader else set()
-        self._root = root = proc.stat(pid) if proc.is_ours() else None
+        self._root = root = proc.stat(pid) if proc.is_ours() and not is_reaped else None
         self._known = {(pid, root.started)} if root else set()
         above = list(_ancestors(root.parent if root else os.getpid()))
         # Orphans go to init, or to a subreaper above the child.

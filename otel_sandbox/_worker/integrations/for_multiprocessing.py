@@ -26,7 +26,7 @@ _POOL_MODULES: Final = frozenset(
 # Runs in a child that is not a fork of ours, as its first instructions are unpickled. That is
 # before its `sys.path` is set, when this package may not be importable.
 _CHILD_SETUP: Final = """
-import os, sys
+import faulthandler, os, sys
 for fd, handle in handles.items():
     write_end = handle.detach()
     os.dup2(write_end, fd)
@@ -36,6 +36,8 @@ if variables:
     os.environb.update(variables)
 if stdout_is_captured and hasattr(sys.stdout, "reconfigure"):
     sys.stdout.reconfigure(line_buffering=True)
+if dumps_on_crash and not faulthandler.is_enabled():
+    faulthandler.enable(2)
 """
 
 
@@ -188,6 +190,7 @@ class _ChildSetup:
             "handles": {fd: DupFd(write_end) for fd, write_end in self._fds.items()},
             "variables": self._telemetry.trace_variables(),
             "stdout_is_captured": 1 in self._telemetry.fds,
+            "dumps_on_crash": 2 in self._telemetry.fds,
         }
         return exec, (_CHILD_SETUP, names)
 

@@ -13,8 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process.descendants import MARK_VARIABLE
+from otel_sandbox._process.python_defaults import python_defaults
 from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
+from otel_sandbox._worker import state
+from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import name_of
 from otel_sandbox._worker.integrations.for_subprocess import Unwatched
@@ -163,7 +167,7 @@ class _Running:
                 stdout=self._read(supervised, "stdout"),
                 stderr=self._read(supervised, "stderr"),
                 cwd=command.cwd,
-                env=supervised.child.environment(),
+                env=_environment(supervised.child),
                 start_new_session=True,
             )
             try:
@@ -175,8 +179,7 @@ class _Running:
                 pid = start(script).pid
         except OSError as error:
             self._start_error = error
-            in_cwd = command.cwd is not None and error.filename is command.cwd
-            supervised.failed_to_start(error, "its working directory" if in_cwd else "")
+            supervised.failed_to_start(error, command.cwd)
         else:
             supervised.supervise(pid, data)
 
@@ -216,6 +219,19 @@ class _Running:
         if exit.signal is not None:
             return -exit.signal
         return _STATUS_LOST if exit.code is None else exit.code
+
+
+def _environment(child: Child) -> Any:
+    """An environment that the caller gave gains only the trace context."""
+    if child.env is not None:
+        return child.environment()
+    defaults = python_defaults(state.settings())
+    env = {name.encode(): value.encode() for name, value in defaults.items()}
+    env |= child.environment() or environment.inherited()
+    # Added to those of the commands above this worker, whose descendant it is too.
+    name = MARK_VARIABLE.encode()
+    env[name] = env.get(name, b"") + child.evidence.marks.text.encode()
+    return env
 
 
 def _checked(command: _Command) -> list[Word]:

@@ -19,7 +19,7 @@ _TITLES: Final = ("Last lines of stdout:", "Last lines of stderr:", "In the tool
 _KEY_TITLE: Final = "Key lines of its output:"
 _SIGNAL_MEANINGS: Final = {
     "SIGABRT": "it aborted itself, as after a failed assertion or a fatal runtime error",
-    "SIGBUS": "it touched memory that is not there, such as a mapped file that was cut short",
+    "SIGBUS": "it touched a mapped file that was cut short, or lay on a full /dev/shm or disk",
     "SIGFPE": "it made an arithmetic error, such as a division by zero, in native code",
     "SIGILL": "it ran an instruction that this processor does not have",
     "SIGPIPE": "it wrote to a pipe whose reader had gone",
@@ -39,6 +39,7 @@ class ToolError(RuntimeError):
     """
 
     __module__ = "otel_sandbox"
+    _stuck = ""  # where its processes were, if it was stopped
 
     def __init__(
         self,
@@ -95,6 +96,8 @@ class ToolError(RuntimeError):
         summary = str(self)
         if len(summary) > max_chars:
             return (summary[: max(max_chars - len(_CUT), 0)] + _CUT)[:max_chars]
+        if self._stuck and len(self._stuck) < max_chars - len(summary):
+            summary += f"\n{self._stuck}"
         evidence = "".join(f"\n{line}" for line in _evidence(self.exit))
         # When room is short, the tool's own words are worth more than ours.
         if len(evidence) <= (max_chars - len(summary)) // 2:
@@ -143,6 +146,8 @@ def _evidence(exit: ProcessExit) -> list[str]:
         lines.append("The cgroup counted an out-of-memory kill while it ran.")
     elif exit.oom_suspected:
         lines.append("The cgroup counted an out-of-memory kill, which may be another process's.")
+    elif exit.limit:
+        pass  # The sentence has named it.
     elif exit.cause == "signaled" and name == "SIGKILL":
         lines.append("Nothing shows who sent the signal, or that memory ran out.")
     elif exit.cause in ("signaled", "exited") and name in _SIGNAL_MEANINGS:

@@ -158,7 +158,10 @@ class _Calling:
             result=supervised.read("result", functools.partial(self._receive_result, supervised)),
             work=supervised.input_pipe(),
         )
-        function_child = FunctionChild(self._work, ends, telemetry.trace_variables(), self._reraise)
+        mark = supervised.child.evidence.marks.number
+        function_child = FunctionChild(
+            self._work, ends, telemetry.trace_variables(), mark, self._reraise
+        )
         process: Any = multiprocessing.get_context(self._method).Process(  # type: ignore[attr-defined]
             target=function_child, daemon=False
         )

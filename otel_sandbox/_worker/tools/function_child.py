@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from otel_sandbox._process.descendants import Marks
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.tools import function_result
 
@@ -44,12 +45,14 @@ class FunctionChild:
         work: Work | None,
         ends: Ends,
         variables: Mapping[bytes, bytes],
+        mark: int,
         reraise: Sequence[type[BaseException]] = (),
     ) -> None:
         self.pickled_work = b""
         self._work = work
         self._ends = ends
         self._variables = variables
+        self._mark = mark
         self._reraise = reraise
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +66,7 @@ class FunctionChild:
             self.pickled_work = bytes(ForkingPickler.dumps((self._work, reraise)))
         except Exception as error:
             raise UnpicklableWork from error
-        return _arrive, ([DupFd(fd) for fd in self._ends], self._variables)
+        return _arrive, ([DupFd(fd) for fd in self._ends], self._variables, self._mark)
 
     def __call__(self) -> None:
         self._settle_in()
@@ -86,6 +89,7 @@ class FunctionChild:
         if thread_pools := sys.modules.get("concurrent.futures.thread"):
             getattr(thread_pools, "_threads_queues", {}).clear()
         os.setsid()
+        Marks(self._mark).put_on(0)  # before the function can fork, and the worker may be late
         for fd, end in ((1, self._ends.stdout), (2, self._ends.stderr)):
             os.dup2(end, fd)
             os.close(end)
@@ -115,8 +119,8 @@ class FunctionChild:
         return function_result.returned(value)
 
 
-def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes]) -> FunctionChild:
-    return FunctionChild(None, Ends(*(handle.detach() for handle in handles)), variables)
+def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes], mark: int) -> FunctionChild:
+    return FunctionChild(None, Ends(*(handle.detach() for handle in handles)), variables, mark)
 
 
 def _line_buffered(fd: int, like: io.TextIOWrapper | None) -> io.TextIOWrapper:

@@ -63,6 +63,9 @@ class SupervisedChild:
         """The child's end of a new pipe, whose bytes go to `receive`."""
         ours, theirs = self._own(*pipes.from_child())
         self._sources.append(Source(name, ours, receive))
+        evidence = self.child.evidence
+        pipe = os.fstat(ours.fileno()).st_ino
+        evidence.marks = evidence.marks._replace(pipes=(*evidence.marks.pipes, pipe))
         return theirs.fileno()
 
     def input_pipe(self) -> int:
@@ -80,9 +83,16 @@ class SupervisedChild:
         self, pid: int, data: bytes, reap: Callable[[int | None], ProcessExit | None] | None = None
     ) -> None:
         """`reap` is for a child that the worker cannot wait for itself."""
+        self.child.evidence.marks.put_on(pid)
         feed = self._feed and (self._feed[0], data)
         self.supervision = Supervision(
-            pid, self.child.executable, reap or self._reap, self._sources, feed, self._limits
+            pid,
+            self.child.executable,
+            reap or self._reap,
+            self._sources,
+            feed,
+            self._limits,
+            self.child.evidence,
         )
         self._worker_ends.clear()
         while self._child_ends:
@@ -93,17 +103,16 @@ class SupervisedChild:
 
     def _reap(self, pidfd: int | None) -> ProcessExit | None:
         child = self.child
+        child.evidence.limits.look_at(child.pid)
         try:
             found, status, usage = os.wait4(child.pid, os.WNOHANG)
         except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
             return child.ending or child.describe(watch.status_of_stranger(child.pid, pidfd))
         return child.describe(status, usage) if found else None
 
-    def failed_to_start(self, error: BaseException, culprit: str = "") -> None:
+    def failed_to_start(self, error: BaseException, cwd: object = None) -> None:
         self._start_failed = True
-        exit = exit_report.from_spawn_error(self.child.executable, error)
-        detail = f"{culprit}, {exit.detail}" if culprit else exit.detail
-        self.exit = self.child.report(exit._replace(detail=detail))
+        self.exit = self.child.failed_to_start(error, cwd)
 
     def __enter__(self) -> SupervisedChild:
         return self
@@ -182,6 +191,7 @@ class SupervisedChild:
             traceback=traceback,
         )
         error._kept, error._diagnosis = kept, diagnosis
+        error._stuck = self.child.evidence.stuck
         return error
 
     def _tail(self, limit: int) -> Tail:

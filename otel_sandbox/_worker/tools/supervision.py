@@ -17,9 +17,11 @@ from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import watch
+from otel_sandbox._diagnosis.snapshot import Trigger
+from otel_sandbox._process import snapshots, watch
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._schema import Cause, ProcessExit
+from otel_sandbox._worker.children.evidence import Evidence
 
 GRACE: Final = 2.0
 READ_SIZE: Final = 256 * 1024
@@ -65,6 +67,7 @@ class Supervision:
         sources: list[Source],
         feed: tuple[io.FileIO, bytes] | None,
         limits: Limits,
+        evidence: Evidence,
     ) -> None:
         """`reap` gets the pidfd, and returns at once: None while the child runs."""
         self.read_error: tuple[str, OSError] | None = None
@@ -81,7 +84,10 @@ class Supervision:
         self._exit: ProcessExit | None = None
         self._failure: tuple[Cause, str] | None = None
         self._stopping = False
+        self._was_killed = False
+        self._evidence = evidence
         self._descendants: Descendants | None = None
+        self._heard_at = time.monotonic()
         self._done = False
         # The one next thing that time alone brings about.
         self._deadline, self._at_deadline = math.inf, self._finish
@@ -103,6 +109,8 @@ class Supervision:
     @property
     def time_to_stop(self) -> float:
         """How long a receiver may block. Once the child has ended, there is nothing to stop."""
+        if self._at_deadline == self._terminate:  # The snapshot's stacks are being read.
+            return _LINGER
         return self._time_left if self._exit is None or self._stopping else _KILL_TIMEOUT
 
     @property
@@ -150,11 +158,13 @@ class Supervision:
         """Let go of the child. The caller now owns the sources that others still write to."""
         if not self._done:
             self._fail("cancelled")
+            self._evidence.snapshot_is_taken(at_once=True)
             self._kill()
             while (self._exit is None or not self._is_over()) and self._time_left:
                 time.sleep(_FIRST_PAUSE)
                 self._exit = self._exit or self._reap(self._pidfd)
             self._done = True
+        self._evidence.snapshot_is_taken(at_once=True)
         self._close_input()
         if self._pidfd is not None:
             os.close(self._pidfd)
@@ -219,7 +229,10 @@ class Supervision:
             self._after(_LINGER, self._finish)
 
     def _is_over(self) -> bool:
-        return not (self._targets() if self._stopping else self._sources)
+        if not self._stopping:
+            return not self._sources
+        # Once is not enough for SIGKILL: a descendant may just have forked into a new group.
+        return not (self._signal(signal.SIGKILL) if self._was_killed else self._find().targets())
 
     def _read(self, fd: int) -> bool:
         source = self._sources[fd]
@@ -233,6 +246,7 @@ class Supervision:
             self._fail("stream_error", f"{source.name}, {exit_report.describe_error(error)}")
             self._stop()
         if data:
+            self._heard_at = time.monotonic()
             source.receive(data)
             return True
         del self._sources[fd]
@@ -266,37 +280,54 @@ class Supervision:
 
     def _time_out(self) -> None:
         self._fail("timeout", f"{self._limits.timeout:g}s")
-        self._stop()
+        self._stop("timeout")
 
     def _cancel(self) -> None:
         self._fail("cancelled")
-        self._stop()
+        self._stop("cancelled")
 
-    def _stop(self) -> None:
-        if not self._stopping:
-            self._stopping = True
-            # A stopped process acts on SIGTERM only once it runs again.
-            self._signal(signal.SIGTERM, signal.SIGCONT)
-            self._after(self._limits.grace, self._kill)
+    def _stop(self, trigger: Trigger | None = None) -> None:
+        if self._stopping:
+            return
+        self._stopping = True
+        self._after(0, self._terminate)
+        if trigger is not None and self._exit is None:
+            self._evidence.begin_snapshot(trigger, self._find(), time.monotonic() - self._heard_at)
+        self._terminate()
+
+    def _terminate(self) -> None:
+        if not self._evidence.snapshot_is_taken():
+            self._after(snapshots.POLL, self._terminate)
+            return
+        self._pause = _FIRST_PAUSE
+        # A stopped process acts on SIGTERM only once it runs again.
+        self._signal(signal.SIGTERM, signal.SIGCONT)
+        self._after(self._limits.grace, self._kill)
 
     def _kill(self) -> None:
-        self._stopping = True
+        self._stopping = self._was_killed = True
+        self._pause = _FIRST_PAUSE
         self._signal(signal.SIGKILL)
         self._after(_KILL_TIMEOUT, self._finish)
 
-    def _signal(self, *numbers: int) -> None:
-        self._pause = _FIRST_PAUSE
-        targets = self._targets()
+    def _signal(self, *numbers: int) -> set[int]:
+        """Returns those whom it was sent to."""
+        targets = self._find().targets()
         if self._exit is None and -self._pid not in targets:
             targets.add(self._pid)  # a function's child that has yet to make its session
         for target in targets:
             with contextlib.suppress(OSError):
                 for number in numbers:
                     os.kill(target, number)
+        return targets
 
-    def _targets(self) -> set[int]:
-        self._descendants = self._descendants or Descendants(self._pid, Marks(), leader=True)
-        return self._descendants.targets()
+    def _find(self) -> Descendants:
+        if self._descendants is None:
+            # A function that has returned its result may have meant to leave a daemon.
+            marks = self._evidence.marks if self._failure else Marks()
+            is_reaped = self._exit is not None
+            self._descendants = Descendants(self._pid, marks, leader=True, is_reaped=is_reaped)
+        return self._descendants
 
     def _finish(self) -> None:
         self._done = True
