@@ -80,6 +80,7 @@ class Hello(NamedTuple):
     redact_patterns: tuple[str, ...] = ()
     takes_logs: bool = False  # it reads the run's log records for its own provider
     exporter_variables: Mapping[str, str] = {}  # as auto-instrumentation has left them
+    pid_namespace: str = ""
 
 
 class ProviderFound(NamedTuple):

@@ -19,6 +19,8 @@ from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import explain
 from otel_sandbox._otlp.probe import probe
 from otel_sandbox._otlp.transport import ExportStatus
+from otel_sandbox._process.namespaces import init_warning
+from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
 from otel_sandbox._worker.integrations import registry
 
@@ -115,6 +117,8 @@ def _checks(
         yield _Check("FAIL", "settings", mistake)
     for integration in registry.INTEGRATIONS:
         yield _check_integration(integration, settings)
+    if RELAY_VARIABLE not in os.environ and (problem := init_warning()):
+        yield _Check("warn", "container", problem)
     yield _check_folder(root)
     yield from map(_check_endpoint, endpoints)
 

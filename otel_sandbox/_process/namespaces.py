@@ -26,19 +26,33 @@ def pid_namespace() -> str:
         return ""
 
 
-def short_lived_init() -> str | None:
-    """In words, the PID 1 that ends when this process does. The kernel then kills all the rest."""
-    pid, argv = os.getpid(), ["this process"]
+def init_warning() -> str | None:
+    """If PID 1 ends when this process does: the kernel then kills the relay too."""
+    if os.getpid() == 1:
+        subject = "this worker is PID 1, so its crash would end"
+    elif wrapper := _wrapping_init():
+        subject = f"PID 1 is {wrapper}, and if it ends with this worker, a crash would end"
+    else:
+        return None
+    return (
+        f"{subject} the relay too and lose the last lines; "
+        "make `otel-sandbox run --` the entry point"
+    )
+
+
+def _wrapping_init() -> str | None:
+    """The name of PID 1, if it and each ancestor on the way there end with their child."""
+    pid, argv = os.getpid(), [""]
     try:
         if os.readlink("/proc/self") != str(pid):  # That /proc shows an outer namespace.
-            return argv[0] if pid == 1 else None
+            return None
         while pid != 1:
             pid = int(_read(pid, "stat").rpartition(b")")[2].split()[1])
             argv = os.fsdecode(_read(pid, "cmdline")).removesuffix("\0").split("\0")
             if not _ends_with_its_child(argv):
                 return None
     except (OSError, ValueError, IndexError):
-        return "this process" if os.getpid() == 1 else None
+        return None
     return os.path.basename(argv[0])
 
 

@@ -157,11 +157,6 @@ def _start_capture(
     atexit.register(release_all)
     _patches.on_undo(release_all)
     _patches.on_undo(lambda: atexit.unregister(release_all))
-    if os.getpid() == 1:
-        faults.warn(
-            "this worker is PID 1, so its crash would end the relay too and lose the last lines; "
-            "make `otel-sandbox run --` the entry point"
-        )
 
 
 def _warn_of_relays_settings(chosen: Settings, keywords: list[str]) -> None:

@@ -97,7 +97,7 @@ def test_the_parent_is_held_up_until_the_relay_has_told_of_the_death(box):
     assert_one_death(box)
 
 
-def test_a_worker_that_is_accepted_long_after_its_death(box):
+def test_a_worker_that_joins_while_children_hold_all_the_pipes(box):
     code = f"""
         import subprocess
         others = [subprocess.Popen(["cat"], stdin=subprocess.PIPE) for _ in range(45)]
@@ -107,7 +107,7 @@ def test_a_worker_that_is_accepted_long_after_its_death(box):
             other.communicate()
         sys.stdin.readline()
     """
-    # The others take the descriptors that the relay would need for it.
+    # The others would take the descriptors that the relay needs for it.
     parent = box.start(["sh", "-c", 'ulimit -n 128; exec "$@"', "sh", *box.script(code)])
     until(lambda: box.spans("execute_tool t"))
     parent.communicate(b"\n")

@@ -19,6 +19,7 @@ from otel_sandbox._relay.output.pipe import Label, Pipes, label
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.connection import Connection
 from otel_sandbox._relay.workers.exits import Exits
+from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import NO_SPAN
@@ -152,8 +153,9 @@ class Acceptor:
         entries |= {f"{name}.pidfd": Entry(fd) for fd in rest}
         self._store.keep(entries)
         self._logs.open(logs.values())
+        process = identify(hello, connection.fd, primary=False).key(hello.pid)
         for earlier in self._workers.live:
-            if earlier.hello.pid == hello.pid:
+            if earlier.process == process and _may_have_called_exec(earlier):
                 self._loop.guarded(earlier.receive)
                 self._exits.replaced(earlier)
         worker = self._add(name, mailbox, connection, parent_owner)
@@ -167,3 +169,9 @@ class Acceptor:
             self._loop.unwatch(self._listener.detach())
             self._store.close("listener")
             self._listener = None
+
+
+def _may_have_called_exec(worker: Worker) -> bool:
+    """Namespaces cannot always be told apart, but `exec` closes the worker's socket."""
+    worker.connection.receive()
+    return worker.connection.ended or not worker.identity.namespace

@@ -20,6 +20,7 @@ from otel_sandbox._relay.workers import exit_records
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.recent_exits import RecentExits
 from otel_sandbox._relay.workers.registry import Workers
+from otel_sandbox._relay.workers.reporters import Reporters
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import ProcessExit
 
@@ -47,7 +48,7 @@ class Exits:
         self.ran_out_of_time = False  # DRAIN_TIMEOUT cut the primary worker's shutdown short
         self.last_to_leave: tuple[Worker, int] | None = None  # and its request, not yet answered
         self._oom = OomLedger()
-        self._reporters: dict[int, Worker] = {}  # by the pid that each will report on
+        self._reporters = Reporters(pipes.store)
         self._told_by_us = RecentExits()
         self._told_by_parents = RecentExits()
 
@@ -62,37 +63,44 @@ class Exits:
     def _poll(self, worker: Worker) -> None:
         if worker.gone:
             return
-        ended = worker.connection.ended  # the next best evidence
-        with self._guard():
-            ended = has_ended(worker.hello.pid)
-        if ended:
+        if self._has_ended(worker):
             self._noticed(worker, None)
         else:
             self._loop.later(_POLL_WITHOUT_PIDFD, lambda: self._poll(worker))
 
+    def _has_ended(self, worker: Worker) -> bool:
+        if (pid := worker.identity.local_pid) is not None:
+            with self._guard():
+                return has_ended(pid)
+        worker.connection.receive()
+        return worker.connection.ended  # the next best evidence
+
     def _noticed(self, worker: Worker, pidfd: int | None) -> None:
         if pidfd is not None:
             self._loop.unwatch(pidfd)
+        if worker.is_dead:
+            return
+        worker.is_dead = True
         pid, executable = worker.hello.pid, worker.hello.executable
         exit = ProcessExit(pid, executable, "unknown")
         with self._guard():
-            exit = exit_report.from_wait_status(pid, executable, status_of_stranger(pid, pidfd))
+            status = status_of_stranger(worker.identity.local_pid or 0, pidfd)
+            exit = exit_report.from_wait_status(pid, executable, status)
         self._loop.start(self._died(worker, exit))
 
     def _died(self, worker: Worker, exit: ProcessExit) -> Flow:
-        pid, given_up_at = worker.hello.pid, time.monotonic() + _REPORT_TIMEOUT
+        process, given_up_at = worker.process, time.monotonic() + _REPORT_TIMEOUT
         self._workers.receive_all()
         while not worker.ending:
-            reporter = self._reporters.get(pid)
-            if reporter is None or reporter.gone or time.monotonic() > given_up_at:
+            if not self._reporters.is_expected(process) or time.monotonic() > given_up_at:
                 break
             yield self._loop.sleep(_REPORT_POLL)
         if not _claim(worker):
             return
-        self._reporters.pop(pid, None)
-        told = self._told_by_parents.take(pid, worker.hello.time_ns)
+        self._reporters.settle(process)
+        told = self._told_by_parents.take(process, worker.hello.time_ns)
         if told is None:
-            self._told_by_us.add(exit, time.time_ns())
+            self._told_by_us.add(process, exit, time.time_ns())
         yield from self._drain(worker)
         if told is None:
             with self._guard():
@@ -107,7 +115,7 @@ class Exits:
         return exit_records.with_exception(self._oom.judge(exit), worker.base)
 
     def expect_report(self, reporter: Worker, pid: int) -> None:
-        self._reporters[pid] = reporter
+        self._reporters.expect(reporter.identity.key(pid), reporter)
 
     def reported(self, reporter: Worker, message: ProcessEnded, frame: Frame) -> None:
         """A worker tells how its child ended. That child may have been a worker too."""
@@ -117,8 +125,9 @@ class Exits:
             caught_up = reporter.caught_up(frame, patient=False)
 
         def flow(exit: ProcessExit) -> Flow:
-            attached = self._claim_reported(exit, frame.time_ns)
-            if self._told_by_us.take(exit.pid, child.opened_ns) and attached is None:
+            attached = self._claim_reported(reporter, exit, frame.time_ns)
+            told = self._told_by_us.take(reporter.identity.key(exit.pid), child.opened_ns)
+            if told and attached is None:
                 return
             if caught_up is not None:
                 yield caught_up
@@ -136,17 +145,18 @@ class Exits:
         if exit.cause == "oom" or exit.oom_suspected:
             self._oom.forget()
 
-    def _claim_reported(self, exit: ProcessExit, time_ns: int) -> Worker | None:
+    def _claim_reported(self, reporter: Worker, exit: ProcessExit, time_ns: int) -> Worker | None:
         """The worker whose exit this is, if any.
 
         Call it from a flow: a message's handler may run while that worker is still being accepted.
         """
         self._loop.guarded(self._accept_workers)
-        self._reporters.pop(exit.pid or 0, None)
+        process = reporter.identity.key(exit.pid)
+        self._reporters.settle(process)
         for worker in self._workers.live:
-            if worker.hello.pid == exit.pid and _claim(worker):
+            if worker.process == process and _claim(worker):
                 return worker
-        self._told_by_parents.add(exit, time_ns)
+        self._told_by_parents.add(process, exit, time_ns)
         return None
 
     def replaced(self, worker: Worker) -> None:
@@ -167,7 +177,10 @@ class Exits:
 
     def _shutdown(self, worker: Worker, message: Shutdown, time_ns: int) -> Flow:
         exit = ProcessExit._make(message.command_exit) if message.command_exit else None
-        attached = self._claim_reported(exit, time_ns) if exit else None
+        attached = self._claim_reported(worker, exit, time_ns) if exit else None
+        if exit is not None:
+            with self._guard():
+                yield from self._await_the_dead(self._deadline(worker, _LOG_SHARE))
         if attached is not None:
             yield from self._drain(attached)
         yield from self._drain(worker)
@@ -188,13 +201,22 @@ class Exits:
         if message.leaving:
             self._workers.hang_up(worker)
 
+    def _await_the_dead(self, deadline: float) -> Flow:
+        """A supervisor may be PID 1, and must not leave before each death so far is recorded."""
+        dead = [each for each in self._workers.live if not each.ending and self._has_ended(each)]
+        for worker in dead:
+            entry = self._pipes.store.entries.get(f"{worker.name}.pidfd")
+            self._noticed(worker, entry.fd if entry else None)
+        while any(not worker.gone for worker in dead) and time.monotonic() < deadline:
+            yield self._loop.sleep(_REPORT_POLL)
+
     def _command_ended(self, worker: Worker, exit: ProcessExit, attached: Worker | None) -> None:
         with self._guard():
             exit = exit_records.with_exception(exit, worker.base)
         with self._guard():
             if attached is not None:
                 exit_records.worker_exit_event(attached, exit)
-            elif self._told_by_us.take(exit.pid, worker.hello.time_ns):
+            elif self._told_by_us.take(worker.identity.key(exit.pid), worker.hello.time_ns):
                 pass
             elif worker is self._workers.primary:
                 exit_records.worker_exit_event(worker, exit)
@@ -263,7 +285,7 @@ class Exits:
             self._destinations.dismiss(worker)
         with self._guard():
             self._workers.remove(worker)
-        self._reporters = {pid: w for pid, w in self._reporters.items() if w is not worker}
+        self._reporters.dismiss(worker)
 
 
 def _claim(worker: Worker) -> bool:

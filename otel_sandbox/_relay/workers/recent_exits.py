@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Final
 
+from otel_sandbox._relay.workers.identity import ProcessKey
 from otel_sandbox._schema import ProcessExit
 
 MAX_EXITS: Final = 1024
@@ -14,15 +15,15 @@ class RecentExits:
     """The exits that one source has reported, kept until the other source comes to them."""
 
     def __init__(self) -> None:
-        self._by_pid: OrderedDict[int | None, tuple[int, ProcessExit]] = OrderedDict()
+        self._by_process: OrderedDict[ProcessKey, tuple[int, ProcessExit]] = OrderedDict()
 
-    def add(self, exit: ProcessExit, time_ns: int) -> None:
-        self._by_pid.pop(exit.pid, None)
-        self._by_pid[exit.pid] = (time_ns, exit)
-        if len(self._by_pid) > MAX_EXITS:
-            self._by_pid.popitem(last=False)
+    def add(self, process: ProcessKey, exit: ProcessExit, time_ns: int) -> None:
+        self._by_process.pop(process, None)
+        self._by_process[process] = (time_ns, exit)
+        if len(self._by_process) > MAX_EXITS:
+            self._by_process.popitem(last=False)
 
-    def take(self, pid: int | None, since_ns: int) -> ProcessExit | None:
+    def take(self, process: ProcessKey, since_ns: int) -> ProcessExit | None:
         """An exit from before `since_ns` was that of an earlier process with the same pid."""
-        time_ns, exit = self._by_pid.pop(pid, (0, None))
+        time_ns, exit = self._by_process.pop(process, (0, None))
         return exit if time_ns >= since_ns else None

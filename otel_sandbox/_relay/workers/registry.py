@@ -64,7 +64,9 @@ class Workers:
         cells[PIPE_CREDIT] = sent - len(worker.arrivals) + self._pipe_share()
 
     def _pipe_share(self) -> int:
-        return min(max(self.spare_fds, 0) // len(self.live), MAX_PIPES_IN_FLIGHT)
+        # A child without pipes of its own is still captured, and a worker that cannot join is not.
+        for_workers = max(self._fd_limit - 64, 0) // 4
+        return min(max(self.spare_fds - for_workers, 0) // len(self.live), MAX_PIPES_IN_FLIGHT)
 
     def remove(self, worker: Worker) -> None:
         """Its socket stays open for a last reply, until `hang_up`."""

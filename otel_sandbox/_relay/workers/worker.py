@@ -13,6 +13,7 @@ from otel_sandbox._relay.loop import Step
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
 from otel_sandbox._relay.output.pipe import Pipe, Pipes
 from otel_sandbox._relay.workers.connection import Connection
+from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.long_calls import LongCalls
 from otel_sandbox._relay.workers.spans import Spans
 from otel_sandbox._schema import SpanIds, Stream, called_tool, gap_event, is_tool_call
@@ -36,6 +37,8 @@ class Worker:
         self.mailbox = mailbox
         self.connection = connection
         self.hello = hello = mailbox.hello
+        self.identity = identify(hello, connection.fd, primary=name == "primary")
+        self.process = self.identity.key(hello.pid)
         self._loop, self._logs, self._store = pipes.loop, pipes.logs, pipes.store
         self._recorder = recorder = pipes.recorder
         recorder.redactor.learn(hello.secrets, names=tuple(hello.secrets))
@@ -69,6 +72,7 @@ class Worker:
         self.heard_ns = 0  # the time of the last frame read
         self.long_calls = LongCalls(pipes.loop, self._known_until_ns)
         self.last_switch: tuple[Any, ...] | None = None  # to be saved in the mailbox
+        self.is_dead = False
         self.ending = False  # a flow of `Exits` has taken on its end
         self.exit_began: float | None = None
 

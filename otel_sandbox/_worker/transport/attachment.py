@@ -12,11 +12,13 @@ from typing import Any, Final
 
 from otel_sandbox import _protocol
 from otel_sandbox._mailbox import Mailbox, unread
+from otel_sandbox._process.namespaces import init_warning, pid_namespace
 from otel_sandbox._process.watch import open_pidfd
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Hello, PipeId, pipe_id
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
+from otel_sandbox._worker import faults
 from otel_sandbox._worker.sdk.resource import default_resource
 from otel_sandbox._worker.streams.descriptor import (
     Descriptor,
@@ -75,6 +77,8 @@ class Attachment:
         except BaseException:
             self._close_descriptors()
             raise
+        if self.primary and not command and (warning := init_warning()):
+            faults.warn(warning)  # now, since through the relay it could be lost in just that way
         self._stream_by_pipe: dict[PipeId | None, Stream] = {
             end.id: stream for stream, end in self._write_ends.items()
         }
@@ -111,6 +115,7 @@ class Attachment:
         return Hello(
             token=self.address.token,
             pid=os.getpid(),
+            pid_namespace=pid_namespace(),
             time_ns=time.time_ns(),
             executable=os.path.basename(sys.executable or "python"),
             resource=self.resource,
