@@ -20,7 +20,9 @@ from typing import TYPE_CHECKING, Any, Final
 import pytest
 
 import otel_sandbox
+from otel_sandbox._diagnosis.failure import explain_span
 from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, judge_span
+from otel_sandbox._diagnosis.output_sample import Kept, OutputSample
 from otel_sandbox._schema import (
     STREAM_FD,
     STREAM_SCOPE,
@@ -99,9 +101,15 @@ class CapturedCall(_Records):
             for log in logs
             if log.event_name == Event.EXIT
         ]
-        verdict = judge_span(SpanState(True, error, span.attributes, span.events), exits)
+        state = SpanState(True, error, span.attributes, span.events)
+        verdict = judge_span(state, exits)
         self.failed = verdict.outcome == "failed"
         self.cause, self.error = verdict.cause, verdict.message
+        self.reason = self.origin = self.fingerprint = self.key_lines = ""
+        if self.failed:
+            diagnosis, self.key_lines = explain_span(state, exits, _sample_of(logs))
+            self.reason, self.origin = diagnosis.reason, diagnosis.origin
+            self.fingerprint = diagnosis.fingerprint
 
     @property
     def logs(self) -> list[LogItem]:
@@ -109,6 +117,14 @@ class CapturedCall(_Records):
 
     def __repr__(self) -> str:
         return f"<call of {self.name!r}: {self.error if self.failed else 'ok'}>"
+
+
+def _sample_of(logs: list[LogItem]) -> Kept:
+    sample = OutputSample()
+    for log in logs:
+        if not log.event_name:
+            sample.add_text("stdout" if log.scope == STREAM_SCOPE["stdout"] else "stderr", log.body)
+    return sample.kept()
 
 
 class Capture(_Records):

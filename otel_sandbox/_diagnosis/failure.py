@@ -102,8 +102,9 @@ def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> D
     raised = next((e.attributes for e in reversed(span.events) if e.name == Event.EXCEPTION), {})
     stated = str(span.attributes.get(Attr.ERROR_TYPE) or UNTYPED)
     type_name = str(raised.get(Attr.EXCEPTION_TYPE, ""))
+    is_ours = Attr.CAUSE in span.attributes or span.attributes.get(Attr.ERROR_TYPE) == UNTYPED
     # The first failure stands, so an exception after `call.fail()` is not what failed the call.
-    if type_name and not (stated == UNTYPED and Attr.CAUSE in span.attributes):
+    if type_name and not (stated == UNTYPED and is_ours):
         traceback = str(raised.get(Attr.EXCEPTION_STACKTRACE, ""))
         could_not_start = " in _execute_child\n" in traceback
         if below and (could_not_start or type_name.rpartition(".")[2] in _MESSENGERS):
@@ -113,7 +114,8 @@ def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> D
         return below
     message = span.error or ""
     # A library that records no exception often puts it, or the tool's complaint, in the status.
-    for said in (output, digest(kept_of({"stderr": message}))):
+    status = NO_OUTPUT if is_ours else digest(kept_of({"stderr": message}))
+    for said in (output, status):
         if said.reason != UNKNOWN:
             return _from_output(said)
     return reported(UNKNOWN, message or output.signature, below.fingerprint if below else "")

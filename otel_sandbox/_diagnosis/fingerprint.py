@@ -17,7 +17,7 @@ from otel_sandbox._diagnosis.reading import Reading, Row
 from otel_sandbox._diagnosis.stacks_in_output import frames_below, python_frames
 
 _TEXT_CHARS: Final = 600
-_TESTS: Final = 5
+_TESTS: Final = 50
 _MONTH: Final = "Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec"
 # In order. Each is replaced by the second.
 _VOLATILE: Final = (
@@ -29,20 +29,21 @@ _VOLATILE: Final = (
     # The random part of a name from mkstemp or mktemp.
     (r"(?<![^\W_])(?:tmp[._-]?|temp[._-](?=\w*\d))\w{6,}|\bcc\w{6}(?=\.[os]\b)", "tmp"),
     (
-        r"(/(?:tmp|T)/[\w.-]*?)(?:[a-z0-9_]{8}"
-        r"|(?<=[-_.])[A-Za-z0-9]{6,10})(?=(?:\.\w+)?(?:[\s':,)]|$))",
+        r"(/(?:tmp|T)/[\w.-]*?)(?:(?:(?<=[-_.])|(?=\w{0,7}\d))[a-z0-9_]{8}"
+        r"|(?<=[-_.])(?=[a-z]*[A-Z0-9])[A-Za-z0-9]{6,10})(?=(?:\.\w+)?(?:[\s':,)]|$))",
         r"\1tmp",
     ),
     # Folders differ between machines. A URL's host and path are part of what failed.
     (r"(?<![\w:/.~@+-])(?:file://)?[\w.~@+-]*/(?:[\w.~@+-]+/)*(?=[\w.])", ""),
     (r"\b[A-Z]:\\(?:[^\s\\]+\\)+", ""),
-    (r"(?<![^\W_])(?:(?=[a-f]*\d)[0-9a-f]{7,}|(?:[A-Za-z]*\d+[A-Za-z]+){2,}\d*)(?![^\W_])", "0"),
+    (r"(?<![^\W_])(?:(?=[a-f]*\d)[0-9a-f]{7,}|[A-Za-z]*(?:\d+[A-Za-z]+){2,}\d*)(?![^\W_])", "0"),
     # A number is a count, a time or a place, unless it is a code or part of a name.
     (
         r"(?i)\b(HTTP(?:/[\d.]+)?|HTTP Error|status|code|errno|returned error):? (\d{1,3})\b",
         r"\1_\2x",
     ),
-    (r"(?<!\w)-?\d[\d.,:]*(?<=\d)(?: ?(?:[nuµm]?s|[mh]|[kKMGT]i?B|B)\b)?|(?<=[_a-z])\d{3,}\b", "0"),
+    (r"(?<!\w)-?\d[\d.,:]*(?<=\d)(?: ?(?:[nuµm]?s|[mh]|[kKMGT]i?B|B)\b)?", "0"),
+    (r"(?<=_)\d{3,}\b|(?<=[a-z])\d{4,}\b", "0"),
     (r"\b(?:(python|pip)[\d.]+|(gw|worker_?)\d+)", r"\1\2"),
     (r"0(?:[\s,:./-]*0)+", "0"),
     (r"(0 \w+?)s\b", r"\1"),
@@ -131,4 +132,10 @@ def _failed_tests(reading: Reading) -> list[str]:
 
 
 def _least(texts: Iterable[str]) -> list[str]:
-    return sorted(set(map(stable, sorted(set(texts))[: 20 * _TESTS])))[:_TESTS]
+    return sorted(set(map(_stable_name, sorted(set(texts))[:_TESTS])))
+
+
+def _stable_name(test: str) -> str:
+    """The number in `test_issue_1234` is part of its name."""
+    file, _, name = test.rpartition("::")
+    return f"{stable(file)}::{name}".lstrip(":") if name.isidentifier() else stable(test)

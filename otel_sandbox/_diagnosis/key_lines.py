@@ -53,16 +53,17 @@ _DIFF: Final = re.compile(r"\s+[-+] ")
 _NUMBER: Final = re.compile(r"0x[0-9a-f]+|\d+")
 
 
-def key_lines(reading: Reading, budget: int) -> str:
-    """At most `budget` characters. Lines keep their order and their words."""
-    lines = reading.lines
-    if sum(len(line.text) + 1 for line in lines) <= budget + 1 and not reading.floods:
+def key_lines(reading: Reading, budget: int, max_lines: int | None = None) -> str:
+    """At most `budget` characters, and `max_lines` besides the marks. Nothing is reworded."""
+    lines, max_lines = reading.lines, max_lines or budget
+    fits = sum(len(line.text) + 1 for line in lines) <= budget + 1 and len(lines) <= max_lines
+    if fits and not reading.floods and not any(line.after_gap for line in lines):
         return "\n".join(line.text for line in lines).strip("\n")
     rows = sorted(itertools.chain(*reading.streams))
     worth: dict[Row, float] = {}
     for row, value in _valued(reading):
         worth[row] = max(value, worth.get(row, value))
-    page = _Page(rows, reading.floods, budget)
+    page = _Page(rows, reading.floods, budget, max_lines)
     ranked = sorted(worth, key=lambda row: (-worth[row], row.position))
     for row in ranked:
         page.add(row, _LONG if worth[row] >= _STANDS_OUT else _SHORT)
@@ -95,8 +96,9 @@ def _valued(reading: Reading) -> Iterator[tuple[Row, float]]:
             for row, loss in _context(rows, index, worth.context):
                 yield row, value - loss - 2 * min(rank, 5)
     for rows in reading.streams:
-        last = rows[-(_LAST_LINES if stands_out else _MAX_LAST_LINES) :]
-        for back, row in enumerate(reversed(last)):
+        runs = (next(run) for _, run in itertools.groupby(reversed(rows), lambda row: row.text))
+        last = itertools.islice(runs, _LAST_LINES if stands_out else _MAX_LAST_LINES)
+        for back, row in enumerate(last):
             is_noise = row.kind in ("frame", "passed", "warning") or row.is_source
             if not (is_noise and stands_out and back):
                 yield row, _LAST_LINE - 14 * math.sqrt(back) - 25 * is_noise
@@ -169,7 +171,10 @@ def _shape(row: Row) -> str:
 class _Page:
     """The lines taken so far, and the room that is left."""
 
-    def __init__(self, rows: list[Row], floods: dict[str, int], budget: int) -> None:
+    def __init__(
+        self, rows: list[Row], floods: dict[str, int], budget: int, max_lines: int
+    ) -> None:
+        self._max_lines = max_lines
         self._rows = rows
         self._index = {row.position: index for index, row in enumerate(rows)}
         self._copies = Counter(row.text for row in rows)
@@ -182,7 +187,7 @@ class _Page:
 
     def add(self, row: Row, width: int) -> None:
         index = self._index[row.position]
-        if _shape(row) in self._shapes:
+        if len(self._taken) >= self._max_lines or _shape(row) in self._shapes:
             return
         # The row splits one omission in two, shortens it, or fills it.
         marks = self._is_cut(index) + self._is_cut(index + 1) - 1

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._diagnosis.line_kinds import PYTHON_FRAME, Kind, focused, kind_of
-from otel_sandbox._diagnosis.output_sample import LOGGED, Kept
+from otel_sandbox._diagnosis.output_sample import CUT, LOGGED, Kept
 
 _SAYS_NOTHING: Final = LazyPattern(r"[-=_~^*+|\s─━⎯]*$")
 _QUOTED_CODE: Final = LazyPattern(r"[\s>]*(?:\d+ ?|\s)\|(?: |$)")
@@ -82,9 +82,9 @@ def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Ro
     frame_column = -1  # where the last Python frame began, while its traceback lasts
     after_gap = False
     for index, (position, line) in enumerate(lines):
-        after_gap |= line.after_gap
+        after_gap |= line.after_gap or line.text == CUT  # Key lines may be read again.
         text = focused(line.text.rstrip())
-        if _SAYS_NOTHING.match(text):
+        if text == CUT or _SAYS_NOTHING.match(text):
             continue
         if text not in kinds:
             kinds[text] = kind_of(text)

@@ -73,8 +73,8 @@ class Tail:
 
     def add(self, stream: Stream | None, text: bytes, is_grouped: bool = False) -> None:
         """`text` is whole lines of valid UTF-8."""
-        if self._sample is not None and stream is not None:
-            self._sample.add(stream, text)
+        if self._sample is not None:
+            self._sample.add(stream or "stderr", text)
         if is_grouped and len(text) > self._limit // 2 and text.startswith(_DUMP_TITLES):
             text = _start_of_dump(text, self._limit // 2)
         room, runs = self._limit + 2, self._runs  # with the line ends before and after the text

@@ -86,6 +86,7 @@ def test_a_run_is_a_tree_with_each_failure_told_once_beside_its_last_lines(show)
         "│       ┃ grep: no such file",
         "└─ ✗ parse        31 ms  2 lines",
         f"     Tool 'parse': {DEATH}",
+        "     Reason: crash (workload)",
         "     ┃ decoding",
         "     ┃ Fatal Python error: Segmentation fault",
         "     ┃",

@@ -124,6 +124,13 @@ def inner_call_and_logged_error(tool):
         call.fail("a step failed")
 
 
+@expect("failed", "error")
+def reported_reason(tool):
+    with sandbox.tool_call(tool) as call:
+        print("cat: notes: No such file or directory")
+        call.fail("the policy forbids it", reason="denied")
+
+
 def play():
     """The errors of the scenarios that have one."""
     errors = {tool: function(tool) for tool, (function, _) in SCENARIOS.items()}

@@ -12,13 +12,30 @@ import pytest
 
 from otel_sandbox import host
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._diagnosis.failure import explain_span
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState
+from otel_sandbox._schema import SpanEvent
 from tests.diagnosis import scenarios
 from tests.diagnosis.scenarios import SCENARIOS, Expected
 from tests.support.receiver import Receiver
 from tests.support.sandbox import CLI, Sandbox, until
 
 ERROR = 2
+WHY = ("reason", "origin", "fingerprint", "key_lines")
+REASONS = {
+    "child_crash": "crash",
+    "deep_dump": "crash",
+    "exception_after_a_harmless_exit": "exception",
+    "fail_after_a_timeout": "timeout",
+    "missing_program": "command_not_found",
+    "warning_and_failure": "test_failure",
+    "fail_after_an_exit": "unknown",
+    "fail_long_after_a_harmless_exit": "unknown",
+    "reported_reason": "denied",
+}
+# The others need more than their spans have: the exit before `fail()`, or the reported reason.
+WORKED_OUT = list(REASONS)[:6]
+PARTIAL = ("explain", "an older span")
 UNDER_THE_FIXTURE = """
 import json, scenarios
 from otel_sandbox.testing import sandbox_capture
@@ -26,7 +43,12 @@ from otel_sandbox.testing import sandbox_capture
 def test_all(sandbox_capture):
     scenarios.play()
     answers = {
-        call.name: ("failed" if call.failed else "ok", call.cause, [log.body for log in call.logs])
+        call.name: (
+            "failed" if call.failed else "ok",
+            call.cause,
+            [log.body for log in call.logs],
+            (call.reason, call.origin, call.fingerprint, call.key_lines),
+        )
         for call in sandbox_capture.calls
     }
     with open("fixture.json", "w") as file:
@@ -40,10 +62,32 @@ def from_spans(box):
             "failed" if span.status_code == ERROR else "ok",
             span.attributes.get("sandbox.failure.cause", ""),
             [str(text) for event in span.events for text in event.attributes.values()],
+            (
+                *(span.attributes.get(f"sandbox.failure.{name}", "") for name in WHY[:3]),
+                "".join(e.attributes.get("sandbox.output.key_lines", "") for e in span.events),
+            ),
         )
         for span in box.receiver.spans
         if span.name.startswith("execute_tool ")
     }
+
+
+def from_older_spans(box):
+    """What a reader works out for the failed spans, had they not said why."""
+
+    def older(attributes):
+        stated = (*WHY, "basis")
+        return {k: v for k, v in attributes.items() if k.rpartition(".")[2] not in stated}
+
+    answers = {}
+    for span in box.receiver.spans:
+        tool = span.attributes.get("gen_ai.tool.name")
+        if tool in WORKED_OUT and span.name.startswith("execute_tool "):
+            events = [SpanEvent(event.name, 0, older(event.attributes)) for event in span.events]
+            state = SpanState(True, span.status_message, older(span.attributes), events)
+            diagnosis, key_lines = explain_span(state)
+            answers[tool] = diagnosis.reason, diagnosis.origin, diagnosis.fingerprint, key_lines
+    return answers
 
 
 def from_show(box):
@@ -52,7 +96,8 @@ def from_show(box):
         call["name"]: (
             call["outcome"],
             call["cause"] or "",
-            [n["text"] for n in call["last_lines"]],
+            [n["text"] for n in call["last_lines"]] + [call["key_lines"] or ""],
+            tuple(call[name] or "" for name in WHY),
         )
         for call in report["calls"]
     }
@@ -79,7 +124,7 @@ def readers_of_the_journal(box):
 
 def as_expected(answer, expected):
     """The answer, with those of the expected lines that it has."""
-    outcome, cause, texts = answer
+    outcome, cause, texts, *_ = answer
     return Expected(outcome, cause, tuple(s for s in expected.lines if s in "\n".join(texts)))
 
 
@@ -99,11 +144,18 @@ def answers(tmp_path_factory):
         assert worker.returncode == 0, worker.stderr.decode()
         found = {name: calls for name, (calls, _) in readers_of_the_journal(box).items()}
         found["span"] = from_spans(box)
+        worked_out = from_older_spans(box)
         tested = box.run([sys.executable, "-m", "pytest", "-q", "test_fixture.py"])
         assert tested.returncode == 0, tested.stdout.decode()
     found["fixture"] = json.loads((folder / "fixture.json").read_text())
+    found["an older span"] = {t: (*found["span"][t][:3], why) for t, why in worked_out.items()}
     found["explain"] = {
-        tool: ("failed", ExitEvent(exit_report.attributes(error.exit)).cause, [error.explain()])
+        tool: (
+            "failed",
+            ExitEvent(exit_report.attributes(error.exit)).cause,
+            [error.explain()],
+            tuple(getattr(error, name) for name in WHY),
+        )
         for tool, error in pickle.loads((folder / "errors").read_bytes()).items()
     }
     return found
@@ -112,9 +164,23 @@ def answers(tmp_path_factory):
 def test_readers_agree_on_each_call(answers):
     assert len(answers["explain"]) >= 3
     for tool, (_, expected) in SCENARIOS.items():
-        readers = [name for name in answers if name != "explain" or tool in answers[name]]
+        readers = [name for name in answers if name not in PARTIAL or tool in answers[name]]
         given = {name: as_expected(answers[name][tool], expected) for name in readers}
         assert given == dict.fromkeys(readers, expected), tool
+
+
+def test_readers_agree_on_why_each_call_failed(answers):
+    assert set(answers["an older span"]) == set(WORKED_OUT)
+    for tool, (_, expected) in SCENARIOS.items():
+        given = {n: calls[tool][3] for n, calls in answers.items() if calls.get(tool, ())[3:]}
+        reason, origin, fingerprint, _ = given["span"]
+        assert {n: tuple(why[:3]) for n, why in given.items()} == dict.fromkeys(
+            given, (reason, origin, fingerprint)
+        ), tool
+        assert len(fingerprint) == (16 if expected.outcome == "failed" else 0), tool
+        assert reason == REASONS.get(tool, reason), tool
+        for name, (*_, key_lines) in given.items() if reason else ():
+            assert [line for line in expected.lines if line not in key_lines] == [], (tool, name)
 
 
 DYING = """
@@ -150,7 +216,10 @@ def test_readers_agree_on_a_dead_worker(box, with_relay, cause, worker):
     assert box.command("replay").returncode == 0
     expected = Expected("failed", cause, LAST_LINES)
     assert as_expected(from_spans(box)["outer"], expected) == expected
+    why = from_spans(box)["outer"][3]
+    assert why[0] == ("unknown" if with_relay else "killed") and "it broke" in why[3]
     for name, (calls, workers) in [*before.items(), *readers_of_the_journal(box).items()]:
+        assert calls["outer"][3:] in ((), (why,)), name
         assert (as_expected(calls["outer"], expected), workers) == (expected, [worker]), name
     ends = box.events("sandbox.capture.end")
     assert [end.attributes["sandbox.exit.abandoned"] for end in ends] == [True] * with_relay

@@ -48,11 +48,17 @@ def _node(report: RunReport, node: Node) -> dict[str, Any]:
     # A process that has no span lies on the span of the node above it.
     parent_id = node.parent_id or (node.parent.ids.span_id if node.parent else 0)
     is_timed = node.ids.span_id and node.end_ns
+    diagnosis, key_lines = report.explain(node)
     fields = {
         "name": node.name,
         "outcome": node.outcome,
         "message": (node.outcome != "ok" and node.verdict.message) or None,
         "cause": node.verdict.cause or None,
+        "reason": diagnosis and diagnosis.reason,
+        "origin": diagnosis and diagnosis.origin,
+        "basis": diagnosis and diagnosis.basis,
+        "fingerprint": diagnosis and diagnosis.fingerprint,
+        "key_lines": key_lines or None,
         "error_type": node.attributes.get(Attr.ERROR_TYPE),
         "call_id": node.attributes.get(Attr.CALL_ID),
         "pid": node.pid,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Final, NamedTuple
 
 from otel_sandbox._cli.show.run_report import Gap, RunReport
@@ -23,6 +23,7 @@ from otel_sandbox._console import (
 )
 from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._diagnosis.last_lines import Line, choose
+from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._schema import Attr
 
@@ -40,6 +41,7 @@ _UNREADABLE: Final = {
 }
 # A crash dump or a short traceback fits, and several failures still fit one screen.
 _FAILED_LINES: Final = 15
+_KEY_LINES: Final = 10  # The marks between them take lines too.
 _BRIEF_LINES: Final = 3
 _LINE_CHARS: Final = 300
 # One long name does not push every duration to the right.
@@ -151,11 +153,20 @@ class _Page:
         is_said_below = bool(message) and self._is_said_below(node)
         if node.outcome != "ok" and not is_said_below:
             yield from (paint(escaped(line), RED) for line in message.split("\n") if line)
+            diagnosis, _ = self._report.explain(node)
+            if diagnosis is not None and diagnosis.reason != UNKNOWN:
+                origin = "" if diagnosis.origin == UNKNOWN else f" ({diagnosis.origin})"
+                yield paint(escaped(f"Reason: {diagnosis.reason}{origin}"), DIM)
         for gap in self._gaps.get(node, ()):
             yield paint(_describe_gap(gap), YELLOW)
         most = _BRIEF_LINES if is_said_below or node.outcome == "running" else _FAILED_LINES
         lines = self._report.last_lines(node)
-        if not (is_said_below and lines and self._is_quoted_below(node, lines[-1])):
+        if node.outcome == "failed" and not is_said_below and len(lines) > most:
+            streams = {text: stream for stream, text in lines}
+            chosen = self._report.key_lines(node, _KEY_LINES)
+            yield from self._ruled(Line(streams.get(text), text) for text in chosen)
+            yield self._where_all_is(node)
+        elif not (is_said_below and lines and self._is_quoted_below(node, lines[-1])):
             yield from self._quote(node, lines, most)
         if ambiguous := self._report.ambiguous_lines(node):
             label = "Written while calls overlapped, so perhaps by another call"
@@ -184,14 +195,20 @@ class _Page:
         return any(line in self._report.ambiguous_lines(call) for call in calls)
 
     def _quote(self, node: Node, lines: list[Line], most: int) -> Iterator[str]:
+        yield from self._ruled(lines[index] for index in choose(lines, most))
+        if len(lines) > most and node.outcome != "running":
+            yield self._where_all_is(node)
+
+    def _ruled(self, lines: Iterable[Line]) -> Iterator[str]:
         terminal = self._terminal
-        for stream, text in (lines[index] for index in choose(lines, most)):
+        for stream, text in lines:
             rule = terminal.glyphs("┃", YELLOW if stream == "stderr" else DIM)
             cut = terminal.glyphs("…", DIM) if len(text) > _LINE_CHARS else ""
             yield f"{rule} {escaped(text[:_LINE_CHARS])}{cut}".rstrip(" ")
-        if len(lines) > most and node.outcome != "running":
-            call = f" --call {hex_id(node.ids.span_id, 16)[:8]}" if node.ids.span_id else ""
-            yield terminal.glyphs(f"… for all of it, add --output{call}", DIM)
+
+    def _where_all_is(self, node: Node) -> str:
+        call = f" --call {hex_id(node.ids.span_id, 16)[:8]}" if node.ids.span_id else ""
+        return self._terminal.glyphs(f"… for all of it, add --output{call}", DIM)
 
     def _footing(self) -> None:
         report, terminal = self._report, self._terminal

@@ -8,8 +8,12 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox._diagnosis.call_tree import CallTree, Node
+from otel_sandbox._diagnosis.failure import KEY_LINES_CHARS, Diagnosis, explain_exit, explain_span
+from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.last_lines import Line
-from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_of, tail_lines
+from otel_sandbox._diagnosis.output_sample import Kept, kept_of
+from otel_sandbox._diagnosis.reading import Reading
+from otel_sandbox._diagnosis.tail import Tail, output_of, tail_lines
 from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
 from otel_sandbox._journal.recover import closing_spans, missing_ends
@@ -23,7 +27,7 @@ from otel_sandbox._schema import (
     Span,
 )
 
-# A long tail holds a whole crash dump. Thousands of failed calls cannot each have one.
+# A long tail holds a whole crash dump, and a sample. Thousands of calls cannot each have one.
 _LONG_TAIL: Final = 16 * 1024
 _LONG_TAILS: Final = 200
 
@@ -111,8 +115,10 @@ class RunReport:
             for node in _quoted_on(owner, with_descendants):
                 if node.tail is None:
                     tails += 1
-                    node.tail = Tail(_LONG_TAIL if tails <= _LONG_TAILS else TAIL_BYTES)
+                    node.tail = Tail(_LONG_TAIL) if tails <= _LONG_TAILS else Tail(sampled=False)
                 node.tail.add(output.stream, output.text, output.is_grouped)
+                if output.is_logged_error:
+                    node.tail.add_logged_error(output.text)
 
     def last_lines(self, node: Node) -> list[Line]:
         """From the journal, which has both streams in order, unless it has lost some."""
@@ -122,6 +128,26 @@ class RunReport:
         if node.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
             return tail_lines(node.output) or kept
         return kept
+
+    def explain(self, node: Node) -> tuple[Diagnosis | None, str]:
+        """Why it failed, and its key lines."""
+        if node.outcome != "failed":
+            return None, ""
+        kept = node.tail.kept() if node.tail else None
+        if node.exit is not None and (node.span is None or node.span.error is None):
+            return explain_exit(node.exit, kept)
+        if node.span is None:
+            return None, ""
+        exits = sorted((n.exit for n, _ in node.walk() if n.exit), key=lambda exit: exit.time_ns)
+        return explain_span(node.span, exits, kept)
+
+    def key_lines(self, node: Node, most: int) -> list[str]:
+        """Of the lines that are not shown with a node below it."""
+        kept = node.tail.kept() if node.tail else Kept()
+        # The span's own were chosen from all the output, also from what the journal did not keep.
+        if not kept.runs or any(below.has_gap for below, _ in node.walk()):
+            kept = kept_of({"stdout": self.explain(node)[1]})
+        return key_lines(Reading(kept), KEY_LINES_CHARS, most).splitlines()
 
     def ambiguous_lines(self, node: Node) -> list[Line]:
         return tail_lines(node.output, ambiguous=True)
