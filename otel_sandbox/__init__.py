@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.install import flush as flush
     from otel_sandbox._worker.install import install as install
     from otel_sandbox._worker.install import uninstall as uninstall
+    from otel_sandbox._worker.rollout import rollout as rollout
     from otel_sandbox._worker.sdk.instrumentor import SandboxInstrumentor as SandboxInstrumentor
     from otel_sandbox._worker.sdk.journal_spans import JournalSpanProcessor as JournalSpanProcessor
     from otel_sandbox._worker.tool_call import tool as tool
@@ -48,6 +49,7 @@ _HOMES = {
     "flush": "_worker.install",
     "follow": "_journal.follow",
     "install": "_worker.install",
+    "rollout": "_worker.rollout",
     "run": "_worker.tools.command",
     "tool": "_worker.tool_call",
     "tool_call": "_worker.tool_call",

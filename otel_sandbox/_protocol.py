@@ -81,6 +81,7 @@ class Hello(NamedTuple):
     takes_logs: bool = False  # it reads the run's log records for its own provider
     exporter_variables: Mapping[str, str] = {}  # as auto-instrumentation has left them
     pid_namespace: str = ""
+    rollout: str = ""  # of all that no call or child names another for
 
 
 class ProviderFound(NamedTuple):
@@ -103,6 +104,7 @@ class CallOpened(NamedTuple):
     ids: Ids
     parent: int
     tool: str
+    rollout: str = ""
 
 
 class ChildOpened(NamedTuple):
@@ -114,6 +116,7 @@ class ChildOpened(NamedTuple):
     attribution: Attribution
     streams: tuple[Stream, ...]
     passthrough: bool = True
+    rollout: str = ""
 
 
 class ChildStarted(NamedTuple):

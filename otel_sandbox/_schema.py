@@ -69,6 +69,7 @@ class Attr:
     CODE_LINE: Final = "code.line.number"
     CODE_STACKTRACE: Final = "code.stacktrace"
     COMMAND_ARGS: Final = "process.command_args"
+    COMMAND_LINE: Final = "process.command_line"
     CORE_DUMPED: Final = "sandbox.exit.core_dumped"
     CPU_TIME: Final = "sandbox.exit.cpu_time"
     ERRNO: Final = "sandbox.stream.errno"
@@ -80,6 +81,7 @@ class Attr:
     EXIT_ABANDONED: Final = "sandbox.exit.abandoned"
     EXIT_CAUSE: Final = "sandbox.exit.cause"
     EXIT_CODE: Final = "process.exit.code"
+    EXIT_REPORTED: Final = "sandbox.exit.reported"
     EXIT_SIGNAL: Final = "sandbox.exit.signal"
     EXIT_OF_WORKER: Final = "sandbox.exit.worker"
     FINGERPRINT: Final = "sandbox.failure.fingerprint"
@@ -105,6 +107,7 @@ class Attr:
     REASON: Final = "sandbox.failure.reason"
     RECONSTRUCTED: Final = "sandbox.reconstructed"
     RESENT: Final = "sandbox.resent"
+    ROLLOUT: Final = "sandbox.rollout.id"
     SERVICE_NAME: Final = "service.name"
     SNAPSHOT_OMITTED: Final = "sandbox.snapshot.omitted"
     SNAPSHOT_PROCESSES: Final = "sandbox.snapshot.processes"
@@ -125,6 +128,7 @@ class Attr:
     BYTES: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.bytes" for s in STREAMS}
 
 
+ROLLOUT_PREFIX: Final = "sandbox.rollout."  # of the attributes that a rollout's keywords become
 EXECUTE_TOOL: Final = "execute_tool"
 # Any one of these attributes, with this value, makes a span a tool call.
 TOOL_MARKERS: Final[Mapping[str, str]] = {
@@ -246,6 +250,7 @@ class ProcessExit(NamedTuple):
     detail: str = ""  # the OS error of a failed spawn or read, or the time limit; never output
     limit: str = ""  # the one that it met, such as "pids.max=64" or "RLIMIT_CPU=10"
     survivors: tuple[str, ...] = ()  # descendants that outlived its timeout, as "sleep (pid 42)"
+    reported: bool = False  # by the caller, of a command that ran where we cannot see it
 
 
 def line_attributes(
@@ -274,6 +279,10 @@ def called_tool(span_name: str, attributes: Attributes) -> str:
     """The name of the tool that a tool span is a call of."""
     named = next(filter(None, map(attributes.get, TOOL_NAMES)), None)
     return str(named or span_name.removeprefix(f"{EXECUTE_TOOL} "))
+
+
+def rollout_attributes(rollout: str) -> dict[str, Any]:
+    return {Attr.ROLLOUT: rollout} if rollout else {}
 
 
 def record_uid(run_id: str, sequence: int) -> str:

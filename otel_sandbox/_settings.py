@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ from otel_sandbox._schema import STREAMS, Stream
 PREFIX: Final = "OTEL_SANDBOX_"
 KIB: Final = 1024
 MIB: Final = 1024 * KIB
+_ROLLOUT_CHARS: Final = 256
 
 
 class SettingError(ValueError):
@@ -50,6 +52,8 @@ class Settings(NamedTuple):
     redact_patterns: tuple[str, ...] = ()
     redact_env: tuple[str, ...] = ()
     disable: tuple[str, ...] = ()
+    fail_on: tuple[str, ...] = ("crash",)
+    rollout: str = ""
 
 
 # The process that starts a relay decides these for every worker that joins it.
@@ -161,6 +165,25 @@ def _streams(value: object) -> tuple[Stream, ...]:
     return tuple(stream for stream in STREAMS if stream in names)
 
 
+def _fail_on(value: object) -> tuple[str, ...]:
+    known = ("crash", "timeout", "nonzero")
+    names = {"crash", *map(_word, _items(value, r"[,;\s]+"))}
+    if not names.issubset(known):
+        raise ValueError
+    return tuple(name for name in known if name in names)
+
+
+def _rollout(value: object) -> str:
+    """Text that a variable and OTLP can both carry. Long ids are cut, and still differ."""
+    data = str(value).strip().encode(errors="backslashreplace").replace(b"\0", b"\\x00")
+    if not data:
+        raise ValueError
+    text = data.decode()
+    if len(text) <= _ROLLOUT_CHARS:
+        return text
+    return f"{text[: _ROLLOUT_CHARS - 11]}...{zlib.crc32(data):08x}"
+
+
 def _folder(value: object) -> str:
     if not isinstance(value, str | os.PathLike) or not (path := os.fsdecode(value).strip()):
         raise ValueError
@@ -265,6 +288,14 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
             ",".join,
         ),
         "integrations to switch off",
+    ),
+    "fail_on": (
+        Form("crash, and any of timeout and nonzero", _fail_on, ",".join),
+        "which ends of a child fail the call around it",
+    ),
+    "rollout": (
+        Form("text that is not empty", _rollout),
+        "the id of the rollout that this process is",
     ),
 }
 

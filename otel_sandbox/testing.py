@@ -12,7 +12,7 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, Final
 import pytest
 
 import otel_sandbox
+from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.failure import explain_span
 from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, judge_span
 from otel_sandbox._diagnosis.output_sample import Kept, OutputSample
@@ -91,9 +92,13 @@ class _Records(abc.ABC):
 class CapturedCall(_Records):
     """One finished tool call, with its children and the calls inside it."""
 
-    def __init__(self, span: SpanItem, logs: list[LogItem]) -> None:
+    def __init__(
+        self, span: SpanItem, logs: list[LogItem], children: Iterable[SpanItem] = ()
+    ) -> None:
         self.span = span
         self.name = called_tool(span.name, span.attributes)
+        self.rollout: str = span.attributes.get(Attr.ROLLOUT, "")
+        self.command = command_of(span.attributes, (child.attributes for child in children))
         self._logs = logs
         error = span.status_message if span.status == "error" else None
         exits = [
@@ -176,7 +181,8 @@ class Capture(_Records):
         for span in by_start:
             if span.parent_span_id in inside:
                 inside.add(span.span_id)
-        return CapturedCall(top, [log for log in self._logs if log.span_id in inside])
+        children = [span for span in by_start if span.parent_span_id == top.span_id]
+        return CapturedCall(top, [log for log in self._logs if log.span_id in inside], children)
 
     def call(self, name: str) -> CapturedCall:
         """The one finished call of this tool. It fails the test if there is none, or several."""

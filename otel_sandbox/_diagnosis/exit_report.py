@@ -107,7 +107,9 @@ def _is_shell(executable: str) -> bool:
 
 def likely_signal(exit: ProcessExit) -> int | None:
     """The signal that a wrapper's exit code stands for by convention: a hint, not evidence."""
-    if exit.code is not None and 128 < exit.code < 128 + 32 and is_wrapper(exit.executable):
+    # Containers and remote sandboxes report a signal in the same way.
+    wraps = exit.reported or is_wrapper(exit.executable)
+    if exit.code is not None and 128 < exit.code < 128 + 32 and wraps:
         return exit.code - 128
     return None
 
@@ -117,7 +119,7 @@ def is_likely_timeout(executable: str, code: object) -> bool:
 
 
 def is_abnormal(exit: ProcessExit) -> bool:
-    return exit.cause != "exited" or exit.code != 0
+    return exit.cause != "exited" or bool(exit.code)
 
 
 def with_exception(exit: ProcessExit, exception_type: str | None) -> ProcessExit:
@@ -156,6 +158,7 @@ def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
         Attr.KILLED_BY_WORKER: exit.killed_by_worker or None,
         Attr.LIMIT: printable(exit.limit) or None,
         Attr.SURVIVORS: tuple(exit.survivors) or None,
+        Attr.EXIT_REPORTED: exit.reported or None,
         Attr.EXCEPTION_TYPE: exit.exception_type,
         Attr.TOOL_NAME: printable(tool) or None,
     }
@@ -213,7 +216,7 @@ def _how_it_ended(exit: ProcessExit) -> str:
         case "oom":
             return f"ran out of memory{then}"
     if not ending:
-        return "ended, and the system did not say how"
+        return "ended" if exit.reported else "ended, and the system did not say how"
     if exit.killed_by_worker and exit.signal is not None:
         ending += ", sent by the worker"
     return ending

@@ -80,7 +80,8 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
         parts = [program, cause, str(exit.get(Attr.EXIT_CODE, ""))]
     else:  # Which signal ends a timeout depends on how fast the process obeyed the first.
         parts = [program, signal if cause in ("exited", "signaled") else ""]
-    return Diagnosis(reason, "system", fingerprint(reason, *parts))
+    basis = "reported" if exit.get(Attr.EXIT_REPORTED) else "system"
+    return Diagnosis(reason, basis, fingerprint(reason, *parts))
 
 
 def diagnose_exception(type_name: str, message: str, traceback: str = "") -> Diagnosis:

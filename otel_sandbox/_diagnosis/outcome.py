@@ -6,7 +6,7 @@ never from a message.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Final, Literal, NamedTuple
 
 from otel_sandbox._schema import INFO, Attr, Attributes, Event, SpanEvent
@@ -63,6 +63,12 @@ class ExitEvent(NamedTuple):
             and self.attributes.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
             and not self.attributes.get(Attr.KILLED_BY_WORKER)
         )
+
+    def fails_call(self, fail_on: Collection[str]) -> bool:
+        """Whether it fails the program's own call around it, by the setting FAIL_ON."""
+        if self.kind == "exited":
+            return "nonzero" in fail_on and not self.clean
+        return self.crashed or (self.kind == "timeout" and "timeout" in fail_on)
 
     @property
     def cause(self) -> str:

@@ -133,9 +133,7 @@ class Relay:
         return time.monotonic() + self.settings.drain_timeout
 
     def _read_failed(self, owner: Owner, body: str, attributes: Attributes) -> None:
-        self.recorder.event(
-            owner.context.resource, owner.ids, Event.STREAM_ERROR, ERROR, body, attributes
-        )
+        owner.event(Event.STREAM_ERROR, ERROR, body, attributes)
         for worker in self.workers.live:
             event = SpanEvent(Event.STREAM_ERROR, time.time_ns(), attributes)
             worker.spans.add_event(owner.ids.span_id, event)

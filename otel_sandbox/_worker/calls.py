@@ -26,6 +26,7 @@ from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
+ROLLOUT_IN_CONTEXT: Final = context.create_key("otel_sandbox.rollout")
 _STATUS_BYTES: Final = 1000
 _TYPE_BYTES: Final = 200
 _NO_CALL: Final = Switch(WORKER, "worker")
@@ -42,10 +43,16 @@ def new_key() -> int:
     return int.from_bytes(os.urandom(8), "little") | 1
 
 
+def current_rollout(parent: context.Context | None = None) -> str:
+    """The id that the context names, or else the setting's. Empty outside any rollout."""
+    return str(context.get_value(ROLLOUT_IN_CONTEXT, parent) or state.settings().rollout)
+
+
 class Call:
-    def __init__(self, span: Span, tool: str) -> None:
+    def __init__(self, span: Span, tool: str, rollout: str = "") -> None:
         self.span = span
         self.tool = tool
+        self.rollout = rollout
         self.ids = ids_of(span)
         self.key = self.ids[1] or new_key()
         self.failed = False

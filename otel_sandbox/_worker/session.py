@@ -33,7 +33,13 @@ from otel_sandbox._schema import SCOPE, Attributes
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, state
-from otel_sandbox._worker.calls import Call, OpenCalls, call_in_context, has_error_status
+from otel_sandbox._worker.calls import (
+    Call,
+    OpenCalls,
+    call_in_context,
+    current_rollout,
+    has_error_status,
+)
 from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
 from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.sdk.tracing import Tracing
@@ -117,7 +123,8 @@ class Session:
             self.taps.find_streams()  # An MCP server points fd 1 at stderr once it serves.
         # What this thread has buffered is flushed outside the lock, since a flush may block.
         self.taps.flush()
-        opened = CallOpened(call.key, call.ids, outer.key if outer else WORKER, call.tool)
+        parent = outer.key if outer else WORKER
+        opened = CallOpened(call.key, call.ids, parent, call.tool, call.rollout)
         with self._edge_lock:
             if self._switching:
                 # A signal handler opens this call while another is opening or closing. The set of
@@ -221,8 +228,16 @@ class Session:
     ) -> Channel:
         """For a child on the span `ids` that inherits `fds`. With no span, it is the worker's."""
         self.taps.flush()
+        rollout = "" if pooled else call.rollout if call else current_rollout()
         return Channel(
-            self.attachment, self.count_strays, self.announce, ids, call, fds, pooled=pooled
+            self.attachment,
+            self.count_strays,
+            self.announce,
+            ids,
+            call,
+            fds,
+            pooled=pooled,
+            rollout=rollout,
         )
 
     def log(

@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
 
@@ -16,10 +16,10 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Span
 
 from otel_sandbox._diagnosis.reasons import check_reason
-from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event
+from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event, rollout_attributes
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed, state
-from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call
+from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_rollout
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.tools.errors import ToolError
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Expected = type[BaseException] | tuple[type[BaseException], ...]
 
 # With the other attributes, an exception event stays far below what a receiver takes.
 _EXCEPTION_CHARS: Final = 16 * 1024
@@ -36,9 +37,15 @@ _EXCEPTION_CHARS: Final = 16 * 1024
 class ToolCall:
     """One tool call, as a context manager for `with` or `async with`."""
 
-    def __init__(self, name: str, call_id: str | None) -> None:
+    def __init__(self, name: str, call_id: str | None, expected: Expected = ()) -> None:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a tool's name cannot be {name!r}: use a string that is not empty")
+        self._expected = expected if isinstance(expected, tuple) else (expected,)
+        for kind in self._expected:
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise TypeError(
+                    f"expected cannot be {expected!r}: use a tuple of exception classes"
+                )
         self._name = printable(name)
         self._call_id = call_id
         self._call: Call | None = None
@@ -56,6 +63,27 @@ class ToolCall:
         check_reason(reason)
         self._entered().fail(message, reason=reason)
 
+    def record(
+        self,
+        *,
+        command: str | Sequence[str | os.PathLike[str]] | None = None,
+        stdout: str | bytes | None = None,
+        stderr: str | bytes | None = None,
+        exit_code: int | None = None,
+        signal: int | str | None = None,
+        timed_out: bool = False,
+    ) -> None:
+        """Records a command that ran out of sight: in a container, over RPC, in a remote sandbox.
+
+        It becomes a child of this call. A non-zero code, a signal or a timeout fails the call.
+        """
+        from otel_sandbox._worker import reported  # brings the text stages, which few workers need
+
+        call, ran = self._entered(), reported.Command.of(command)
+        report = reported.Report.of(stdout, stderr, exit_code, signal, timed_out)
+        with faults.contained:
+            reported.record(call, ran, report)
+
     def _entered(self) -> Call:
         if self._call is None:
             raise RuntimeError("the tool call has not started: use it in a `with` statement")
@@ -66,13 +94,14 @@ class ToolCall:
             raise RuntimeError("a tool call can be entered once: call `tool_call` again")
         self._session = session = installed.session()
         attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: self._name}
+        attributes |= rollout_attributes(rollout := current_rollout())
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
         parent = parent_context()
         name = f"{EXECUTE_TOOL} {self._name}"
         span = installed.tracer().start_span(name, parent, attributes=attributes)
         self._pid = os.getpid()
-        self._call = call = Call(span, self._name)
+        self._call = call = Call(span, self._name, rollout)
         self._around = context.get_current()
         inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
         try:
@@ -108,7 +137,7 @@ class ToolCall:
             if context.get_value(CALL_IN_CONTEXT) is call:
                 context.attach(self._around)  # `detach` would swallow a signal's exception
             if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
-                _close(self._session, call, error)
+                _close(self._session, call, None if isinstance(error, self._expected) else error)
         except BaseException:
             _close_interrupted(self._session, call, self._pid)
             raise
@@ -129,7 +158,7 @@ class ToolCall:
 def _close(session: Session | None, call: Call, error: BaseException | None) -> None:
     try:
         if error is not None and _is_failure(error):
-            _record_exception(call, error)
+            record_exception(call, error)
         if session is not None and call.open_in is not None:
             session.close_call(call)
         elif session is None:
@@ -162,7 +191,7 @@ def _is_failure(error: BaseException) -> bool:
     return not isinstance(error, GeneratorExit)
 
 
-def _record_exception(call: Call, error: BaseException) -> None:
+def record_exception(call: Call, error: BaseException) -> None:
     """In place of the SDK's way, which copies the exception's text without redacting it."""
     kind = type(error)
     builtin = kind.__module__ in ("builtins", "__main__")
@@ -185,9 +214,12 @@ def _record_exception(call: Call, error: BaseException) -> None:
     add_event(call.span, Event.EXCEPTION, attributes)
 
 
-def tool_call(name: str, *, call_id: str | None = None) -> ToolCall:
-    """A span for one call of the tool `name`. What is written while it is open belongs to it."""
-    return ToolCall(name, call_id)
+def tool_call(name: str, *, call_id: str | None = None, expected: Expected = ()) -> ToolCall:
+    """A span for one call of the tool `name`. What is written while it is open belongs to it.
+
+    The exceptions in `expected` are control flow: they pass through, and do not fail the call.
+    """
+    return ToolCall(name, call_id, expected)
 
 
 @overload

@@ -15,6 +15,7 @@ from otel_sandbox._schema import (
     Attr,
     Span,
     SpanIds,
+    rollout_attributes,
 )
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
@@ -30,7 +31,7 @@ def command_span(
         from otel_sandbox._text.redact import redactor_for
 
         arguments = [*map(printable, redactor_for(settings, environ).arguments(argv))]
-    attributes = process_attributes(name, arguments)
+    attributes = process_attributes(name, arguments) | rollout_attributes(settings.rollout)
     if tool:
         attributes |= {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
     trace_id, parent_id, flags = parent or (_new_id(16), 0, 1)

@@ -13,6 +13,7 @@ from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, m
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._schema import (
     INFO,
+    SCOPE,
     STREAM_SCOPE,
     STREAMS,
     Attr,
@@ -24,6 +25,7 @@ from otel_sandbox._schema import (
     SpanIds,
     Stream,
     gap_event,
+    rollout_attributes,
 )
 from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
 from otel_sandbox._text.tail import piece_text
@@ -93,6 +95,7 @@ class Owner:
         pid: int = 0,
         outer: Owner | None = None,
         tool: str = "",
+        rollout: str = "",
     ) -> None:
         """`outer` also gets this owner's output in its tail. An owner with a `tool` is a call."""
         self.context = context
@@ -100,6 +103,7 @@ class Owner:
         self.attribution = attribution
         self.pid = pid
         self.tool = tool
+        self.rollout: str = rollout or (outer.rollout if outer else "")
         self.opened_ns = 0
         self.open_pipes = 0
         self.closed = False
@@ -216,9 +220,17 @@ class Owner:
 
     def _gap(self, stream: Stream, reason: str, lines: int, size: int) -> None:
         when = self.context.recorder.stamp(stream, time.time_ns(), 1)
-        self.context.recorder.append(
-            gap_event(self.context.resource, self.ids, when, reason, lines, size, stream)
-        )
+        self.log(gap_event(self.context.resource, self.ids, when, reason, lines, size, stream))
+
+    def event(
+        self, name: str, severity: int, body: str, attributes: Attributes, time_ns: int = 0
+    ) -> None:
+        resource, when = self.context.resource, time_ns or time.time_ns()
+        self.log(Log(resource, self.ids, SCOPE, when, severity, body, attributes, name))
+
+    def log(self, event: Log) -> None:
+        attributes = {**rollout_attributes(self.rollout), **event.attributes}
+        self.context.recorder.log(event._replace(attributes=attributes))
 
     @property
     def exception_type(self) -> str | None:
@@ -268,9 +280,7 @@ class Owner:
         attributes = {Attr.LINES[stream]: lines for stream, (lines, _) in totals.items()}
         attributes |= {Attr.BYTES[stream]: size for stream, (_, size) in totals.items()}
         body = f"Output ended at line {sum(lines for lines, _ in totals.values())}."
-        self.context.recorder.event(
-            self.context.resource, self.ids, Event.CLOSED, INFO, body, attributes
-        )
+        self.event(Event.CLOSED, INFO, body, attributes)
 
     def _release_last_lines(self) -> None:
         while self._last_lines:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Final
 
@@ -11,13 +10,10 @@ from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._schema import (
-    SCOPE,
     STREAMS,
-    Attributes,
     Log,
     Record,
     Span,
-    SpanIds,
     Stream,
 )
 from otel_sandbox._settings import Settings
@@ -70,19 +66,6 @@ class Recorder:
         if not self.passthrough_only:
             self.journal.append(record)
             self._uncommitted = True
-
-    def event(
-        self,
-        resource: Attributes,
-        ids: SpanIds,
-        name: str,
-        severity: int,
-        body: str,
-        attributes: Attributes,
-        time_ns: int = 0,
-    ) -> None:
-        when = time_ns or time.time_ns()
-        self.log(Log(resource, ids, SCOPE, when, severity, body, attributes, name))
 
     def log(self, log: Log) -> None:
         redactor = self.redactor

@@ -18,6 +18,7 @@ from otel_sandbox._schema import (
     ProcessExit,
     Span,
     SpanIds,
+    rollout_attributes,
 )
 
 # The `detail` of a worker that ran its exit handlers, on a system that does not tell its status.
@@ -32,7 +33,10 @@ def with_exception(exit: ProcessExit, owner: Owner) -> ProcessExit:
 def worker_exit_event(worker: Worker, exit: ProcessExit) -> None:
     """It lies on the call that the death cut short, if there is just one."""
     owner = worker.sole_call or worker.base
-    exit_event(worker, owner, exit, owner.tool, _OF_WORKER)
+    # Or in the rollout, if there is just one.
+    rollouts = {span.attributes.get(Attr.ROLLOUT, "") for span in worker.spans.open.values()} - {""}
+    sole_rollout = rollouts.pop() if len(rollouts) == 1 and owner is worker.base else ""
+    exit_event(worker, owner, exit, owner.tool, _OF_WORKER | rollout_attributes(sole_rollout))
     worker.has_exit_event = True
 
 
@@ -51,7 +55,7 @@ def capture_end_event(worker: Worker, exit: ProcessExit | None, live: Iterable[W
     for other in sharing:
         other.has_exit_event |= worker.has_exit_event and other.hello.supervises
     if not (sharing or worker.has_exit_event):
-        worker.context.recorder.log(spans.capture_end(resource, time.time_ns(), exit))
+        worker.base.log(spans.capture_end(resource, time.time_ns(), exit))
 
 
 def exit_event(
@@ -65,9 +69,7 @@ def exit_event(
     attributes = {**exit_report.attributes(exit, tool), **(more or {})}
     if severity > INFO and Attr.REASON not in attributes:
         attributes |= spans.diagnose_process(exit, digest(owner.kept())).attributes()
-    worker.context.recorder.event(
-        worker.context.resource, owner.ids, Event.EXIT, severity, body, attributes
-    )
+    owner.event(Event.EXIT, severity, body, attributes)
 
 
 def take_inherited_spans(

@@ -83,7 +83,9 @@ class Inbox:
         worker = self._worker
         outer = worker.owners.get(message.parent, worker.base)
         ids = SpanIds._make(message.ids)
-        call = Owner(worker.context, ids, "context", worker.hello.pid, outer, message.tool)
+        call = Owner(
+            worker.context, ids, "context", worker.hello.pid, outer, message.tool, message.rollout
+        )
         worker.owners[message.key] = call
         worker.long_calls.opened(call, frame.time_ns)
 
@@ -94,6 +96,7 @@ class Inbox:
             child = Owner(worker.context, SpanIds._make(message.ids), message.attribution, 0, outer)
         else:
             child = Owner(worker.context, worker.base.ids, worker.base.attribution, 0, outer)
+        child.rollout = message.rollout or child.rollout
         worker.owners[message.key], child.opened_ns = child, frame.time_ns
         if message.streams and (message.key, message.streams[0]) not in worker.arrivals:
             worker.connection.receive()

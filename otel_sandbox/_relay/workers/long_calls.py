@@ -39,12 +39,4 @@ class LongCalls:
                 self.opened(call, opened_ns)
                 continue
             body, attributes = f"Tool '{call.tool}' is running.", {Attr.TOOL_NAME: call.tool}
-            call.context.recorder.event(
-                call.context.resource,
-                call.ids,
-                Event.CALL_RUNNING,
-                INFO,
-                body,
-                attributes,
-                opened_ns,
-            )
+            call.event(Event.CALL_RUNNING, INFO, body, attributes, opened_ns)

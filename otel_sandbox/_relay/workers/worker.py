@@ -16,7 +16,7 @@ from otel_sandbox._relay.workers.connection import Connection
 from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.long_calls import LongCalls
 from otel_sandbox._relay.workers.spans import Spans
-from otel_sandbox._schema import SpanIds, Stream, called_tool, gap_event, is_tool_call
+from otel_sandbox._schema import Attr, SpanIds, Stream, called_tool, gap_event, is_tool_call
 
 NOW: Final = Frame((SO_FAR, SO_FAR), 1 << 63, [])
 # Just under the time that a failing call waits for its tail.
@@ -52,7 +52,13 @@ class Worker:
             self.remember(ids=tuple(parent_owner.ids), attribution=parent_owner.attribution)
         ids = SpanIds._make(self.hello.ids)
         self.base = Owner(
-            self.context, ids, self.hello.attribution, hello.pid, parent_owner, hello.tool
+            self.context,
+            ids,
+            self.hello.attribution,
+            hello.pid,
+            parent_owner,
+            hello.tool,
+            hello.rollout,
         )
         self.ambiguous = Owner(self.context, ids, "ambiguous", hello.pid, self.base)
         self.owners: dict[int, Owner] = {}
@@ -93,9 +99,7 @@ class Worker:
         self.connection.reply(protocol.RESTARTED, None)
 
     def gap(self, owner: Owner, reason: str) -> None:
-        self._recorder.append(
-            gap_event(self.context.resource, owner.ids, time.time_ns(), reason, None, None)
-        )
+        owner.log(gap_event(self.context.resource, owner.ids, time.time_ns(), reason, None, None))
 
     def owner(self, key: int) -> Owner:
         """A key that this relay was never told of gives the `ambiguous` owner."""
@@ -103,7 +107,8 @@ class Worker:
             return self.base
         if key not in self.owners and (span := self._recorder.inherited_spans.get(key)):
             tool = called_tool(span.name, span.attributes) if is_tool_call(span.attributes) else ""
-            known = Owner(self.context, span.ids, "context", self.hello.pid, self.base, tool)
+            pid, rollout = self.hello.pid, span.attributes.get(Attr.ROLLOUT, "")
+            known = Owner(self.context, span.ids, "context", pid, self.base, tool, rollout)
             self.owners[key], known.lost_tail = known, True
         return self.owners.get(key, self.ambiguous)
 

@@ -11,14 +11,17 @@ from typing import Any, Final
 from opentelemetry.trace import SpanContext
 
 _PARENT: Final = b"TRACEPARENT"
+_ROLLOUT: Final = b"OTEL_SANDBOX_ROLLOUT"
 _STATE: Final = b"TRACESTATE"
 _BAGGAGE: Final = b"BAGGAGE"
 
 
-def trace_variables(span: SpanContext) -> dict[bytes, bytes]:
+def trace_variables(span: SpanContext, rollout: str = "") -> dict[bytes, bytes]:
     if not span.is_valid:
         return {}
     variables = {_PARENT: b"00-%032x-%016x-%02x" % (span.trace_id, span.span_id, span.trace_flags)}
+    if rollout:
+        variables[_ROLLOUT] = rollout.encode()
     if span.trace_state:
         variables[_STATE] = span.trace_state.to_header().encode()
     if baggage := _baggage():
@@ -50,8 +53,8 @@ def with_trace(env: Mapping[Any, Any] | None, variables: Mapping[bytes, bytes]) 
     result: dict[Any, Any] = dict(inherited() if env is None else env.items())
     if env is not None and _is_chosen(result, _PARENT):
         return env
-    if env is not None and _is_chosen(result, _BAGGAGE):
-        variables = {name: value for name, value in variables.items() if name != _BAGGAGE}
+    if env is not None:
+        variables = {k: v for k, v in variables.items() if not _is_chosen(result, k)}
     for name in (_STATE, *variables):
         result.pop(name, None)
         result.pop(name.decode(), None)

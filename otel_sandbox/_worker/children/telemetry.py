@@ -13,10 +13,10 @@ from otel_sandbox._diagnosis import exit_report, spans
 from otel_sandbox._diagnosis.failure import Diagnosis, digest, stated_diagnosis
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
-from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream
+from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, rollout_attributes
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
-from otel_sandbox._worker.calls import Call, ids_of
+from otel_sandbox._worker.calls import Call, current_rollout, ids_of
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
@@ -31,8 +31,17 @@ class ChildTelemetry:
     """Without `install` there is no channel, and only the span and its events remain."""
 
     def __init__(
-        self, executable: str, argv: Sequence[Any], env: object, fds: Sequence[int], pooled: bool
+        self,
+        executable: str,
+        argv: Sequence[Any],
+        env: object,
+        fds: Sequence[int],
+        pooled: bool,
+        *,
+        call: Call | None = None,
+        start_ns: int | None = None,
     ) -> None:
+        """`call` and `start_ns` are for a command that is reported after it has run."""
         self.session = session = installed.session()
         if session is not None and env is not None:
             session.learn_secrets(environment.as_text(env))
@@ -40,11 +49,17 @@ class ChildTelemetry:
         self._pooled = pooled
         self.executable = name_of(executable, env)
         self.call, parent = _place(session, pooled)
+        if call is not None:
+            self.call, parent = call, trace.set_span_in_context(call.span, parent)
+        self._rollout = self.call.rollout if self.call else current_rollout()
+        if pooled:
+            self._rollout = self._settings.rollout
         self._tool = self.call.tool if self.call else ""
         arguments = _arguments(argv, env) if self._settings.command_args else ()
         attributes = spans.process_attributes(self.executable, arguments)
+        attributes |= rollout_attributes(self._rollout)
         self._span = installed.tracer().start_span(
-            self.executable, parent, SpanKind.CLIENT, attributes=attributes
+            self.executable, parent, SpanKind.CLIENT, attributes=attributes, start_time=start_ns
         )
         self.channel: Channel | None = None
         if session is not None:
@@ -61,7 +76,11 @@ class ChildTelemetry:
         self._failed_streams: set[str] = set()
 
     def trace_variables(self) -> dict[bytes, bytes]:
-        return environment.trace_variables(self._span.get_span_context())
+        return environment.trace_variables(self._span.get_span_context(), self._rollout)
+
+    def show_command(self, line: str) -> None:
+        if line:
+            self._span.set_attribute(Attr.COMMAND_LINE, line)
 
     def become_the_child(self) -> None:
         """In the forked child: its own spans go under this one."""
@@ -99,6 +118,7 @@ class ChildTelemetry:
         if self.session is not None:
             why = exit_report.describe_error(error)
             body = f"Reading {self.executable}'s {stream} failed ({why})."
+            attributes |= rollout_attributes(self._rollout)
             self.session.log(ids_of(self._span), Event.STREAM_ERROR, ERROR, body, attributes)
 
     def ended(self, exit: ProcessExit) -> ProcessExit:
@@ -111,7 +131,7 @@ class ChildTelemetry:
             if (
                 self.channel is not None
                 and self._has_output
-                and exit.pid
+                and (exit.pid or exit.reported)
                 and (failed or wants_tail)
             ):
                 tail, raised, kept = self.channel.tail(failed=failed and self.own_sample is None)
@@ -141,7 +161,7 @@ class ChildTelemetry:
         if self.call is not None and self.call.span.is_recording():
             event = ExitEvent(exit_report.attributes(exit, self._tool))
             self.call.span.add_event(Event.EXIT, event.attributes)
-            if event.crashed:
+            if event.fails_call(self._settings.fail_on):
                 self.call.fail(ending.error, event.error_type)
 
     def close(self, exit: ProcessExit | None = None) -> None:

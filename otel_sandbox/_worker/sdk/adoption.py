@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from opentelemetry import context, trace
 from opentelemetry.trace import StatusCode
@@ -13,11 +13,12 @@ from opentelemetry.trace import StatusCode
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, called_tool
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed
-from otel_sandbox._worker.calls import Call, has_error_status
+from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT, Call, current_rollout, has_error_status
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
 
+_MAX_DEPTH: Final = 64
 _counting = threading.RLock()
 
 
@@ -46,6 +47,9 @@ def adopt(
         return
     call = Call(span, printable(called_tool(span.name, attributes) or "tool"))
     _EndHook(call, session)
+    if rollout := _rollout_of(span, parent, session):
+        call.rollout = rollout
+        span.set_attribute(Attr.ROLLOUT, rollout)
     if not marked:  # The journal's readers and trace UIs know a tool call by these.
         span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
     if parent is None and (above := session.tracing.open_parent(span)) is not None:
@@ -53,6 +57,18 @@ def adopt(
     session.tracing.remember_current(parent or context.get_current())
     session.refresh(span)
     session.open_call(call, installed.current_call(parent))
+
+
+def _rollout_of(span: Any, parent: context.Context | None, session: Session) -> str:
+    """A library may start its span in another thread, from a context that has only the parent."""
+    if context.get_value(ROLLOUT_IN_CONTEXT, parent):
+        return current_rollout(parent)
+    for _ in range(_MAX_DEPTH):
+        if (span := session.tracing.open_parent(span)) is None:
+            break
+        if rollout := getattr(span, "attributes", {}).get(Attr.ROLLOUT):
+            return str(rollout)
+    return current_rollout()
 
 
 class _EndHook:

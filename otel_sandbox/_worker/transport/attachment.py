@@ -121,6 +121,7 @@ class Attachment:
             resource=self.resource,
             secrets={} if self.primary else secret_variables(os.environ, self._settings.redact_env),
             streams=tuple(self._read_ends),
+            rollout=self._settings.rollout,
             redact_patterns=self._settings.redact_patterns,
             replaced=() if self.primary else tuple(filter(None, replaced)),
             redirected=tuple(self._redirected),

@@ -70,6 +70,7 @@ class Channel:
         fds: Sequence[int],
         *,
         pooled: bool = False,
+        rollout: str = "",
     ) -> None:
         """A `pooled` child serves many calls, so its output is attributed to the worker."""
         self._link = attachment.link
@@ -86,7 +87,9 @@ class Channel:
         self._stray = bool(streams) and not self._open_pipes(streams)
         attribution: Attribution = "child" if ids[1] and not pooled else "worker"
         parent = call.key if call else WORKER
-        self._opened = ChildOpened(self.key, ids, parent, attribution, tuple(self._write_ends))
+        self._opened = ChildOpened(
+            self.key, ids, parent, attribution, tuple(self._write_ends), rollout=rollout
+        )
         if not self._link.send(self._opened) and self._write_ends:
             self.close_write_ends()
             self._stray = True
