@@ -1,9 +1,13 @@
-"""A worker makes several tool calls, some at once, and crashes in the last. Run by `make demo`."""
+"""A worker makes several tool calls, some at once. One hangs, and the last crashes it.
+
+Run by `make demo`.
+"""
 
 import asyncio
 import contextlib
 import ctypes
 import json
+import socket
 import subprocess
 import sys
 
@@ -34,6 +38,18 @@ def run_tests() -> None:
     subprocess.run(["sh", "-c", script])
 
 
+def migrate() -> None:
+    """Hangs: its database takes the connection, and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as database:
+        script = (
+            "import socket, sys\n"
+            "def apply_migration(): socket.create_connection(('127.0.0.1', sys.argv[1])).recv(1)\n"
+            "print('applying 0007_add_index'); apply_migration()"
+        )
+        port = str(database.getsockname()[1])
+        sandbox.run([sys.executable, "-c", script, port], tool="migrate", timeout=1)
+
+
 @sandbox.tool
 def decode_image() -> None:
     print("libimage: header claims 4294967295 rows", file=sys.stderr)
@@ -50,4 +66,5 @@ asyncio.run(fetch_pages())
 with contextlib.suppress(ValueError):
     read_config()
 run_tests()
+migrate()
 decode_image()

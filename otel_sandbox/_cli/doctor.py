@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from otel_sandbox import _settings
-from otel_sandbox._console import escaped
+from otel_sandbox._console import escaped, size
+from otel_sandbox._diagnosis.limits import group_kill_words
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import explain
 from otel_sandbox._otlp.probe import probe
 from otel_sandbox._otlp.transport import ExportStatus
+from otel_sandbox._process import stacks
+from otel_sandbox._process.cgroup import Cgroup
 from otel_sandbox._process.namespaces import init_warning
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
@@ -119,6 +122,8 @@ def _checks(
         yield _check_integration(integration, settings)
     if RELAY_VARIABLE not in os.environ and (problem := init_warning()):
         yield _Check("warn", "container", problem)
+    yield _check_memory(Cgroup())
+    yield _check_stacks()
     yield _check_folder(root)
     yield from map(_check_endpoint, endpoints)
 
@@ -132,6 +137,27 @@ def _check_integration(integration: registry.Integration, settings: Settings) ->
     if problem := registry.check(integration):
         return _Check("FAIL", subject, problem)
     return _Check("ok", subject, f"fits (tested with {integration.tested_with})")
+
+
+def _check_memory(cgroup: Cgroup) -> _Check:
+    limit = cgroup.memory_limit()
+    if cgroup.kills_as_group():
+        advice = f"keep {_settings.variable('dir')} on a volume, and replay it after a restart"
+        return _Check("warn", "memory", f"{group_kill_words(limit)}, the relay too: {advice}")
+    if not cgroup.oom_kills.exists:
+        return _Check("off", "memory", "no cgroup counter, so an OOM kill reads as any SIGKILL")
+    return _Check(
+        "ok", "memory", "OOM kills are counted" + (f" (limit {size(limit)})" if limit else "")
+    )
+
+
+def _check_stacks() -> _Check:
+    if not stacks.is_installed():
+        return _Check("off", "stacks", "for Python stacks of a hang, install otel-sandbox[stacks]")
+    if stacks.is_forbidden():
+        finding = "kernel.yama.ptrace_scope hides the Python stacks of a hang: add CAP_SYS_PTRACE"
+        return _Check("warn", "stacks", finding)
+    return _Check("ok", "stacks", "snapshots of a hang have Python stacks")
 
 
 def _check_folder(root: Path) -> _Check:

@@ -85,11 +85,16 @@ def wait_words(wait: Wait) -> str:
 
 def own_frame(process: Process) -> Frame | None:
     """The main thread's innermost frame that is no library's, or else its innermost."""
+    frames = main_frames(process)
+    own = (frame for frame in frames if not _LIBRARY.search(frame.file))
+    return next(own, frames[0] if frames else None)
+
+
+def main_frames(process: Process) -> tuple[Frame, ...]:
     frames = next((stack.frames for stack in process.stacks if stack.thread == process.pid), ())
     # A forked child's outer frames are its parent's, and say nothing of where the child is.
     fork = next((n for n, f in enumerate(frames) if f.file.endswith("/popen_fork.py")), None)
-    own = (frame for frame in frames[:fork] if not _LIBRARY.search(frame.file))
-    return next(own, frames[0] if frames else None)
+    return frames[:fork]
 
 
 def _seconds(seconds: float) -> str:

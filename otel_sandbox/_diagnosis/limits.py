@@ -38,6 +38,11 @@ def reason(limit: str) -> str | None:
     return known.reason if known else None
 
 
+def group_kill_words(memory_limit: object) -> str:
+    at = f" at its limit of {size(memory_limit)}" if isinstance(memory_limit, int) else ""
+    return f"the cgroup has memory.oom.group set, so an OOM kill{at} takes every process"
+
+
 def words(limit: str) -> str:
     """A clause for the exit's sentence. Empty if there is nothing to add."""
     name, _, value = limit.partition("=")

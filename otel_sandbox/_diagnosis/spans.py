@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis import exit_report, limits
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, Digest, diagnose_exit
 from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
 from otel_sandbox._schema import (
@@ -118,13 +118,16 @@ def reconstruct(
     in_attribute: bool = False,
     tool: str = "",
     is_child: bool = False,
+    cgroup: Attributes | None = None,
 ) -> Span:
     """Closes a span that a worker's `exit` left open. None means that the relay died with it.
 
     `output` is the span's own. The worker's `last_words` give one death one fingerprint.
+    For `cgroup`, see `_abandonment`.
     """
     if exit is None:
-        message, event = ABANDONED, {Attr.EXIT_CAUSE: "unknown", Attr.EXIT_ABANDONED: True}
+        message, event = _abandonment(cgroup)
+        event[Attr.EXIT_CAUSE] = "unknown"
     else:
         message = exit_report.sentence(exit, tool)
         event = exit_report.attributes(exit, tool) | {Attr.EXIT_OF_WORKER: True}
@@ -138,6 +141,15 @@ def reconstruct(
     ended = Ending(attributes, events + shown.events, message).applied_to(span, end_ns)
     # A span that was not sampled is kept to be read, and nobody sends it.
     return ended._replace(exported_by_application=not span.ids.flags & SAMPLED)
+
+
+def _abandonment(cgroup: Attributes | None) -> tuple[str, dict[str, Any]]:
+    """`cgroup` is the attributes of the run's `sandbox.cgroup` event, if it has one."""
+    if not (cgroup and cgroup.get(Attr.OOM_GROUP)):
+        return ABANDONED, {Attr.EXIT_ABANDONED: True}
+    why = limits.group_kill_words(cgroup.get(Attr.MEMORY_LIMIT))
+    message = f"The worker and its relay ended together, probably out of memory: {why}."
+    return message, {Attr.EXIT_ABANDONED: True, Attr.OOM_SUSPECTED: True}
 
 
 def is_abandoned(span: Span) -> bool:
@@ -162,12 +174,17 @@ def resent(queued: Iterable[Span], since_ns: int) -> list[Span]:
 
 
 def capture_end(
-    resource: Attributes, time_ns: int, exit: ProcessExit | None = None, *, abandoned: bool = False
+    resource: Attributes,
+    time_ns: int,
+    exit: ProcessExit | None = None,
+    *,
+    abandoned: bool = False,
+    cgroup: Attributes | None = None,
 ) -> Log:
     """The last record of a worker that has no exit event of its own."""
     attributes: Attributes
     if abandoned:
-        severity, body, attributes = WARN, ABANDONED, {Attr.EXIT_ABANDONED: True}
+        severity, (body, attributes) = WARN, _abandonment(cgroup)
     elif exit is None:
         severity, body, attributes = INFO, "Capture ended in good order.", {}
     else:

@@ -84,10 +84,18 @@ def missing_ends(run: Path) -> list[Log]:
             ended.add(worker)
     # The journal's own gap records have no resource, and are no worker's.
     open_ended = (resources[worker] for worker in resources if worker and worker not in ended)
+    abandoned = state == "abandoned"
+    cgroup = _cgroup_of(parts) if abandoned else None
     return [
-        capture_end(resource, last_ns, abandoned=state == "abandoned")._replace(sequence=number)
+        capture_end(resource, last_ns, abandoned=abandoned, cgroup=cgroup)._replace(sequence=number)
         for number, resource in enumerate(open_ended, sequence)
     ]
+
+
+def _cgroup_of(parts: Sequence[Path]) -> Attributes | None:
+    events = (item for part in parts for item in read_run(part, ["events"]))
+    found = (e.attributes for e in events if isinstance(e, Log) and e.event_name == Event.CGROUP)
+    return next(found, None)
 
 
 def _last_ns(record: Record) -> int:
@@ -165,11 +173,15 @@ def _close(
             if output.is_logged_error:
                 tail.add_logged_error(output.text)
 
+    cgroup = _cgroup_of(parts)
+
     def closed(span: Span) -> Span:
         tail, (_, ambiguous) = own[span.ids[:2]], shared.get(span.ids[:2], (0, None))
         shown = output_attributes(tail, ambiguous) if with_output else None
         output = digest(tail.kept())
-        return reconstruct(span, last_ns, None, shown, output, in_attribute=in_attribute)
+        return reconstruct(
+            span, last_ns, None, shown, output, in_attribute=in_attribute, cgroup=cgroup
+        )
 
     return [*map(closed, reversed(spans))]
 

@@ -48,6 +48,10 @@ class Counter:
         paths = (os.path.join(folder, file) for folder in folders for file in files)
         self._path = next((path for path in paths if self._read(path) is not None), None)
 
+    @property
+    def exists(self) -> bool:
+        return self._path is not None
+
     def count(self) -> int:
         return (self._path and self._read(self._path)) or 0
 

@@ -22,6 +22,7 @@ from otel_sandbox._process import proc
 _PROGRAM: Final = os.path.join(os.path.dirname(__file__), "stack_reader.py")
 _INTERPRETER_NEEDS: Final = ("PYTHONHOME", "LD_LIBRARY_PATH")
 _MAX_PROCESSES: Final = 8
+_CAP_SYS_PTRACE: Final = 19
 _REAP_TIMEOUT: Final = 0.1
 # When a hundred calls time out together, a hundred readers would only starve each other.
 _MAX_READERS: Final = 4
@@ -36,7 +37,7 @@ class StackReader:
         self._output = b""
         self._pid = self._pipe = -1
         pythons = [pid for pid in pids if _is_python(pid)][:_MAX_PROCESSES]
-        if pythons and len(_readers) < _MAX_READERS and is_installed():
+        if pythons and len(_readers) < _MAX_READERS and is_installed() and not is_forbidden():
             with contextlib.suppress(OSError):  # no descriptor or process to spare
                 self._start(pythons)
 
@@ -96,6 +97,13 @@ def _reap(pid: int) -> None:
 def is_installed() -> bool:
     can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
     return can_start and importlib.util.find_spec("pystack") is not None
+
+
+def is_forbidden() -> bool:
+    """Under Yama, one who is no ancestor of a process needs CAP_SYS_PTRACE to read it."""
+    scope = int(proc.read("/proc/sys/kernel/yama/ptrace_scope") or 0)
+    sets = (line.split()[1] for line in proc.lines("/proc/self/status") if "CapEff" in line)
+    return scope > 2 or (scope > 0 and not int(next(sets, "0"), 16) >> _CAP_SYS_PTRACE & 1)
 
 
 def _is_python(pid: int) -> bool:

@@ -9,7 +9,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Final
 
 from otel_sandbox import _settings
 from otel_sandbox._cli._errors import CommandError
@@ -17,6 +16,7 @@ from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.spans import process_name
+from otel_sandbox._process.python_defaults import python_defaults
 from otel_sandbox._process.scripts import what_failed
 from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Notice, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
@@ -24,8 +24,6 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.requirements import NoRoomForTasks
-
-_PYTHON_DEFAULTS: Final = {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,7 +91,7 @@ def _record(
         auto = AutoInstall(attachment.address, lambda text: attachment.link.send(Notice(text)))
         environ = auto.environment(environ)
     else:  # The Python that installs does this for itself, and its tools must not change.
-        environ = _PYTHON_DEFAULTS | environ
+        environ = python_defaults(settings) | environ
     environ |= {RELAY_VARIABLE: attachment.address.encode(), "TRACEPARENT": traceparent(span.ids)}
     span = span._replace(start_ns=time.time_ns())
     attachment.link.send(SpanSeen((None, *span[1:])))

@@ -6,6 +6,7 @@ from collections.abc import Container
 from typing import Any
 
 from otel_sandbox._cli.show.run_report import RunReport
+from otel_sandbox._diagnosis import hangs
 from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._journal.items import hex_id, plain
 from otel_sandbox._schema import Attr
@@ -70,6 +71,7 @@ def _node(report: RunReport, node: Node) -> dict[str, Any]:
         "duration_seconds": (node.end_ns - node.start_ns) / 1e9 if is_timed else None,
         "reconstructed": bool(node.attributes.get(Attr.RECONSTRUCTED)),
         "exit": node.exit and node.exit.attributes,
+        "stuck": hangs.sentence(snapshot) if (snapshot := report.snapshot(node)) else None,
         "lines": node.records,
         "last_lines": report.last_lines(node),
         "ambiguous_lines": report.ambiguous_lines(node),

@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Final, NamedTuple
 
 from otel_sandbox._cli.show.run_report import Gap, RunReport
+from otel_sandbox._cli.show.snapshot_text import snapshot_lines
 from otel_sandbox._console import (
     BOLD,
     CYAN,
@@ -157,6 +158,7 @@ class _Page:
             if diagnosis is not None and diagnosis.reason != UNKNOWN:
                 origin = "" if diagnosis.origin == UNKNOWN else f" ({diagnosis.origin})"
                 yield paint(escaped(f"Reason: {diagnosis.reason}{origin}"), DIM)
+        yield from self._snapshot(node)
         for gap in self._gaps.get(node, ()):
             yield paint(_describe_gap(gap), YELLOW)
         most = _BRIEF_LINES if is_said_below or node.outcome == "running" else _FAILED_LINES
@@ -176,6 +178,13 @@ class _Page:
                 yield paint(f"{label}:", YELLOW)
                 yield from self._quote(node, ambiguous, _FAILED_LINES)
             self._last_ambiguous = ambiguous
+
+    def _snapshot(self, node: Node) -> Iterator[str]:
+        """A call has a copy of its child's, and one that has ended well was not stuck after all."""
+        if node.outcome != "ok" and (snapshot := self._report.snapshot(node)):
+            below = (each for each, depth in node.walk() if depth and each in self._shown)
+            if all(self._report.snapshot(each) != snapshot for each in below):
+                yield from snapshot_lines(snapshot, self._terminal)
 
     def _is_said_below(self, node: Node) -> bool:
         """One death is in the status of every span around it. The innermost tells it."""

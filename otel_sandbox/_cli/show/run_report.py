@@ -13,6 +13,7 @@ from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.last_lines import Line
 from otel_sandbox._diagnosis.output_sample import Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
+from otel_sandbox._diagnosis.snapshot import Snapshot, parse
 from otel_sandbox._diagnosis.tail import Tail, output_of, tail_lines
 from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
@@ -21,6 +22,7 @@ from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import (
     CONTAINER_LOG,
     Attr,
+    Attributes,
     Event,
     Log,
     Record,
@@ -65,6 +67,7 @@ class RunReport:
         self.start_ns = self.end_ns = 0
         self.gaps: dict[tuple[Node, str], Gap] = {}
         self.unreadable: dict[tuple[Lane, str], Unreadable] = {}
+        self._stalls: dict[tuple[int, int], Attributes] = {}  # by the ids of the call
         self._read_nodes()
 
     def items(self, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
@@ -87,6 +90,8 @@ class RunReport:
                 Event.GAP,
             ):
                 events.append(item)
+            elif isinstance(item, Log) and item.event_name == Event.SNAPSHOT:
+                self._stalls[item.ids[:2]] = item.attributes
             self._note(item)
         for item in self.items(["spans"]):
             if isinstance(item, Span):
@@ -148,6 +153,13 @@ class RunReport:
         if not kept.runs or any(below.has_gap for below, _ in node.walk()):
             kept = kept_of({"stdout": self.explain(node)[1]})
         return key_lines(Reading(kept), KEY_LINES_CHARS, most).splitlines()
+
+    def snapshot(self, node: Node) -> Snapshot | None:
+        """The latest: from when a child was stopped, or else from when the call stalled."""
+        events = reversed(node.span.events) if node.span else ()
+        stopped = next((e.attributes for e in events if e.name == Event.SNAPSHOT), None)
+        attributes = stopped or self._stalls.get(node.ids[:2])
+        return parse(attributes) if attributes else None
 
     def ambiguous_lines(self, node: Node) -> list[Line]:
         return tail_lines(node.output, ambiguous=True)
