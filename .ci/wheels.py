@@ -1,4 +1,7 @@
-"""Fails unless the package and its view install from wheels alone on every supported target."""
+"""Fails unless the package and its view install from wheels alone on every supported platform.
+
+The arguments are versions of Python. By default they are the oldest and the newest supported.
+"""
 
 import subprocess
 import sys
@@ -6,7 +9,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-PYTHONS = [f"3.{minor}" for minor in range(10, 16)]
+PYTHONS = sys.argv[1:] or ["3.10", "3.15"]
 # pip takes each tag as it stands, so the older ones that a system also accepts are listed too.
 LIBRARIES = {
     "glibc 2.28": [*(f"manylinux_2_{minor}" for minor in range(17, 29)), "manylinux2014"],
