@@ -5,6 +5,10 @@ from __future__ import annotations
 import codecs
 import re
 
+# Most lines of a log differ from an earlier one only in their numbers. Translated with this, they
+# can share what was worked out for that line.
+DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
+
 _UNPRINTABLE = re.compile("[\0\ud800-\udfff]")
 
 

@@ -88,7 +88,7 @@ _ERROR: Final = (
     r"Unhandled exception\. .*|"
     r"(?:Uncaught )?[\w.$]*(?:Error|Exception|Throwable)(?: \[\w+\]| \(\w+\))?(?:: .*)?"
 )
-_MORE_MESSAGE: Final = rf"(?!(?:{_ERROR}|.*{_TRACEBACK})$).*"
+_MORE_MESSAGE: Final = rf"(?!(?:{_ERROR})$).*(?<!{_TRACEBACK})"
 _RUST_THREAD: Final = r"thread '[^'\n]*' (?:\(\d+\) )?"
 _GOROUTINE: Final = r"goroutine \d+ .*\]:|runtime stack:"
 _JAVA_FRAME: Final = r"\t+at .*\).*"

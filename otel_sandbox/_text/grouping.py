@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import io
 import re
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
@@ -10,6 +11,7 @@ from typing import Final, NamedTuple
 from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._schema import Attr
 from otel_sandbox._text import python_notes
+from otel_sandbox._text.decode import DIGITS_ALIKE
 from otel_sandbox._text.failure_rules import CLUES, STATES, Report
 from otel_sandbox._text.margin import Margin
 from otel_sandbox._text.pieces import Failure
@@ -23,6 +25,9 @@ _DOUBT_SIZE: Final = 32 * 1024
 _DOUBT_LINES: Final = 24
 _TITLE_SIZE: Final = 4096
 _LONGEST_PREFIX: Final = 200
+_REMEMBERED_LINE: Final = 400
+# Common lines with a clue that start no trace: pytest's report, source code, and Node's frames.
+_NO_START: Final = r"E  |FAILED |> |[\w./-]+\.py:\d+: | +(?:raise|except) |.*  at "
 
 _scan_clues: Final = scanner(CLUES)
 
@@ -32,6 +37,8 @@ class _Step(NamedTuple):
     targets: tuple[str, ...]  # by the number of the group that matched
     report: Report | None
     is_title: bool
+    # Reads many lines that are sure and stay in this state, as the frames of a stack do.
+    match_run: Callable[[bytes, int, int], re.Match[bytes] | None] | None
 
 
 @functools.cache
@@ -39,14 +46,28 @@ def _step(state: str) -> _Step:
     report, edges, is_title = STATES[state]
     lines = "|".join(f"((?:{line})\n)" for line in edges) or "(?!)"
     match = re.compile(lines.encode(), re.MULTILINE).match
-    return _Step(match, ("", *edges.values()), report, is_title)
+    run = None
+    if report and not is_title and next(iter(edges.values()), None) == state:
+        run = re.compile(f"(?:(?:{next(iter(edges))})\n)+".encode()).match
+    return _Step(match, ("", *edges.values()), report, is_title, run)
 
 
 @functools.cache
 def _prefix_pattern() -> re.Pattern[bytes]:
     """Matches the shortest prefix after which a failure could start."""
     starts = "|".join(STATES["start"].edges)
-    return re.compile(rf".{{0,{_LONGEST_PREFIX}}}?[ \t:|\]](?=(?:{starts})\n)".encode())
+    prefix = rf"(?!{_NO_START}).{{0,{_LONGEST_PREFIX}}}?[ \t:|\]]"
+    return re.compile(rf"{prefix}(?=(?:{starts})\n)".encode())
+
+
+@functools.lru_cache(maxsize=512)
+def _start(line: bytes) -> tuple[str, int]:
+    """The state in which to read a failure from this line on, if any, and its prefix's length."""
+    if _step("start").match(line, 0):
+        return "start", 0
+    if prefix := _prefix_pattern().match(line, 0, _TITLE_SIZE):
+        return "start", prefix.end()
+    return "loose start" if _step("loose start").match(line, 0) else "", 0
 
 
 class Grouper:
@@ -121,18 +142,16 @@ class Grouper:
 
     def _begin(self, text: bytes, start: int) -> bool:
         """Whether the line at `start` may be the first of a failure."""
-        if _step("start").match(text, start):
-            self._state = "start"
-        elif prefix := _prefix_pattern().match(text, start, start + _TITLE_SIZE):
-            self._state, self._margin = "start", Margin(prefix[0])
-        elif _step("loose start").match(text, start):
-            self._state = "loose start"
+        line = text[start : text.find(b"\n", start) + 1]
+        find_start = _start if len(line) <= _REMEMBERED_LINE else _start.__wrapped__
+        self._state, prefix = find_start(line.translate(DIGITS_ALIKE))
+        self._margin = Margin(line[:prefix]) if prefix else None
         return bool(self._state)
 
     def _follow(self, text: bytes, start: int, position: int) -> int:
         """Reads on while lines fit the failure at `start`, and says where it stopped."""
         name, sure, doubts = self._state, start + self._sure, self._doubts
-        match, targets, report, is_title = _step(name)
+        match, targets, report, is_title, match_run = _step(name)
         margin = self._margin
         while doubts < _DOUBT_LINES and sure - start < _RECORD_SIZE:
             content = position if margin is None else margin.end(text, position)
@@ -142,10 +161,13 @@ class Grouper:
             target = targets[line.lastindex or 0]
             if target != name:
                 name = target
-                match, targets, report, is_title = _step(name)
+                match, targets, report, is_title, match_run = _step(name)
             if is_title:
                 self._titles.append(position - start)
             if report:
+                reach = min(end + _DOUBT_SIZE, start + _RECORD_SIZE)
+                if match_run and margin is None and (run := match_run(text, end, reach)):
+                    end = run.end()
                 self._report, sure, doubts = report, end, 0
             else:
                 doubts += 1
@@ -165,11 +187,14 @@ class Grouper:
         titles = [offset for offset in titles if offset < size]
         bare = bytes if margin is None else margin.removed
         if state == "python message":
-            lines = re.findall(rb".*\n", text[size:])
+            lines = io.BytesIO(text[size:]).readlines()
             # Behind a prefix, it is the end of that writer's lines that counts as its pause.
             has_paused = not after or (margin is not None and margin.end(after, 0) is None)
             count = python_notes.continuation(
-                bare(text[:size]), list(map(bare, lines)), has_paused, _starts_failure
+                bare(text[:size]),
+                [*map(bare, lines)] if margin else lines,
+                has_paused,
+                _starts_failure,
             )
             size += sum(map(len, lines[:count]))
         title = text[titles[-1] : size - 1] if titles else b""

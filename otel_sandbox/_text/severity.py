@@ -9,6 +9,7 @@ from typing import Final
 
 from otel_sandbox._scanner import scanner
 from otel_sandbox._schema import DEBUG, ERROR, FATAL, INFO, WARN
+from otel_sandbox._text.decode import DIGITS_ALIKE
 
 _TRACE: Final = 1
 _LEVELS: Final = {
@@ -25,6 +26,10 @@ _LEVELS: Final = {
 }
 _NUMBERED_LEVELS: Final = {10: _TRACE, 20: DEBUG, 40: WARN, 50: ERROR, 60: FATAL}  # pino, bunyan
 _JSON_FIELDS: Final = ("level", "severity", "levelname", "log.level", "severity_text", "lvl")
+
+_OPENS_JSON: Final = ord("{")
+# A level that is not in a JSON object stands within this much of its line's start.
+_HEAD: Final = 400
 
 _LEVEL_CLUES: Final = (
     b"TRACE trace DEBUG debug Debug DBG dbug: WARN warn Warn WRN ERR error Error SEVERE FATAL "
@@ -51,10 +56,10 @@ _MARKERS: Final = (
     r"(?:\[[\w-]+\])?:(?!:)",
     rf"(?:##)?\[ ?(?:\w{{1,20}}:)?(?i:({_NAME}|emerg|alert|dbg|inf|wrn|ftl)) {{0,8}}\]",
     # After a program's name, as gcc, ld and argparse write it.
-    r"(?<!\n )[\w./+-]{1,80}: (?:fatal )?(error|warning): ",
+    r"(?<!^ )[\w./+-]{1,80}: (?:fatal )?(error|warning): ",
     rf"""(?:(?:time|ts|t)=(?:"[^"\n]{{1,40}}"|\S{{1,40}}) )?(?:level|lvl)=(?i:({_NAME}))\b""",
     r"npm (ERR|WARN|error|warn)\b",
-    r"\[?([WEF])[01]?\d{3} \d\d:\d\d:\d\d",  # glog, and PyTorch's copy of it
+    r"\[?([WEF])\d{3,4} \d\d:\d\d:\d\d",  # glog, and PyTorch's copy of it
     r"(dbug|fail|crit): [\w.]+\[\d+\]",  # .NET
 )
 
@@ -67,6 +72,7 @@ _PREFIX: Final = (
 _DATE: Final = r"(?:[A-Z][a-z]{2} {1,2}){0,2}(?:[^\s\d]{0,40}\d\S{0,60} ){0,4}?"
 _CLOCK: Final = r"(?:\S{0,40}?[T_:-])?\d\d:\d\d:\d\d[\d.,:+Z-]{0,20}"
 _TIME: Final = rf"(?:\[?{_DATE}{_CLOCK}\]?:?|\d{{6}} \d{{6}})[ \t]"
+_USUAL_TIME: Final = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d[\d.,Z]* "  # a short cut for the above
 # A pid, a host, a logger, a zone or a separator.
 _FIELD: Final = (
     rf"(?:{_BRACKETS}|(?=[^\s\d.:_\[]{{0,40}}[\d.:_\[])[^\s\[]{{1,80}}(?:\[\d+\]:?)?|[|:-]{{1,3}}"
@@ -84,7 +90,8 @@ _AFTER_TIME: Final = (
 def _at_start() -> re.Pattern[bytes]:
     """Matches up to the level, or else, with no group, up to the end of a time."""
     prefixes = f"(?:{_PREFIX}){{0,3}}?"
-    return re.compile(f" ?(?:{prefixes}(?:{'|'.join(_MARKERS)})|{prefixes}{_TIME})".encode())
+    markers = "|".join(_MARKERS)
+    return re.compile(f"{_USUAL_TIME}| ?(?:{prefixes}(?:{markers})|{prefixes}{_TIME})".encode())
 
 
 @functools.cache
@@ -100,26 +107,30 @@ def severities(text: bytes, line_count: int) -> bytes:
     hits = _scan_clues(text)
     if not hits:
         return b""
-    match_start = _at_start().match
     found = bytearray((INFO,)) * line_count
     index = counted = end = 0
     for _, _, hit in hits:
         if hit <= end:
             continue
         start, end = text.rfind(b"\n", 0, hit) + 1, text.find(b"\n", hit)
-        marker = match_start(text, start, end)
-        if marker and not marker.lastindex:
-            marker = _after_time().match(text, marker.end(), end)
-        if marker:
-            severity = _LEVELS[marker[marker.lastindex or 0].lower()]
-        elif text.startswith(b"{", start):
+        head = text[start : end if end - start < _HEAD else start + _HEAD]
+        if head[0] == _OPENS_JSON:
             severity = _json_severity(text[start:end])
         else:
-            continue
-        index += text.count(b"\n", counted, start)
-        counted = start
-        found[index - 1] = severity
+            severity = _stated(head.translate(DIGITS_ALIKE))
+        if severity != INFO:
+            index += text.count(b"\n", counted, start)
+            counted = start
+            found[index - 1] = severity
     return b"" if found.count(INFO) == line_count else bytes(found)
+
+
+@functools.lru_cache(maxsize=512)
+def _stated(head: bytes) -> int:
+    marker = _at_start().match(head)
+    if marker and not marker.lastindex:
+        marker = _after_time().match(head, marker.end())
+    return _LEVELS[marker[marker.lastindex or 0].lower()] if marker else INFO
 
 
 def _json_severity(line: bytes) -> int:
