@@ -33,6 +33,8 @@ RELAYS: Final = 21  # how many relays have served this mailbox
 STALLED: Final[dict[Stream, int]] = {"stdout": 19, "stderr": 20}
 # The relay has closed the stream's pipe, so that its writers get EPIPE.
 SHUT: Final[dict[Stream, int]] = {"stdout": 23, "stderr": 24}
+# Rises before and after the relay adds a child's secret to the hello, so it is odd meanwhile.
+CHILD_SECRETS: Final = 30
 _CELLS_SIZE: Final = 256
 
 _METERS_AT: Final = 256

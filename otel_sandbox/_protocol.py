@@ -82,6 +82,8 @@ class Hello(NamedTuple):
     exporter_variables: Mapping[str, str] = {}  # as auto-instrumentation has left them
     pid_namespace: str = ""
     rollout: str = ""  # of all that no call or child names another for
+    # If set, this is no worker but a child, which only brings secrets for workers with these pids.
+    secrets_for: tuple[int, ...] = ()
 
 
 class ProviderFound(NamedTuple):

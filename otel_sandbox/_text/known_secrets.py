@@ -16,7 +16,7 @@ from otel_sandbox._text.secret_names import SHORTEST_SECRET
 # A longer value is sought in parts, so that a stream need not hold more to see one whole.
 _LONGEST_PART: Final = 256
 # Batches are merged up to this many characters. More would stall the relay while one compiles.
-_BATCH_SIZE: Final = 64 * 1024
+_BATCH_SIZE: Final = 256 * 1024
 _BATCH_VALUES: Final = 512
 # A URL inside a URL's query is quoted twice.
 _URL_DEPTH: Final = 2

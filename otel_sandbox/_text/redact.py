@@ -59,9 +59,16 @@ class Redactor:
         if self.finder is None:
             return
         names = (*self._names, *names)
-        variables = secret_variables(environ, names).items()
-        if self.finder.learn(
-            (name, x) for name, value in variables for x in secrets_in(name, value, names)
+        self.learn_values(secret_variables(environ, names).items(), names)
+
+    def learn_values(
+        self, variables: Iterable[tuple[str, str]], names: Collection[str] | None = None
+    ) -> None:
+        """Adds names and values. Without `names`, each value is a secret whatever its name."""
+        if self.finder is not None and self.finder.learn(
+            (name, secret)
+            for name, value in variables
+            for secret in secrets_in(name, value, (name,) if names is None else names)
         ):
             # A new set, so that a thread which is in `text` now adds to the old one.
             self._harmless = set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 # Threads of the worker learn secrets at once. A signal handler may too, so it is reentrant.
 lock = threading.RLock()
@@ -41,15 +41,22 @@ class SecretMemory:
         """Names and values, oldest first."""
         return ((name, value) for value, name in self._names.copy().items())
 
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def packed(self) -> dict[str, str]:
+        """As a mapping, in which each name is numbered since it may have several values."""
+        return {f"{name}={number}": value for number, (name, value) in enumerate(self)}
+
     def add(self, name: str, value: str) -> list[str]:
         """Returns the values that were forgotten to make room."""
         with lock:
             if value in self._names:
                 return []
-            if len(name) + len(value) > self._max_size // 2:
+            if _size(name, value) > self._max_size // 2:
                 return [value]
             self._names[value] = name
-            self._size += len(name) + len(value)
+            self._size += _size(name, value)
             values = self._values.setdefault(name, [])
             values.append(value)
             if len(values) > 2:
@@ -71,5 +78,14 @@ class SecretMemory:
         if not values:
             del self._values[name]
         del self._names[value]
-        self._size -= len(name) + len(value)
+        self._size -= _size(name, value)
         return value
+
+
+def unpacked(packed: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """The names and values in what `packed` gave, or in a plain environment."""
+    return ((name.partition("=")[0], value) for name, value in packed.items())
+
+
+def _size(name: str, value: str) -> int:
+    return len((name + value).encode(errors="surrogatepass"))

@@ -89,7 +89,7 @@ def _install(
             return
         tracing = Tracing(tracer_provider)
         state.installed_settings = chosen
-        state.new_secrets.update(secret_variables(os.environ, chosen.redact_env).items())
+        state.add_secrets(secret_variables(os.environ, chosen.redact_env))
         installation = installed.Installation(tracing, has_predicate=is_tool_span is not None)
         installed.installation = installation
         plan = plan_exports(takes_logs=logger_provider is not None, automatic=automatic)
@@ -151,7 +151,7 @@ def _start_capture(
     )
     forks.register()
     preload.before_access_is_lost(_patches)
-    _watch_for_secrets()
+    _watch_for_secrets(session.attachment.address.encode(), session.settings)
     _enable_faulthandler()
     registry.install(_patches, settings)
     atexit.register(release_all)
@@ -182,15 +182,21 @@ def _export(variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
 
 
-def _watch_for_secrets() -> None:
+def _watch_for_secrets(relay: str, settings: Settings) -> None:
     """Programs load their keys after start-up, and every change to `os.environ` passes here."""
-    putenv = os.putenv
+    from otel_sandbox._worker.transport import child_secrets
+
+    putenv, worker_pid = os.putenv, os.getpid()
 
     def putenv_and_tell(name: Any, value: Any, /) -> None:
         putenv(name, value)
         with faults.contained:
+            name, value = os.fsdecode(name), os.fsdecode(value)
             if session := installed.live_session():
-                session.learn_secrets({os.fsdecode(name): os.fsdecode(value)})
+                session.learn_secrets({name: value})
+            if os.getpid() != worker_pid and settings.redact:
+                state.add_secrets(secret_variables({name: value}, settings.redact_env))
+                child_secrets.tell(relay, worker_pid, settings.redact_env, name, value)
 
     _patches.set(os, "putenv", putenv_and_tell)
 

@@ -48,6 +48,7 @@ from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.channel import Channel, ask_tail
 
 MAX_ANCESTORS: Final = 64
+_MAX_SECRET_NAMES: Final = 256
 
 
 class Session:
@@ -75,7 +76,8 @@ class Session:
         self._edge_lock = self.link.lock
         self._announced: dict[int, bool] = {}  # by span id: whether the application exports it
         self._provider: tuple[object, object] = (None, None)
-        self._secrets: set[tuple[str, str]] = set()
+        self._sent_secrets: dict[str, str] = {}  # the last value of each variable
+        state.secrets_of_children = self.link.secrets_of_children
         self._exiting = False
         self._overlapping = False
         self._edges = 0
@@ -112,10 +114,12 @@ class Session:
 
     def learn_secrets(self, environ: Mapping[str, str]) -> None:
         found = secret_variables(environ, self.settings.redact_env) if self.settings.redact else {}
-        new = found.items() - self._secrets
-        state.new_secrets.update(new)
-        if new and self.link.send(SecretsFound(dict(new))):
-            self._secrets |= new
+        new = {k: value for k, value in found.items() if self._sent_secrets.get(k) != value}
+        state.add_secrets(new)
+        if new and self.link.send(SecretsFound(new)):
+            if len(self._sent_secrets) > _MAX_SECRET_NAMES:
+                self._sent_secrets.clear()
+            self._sent_secrets.update(new)
 
     def open_call(self, call: Call, outer: Call | None) -> None:
         self.describe_provider()

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import os
-from typing import Final
+from collections.abc import Callable, Mapping
 
 from otel_sandbox import _settings
 from otel_sandbox._settings import Settings
+from otel_sandbox._text import secret_memory
 from otel_sandbox._text.redact import Redactor, redactor_for
 from otel_sandbox._worker.faults import warn
 
 installed_settings: Settings | None = None
 # Secret variables for the redactor, which may be gone from `os.environ` before it is next used.
-new_secrets: Final[set[tuple[str, str]]] = set()
+_new_secrets = secret_memory.SecretMemory()
+# Gives the secrets that children have set, if there are new ones. A session replaces it.
+secrets_of_children: Callable[[], Mapping[str, str]] = dict
 _redactor: tuple[Settings, Redactor] | None = None
 
 
@@ -20,14 +23,23 @@ def settings() -> Settings:
     return installed_settings or _settings.load(os.environ, warn=warn)
 
 
+def add_secrets(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        with secret_memory.lock:
+            _new_secrets.add(name, value)
+
+
 def redactor() -> Redactor:
-    global _redactor
+    global _redactor, _new_secrets
     current = settings()
     if _redactor is None or _redactor[0] != current:
         _redactor = (current, redactor_for(current, os.environ))
     else:
         _redactor[1].learn(os.environ)
-    for name, value in new_secrets.copy():
-        _redactor[1].learn({name: value})
-        new_secrets.discard((name, value))
+    with secret_memory.lock:
+        if _new_secrets:
+            new, _new_secrets = _new_secrets, secret_memory.SecretMemory()
+            _redactor[1].learn_values(new, current.redact_env)
+        if of_children := secrets_of_children():
+            _redactor[1].learn_values(secret_memory.unpacked(of_children), current.redact_env)
     return _redactor[1]

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.sandbox import CLI, event
+from tests.support.sandbox import CLI, event, until
 
 EVERYTHING = {f"OTEL_SANDBOX_{name}": "all" for name in ("SPAN_OUTPUT", "PIPED")} | {
     "OTEL_SANDBOX_COMMAND_ARGS": "on"
@@ -134,7 +134,7 @@ def test_without_install_a_commands_secret_stays_out_of_the_applications_spans(b
         """
     assert box.worker(code, env=EVERYTHING, install=False).returncode == 0
     sent = b"".join(request.body for request in box.receiver.requests)
-    assert event(box.call("sh"), "sandbox.output") == {"sandbox.stdout.tail": "[REDACTED]"}
+    assert set(event(box.call("sh"), "sandbox.output").values()) == {"[REDACTED]"}
     assert [secret.encode() in sent for secret in secrets] == [False] * 3
 
 
@@ -168,3 +168,71 @@ def test_a_secret_that_pauses_halfway_is_kept_nowhere(box):
     box.settle()
     assert "".join(box.text()) == "got [REDACTED]"
     assert_kept_nowhere(box, secret)
+
+
+CHILDREN = """
+import os, signal, sys
+
+def leak(secret):
+    os.environ["CHILD_TOKEN"] = secret
+    print("child saw", secret, file=sys.stderr, flush=True)
+
+def crash(secret):
+    leak(secret)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_a_secret_that_a_child_sets_for_itself_is_kept_nowhere(box):
+    secrets = [new_secret() for _ in range(6)]
+    (box.folder / "secrets").write_text(" ".join(secrets))
+    (box.folder / "children.py").write_text(CHILDREN)
+    result = box.worker(
+        """
+        import children, multiprocessing
+        secrets = open("secrets").read().split()
+        del sys.modules["__main__"].__file__  # or a spawned child would run this script again
+        if not os.fork():
+            children.leak(secrets[0])
+            os._exit(0)
+        os.wait()
+        for method in ("fork", "spawn", "forkserver"):
+            context = multiprocessing.get_context(method)
+            child = context.Process(target=children.leak, args=[secrets.pop()])
+            child.start()
+            child.join()
+        with open("explained", "w") as explained:
+            for method in ("fork", "spawn"):
+                try:
+                    sandbox.call(children.crash, [secrets.pop()], start_method=method)
+                except sandbox.ToolDied as error:
+                    print(error.explain(), file=explained)
+        with sandbox.tool_call("t") as call:
+            call.span.add_event(f"login with {secrets[0]}")
+        """,
+        env=EVERYTHING,
+    )
+    assert all(secret.encode() in result.stderr for secret in secrets)
+    assert box.text("stderr") == ["child saw [REDACTED]"] * 6
+    assert (box.folder / "explained").read_text().count("child saw [REDACTED]") >= 2
+    assert box.call("t").events[0].name == "login with [REDACTED]"
+    assert_kept_nowhere(box, *secrets)
+
+
+def test_a_new_secret_for_each_task_overflows_nothing_and_outlives_the_relay(box):
+    code = """
+        password = "z" + os.urandom(8).hex()
+        os.environ["DATABASE_URL"] = f"postgres://app:{password}@db.test"
+        tokens = [os.urandom(500).hex() for _ in range(300)]
+        for token in tokens:
+            os.environ["SESSION_TOKEN"] = token
+        print("before", password, tokens[0], tokens[100], token)
+        sys.stdin.readline()
+        print("after", password, tokens[0], tokens[-50], token)
+        """
+    worker = box.start(box.script(code))
+    until(lambda: box.text() and box.command("show", settle=False).stdout)
+    box.relay().kill()
+    assert worker.communicate(b"\n")[1].decode() == ""
+    box.settle()
+    assert set(box.text()) == {f"{when}{' [REDACTED]' * 4}" for when in ("before", "after")}

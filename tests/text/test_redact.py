@@ -1,15 +1,27 @@
 import json
 import os
+import re
 import sysconfig
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 import pytest
 
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import Redactor, redactor_for
-from tests.text.samples import GONE, TOKENS, bodies, noise, private_key, redacted, run
+from tests.text.samples import (
+    GONE,
+    TOKENS,
+    bodies,
+    new_stream,
+    noise,
+    private_key,
+    records,
+    redacted,
+    run,
+)
 
 VALUE = noise(23) + "7"
 
@@ -80,6 +92,58 @@ def test_a_variable_is_found_in_its_quoted_forms():
     value = 'pä ss"w\\ord/1'
     text = f"{value} {json.dumps(value)} {value!r} {quote(value, safe='')}"
     assert redacted(text, {"DB_PASSWORD": value}) == f"{GONE} \"{GONE}\" '{GONE}' {GONE}"
+
+
+QUOTINGS = [
+    quote,
+    quote_plus,
+    lambda value: quote(value, safe="!'()*"),
+    lambda value: quote(value, safe="$&+=:@"),
+    lambda value: re.sub("%..", lambda escape: escape[0].lower(), quote_plus(value)),
+    lambda value: quote(quote_plus(value)),
+    lambda value: "".join(f"%{byte:02X}" for byte in value.encode()),
+]
+
+
+@pytest.mark.parametrize("value", [f"{VALUE}+/~=", f"/{VALUE[:6]} (é) 100%!"])
+def test_a_variable_is_found_in_any_url_quoting_and_across_any_pause(value):
+    for form in (quoting(value) for quoting in QUOTINGS):
+        line = f"GET /a%20b?v={form}&w=%2F"
+        assert redacted(line, {"DB_PASSWORD": value}) == line.replace(form, GONE)
+        for cut in range(len(line)):
+            stream = new_stream({"DB_PASSWORD": value})
+            pieces = stream.feed(line[:cut].encode(), 0.0) + stream.flush()
+            pieces += stream.feed(line[cut:].encode(), 1.0) + stream.close()
+            assert "".join(bodies(records(pieces))) == line.replace(form, GONE), cut
+
+
+@pytest.mark.parametrize("name", ["SESSION_TOKEN", "TASK_{}_TOKEN"])
+def test_a_new_secret_for_each_task_takes_bounded_memory(name):
+    def token(number):
+        return f"{number:x}z{VALUE}".ljust(20_000, "q") + str(number)
+
+    redactor = Redactor({"EARLY_KEY": noise(12)})
+    tracemalloc.start()
+    try:
+        for number in range(600):
+            redactor.learn({name.format(number): token(number)})
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 6_000_000  # of the 12 MB that it was given
+    kept = [noise(12), token(0), token(550), token(599)]
+    assert redactor.text(" ".join(kept)) == " ".join([GONE] * 4)
+
+
+def test_threads_may_learn_and_redact_at_once():
+    redactor = Redactor({})
+
+    def task(number):
+        redactor.learn({"TASK_TOKEN": noise(20, number)})
+        return redactor.text(f"{noise(20, number)} {TOKENS['github']}")
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(task, range(200))) == {f"{GONE} {GONE}"}
 
 
 def test_a_variable_that_is_not_utf8():

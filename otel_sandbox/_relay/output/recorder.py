@@ -82,7 +82,10 @@ class Recorder:
                 name=text(span.name),
                 attributes=attributes(span.attributes),
                 status_message=span.status_message and text(span.status_message),
-                events=tuple(e._replace(attributes=attributes(e.attributes)) for e in span.events),
+                events=tuple(
+                    e._replace(name=text(e.name), attributes=attributes(e.attributes))
+                    for e in span.events
+                ),
                 links=tuple(k._replace(attributes=attributes(k.attributes)) for k in span.links),
             )
         )

@@ -119,9 +119,12 @@ class Acceptor:
         self._loop.unwatch(connection.fd)
         try:
             mailbox = Mailbox(fds[0])
-            if mailbox.hello.token == self._token:
-                self._greeted.append((connection, mailbox, fds))
-                return True
+            if (hello := mailbox.hello).token == self._token:
+                if not hello.secrets_for:
+                    self._greeted.append((connection, mailbox, fds))
+                    return True
+                self._workers.add_childs_secrets(hello)
+            mailbox.close()
         except (IndexError, OSError, ValueError, TypeError, EOFError):
             pass
         connection.detach()

@@ -70,11 +70,7 @@ class Inbox:
         worker.remember(resource=message.resource, resend_window=message.resend_window)
 
     def _secrets_found(self, message: protocol.SecretsFound, frame: Frame) -> None:
-        self._recorder.redactor.learn(message.variables, names=tuple(message.variables))
-        # Stored under new names, so that a variable's earlier value stays a secret too.
-        known = self._worker.hello.secrets
-        renamed = {str(len(known) + n): v for n, v in enumerate(message.variables.values())}
-        self._worker.remember(secrets={**known, **renamed})
+        self._worker.add_secrets(message.variables)
 
     def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
         self._worker.spans.see(protocol.unpack_span(message.span, self._worker.context.resource))

@@ -16,6 +16,7 @@ from otel_sandbox._mailbox import (
     SHUT,
     STALLED,
 )
+from otel_sandbox._protocol import Hello
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.pipe import Pipes
 from otel_sandbox._relay.store import Store
@@ -82,6 +83,13 @@ class Workers:
     def hang_up(self, worker: Worker) -> None:
         worker.connection.detach()
         self._store.close(f"{worker.name}.socket")
+
+    def add_childs_secrets(self, hello: Hello) -> None:
+        parents = [worker for worker in self.live if worker.hello.pid in hello.secrets_for]
+        for worker in parents:
+            worker.add_childs_secrets(hello.secrets)
+        if not parents:  # The child has outlived its worker.
+            self._pipes.recorder.redactor.learn_values(hello.secrets.items())
 
     def receive_all(self) -> bool:
         """False if some worker's frames are being handled further up the stack."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 from otel_sandbox import _protocol as protocol
-from otel_sandbox._mailbox import Mailbox
+from otel_sandbox._mailbox import CHILD_SECRETS, Mailbox
 from otel_sandbox._protocol import SO_FAR, WORKER, Frame
 from otel_sandbox._relay.loop import Step
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
@@ -17,10 +17,15 @@ from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.long_calls import LongCalls
 from otel_sandbox._relay.workers.spans import Spans
 from otel_sandbox._schema import Attr, SpanIds, Stream, called_tool, gap_event, is_tool_call
+from otel_sandbox._text.secret_memory import SecretMemory, unpacked
 
 NOW: Final = Frame((SO_FAR, SO_FAR), 1 << 63, [])
 # Just under the time that a failing call waits for its tail.
 _STALL_TIMEOUT: Final = 0.15
+
+# What the hello keeps for a restarted relay. It is written again for each new secret.
+_MAX_SECRETS: Final = 256
+_MAX_SECRETS_SIZE: Final = 128 * 1024
 
 
 class Worker:
@@ -41,7 +46,8 @@ class Worker:
         self.process = self.identity.key(hello.pid)
         self._loop, self._logs, self._store = pipes.loop, pipes.logs, pipes.store
         self._recorder = recorder = pipes.recorder
-        recorder.redactor.learn(hello.secrets, names=tuple(hello.secrets))
+        self._secrets = SecretMemory(_MAX_SECRETS, _MAX_SECRETS_SIZE)
+        self._learn(unpacked(hello.secrets))
         recorder.redactor.add_patterns(hello.redact_patterns)
         self.context = OwnerContext(
             recorder, pipes.loop, recorder.redactor.attributes(hello.resource)
@@ -146,6 +152,25 @@ class Worker:
     def remember(self, **fields: Any) -> None:
         """Updates the hello in the mailbox, which is what a restarted relay reads."""
         self.mailbox.hello = self.hello = self.hello._replace(**fields)
+
+    def add_secrets(self, variables: Mapping[str, str]) -> None:
+        self._learn(variables.items())
+        self.remember(secrets=self._secrets.packed())
+
+    def add_childs_secrets(self, variables: Mapping[str, str]) -> None:
+        """The worker reads these from its hello, to redact its own messages about the child."""
+        cells = self.mailbox.cells
+        cells[CHILD_SECRETS] |= 1
+        try:
+            self.add_secrets(variables)
+        finally:
+            cells[CHILD_SECRETS] += 1
+
+    def _learn(self, variables: Iterable[tuple[str, str]]) -> None:
+        variables = list(variables)
+        self._recorder.redactor.learn_values(variables)
+        for name, value in variables:
+            self._secrets.add(name, value)
 
     def switch(self, message: protocol.Switch, frame: Frame) -> None:
         key, attribution = message

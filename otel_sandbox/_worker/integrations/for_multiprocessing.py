@@ -36,6 +36,15 @@ if variables:
     os.environb.update(variables)
 if stdout_is_captured and hasattr(sys.stdout, "reconfigure"):
     sys.stdout.reconfigure(line_buffering=True)
+if secrets_go_to:
+    def putenv_and_tell(name, value, /, putenv=os.putenv):
+        putenv(name, value)
+        try:
+            from otel_sandbox._worker.transport.child_secrets import tell
+        except (ImportError, OSError):
+            return
+        tell(*secrets_go_to, os.fsdecode(name), os.fsdecode(value))
+    os.putenv = putenv_and_tell
 if dumps_on_crash and not faulthandler.is_enabled():
     faulthandler.enable(2)
 """
@@ -189,10 +198,18 @@ class _ChildSetup:
         names = {
             "handles": {fd: DupFd(write_end) for fd, write_end in self._fds.items()},
             "variables": self._telemetry.trace_variables(),
+            "secrets_go_to": _secrets_go_to(),
             "stdout_is_captured": 1 in self._telemetry.fds,
             "dumps_on_crash": 2 in self._telemetry.fds,
         }
         return exec, (_CHILD_SETUP, names)
+
+
+def _secrets_go_to() -> tuple[str, int, tuple[str, ...]] | None:
+    session = installed.live_session()
+    if session is None or not session.settings.redact:
+        return None
+    return session.attachment.address.encode(), os.getpid(), session.settings.redact_env
 
 
 def _preparation(original: Any, *args: Any, **kwargs: Any) -> Any:

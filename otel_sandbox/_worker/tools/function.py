@@ -219,6 +219,7 @@ class _Calling:
         raise supervised.failure(ToolError, message, name) from error
 
     def _raise_again(self, supervised: SupervisedChild, raised: function_result.Raised) -> NoReturn:
+        state.add_secrets(raised.secrets)
         origin = ChildTraceback(f"\n{raised.traceback.rstrip()}")
         error = function_result.rebuild(raised, self._reraise)
         if error is not None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import struct
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final, NamedTuple
+
+from otel_sandbox._text.secret_names import secret_variables
 
 _SIZE: Final = struct.Struct("<Q")
 
@@ -26,6 +29,7 @@ class Raised(NamedTuple):
     # For an exception that its class cannot rebuild from `args`: the class, or its place among
     # those to re-raise, with `args` and the attributes.
     parts: bytes | None = None
+    secrets: Mapping[str, str] = {}  # the child's variables that hold some, for the redactor
 
 
 def returned(value: object) -> Returned | Raised:
@@ -43,6 +47,7 @@ def raised(
     frames = error.__traceback__ and error.__traceback__.tb_next
     stack = "".join(traceback.format_exception(kind, error, frames))
     outcome = Raised(problem, kind.__name__, _text_of(error), stack)
+    outcome = outcome._replace(secrets=secret_variables(os.environ))
     try:
         pickled = pickle.dumps(error)
         if _text_of(pickle.loads(pickled)) == outcome.text:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import resource
 import select
@@ -15,6 +16,7 @@ from typing import Any, Final
 from otel_sandbox import _protocol
 from otel_sandbox._mailbox import (
     ASLEEP,
+    CHILD_SECRETS,
     HEAD,
     LARGEST_FRAME,
     OUT_OF_FDS,
@@ -51,6 +53,7 @@ _BOOT_TIMEOUT: Final = 10.0
 _CHECK_INTERVAL_NS: Final = 1_000_000_000
 # Kept free in the mailbox for the frame that says that the next ones are missing.
 _RESERVE: Final = 512
+_HELLO_READS: Final = 100
 
 
 class Link:
@@ -74,8 +77,25 @@ class Link:
         self._replies: dict[int, list[Any]] = {}
         self._next_check = 0
         self._relays_seen = 0
+        self._child_secrets_seen = 0
         self._use(connection)
         self._cells[PIPE_CREDIT] = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8, 256)
+
+    def secrets_of_children(self) -> Mapping[str, str]:
+        """All the secrets in the hello, if a child has added to them since the last call."""
+        if self.closed or (version := self._cells[CHILD_SECRETS]) == self._child_secrets_seen:
+            return {}
+        for _ in range(_HELLO_READS):
+            # The relay may be rewriting the hello, and what is read then may not decode.
+            with contextlib.suppress(ValueError, TypeError, EOFError):
+                secrets = None if version % 2 else self._mailbox.hello.secrets
+                if secrets is not None and version == self._cells[CHILD_SECRETS]:
+                    self._child_secrets_seen = version
+                    return secrets
+            time.sleep(0.001)
+            version = self._cells[CHILD_SECRETS]
+        self._child_secrets_seen = version  # The relay was stopped or killed as it wrote.
+        return {}
 
     def _use(self, connection: socket.socket) -> None:
         self._connection = connection
