@@ -1,3 +1,4 @@
+import json
 import urllib.request
 
 import pytest
@@ -6,8 +7,19 @@ from otel_sandbox._cli import main
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.probe import probe
 from otel_sandbox._schema import SpanEvent
-from tests.otlp.journals import IDS, TIME, delivering, event, lines, numbered, span, write_run
+from tests.otlp.journals import (
+    IDS,
+    TIME,
+    bodies,
+    delivering,
+    event,
+    lines,
+    numbered,
+    span,
+    write_run,
+)
 from tests.peers.collector import collector
+from tests.support.receiver import Receiver, Reply
 
 pytestmark = pytest.mark.peer
 
@@ -59,6 +71,26 @@ def test_delivery_goes_on_after_the_collector_is_killed(tmp_path, protocol):
             assert run.flush()
 
         assert_has_every_record(peer)
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_a_size_limit_behind_the_gateway_costs_only_the_line_beyond_it(tmp_path, protocol):
+    texts = numbered(2000)
+    with Receiver(max_body=50_000, oversize=Reply(413)) as backend:
+        urls = dict.fromkeys(["JAEGER_URL", "VICTORIALOGS_URL"], backend.endpoint)
+        # The test's receiver takes logs only at the usual path, and counts the bytes as sent.
+        override = tmp_path / "override.yaml"
+        settings = {"endpoint": backend.endpoint, "compression": "none"}
+        override.write_text(json.dumps({"exporters": {"otlp_http/victorialogs": settings}}))
+        with collector("gateway.yaml", override, GATEWAY_TOKEN="token", **urls) as peer:
+            variables = environ(peer.grpc_url if protocol == "grpc" else peer.http_url, protocol)
+            variables["OTEL_EXPORTER_OTLP_HEADERS"] = "authorization=Bearer token"
+            with delivering(tmp_path / "runs", variables, lines("x" * 60_000, *texts)) as run:
+                assert run.flush()
+
+    assert bodies(backend) == texts
+    [gap] = [log for log in backend.logs if log.event_name]
+    assert gap.attributes["sandbox.gap.bytes"] == 60_001
 
 
 def test_the_collector_takes_exported_json(tmp_path):

@@ -10,6 +10,7 @@ from tests.peers.polling import eventually
 from tests.peers.ports import reserved_port
 from tests.peers.samples import FailedCall, send_grpc, send_http
 from tests.peers.victorialogs import victorialogs
+from tests.support.receiver import OK, Receiver, Reply
 
 pytestmark = [pytest.mark.peer, pytest.mark.timeout(FIRST_BUILD_TIMEOUT)]
 
@@ -138,6 +139,21 @@ def test_agent_with_a_full_queue_refuses_more_and_keeps_what_it_took(restart):
             agent.start()
         sink.start()
         eventually(lambda: bodies(sink) == accepted, "the accepted lines")
+
+
+def test_agent_retries_only_the_answers_that_its_readme_names():
+    kept, dropped = [429, 502, 503, 504], [400, 401, 404, 413, 500]
+    with Receiver() as gateway, agent_to(gateway.endpoint) as agent:
+        for code in [*dropped, *kept]:
+            answers = iter([Reply(code)])
+            gateway.always(lambda _, answers=answers: next(answers, OK))
+            assert send_http(agent.http_url, FailedCall().lines([str(code)])) == 200
+            if code in kept:
+                gateway.wait_for(lambda code=code: str(code) in [r.body for r in gateway.logs])
+            else:
+                count = dropped.index(code) + 1
+                eventually(lambda n=count: agent.log().count("Dropping data") == n, "the drop")
+        assert [int(record.body) for record in gateway.logs] == kept
 
 
 @pytest.mark.parametrize("token", [None, "", "a-wrong-token"])

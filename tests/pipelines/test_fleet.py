@@ -1,9 +1,10 @@
-"""A worker, `agent.yaml`, `gateway.yaml`, Jaeger and VictoriaLogs, asked as the manual asks."""
+"""A worker, `agent.yaml`, `gateway.yaml`, and the backends, asked as the manual asks."""
 
 import json
 import re
 import secrets
 import subprocess
+from operator import itemgetter
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.peers import FIRST_BUILD_TIMEOUT
 from tests.peers.collector import collector
 from tests.peers.jaeger import jaeger
 from tests.peers.polling import eventually
+from tests.peers.prometheus import prometheus
 from tests.peers.records import spans_in
 from tests.peers.victorialogs import victorialogs
 from tests.pipelines.workloads import ASSERTION, COMPLAINTS, ROWS, failing_c_program, sending_to
@@ -21,6 +23,8 @@ pytestmark = [pytest.mark.peer, pytest.mark.timeout(FIRST_BUILD_TIMEOUT)]
 WORKER = """
 sandbox.run(["echo", "all is well"], tool="greet")
 sandbox.run([os.environ["PROGRAM"]], tool="check")
+for _ in range(2):
+    sandbox.run(["no-such-program"], tool="build")
 """
 
 
@@ -55,13 +59,23 @@ def test_the_manuals_queries_lead_from_a_service_to_a_crashs_last_line(box):
             JAEGER_URL=traces.otlp_url,
             VICTORIALOGS_URL=logs.url,
         ) as gateway,
-        collector("agent.yaml", GATEWAY_URL=gateway.http_url, GATEWAY_TOKEN=token) as agent,
+        collector(
+            "agent.yaml",
+            "metrics.yaml",
+            GATEWAY_URL=gateway.http_url,
+            GATEWAY_TOKEN=token,
+            COLLECTOR_FLUSH_INTERVAL="2s",
+        ) as agent,
+        prometheus(agent.prometheus_address) as metrics,
     ):
         program = failing_c_program(box.folder)
         env = sending_to(agent.http_url, OTEL_SERVICE_NAME="rollouts", PROGRAM=program)
         assert box.worker(WORKER, env=env).returncode == 0
         manual = Manual(
-            JAEGER_QUERY_URL=traces.query_url, VICTORIALOGS_URL=logs.url, SERVICE="rollouts"
+            JAEGER_QUERY_URL=traces.query_url,
+            VICTORIALOGS_URL=logs.url,
+            PROMETHEUS_URL=metrics.url,
+            SERVICE="rollouts",
         )
 
         (found,) = eventually(
@@ -77,12 +91,13 @@ def test_the_manuals_queries_lead_from_a_service_to_a_crashs_last_line(box):
         assert event(call, EXIT)["sandbox.exit.signal"] == "SIGABRT"
         assert ASSERTION in event(call, "sandbox.output")["sandbox.stderr.tail"]
 
-        (death,) = eventually(
-            lambda: manual.ask("Processes of the last hour that did not exit by themselves"),
-            "the exit event",
-        )
+        def deaths():
+            rows = manual.ask("Processes of the last hour that did not exit by themselves")
+            return rows if len(rows) == 3 else None
+
+        (death,) = [row for row in eventually(deaths, "the exits") if "sandbox.exit.signal" in row]
         assert (death["span_id"], death["sandbox.exit.signal"]) == (child.span_id, "SIGABRT")
-        (count,) = manual.ask("The same, counted by tool and cause")
+        count = min(manual.ask("The same, counted by tool and cause"), key=itemgetter("deaths"))
         assert count == {
             "gen_ai.tool.name": "check",
             "sandbox.exit.cause": "signaled",
@@ -97,4 +112,28 @@ def test_the_manuals_queries_lead_from_a_service_to_a_crashs_last_line(box):
         rows = eventually(output, "every line")
         for stream, lines in (("stdout", ROWS), ("stderr", COMPLAINTS)):
             assert [row.get("_msg", "") for row in rows if row["log.iostream"] == stream] == lines
+
+        top = [("command_not_found", "environment", 2), ("crash", "workload", 1)]
+        assert [
+            (row["sandbox.failure.reason"], row["sandbox.failure.origin"], int(row["failures"]))
+            for row in manual.ask("The top reasons why processes failed in the last hour")
+        ] == top
+
+        def series(comment):
+            [answer] = manual.ask(comment)
+            return [(row["metric"], float(row["value"][1])) for row in answer["data"]["result"]]
+
+        def top_reasons():
+            rows = series("The top reasons why calls failed in the last hour")
+            # Prometheus extrapolates.
+            return [(labels["reason"], labels["origin"], int(count)) for labels, count in rows]
+
+        eventually(lambda: top_reasons() == top, "the counts")
+        assert box.worker(WORKER, env=env).returncode == 0  # A rate needs a second value.
+
+        def timed_tools():
+            rows = series("How long each tool's slowest twentieth of calls takes")
+            return {labels["tool"] for labels, seconds in rows if seconds > 0}
+
+        eventually(lambda: timed_tools() == {"greet", "check", "build"}, "the durations")
         assert not manual.unused
