@@ -7,12 +7,13 @@ them by clue stops a flood of one kind of line from pushing out the only line of
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
-from otel_sandbox._scanner import scanner
+from otel_sandbox._scanner import Scan, scanner
 
 CUT: Final = "[...]"  # stands for lines, or a part of one, that are left out
 
@@ -24,7 +25,7 @@ _PLACES: Final = 6  # of each clue, at either end of the output
 _BEFORE: Final = 600
 _AFTER: Final = 1200
 _LONG_LINE: Final = 4096
-_FLOOD: Final = 50  # clues in a chunk
+_FREQUENT: Final = 50  # places of one clue in a chunk
 _MAX_FLOODS: Final = 8
 # Each hit costs as much as a kilobyte of plain text, so these are rare in a healthy output.
 _CLUES: Final = (
@@ -34,7 +35,6 @@ _CLUES: Final = (
     *("Segmentation f", "went wrong", "not ok ", "not found", "No such file", "denied"),
     *("undefined ref", "undefined:", "● ", "✕ ", "✗ ", "✖ "),
 )
-_scan: Final = scanner(clue.encode() for clue in _CLUES)
 # Records of the `logging` module at ERROR or above. A handler may have printed them as well.
 LOGGED: Final = "logged"
 
@@ -99,14 +99,15 @@ class OutputSample:
 
 
 class _StreamSample:
-    __slots__ = ("_first", "_floods", "_last", "_offset", "_size", "_window")
+    __slots__ = ("_first", "_floods", "_frequent", "_last", "_offset", "_size", "_window")
 
     def __init__(self) -> None:
         self._window: deque[tuple[int, bytes]] = deque()
         self._size = 0
         self._offset = 0  # of the window
-        self._first: dict[int, list[_Excerpt]] = {}  # by clue
-        self._last: dict[int, deque[_Excerpt]] = {}
+        self._first: dict[bytes, list[_Excerpt]] = {}  # by clue
+        self._last: dict[bytes, deque[_Excerpt]] = {}
+        self._frequent: frozenset[bytes] = frozenset()
         self._floods: dict[bytes, int] = {}
 
     def add(self, block: int, text: bytes) -> None:
@@ -121,23 +122,37 @@ class _StreamSample:
             texts.append(self._window.popleft()[1])
             self._size -= len(texts[-1]) + _BLOCK_OVERHEAD
         chunk = b"".join(texts)
-        if hits := _scan(chunk):
-            self._keep_places(block, chunk, hits)
-        if len(hits) >= _FLOOD:
-            self._count_flood(chunk, hits[len(hits) // 2][2] - 1)
+        places = self._find_clues(chunk)
+        for clue, positions in places.items():
+            self._keep_places(block, chunk, clue, positions)
+        if self._frequent:
+            self._count_flood(chunk, places[min(self._frequent)][-1])
         self._offset += len(chunk)
 
-    def _keep_places(self, block: int, chunk: bytes, hits: list[tuple[int, int, int]]) -> None:
-        for clue, position in {clue: end - 1 for clue, _, end in hits}.items():
-            first = self._first.setdefault(clue, [])
-            if len(first) < _PLACES:
-                covered = 0
-                for found, _, end in hits:
-                    if found == clue and end > covered and len(first) < _PLACES:
-                        first += self._excerpt(block, chunk, end - 1)
-                        covered = end + _AFTER // 2
-            last = self._last.setdefault(clue, deque(maxlen=_PLACES))
-            last += self._excerpt(block, chunk, position)
+    def _find_clues(self, chunk: bytes) -> dict[bytes, list[int]]:
+        """Each hit of a scan has a cost, so of a frequent clue only the last place is sought."""
+        clues, scan = _scanner_without(self._frequent)
+        places: dict[bytes, list[int]] = {}
+        for index, start, _ in scan(chunk):
+            places.setdefault(clues[index], []).append(start + 1)  # A clue may begin with "\n".
+        frequent = {clue for clue, positions in places.items() if len(positions) >= _FREQUENT}
+        for clue in self._frequent:
+            if position := chunk.rfind(clue) + 1:
+                places[clue] = [position]
+                frequent.add(clue)
+        self._frequent = frozenset(frequent)
+        return places
+
+    def _keep_places(self, block: int, chunk: bytes, clue: bytes, positions: list[int]) -> None:
+        first, covered = self._first.setdefault(clue, []), 0
+        for position in positions:
+            if len(first) == _PLACES:
+                break
+            if position > covered:
+                first += self._excerpt(block, chunk, position)
+                covered = position + _AFTER // 2
+        last = self._last.setdefault(clue, deque(maxlen=_PLACES))
+        last += self._excerpt(block, chunk, positions[-1])
 
     def _excerpt(self, block: int, chunk: bytes, position: int) -> list[_Excerpt]:
         """The lines around a clue. None begins in mid-line, where a secret's label may be cut."""
@@ -189,6 +204,12 @@ class _StreamSample:
                 reached = self._offset
             yield block, reached < self._offset, text
             reached = self._offset
+
+
+@functools.lru_cache(maxsize=16)
+def _scanner_without(frequent: frozenset[bytes]) -> tuple[list[bytes], Scan]:
+    clues = [clue for clue in map(str.encode, _CLUES) if clue not in frequent]
+    return clues, scanner(clues)
 
 
 def _parts(text: bytes) -> Iterator[bytes]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Final
 from otel_sandbox._diagnosis.output_sample import CUT, Kept, OutputSample
 from otel_sandbox._schema import Stream
 from otel_sandbox._text import private_keys
+from otel_sandbox._text.pieces import Piece
 from otel_sandbox._text.tail import finished_pieces, piece_text
 
 if TYPE_CHECKING:
@@ -39,12 +40,10 @@ class RawSample:
             self._add(stream, data[start : start + _PIECE])
 
     def _add(self, stream: Stream, data: bytes) -> None:
-        lines, line_end, rest = data.rpartition(b"\n")
-        open_line = self._open_lines.pop(stream, b"")
-        if line_end:
-            self._add_lines(stream, b"".join((open_line, lines, line_end)))
-        else:
-            rest = open_line + rest
+        end, open_line = data.rfind(b"\n") + 1, self._open_lines.pop(stream, b"")
+        if end:
+            self._add_lines(stream, open_line + memoryview(data)[:end])
+        rest = data[end:] if end else open_line + data
         if len(rest) > 3 * _LINE_END:
             rest = self._without_keys(stream, rest)
             rest = rest[:_LINE_END] + _CUT + rest[_LINE_END:][-_LINE_END:]
@@ -69,17 +68,28 @@ class RawSample:
         while self._open_lines:
             stream, line = self._open_lines.popitem()
             self._add_lines(stream, line + b"\n")
-        settings = self._settings._replace(group=False, line_limit=1 << 20)
-
-        def clean(data: bytes) -> bytes:
-            text = b"".join(map(piece_text, finished_pieces(tidy(data), settings, redactor)))
-            return b"\n".join(map(_without_margins, text.split(b"\n"))) if _CUT in text else text
-
         runs, floods = self._sample.kept()
-        return Kept(
-            tuple((stream, block, gap, clean(data)) for stream, block, gap, data in runs),
-            tuple((clean(line + b"\n"), count) for line, count in floods),
+        if not runs:
+            return Kept()
+        from otel_sandbox._text.stream import TextStream  # the worker needs it only after a failure
+
+        settings = self._settings._replace(group=False, severity=False, line_limit=1 << 20)
+        texts: dict[str, TextStream] = {}
+        cleaned = []
+        for stream, block, after_gap, data in runs:
+            if after_gap or stream not in texts:
+                texts[stream] = TextStream(settings, redactor)
+            pieces = texts[stream].feed(tidy(data), 0.0) + texts[stream].flush()
+            cleaned.append((stream, block, after_gap, _text(pieces)))
+        counts = (
+            (_text(finished_pieces(line + b"\n", settings, redactor)), n) for line, n in floods
         )
+        return Kept(tuple(cleaned), tuple(counts))
+
+
+def _text(pieces: list[Piece]) -> bytes:
+    text = b"".join(map(piece_text, pieces))
+    return b"\n".join(map(_without_margins, text.split(b"\n"))) if _CUT in text else text
 
 
 def _without_margins(line: bytes) -> bytes:
