@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis import hangs, snapshot
 from otel_sandbox._diagnosis.fingerprint import fingerprint, signature, stable
 from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
@@ -29,6 +30,7 @@ class Digest(NamedTuple):
     key_lines: str = ""
     reason: str = UNKNOWN
     signature: str = ""
+    hang: str = ""  # the gist of the snapshot that was taken before it was stopped
 
 
 class Diagnosis(NamedTuple):
@@ -76,6 +78,8 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
     # What a process printed last before it was stopped or lost is chance.
     if output.signature and reason == output.reason and cause in ("exited", "signaled"):
         parts = [output.signature]
+    elif reason == "timeout" and output.hang:
+        parts = [stable(output.hang)]
     elif reason == UNKNOWN:
         parts = [program, cause, str(exit.get(Attr.EXIT_CODE, ""))]
     else:  # Which signal ends a timeout depends on how fast the process obeyed the first.
@@ -145,6 +149,8 @@ def explain_span(
     if kept is None or not kept.runs:
         kept = kept_of({stream: split_tail(event, stream)[0] for stream in STREAMS})
     output = digest(kept)
+    for shot in (e.attributes for e in span.events if e.name == Event.SNAPSHOT):
+        output = output._replace(hang=hangs.gist(snapshot.parse(shot)))
     return diagnosis or _work_out(span, exits, output), str(chosen or output.key_lines)
 
 

@@ -56,6 +56,11 @@ def sentence(snapshot: Snapshot) -> str:
     return "; ".join([text, *others]) + "."
 
 
+def gist(snapshot: Snapshot) -> str:
+    """What tells one hang from another, with or without stacks: who waited, and for what."""
+    return "".join(f"{process.name} {process.wait.kind}" for process in culprits(snapshot)[:1])
+
+
 def culprits(snapshot: Snapshot) -> list[Process]:
     """The processes that are not merely waiting for their children, the likeliest cause first."""
     parents = {process.parent for process in snapshot.processes}

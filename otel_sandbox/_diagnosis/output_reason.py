@@ -77,7 +77,7 @@ def _tests_failed(row: Row) -> bool:
 def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
     """The indexes of a stream's lines that are near the end of the output, latest first."""
     later = reading.lines[rows[-1].position + 1 :]
-    if len(later) > _OTHER_STREAMS_LINES:
+    if reading.in_order and len(later) > _OTHER_STREAMS_LINES:
         # What a program had buffered for stdout comes out after the traceback that ends it.
         is_flush = later[0].block == later[-1].block and rows[-1].kind == "exception"
         is_flush = is_flush and sum(len(line.text) + 1 for line in later) <= _STDIO_BUFFER

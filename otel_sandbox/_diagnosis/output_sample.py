@@ -47,6 +47,8 @@ class Kept(NamedTuple):
     runs: tuple[tuple[str, int, bool, bytes], ...] = ()
     # How often, at least, some lines came that were too frequent to keep.
     floods: tuple[tuple[bytes, int], ...] = ()
+    # False where one stream was handed over after the other, and not as the two were written.
+    in_order: bool = True
 
 
 def kept_of(texts: Mapping[str, str]) -> Kept:
@@ -54,7 +56,7 @@ def kept_of(texts: Mapping[str, str]) -> Kept:
     sample = OutputSample()
     for stream, text in texts.items():
         sample.add_text(stream, text)
-    return sample.kept()
+    return sample.kept()._replace(in_order=False)
 
 
 class _Excerpt(NamedTuple):

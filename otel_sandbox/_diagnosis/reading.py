@@ -43,6 +43,7 @@ class Reading:
             for index, text in enumerate(_decoded(data))
         ]
         self.lines, errors = _merge_logged(lines)
+        self.in_order = kept.in_order
         self.floods = {text: count for line, count in kept.floods for text in _decoded(line)}
         by_stream: dict[str, list[tuple[int, Line]]] = {}
         for position, line in enumerate(self.lines):

@@ -57,5 +57,6 @@ def system_hint(exit: Attributes) -> str | None:
     if exit.get(Attr.OOM_SUSPECTED):
         return "out_of_memory"
     is_shell = str(exit.get(Attr.EXECUTABLE)) in ("sh", "ash", "bash", "dash", "ksh", "zsh")
+    is_shell |= bool(exit.get(Attr.EXIT_REPORTED))  # A harness runs its commands in one.
     code = exit.get(Attr.EXIT_CODE)
     return _BY_SHELL_CODE.get(code) if is_shell and isinstance(code, int) else None

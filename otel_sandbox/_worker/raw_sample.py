@@ -68,7 +68,7 @@ class RawSample:
         while self._open_lines:
             stream, line = self._open_lines.popitem()
             self._add_lines(stream, line + b"\n")
-        runs, floods = self._sample.kept()
+        runs, floods, _ = self._sample.kept()
         if not runs:
             return Kept()
         from otel_sandbox._text.stream import TextStream  # the worker needs it only after a failure
@@ -76,11 +76,11 @@ class RawSample:
         settings = self._settings._replace(group=False, severity=False, line_limit=1 << 20)
         texts: dict[str, TextStream] = {}
         cleaned = []
-        for stream, block, after_gap, data in runs:
-            if after_gap or stream not in texts:
-                texts[stream] = TextStream(settings, redactor)
-            pieces = texts[stream].feed(tidy(data), 0.0) + texts[stream].flush()
-            cleaned.append((stream, block, after_gap, _text(pieces)))
+        for name, block, after_gap, data in runs:
+            if after_gap or name not in texts:
+                texts[name] = TextStream(settings, redactor)
+            pieces = texts[name].feed(tidy(data), 0.0) + texts[name].flush()
+            cleaned.append((name, block, after_gap, _text(pieces)))
         counts = (
             (_text(finished_pieces(line + b"\n", settings, redactor)), n) for line, n in floods
         )

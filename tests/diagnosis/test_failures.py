@@ -8,7 +8,7 @@ import pytest
 import otel_sandbox as sandbox
 
 KEY_LINES = "sandbox.output.key_lines"
-LONG = "seq 90000; echo 'a.c:3:1: error: no x' >&2; seq -f 'a.c:%g:1: warning: y' 9000 >&2; exit 1"
+LONG = "seq 99; echo 'a.c:3:1: error: no x' >&2; seq -f 'a.c:1:1: warning: %0900g' 300 >&2; exit 1"
 WORKER = """
     import contextlib, logging, resource, subprocess
     from opentelemetry import trace
@@ -19,10 +19,10 @@ WORKER = """
         with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call(tool):
             subprocess.run(["sh", "-c", LONG], check=True, **options)
     with contextlib.suppress(sandbox.ToolError):
-        sandbox.call(open, "absent.csv")
+        sandbox.call(open, ["absent.csv"])
     with sandbox.tool_call("logs") as call:
         logging.error("the ledger is out of balance")
-        print("fine\\n" * 50_000)
+        print("fine\\n" * 2000)
         call.fail("no")
     with sandbox.tool_call("passes"):
         print("error: not this time")
@@ -31,7 +31,7 @@ WORKER = """
         with trace.get_tracer("library").start_as_current_span("execute_tool x", attributes=marks):
             import absent_module
     with contextlib.suppress(OSError), sandbox.tool_call("descriptors"):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         files = []
         while True:
             files.append(open("/dev/null"))
@@ -67,7 +67,7 @@ def test_every_kind_of_failed_span_says_why(box):
         (event,) = (event for event in span.events if event.name == "sandbox.output")
         assert "a.c:3:1: error: no x" in event.attributes[KEY_LINES]
         assert span.attributes[KEY_LINES] == event.attributes[KEY_LINES]
-        assert "no x" not in span.status_message
+        assert "warning: 000" not in span.status_message
     exits = [e for e in box.events("sandbox.process.exit") if why(e) == compiler]
     assert len(exits) == 3 and len({*map(fingerprint, compiled + exits)}) == 1
 
@@ -109,11 +109,20 @@ def test_a_reason_that_does_not_exist_is_refused_at_once(reason):
         call.fail("rejected", reason=reason)
 
 
+def test_different_hangs_have_different_fingerprints():
+    def hang(script):
+        error = sandbox.run(["sh", "-c", script], timeout=0.2).error
+        return error.reason, error.fingerprint
+
+    (reason, asleep), (_, busy) = hang("sleep 60"), hang("while :; do :; done")
+    assert reason == "timeout" and asleep != busy
+
+
 def test_key_lines_hold_no_secret_wherever_the_output_was_cut(tmp_path):
     secret, row = "hunter2-" + "q7" * 12, "MIIEvQ" * 10
     key = f"-----BEGIN PRIVATE KEY-----\n{(row + chr(10)) * 40}-----END PRIVATE KEY-----\n"
     cut_lines = (f"FATAL {'x ' * n}{secret} {'y ' * 40_000}{secret}\n" for n in (2040, 8185))
-    filler = "fine\n" * 60_000
+    filler = f"{'fine ' * 20}\n" * 3000
     (tmp_path / "log").write_text(f"{key}error: bad {secret}\n{filler}{''.join(cut_lines)}{filler}")
     argv = ["sh", "-c", 'cat "$0"; exit 1', tmp_path / "log"]
 

@@ -109,4 +109,6 @@ def test_a_message_that_the_program_went_on_from_is_no_evidence():
     assert diagnosed(f"{rows}\n{message}").reason == "network"
     assert diagnosed(f"{message}\n{rows}").reason == "unknown"
     assert diagnosed(f"warning: {message}; using the cache").reason == "unknown"
-    assert digest(kept_of({"stderr": message, "stdout": rows})).reason == "unknown"
+    two_streams = kept_of({"stderr": message, "stdout": rows})
+    assert digest(two_streams).reason == "network"
+    assert digest(two_streams._replace(in_order=True)).reason == "unknown"

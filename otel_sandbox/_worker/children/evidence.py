@@ -73,6 +73,7 @@ class Evidence:
         snapshot = snapshots.redacted(pending.finish(), redactor_with(self._env).text)
         if snapshot.processes:
             self.stuck = hangs.sentence(snapshot)
+            self._telemetry.hang = hangs.gist(snapshot)
             call = self._telemetry.call
             for span in (self._telemetry._span, *([call.span] if call else [])):
                 if span.is_recording():

@@ -72,6 +72,7 @@ class ChildTelemetry:
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
         self.own_sample: Callable[[], Kept] | None = None
         self.diagnosis: Diagnosis | None = None  # once it has ended abnormally
+        self.hang = ""  # the gist of its snapshot
         self._sequels: dict[Stream, Channel] = {}
         self._failed_streams: set[str] = set()
 
@@ -137,6 +138,7 @@ class ChildTelemetry:
                 tail, raised, kept = self.channel.tail(failed=failed and self.own_sample is None)
                 exit = exit_report.with_exception(exit, raised)
             output = digest(self.own_sample() if failed and self.own_sample else kept)
+            output = output._replace(hang=self.hang)
             in_attribute = self._settings.span_output_attributes
             ending = spans.process_ending(
                 exit, self._tool, tail if wants_tail else None, output, in_attribute=in_attribute

@@ -155,7 +155,8 @@ class Channel:
 
     def tail(self, *, failed: bool = False) -> OutputTail:
         # Collected bytes have no end of file to say that their last line is whole.
-        return ask_tail(self._link, self.key, last=self._was_collected, failed=failed)
+        tail = ask_tail(self._link, self.key, last=self._was_collected, failed=failed)
+        return tail._replace(kept=tail.kept._replace(in_order=not self._was_collected))
 
     def close(
         self, exit: ProcessExit | None = None, tool: str = "", failure: dict[str, str] | None = None
