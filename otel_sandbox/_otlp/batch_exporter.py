@@ -185,9 +185,12 @@ class BatchExporter:
             # Bad records come in runs. By chance, some later attempt gets past the run.
             index = random.randrange(2, len(pending))
             yield index, pending.single(index)
-        # All that has been read may be too old for the backend.
-        if is_again and status is ExportStatus.REFUSED and (newest := pending.newest()):
-            yield None, newest
+        # All but the newest may be too old for the backend.
+        if is_again and status is ExportStatus.REFUSED:
+            if newest := pending.newest():
+                yield None, newest
+            elif has_others:
+                yield pending.last_single()
 
     def _give_up_first(self, pending: PendingRecords, piece: Piece, reason: str) -> None:
         record = piece.record

@@ -82,6 +82,11 @@ class PendingRecords:
         self._replace(index, self.encoder.split(self._waiting[index].piece, 1))
         return self._waiting[index].piece
 
+    def last_single(self) -> tuple[int, Piece]:
+        """The same for the last piece, with its index."""
+        index = len(self._waiting) - 1
+        return index, self.single(index)
+
     def stretch(self, count: int) -> dict[int, Piece]:
         """By index, the first records of the first one's resource, `count` at most.
 

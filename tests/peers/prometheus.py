@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 
 from tests.peers.cache import cached, run_build_step
 from tests.peers.collector import CONFIGS
+from tests.peers.polling import eventually
 from tests.peers.ports import is_listening, reserved_port
 from tests.peers.queries import get
 from tests.peers.server import Server, scratch_folder
@@ -59,4 +60,7 @@ def prometheus(target: str) -> Iterator[Prometheus]:
             argv, folder=folder, is_ready=lambda: is_listening(port) and "is ready" in server.log()
         )
         with server:
-            yield Prometheus(f"http://127.0.0.1:{port}")
+            peer = Prometheus(f"http://127.0.0.1:{port}")
+            # It takes seconds to find its target, and would miss a new series' first value.
+            eventually(lambda: peer.query("up == 1"), "the first scrape")
+            yield peer

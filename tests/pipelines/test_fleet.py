@@ -64,7 +64,7 @@ def test_the_manuals_queries_lead_from_a_service_to_a_crashs_last_line(box):
             "metrics.yaml",
             GATEWAY_URL=gateway.http_url,
             GATEWAY_TOKEN=token,
-            COLLECTOR_FLUSH_INTERVAL="2s",
+            COLLECTOR_FLUSH_INTERVAL="5s",
         ) as agent,
         prometheus(agent.prometheus_address) as metrics,
     ):
