@@ -84,6 +84,7 @@ class Hello(NamedTuple):
     rollout: str = ""  # of all that no call or child names another for
     # If set, this is no worker but a child, which only brings secrets for workers with these pids.
     secrets_for: tuple[int, ...] = ()
+    cgroup_counts: tuple[int, ...] = ()  # as capture began: the fields of `Counts`
 
 
 class ProviderFound(NamedTuple):
@@ -200,6 +201,19 @@ class AskTail(NamedTuple):
     failed: bool = False  # Only then is the sample of its output sent.
 
 
+class Active(NamedTuple):
+    """The worker has read output of this owner's, which it may never pass on."""
+
+    key: int
+
+
+class AskSilence(NamedTuple):
+    """Answered with the seconds since this owner's last output."""
+
+    request: int
+    key: int
+
+
 class Drain(NamedTuple):
     """Answered with True once all earlier output is in the container log and the collector."""
 
@@ -237,6 +251,8 @@ Message = (
     | Lost
     | Notice
     | AskTail
+    | Active
+    | AskSilence
     | Drain
     | Shutdown
     | AskJournal

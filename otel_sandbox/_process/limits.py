@@ -56,7 +56,7 @@ class LimitWatch:
         with contextlib.suppress(AttributeError, OSError):
             for kind in (resource.RLIMIT_CPU, resource.RLIMIT_FSIZE):
                 self._limits[kind] = resource.prlimit(pid, kind)
-            if self._limits[resource.RLIMIT_CPU][1] >= 0 and (stat := proc.stat(pid)):
+            if self._limits[resource.RLIMIT_CPU][0] >= 0 and (stat := proc.stat(pid)):
                 self._own_cpu_time = stat.own_cpu_time if stat.ended else None
 
     def judge(self, exit: ProcessExit, rivals: int = 0, *, alone: bool = True) -> ProcessExit:
@@ -94,8 +94,8 @@ class LimitWatch:
             case signal.SIGXCPU:
                 # The kernel raises the soft limit by a second each time that it sends this.
                 soft = self._limit(resource.RLIMIT_CPU)[0]
-                was_raised = exit.signal is not None and resource.RLIMIT_CPU in self._limits
-                return named(CPU, soft - was_raised if soft > 0 else None)
+                was_raised = exit.signal is not None and self._own_cpu_time is not None
+                return named(CPU, soft - was_raised if soft > was_raised else None)
             case signal.SIGXFSZ:
                 soft = self._limit(resource.RLIMIT_FSIZE)[0]
                 return named(FILE_SIZE, soft if soft >= 0 else None)

@@ -105,6 +105,7 @@ class Owner:
         self.tool = tool
         self.rollout: str = rollout or (outer.rollout if outer else "")
         self.opened_ns = 0
+        self.active_at = time.monotonic()  # of its last output, or that of an owner below it
         self.open_pipes = 0
         self.closed = False
         self.lost_tail = False  # an earlier relay had its first lines
@@ -132,6 +133,7 @@ class Owner:
                 return
             text = self._texts[stream] = new_text_stream()
         self._attributions[stream] = attribution
+        self.note_activity()
         try:
             self.context.fed_at = time.monotonic()
             pieces = text.feed(data, self.context.fed_at)
@@ -187,15 +189,20 @@ class Owner:
         lines_before, size_before = self._counts.get(stream, (0, 0))
         self._counts[stream] = (lines_before + lines, size_before + size)
 
-    def _lineage(self) -> Iterator[Owner]:
+    def lineage(self) -> Iterator[Owner]:
         owner: Owner | None = self
         while owner is not None:
             yield owner
             owner = owner._outer
 
+    def note_activity(self) -> None:
+        now = time.monotonic()
+        for owner in self.lineage():
+            owner.active_at = now
+
     def add_to_tails(self, stream: Stream, text: Text) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
-        for owner in self._lineage():
+        for owner in self.lineage():
             owner._tail.add(stream, data, is_grouped)
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
@@ -247,7 +254,7 @@ class Owner:
         return self._tail.kept()
 
     def add_logged_error(self, text: bytes) -> None:
-        for owner in self._lineage():
+        for owner in self.lineage():
             owner._tail.add_logged_error(text)
 
     def forget_tail(self, stream: Stream) -> None:

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._process.watch import has_ended, status_of_stranger
 from otel_sandbox._protocol import Frame, ProcessEnded, Shutdown
 from otel_sandbox._relay.loop import Flow
 from otel_sandbox._relay.output.pipe import Pipes
 from otel_sandbox._relay.workers import exit_records
 from otel_sandbox._relay.workers.destinations import Destinations
+from otel_sandbox._relay.workers.limits import WorkerLimits
 from otel_sandbox._relay.workers.recent_exits import RecentExits
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.reporters import Reporters
@@ -47,13 +47,15 @@ class Exits:
         self._guard = pipes.loop.guard
         self.ran_out_of_time = False  # DRAIN_TIMEOUT cut the primary worker's shutdown short
         self.last_to_leave: tuple[Worker, int] | None = None  # and its request, not yet answered
-        self._oom = OomLedger()
+        self._limits = WorkerLimits()
         self._reporters = Reporters(pipes.store)
         self._told_by_us = RecentExits()
         self._told_by_parents = RecentExits()
 
     def watch(self, worker: Worker) -> None:
         """By pid, never by the end of a pipe or socket, which a descendant may hold or not."""
+        with self._guard():
+            self._limits.watch(worker)
         entry = self._pipes.store.entries.get(f"{worker.name}.pidfd")
         if entry is None:
             self._poll(worker)
@@ -86,6 +88,8 @@ class Exits:
         with self._guard():
             status = status_of_stranger(worker.identity.local_pid or 0, pidfd)
             exit = exit_report.from_wait_status(pid, executable, status)
+        with self._guard():
+            self._limits.look_at(worker)
         self._loop.start(self._died(worker, exit))
 
     def _died(self, worker: Worker, exit: ProcessExit) -> Flow:
@@ -110,9 +114,10 @@ class Exits:
         self._finalize(worker, told or exit)
 
     def _judge(self, worker: Worker, exit: ProcessExit) -> ProcessExit:
+        exit = self._limits.judge(worker, exit)
         if exit.cause == "unknown" and worker.shutting_down:
             return exit._replace(detail=exit_records.ORDERLY)
-        return exit_records.with_exception(self._oom.judge(exit), worker.base)
+        return exit_records.with_exception(exit, worker.base)
 
     def expect_report(self, reporter: Worker, pid: int) -> None:
         self._reporters.expect(reporter.identity.key(pid), reporter)
@@ -142,8 +147,7 @@ class Exits:
 
         exit = ProcessExit._make(message.exit)
         self._loop.start(flow(exit))
-        if exit.cause == "oom" or exit.oom_suspected:
-            self._oom.forget()
+        self._limits.note_report(exit)
 
     def _claim_reported(self, reporter: Worker, exit: ProcessExit, time_ns: int) -> Worker | None:
         """The worker whose exit this is, if any.
@@ -212,7 +216,7 @@ class Exits:
 
     def _command_ended(self, worker: Worker, exit: ProcessExit, attached: Worker | None) -> None:
         with self._guard():
-            exit = exit_records.with_exception(exit, worker.base)
+            exit = exit_records.with_exception(self._limits.without_explained(exit), worker.base)
         with self._guard():
             if attached is not None:
                 exit_records.worker_exit_event(attached, exit)
@@ -286,6 +290,7 @@ class Exits:
         with self._guard():
             self._workers.remove(worker)
         self._reporters.dismiss(worker)
+        self._limits.forget(worker)
 
 
 def _claim(worker: Worker) -> bool:

@@ -84,6 +84,7 @@ class Inbox:
         )
         worker.owners[message.key] = call
         worker.long_calls.opened(call, frame.time_ns)
+        worker.stalls.opened(call)
 
     def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
         worker = self._worker
@@ -139,6 +140,7 @@ class Inbox:
         if owner is None:
             return
         worker.long_calls.closed(owner)
+        worker.stalls.closed(owner)
         left = len(worker.pipes)
 
         def passed(stream: Stream) -> None:
@@ -197,6 +199,13 @@ class Inbox:
 
         self._loop.start(answer())
 
+    def _active(self, message: protocol.Active, frame: Frame) -> None:
+        self._worker.owner(message.key).note_activity()
+
+    def _ask_silence(self, message: protocol.AskSilence, frame: Frame) -> None:
+        owner = self._worker.owners.get(message.key)
+        self._worker.connection.reply(message.request, owner and time.monotonic() - owner.active_at)
+
     def _drain(self, message: protocol.Drain, frame: Frame) -> None:
         worker = self._worker
         deadline = time.monotonic() + message.timeout
@@ -240,6 +249,8 @@ _HANDLERS: Final[dict[type, Callable[[Inbox, Any, Frame], None]]] = {
     protocol.Lost: Inbox._lost,
     protocol.Notice: Inbox._notice,
     protocol.AskTail: Inbox._ask_tail,
+    protocol.Active: Inbox._active,
+    protocol.AskSilence: Inbox._ask_silence,
     protocol.Drain: Inbox._drain,
     protocol.Shutdown: Inbox._shutdown,
     protocol.AskJournal: Inbox._ask_journal,

@@ -76,6 +76,7 @@ class LoggingRecords:
     ) -> None:
         """Past a call's limit its records become lines, of which the owner keeps the last."""
         stream = messages[0].stream
+        owner.note_activity()
         records, printed, lines = [], [], []
         for message in messages:
             record = LoggingRecord._make(message.record) if message.record else None

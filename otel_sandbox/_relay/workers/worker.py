@@ -16,6 +16,7 @@ from otel_sandbox._relay.workers.connection import Connection
 from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.long_calls import LongCalls
 from otel_sandbox._relay.workers.spans import Spans
+from otel_sandbox._relay.workers.stalls import Stalls
 from otel_sandbox._schema import Attr, SpanIds, Stream, called_tool, gap_event, is_tool_call
 from otel_sandbox._text.secret_memory import SecretMemory, unpacked
 
@@ -83,6 +84,15 @@ class Worker:
         self.receive: Callable[..., None] = lambda: None  # reads its mailbox: `Inbox.receive`
         self.heard_ns = 0  # the time of the last frame read
         self.long_calls = LongCalls(pipes.loop, self._known_until_ns)
+        self.stalls = Stalls(
+            pipes.loop,
+            recorder.settings.stall,
+            self.owners.values(),
+            self.identity.local_pid,
+            hello.pid,
+        )
+        if hello.supervises and hello.tool:
+            self.stalls.opened(self.base)
         self.last_switch: tuple[Any, ...] | None = None  # to be saved in the mailbox
         self.is_dead = False
         self.ending = False  # a flow of `Exits` has taken on its end
@@ -191,6 +201,7 @@ class Worker:
     def leave(self) -> None:
         """Its pipes stay for as long as anyone writes to them."""
         self.long_calls.clear()
+        self.stalls.clear()
         for owner in (*self.owners.values(), self.ambiguous, self.base):
             owner.closed = True
             self._loop.guarded(owner.finish)
