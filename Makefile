@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-# For trying another OpenTelemetry, such as PINS='opentelemetry-sdk==1.45.*'.
+# For trying another OpenTelemetry, such as PINS='opentelemetry-sdk==1.37.*'.
 PINS ?=
 BIN := $(VENV)/bin
 # The demo needs no collector, so its records stay in the journal.
