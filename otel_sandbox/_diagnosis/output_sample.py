@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
-from otel_sandbox._scanner import Scan, scanner
+from otel_sandbox._scanner import scanner
 
 CUT: Final = "[...]"  # stands for lines, or a part of one, that are left out
 
@@ -74,12 +74,14 @@ class OutputSample:
         self._streams: dict[str, _StreamSample] = {}
         self._blocks = 0
 
-    def add(self, stream: str, text: bytes) -> None:
-        """`text` is whole lines, each with its line end."""
+    def add(self, stream: str, text: bytes, *, only_at_end: bool = False) -> None:
+        """`text` is whole lines. With `only_at_end`, it is not searched for clues as it ages."""
         sample = self._streams.get(stream)
         if sample is None:
             sample = self._streams[stream] = _StreamSample()
         self._blocks += 1
+        if not only_at_end:
+            sample.sift_until = self._blocks
         if len(text) <= _MAX_BLOCK:
             sample.add(self._blocks, text)
             return
@@ -101,10 +103,20 @@ class OutputSample:
 
 
 class _StreamSample:
-    __slots__ = ("_first", "_floods", "_frequent", "_last", "_offset", "_size", "_window")
+    __slots__ = (
+        "_first",
+        "_floods",
+        "_frequent",
+        "_last",
+        "_offset",
+        "_size",
+        "_window",
+        "sift_until",
+    )
 
     def __init__(self) -> None:
         self._window: deque[tuple[int, bytes]] = deque()
+        self.sift_until = 0  # the last block that is worth a scan
         self._size = 0
         self._offset = 0  # of the window
         self._first: dict[bytes, list[_Excerpt]] = {}  # by clue
@@ -123,6 +135,9 @@ class _StreamSample:
         while self._size > goal and len(self._window) > 1:
             texts.append(self._window.popleft()[1])
             self._size -= len(texts[-1]) + _BLOCK_OVERHEAD
+        if block > self.sift_until:
+            self._offset += sum(map(len, texts))
+            return
         chunk = b"".join(texts)
         places = self._find_clues(chunk)
         for clue, positions in places.items():
@@ -133,10 +148,7 @@ class _StreamSample:
 
     def _find_clues(self, chunk: bytes) -> dict[bytes, list[int]]:
         """Each hit of a scan has a cost, so of a frequent clue only the last place is sought."""
-        clues, scan = _scanner_without(self._frequent)
-        places: dict[bytes, list[int]] = {}
-        for index, start, _ in scan(chunk):
-            places.setdefault(clues[index], []).append(start + 1)  # A clue may begin with "\n".
+        places = dict(_finder_without(self._frequent).find(chunk))
         frequent = {clue for clue, positions in places.items() if len(positions) >= _FREQUENT}
         for clue in self._frequent:
             if position := chunk.rfind(clue) + 1:
@@ -177,7 +189,9 @@ class _StreamSample:
         start = chunk.rfind(b"\n", 0, position) + 1
         line = chunk[start : chunk.find(b"\n", position)]
         has_room = len(self._floods) < _MAX_FLOODS and len(line) < _LONG_LINE
-        if line in self._floods or (has_room and chunk.count(line, 0, start) > _PLACES):
+        if line in self._floods or (
+            has_room and chunk.count(line, max(start - _LONG_LINE, 0), start) > _PLACES
+        ):
             self._floods[line] = self._floods.get(line, 0) + chunk.split(b"\n").count(line)
 
     def floods(self) -> Iterator[tuple[bytes, int]]:
@@ -208,10 +222,26 @@ class _StreamSample:
             reached = self._offset
 
 
+class _Finder:
+    def __init__(self, clues: list[bytes]) -> None:
+        self._clues, self._scan = clues, scanner(clues)
+        self._latest: tuple[bytes, dict[bytes, list[int]]] = b"", {}
+
+    def find(self, chunk: bytes) -> dict[bytes, list[int]]:
+        """A child and the call around it ask about the same chunk, one after the other."""
+        known, places = self._latest
+        if chunk != known:
+            places = {}
+            for index, start, _ in self._scan(chunk):
+                # One further, since a clue may begin with the end of the line before.
+                places.setdefault(self._clues[index], []).append(start + 1)
+            self._latest = chunk, places
+        return places
+
+
 @functools.lru_cache(maxsize=16)
-def _scanner_without(frequent: frozenset[bytes]) -> tuple[list[bytes], Scan]:
-    clues = [clue for clue in map(str.encode, _CLUES) if clue not in frequent]
-    return clues, scanner(clues)
+def _finder_without(frequent: frozenset[bytes]) -> _Finder:
+    return _Finder([clue for clue in map(str.encode, _CLUES) if clue not in frequent])
 
 
 def _parts(text: bytes) -> Iterator[bytes]:

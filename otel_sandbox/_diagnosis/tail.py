@@ -71,10 +71,16 @@ class Tail:
         self._runs: list[tuple[Stream | None, bytes]] = []
         self._untrimmed = 0
 
-    def add(self, stream: Stream | None, text: bytes, is_grouped: bool = False) -> None:
-        """`text` is whole lines of valid UTF-8."""
+    def add(
+        self,
+        stream: Stream | None,
+        text: bytes,
+        is_grouped: bool = False,
+        only_at_end: bool = False,
+    ) -> None:
+        """`text` is whole lines of valid UTF-8. See `OutputSample.add` for `only_at_end`."""
         if self._sample is not None:
-            self._sample.add(stream or "stderr", text)
+            self._sample.add(stream or "stderr", text, only_at_end=only_at_end)
         if is_grouped and len(text) > self._limit // 2 and text.startswith(_DUMP_TITLES):
             text = _start_of_dump(text, self._limit // 2)
         room, runs = self._limit + 2, self._runs  # with the line ends before and after the text

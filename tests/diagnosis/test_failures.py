@@ -6,17 +6,17 @@ import os
 import pytest
 
 import otel_sandbox as sandbox
+from tests.dropin.setups import FRAMEWORK
 
 KEY_LINES = "sandbox.output.key_lines"
 LONG = "seq 99; echo 'a.c:3:1: error: no x' >&2; seq -f 'a.c:1:1: warning: %0900g' 300 >&2; exit 1"
 WORKER = """
     import contextlib, logging, resource, subprocess
-    from opentelemetry import trace
 
     logging.basicConfig(filename="log")
     sandbox.run(["sh", "-c", LONG], tool="run")
-    for tool, options in [("inherited", {}), ("piped", {"capture_output": True})]:
-        with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call(tool):
+    for name, options in [("inherited", {}), ("piped", {"capture_output": True})]:
+        with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call(name):
             subprocess.run(["sh", "-c", LONG], check=True, **options)
     with contextlib.suppress(sandbox.ToolError):
         sandbox.call(open, ["absent.csv"])
@@ -26,10 +26,8 @@ WORKER = """
         call.fail("no")
     with sandbox.tool_call("passes"):
         print("error: not this time")
-    marks = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "adopted"}
-    with contextlib.suppress(ImportError):
-        with trace.get_tracer("library").start_as_current_span("execute_tool x", attributes=marks):
-            import absent_module
+    with contextlib.suppress(ImportError), tool("adopted"):
+        import absent_module
     with contextlib.suppress(OSError), sandbox.tool_call("descriptors"):
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
         files = []
@@ -54,7 +52,7 @@ def fingerprint(record):
 def test_every_kind_of_failed_span_says_why(box):
     env = {"OTEL_SANDBOX_SPAN_OUTPUT_ATTRIBUTES": "on", "OTEL_SANDBOX_PASSTHROUGH": "off"}
     patient = "from otel_sandbox._worker.transport import channel; channel._TAIL_WAIT = 30"
-    script = box.script(f"\n    {patient}\n    LONG = {LONG!r}{WORKER}")
+    script = box.script(f"\n    {patient}\n    LONG = {LONG!r}{WORKER}", prelude=FRAMEWORK)
     box.command("run", "--", *script, env=env)
     calls = {s.attributes.get("gen_ai.tool.name", s.name): s for s in box.receiver.spans}
 

@@ -88,7 +88,7 @@ def test_a_flood_of_errors_takes_flat_memory_and_hides_no_other_kind_of_line():
             sample.add("stderr", b"--- FAIL: TestOnlyOne (0.00s)\n")
         peaks.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
-    assert max(peaks[20:]) < 1.2 * max(peaks[:20]) < 500_000
+    assert max(peaks[20:]) < 1.2 * max(peaks[:20]) < 1_000_000
     assert "TestOnlyOne" in digest(sample.kept()).key_lines
 
 

@@ -202,8 +202,11 @@ class Owner:
 
     def add_to_tails(self, stream: Stream, text: Text) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
+        is_in_call = False
         for owner in self.lineage():
-            owner._tail.add(stream, data, is_grouped)
+            # What a call wrote explains the worker's end only as its last words.
+            owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
+            is_in_call = is_in_call or bool(owner.tool)
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
                 owner._lines_after_exception = 0
