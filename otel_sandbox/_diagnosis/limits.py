@@ -13,6 +13,8 @@ CPU: Final = "RLIMIT_CPU"
 FILE_SIZE: Final = "RLIMIT_FSIZE"
 FULL: Final = "full"  # a tmpfs, by its mount point
 
+_FOLDER_CHARS: Final = 48
+
 
 class _Limit(NamedTuple):
     reason: str
@@ -25,7 +27,7 @@ _LIMITS: Final = {
     NPROC: _Limit("process_limit", "the user was at the process limit ({limit})"),
     CPU: _Limit("cpu_limit", "it reached its limit of CPU time ({limit})"),
     FILE_SIZE: _Limit("file_limit", "it reached its limit of file size ({limit})"),
-    FULL: _Limit("disk_full", "{value} is full"),
+    FULL: _Limit("disk_full", "{folder} is full"),
 }
 
 
@@ -49,4 +51,5 @@ def words(limit: str) -> str:
     if name not in _LIMITS or (name == MEMORY and not value):
         return ""
     amount = size(int(value)) if value.isdecimal() else value
-    return _LIMITS[name].words.format(limit=limit, value=value, size=amount)
+    folder = value if len(value) <= _FOLDER_CHARS else f"...{value[-_FOLDER_CHARS:]}"
+    return _LIMITS[name].words.format(limit=limit, folder=folder, size=amount)

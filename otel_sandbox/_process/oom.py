@@ -32,6 +32,10 @@ class OomLedger:
         self._explained = max(self._explained, self.count())
         self._shared_until = 0.0
 
+    def has_unexplained(self, since: int) -> bool:
+        """Whether there is a kill after the count was `since` that no death has been found for."""
+        return self.count() > max(self._explained, since)
+
     def judge(self, exit: ProcessExit, since: int = 0, rivals: int = 0) -> ProcessExit:
         """`exit`, as an OOM kill or a suspected one if the counter says so.
 
@@ -40,11 +44,11 @@ class OomLedger:
         """
         killed = exit.cause == "signaled" and exit.signal == signal.SIGKILL
         shell_says_killed = exit.cause == "exited" and likely_signal(exit) == signal.SIGKILL
-        count = self.count()
-        explained = max(self._explained, since)
         if exit.killed_by_worker or not (killed or shell_says_killed):
             # The victim may be a descendant. It may be a sibling, so the increment is left for it.
-            return exit._replace(oom_suspected=True) if count > explained else exit
+            return exit._replace(oom_suspected=True) if self.has_unexplained(since) else exit
+        count = self.count()
+        explained = max(self._explained, since)
         if count > explained:
             self._explained = explained + 1
             self._shared_until = time.monotonic() + _SHARING_SECONDS

@@ -112,7 +112,9 @@ class Waits:
             fits = ("socket:",) if kind else ("socket:", "/dev/pts/", "/dev/tty")
             fds = [fd for fd, link in self._links.items() if link.startswith(fits)]
         elif "pipe_read" in function:
-            fds = [fd for fd in self._links if self._is_readable(fd)]
+            others = ("socket:", "anon_inode:", "/dev/")  # What is left may be a named pipe.
+            fds = [fd for fd, link in self._links.items() if not link.startswith(others)]
+            fds = [fd for fd in fds if fd not in (1, 2) and self._is_readable(fd)]
         only = self._on(fds[0]) if len({self._links[fd] for fd in fds}) == 1 else Wait()
         return only if only.kind else Wait(kind)
 

@@ -15,13 +15,15 @@ from otel_sandbox._diagnosis.failure import (
     Diagnosis,
     Digest,
     diagnose_call,
+    diagnose_exit,
     reported,
     stated_diagnosis,
 )
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes
+from otel_sandbox._process.limits import shared_ledger
 from otel_sandbox._protocol import WORKER, Ids, Switch
-from otel_sandbox._schema import Event, ProcessExit, SpanEvent
+from otel_sandbox._schema import Attr, Event, ProcessExit, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 
@@ -59,6 +61,9 @@ class Call:
         self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
         self._below: Diagnosis | None = None  # of its last child or inner call, if that failed
         self._is_diagnosed = False
+        self._oom_ledger = shared_ledger()
+        self._oom_kills = self._oom_ledger.count()
+        self._suspects_oom = False
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.open_in: OpenCalls | None = None  # set while the call is open
         self.outer: Call | None = None
@@ -103,6 +108,12 @@ class Call:
             if diagnosis is not None:
                 self._state(diagnosis)
 
+    def look_for_oom(self) -> None:
+        """As it closes. The victim may be no child of the call's, such as a session's command."""
+        if self.span.is_recording() and self._oom_ledger.has_unexplained(self._oom_kills):
+            self._suspects_oom = True
+            self.span.set_attribute(Attr.OOM_SUSPECTED, True)
+
     def diagnose(self, output: Digest = NO_OUTPUT) -> None:
         """As a failed call closes, when its exception and its last output are known."""
         if self._is_diagnosed or not (self.span.is_recording() and has_error_status(self.span)):
@@ -111,7 +122,10 @@ class Call:
         if diagnosis := stated_diagnosis(getattr(span, "attributes", None) or {}):
             self._state(diagnosis)
         else:
-            self._state(diagnose_call(_redacted_state(span), output, self._below))
+            diagnosis = diagnose_call(_redacted_state(span), output, self._below)
+            if self._suspects_oom and diagnosis.reason in ("unknown", "killed"):
+                diagnosis = diagnose_exit({Attr.OOM_SUSPECTED: True})
+            self._state(diagnosis)
 
     def _state(self, diagnosis: Diagnosis) -> None:
         self._is_diagnosed = True

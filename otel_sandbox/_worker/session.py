@@ -146,6 +146,7 @@ class Session:
     def close_call(self, call: Call) -> None:
         """To be called just before the call's span ends."""
         self.taps.flush()
+        call.look_for_oom()
         failed = call.failed or has_error_status(call.span)
         wanted = spans.wants_tail(self.settings.span_output, failed=failed)
         closed = OwnerClosed(call.key)

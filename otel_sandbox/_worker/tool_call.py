@@ -162,6 +162,7 @@ def _close(session: Session | None, call: Call, error: BaseException | None) -> 
         if session is not None and call.open_in is not None:
             session.close_call(call)
         elif session is None:
+            call.look_for_oom()
             call.diagnose()
     except Exception as fault:
         faults.report_fault(fault)

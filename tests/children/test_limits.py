@@ -191,5 +191,5 @@ def test_a_full_tmpfs_and_the_users_limit_of_processes_are_named(box):
     mount = 'mkdir shm; mount -t tmpfs -o size=64k tmpfs shm; exec "$@"'
     done = box.run(["unshare", "-m", "sh", "-ec", mount, "sh", *box.script(code, install=False)])
     full, refused = done.stdout.decode().splitlines()
-    assert full.startswith("disk_full") and f"{box.folder}/shm is full" in full
+    assert full.startswith("disk_full") and "/shm is full" in full
     assert refused.startswith("process_limit") and "RLIMIT_NPROC=1" in refused
