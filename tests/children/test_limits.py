@@ -13,14 +13,22 @@ OOM = "read _ n < memory.events; echo oom_kill $((n + 1)) > memory.events"
 FORKS = "read _ n < pids.events; echo max $((n + 1)) > pids.events"
 # A command, its reason, and words of its sentence.
 CASES = {
-    "grandchild oom": (["sh", "-c", f"{OOM}; echo 'KeyError: 1' >&2; exit 1"], "out_of_memory", "out-of-memory kill is suspected; the cgroup's memory limit is 64.0 MiB"),
+    "grandchild oom": (
+        ["sh", "-c", f"{OOM}; echo 'KeyError: 1' >&2; exit 1"],
+        "out_of_memory",
+        "out-of-memory kill is suspected; the cgroup's memory limit is 64.0 MiB",
+    ),
     "forks": (["sh", "-c", f"{FORKS}; exit 2"], "process_limit", "process limit (pids.max=64)"),
-    "file size": (["sh", "-c", "ulimit -f 1; exec head -c 9999 /dev/zero > big"], "file_limit", "limit of file size (RLIMIT_FSIZE=512)"),
+    "file size": (
+        ["sh", "-c", "ulimit -f 1; exec head -c 9999 /dev/zero > big"],
+        "file_limit",
+        "limit of file size (RLIMIT_FSIZE=512)",
+    ),
     "crlf": (["./crlf.sh"], "command_not_found", "its interpreter /bin/sh\\r with a CRLF line end"),
     "loader": (["./foreign"], "command_not_found", "its interpreter /"),
     "timeout": (["timeout", "0.01", "sleep", "600"], "timeout", "stands for a timeout"),
     "wrapper": (["flock", ".", "sh", "-c", "kill -SEGV $$"], "crash", "stands for SIGSEGV"),
-}  # fmt: skip
+}
 
 ran = scenario(
     f"""
