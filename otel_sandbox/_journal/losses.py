@@ -33,6 +33,7 @@ class _Tally(NamedTuple):
 class Losses:
     def __init__(self) -> None:
         self.by_span: dict[SpanIds, dict[tuple[Stream | None, str], _Tally]] = {}
+        self.has_counted = False  # ever, though the gaps may have been taken since
 
     def count(self, record: Record, reason: str) -> None:
         if isinstance(record, Lines):
@@ -61,6 +62,7 @@ class Losses:
             self._add(log.ids, None if log.event_name else stream, reason, tally)
 
     def _add(self, ids: SpanIds, stream: Stream | None, reason: str, more: _Tally) -> None:
+        self.has_counted |= bool(more.lines or more.size or more.spans)
         if ids not in self.by_span and len(self.by_span) >= MAX_SPANS:
             ids = NO_SPAN
         tallies = self.by_span.setdefault(ids, {})

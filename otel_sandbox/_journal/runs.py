@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _DIGITS = "0123456789abcdefghjkmnpqrstvwxyz"
 # Anyone can take a name in a shared temporary folder, so there is more than one to try.
 _FALLBACK_SUFFIXES = ("", "-2", "-3")
+# A container with a read-only root often has nothing writable but /dev/shm.
+SHARED_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def new_run_id() -> str:
@@ -47,8 +49,7 @@ def fallback_roots() -> list[Path]:
     from pathlib import Path
 
     chosen = os.environ.get("TMPDIR")
-    # A container with a read-only root often has nothing writable but /dev/shm.
-    parents = [os.path.abspath(chosen)] if chosen else ["/tmp", "/var/tmp", "/dev/shm"]
+    parents = dict.fromkeys([*([os.path.abspath(chosen)] if chosen else []), *SHARED_FOLDERS])
     name = f"otel-sandbox-{os.geteuid()}"
     return [Path(parent, name + suffix) for parent in parents for suffix in _FALLBACK_SUFFIXES]
 

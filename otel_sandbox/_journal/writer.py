@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
+import resource
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +18,7 @@ from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, Lane
 from otel_sandbox._journal.limits import Budget, head_of
 from otel_sandbox._journal.losses import Losses
+from otel_sandbox._journal.memory import MemoryLanes
 from otel_sandbox._journal.places import Places
 from otel_sandbox._journal.reader import open_spans
 from otel_sandbox._journal.runs import default_root
@@ -24,8 +28,6 @@ from otel_sandbox._settings import Settings
 
 # How often losses are written down, and a failed disk is tried again.
 _UPKEEP_INTERVAL: Final = 1.0
-# Events and spans wait in memory for a failed disk, up to this many bytes a lane.
-_HELD_BYTES: Final = 256 * 1024
 _CACHED_RESOURCES: Final = 256
 _UNWRITTEN: Final = -1
 
@@ -46,7 +48,10 @@ class JournalWriter:
         directory: Path | None = None,
     ) -> None:
         self.run_id = run_id
+        self.memory = MemoryLanes(run_id)
         self._limit = settings.journal_limit
+        largest_file = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        self._largest_file = sys.maxsize if largest_file < 0 else largest_file
         self._batches: dict[Lane, list[Packed]] = {lane: [] for lane in LANES}
         self._resources: dict[int, tuple[Attributes, int, bytes]] = {}
         self._losses = Losses()
@@ -90,7 +95,11 @@ class JournalWriter:
     @property
     def has_unwritten(self) -> bool:
         """Whether losses or records wait for a `commit` in a second or so, even with no append."""
-        return bool(self._losses.by_span) or any(self._batches.values())
+        return bool(self._losses.by_span) or any(self._batches.values()) or not self.memory.is_empty
+
+    @property
+    def has_dropped(self) -> bool:
+        return self._losses.has_counted
 
     def open_spans(self) -> list[Span]:
         """The spans that have started and not ended, oldest first."""
@@ -109,6 +118,9 @@ class JournalWriter:
         if lane == "spans" and self._has_written_start(record.ids):
             ceiling = self._budget.failures  # Without its end, it would seem to have died.
         size = len(packed.frame) + len(packed.resource_frame)
+        if size > self._largest_file:
+            self._append_in_parts(record, self._largest_file - len(packed.resource_frame))
+            return
         fits = self._used + size <= ceiling or self._make_room(size, ceiling)
         if isinstance(record, Span):
             self._track(record, fits)
@@ -120,6 +132,18 @@ class JournalWriter:
         self._sequence += numbers
         if lane == "lines" and record.ids in self._losses.by_span:
             self._report_losses(record.ids, self._budget.interim_gaps)
+
+    def _append_in_parts(self, record: Record, room: int) -> None:
+        """For a record that is over RLIMIT_FSIZE, and so fits no segment."""
+        if isinstance(record, Lines):
+            head, record = head_of(record, room)
+            if head is not None:
+                self.append(head)
+                self.append(record)
+                return
+        elif isinstance(record, Span):
+            self._track(record, fits=False)
+        self._losses.count(record, "journal_unwritable")
 
     def commit(self, *, losses: bool = False) -> None:
         """Write what is buffered. Losses are written each second, or now if `losses` is set."""
@@ -142,7 +166,8 @@ class JournalWriter:
         self._closed = True
         self._places.close(finished)
         if self._fault is not None:
-            self._lose_unwritten(0)
+            for _, packed in (each for lane in LANES for each in self.memory.waiting(lane)):
+                self._losses.count(packed.record, "journal_unwritable")
             lines, spans = self._losses.totals()
             if lines or spans:
                 message = f"{lines} log records and {spans} spans could not be journalled"
@@ -198,7 +223,7 @@ class JournalWriter:
         )
 
     def _report_losses(self, ids: SpanIds, ceiling: int) -> None:
-        if self._fault is None:
+        if self.memory.has_room_for_gaps:
             for gap in self._losses.take(ids):
                 packed, _ = self._pack(gap)
                 size = len(packed.frame) + len(packed.resource_frame)
@@ -251,6 +276,13 @@ class JournalWriter:
             try:
                 used = 0
                 for lane, file in store.lanes.items():
+                    if not self.memory.is_empty:
+                        write = functools.partial(
+                            file.write,
+                            sequence=self._sequence,
+                            segment_size=self._budget.segment_size,
+                        )
+                        self.memory.transfer(lane, lambda span: self._pack(span)[0], write)
                     if batch := self._batches[lane]:
                         file.write(batch, self._sequence, self._budget.segment_size)
                     used += file.end - file.start
@@ -258,7 +290,7 @@ class JournalWriter:
                 return
             except OSError as error:
                 self._recover(error)
-        self._lose_unwritten(_HELD_BYTES)
+        self._hold_in_memory()
 
     def _recover(self, fault: OSError) -> None:
         """Find somewhere to go on, or else set `_fault` until the next upkeep."""
@@ -279,20 +311,15 @@ class JournalWriter:
         self._places.warn_once(
             "stopped",
             f"cannot write the journal in {self.directory} ({fault.strerror}) or in a temporary "
-            "folder; output is counted and not kept until there is room",
+            "folder; until there is room, records are sent from memory or counted as lost",
         )
 
-    def _lose_unwritten(self, held_bytes: int) -> None:
+    def _hold_in_memory(self) -> None:
         for lane, batch in self._batches.items():
-            room = 0 if lane == "lines" else held_bytes
-            held = []
             for packed in batch:
-                if len(packed.frame) <= room:
-                    room -= len(packed.frame)
-                    held.append(packed)
-                else:
+                if not self.memory.add(lane, packed):
                     self._losses.count(packed.record, "journal_unwritable")
-            batch[:] = held
+            batch.clear()
         self._used = self._places.store.size if self._places.store else 0
 
     def _upkeep(self) -> None:

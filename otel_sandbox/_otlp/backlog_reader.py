@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from otel_sandbox._journal.folder import Lane, run_id_of
+from otel_sandbox._journal.memory import MemoryLanes, MemoryReader
 from otel_sandbox._journal.reader import Damage, LaneReader
 from otel_sandbox._schema import Lines, Log, Record
 
@@ -18,10 +19,15 @@ _Read = tuple[Lane, Record | Damage, int]
 class BacklogReader:
     """`positions` is after the last item given. It is replaced, and never changed."""
 
-    def __init__(self, run: Path, positions: Positions) -> None:
-        self.run_id = run_id_of(run)
+    def __init__(self, run: Path | MemoryLanes, positions: Positions) -> None:
         self.positions = positions
-        self._readers = [LaneReader(run, lane, owed_only=True) for lane in positions]
+        self._readers: list[LaneReader | MemoryReader]
+        if isinstance(run, MemoryLanes):
+            self.run_id = run.run_id
+            self._readers = [MemoryReader(run, lane) for lane in positions]
+        else:
+            self.run_id = run_id_of(run)
+            self._readers = [LaneReader(run, lane, owed_only=True) for lane in positions]
 
     def read(self) -> Generator[Record | Damage]:
         """Each item written so far. Call again for more."""
@@ -32,7 +38,7 @@ class BacklogReader:
                 yield item
         self.positions = {reader.lane: reader.position for reader in self._readers}
 
-    def _read_lane(self, reader: LaneReader) -> Generator[_Read]:
+    def _read_lane(self, reader: LaneReader | MemoryReader) -> Generator[_Read]:
         reader.position = self.positions[reader.lane]  # The last merge may have read ahead.
         with closing(reader.read()) as items:
             for item, end in items:

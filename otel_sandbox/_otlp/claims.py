@@ -8,13 +8,19 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from otel_sandbox._journal.cursors import Cursors, SenderLock, acknowledged
-from otel_sandbox._journal.folder import Lane, is_run
+from otel_sandbox._journal.folder import Lane, is_run, lane_end
+from otel_sandbox._journal.memory import MemoryLanes
+
+Source = Path | MemoryLanes
 
 
 class Claims:
     """Shared by the lanes' threads."""
 
-    def __init__(self, directories: Callable[[], Sequence[Path]]) -> None:
+    def __init__(
+        self, directories: Callable[[], Sequence[Path]], memory: MemoryLanes | None
+    ) -> None:
+        self.memory = memory
         self._directories = directories
         self._lock = threading.Lock()
         self._held = ExitStack()
@@ -25,7 +31,16 @@ class Claims:
         """Those that still exist: a workload can delete one, and the writer then goes elsewhere."""
         return [run for run in list(self._directories()) if is_run(run)]
 
-    def claim(self) -> dict[Path, Cursors]:
+    def ends(self, lanes: Sequence[Lane]) -> dict[tuple[Source, Lane], int]:
+        """How far each of these lanes has been written, in each folder and in memory."""
+        ends: dict[tuple[Source, Lane], int] = {}
+        for lane in lanes:
+            ends |= {(run, lane): lane_end(run, lane) for run in self.folders()}
+            if self.memory is not None:
+                ends[self.memory, lane] = self.memory.end(lane)
+        return ends
+
+    def claim(self) -> dict[Source, Cursors | MemoryLanes]:
         """Every folder's cursors, oldest first. Raises `SenderBusy` if another sender has one."""
         folders = self.folders()
         with self._lock:
@@ -37,9 +52,14 @@ class Claims:
                         stack.enter_context(SenderLock(run))
                         self._cursors[run] = stack.enter_context(Cursors(run))
                         self._held.push(stack.pop_all())
-            return {run: self._cursors[run] for run in folders}
+            claimed: dict[Source, Cursors | MemoryLanes] = {r: self._cursors[r] for r in folders}
+            if self.memory is not None:
+                claimed[self.memory] = self.memory
+            return claimed
 
-    def position(self, run: Path, lane: Lane) -> int:
+    def position(self, run: Source, lane: Lane) -> int:
+        if isinstance(run, MemoryLanes):
+            return run.position(lane)
         cursors = self._cursors.get(run)
         return cursors.position(lane) if cursors else acknowledged(run)[lane]
 

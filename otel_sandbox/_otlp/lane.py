@@ -7,14 +7,13 @@ import math
 import random
 import threading
 import time
-from itertools import product
-from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._journal.cursors import Cursors
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import Lane, lane_end
-from otel_sandbox._otlp.claims import Claims
+from otel_sandbox._journal.folder import Lane
+from otel_sandbox._journal.memory import MemoryLanes
+from otel_sandbox._otlp.claims import Claims, Source
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.gil_handoff import GilHandoff
 from otel_sandbox._otlp.notices import Notices
@@ -38,7 +37,7 @@ class Demand(NamedTuple):
     """What one flush waits for."""
 
     number: int
-    ends: dict[tuple[Path, Lane], int]
+    ends: dict[tuple[Source, Lane], int]
 
 
 class LaneSender:
@@ -64,13 +63,14 @@ class LaneSender:
         self.ready_at = math.inf  # when it had loaded what it needs for a first request
         self.waiters = 0  # flushes and exits, counted under the lock of `progress`
         self.exporter: BatchExporter | None = None
-        self.thread = threading.Thread(target=self._run, name=f"otlp-{lanes[0]}", daemon=True)
+        self.thread: threading.Thread | None = None
+        self._has_no_thread = False  # it was refused one
         self._logs = logs
         self._claims = claims
         self._notices = notices
         self._progress = progress
         self._gil_handoff = gil_handoff
-        self._pending_by_run: dict[Path, PendingRecords] = {}
+        self._pending_by_run: dict[Source, PendingRecords] = {}
         self._backoff = Backoff(random.random)
         self._next_round = 0.0
         self._failing_since = 0.0
@@ -86,6 +86,17 @@ class LaneSender:
     def accepted_at(self) -> float:
         return self.exporter.accepted_at if self.exporter else 0.0
 
+    def start(self) -> None:
+        """Does nothing while the sandbox is at its limit of threads, so call it again."""
+        if self.thread is None:
+            with self._progress, contextlib.suppress(RuntimeError):
+                if self.thread is None:
+                    name = f"otlp-{self.lanes[0]}"
+                    thread = threading.Thread(target=self._run, name=name, daemon=True)
+                    thread.start()
+                    self.thread = thread
+            self._has_no_thread = self.thread is None
+
     def wake(self) -> None:
         if not self._written.is_set():
             self._written.set()
@@ -93,8 +104,7 @@ class LaneSender:
     def demand(self) -> Demand:
         """Ask for all that is in the journal now to go without delay."""
         with self._progress:
-            places = product(self._claims.folders(), self.lanes)
-            ends = {place: lane_end(*place) for place in places}
+            ends = self._claims.ends(self.lanes)
             demand = self._demand = Demand(self._demand.number + 1, ends)
         self._hurried.set()
         self._written.set()
@@ -106,7 +116,7 @@ class LaneSender:
         )
 
     def cannot_meet(self, demand: Demand) -> bool:
-        return self._stopped.is_set() or self._despaired >= demand.number
+        return self._has_no_thread or self._stopped.is_set() or self._despaired >= demand.number
 
     def stop(self) -> None:
         for event in (self._stopped, self._hurried, self._written):
@@ -148,12 +158,14 @@ class LaneSender:
         claimed = self._claims.claim()
         exporter = self.exporter = self.exporter or self._new_exporter()
         for run, cursors in claimed.items():
-            if run not in self._pending_by_run:
+            positions = {lane: cursors.position(lane) for lane in self.lanes}
+            pending = self._pending_by_run.get(run)
+            # In memory the writer moves a cursor too, past what it has taken to the disk.
+            if pending is None or any(pending.positions[k] < at for k, at in positions.items()):
                 from otel_sandbox._otlp.pending import PendingRecords  # loaded by now.
 
-                positions = {lane: cursors.position(lane) for lane in self.lanes}
-                self._pending_by_run[run] = PendingRecords(run, positions, self.endpoint.limits)
-            pending = self._pending_by_run[run]
+                pending = PendingRecords(run, positions, self.endpoint.limits)
+                self._pending_by_run[run] = pending
             failure = self._send(exporter, pending, cursors)
             if len(pending):
                 self._written.set()
@@ -171,7 +183,7 @@ class LaneSender:
         return exporter
 
     def _send(
-        self, exporter: BatchExporter, pending: PendingRecords, cursors: Cursors
+        self, exporter: BatchExporter, pending: PendingRecords, cursors: Cursors | MemoryLanes
     ) -> ExportResult | None:
         """Send all but a last small request, which is left to grow until the next round."""
         is_due = True

@@ -57,7 +57,7 @@ class Notices:
             f"which will not be sent again: {reason or 'it gave no reason'}",
         )
 
-    def damage(self, run: Path, size: int) -> None:
+    def damage(self, run: object, size: int) -> None:
         with self._lock:
             self.damaged_bytes += size
         self.once(("damage", run), f"the journal in {run} is damaged; all that is intact is sent")

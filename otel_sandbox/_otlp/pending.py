@@ -6,13 +6,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.length_limits import LengthLimits
 from otel_sandbox._journal.folder import segments
+from otel_sandbox._journal.memory import MemoryLanes
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._otlp.backlog_reader import BacklogReader, Positions
+from otel_sandbox._otlp.claims import Source
 from otel_sandbox._otlp.encoder import Encoder, Piece
 from otel_sandbox._otlp.gaps import SeriesGaps, is_gap
 from otel_sandbox._otlp.retry import LARGEST_REQUEST
@@ -30,7 +31,7 @@ class _Waiting(NamedTuple):
 
 
 class PendingRecords:
-    def __init__(self, run: Path, positions: Positions, limits: LengthLimits) -> None:
+    def __init__(self, run: Source, positions: Positions, limits: LengthLimits) -> None:
         self._reader = BacklogReader(run, positions)
         self._waiting: deque[_Waiting] = deque()
         self._size = 0
@@ -109,6 +110,8 @@ class PendingRecords:
 
     def newest(self) -> Piece | None:
         """The last record in the journal that is to be sent, unless it is waiting already."""
+        if isinstance(self.run, MemoryLanes):
+            return None
         starts = {
             lane: max([position, *(segment.base for segment in segments(self.run, lane))])
             for lane, position in self._reader.positions.items()

@@ -16,6 +16,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import Lane
+from otel_sandbox._journal.memory import MemoryLanes
 from otel_sandbox._journal.reader import Backlog, unacknowledged
 from otel_sandbox._otlp import endpoint, notices
 from otel_sandbox._otlp.claims import Claims
@@ -66,10 +67,11 @@ class Sender:
         environ: Mapping[str, str],
         warn: Callable[[str], None],
         in_time_order: bool = False,
+        memory: MemoryLanes | None = None,
     ) -> None:
         self.started = False
         self.gil_handoff = GilHandoff()
-        self._claims = Claims(directories)
+        self._claims = Claims(directories, memory)
         self._notices = notices.Notices(warn)
         self._progress = threading.Condition()
         logs, traces = (endpoint.load(signal, environ) for signal in endpoint.SIGNALS)
@@ -90,16 +92,14 @@ class Sender:
         for lane in self._lanes:
             for warning in lane.endpoint.warnings:
                 self._notices.once(warning, warning)
-            try:
-                lane.thread.start()
-            except RuntimeError as error:  # The sandbox is at its limit of threads.
-                lane.stop()
-                self._notices.once("threads", f"cannot deliver ({error})")
+        self.wake()
 
     def wake(self) -> None:
         """Call after each commit to the journal."""
         for lane in self._lanes:
             lane.wake()
+            if self.started:
+                lane.start()
 
     def flush(self, timeout: float) -> bool:
         """Whether all that was committed before the call is acknowledged.
@@ -143,12 +143,22 @@ class Sender:
             self._progress.notify_all()
         deadline = time.monotonic() + _STOP_TIMEOUT
         for lane in self._lanes:
-            if lane.thread.is_alive():
+            if lane.thread is not None:
                 lane.thread.join(deadline - time.monotonic())
         self._claims.release()
         self._notices.totals()
 
     def _wait(self, deadline: float, quiet_timeout: float) -> bool:
+        """Starts over if records go from memory to the disk meanwhile, which moves their ends."""
+        self.wake()
+        memory = self._claims.memory
+        while True:
+            transfers = memory and memory.transfers
+            is_met = self._wait_once(deadline, quiet_timeout)
+            if not is_met or transfers == (memory and memory.transfers):
+                return is_met
+
+    def _wait_once(self, deadline: float, quiet_timeout: float) -> bool:
         began = time.monotonic()
         try:
             demands = {lane: lane.demand() for lane in self._lanes}
@@ -199,6 +209,8 @@ class Sender:
         return Backlog.total(backlogs.values()), first
 
     def _why(self) -> str:
+        if self.started and any(lane.thread is None for lane in self._lanes):
+            return "the sandbox is at its limit of threads"
         failures = [(lane.endpoint, failure) for lane in self._lanes if (failure := lane.failure)]
         for to, failure in failures:
             if not self._notices.has_told(to, failure):

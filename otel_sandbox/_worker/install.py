@@ -254,6 +254,7 @@ def uninstall() -> None:
 def flush(timeout: float = 5.0) -> bool:
     """True once all that was written so far has been acknowledged; False if time runs out.
 
+    It is also False, from then on, once a record has been dropped other than by `CALL_LIMIT`.
     Without `install` there is nothing to wait for, and the answer is True.
     """
     if installed.installation is None:

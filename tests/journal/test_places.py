@@ -29,6 +29,7 @@ import json
 from pathlib import Path
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import find_runs
+sys.modules[find_runs.__module__].SHARED_FOLDERS = ()
 disk, warned = Path(sys.argv[1]), []
 
 def mount(*options):
@@ -140,14 +141,15 @@ def test_with_nowhere_to_go_losses_are_counted_and_written_once_there_is_room(on
         os.environ["TMPDIR"] = str(disk)
         (disk / "filler").write_bytes(bytes(200 * 1024))
         writer = open_writer(disk / "runs", warned=warned)
-        flood(writer, 300)
+        flood(writer, 5000)
         put(writer, ended(call(1, "waited")))
         (disk / "filler").unlink()
+        mount("-o", "remount,size=8m", disk)
         report(writer)
         """,
     )
-    assert result["kept"] == list(range(300 - result["lost"]))
-    assert 0 < result["lost"] < 300
+    assert result["kept"] == list(range(5000 - result["lost"]))
+    assert 0 < result["lost"] < 2000
     assert (result["ended"], result["damage"]) == (["execute_tool waited"], 0)
     assert len(result["warned"]) == 1
 

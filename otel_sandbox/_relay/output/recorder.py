@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Final
 
+from otel_sandbox._journal.folder import LANES
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._relay.loop import Loop
@@ -51,9 +52,29 @@ class Recorder:
         self.journal = JournalWriter(settings, run_id, warn)
         # Spans that an earlier relay of this run saw start and not end.
         self.inherited_spans = {s.ids.span_id: s for s in self.journal.open_spans()}
-        self.sender = Sender(lambda: self.journal.directories, os.environ, warn)
+        self._warn = warn
+        self.sender = self.new_sender(os.environ)
+        self.has_missed_records = False  # some never reached the relay
         self._next_time = dict.fromkeys(STREAMS, 0)
         self._uncommitted = False
+
+    def new_sender(self, environ: Mapping[str, str]) -> Sender:
+        journal = self.journal
+        return Sender(lambda: journal.directories, environ, self._warn, memory=journal.memory)
+
+    def deliver(self, timeout: float) -> bool:
+        """Whether all that is committed has been acknowledged, and nothing was ever dropped.
+
+        It blocks, and any thread may call it.
+        """
+        memory, sender = self.journal.memory, self.sender
+        ends = {lane: memory.end(lane) for lane in LANES}
+        if not sender.flush(timeout) or self.passthrough_only:
+            return False
+        # The sender passes over a signal that is not exported, though memory is no journal.
+        is_held = any(memory.position(lane) < end for lane, end in ends.items())
+        is_lost = self.has_missed_records or self.journal.has_dropped or sender.totals().given_up
+        return not (is_held or is_lost)
 
     def stamp(self, stream: Stream, time_ns: int, count: int) -> int:
         """The first of `count` timestamps. They rise strictly, so that backends can sort lines."""

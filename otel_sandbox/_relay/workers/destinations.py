@@ -6,7 +6,6 @@ import os
 import shlex
 from collections.abc import Mapping
 
-from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._protocol import AskJournal, Frame, exporter_variables
 from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.container_logs import Logs
@@ -51,7 +50,7 @@ class Destinations:
         recorder = self._recorder
         old = recorder.sender
         old.stop()
-        recorder.sender = Sender(lambda: recorder.journal.directories, environ, self._logs.warn)
+        recorder.sender = recorder.new_sender(environ)
         if old.started:
             recorder.sender.start()
 

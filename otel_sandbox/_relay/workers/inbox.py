@@ -212,10 +212,8 @@ class Inbox:
         caught_up = worker.caught_up(frame)
 
         def delivered() -> bool:
-            sent = self._recorder.sender.flush(deadline - time.monotonic())
-            return (
-                self._pipes.logs.drained(deadline) and sent and not self._recorder.passthrough_only
-            )
+            sent = self._recorder.deliver(deadline - time.monotonic())
+            return self._pipes.logs.drained(deadline) and sent
 
         def answer() -> Flow:
             yield caught_up

@@ -115,6 +115,8 @@ class Worker:
         self.connection.reply(protocol.RESTARTED, None)
 
     def gap(self, owner: Owner, reason: str) -> None:
+        # A restart may have cost nothing, and the others have.
+        self._recorder.has_missed_records |= reason != "relay_restart"
         owner.log(gap_event(self.context.resource, owner.ids, time.time_ns(), reason, None, None))
 
     def owner(self, key: int) -> Owner:
