@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
+import io
 import os
 import sys
 import time
@@ -100,10 +102,24 @@ def _install(
                 _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
             warnings.append(installed.cannot_capture(error))
+            _buffer_by_line()
         except Exception as error:
             faults.report_fault(error)
     for warning in warnings:
         faults.warn(warning)
+
+
+def _buffer_by_line() -> None:
+    """As under capture, so that a limit of the sandbox does not change the order of the output."""
+    stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper) and not stdout.line_buffering:
+
+        def set_to(by_line: bool) -> None:
+            with contextlib.suppress(OSError, ValueError):
+                stdout.reconfigure(line_buffering=by_line)
+
+        set_to(True)
+        _patches.on_undo(lambda: set_to(False))
 
 
 def _warn_of_second_call(unused: list[str]) -> None:

@@ -13,7 +13,7 @@ MIB = 1 << 20
 JOB = """
     import subprocess
     with sandbox.tool_call("t") as call:
-        print("parent", flush=True)
+        print("parent")
         subprocess.run(["echo", "child"])
         call.span.set_attribute("large", "x" * 50_000)
         call.fail("no")
