@@ -64,11 +64,17 @@ def gist(snapshot: Snapshot) -> str:
 def culprits(snapshot: Snapshot) -> list[Process]:
     """The processes that are not merely waiting for their children, the likeliest cause first."""
     parents = {process.parent for process in snapshot.processes}
-    for_children = ("child", "pipe", "signal", "events", "sleep", "")
-    stuck = [
+    for_children = ("child", "pipe", "signal", "")
+
+    def rank(process: Process) -> tuple[bool, int]:
+        # A parent that sleeps or polls may be waiting for its children too.
+        may_wait = process.pid in parents and process.wait.kind in ("sleep", "events")
+        return may_wait, _RANK.get(process.wait.kind, _RANK[""])
+
+    stuck = (
         p for p in snapshot.processes if not (p.pid in parents and p.wait.kind in for_children)
-    ]
-    return sorted(stuck, key=lambda process: _RANK.get(process.wait.kind, _RANK[""]))
+    )
+    return sorted(stuck, key=rank)
 
 
 def activity(process: Process) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
@@ -64,6 +65,12 @@ def numbers_in(folder: str) -> list[int]:
 def is_ours() -> bool:
     """False without /proc, or with another PID namespace's, whose numbers mean other processes."""
     return link("/proc/self") == str(os.getpid())
+
+
+def ticks_at(time_ns: int) -> int:
+    """A moment by the wall clock, as `Stat.started` counts."""
+    ago = (time.time_ns() - time_ns) / 1e9
+    return int((time.clock_gettime(time.CLOCK_BOOTTIME) - ago) * _TICKS)
 
 
 def stat(pid: int, thread: int | None = None) -> Stat | None:

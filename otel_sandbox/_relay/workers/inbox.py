@@ -84,7 +84,7 @@ class Inbox:
         )
         worker.owners[message.key] = call
         worker.long_calls.opened(call, frame.time_ns)
-        worker.stalls.opened(call)
+        worker.stalls.opened(call, frame.time_ns)
 
     def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
         worker = self._worker

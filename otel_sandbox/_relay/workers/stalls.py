@@ -12,7 +12,7 @@ from typing import Final
 
 from otel_sandbox._diagnosis import exit_report, hangs
 from otel_sandbox._diagnosis.snapshot import Snapshot
-from otel_sandbox._process import snapshots
+from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._relay.loop import Flow, Loop
@@ -38,17 +38,17 @@ class Stalls:
         """`owners` is a live view. The worker has `pid` here, and `own_pid` in its namespace."""
         self._loop, self._limit, self._owners = loop, limit, owners
         self._pid, self._own_pid = pid, own_pid
-        self._watched: set[Owner] = set()
+        self._watched: dict[Owner, int] = {}  # with the time that each opened
         self._will_look = False
 
-    def opened(self, call: Owner) -> None:
+    def opened(self, call: Owner, time_ns: int) -> None:
         if self._limit < math.inf:
-            self._watched.add(call)
+            self._watched[call] = time_ns
             self._look_in(min(self._limit, _FIRST_LOOK))
 
     def closed(self, owner: Owner) -> None:
-        if owner in self._watched:
-            self._watched.remove(owner)
+        self._watched.pop(owner, None)
+        if owner.tool:
             owner.note_activity()  # The call around it has moved on.
 
     def clear(self) -> None:
@@ -72,22 +72,22 @@ class Stalls:
             if left > 0:
                 waits.append(left)
             else:
-                self._watched.remove(call)
-                self._loop.start(self._report(call, now - call.active_at))
+                self._loop.start(self._report(call, self._watched.pop(call), now - call.active_at))
         if waits:
             self._look_in(min(waits))
 
-    def _report(self, call: Owner, silent_for: float) -> Flow:
+    def _report(self, call: Owner, opened_ns: int, silent_for: float) -> Flow:
         children = [o for o in (call, *self._owners) if o.pid not in (0, self._own_pid)]
         if self._pid != self._own_pid:  # Their pids are those of another namespace.
             children = []
         own = {child.pid for child in children if call in child.lineage()}
         others = {child.pid for child in children} - own
 
+        def find(deadline: float) -> list[Stat]:
+            return self._below(own, deadline) or self._in_worker(others, opened_ns, deadline)
+
         def take() -> Snapshot:
-            pending = snapshots.PendingSnapshot(
-                "stall", lambda deadline: self._find(own, others, deadline), silent_for
-            )
+            pending = snapshots.PendingSnapshot("stall", find, silent_for)
             pending.wait()
             return pending.finish()
 
@@ -99,22 +99,21 @@ class Stalls:
         attributes = {Attr.TOOL_NAME: call.tool, **hangs.event_attributes(snapshot)}
         call.event(Event.SNAPSHOT, WARN, body, attributes)
 
-    def _find(self, children: set[int], others: set[int], deadline: float) -> list[Stat]:
-        """Below the call's children. With none, it is stuck in the worker itself."""
+    def _below(self, children: set[int], deadline: float) -> list[Stat]:
         found = {
             stat.pid: stat
             for pid in sorted(children)
             if time.monotonic() < deadline
             for stat in Descendants(pid, Marks()).find(deadline)
         }
-        if found or not self._pid:
-            return list(found.values())
-        return _below_only(Descendants(self._pid, Marks()).find(deadline), self._pid, others)
+        return list(found.values())
 
-
-def _below_only(stats: list[Stat], root: int, without: set[int]) -> list[Stat]:
-    """`root` and those that parents lead to from it, but not through a pid of `without`."""
-    kept = [stat for stat in stats if stat.pid == root]
-    for parent in kept:
-        kept += [stat for stat in stats if stat.parent == parent.pid and stat.pid not in without]
-    return kept
+    def _in_worker(self, others: set[int], opened_ns: int, deadline: float) -> list[Stat]:
+        """For a call with no child: the worker, and what it has started unwatched since then."""
+        live = Descendants(self._pid, Marks()).find(deadline) if self._pid else []
+        opened = proc.ticks_at(opened_ns) if live else 0
+        new = [stat for stat in live if stat.started >= opened and stat.pid not in others]
+        found = [stat for stat in live if stat.pid == self._pid]
+        for parent in found:
+            found += [stat for stat in new if stat.parent == parent.pid]
+        return found

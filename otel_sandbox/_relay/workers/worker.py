@@ -92,7 +92,7 @@ class Worker:
             hello.pid,
         )
         if hello.supervises and hello.tool:
-            self.stalls.opened(self.base)
+            self.stalls.opened(self.base, hello.time_ns)
         self.last_switch: tuple[Any, ...] | None = None  # to be saved in the mailbox
         self.is_dead = False
         self.ending = False  # a flow of `Exits` has taken on its end
