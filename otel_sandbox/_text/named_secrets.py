@@ -42,7 +42,8 @@ _CERTAIN_FORMS: Final = (
     r"""[\w.-]*(?:TOKEN|SECRET|PASSWORD|(?:API|ACCESS|SECRET|PRIVATE)_KEY)=["']?"""
     rf"""([^\s"'$<{{(\[*](?:[^\s"'(\[]{{{_JUDGED},}}|[^\s"'(\[]{{7,}}(?![^\s"'])))""",
     # `CalledProcessError`, `TimeoutExpired` and `set -x` show a command's arguments.
-    rf"--[\w-]*{_SECRET_NAME}(?:[= ](?:{QUOTE})?|{NEXT_ARGUMENT})({VALUE}{{7,}})",
+    rf"[\w.-]*?--[\w-]*{_SECRET_NAME}"
+    rf"(?:[= ](?:{QUOTE})?|{NEXT_ARGUMENT})({VALUE}{{7,}})",
     # A printed mapping. A bare "token" is more often a language model's.
     r"[\w.-]*(?:[Pp]assword|[Ss]ecret|_token|[a-z]Token|PASSWORD|SECRET|TOKEN|apiKey"
     rf"|(?i:(?:api|access|secret|private)_key)){QUOTE}: ?b?{QUOTE}({VALUE}{{7,}})",
@@ -185,7 +186,7 @@ def find(text: bytes, clues: Iterable[int], after_name: bool) -> tuple[list[Span
             if not assignment["alone"]:
                 found = _value(text, assignment, name)
             elif lead.rstrip(b"\"'").endswith(b"name: ") and name is not _Name.BARE_KEY:
-                found = _value_line(text, assignment.end())
+                spans += _value_line(text, assignment.end())
                 after_name = assignment.end() == len(text)
         if found:
             spans += found

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
 # How far a stream looks to either side of a cut. It covers an RSA key of 8,192 bits on one line.
 REACH: Final = 8192
-# A state between lines, besides those of `private_keys`: the next line may hold a name's value.
-_AFTER_NAME: Final = -1
+# The state between lines is that of `private_keys`, with this bit if a name awaits its value.
+AFTER_NAME: Final = 1 << 8
 
 _CLUES: Final = [(clue.encode(), x) for x in (*TOKENS, *LABELLED) for clue in x.clues]
 _PRIVATE_KEY: Final = len(_CLUES)  # and the clues after it are those of names
@@ -75,7 +75,7 @@ class SecretFinder:
 def _find_at_clues(text: bytes, hits: Hits, state: int) -> tuple[list[Span], int]:
     spans: list[Span] = []
     names = []
-    key_state = max(state, private_keys.OUTSIDE)
+    key_state = state & ~AFTER_NAME
     has_key = key_state != private_keys.OUTSIDE
     read_to: dict[Format, int] = {}
     for index, start, _ in hits:
@@ -92,11 +92,11 @@ def _find_at_clues(text: bytes, hits: Hits, state: int) -> tuple[list[Span], int
     if has_key:
         material, key_state = private_keys.find(text, key_state)
         spans += material
-    after_name = state == _AFTER_NAME
+    after_name = bool(state & AFTER_NAME)
     if names or after_name:
         values, after_name = named_secrets.find(text, names, after_name)
         spans += values
-    return spans, key_state or (_AFTER_NAME if after_name else private_keys.OUTSIDE)
+    return spans, key_state | (AFTER_NAME if after_name else 0)
 
 
 def _may_end_in_secret(line: bytes) -> bool:

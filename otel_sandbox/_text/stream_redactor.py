@@ -7,7 +7,7 @@ from typing import Final
 from otel_sandbox._text import private_keys
 from otel_sandbox._text.decode import character_start
 from otel_sandbox._text.redact import REDACTED, masked
-from otel_sandbox._text.secret_finder import REACH, SecretFinder
+from otel_sandbox._text.secret_finder import AFTER_NAME, REACH, SecretFinder
 
 # Enough of what stands before a secret to hold its label, such as a URL's scheme and user.
 _LABEL: Final = 256
@@ -16,25 +16,25 @@ _LABEL: Final = 256
 class StreamRedactor:
     """Takes a stream's clean text in order: whole lines, or one line's parts and then its rest."""
 
-    __slots__ = ("_context", "_cut_in_secret", "_finder", "_key_state")
+    __slots__ = ("_context", "_cut_in_secret", "_finder", "_state")
 
     def __init__(self, finder: SecretFinder | None) -> None:
         self._finder = finder
-        self._key_state = private_keys.OUTSIDE
+        self._state = private_keys.OUTSIDE
         self._context = b""  # the end of what was released of the current line, unredacted
         self._cut_in_secret = False
 
     def lines(self, text: bytes) -> bytes:
         if self._finder is None:
             return text
-        spans, self._key_state = self._finder.find(text, self._key_state)
+        spans, self._state = self._finder.find(text, self._state)
         return masked(text, spans) if spans else text
 
     def safe_length(self, text: bytes) -> int:
         """How much of the current line's unreleased `text` can go before more is known."""
         if self._finder is None:
             return len(text)
-        safe = self._finder.safe_length(self._context + text, self._key_state)
+        safe = self._finder.safe_length(self._context + text, self._state)
         return max(safe - len(self._context), 0)
 
     def part(self, text: bytes, length: int) -> bytes:
@@ -43,29 +43,30 @@ class StreamRedactor:
 
     def rest(self, text: bytes) -> bytes:
         """Releases the end of a line whose start went as parts."""
-        released, self._key_state = self._release(text + b"\n", len(text))
+        released, self._state = self._release(text + b"\n", len(text))
         self._context, self._cut_in_secret = b"", False
         return released
 
     def overwritten(self, frames: bytes) -> None:
         """Takes note of frames that will not be recorded, since one may begin a private key."""
-        if self._finder and (self._key_state > 0 or private_keys.CLUE in frames):
-            _, self._key_state = self._finder.find(frames.replace(b"\r", b"\n"), self._key_state)
+        if (in_key := self._state & ~AFTER_NAME) or private_keys.CLUE in frames:
+            _, in_key = private_keys.find(frames.replace(b"\r", b"\n"), in_key)
+            self._state = in_key | (self._state & AFTER_NAME)
 
     def snapshot(self, previous: bytes, current: bytes) -> bytes:
         """What is safe of a bar's newest frame, or else the one before. Neither is used up."""
         trial = StreamRedactor(self._finder)
-        trial._key_state = self._key_state
+        trial._state = self._state
         finished = trial.lines(previous + b"\n")[:-1]
         newest = trial.part(current, trial.safe_length(current))
         return newest if newest.strip() else finished
 
     def _release(self, text: bytes, length: int) -> tuple[bytes, int]:
         if self._finder is None:
-            return text[:length], self._key_state
+            return text[:length], self._state
         line = self._context + text
         first, last = len(self._context), len(self._context) + length
-        found, key_state = self._finder.find(line, self._key_state)
+        found, state = self._finder.find(line, self._state)
         spans = [(start, end) for start, end in found if end > first and start < last]
         released = masked(
             text[:length], [(max(start - first, 0), end - first) for start, end in spans]
@@ -78,7 +79,7 @@ class StreamRedactor:
             self._context = _slice(line, spans[-1][0] - _LABEL, spans[-1][0] + REACH)
         else:
             self._context = _slice(line, last - REACH - _LABEL, last)
-        return released, key_state
+        return released, state
 
 
 def _slice(text: bytes, start: int, end: int) -> bytes:

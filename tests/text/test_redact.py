@@ -1,5 +1,6 @@
 import json
 import os
+import random
 import re
 import sysconfig
 import tracemalloc
@@ -120,7 +121,7 @@ def test_a_variable_is_found_in_any_url_quoting_and_across_any_pause(value):
 @pytest.mark.parametrize("name", ["SESSION_TOKEN", "TASK_{}_TOKEN"])
 def test_a_new_secret_for_each_task_takes_bounded_memory(name):
     def token(number):
-        return f"{number:x}z{VALUE}".ljust(20_000, "q") + str(number)
+        return random.Random(number).randbytes(10_000).hex()
 
     redactor = Redactor({"EARLY_KEY": noise(12)})
     tracemalloc.start()

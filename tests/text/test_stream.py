@@ -23,6 +23,9 @@ SECRETS = [
     (f"https://me:{noise(15)}@host.test/", noise(15)),
     (f"MY_TOKEN={noise(17)}", noise(17)),
     (f"['deploy', '--token', '{noise(18)}']", noise(18)),
+    (f"api_key: {noise(22)}", noise(22)),
+    (f"- name: DB_TOKEN\n  value: {noise(24)}", noise(24)),
+    (f"Cookie: a=b; sid={noise(26)}", noise(26)),
     (f"curl -u me:{noise(19)}", noise(19)),
     (f'{{"api_key": "{noise(14)}"}}', noise(14)),
     *((x.join(private_key()), " ".join(private_key()[1:-1])) for x in ("\n", "\r\n", "\\n", " ")),
@@ -34,6 +37,7 @@ SCRAPS = [
     *(b"\nERROR: ", b"\nError: x\n", b'\n{"level":"warn"}\n', b"\n    at x (a.js:1:1)\n"),
 ]
 FAILURES = [path.read_bytes() for path in sorted(RECORDED.iterdir())]
+FAILURES += [b"".join(b"[rank0]: " + x for x in text.splitlines(True)) for text in FAILURES[::2]]
 
 
 def test_lines_come_at_once_and_empty_ones_are_kept():
