@@ -127,6 +127,31 @@ class ChildStarted(NamedTuple):
     pid: int
 
 
+class OwnerOpened(NamedTuple):
+    """More output for a call's span: a session's, or what is printed after the call has ended."""
+
+    key: int
+    ids: Ids
+    parent: int
+    attribution: Attribution
+    pid: int
+
+
+class Reassigned(NamedTuple):
+    """From here on, bytes on the pipes of the child `key` are this owner's."""
+
+    key: int
+    owner: int
+
+
+class Quoted(NamedTuple):
+    """Lines that are recorded elsewhere, for this owner's tail."""
+
+    key: int
+    stream: Stream
+    text: str
+
+
 class OwnerClosed(NamedTuple):
     key: int
 
@@ -257,6 +282,9 @@ Message = (
     | Shutdown
     | AskJournal
     | Bridged
+    | OwnerOpened
+    | Reassigned
+    | Quoted
 )
 _TYPES: Final[tuple[Any, ...]] = get_args(Message)
 _TAGS: Final = {kind: tag for tag, kind in enumerate(_TYPES)}

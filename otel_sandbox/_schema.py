@@ -52,6 +52,7 @@ class Event:
     EXCEPTION: Final = "exception"
     EXIT: Final = "sandbox.process.exit"
     GAP: Final = "sandbox.output.gap"
+    HELD_OPEN: Final = "sandbox.stream.held_open"
     OUTPUT: Final = "sandbox.output"
     SNAPSHOT: Final = "sandbox.process.snapshot"
     STREAM_ERROR: Final = "sandbox.stream.error"

@@ -170,6 +170,12 @@ def sentence(exit: ProcessExit, tool: str = "") -> str:
     return f"{subject(exit, tool)} {predicate(exit)}."
 
 
+def held_open(exit: ProcessExit, streams: Sequence[str]) -> str:
+    """Why reading a child's output timed out after the child had ended."""
+    left = f"a process that it left behind still held its {' and '.join(streams)} open"
+    return f"{subject(exit)} {_ending(exit) or 'ended'}, but {left}."
+
+
 def subject(exit: ProcessExit, tool: str = "") -> str:
     name = _shortened(exit.executable, _NAME_CHARS) or "a process"
     process = name if exit.pid is None else f"{name} (pid {exit.pid})"

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, Protocol
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, Status, StatusCode
@@ -26,6 +27,7 @@ from otel_sandbox._protocol import WORKER, Ids, Switch
 from otel_sandbox._schema import Attr, Event, ProcessExit, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
+from otel_sandbox._worker.faults import contained
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
 ROLLOUT_IN_CONTEXT: Final = context.create_key("otel_sandbox.rollout")
@@ -50,6 +52,16 @@ def current_rollout(parent: context.Context | None = None) -> str:
     return str(context.get_value(ROLLOUT_IN_CONTEXT, parent) or state.settings().rollout)
 
 
+class Watcher(Protocol):
+    """What has a say in how a call ends: a child that works for it, or a pool that has broken."""
+
+    def catch_up(self, call: Call, error: BaseException | None, *, failing: bool) -> None:
+        """Tells the call what has happened and has not been reported yet."""
+
+    def leave(self, call: Call, *, failed: bool) -> None:
+        """The call is closing."""
+
+
 class Call:
     def __init__(self, span: Span, tool: str, rollout: str = "") -> None:
         self.span = span
@@ -66,8 +78,24 @@ class Call:
         self._suspects_oom = False
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.open_in: OpenCalls | None = None  # set while the call is open
+        self.watchers: dict[Watcher, None] = {}  # an ordered set
+        self.aside = ""  # a sentence that follows the message of its failure
+        # Weakly, something that lives as long as any context names this call.
+        self.in_context: Callable[[], object] = weakref.ref(span)
         self.outer: Call | None = None
         self.inner: set[Call] = set()
+
+    def catch_up(self, error: BaseException | None = None, *, failing: bool = False) -> None:
+        """Before a failure or the end of the call, since a child's crash may have come first."""
+        for watcher in list(self.watchers):
+            with contained:
+                watcher.catch_up(self, error, failing=failing or error is not None)
+
+    def dismiss_watchers(self, *, failed: bool) -> None:
+        watchers, self.watchers = self.watchers, {}
+        for watcher in list(watchers):
+            with contained:
+                watcher.leave(self, failed=failed)
 
     def note_exit(self, exit: ProcessExit, diagnosis: Diagnosis | None = None) -> None:
         call: Call | None = self
@@ -100,7 +128,7 @@ class Call:
             last_exit = self.last_exit and ExitEvent(exit_report.attributes(self.last_exit))
             self.span.set_attributes(failure_attributes(error_type, last_exit))
             description = shortened(text or f"Tool '{self.tool}' failed.", _STATUS_BYTES)
-            self.span.set_status(Status(StatusCode.ERROR, description))
+            self.span.set_status(Status(StatusCode.ERROR, self._with_aside(description)))
             if reason is not None:
                 diagnosis = reported(reason, description)
             elif diagnosis is None and last_exit and last_exit.error_type == error_type:
@@ -113,6 +141,12 @@ class Call:
         if self.span.is_recording() and self._oom_ledger.has_unexplained(self._oom_kills):
             self._suspects_oom = True
             self.span.set_attribute(Attr.OOM_SUSPECTED, True)
+
+    def _with_aside(self, description: str) -> str:
+        if not self.aside or description.endswith(self.aside):
+            return description
+        room = _STATUS_BYTES - len(self.aside.encode())
+        return f"{shortened(description, room).rstrip('.')}. {self.aside}"
 
     def diagnose(self, output: Digest = NO_OUTPUT) -> None:
         """As a failed call closes, when its exception and its last output are known."""

@@ -147,6 +147,7 @@ def _start_capture(
         raise OSError(f"{sys.platform} is not a POSIX system")
     from otel_sandbox._worker import forks, preload
     from otel_sandbox._worker.children.child import release_all
+    from otel_sandbox._worker.children.wiring import disconnect_all
     from otel_sandbox._worker.integrations import registry
     from otel_sandbox._worker.session import Session
     from otel_sandbox._worker.streams.terminal import keep_terminals
@@ -171,6 +172,7 @@ def _start_capture(
     _enable_faulthandler()
     registry.install(_patches, settings)
     atexit.register(release_all)
+    _patches.on_undo(disconnect_all)
     _patches.on_undo(release_all)
     _patches.on_undo(lambda: atexit.unregister(release_all))
 

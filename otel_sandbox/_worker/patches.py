@@ -2,10 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Final
 
 _ABSENT: Final = object()
+_PACKAGE: Final = "otel_sandbox."
+
+
+class OsFunction:
+    """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
+
+    def __init__(self, name: str, hook: Callable[..., Any], original: Any) -> None:
+        self._original = original
+        functools.update_wrapper(self, self._original, updated=())
+        self.__module__ = "os"
+        self._name = name
+        self._hook = hook
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._hook(self._original, *args, **kwargs)
+        except BaseException as error:
+            # A traceback may be a tool's answer to its model, so our frames stay out of it.
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+                trace = trace.tb_next
+            error.__traceback__ = trace
+            raise
+
+    def __reduce__(self) -> str:
+        return self._name
 
 
 class Patches:

@@ -40,6 +40,7 @@ from otel_sandbox._worker.calls import (
     current_rollout,
     has_error_status,
 )
+from otel_sandbox._worker.ended_calls import EndedCalls
 from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
 from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.sdk.tracing import Tracing
@@ -71,6 +72,7 @@ class Session:
         )
         self.link = self.attachment.link
         self.calls = OpenCalls(tracing.open_parent)
+        self._ended = EndedCalls(self.link, self.calls)
         self.taps = Taps(self.attachment, self._key_in_context)
         # The link's own: a signal handler that opens a call could take two in the wrong order.
         self._edge_lock = self.link.lock
@@ -80,6 +82,7 @@ class Session:
         state.secrets_of_children = self.link.secrets_of_children
         self._exiting = False
         self._overlapping = False
+        self._needs_context = False  # calls overlap, or code may still run for one that has ended
         self._edges = 0
         self._last_lookup: tuple[object, int, int | None] = (None, 0, None)
         self.hides_exports = plan.hides_exports
@@ -94,14 +97,15 @@ class Session:
     def _key_in_context(self) -> int | None:
         if self.hides_exports and is_exporting():
             return UNRECORDED
-        if not self._overlapping:
+        if not self._needs_context:
             return None
         # A context never changes, so its call can change only at an edge.
         current, edges = context.get_current(), self._edges
         known, known_edges, key = self._last_lookup
         if current is not known or edges != known_edges:
-            call = call_in_context(self.calls)
-            key = None if call is None else call.key
+            key = self._ended.key_in_context() if self._ended else None
+            if key is None and self._overlapping and (call := call_in_context(self.calls)):
+                key = call.key
             self._last_lookup = (current, edges, key)
         return key
 
@@ -146,8 +150,10 @@ class Session:
     def close_call(self, call: Call) -> None:
         """To be called just before the call's span ends."""
         self.taps.flush()
+        call.catch_up()
         call.look_for_oom()
         failed = call.failed or has_error_status(call.span)
+        call.dismiss_watchers(failed=failed)
         wanted = spans.wants_tail(self.settings.span_output, failed=failed)
         closed = OwnerClosed(call.key)
         with self._edge_lock:
@@ -156,6 +162,8 @@ class Session:
                 self._switching = True
                 self.calls.remove(call)
                 call.open_in = None
+                self._last_lookup = (None, 0, None)  # which may be the last copy of its context
+                self._ended.add(call)
                 if not ((wanted or failed) and call.span.is_recording()):
                     self._switch(closed)
                     return
@@ -177,18 +185,23 @@ class Session:
             self._switch()
 
     def _switch(self, *messages: Message) -> None:
+        was_overlapping = self._overlapping
         self._edges += 1
-        overlapping = self.calls.need_context
+        self._overlapping |= self.calls.need_context
+        needs_context = self.calls.need_context or bool(self._ended)
         # Other threads write meanwhile: diverting starts before the switch, and ends after it.
-        if overlapping and not self._overlapping:
-            self._overlapping = True
+        if needs_context and not self._needs_context:
+            self._needs_context = True
             self.taps.set_diverting(not self._exiting)
+        if self._overlapping and not was_overlapping:
             self.taps.flush()  # what the call that was alone until now has buffered
-        if self._overlapping:
+        if self._needs_context:
             self.taps.send_pending()
-        self.link.send(*messages, self.calls.owner_of_pipes())
-        if self._overlapping and not overlapping:
-            self._overlapping = False
+        self.link.send(*messages, *self._ended.to_close(), self.calls.owner_of_pipes())
+        self._overlapping = self.calls.need_context
+        self._edges += 1
+        if self._needs_context and not needs_context:
+            self._needs_context = False
             self.taps.set_diverting(self.hides_exports and not self._exiting)
 
     def announce(self, span: Span, *first: Message) -> None:

@@ -10,7 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Final, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar, cast, overload
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span
@@ -32,6 +32,16 @@ Expected = type[BaseException] | tuple[type[BaseException], ...]
 
 # With the other attributes, an exception event stays far below what a receiver takes.
 _EXCEPTION_CHARS: Final = 16 * 1024
+_WITNESS: Final = context.create_key("otel_sandbox.witness")
+
+
+class HasPid(Protocol):
+    @property
+    def pid(self) -> int | None: ...
+
+
+class _Witness:
+    """Only contexts refer to it, so it shows whether a copy of one has outlived its call."""
 
 
 class ToolCall:
@@ -61,6 +71,7 @@ class ToolCall:
         `reason` is a value of `sandbox.failure.reason`. Without it, the call's output is read.
         """
         check_reason(reason)
+        self._entered().catch_up(failing=True)
         self._entered().fail(message, reason=reason)
 
     def record(
@@ -84,6 +95,23 @@ class ToolCall:
         with faults.contained:
             reported.record(call, ran, report)
 
+    def attach(self, process: int | HasPid) -> None:
+        """Says that this call uses a long-lived child, whose output and death are now the call's.
+
+        Writing to its stdin or terminal says the same. This is for other ways, such as a socket.
+        """
+        pid = getattr(process, "pid", process)
+        if isinstance(pid, bool) or not isinstance(pid, int):
+            raise TypeError(f"cannot attach {process!r}: use a pid, or an object that has `.pid`")
+        if pid <= 0:
+            raise ValueError(f"cannot attach {pid}: a pid is positive")
+        call = self._entered()
+        if self._session is not None:
+            from otel_sandbox._worker.children import sessions
+
+            with faults.contained:
+                sessions.attach(call, pid)
+
     def _entered(self) -> Call:
         if self._call is None:
             raise RuntimeError("the tool call has not started: use it in a `with` statement")
@@ -104,6 +132,8 @@ class ToolCall:
         self._call = call = Call(span, self._name, rollout)
         self._around = context.get_current()
         inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
+        inside = context.set_value(_WITNESS, witness := _Witness(), inside)
+        call.in_context = weakref.ref(witness)
         try:
             if session is not None:
                 self._open(session, call, parent)
@@ -194,6 +224,7 @@ def _is_failure(error: BaseException) -> bool:
 
 def record_exception(call: Call, error: BaseException) -> None:
     """In place of the SDK's way, which copies the exception's text without redacting it."""
+    call.catch_up(error)
     kind = type(error)
     builtin = kind.__module__ in ("builtins", "__main__")
     name = printable(kind.__qualname__ if builtin else f"{kind.__module__}.{kind.__qualname__}")

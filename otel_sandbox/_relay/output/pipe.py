@@ -205,6 +205,14 @@ class Pipe:
                     inner.pump(deep=True)
             self._inner = [inner for inner in self._inner if not inner._spent]
 
+    def reassign(self, child: Owner, owner: Owner) -> None:
+        """What that child's pipe holds is still the last owner's, and what follows is `owner`'s."""
+        for inner in self._inner:
+            if inner.default_owner is child:
+                inner.pump(deep=True)
+                inner.owner.end_stream(inner.stream)
+                inner.owner, inner.attribution = owner, owner.attribution
+
     def serve(self) -> None:
         """Pumps, unless the container log holds this stream back."""
         log = self._pipes.logs.of(self.log)

@@ -19,6 +19,7 @@ from otel_sandbox._relay.workers.exits import Exits
 from otel_sandbox._relay.workers.logging_records import LoggingRecords
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import Log, SpanIds, Stream
+from otel_sandbox._text.pieces import Block
 
 
 class Inbox:
@@ -134,6 +135,16 @@ class Inbox:
             child.pid, child.awaited = message.pid, child is not worker.base
         self._exits.expect_report(worker, message.pid)
 
+    def _owner_opened(self, message: protocol.OwnerOpened, frame: Frame) -> None:
+        worker, (key, ids, parent, attribution, pid) = self._worker, message
+        outer = worker.owners.get(parent, worker.base)
+        owner = Owner(worker.context, SpanIds._make(ids), attribution, pid, outer)
+        worker.owners[key], owner.opened_ns = owner, frame.time_ns
+
+    def _quoted(self, message: protocol.Quoted, frame: Frame) -> None:
+        text = message.text.encode() + b"\n"
+        self._worker.owner(message.key).add_to_tails(message.stream, Block(text, text.count(b"\n")))
+
     def _owner_closed(self, message: protocol.OwnerClosed, frame: Frame) -> None:
         worker = self._worker
         owner = worker.owners.pop(message.key, None)
@@ -238,6 +249,9 @@ _HANDLERS: Final[dict[type, Callable[[Inbox, Any, Frame], None]]] = {
     protocol.CallOpened: Inbox._call_opened,
     protocol.ChildOpened: Inbox._child_opened,
     protocol.ChildStarted: Inbox._child_started,
+    protocol.OwnerOpened: Inbox._owner_opened,
+    protocol.Reassigned: lambda inbox, message, frame: inbox._worker.reassign(message, frame),
+    protocol.Quoted: Inbox._quoted,
     protocol.OwnerClosed: Inbox._owner_closed,
     protocol.Switch: lambda inbox, message, frame: inbox._worker.switch(message, frame),
     protocol.Write: Inbox._write,

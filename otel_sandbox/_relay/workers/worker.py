@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
@@ -199,6 +200,11 @@ class Worker:
 
         for stream, pipe in self.pipes.items():
             self.mark(stream, frame, lambda pipe=pipe: apply(pipe))  # type: ignore[misc]
+
+    def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
+        child, owner = self.owner(message.key), self.owner(message.owner)
+        for stream, pipe in self.pipes.items():
+            self.mark(stream, frame, functools.partial(pipe.reassign, child, owner))
 
     def leave(self) -> None:
         """Its pipes stay for as long as anyone writes to them."""

@@ -12,20 +12,25 @@ from typing import Any, Final
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import memory, watch
-from otel_sandbox._schema import STREAMS, ProcessExit, Stream
-from otel_sandbox._worker import state
+from otel_sandbox._schema import ProcessExit, Stream
+from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
-from otel_sandbox._worker.children.telemetry import ChildTelemetry
+from otel_sandbox._worker.children.reads import ChildReads
+from otel_sandbox._worker.children.stops import Deadlines, Stop, chain, stop_for
+from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
 _OWNER_TIMEOUT: Final = 0.3
-# A kill that follows a wait's timeout more slowly than this has some other reason.
-_TIMEOUT_REACTION: Final = 1.0
-_STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT))
-_CHARS_AT_ONCE: Final = 256 * 1024
+# How long a call waits, as it closes, for a child that is in the middle of dying.
+_DYING_TIMEOUT: Final = 0.25
+_STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
+# Of its children that have succeeded, a call keeps so many, and so much output, in case it fails.
+_MAX_KEPT: Final = 256
+_MAX_KEPT_BYTES: Final = 4 * 1024 * 1024
 _ATTRIBUTE: Final = "_otel_sandbox_child"
 
 # Those that have started and are not yet reported. Hooks that may run in a signal handler or a
@@ -59,20 +64,27 @@ class Child:
         """
         self.env = env
         self.pid = 0
-        self.piped = False  # its owner may yet collect output that is to be recorded
-        self.collecting = False  # and is doing so now
+        self.collecting = False  # its owner is in `communicate`
+        self.endpoints: list[Endpoint] = []  # the worker's ends of its pipes or its terminal
+        self.new_name: Callable[[], str] | None = None  # for a fork: the program that it became
+        self.on_report: Callable[[ChildTelemetry, ProcessExit], None] | None = None
+        self._pooled = pooled
+        self.is_supervised = False  # by `run` or `call`, which decide how it has ended
+        self._is_session = False
+        self._was_waited_for = False
+        self._told_of_holder = False
         self._worker_pid = os.getpid()
         self.ending: ProcessExit | None = None
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
         self._ask_owner: Callable[[], object] | None = None
         self._signals_sent: set[int] = set()
-        self._expired_waits: list[tuple[float, float]] = []  # when, and the limit
-        self._time_limit: float | None = None
-        self._held_stdout: list[bytes | str] = []
+        self._deadlines = Deadlines()
+        self._stop: Stop | None = None
         self._lock = threading.RLock()
         self.telemetry = ChildTelemetry(executable, argv, env, fds, pooled)
         self.executable = self.telemetry.executable
+        self.reads = ChildReads(self.telemetry)
         self.evidence = Evidence(self.telemetry, executable, env)
 
     def attach_to(self, owner: object) -> None:
@@ -103,6 +115,8 @@ class Child:
             other.evidence.is_alone = self.evidence.is_alone = False
         unreported[pid] = self
         self.telemetry.started(pid)
+        if (call := self.telemetry.call) is not None and call.open_in is not None:
+            call.watchers[self] = None
         if not attended:
             self.unattended()
 
@@ -116,63 +130,141 @@ class Child:
     def describe(
         self, status: int | None, usage: resource.struct_rusage | None = None
     ) -> ProcessExit:
+        self._update_name()
         inherited = 0 if usage is None else _inherited_peak.compared_with(usage)
         return exit_report.from_wait_status(self.pid, self.executable, status, usage, inherited)
 
     def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
-            self.ending = self.describe(status, usage)
+            self._note_ending(self.describe(status, usage))
 
     def note_returncode(self, returncode: int) -> None:
-        self.ending = exit_report.from_returncode(self.pid, self.executable, returncode)
+        self._note_ending(exit_report.from_returncode(self.pid, self.executable, returncode))
+
+    def _note_ending(self, exit: ProcessExit) -> None:
+        self.telemetry.ended_ns = self.telemetry.ended_ns or time.time_ns()
+        if self._was_hung_up_on(exit) and not self._signals_sent:
+            self._stop = self._deadlines.reason_to_stop()
+        self.ending = exit
+
+    def _was_hung_up_on(self, exit: ProcessExit) -> bool:
+        """Closing its terminal is how pexpect, for one, stops a child."""
+        return exit.signal == signal.SIGHUP and any(end.is_hung_up() for end in self.endpoints)
+
+    def _update_name(self) -> None:
+        if self.new_name is not None and (name := self.new_name()) and name != self.executable:
+            self.telemetry.rename(name)
+            self.executable = self.telemetry.executable
 
     def note_signal(self, number: int) -> None:
         """To be called before the worker sends it."""
         if not number or self.ending is not None or watch.is_ending(self.pid):
             return
-        # A loop of short waits is polling, and its limit is not the child's.
-        if not self._signals_sent and len(self._expired_waits) == 1:
-            when, limit = self._expired_waits[0]
-            if time.monotonic() - when < _TIMEOUT_REACTION and number in _STOPPING_SIGNALS:
-                self._time_limit = limit
-                self.evidence.take_snapshot("timeout", self.pid)
+        is_first = not self._signals_sent and number in _STOPPING_SIGNALS and not self._pooled
+        if is_first and not self.is_supervised and (stop := self._deadlines.reason_to_stop()):
+            self._stopping(stop)
         self._signals_sent.add(number)
 
-    def note_expired_wait(self, limit: float) -> None:
-        self._expired_waits = [*self._expired_waits[:1], (time.monotonic(), limit)]
+    def _stopping(self, stop: Stop) -> None:
+        """The program is about to send the first signal for a timeout or a cancellation."""
+        self._stop = stop
+        self.evidence.take_snapshot(stop.cause, self.pid)
 
-    def collected(self, stream: Stream, pieces: Sequence[bytes | str]) -> None:
-        """Output that the owner has read. Unless all is wanted, stdout waits for a failure.
+    def note_expired_wait(self, limit: float | None) -> None:
+        self._deadlines.note_expired_wait(limit)
+        with contained:
+            self._look_for_holder(self.telemetry.call)
 
-        It may be most of the worker's memory, so the pieces are never copied as a whole.
-        """
+    def _look_for_holder(self, call: Call | None) -> None:
+        """After a timeout. If the child has ended, what was waited for is a descendant's pipe."""
+        if self._told_of_holder or not self.endpoints or self._signals_sent:
+            return
+        if (exit := self._reported or self._look()) is None:
+            return
+        outputs = [end for end in self.endpoints if end.writer is self]
+        if streams := [end.stream for end in outputs if end.is_held_open()]:
+            self._told_of_holder = True
+            self.reads.failed()
+            self.telemetry.held_open(exit, streams, call)
+
+    def note_read(self, stream: Stream, data: bytes) -> None:
+        if data:
+            self.reads.add(stream, data)
+            return
+        self.reads.flush()
+        if self._was_waited_for and self._reported is None:
+            self.waited()
+
+    def note_write(self) -> None:
+        self._is_session = True
+        if (call := working_call()) is not None and call is not self.telemetry.call:
+            self.use(call)
+
+    def use(self, call: Call) -> None:
+        """From now on the child is a session, whose output and end are `call`'s."""
+        self._is_session = True
+        if call is self.telemetry.call or call.open_in is None:
+            return
+        if self.report_if_ended(patient=False) is not None:
+            return  # It died before this call came to it.
         with self._lock:
-            if stream == "stderr" or state.settings().piped == "all":
-                self._record(stream, pieces)
-            elif self._reported is None:
-                self._held_stdout += pieces
-            elif exit_report.is_abnormal(self._reported):
-                self._record(stream, pieces)
+            if self._reported is None:
+                # It has survived what earlier calls did to it, such as an interrupt.
+                self._deadlines, self._stop, self._signals_sent = Deadlines(), None, set()
+                call.watchers[self] = None
+                self.reads.serve(call)
 
-    def _record(self, stream: Stream, pieces: Sequence[bytes | str]) -> None:
-        for piece in pieces:
-            if isinstance(piece, bytes):
-                self.telemetry.record(stream, piece)
-                continue
-            for start in range(0, len(piece), _CHARS_AT_ONCE):
-                text = piece[start : start + _CHARS_AT_ONCE]
-                self.telemetry.record(stream, text.encode(errors="backslashreplace"))
+    def catch_up(self, call: Call, error: BaseException | None, *, failing: bool) -> None:
+        if call is not self.telemetry.call or self.is_supervised:
+            return
+        if any(stop.cause == "timeout" for stop in filter(None, map(stop_for, chain(error)))):
+            self._look_for_holder(call)
+        self.report_if_ended()
+
+    def leave(self, call: Call, *, failed: bool) -> None:
+        with self._lock:
+            exit, last = self._reported, call.last_exit
+            if failed and exit and last and exit_report.is_abnormal(last) and last.pid != exit.pid:
+                self.telemetry.keep_out_of_calls_tail()  # It would come after the failed child's.
+            if self._is_session and call is self.telemetry.call and exit is None:
+                self.reads.serve(None)
+            self.reads.settle(call, failed=failed, may_yet_fail=not (exit or self._is_session))
+            if failed and call is self.telemetry.started_in:
+                self.telemetry.finish_lines()
+            if exit is not None:
+                self.endpoints = []
 
     def waited(self) -> None:
         """Its owner is about to learn that it has ended."""
         if self.collecting:
             return
         with contained:
-            self.telemetry.end_of_late_output(*STREAMS)
-            if self.ending is not None:
-                self.report(self.ending)
+            self._was_waited_for = True
+            exit = self.ending
+            # Another thread may have reaped it and be about to say how, or its owner may be about
+            # to read its last words.
+            if exit is None or (exit_report.is_abnormal(exit) and self._has_unread_output()):
+                self.unattended()
             else:
-                self.unattended()  # Another thread has reaped it, and may be about to say how.
+                self.report(exit)
+
+    def _has_unread_output(self) -> bool:
+        return any(end.writer is self and end.has_unread() for end in self.endpoints)
+
+    def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
+        """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
+        deadline = time.monotonic() + _DYING_TIMEOUT
+        while self._reported is None:
+            if (exit := self._look()) is not None and exit.cause != "unknown":
+                return self.report(exit)
+            if not patient or time.monotonic() > deadline:
+                return None
+            if exit is not None:  # Whoever has reaped it needs only a moment to say how it ended.
+                deadline = min(deadline, time.monotonic() + 0.005)
+            elif not (signal.SIGKILL in self._signals_sent or watch.is_ending(self.pid)):
+                return None
+            time.sleep(0.0005)
+        return self.report(self._reported)
 
     def report(self, exit: ProcessExit) -> ProcessExit:
         """Once. Whoever comes second waits until the first has finished."""
@@ -181,12 +273,31 @@ class Child:
                 self._reported = exit  # a signal handler that comes in here must find it taken
                 self._reported = exit = self._with_evidence(exit)
                 self._forget()
-                held, self._held_stdout = self._held_stdout, []
                 with contained:
-                    if held and exit_report.is_abnormal(exit):
-                        self._record("stdout", held)
+                    self._flush_reads(exit)
+                with contained:
                     self._reported = self.telemetry.ended(exit)
+                    self._tell_watchers(self._reported)
             return self._reported
+
+    def _flush_reads(self, exit: ProcessExit) -> None:
+        in_use = self.telemetry.call is not None and self.telemetry.call.open_in is not None
+        # Stopping a server that no call is using is routine.
+        is_routine = not in_use and exit.killed_by_worker and self._stop is None
+        if exit_report.is_abnormal(exit) and not is_routine:
+            self.reads.failed()
+        self.reads.flush()
+
+    def _tell_watchers(self, exit: ProcessExit) -> None:
+        if self.on_report is not None:
+            self.on_report(self.telemetry, exit)
+        call = self.telemetry.call
+        if call is None or self not in call.watchers:
+            self.endpoints = []
+        elif not self.endpoints and not self._is_session:
+            call.watchers.pop(self, None)
+        elif len(call.watchers) > _MAX_KEPT or self.reads.size > _MAX_KEPT_BYTES // _MAX_KEPT:
+            _trim_ended_children(call)
 
     def release(self) -> None:
         """Capture ends, whether the child has or not."""
@@ -197,6 +308,7 @@ class Child:
             if self._reported is None:
                 self._reported = ProcessExit(self.pid, self.executable, "unknown")
                 self._forget()
+                self.reads.flush()
                 self.telemetry.close()
 
     def _forget(self) -> None:
@@ -205,10 +317,11 @@ class Child:
         exit_poller.discard(self._check)
 
     def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
-        if exit.signal in self._signals_sent:
+        if exit.signal in self._signals_sent or self._was_hung_up_on(exit):
             exit = exit._replace(killed_by_worker=True)
-        if self._time_limit is not None and (exit.killed_by_worker or exit.cause == "exited"):
-            exit = exit._replace(cause="timeout", detail=f"{self._time_limit:g}s")
+        if self._stop is not None and (exit.killed_by_worker or exit.cause == "exited"):
+            limit = self._stop.limit
+            exit = exit._replace(cause=self._stop.cause, detail=f"{limit:g}s" if limit else "")
         rivals = 0
         if exit.signal == signal.SIGKILL and not exit.killed_by_worker:
             others = [other for other in list(unreported.values()) if other is not self]
@@ -239,10 +352,24 @@ class Child:
     def _check(self) -> None:
         if self._reported is not None:
             self._forget()
-        elif (exit := self._look()) is not None:
+        elif (exit := self._look()) is None:
+            self._update_name()
+        else:
+            self.telemetry.ended_ns = self.telemetry.ended_ns or time.time_ns()
             self._noticed_at = self._noticed_at or time.monotonic()
             if time.monotonic() - self._noticed_at >= _OWNER_TIMEOUT:
                 self.report(exit)
+
+
+def _trim_ended_children(call: Call) -> None:
+    ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.is_reported]
+    size = 0
+    for count, child in enumerate(reversed(ended)):
+        size += child.reads.size
+        if count >= _MAX_KEPT or (count and size > _MAX_KEPT_BYTES):
+            call.watchers.pop(child, None)
+            child.reads.settle(call, failed=False, may_yet_fail=False)
+            child.endpoints = []
 
 
 def release_all() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,17 @@ from otel_sandbox._diagnosis import exit_report, spans
 from otel_sandbox._diagnosis.failure import Diagnosis, digest, stated_diagnosis
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
-from otel_sandbox._schema import ERROR, Attr, Event, ProcessExit, Stream, rollout_attributes
+from otel_sandbox._schema import (
+    ERROR,
+    STREAMS,
+    WARN,
+    Attr,
+    Attributes,
+    Event,
+    ProcessExit,
+    Stream,
+    rollout_attributes,
+)
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import Call, current_rollout, ids_of
@@ -54,6 +65,10 @@ class ChildTelemetry:
         self._rollout = self.call.rollout if self.call else current_rollout()
         if pooled:
             self._rollout = self._settings.rollout
+        self.started_in = self.call  # `call` moves on to each call that uses a session
+        self._guest: Channel | None = None  # on the span of `call`, if that is a later one
+        self.tail: Attributes = {}  # once it has ended abnormally
+        self._in_calls_tail = True
         self._tool = self.call.tool if self.call else ""
         arguments = _arguments(argv, env) if self._settings.command_args else ()
         attributes = spans.process_attributes(self.executable, arguments)
@@ -69,6 +84,7 @@ class ChildTelemetry:
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
         self.closed = False
+        self.ended_ns: int | None = None  # when its end was first seen, if before the report
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
         self.own_sample: Callable[[], Kept] | None = None
         self.diagnosis: Diagnosis | None = None  # once it has ended abnormally
@@ -94,12 +110,49 @@ class ChildTelemetry:
             # The span only now, while the child runs, since its owner is about to wait anyway.
             self.channel.started(pid, self._span)
 
+    def rename(self, executable: str) -> None:
+        self.executable = spans.process_name(executable)
+        self._span.update_name(self.executable)
+        self._span.set_attribute(Attr.EXECUTABLE, self.executable)
+        if self.session is not None and self._span.is_recording():
+            self.session.refresh(self._span)
+
+    def serve(self, call: Call | None, guest: Channel | None) -> None:
+        """For a session: its output and its end are now `call`'s, or with None nobody's."""
+        self.call, self._tool = call, call.tool if call else ""
+        if guest is not self._guest and self.channel is not None:
+            self._guest = guest
+            self.channel.reassign(guest)
+
+    def keep_out_of_calls_tail(self) -> None:
+        """For what is recorded from now on, after the child's end."""
+        self.end_of_late_output(*STREAMS)
+        self._in_calls_tail = False
+
+    def finish_lines(self) -> None:
+        """So that the tail of a call has the unfinished line of a child that runs on."""
+        if self.channel is not None and self.channel.was_collected and not self.closed:
+            self.channel.tail()
+
+    def held_open(self, exit: ProcessExit, streams: Sequence[Stream], call: Call | None) -> None:
+        sentence = exit_report.held_open(exit, streams)
+        attributes = {**exit_report.attributes(exit, self._tool), Attr.IOSTREAM: streams[0]}
+        if self.session is not None:
+            rollout = rollout_attributes(call.rollout if call else self._rollout)
+            ids = call.ids if call else ids_of(self._span)
+            self.session.log(ids, Event.HELD_OPEN, WARN, sentence, attributes | rollout)
+        if call is not None and call.span.is_recording():
+            call.aside = sentence
+            add_event(call.span, Event.HELD_OPEN, attributes)
+            if "timeout" in self._settings.fail_on:
+                call.fail(f"{exit_report.tool_label(call.tool)} timed out.", "timeout")
+
     def record(self, stream: Stream, data: bytes) -> None:
         if self.channel is None or not data:
             return
         self._has_output = True
         if self.closed and stream not in self._sequels:
-            self._sequels[stream] = self.channel.sequel()
+            self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
         self._sequels.get(stream, self.channel).collected(stream, data)
 
     def end_of_late_output(self, *streams: Stream) -> None:
@@ -130,13 +183,14 @@ class ChildTelemetry:
             failed, tail, kept = exit_report.is_abnormal(exit), None, Kept()
             wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
             if (
-                self.channel is not None
-                and self._has_output
+                (channel := self._guest or self.channel) is not None
+                and (self._has_output or self._guest)
                 and (exit.pid or exit.reported)
                 and (failed or wants_tail)
             ):
-                tail, raised, kept = self.channel.tail(failed=failed and self.own_sample is None)
+                tail, raised, kept = channel.tail(failed=failed and self.own_sample is None)
                 exit = exit_report.with_exception(exit, raised)
+                self.tail = tail
             output = digest(self.own_sample() if failed and self.own_sample else kept)
             output = output._replace(hang=self.hang)
             in_attribute = self._settings.span_output_attributes
@@ -169,8 +223,10 @@ class ChildTelemetry:
     def close(self, exit: ProcessExit | None = None) -> None:
         self.closed = True
         if self.channel is not None:
-            self.channel.close(exit, self._tool, self.diagnosis and self.diagnosis.attributes())
-        self._span.end()
+            self.channel.close(
+                exit, self._tool, self.diagnosis and self.diagnosis.attributes(), self._guest
+            )
+        self._span.end(self.ended_ns)
 
 
 def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.Context]:
@@ -183,16 +239,27 @@ def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.
         if above is None:
             return None, context.Context()
         return None, trace.set_span_in_context(NonRecordingSpan(above))
-    # As with its output, a thread that has no context of its own works for the only open call.
-    if session is not None and call is None and not pooled and not _has_context():
-        call = session.calls.by_key.get(session.calls.owner_of_pipes().key)
-        if call is not None:
-            parent = trace.set_span_in_context(call.span, parent)
+    if call is None and not pooled and (call := _only_call(session)) is not None:
+        parent = trace.set_span_in_context(call.span, parent)
     return call, parent
 
 
-def _has_context() -> bool:
-    return trace.get_current_span().get_span_context().is_valid
+def working_call() -> Call | None:
+    """The open call that this thread or task works for."""
+    return installed.current_call() or _only_call(installed.live_session())
+
+
+def _only_call(session: Session | None) -> Call | None:
+    """As with its output, a thread that has no context of its own works for the only open call.
+
+    A task does not: it would have inherited the context of a call that had started it.
+    """
+    if session is None or trace.get_current_span().get_span_context().is_valid:
+        return None
+    loop_module = sys.modules.get("asyncio.events")
+    if loop_module is not None and loop_module._get_running_loop() is not None:
+        return None
+    return session.calls.by_key.get(session.calls.owner_of_pipes().key)
 
 
 def redactor_with(env: object) -> Redactor:

@@ -1,19 +1,22 @@
-"""asyncio starts its children through `subprocess`, but waits and reads in its own way."""
+"""asyncio starts its children through `subprocess`, but waits and times out in its own way."""
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import sys
+import time
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAM_FD, STREAMS
+from otel_sandbox._worker.children import endpoints, stops, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_subprocess import waited
-from otel_sandbox._worker.integrations.hooks import Hooks, require_fields
+from otel_sandbox._worker.integrations.hooks import Hooks, require, require_fields
 
-# Set on the protocol by the first `communicate`. What arrives from then on is recorded as it
-# comes, because a `communicate` that is cancelled on a timeout drops what it has read.
-_RECORDING: Final = "_otel_sandbox_recording"
 _STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 
 
@@ -21,48 +24,68 @@ def _hook_transport(hooks: Hooks, module: ModuleType) -> None:
     transport = module.BaseSubprocessTransport
     hooks.wrap(transport, "_process_exited", _process_exited, bind=["self", "returncode"])
     hooks.wrap(transport, "_pipe_connection_lost", _pipe_lost, bind=["self", "fd", "exc"])
+    if sys.version_info < (3, 12):
+        hooks.wrap(transport, "__init__", _connect_socket)
 
 
 def _hook_process(hooks: Hooks, module: ModuleType) -> None:
-    require_fields(module.Process, "_transport", "_protocol")
-    require_fields(module.streams.StreamReader, "_buffer")
-    hooks.wrap(module.SubprocessStreamProtocol, "pipe_data_received", _received)
+    require_fields(module.Process, "_transport")
     hooks.wrap(module.Process, "wait", _wait)
-    hooks.wrap(module.Process, "communicate", _communicate)
+    hooks.wrap(module.Process, "communicate", _wait)
 
 
-HOOKS: Final = {"asyncio.base_subprocess": _hook_transport, "asyncio.subprocess": _hook_process}
+def _hook_tasks(hooks: Hooks, module: ModuleType) -> None:
+    hooks.wrap(module, "_wait", _wait_for_any)
+    if sys.version_info < (3, 12):  # Later, `wait_for` uses `asyncio.timeout`.
+        hooks.replace(module, "_cancel_and_wait", lambda old: functools.partial(_give_up, old))
+
+
+def _hook_timeouts(hooks: Hooks, module: ModuleType) -> None:
+    require_fields(module.Timeout, "_task", "_state")
+    require(module._State, "EXPIRING")
+    hooks.wrap(module.Timeout, "_on_timeout", _on_timeout)
+
+
+def _hook_groups(hooks: Hooks, module: ModuleType) -> None:
+    require_fields(module.TaskGroup, "_parent_task", "_tasks")
+    hooks.wrap(module.TaskGroup, "_abort", _abort_group)
+
+
+HOOKS: Final[dict[str, Callable[[Hooks, ModuleType], None]]] = {
+    "asyncio.base_subprocess": _hook_transport,
+    "asyncio.subprocess": _hook_process,
+    "asyncio.tasks": _hook_tasks,
+}
+if sys.version_info >= (3, 11):
+    HOOKS.update({"asyncio.timeouts": _hook_timeouts, "asyncio.taskgroups": _hook_groups})
 
 
 def _child_of(transport: Any) -> Child | None:
-    return Child.of(transport.get_extra_info("subprocess"))
+    """uvloop's transport has no `Popen`, and carries the child itself."""
+    return Child.of(transport.get_extra_info("subprocess") or transport)
 
 
-async def _wait(original: Any, process: Any) -> Any:
-    returncode = await original(process)
-    if child := _child_of(process._transport):
-        waited(child, returncode)
-    return returncode
-
-
-async def _communicate(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
-    child = _child_of(process._transport)
-    if child is None or not child.piped:
-        return await original(process, *args, **kwargs)
+def _connect_socket(original: Any, transport: Any, *args: Any, **kwargs: Any) -> None:
+    """Before Python 3.11.1, stdin is a socket that asyncio adds to the `Popen` afterwards."""
+    original(transport, *args, **kwargs)
     with contained:
-        _start_recording(process, child)
-    child.collecting = True
+        if (child := _child_of(transport)) and (stdin := transport._proc.stdin) is not None:
+            wiring.connect(child, 0, endpoints.at(stdin.fileno()))
+
+
+async def _wait(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return await original(process, *args, **kwargs)
-    finally:
-        child.collecting = False
-        if process.returncode is not None:
-            waited(child, process.returncode)
+    except asyncio.CancelledError as error:
+        with contained:
+            child, stop = _child_of(process._transport), stops.stop_for(error)
+            if child and stop and stop.cause == "timeout":
+                child.note_expired_wait(stop.limit)
+        raise
 
 
 def _process_exited(proceed: Any, arguments: dict[str, Any]) -> Any:
-    # A child with pipes is reported by `wait` or `communicate`, which may bring its last lines.
-    if (child := _child_of(arguments["self"])) and not child.piped:
+    if child := _child_of(arguments["self"]):
         waited(child, arguments["returncode"])
     return proceed()
 
@@ -75,16 +98,40 @@ def _pipe_lost(proceed: Any, arguments: dict[str, Any]) -> Any:
     return proceed()
 
 
-def _start_recording(process: Any, child: Child) -> None:
-    if not hasattr(process._protocol, _RECORDING):
-        setattr(process._protocol, _RECORDING, child)
-        for stream in STREAMS:
-            if (reader := getattr(process, stream)) is not None:
-                child.collected(stream, [bytes(reader._buffer)])
+def _on_timeout(original: Any, timeout: Any) -> None:
+    with contained:
+        expiry = stops.Expiry(time.monotonic(), None, lambda: timeout._state.name == "EXPIRING")
+        stops.note_expiry(timeout._task, expiry, cancels=True)
+    original(timeout)
 
 
-def _received(original: Any, protocol: Any, fd: int, data: bytes) -> None:
-    if (child := getattr(protocol, _RECORDING, None)) is not None:
+def _abort_group(original: Any, group: Any) -> None:
+    with contained:
+        for expiry in stops.expiries_of(group._parent_task):
+            for task in group._tasks if expiry.is_unwinding() else ():
+                stops.note_expiry(task, expiry, cancels=True)
+    original(group)
+
+
+def _give_up(original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
+    """`wait_for` cancels what it waits for: its time is up, or it has been cancelled itself."""
+    with contained:
+        task, now = stops.current_task(), time.monotonic()
+        if not isinstance(sys.exc_info()[1], asyncio.CancelledError):
+            stops.note_expiry(task, stops.Expiry(now))
+            stops.note_expiry(future, stops.Expiry(now, None, lambda: True), cancels=True)
+        for expiry in stops.expiries_of(task):
+            if expiry.is_unwinding():
+                stops.note_expiry(future, expiry, cancels=True)
+    return original(future, *args, **kwargs)
+
+
+async def _wait_for_any(original: Any, futures: Any, timeout: Any, *args: Any) -> Any:
+    """The inside of `asyncio.wait`, which raises nothing when its time is up."""
+    began = time.monotonic()
+    done, pending = await original(futures, timeout, *args)
+    # uvloop's timers are rounded to a millisecond.
+    if timeout and pending and time.monotonic() - began >= timeout - 0.002:
         with contained:
-            child.collected(_STREAM_OF[fd], [data])
-    original(protocol, fd, data)
+            stops.note_expiry(stops.current_task(), stops.Expiry(time.monotonic(), timeout))
+    return done, pending

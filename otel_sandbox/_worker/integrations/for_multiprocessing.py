@@ -23,6 +23,9 @@ _POOL_MODULES: Final = frozenset(
     ("concurrent.futures.process", "multiprocessing.managers", "multiprocessing.pool")
 )
 
+# An attribute of a `Process`: what to call with its telemetry and its exit.
+ON_REPORT: Final = "_otel_sandbox_on_report"
+
 # Runs in a child that is not a fork of ours, as its first instructions are unpickled. That is
 # before its `sys.path` is set, when this package may not be importable.
 _CHILD_SETUP: Final = """
@@ -75,7 +78,7 @@ def _hook_popen(hooks: Hooks, module: ModuleType) -> None:
     require(module.Popen, "method")
     hooks.wrap(module.Popen, "__init__", _start, bind=["self", "process_obj"])
     hooks.wrap(module.Popen, "poll", _poll)
-    hooks.wrap(module.Popen, "wait", _poll)
+    hooks.wrap(module.Popen, "wait", _wait)
 
 
 def _hook_util(hooks: Hooks, module: ModuleType) -> None:
@@ -107,6 +110,7 @@ def _start(proceed: Any, arguments: dict[str, Any]) -> None:
                 target = getattr(process, "_target", None)
                 pooled = getattr(target, "__module__", None) in _POOL_MODULES
                 child = Child(sys.executable or "python", pooled=pooled)
+                child.on_report = vars(process).pop(ON_REPORT, None)  # It is not to be pickled.
     if child is None:
         proceed()
         return
@@ -129,6 +133,13 @@ def _poll(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     returncode = original(popen, *args, **kwargs)
     if returncode is not None and (child := Child.of(popen)):
         waited(child, returncode)
+    return returncode
+
+
+def _wait(original: Any, popen: Any, timeout: float | None = None) -> Any:
+    returncode = _poll(original, popen, timeout)
+    if returncode is None and timeout and (child := Child.of(popen)):
+        child.note_expired_wait(timeout)
     return returncode
 
 

@@ -12,15 +12,17 @@ from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAMS, Stream
-from otel_sandbox._worker import forks, installed, state
-from otel_sandbox._worker.children import environment
+from otel_sandbox._worker import forks, installed
+from otel_sandbox._worker.children import endpoints, environment, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.integrations.for_os.spawn import starting
 from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
 
 # Parameters of `Popen._execute_child`.
 _OUTPUTS: Final = {1: "c2pwrite", 2: "errwrite"}  # by the child's fd; -1 means that it is inherited
-_READ_ENDS: Final = ("c2pread", "errread")  # -1 unless the caller asked for a pipe
+_CHILD_ENDS: Final = {0: "p2cread", **_OUTPUTS}
+_PIPES: Final = {0: "stdin", 1: "stdout", 2: "stderr"}  # attributes of a `Popen`
 _NEEDED: Final = ("self", "args", "executable", "preexec_fn", "cwd", "env", "shell")
 
 _PATH_TYPES: Final = (str, bytes, os.PathLike)
@@ -51,7 +53,7 @@ class Unwatched(subprocess.Popen[bytes]):
 def _hook_subprocess(hooks: Hooks, module: ModuleType) -> None:
     popen = module.Popen
     require_fields(popen, "_child_created")
-    needed = (*_NEEDED, *_OUTPUTS.values(), *_READ_ENDS)
+    needed = (*_NEEDED, *_CHILD_ENDS.values())
     hooks.wrap(popen, "_execute_child", _execute_child, bind=needed)
     hooks.wrap(popen, "_posix_spawn", _posix_spawn, bind=["env"])
     hooks.wrap(popen, "communicate", _communicate)
@@ -108,7 +110,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
     if child is not None:
         with contained:
             child.attach_to(popen)
-            child.started(popen.pid, attended=_is_started_by_run())
+            child.started(popen.pid, attended=not child.endpoints and _is_started_by_run())
 
 
 def _open_child(arguments: dict[str, Any]) -> Child:
@@ -120,10 +122,11 @@ def _open_child(arguments: dict[str, Any]) -> Child:
     fds = [fd if arguments[name] == -1 else arguments[name] for fd, name in _OUTPUTS.items()]
     executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
     child = Child(executable, argv, fds, env=arguments["env"])
-    has_pipes = any(arguments[name] != -1 for name in _READ_ENDS)
-    child.piped = (
-        has_pipes and child.telemetry.call is not None and state.settings().piped != "none"
-    )
+    pipes = {fd: getattr(arguments["self"], name) for fd, name in _PIPES.items()}
+    for fd, pipe in pipes.items():
+        if pipe is not None:
+            wiring.connect_file(child, fd, pipe)
+    wiring.connect_given(child, {fd: arguments[_CHILD_ENDS[fd]] for fd in pipes if not pipes[fd]})
     return child
 
 
@@ -164,11 +167,18 @@ def _posix_spawn(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
             # On this path, older versions hand down `os.environ` and not libc's environment.
             own = os.environ if sys.version_info < (3, 13) else None
             arguments["env"] = environment.with_trace(own, _spawn.variables)
-    return proceed()
+    try:
+        starting.is_watched = True
+        return proceed()
+    finally:
+        starting.is_watched = False
 
 
 def _is_started_by_run() -> bool:
-    """`subprocess.run` and `call` wait at once, so their children need no thread to watch them."""
+    """`subprocess.run` and `call` wait at once, so their children need no thread to watch them.
+
+    With pipes they wait for the end of those first, which a descendant may delay.
+    """
     # Above this frame: the hook, two of `Hooks.wrap`, `Popen.__init__`, and its caller.
     try:
         return sys._getframe(5).f_globals is vars(subprocess)
@@ -204,53 +214,24 @@ def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
     if child is None:
         return original(popen, *args, **kwargs)
-    chunks_before = {s: len(_chunks(popen, s) or ()) for s in STREAMS} if child.piped else {}
-    result: tuple[Any, Any] = (None, None)
     child.collecting = True
     try:
-        result = original(popen, *args, **kwargs)
-        return result
+        return original(popen, *args, **kwargs)
     except subprocess.TimeoutExpired as expired:
         limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
         child.note_expired_wait(expired.timeout if limit is None else limit)
         raise
     except BaseException as error:
         child.unattended()
-        if isinstance(error, UnicodeDecodeError):  # With one pipe, only this has what was read.
-            result = (
-                error.object if popen.stdout else None,
-                error.object if popen.stderr else None,
-            )
-        elif isinstance(error, OSError):
+        if isinstance(error, OSError):
             with contained:
                 if stream := _stream_being_read(popen, error):
                     child.telemetry.stream_failed(stream, error)
         raise
     finally:
         child.collecting = False
-        if child.piped:
-            with contained:
-                for stream, returned in zip(STREAMS, result, strict=True):
-                    child.collected(
-                        stream, _newly_read(popen, stream, chunks_before[stream], returned)
-                    )
         if popen.returncode is not None:
             waited(child, popen.returncode)
-
-
-def _chunks(popen: Any, stream: Stream) -> list[bytes] | None:
-    """What `communicate` has read so far, over all its calls, before any decoding."""
-    chunks: list[bytes] | None = getattr(popen, "_fileobj2output", {}).get(getattr(popen, stream))
-    return chunks
-
-
-def _newly_read(
-    popen: Any, stream: Stream, chunks_before: int, returned: str | bytes | None
-) -> Sequence[str | bytes]:
-    if (chunks := _chunks(popen, stream)) is not None:
-        return chunks[chunks_before:]
-    # With one pipe and no timeout, `communicate` simply reads it to its end.
-    return [returned] if returned else []
 
 
 def _stream_being_read(popen: Any, error: OSError) -> Stream | None:
@@ -259,8 +240,10 @@ def _stream_being_read(popen: Any, error: OSError) -> Stream | None:
     None for an error from anything else, such as a write of the input or a signal handler.
     """
     trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
+    while trace is not None and (inner := trace.tb_next) is not None:
+        if inner.tb_frame.f_globals is vars(endpoints):  # the tap on the file that was read
+            break
+        trace = inner
     if trace is None or trace.tb_frame.f_globals is not vars(subprocess):
         return None
     if trace.tb_frame.f_code.co_name == "communicate":

@@ -41,8 +41,16 @@ _PYTHON: Final = "Python 3.10 to 3.13"
 INTEGRATIONS: Final = (
     Integration("os", "os", _PYTHON, "os.system, children's resource use, and who killed a child"),
     Integration("subprocess", "subprocess", _PYTHON, "children of subprocess and of asyncio"),
-    Integration("asyncio", "asyncio", _PYTHON, "output that asyncio reads from a child's pipes"),
+    Integration("pipes", "os", _PYTHON, "what the worker reads from its children, and sessions"),
+    Integration(
+        "asyncio", "asyncio", _PYTHON, "asyncio's deadlines, and its children's ends on time"
+    ),
+    Integration(
+        "anyio", "anyio", "anyio 4.16", "that a child was stopped for one of its deadlines"
+    ),
+    Integration("uvloop", "uvloop", "uvloop 0.24", "children of uvloop"),
     Integration("multiprocessing", "multiprocessing", _PYTHON, "children of multiprocessing"),
+    Integration("pools", "multiprocessing", _PYTHON, "which calls a pool's dead worker has failed"),
     Integration("logging", "logging", _PYTHON, "log records, but for the lines that they print"),
 )
 

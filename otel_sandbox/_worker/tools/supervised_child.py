@@ -34,6 +34,7 @@ class SupervisedChild:
     def __init__(self, tool: str, child: Child, limits: Limits, keep: int = 0) -> None:
         self.tool = tool
         self.child = child
+        child.is_supervised = True
         self.output = {stream: Excerpt(keep) for stream in STREAMS}
         self.supervision: Supervision | None = None
         self.exit = ProcessExit(None, child.executable, "unknown")

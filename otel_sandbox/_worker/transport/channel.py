@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Final, NamedTuple
 
@@ -17,8 +18,12 @@ from otel_sandbox._protocol import (
     ChildOpened,
     ChildStarted,
     Ids,
+    Logged,
     OwnerClosed,
+    OwnerOpened,
     ProcessEnded,
+    Quoted,
+    Reassigned,
     Write,
 )
 from otel_sandbox._schema import (
@@ -28,7 +33,10 @@ from otel_sandbox._schema import (
     Attributes,
     Attribution,
     ProcessExit,
+    SpanIds,
     Stream,
+    gap_event,
+    rollout_attributes,
 )
 from otel_sandbox._worker.calls import Call, new_key
 from otel_sandbox._worker.faults import raise_if_the_programs
@@ -81,7 +89,8 @@ class Channel:
         self.key = ids[1] if ids[1] and not (call and call.ids == ids) else new_key()
         self._write_ends: dict[Stream, Descriptor] = {}
         self._closed = False
-        self._was_collected = False
+        self._pid = 0
+        self.was_collected = False
         ours = {fd: stream for fd in fds if (stream := attachment.stream_of(fd))}
         streams = tuple(stream for stream in STREAMS if stream in ours.values())
         self._stray = bool(streams) and not self._open_pipes(streams)
@@ -129,20 +138,49 @@ class Channel:
     def started(self, pid: int, span: Span) -> None:
         """From now on the relay leaves this process's exit event to `close`."""
         self.close_write_ends()
+        self._pid = pid
         self._announce(span, ChildStarted(self.key, pid))
 
     def collected(self, stream: Stream, data: bytes) -> None:
         """Records bytes that the caller has read from the child, without passing them through."""
-        self._was_collected = True
+        self.was_collected = True
         for start in range(0, len(data), _PIECE):
             self._link.send(Write(self.key, stream, data[start : start + _PIECE], False))
 
-    def sequel(self) -> Channel:
+    def sequel(self, *, in_call: bool = True) -> Channel:
         """A channel on the same span, without pipes, for bytes collected after `close`."""
         sequel = copy.copy(self)
         sequel.key, sequel._closed, sequel._stray = new_key(), False, False
-        self._link.send(self._opened._replace(key=sequel.key, streams=()))
+        parent = self._opened.parent if in_call else WORKER
+        self._link.send(self._opened._replace(key=sequel.key, parent=parent, streams=()))
         return sequel
+
+    def for_call(self, call: Call) -> Channel:
+        """A channel without pipes, on the span of a call that uses this child as a session."""
+        guest = copy.copy(self)
+        guest.key, guest._closed, guest._stray, guest._write_ends = new_key(), False, False, {}
+        guest._opened = self._opened._replace(ids=call.ids, streams=(), rollout=call.rollout)
+        self._link.send(OwnerOpened(guest.key, call.ids, call.key, "child", self._pid))
+        return guest
+
+    def reassign(self, guest: Channel | None) -> None:
+        """What the child writes to its inherited streams goes to `guest`, or with None to us."""
+        if self._opened.streams and not self._closed:
+            self._link.send(Reassigned(self.key, (guest or self).key))
+            if guest is not None:
+                # These pipes have no offsets, so the relay must know before the child is asked.
+                ask_tail(self._link, guest.key)
+
+    def gap(self, stream: Stream, size: int) -> None:
+        ids = SpanIds._make(self._opened.ids)
+        gap = gap_event({}, ids, time.time_ns(), "piped", None, size, stream)
+        attributes = {**gap.attributes, **rollout_attributes(self._opened.rollout)}
+        self._link.send(Logged(self._opened.ids, *gap._replace(attributes=attributes)[2:8]))
+
+    def quote(self, tail: Attributes, call: Call) -> None:
+        """Adds the child's `tail` to that of a call that it did not run in."""
+        texts = [(stream, str(tail.get(Attr.TAIL[stream], ""))) for stream in STREAMS]
+        self._link.send(*(Quoted(call.key, stream, text) for stream, text in texts if text))
 
     def hand_over(self, stream: Stream, read_end: int, *, passthrough: bool) -> bool:
         """Has the relay read a pipe that a descendant still holds, even after we have gone."""
@@ -155,13 +193,17 @@ class Channel:
 
     def tail(self, *, failed: bool = False) -> OutputTail:
         # Collected bytes have no end of file to say that their last line is whole.
-        tail = ask_tail(self._link, self.key, last=self._was_collected, failed=failed)
-        return tail._replace(kept=tail.kept._replace(in_order=not self._was_collected))
+        tail = ask_tail(self._link, self.key, last=self.was_collected, failed=failed)
+        return tail._replace(kept=tail.kept._replace(in_order=not self.was_collected))
 
     def close(
-        self, exit: ProcessExit | None = None, tool: str = "", failure: dict[str, str] | None = None
+        self,
+        exit: ProcessExit | None = None,
+        tool: str = "",
+        failure: dict[str, str] | None = None,
+        guest: Channel | None = None,
     ) -> None:
-        """Has the event of `exit` emitted, after the child's output.
+        """Has the event of `exit` emitted, after the child's output: on its span, or on `guest`'s.
 
         The relay goes on reading the pipes for as long as a descendant holds them.
         """
@@ -169,7 +211,9 @@ class Channel:
             return
         self._closed = True
         self.close_write_ends()
-        ended = () if exit is None else (ProcessEnded(self.key, tuple(exit), tool, failure),)
+        ended = (
+            () if exit is None else (ProcessEnded((guest or self).key, tuple(exit), tool, failure),)
+        )
         self._link.send(*ended, OwnerClosed(self.key))
         if self._stray:
             self._count_strays(-1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import posix
 import signal
 import sys
 import threading
@@ -39,7 +40,7 @@ def system(original: Any, *args: Any, **kwargs: Any) -> Any:
     with _keyboard().ignored() as to_restore, _sigchld_blocked() as mask:
         try:
             sys.audit("os.system", argv[-1])
-            pid = os.posix_spawn(
+            pid = posix.posix_spawn(
                 _SHELL,
                 argv,
                 child.environment() or environment.inherited(),

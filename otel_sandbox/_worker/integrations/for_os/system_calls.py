@@ -9,33 +9,16 @@ import contextlib
 import functools
 import os
 import posix
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from otel_sandbox._worker import installed
-from otel_sandbox._worker.children.child import Child, exit_poller, unreported
+from otel_sandbox._worker.children.child import Child, unreported
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.integrations.for_os.spawn import fork, forkpty, posix_spawn
 from otel_sandbox._worker.integrations.for_os.system import system
 from otel_sandbox._worker.integrations.hooks import Hooks
-
-
-class OsFunction:
-    """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
-
-    def __init__(self, name: str, hook: Callable[..., Any], original: Any) -> None:
-        self._original = original
-        functools.update_wrapper(self, self._original, updated=())
-        self.__module__ = "os"
-        self._name = name
-        self._hook = hook
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._hook(self._original, *args, **kwargs)
-
-    def __reduce__(self) -> str:
-        return self._name
+from otel_sandbox._worker.patches import OsFunction
 
 
 def hook_os(hooks: Hooks, module: ModuleType) -> None:
@@ -47,11 +30,18 @@ def hook_os(hooks: Hooks, module: ModuleType) -> None:
         "kill": _kill,
         "killpg": _killpg,
         "system": system,
-        "fork": _fork,
-        "forkpty": _forkpty,
+        "fork": fork,
+        "forkpty": forkpty,
+        "posix_spawn": posix_spawn,
+        "posix_spawnp": posix_spawn,
     }
     for name, hook in functions.items():
         hooks.replace(module, name, functools.partial(OsFunction, name, hook))
+
+
+def hook_pty(hooks: Hooks, module: ModuleType) -> None:
+    """It keeps its own reference, which `pty.spawn` uses."""
+    hooks.replace(module, "waitpid", functools.partial(OsFunction, "waitpid", _wait))
 
 
 def _waitpid(
@@ -104,25 +94,3 @@ def _note_signal(target: object, number: object) -> None:
             with contextlib.suppress(OSError):
                 if target == -1 or os.getpgid(pid) == (-target or os.getpgrp()):
                     child.note_signal(number)
-
-
-def _fork(original: Any) -> Any:
-    with exit_poller.paused():
-        return original()
-
-
-def _forkpty(original: Any) -> Any:
-    """The child's output goes to its own terminal, so only its end is recorded."""
-    child = None
-    with contained:
-        child = Child(sys.executable or "python", fds=()) if installed.session() else None
-    if child is None:
-        return _fork(original)
-    try:
-        pid, terminal = _fork(original)
-    except OSError as error:
-        child.failed_to_start(error)
-        raise
-    with contained:
-        child.started(pid) if pid else child.telemetry.become_the_child()
-    return pid, terminal

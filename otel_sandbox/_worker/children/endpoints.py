@@ -1,0 +1,199 @@
+"""The worker's ends of its children's pipes and terminals, and the taps that see what passes.
+
+An end is known by what it is open on, and not by its number. So a copy of a descriptor counts
+too, and a number that has been closed and reused does not.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import io
+import os
+import posix
+import select
+import stat
+import sys
+import weakref
+from typing import Any, Final, Protocol
+
+from otel_sandbox._mailbox import unread
+from otel_sandbox._schema import Stream
+from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
+
+# The device and inode of a pipe or socket, or `_TERMINAL` and the number of a PTY.
+Identity = tuple[int, int]
+_TERMINAL: Final = -1
+# From Linux's list of devices, and asm-generic/ioctls.h.
+_MASTER_DEVICE: Final = os.makedev(5, 2)
+_SLAVE_MAJOR: Final = 136
+_TIOCGPTN: Final = 0x80045430
+_PIPE_CAPACITY: Final = 64 * 1024
+
+
+class Peer(Protocol):
+    """The child at the other end."""
+
+    def note_read(self, stream: Stream, data: bytes) -> None:
+        """Empty at the end of the stream."""
+
+    def note_write(self) -> None: ...
+
+
+class Endpoint:
+    def __init__(self, identity: Identity) -> None:
+        self.identity = identity
+        self.writer: Peer | None = None  # whose `stream` it is
+        self.stream: Stream = "stdout"
+        self.reader: Peer | None = None  # whose stdin it is
+        self.ignored = False
+        self.fd = -1  # known only where the worker holds no other end of it
+
+    @property
+    def is_terminal(self) -> bool:
+        return self.identity[0] == _TERMINAL
+
+    def was_read(self, data: bytes) -> None:
+        try:
+            if (writer := self.writer) is not None and not self.ignored:
+                writer.note_read(self.stream, data)
+        except Exception as error:
+            report_fault(error)
+
+    def will_be_written(self) -> None:
+        try:
+            if (reader := self.reader) is not None:
+                reader.note_write()
+        except Exception as error:
+            report_fault(error)
+
+    def has_unread(self) -> bool:
+        return identify(self.fd) == self.identity and unread(self.fd) > 0
+
+    def is_held_open(self) -> bool:
+        """Whether some process can still write to it."""
+        if identify(self.fd) != self.identity:
+            return False
+        poller = select.poll()
+        poller.register(self.fd, select.POLLIN)
+        return not any(events & select.POLLHUP for _, events in poller.poll(0))
+
+    def is_hung_up(self) -> bool:
+        """Whether it is a terminal whose master has been closed."""
+        replaced = known.get(self.identity) is not self  # a new terminal has its number
+        return self.is_terminal and (replaced or not os.path.exists(f"/dev/pts/{self.identity[1]}"))
+
+
+# Each lives as long as a file object over it, or a child that may still use it.
+known: Final[weakref.WeakValueDictionary[Identity, Endpoint]] = weakref.WeakValueDictionary()
+
+
+def forget_all() -> None:
+    for endpoint in list(known.values()):
+        endpoint.writer = endpoint.reader = None
+    known.clear()
+
+
+os.register_at_fork(after_in_child=forget_all)
+
+
+def identify(fd: int, *, of_child: bool = False) -> Identity | None:
+    """`of_child`: it is the end that a child gets, which of a terminal is the slave."""
+    try:
+        status = posix.fstat(fd)
+        if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
+            return status.st_dev, status.st_ino
+        if not stat.S_ISCHR(status.st_mode):
+            return None
+        if of_child and os.major(status.st_rdev) == _SLAVE_MAJOR:
+            return _TERMINAL, os.minor(status.st_rdev)
+        if not of_child and status.st_rdev == _MASTER_DEVICE:
+            return _TERMINAL, int.from_bytes(fcntl.ioctl(fd, _TIOCGPTN, bytes(4)), sys.byteorder)
+    except (OSError, TypeError, OverflowError) as error:
+        if fd != -1:
+            raise_if_the_programs(error)
+    return None
+
+
+def find(fd: int) -> Endpoint | None:
+    identity = identify(fd)
+    return identity and known.get(identity)
+
+
+def at(fd: int, *, of_child: bool = False) -> Endpoint | None:
+    """None for what is neither a pipe, a socket nor a terminal."""
+    identity = identify(fd, of_child=of_child)
+    return identity and known.setdefault(identity, Endpoint(identity))
+
+
+def new_terminal(master: int) -> Endpoint | None:
+    """It may have the number of one that has been closed."""
+    if (identity := identify(master)) is not None:
+        known.pop(identity, None)
+    return at(master)
+
+
+def ignore_fd(fd: int) -> None:
+    """What is read from a child's pipe or terminal through `fd` is not recorded from now on."""
+    if (endpoint := find(fd)) is not None:
+        endpoint.ignored = True
+
+
+def tap(file: Any) -> Endpoint | None:
+    """Sees what a file object reads and writes, at its lowest layer. It stays the same object."""
+    raw = getattr(file, "buffer", file)
+    raw = getattr(raw, "raw", raw)
+    if type(raw) is not io.FileIO or raw.closed or (endpoint := at(raw.fileno())) is None:
+        return None
+    file_tap = _FileTap(raw, endpoint)
+    names = ["read", "readall", "readinto"] * raw.readable() + ["write"] * raw.writable()
+    for name in names:
+        vars(raw).setdefault(name, getattr(file_tap, name))
+    return endpoint
+
+
+class _FileTap:
+    def __init__(self, raw: io.FileIO, endpoint: Endpoint) -> None:
+        # In a cycle, a file that the program drops would stay open, and its child see no EOF.
+        self._raw: Any = weakref.ref(raw)
+        self._fd = raw.fileno()
+        self._endpoint = endpoint
+
+    def _file(self) -> io.FileIO:
+        raw: io.FileIO | None = self._raw()
+        if raw is None:
+            raise ValueError("I/O operation on closed file")
+        return raw
+
+    def readinto(self, buffer: Any, /) -> int | None:
+        size = io.FileIO.readinto(self._raw() or self._file(), buffer)
+        if size:
+            view = buffer if type(buffer) is memoryview else memoryview(buffer)
+            self._endpoint.was_read(view.cast("B")[:size].tobytes())
+        elif size == 0 and memoryview(buffer).nbytes:
+            self._endpoint.was_read(b"")
+        return size
+
+    def read(self, size: Any = -1, /) -> bytes | None:
+        if size is None or (isinstance(size, int) and size < 0):
+            return self.readall()
+        data = io.FileIO.read(self._file(), size)
+        if data is not None and size:
+            self._endpoint.was_read(data)
+        return data
+
+    def readall(self) -> bytes | None:
+        """In pieces, or nothing would be seen of a child that hangs."""
+        everything = io.BytesIO()
+        while data := self.read(_PIPE_CAPACITY):
+            everything.write(data)
+        return everything.getvalue() or data
+
+    def write(self, data: Any, /) -> int | None:
+        self._endpoint.will_be_written()
+        if (raw := self._raw()) is not None:
+            return type(raw).write(raw, data)  # type: ignore[no-any-return]
+        # The collector has cleared weak references, and now flushes the buffer above the file.
+        with contextlib.suppress(BlockingIOError):
+            return posix.write(self._fd, data)
+        return None

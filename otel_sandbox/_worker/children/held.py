@@ -1,0 +1,127 @@
+"""One stream's output while it waits for a verdict: its head, its key lines and its tail."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Final
+
+from otel_sandbox._settings import KIB, MIB
+
+if TYPE_CHECKING:
+    from otel_sandbox._diagnosis.output_sample import OutputSample
+
+_HEAD: Final = 512 * KIB
+_TAIL: Final = 128 * KIB
+_LONGEST_LINE: Final = 64 * KIB  # of those between the two
+# Looking for key lines costs about as much as reading a pipe does. No build or test run writes
+# faster than this, and the reader of a faster stream, which is data, must not be slowed.
+_SEARCHED_AT_ANY_SPEED: Final = 64 * MIB
+_SEARCHED_A_SECOND: Final = 32 * MIB
+# Beside a cut within a line there may be half a secret, or one that has lost its label.
+_CUT_MARGIN: Final = KIB
+_KEY_MARKER: Final = re.compile(rb"(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY")
+_LONGEST_KEY: Final = 16 * KIB
+
+
+class HeldOutput:
+    def __init__(self, head: int = _HEAD) -> None:
+        self._room = head
+        self._head = bytearray()
+        self._tail: deque[bytes] = deque()
+        self._tail_size = 0
+        self._middle_size = 0
+        self._middle: OutputSample | None = None
+        self._searched = 0
+        self._began = time.monotonic()
+        # The start of the line that `_tail` begins in. None if it was not kept.
+        self._open_line: bytes | None = b""
+
+    @property
+    def size(self) -> int:
+        """About how much memory it takes."""
+        return len(self._head) + self._tail_size + (2 * _TAIL if self._middle else 0)
+
+    def add(self, data: bytes) -> None:
+        if self._room > 0:
+            self._head += data
+            self._room -= len(data)
+            return
+        self._tail.append(data)
+        self._tail_size += len(data)
+        if self._tail_size > 2 * _TAIL:
+            self._trim_tail()
+
+    def _trim_tail(self) -> None:
+        tail, size, oldest = self._tail, self._tail_size, []
+        while size - len(tail[0]) >= _TAIL:
+            oldest.append(tail.popleft())
+            size -= len(oldest[-1])
+        leaving, self._tail_size = self._tail_size - size, size
+        if leaving and not self._middle_size:
+            self._end_head()
+        self._middle_size += leaving
+        allowed = _SEARCHED_AT_ANY_SPEED + _SEARCHED_A_SECOND * (time.monotonic() - self._began)
+        if self._searched < allowed:
+            self._searched += leaving
+            self._search(oldest)
+        elif leaving:
+            self._open_line = None
+
+    def _end_head(self) -> None:
+        """Makes it whole lines."""
+        head = self._head
+        end = head.rfind(b"\n") + 1
+        if len(head) - end <= _LONGEST_LINE:
+            self._open_line = bytes(head[end:])
+        else:
+            self._open_line = None
+            end = max(head.rfind(b" ", end, -_CUT_MARGIN), len(head) - _LONGEST_LINE) + 1
+            head[end - 1 : end] = b"\n"
+        self._middle_size += len(head) - end
+        del head[end:]
+
+    def _search(self, pieces: list[bytes]) -> None:
+        text = b"".join([self._open_line or b"", *pieces])
+        end = text.rfind(b"\n") + 1
+        lines = text[:end]
+        if self._open_line is None:
+            if not end:
+                return
+            lines = _after_cut_key(lines.partition(b"\n")[2])
+        self._open_line = text[end:] if len(text) - end <= _LONGEST_LINE else None
+        if lines:
+            if self._middle is None:
+                from otel_sandbox._diagnosis.output_sample import OutputSample
+
+                self._middle = OutputSample()
+            self._middle.add("", lines)
+
+    def kept(self) -> tuple[bytes, int, bytes]:
+        """The head, how many bytes were left out after it, and the rest."""
+        head, tail = bytes(self._head), b"".join(self._tail)
+        if not self._middle_size:
+            return head, 0, tail
+        stretches: list[list[bytes]] = [[]]  # each without a gap in it
+        for _, _, after_gap, lines in self._middle.kept().runs if self._middle else ():
+            stretches += [[]] if after_gap else []
+            stretches[-1].append(lines)
+        if self._open_line is not None:
+            stretches[-1] += (self._open_line, tail)
+        elif b"\n" in tail[:_LONGEST_LINE]:
+            stretches.append([tail.partition(b"\n")[2]])
+        else:
+            word_end = re.compile(rb"[\s,]|\Z").search(tail, _CUT_MARGIN)
+            stretches.append([tail[word_end.end() :] if word_end else b""])
+        first, *others = map(b"".join, stretches)
+        rest = b"".join([first, *map(_after_cut_key, others)])
+        return head, self._middle_size + len(tail) - len(rest), rest
+
+
+def _after_cut_key(text: bytes) -> bytes:
+    """Redaction knows a private key's rows only by the line that begins it."""
+    marker = _KEY_MARKER.search(text, 0, _LONGEST_KEY)
+    if marker is None or marker[1] == b"BEGIN":
+        return text
+    return text[marker.end() :].partition(b"\n")[2]

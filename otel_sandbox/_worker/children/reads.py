@@ -1,0 +1,173 @@
+"""What the worker reads from a child: whose it is, and whether it is recorded, as `PIPED` says."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Final, Literal
+
+from otel_sandbox._schema import STREAMS, Stream
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import Call
+from otel_sandbox._worker.children.held import HeldOutput
+from otel_sandbox._worker.children.telemetry import ChildTelemetry
+from otel_sandbox._worker.transport.channel import Channel
+
+# Where an integration knows better than `PIPED`. "private": the pipes are not looked at at all.
+_Mode = Literal["all", "none", "private"]
+_mode: Final = contextvars.ContextVar[_Mode | None]("otel_sandbox.piped", default=None)
+
+
+@contextlib.contextmanager
+def recorded(mode: _Mode) -> Iterator[None]:
+    """Overrides `PIPED` for children that start in the block, and for sessions used in it.
+
+    `none` is for output that an integration reports itself. `private` is for pipes that carry a
+    protocol: writing to them does not even make the child a session.
+    """
+    token = _mode.set(mode)
+    try:
+        yield
+    finally:
+        _mode.reset(token)
+
+
+def are_private() -> bool:
+    return _mode.get() == "private"
+
+
+def _piped() -> str:
+    piped = state.settings().piped
+    return piped if piped == "none" else (_mode.get() or piped).replace("private", "none")
+
+
+def _without_verdict() -> tuple[Stream, ...]:
+    return STREAMS if _piped() == "all" else ("stderr",)
+
+
+class _Share:
+    """The part of a child's output that one verdict decides on."""
+
+    def __init__(self, telemetry: ChildTelemetry, channel: Channel | None = None) -> None:
+        """`channel` leads to the span of a call that uses the child. Without, to the child's."""
+        self.channel = channel
+        self.ignored = _piped() == "none"
+        self.wanted: set[Stream] = set()  # these need no verdict
+        self._telemetry = telemetry
+        self._held: dict[Stream, HeldOutput] = {}
+        # Past the call's limit the relay keeps only the end, so the reader need not wait for it.
+        self._room = state.settings().call_limit.size or sys.maxsize
+        self._fragments: dict[Stream, bytes] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(held.size for held in list(self._held.values()))
+
+    def add(self, stream: Stream, data: bytes) -> None:
+        if (held := self._held.get(stream)) is not None:
+            held.add(data)
+        elif stream not in self.wanted or self._room <= 0:
+            self._held[stream] = HeldOutput()
+            self._held[stream].add(data)
+        else:
+            # An unbuffered `readline` reads a byte at a time.
+            line = self._fragments.pop(stream, b"") + data
+            if len(data) == 1 and data != b"\n" and len(line) < 1024:
+                self._fragments[stream] = line
+            else:
+                self._room -= len(line)
+                self._send(stream, line)
+
+    def _send(self, stream: Stream, data: bytes) -> None:
+        if self.channel is None:
+            self._telemetry.record(stream, data)
+        elif data:
+            self.channel.collected(stream, data)
+
+    def want(self, *streams: Stream) -> None:
+        self.wanted.update(streams)
+        self.flush()
+
+    def flush(self) -> None:
+        """Records all that is wanted and has not been."""
+        for stream in [stream for stream in STREAMS if stream in self.wanted]:
+            self._send(stream, self._fragments.pop(stream, b""))
+            if (held := self._held.pop(stream, None)) is not None:
+                head, missing, rest = held.kept()
+                self._send(stream, head)
+                if missing and (channel := self.channel or self._telemetry.channel):
+                    channel.gap(stream, missing)
+                self._send(stream, rest)
+
+    def drop(self) -> None:
+        self.flush()
+        self._held.clear()
+
+
+class ChildReads:
+    def __init__(self, telemetry: ChildTelemetry) -> None:
+        self.ignored: set[Stream] = set(STREAMS) if _piped() == "none" else set()
+        self._always = _without_verdict()
+        self._telemetry = telemetry
+        self._lock = threading.RLock()
+        self._own = self._current = _Share(telemetry)
+        self._guests: dict[Call, _Share] = {}
+        # Outside any call, the worker is most likely reading a value that it needs.
+        if telemetry.call is not None or _piped() == "all":
+            self._own.want(*self._always)
+
+    @property
+    def size(self) -> int:
+        return self._current.size
+
+    def add(self, stream: Stream, data: bytes) -> None:
+        with self._lock:
+            if stream not in self.ignored and not self._current.ignored:
+                self._current.add(stream, data)
+
+    def flush(self) -> None:
+        with self._lock:
+            self._current.flush()
+            self._telemetry.end_of_late_output(*STREAMS)
+
+    def failed(self) -> None:
+        """The child has failed, so what it wrote for its current user is wanted, now and later."""
+        with self._lock:
+            self._current.want(*STREAMS)
+
+    def serve(self, call: Call | None) -> None:
+        """What follows is `call`'s, or with None the child's own."""
+        telemetry = self._telemetry
+        with self._lock:
+            self._current.flush()
+            self._own.want(*self._always)
+            if call is None or call is telemetry.started_in or telemetry.channel is None:
+                self._current = self._own
+            else:
+                if call not in self._guests:
+                    self._guests[call] = _Share(telemetry, telemetry.channel.for_call(call))
+                    self._guests[call].want(*self._always, *_without_verdict())
+                self._current = self._guests[call]
+            self._current.ignored |= _piped() == "none"
+            telemetry.serve(call, self._current.channel)
+
+    def settle(self, call: Call, *, failed: bool, may_yet_fail: bool) -> None:
+        """`call` is closing. `may_yet_fail`: the child runs on, and is no session."""
+        telemetry = self._telemetry
+        with self._lock:
+            share = self._own if call is telemetry.started_in else self._guests.pop(call, None)
+            if share is None:
+                return
+            if failed:
+                wanted = set(share.wanted)
+                share.want(*STREAMS)
+                share.wanted = wanted
+            share.flush() if may_yet_fail else share.drop()
+            if share.channel is not None:
+                share.ignored = True
+                share.channel.close()
+            else:
+                telemetry.end_of_late_output(*STREAMS)
