@@ -23,13 +23,20 @@ if TYPE_CHECKING:
 # Where a worker with no settings sends.
 _OTLP_PORT: Final = 4318
 _RESCAN_SECONDS: Final = 1.0
+_LONGEST_REST: Final = 10.0
 # Not flags, because any user of the machine can read a command line.
 _TOKEN_VARIABLES: Final = {use: variable(f"view_{use}_token") for use in ("send", "read")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("paths", nargs="*", type=Path, metavar="DIR", help="journals or exported files to follow")
+    add(
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="DIR",
+        help="journals or exported files, at any depth",
+    )
     add("--port", type=_port, metavar="P", help=f"default {_OTLP_PORT}; 0 takes a free one")
     add("--address", default="127.0.0.1", help="default 127.0.0.1; any but loopback has tokens")
     add("--db", type=Path, metavar="FILE", help="default: in the state folder; temporary with DIR")
@@ -61,6 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _watch(receiver: Receiver, paths: list[Path]) -> NoReturn:
     said: set[str] = set()
     while True:
+        began = time.monotonic()
         for path in paths:
             try:
                 problems = receiver.load(path)
@@ -70,31 +78,32 @@ def _watch(receiver: Receiver, paths: list[Path]) -> NoReturn:
                 if problem not in said:
                     said.add(problem)
                     print(f"otel-sandbox: {problem}", file=sys.stderr)
-        time.sleep(_RESCAN_SECONDS)
+        # Looking through thousands of journals must leave time to the page.
+        time.sleep(min(max(time.monotonic() - began, _RESCAN_SECONDS), _LONGEST_REST))
 
 
 def _start(arguments: argparse.Namespace) -> Receiver:
     try:
-        from otel_sandbox import host
+        from otel_sandbox.host import DatabaseError, Receiver, Tokens
     except ModuleNotFoundError as error:
         raise CommandError(str(error)) from None
     given = {use: token for use, name in _TOKEN_VARIABLES.items() if (token := os.getenv(name))}
     try:
-        tokens = host.Tokens(**given) if given or arguments.tokens else None
+        tokens = Tokens(**given) if given or arguments.tokens else None
     except ValueError as error:
         raise CommandError(f"{' and '.join(_TOKEN_VARIABLES.values())}: {error}", 2) from None
     db = arguments.db or (None if arguments.paths else default_root() / "view.db")
 
     def start(port: int) -> Receiver:
         try:
-            return host.Receiver(
+            return Receiver(
                 address=arguments.address,
                 port=port,
                 db=db,
                 size_limit=arguments.size_limit,
                 tokens=tokens,
             )
-        except host.DatabaseError as error:
+        except DatabaseError as error:
             raise CommandError(str(error)) from None
         except OSError as error:
             if error.errno == errno.EADDRINUSE and port and arguments.port is None:

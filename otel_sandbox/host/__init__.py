@@ -7,24 +7,38 @@ with Receiver() as receiver:
 """
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
-if find_spec("aiohttp") is None:
-    raise ModuleNotFoundError(
-        "the host view needs aiohttp: install otel-sandbox with its [view] extra,"
-        " or run: pip install aiohttp",
-        name="aiohttp",
-    )
-
+from otel_sandbox._diagnosis.groups import FailureGroup
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._model import Call, Completeness, Record, Worker
-from otel_sandbox.host._receiver import Receiver
 from otel_sandbox.host._store.database import DatabaseError
 from otel_sandbox.host._web.access import Tokens
+
+if TYPE_CHECKING:
+    from otel_sandbox.host._receiver import Receiver
+else:
+
+    def __getattr__(name: str) -> object:
+        """Only the receiver needs aiohttp. The store and the file loader work without it."""
+        if name != "Receiver":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if find_spec("aiohttp") is None:
+            raise ModuleNotFoundError(
+                "the host view needs aiohttp: install otel-sandbox with its [view] extra,"
+                " or run: pip install aiohttp",
+                name="aiohttp",
+            )
+        from otel_sandbox.host._receiver import Receiver
+
+        return Receiver
+
 
 __all__ = [
     "Call",
     "Completeness",
     "DatabaseError",
+    "FailureGroup",
     "Follower",
     "Receiver",
     "Record",

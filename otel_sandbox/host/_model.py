@@ -18,10 +18,17 @@ class Call:
     tool: str
     outcome: Outcome
     cause: str  # a word or two, such as "SIGSEGV" or "exit 3"; empty unless it failed
-    explanation: str  # one sentence
+    explanation: str  # a sentence, or the whole message that it failed with
     start_ns: int
     end_ns: int | None
     attributes: Attributes = field(repr=False, compare=False)
+    # These four are empty unless it failed.
+    reason: str = ""
+    origin: str = ""
+    fingerprint: str = ""
+    key_lines: str = field(default="", repr=False)
+    rollout: str = ""  # empty if it is in none
+    command: str = ""  # empty if none was recorded
 
 
 @dataclass(frozen=True, slots=True)

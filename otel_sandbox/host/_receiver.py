@@ -15,8 +15,9 @@ from urllib.parse import quote
 
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from otel_sandbox import _settings
+from otel_sandbox._diagnosis.groups import FailureGroup, grouped
 from otel_sandbox._diagnosis.outcome import Outcome
+from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import Attr, Stream
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._forward import Forwarder
@@ -24,8 +25,10 @@ from otel_sandbox.host._intake.files import Inputs
 from otel_sandbox.host._model import Call, Completeness, Record, Worker
 from otel_sandbox.host._store import queries as queries
 from otel_sandbox.host._store.database import reading
+from otel_sandbox.host._store.failures import counted_failures
 from otel_sandbox.host._store.output import Output, read_all
 from otel_sandbox.host._store.queries import Filter
+from otel_sandbox.host._store.trim import checked_limit
 from otel_sandbox.host._store.writer import Writer
 from otel_sandbox.host._transcript import transcript
 from otel_sandbox.host._web.access import Tokens, tokens_for
@@ -49,7 +52,7 @@ class Receiver:
         size_limit: int | str = "1GiB",
         tokens: Tokens | None = None,
     ) -> None:
-        limit = _settings.parse("journal_limit", size_limit, "the size limit")
+        limit = checked_limit(size_limit)
         self.tokens = tokens_for(address, tokens)
         self._closing = threading.Event()
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
@@ -67,8 +70,9 @@ class Receiver:
             writer = Writer(self._database, limit)
             stack.callback(writer.close)
             stack.callback(self._end_followers)
-            stack.callback(Server(listener, self._database, writer, self.tokens).close)
             self._inputs = Inputs(self._database, writer, self._closing)
+            server = Server(listener, self._database, writer, self.tokens, self._inputs.progress)
+            stack.callback(server.close)
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Receiver:
@@ -118,12 +122,28 @@ class Receiver:
         return f"{self.endpoint}/" + ("" if route == "/" else f"#{route}")
 
     def calls(
-        self, *, worker: str | None = None, tool: str | None = None, outcome: Outcome | None = None
+        self,
+        *,
+        worker: str | None = None,
+        tool: str | None = None,
+        outcome: Outcome | None = None,
+        rollout: str | None = None,
+        reason: str | None = None,
+        fingerprint: str | None = None,
     ) -> list[Call]:
-        """Tool calls, oldest first."""
+        """Tool calls, oldest first. For a call in no rollout, `rollout` takes its worker's id."""
+        check_reason(reason)
+        only = Filter(
+            worker, tool, outcome, rollout=rollout, reason=reason, fingerprint=fingerprint
+        )
         with self._reading() as db:
-            rows = queries.call_rows(db, Filter(worker, tool, outcome).checked())
+            rows = queries.call_rows(db, only.checked())
         return [queries.call_from(row) for row in reversed(rows)]
+
+    def failures(self) -> list[FailureGroup]:
+        """Failures by fingerprint, the largest group first. Each failure counts once."""
+        with self._reading() as db:
+            return grouped(counted_failures(db))
 
     def workers(self, *, outcome: Outcome | None = None) -> list[Worker]:
         """Workers, oldest first."""
@@ -133,13 +153,11 @@ class Receiver:
 
     def output(self, of: Call | Worker, *, stream: Stream | None = None) -> Iterator[Record]:
         """The records of a call and its children, or of a worker outside its calls, in order."""
-        Filter(stream=stream).checked()
-        self._check_open()
-        return read_all(self._database, lambda db: _output(db, of), [stream] if stream else [])
+        return self._read_all(of, stream, joined=False)
 
     def text(self, of: Call | Worker, *, stream: Stream | None = None) -> str:
-        """The same as `output`, as the text that the page offers for download."""
-        return "".join(transcript(self.output(of, stream=stream)))
+        """The same as `output`, as text, with each line whole as it was printed."""
+        return "".join(transcript(self._read_all(of, stream, joined=True)))
 
     def completeness(self, of: Call | Worker) -> Completeness:
         """Whether all of that output is here."""
@@ -163,15 +181,18 @@ class Receiver:
         self._forwarder = Forwarder(self.follow(history=history), prefix)
 
     def load(self, path: str | os.PathLike[str]) -> list[str]:
-        """Stores what is new in a journal folder, an exported file or a folder of either.
+        """Stores what is new in a journal folder, an exported file, or any of those in a folder.
 
         Returns a sentence for each thing that could not be read.
         """
         self._check_open()
-        problems: list[str] = []
-        if not self._inputs.read(Path(path), problems.append) and not problems:
-            problems.append(f"there is no journal or exported file in {os.fspath(path)}")
-        return problems
+        return self._inputs.read(Path(path))
+
+    def _read_all(self, of: Call | Worker, stream: Stream | None, joined: bool) -> Iterator[Record]:
+        Filter(stream=stream).checked()
+        self._check_open()
+        streams = [stream] if stream else []
+        return read_all(self._database, lambda db: _output(db, of), streams, joined)
 
     def _origin(self, name: str) -> str:
         return f"http://[{name}]:{self.port}" if ":" in name else f"http://{name}:{self.port}"

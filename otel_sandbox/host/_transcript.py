@@ -10,7 +10,6 @@ from otel_sandbox._schema import UNSAFE_CHARACTERS, Attr, severity_text, with_tr
 from otel_sandbox.host._model import Record
 
 _CONTROLS: Final = re.compile(f"[{UNSAFE_CHARACTERS}]")
-_LONGEST_CHARACTER: Final = 4  # bytes
 
 
 def visible(text: str) -> str:
@@ -22,27 +21,27 @@ def full_text(record: Record) -> str:
     return record.body if record.stream else with_traceback(record.body, record.attributes)
 
 
-def transcript(records: Iterable[Record]) -> Iterator[str]:
-    """Pieces to be joined as they are. The fragments of a long line become one line again."""
-    unfinished, previous_size = None, 0
-    for record in records:
-        fragment = record.stream and record.attributes.get(Attr.PARTIAL)
-        writer = (record.stream, record.span_id) if fragment else None
-        goes_on = writer is not None and writer == unfinished
-        before = "\n" if unfinished and not goes_on else ""
-        # Nothing marks a line's last fragment, except that the others were cut to one size.
-        size = len(record.body.encode()) if fragment else 0
-        is_last = goes_on and size < previous_size - _LONGEST_CHARACTER
-        unfinished, previous_size = None if is_last else writer, size
-        yield before + visible(_line(record)) + ("" if unfinished else "\n")
+def transcript(lines: Iterable[Record], rule: str = "") -> Iterator[str]:
+    """Pieces to be joined as they are, from records that were read with `joined`.
+
+    A `rule` on both sides of each event sets it apart from what the workload printed.
+    """
+    unfinished = None
+    for record in lines:
+        writer = (record.stream, record.span_id)
+        before = "\n" if unfinished not in (None, writer) else ""
+        goes_on = record.stream and record.attributes.get(Attr.LINE_END) is False
+        unfinished = writer if goes_on else None
+        yield before + visible(_line(record, rule)) + ("" if unfinished else "\n")
     if unfinished:
         yield "\n"
 
 
-def _line(record: Record) -> str:
+def _line(record: Record, rule: str) -> str:
     if record.stream:
         return record.body
     if record.event:
-        return f"[{record.event}] {record.body}".rstrip()
+        event = f"[{record.event}] {record.body}".rstrip()
+        return f"{rule} {event} {rule}" if rule else event
     level = severity_text(record.severity) if record.severity else ""
     return f"[{f'{level} {record.scope}'.strip() or 'log'}] {full_text(record)}"

@@ -77,10 +77,14 @@ class Sandbox:
         self._starts[ids] = self.now
         return ids
 
-    def lines(self, ids, *texts, stream="stdout", attribution="sole_call", partial=False):
+    def lines(
+        self, ids, *texts, stream="stdout", attribution="sole_call", partial=False, line_end=None
+    ):
         text = "".join(f"{line}\n" for line in texts).encode()
         block = Lines(self.resource, ids, stream, attribution, 0, self.now, text, len(texts))
-        return self._keep(block._replace(partial=partial), len(texts))
+        return self._keep(
+            block._replace(partial=partial or line_end is not None, line_end=line_end), len(texts)
+        )
 
     def log(self, ids, body, scope="app", severity=INFO, event="", attributes=None):
         log = Log(self.resource, ids, scope, self.now, severity, body, attributes or {}, event)

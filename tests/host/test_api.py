@@ -4,7 +4,7 @@ from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.output import Output
 from otel_sandbox.host._store.queries import span_row
-from otel_sandbox.host._web import documents
+from otel_sandbox.host._web import details
 from tests.host.sending import Sandbox, api, ask
 
 
@@ -77,7 +77,7 @@ def test_a_large_call_takes_no_more_steps_to_open_than_a_small_one(receiver, san
         steps = []
         with reading(tmp_path / "view.db") as db:
             db.set_progress_handler(lambda: steps.append(1), 100)
-            documents.call_detail(db, call.trace_id, call.span_id)
+            details.call(db, call.trace_id, call.span_id)
             output = Output.of_span(db, span_row(db, call.trace_id, call.span_id)["id"])
             end = output.page(200, backwards=True).records
             output.page(200, end[-1].number, backwards=True)
@@ -116,11 +116,11 @@ def test_a_download_is_plain_text_that_cannot_steer_a_terminal(receiver):
         "unfinished",
         "whole",
         "prompt> ",
-        "[sandbox.output.gap] Output is missing (call_limit): 3 lines.",
+        "──── [sandbox.output.gap] Output is missing (call_limit): 3 lines. ────",
     ]
 
 
-def test_last_words_come_from_a_traceback_or_else_from_the_spans_tail(receiver, sandbox):
+def test_key_lines_come_from_a_traceback_or_else_from_the_spans_tail(receiver, sandbox):
     raised, silent = sandbox.begin(), sandbox.begin()
     sandbox.traceback(raised)
     sandbox.lines(raised, "", stream="stderr")
@@ -128,8 +128,8 @@ def test_last_words_come_from_a_traceback_or_else_from_the_spans_tail(receiver, 
     tail = SpanEvent(Event.OUTPUT, sandbox.now, {Attr.TAIL["stderr"]: "only here\n"})
     sandbox.call(silent, "b", error="failed", events=[tail])
     sandbox.send(receiver)
-    words = [group["examples"][0]["last_words"] for group in api(receiver, "failures")["groups"]]
-    assert words == [["ValueError: bad input"], ["only here"]]
+    assert {group.example for group in receiver.failures()} == {"ValueError: bad input", "failed"}
+    assert receiver.calls(tool="b")[0].key_lines == "only here"
 
 
 def test_a_warning_on_stderr_does_not_hide_the_failure_on_stdout(receiver, sandbox):
@@ -139,7 +139,7 @@ def test_a_warning_on_stderr_does_not_hide_the_failure_on_stdout(receiver, sandb
     sandbox.lines(ids, "1 failed")
     sandbox.call(ids, error="failed")
     sandbox.send(receiver)
-    assert api(receiver, "calls")["calls"][0]["last_words"] == ["old API", "1 failed"]
+    assert receiver.calls()[0].key_lines == "old API\n1 failed"
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def execute(path, statement):
 
 
 def unpacked(version, folder):
-    """Each holds `Sandbox("old").crash()`, as that format stored it. Never edit one."""
+    """Those named by a number hold `Sandbox("old").crash()`, in that format. Never edit one."""
     path = folder / "old.db"
     path.write_bytes(gzip.decompress((FIXTURES / f"format-{version}.db.gz").read_bytes()))
     return path
@@ -32,8 +32,48 @@ def test_a_database_of_every_format_so_far_opens_and_takes_more(tmp_path, sandbo
         assert receiver.completeness(call).complete
         sandbox.crash()
         sandbox.send(receiver)
-        [group] = api(receiver, "failures")["groups"]
-        assert (group["tool"], group["cause"], group["count"]) == ("build", "SIGSEGV", 2)
+        [group] = receiver.failures()
+        assert (group.tools, group.reason, group.rollouts) == (["build"], "crash", ["old", "w1"])
+        assert (call.fingerprint, call.key_lines) == (
+            group.fingerprint,
+            "compiling\nabout to crash",
+        )
+
+
+def test_format_1_is_upgraded_whole_and_its_failures_get_reasons(tmp_path):
+    """The last release that wrote format 1 made this file."""
+    path = unpacked("1-failures", tmp_path)
+    tables = ("records", "sources", "spans", "workers", "runs", "bookmarks")
+    before = [execute(path, f"SELECT count(*) FROM {table}") for table in tables]
+    bodies = execute(path, "SELECT id, body FROM records")
+    for _ in ("upgraded", "as it then is"):
+        with Receiver(db=path) as receiver:
+            assert sorted((g.reason, g.tools, g.rollouts) for g in receiver.failures()) == [
+                ("crash", ["build"], ["first", "second"]),
+                ("crash", ["serve"], ["first", "second"]),
+                ("disk_full", [], ["second"]),
+                ("missing_module", ["install"], ["first", "second"]),
+                ("unknown", ["check"], ["first", "second"]),
+            ]
+            calls = {call.tool: call for call in receiver.calls(worker="first")}
+            assert calls["install"].command == "python -m app 'a b'"
+            assert calls["check"].explanation == "2 checks failed:\n- port\n- host"
+            assert receiver.text(calls["long"]) == "x" * 100 + "end\nnext\n"
+            assert api(receiver, "calls")["counts"] == {"failed": 6, "ok": 4}
+    assert execute(path, "PRAGMA user_version") == [(FORMAT,)]
+    assert execute(path, "PRAGMA integrity_check") == [("ok",)]
+    assert [execute(path, f"SELECT count(*) FROM {table}") for table in tables] == before
+    assert execute(path, "SELECT id, body FROM records") == bodies
+
+
+def test_an_upgrade_that_fails_leaves_format_1(tmp_path):
+    path = unpacked(1, tmp_path)
+    execute(path, "CREATE TABLE rollout_totals (in_the_way)")
+    layout = execute(path, "SELECT sql FROM sqlite_master")
+    with pytest.raises(DatabaseError, match="rollout_totals"):
+        Receiver(db=path)
+    assert execute(path, "SELECT sql FROM sqlite_master") == layout
+    assert execute(path, "PRAGMA user_version") == [(1,)]
 
 
 def test_the_tables_do_not_change_without_a_new_format(tmp_path):

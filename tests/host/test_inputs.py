@@ -1,6 +1,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 
 from otel_sandbox.host import Receiver
 from tests.support.sandbox import until
@@ -90,3 +92,46 @@ def test_what_cannot_be_read_is_named(receiver, tmp_path):
     os.utime(cut, (1, 1))
     [problem] = receiver.load(cut)
     assert "line 1" in problem
+
+
+def test_a_later_export_of_a_live_run_loses_nothing(box, tmp_path):
+    code = """
+        with sandbox.tool_call("t"):
+            print("\\n".join(f"early {n}" for n in range(5000)))
+            sys.stdin.read()
+            print("\\n".join(f"late {n}" for n in range(3000)))
+    """
+    worker = box.start(box.script(code), JOURNAL_ONLY, stdout=subprocess.DEVNULL)
+
+    def exported():
+        box.command("export", box.journals, "--out", tmp_path / "out", settle=False)
+        with Receiver(db=tmp_path / "view.db") as receiver:
+            receiver.load(tmp_path / "out")
+            everything = [*receiver.calls(), *receiver.workers()]
+            return "".join(receiver.text(of, stream="stdout") for of in everything).splitlines()
+
+    until(lambda: len(exported()) == 5000, "the early lines")
+    worker.stdin.close()
+    worker.wait()
+    box.settle()
+    assert exported() == [*(f"early {n}" for n in range(5000)), *(f"late {n}" for n in range(3000))]
+
+
+def test_files_are_found_at_any_depth_and_without_aiohttp(box, tmp_path):
+    for name in ("a", "b/deeper"):
+        (tmp_path / "fleet" / name).mkdir(parents=True)
+        (tmp_path / "fleet" / name / "logs.jsonl").write_text(line(name))
+    (tmp_path / "fleet" / "b" / "circle").symlink_to(tmp_path / "fleet")
+    code = f"""if True:
+        import pathlib, sys, threading
+        sys.modules["aiohttp"] = None
+        from otel_sandbox.host._intake.files import Inputs
+        from otel_sandbox.host._store.writer import Writer
+        db = pathlib.Path({str(tmp_path / "view.db")!r})
+        writer = Writer(db, 2**30)
+        print(Inputs(db, writer, threading.Event()).read(db.with_name("fleet")))
+        writer.close()
+    """
+    assert box.run([sys.executable, "-c", code]).stdout == b"[]\n"
+    with Receiver(db=tmp_path / "view.db") as receiver:
+        assert receiver.text(receiver.workers()[0]) == "[log] a\n[log] b/deeper\n"

@@ -21,7 +21,8 @@ CRASH = """
 
 
 def groups(receiver):
-    return [(g["tool"], g["cause"], g["count"]) for g in api(receiver, "failures")["groups"]]
+    found = api(receiver, "failures")["groups"]
+    return [(g["latest"]["tool"] or None, g["latest"]["cause"], g["count"]) for g in found]
 
 
 def test_a_driver_sees_a_workers_crash_under_its_own_span(box):
@@ -73,12 +74,10 @@ def test_a_death_among_overlapping_calls_shows_its_last_words_as_unsure(box, rec
         os.kill(os.getpid(), 9)
     """
     box.command("run", "--", *box.script(code), env=receiver.environment())
-    examples = [group["examples"][0] for group in api(receiver, "failures")["groups"]]
-    assert [(e["last_words"], e["unsure_words"]) for e in examples] == [
-        (["from a"], ["from either"]),
-        (["from b"], ["from either"]),
-    ]
-    page = api(receiver, "call", trace=examples[0]["trace_id"], span=examples[0]["span_id"])
+    calls = sorted(receiver.calls(outcome="failed"), key=lambda call: call.tool)
+    assert [call.tool for call in calls] == ["a", "b"]
+    assert [(group.reason, group.count) for group in receiver.failures()] == [("killed", 1)]
+    page = api(receiver, "call", trace=calls[0].trace_id, span=calls[0].span_id)
     tails = [(tail["sure"], tail["text"].strip()) for tail in page["tails"]]
     assert tails == [(True, "from a"), (False, "from either")]
 

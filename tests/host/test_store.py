@@ -8,8 +8,8 @@ import pytest
 from otel_sandbox._schema import INFO, NO_SPAN, Attr, Event, Span, SpanEvent
 from otel_sandbox.host import Completeness, Receiver
 from otel_sandbox.host._intake.from_protobuf import decode_logs, decode_spans
-from otel_sandbox.host._store.database import open_for_writing
 from otel_sandbox.host._store.ingest import Ingestion
+from otel_sandbox.host._store.upgrade import open_for_writing
 from tests.host.sending import Sandbox, api
 
 
@@ -22,9 +22,10 @@ def on_span(log):
 
 
 def groups(receiver):
-    return [
-        (g["kind"], g["tool"], g["cause"], g["count"]) for g in api(receiver, "failures")["groups"]
-    ]
+    """Each failure that counts."""
+    failures = api(receiver, "instances")["failures"]
+    assert len(failures) == sum(group.count for group in receiver.failures())
+    return sorted((failure["kind"], failure["tool"], failure["cause"]) for failure in failures)
 
 
 def test_a_crash_is_explained_with_its_childs_output(receiver, sandbox):
@@ -41,7 +42,7 @@ def test_a_crash_is_explained_with_its_childs_output(receiver, sandbox):
     assert bodies(receiver, call) == ["compiling", "about to crash", call.explanation]
     assert bodies(receiver, call, stream="stderr") == ["about to crash"]
     assert receiver.completeness(call) == Completeness(2, 0, True, False)
-    assert groups(receiver) == [("call", "build", "SIGSEGV", 1)]
+    assert groups(receiver) == [("call", "build", "SIGSEGV")]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -77,7 +78,7 @@ def test_any_order_and_any_repeats_give_the_same_result(receiver, sandbox, seed)
     assert bodies(receiver, calls["inner"]) == ["two", "three", "four", death]
     assert bodies(receiver, calls["outer"]) == ["one", "two", "three", "four", death]
     assert receiver.completeness(calls["outer"]).complete
-    assert groups(receiver) == [("call", "inner", "out of memory", 1)]
+    assert groups(receiver) == [("call", "inner", "out of memory")]
     [worker] = receiver.workers()
     assert (worker.outcome, worker.calls, worker.failed_calls) == ("ok", 2, 1)
 
@@ -131,7 +132,7 @@ def test_a_crash_after_its_call_is_a_failure_outside_any_call(receiver, sandbox)
     sandbox.span(child, "python", call, error="died")
     sandbox.send(receiver)
     assert [call.outcome for call in receiver.calls()] == ["ok"]
-    assert groups(receiver) == [("worker", "serve", "SIGSEGV", 1)]
+    assert groups(receiver) == [("process", "serve", "SIGSEGV")]
 
 
 def test_a_harmless_exit_is_not_blamed_for_a_later_exception(receiver, sandbox):
@@ -189,8 +190,8 @@ def test_a_workers_death_counts_once_inside_a_call_and_once_outside(receiver):
     outside.own_exit(code=2)
     inside.send(receiver)
     outside.send(receiver)
-    assert groups(receiver) == [("call", "bash", "SIGKILL", 1), ("worker", None, "exit 2", 1)]
-    assert api(receiver, "failures")["groups"][1]["examples"][0]["last_words"] == ["no config"]
+    assert groups(receiver) == [("call", "bash", "SIGKILL"), ("worker", "", "exit 2")]
+    assert api(receiver, "worker", worker="outside")["key_lines"][0]["text"] == "no config"
     assert len(receiver.workers(outcome="failed")) == 2
 
 
@@ -214,7 +215,7 @@ def test_a_worker_that_begins_a_call_after_an_exit_is_running_again(receiver, sa
     assert [found.outcome for found in receiver.workers() + receiver.calls()] == ["running"] * 2
     sandbox.own_exit(code=3)
     sandbox.send(receiver)
-    assert groups(receiver) == [("worker", None, "exit 3", 1)]
+    assert groups(receiver) == [("worker", "", "exit 3")]
 
 
 @pytest.mark.parametrize(("severity", "outcome"), [(INFO, "ok"), (None, "unknown")])
@@ -231,11 +232,11 @@ def test_a_crash_belongs_to_the_worker_until_its_call_arrives(receiver, sandbox)
     exit = sandbox.exit(child, "signaled", "build", signal=11)
     sandbox.exit(sandbox.begin(), "signaled", signal=6)
     sandbox.send(receiver)
-    assert groups(receiver) == [("worker", "build", "SIGSEGV", 1)]
+    assert groups(receiver) == [("process", "", "SIGABRT"), ("process", "build", "SIGSEGV")]
     sandbox.span(child, parent=call)
     sandbox.call(call, "build", events=[on_span(exit)])
     sandbox.send(receiver)
-    assert groups(receiver) == [("call", "build", "SIGSEGV", 1), ("worker", None, "SIGABRT", 1)]
+    assert groups(receiver) == [("call", "build", "SIGSEGV"), ("process", "", "SIGABRT")]
 
 
 def test_storing_a_call_takes_no_more_steps_after_hundreds_of_them(tmp_path, sandbox):
@@ -324,7 +325,7 @@ def test_a_flood_loses_its_oldest_lines_and_spares_an_earlier_failure(tmp_path, 
         sandbox.call(flood)
         sandbox.send(receiver)
         crashed, flooded = receiver.calls()
-        assert (crashed.cause, receiver.completeness(crashed).missing) == ("SIGSEGV", 2)
+        assert receiver.text(crashed, stream="stderr") == "about to crash\n"
         kept = bodies(receiver, flooded)
         assert len(kept) > 3000
         assert kept[-1].startswith("39 999 ")
@@ -344,6 +345,38 @@ def test_spans_and_workers_stay_within_the_limit_too(tmp_path):
         assert "w0" not in names
         assert [call.cause for call in receiver.calls(worker="w59")] == ["SIGSEGV"] * 10
     assert (tmp_path / "view.db").stat().st_size < limit * 1.1
+
+
+def test_failures_outlast_healthy_workers_and_what_was_removed_is_counted(tmp_path, sandbox):
+    with Receiver(db=tmp_path / "view.db", size_limit="512KiB") as receiver:
+        for _ in range(5):
+            sandbox.crash()
+        for number in range(41):
+            healthy = Sandbox(f"healthy {number}") if number else sandbox
+            for _ in range(17):
+                ids = healthy.begin()
+                healthy.lines(ids, *["all is well"] * 10)
+                healthy.call(ids)
+            healthy.send(receiver)
+        failed = receiver.calls(outcome="failed")
+        assert [receiver.text(call, stream="stderr") for call in failed] == ["about to crash\n"] * 5
+        assert [group.count for group in receiver.failures()] == [5]
+        status = api(receiver, "status")
+        kept = receiver.calls()
+        assert sum(status["calls"].values()) == len(kept) < 400
+        assert status["removed"] == {
+            "calls": 5 + 41 * 17 - len(kept),
+            "lines": 10 + 41 * 170 - sum(receiver.completeness(call).lines for call in kept),
+            "workers": 41 - len(receiver.workers()),
+            "failures": 0,
+        }
+        assert api(receiver, "worker", worker="w1")["removed_calls"] == 17
+
+
+def test_a_limit_too_small_to_hold_anything_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"cannot be '64KiB'.* 256KiB"):
+        Receiver(db=tmp_path / "view.db", size_limit="64KiB")
+    assert not (tmp_path / "view.db").exists()
 
 
 def test_a_lower_limit_shrinks_the_file(tmp_path, sandbox):

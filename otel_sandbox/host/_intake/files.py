@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from itertools import islice
 from pathlib import Path
-from typing import Final
+from typing import BinaryIO, Final
 
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, is_live, lane_end, run_id_of, runs_in
+from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_id_of
 from otel_sandbox._journal.reader import Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
@@ -28,99 +31,180 @@ _RECORDS_PER_BATCH: Final = 10_000
 _TEXT_PER_BATCH: Final = 4 * MIB
 # An unfinished last line in a file that changed this recently is not an error yet.
 _WRITING_SECONDS: Final = 2.0
-_FILE_PATTERNS: Final = ("*.jsonl", "*.json")
+_SUFFIXES: Final = (".jsonl", ".json")
+# Full of JSON that is no export.
+_SKIPPED_FOLDERS: Final = frozenset((".git", ".venv", "node_modules"))
+# Of a file, this much before the bookmark must be unchanged for reading to go on from there.
+_CHECKED_BYTES: Final = 64 * 1024
+# Journals and files whose last batch is not waited for, so that many small ones share a commit.
+_MAX_PENDING: Final = 32
+
+
+class Progress:
+    """What the page says of loading. Each field is replaced whole, so any thread may read it."""
+
+    def __init__(self) -> None:
+        self.loading: tuple[int, int] | None = None  # journals and files: read, and in all
+        self.problems: dict[Path, list[str]] = {}  # by the path that was given
+
+
+def sources_in(path: Path, complain: Callable[[str], None]) -> list[Path]:
+    """The runs and exported files at `path`, or at any depth below it."""
+    if path.is_file() or is_run(path):
+        return [path]
+    found, visited = [], set()
+
+    def unreadable(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError):
+            complain(f"cannot read {error.filename}: {error.strerror}")
+
+    for folder, folders, files in os.walk(path, onerror=unreadable, followlinks=True):
+        real = os.path.realpath(folder)
+        is_new, is_journal = real not in visited, is_run(Path(folder))
+        visited.add(real)
+        folders[:] = sorted(set(folders) - _SKIPPED_FOLDERS) if is_new and not is_journal else ()
+        if is_new and is_journal:
+            found.append(Path(folder))
+        elif is_new:
+            found += (Path(folder, name) for name in sorted(files) if name.endswith(_SUFFIXES))
+    return found
 
 
 class Inputs:
     def __init__(self, database: Path, writer: Writer, closing: threading.Event) -> None:
+        self.progress = Progress()
         self._database = database
         self._writer = writer
         self._closing = closing
         self._lock = threading.Lock()
         self._seen: dict[Path, object] = {}  # what each looked like when it was read to its end
+        self._problems: dict[Path, list[str]] = {}  # of each, for as long as they hold
+        self._pending: dict[Path, Future[None]] = {}
 
-    def read(self, path: Path, complain: Callable[[str], None]) -> int:
-        """Reads what is new, and returns how many runs and files there are."""
-        try:
-            runs = runs_in(path)
-        except OSError as error:
-            complain(f"cannot read {path}: {error.strerror}")
-            return 0
-        files = (
-            [path] if path.is_file() else sorted(f for p in _FILE_PATTERNS for f in path.glob(p))
-        )
+    def read(self, path: Path) -> list[str]:
+        """Stores what is new. Returns a sentence for each thing that it could not read."""
+        problems: list[str] = []
+        sources = sources_in(path, problems.append)
+        if not sources and not problems:
+            problems.append(f"there is no journal or exported file in {path}")
+        standing = problems.copy()
         with self._lock:
-            for item in (*runs, *files):
-                try:
-                    if item in files:
-                        self._read_file(item, complain)
-                    else:
-                        self._read_run(item)
-                except JournalError as error:
-                    complain(str(error))
-                except OSError as error:
-                    complain(f"cannot read {item}: {error.strerror}")
-        return len(runs) + len(files)
+            try:
+                for done, source in enumerate(sources):
+                    if self._closing.is_set():
+                        break
+                    problems += self._read_source(source, (done, len(sources)))
+                    standing += self._problems.get(source, ())
+                    self._wait(_MAX_PENDING)
+                self._wait(0)
+            finally:
+                # After a fault, what is still pending is looked at again next time.
+                for source, stored in self._pending.items():
+                    stored.exception()
+                    self._seen.pop(source, None)
+                self._pending.clear()
+                self.progress.loading = None
+                self.progress.problems = self.progress.problems | {path: standing}
+        return problems
+
+    def _read_source(self, source: Path, progress: tuple[int, int]) -> list[str]:
+        problems: list[str] = []
+        try:
+            is_file = source.is_file()
+            state = _file_state(source) if is_file else _run_state(source)
+            if self._seen.get(source) == state:
+                return []
+            # What only grows is followed, and is no load.
+            self.progress.loading = self.progress.loading if source in self._seen else progress
+            if self._read_file(source, problems) if is_file else self._read_run(source):
+                self._seen[source] = state
+        except JournalError as error:
+            problems.append(str(error))
+        except OSError as error:
+            problems.append(f"cannot read {source}: {error.strerror}")
+        self._problems[source] = problems
+        return problems
+
+    def _wait(self, most: int) -> None:
+        while len(self._pending) > most:
+            source = next(iter(self._pending))
+            self._pending[source].result()
+            del self._pending[source]
 
     def _place(self, name: str) -> str | None:
         with reading(self._database) as db:
             row = db.execute("SELECT place FROM bookmarks WHERE name = ?", (name,)).fetchone()
         return str(row["place"]) if row else None
 
-    def _store(self, batch: Batch, bookmark: Bookmark | None = None) -> None:
-        self._writer.submit(lambda: batch, bookmark, bulky=True).result()
+    def _store(self, source: Path, batch: Batch, bookmark: Bookmark | None = None) -> None:
+        if source in self._pending:  # A bookmark must not pass a batch that was not stored.
+            self._pending[source].result()
+        self._pending[source] = self._writer.submit(lambda: batch, bookmark, bulky=True)
 
-    def _read_run(self, run: Path) -> None:
-        parts = parts_of(run)
-        ended = not any(map(is_live, parts))
-        state = (ended, [lane_end(part, lane) for part in parts for lane in LANES])
-        if self._seen.get(run) == state:
-            return
-        for part in parts:
+    def _read_run(self, run: Path) -> bool:
+        """Returns whether it reached the end."""
+        for part in parts_of(run):
             run_id = run_id_of(part)
             name = f"run {run_id} {part.resolve()}"
             positions = json.loads(self._place(name) or "{}")
             for batch in _batches(part, run_id, positions):
-                self._store(batch, Bookmark(name, json.dumps(positions)))
+                self._store(run, batch, Bookmark(name, json.dumps(positions)))
                 if self._closing.is_set():
-                    return
+                    return False
         missing: list[Record] = [*closing_spans(run), *missing_ends(run)]
         if missing:
             batch = Batch()
             for record in missing:
                 _add(batch, run_id_of(run), record)
-            self._store(batch)
-        self._seen[run] = state
+            self._store(run, batch)
+        return True
 
-    def _read_file(self, path: Path, complain: Callable[[str], None]) -> None:
-        status = path.stat()
-        state = (status.st_ino, status.st_size, status.st_mtime_ns)
-        if self._seen.get(path) == state:
-            return
+    def _read_file(self, path: Path, problems: list[str]) -> bool:
+        """Returns whether it reached the end."""
+        is_fresh = time.time() - path.stat().st_mtime < _WRITING_SECONDS
         with path.open("rb") as file:
             # Known by its first document, so one that was replaced is read from its start.
             first = b"".join(document.text for document in islice(documents(file), 1))
             name = f"file {hashlib.sha256(first.strip()).hexdigest()} {path.resolve()}"
-            offset, number = json.loads(self._place(name) or "[0, 0]")
+            offset, number, *checksum = json.loads(self._place(name) or "[0, 0]")
+            # A later export of the same run begins alike, and differs further on.
+            if checksum and checksum != [_checksum(file, offset)]:
+                offset = number = 0
             file.seek(offset)
             for document in documents(file):
                 if self._closing.is_set():
-                    return
+                    return False
                 where = f"{path}, line {number + 1}"
                 number += document.line_breaks
                 try:
                     batch = from_json.decode_exported(document.text)
                 except (MalformedError, TooLargeError) as error:
-                    if document.is_last and time.time() - status.st_mtime < _WRITING_SECONDS:
-                        return  # its writer may be in the middle of it
-                    complain(f"{where}: {error}")
+                    if document.is_last and is_fresh:
+                        return False  # its writer may be in the middle of it
+                    problems.append(f"{where}: {error}")
                     if document.is_last:
                         break
                 else:
                     if batch.rejected:
-                        complain(f"{where}: {batch.rejected} left out: {batch.rejection}")
-                    self._store(batch, Bookmark(name, json.dumps([file.tell(), number])))
-        self._seen[path] = state
+                        problems.append(f"{where}: {batch.rejected} left out: {batch.rejection}")
+                    place = [file.tell(), number, _checksum(file, file.tell())]
+                    self._store(path, batch, Bookmark(name, json.dumps(place)))
+        return True
+
+
+def _run_state(run: Path) -> object:
+    parts = parts_of(run)
+    return any(map(is_live, parts)), [lane_end(part, lane) for part in parts for lane in LANES]
+
+
+def _file_state(path: Path) -> object:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _checksum(file: BinaryIO, end: int) -> int:
+    size = min(end, _CHECKED_BYTES)
+    return zlib.crc32(os.pread(file.fileno(), size, end - size))
 
 
 def _batches(part: Path, run_id: str, positions: dict[str, int]) -> Iterator[Batch]:

@@ -12,7 +12,8 @@ from typing import Final
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._store.batch import Batch, Origin, Row, Source, instant, label
 from otel_sandbox.host._store.database import EACH, each
-from otel_sandbox.host._store.outcomes import settle
+from otel_sandbox.host._store.lines import join_fragments
+from otel_sandbox.host._store.outcomes import judged_by_lines, settle
 from otel_sandbox.host._store.spans import Tree
 
 # Few, large statements: each one gives up the GIL, and a busy program is slow to give it back.
@@ -30,6 +31,7 @@ KEPT_EVENTS: Final = (
     Event.CLOSED,
     Event.EXIT,
     Event.GAP,
+    Event.SNAPSHOT,
     Event.STREAM_ERROR,
 )
 
@@ -115,9 +117,9 @@ class Ingestion:
     def _learn_of_span(self, span: int, worker: int, source: Source, first: Row) -> None:
         if source.run:
             # An application that exports its own spans may give them another resource.
-            self._db.execute(
-                "UPDATE spans SET worker = ? WHERE id = ? AND worker != ?", (worker, span, worker)
-            )
+            query = "UPDATE spans SET worker = ? WHERE id = ? AND worker != ?"
+            if self._db.execute(query, (worker, span, worker)).rowcount:
+                self._tree.unsettled.add(span)
         attribution = json.loads(source.attributes).get(Attr.ATTRIBUTION)
         if source.event == Event.CALL_RUNNING:
             attributes = first.attributes or "{}"
@@ -144,8 +146,9 @@ class Ingestion:
         """Counts what was really added, which leaves out duplicates."""
         spans = set()
         for added in self._db.execute(
-            "SELECT source, worker, span, event, count, size_added, first_ns, last_ns FROM ("
+            "SELECT * FROM ("
             " SELECT source, count(*) AS count, min(time_ns) AS first_ns, max(time_ns) AS last_ns,"
+            " min(position) AS first, max(position) AS last,"
             " sum(length(body) + coalesce(length(attributes), 0)) AS size_added"
             " FROM records NOT INDEXED WHERE id > ? GROUP BY source"
             ") JOIN sources ON sources.id = source",
@@ -160,7 +163,9 @@ class Ingestion:
             )
             self._heard(added["worker"], added["first_ns"], added["last_ns"])
             spans.add(added["span"])
+            join_fragments(self._db, added, added["first"], added["last"])
         keys = each(spans - {None})
+        self._tree.unsettled |= judged_by_lines(self._db, keys)
         self._db.execute(
             f"UPDATE spans SET touched = ? WHERE id IN {EACH}"
             f" OR id IN (SELECT owner FROM spans WHERE id IN {EACH})",

@@ -7,6 +7,10 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Final
 
+from otel_sandbox._diagnosis import groups
+from otel_sandbox._diagnosis.commands import command_of
+from otel_sandbox._diagnosis.failure import Diagnosis, explain_exit, explain_span, stated_diagnosis
+from otel_sandbox._diagnosis.groups import NOT_ENDED, Failure, Place, rollout_of
 from otel_sandbox._diagnosis.outcome import (
     ExitEvent,
     SpanState,
@@ -15,31 +19,55 @@ from otel_sandbox._diagnosis.outcome import (
     judge_span,
     worker_end,
 )
-from otel_sandbox._schema import Attr, Event, SpanEvent
+from otel_sandbox._schema import INFO, Attr, Attributes, Event, SpanEvent
+from otel_sandbox.host._store.batch import label, text
 from otel_sandbox.host._store.database import EACH, each
+from otel_sandbox.host._store.failures import Subject, put_failure
+from otel_sandbox.host._store.output import SPANS_OF_CALL, Output
 from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing
 
-_BRIEF: Final = 400  # characters
+# Another library's status message can hold a whole log.
+_MESSAGE_CHARS: Final = 16 * 1024
 _EXITS: Final = (
-    "SELECT time_ns, severity, body, records.attributes, span, call.outcome AS call_outcome,"
-    " spans.standing FROM sources JOIN records ON source = sources.id"
-    f" LEFT JOIN spans ON spans.id = span LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
-    " WHERE sources.worker = ? AND event = ?"
+    "SELECT records.id, time_ns, severity, body, records.attributes, span, sources.worker"
+    " FROM sources JOIN records ON source = sources.id WHERE sources.worker = ? AND event = ?"
 )
 
 
 def settle(db: sqlite3.Connection, spans: Iterable[int], workers: Iterable[int]) -> None:
+    """`workers` have a new exit or end of capture, or have ended and sent more."""
     calls = set()
     changed: dict[int, list[int]] = {worker: [] for worker in workers}
+    with_exits = set(changed)
     for span, call, worker in db.execute(
         f"SELECT id, {CALL_OF_SPAN}, worker FROM spans WHERE id IN {EACH}", (each(spans),)
     ).fetchall():
         calls.add(call)
         changed.setdefault(worker, []).append(span)
-    for call in calls - {None}:
+    for call in sorted(calls - {None}):
         _settle_call(db, call)
     for worker, its_spans in changed.items():
-        _settle_worker(db, worker, its_spans)
+        _settle_worker(db, worker, its_spans, worker in with_exits)
+
+
+def judged_by_lines(db: sqlite3.Connection, spans: str) -> set[int]:
+    """Of these spans and the calls above them, the failures that new lines may say more about."""
+    return {
+        key
+        for (key,) in db.execute(
+            "WITH RECURSIVE above(id) AS (SELECT value FROM json_each(?) UNION SELECT owner"
+            " FROM spans JOIN above USING (id) WHERE owner IS NOT NULL)"
+            " SELECT span FROM failures WHERE span IN above AND (kind != 'call' OR NOT instr("
+            f" (SELECT attributes FROM spans WHERE id = span), '\"{Attr.FINGERPRINT}\"'))",
+            (spans,),
+        )
+    }
+
+
+def span_state(span: sqlite3.Row) -> SpanState:
+    events = [SpanEvent(*event) for event in json.loads(span["events"])]
+    attributes = json.loads(span["attributes"])
+    return SpanState(span["end_ns"] is not None, span["error"], attributes, events)
 
 
 def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[ExitEvent]:
@@ -66,60 +94,97 @@ def _exit(row: sqlite3.Row) -> ExitEvent:
     return ExitEvent(attributes, row["time_ns"], row["body"], row["severity"])
 
 
-def _columns(verdict: Verdict) -> Verdict:
-    """Another library's status message can hold a whole traceback."""
-    line = verdict.message.strip().partition("\n")[0]
-    return verdict._replace(message=line if len(line) <= _BRIEF else line[: _BRIEF - 1] + "…")
+def _bounded(verdict: Verdict) -> Verdict:
+    whole = verdict.message.strip()
+    is_long = len(whole) > _MESSAGE_CHARS
+    return verdict._replace(message=whole[: _MESSAGE_CHARS - 1] + "…" if is_long else whole)
 
 
 def _settle_call(db: sqlite3.Connection, key: int) -> None:
     call = db.execute(
-        "SELECT spans.*, exited FROM spans JOIN workers ON workers.id = worker WHERE spans.id = ?",
+        "SELECT spans.*, exited, instance, resource FROM spans JOIN workers ON workers.id = worker"
+        " WHERE spans.id = ?",
         (key,),
     ).fetchone()
     # A child whose owner is only assumed is no evidence against the call.
-    children = db.execute(
-        "SELECT id, events FROM spans WHERE owner = ? AND tool IS NULL AND standing > ?",
+    below = db.execute(
+        "SELECT id, tool, attributes, events FROM spans WHERE owner = ? AND standing > ?"
+        " ORDER BY start_ns",
         (key, Standing.CHILD),
     ).fetchall()
-    events = [SpanEvent(*event) for event in json.loads(call["events"])]
-    state = SpanState(
-        call["end_ns"] is not None, call["error"], json.loads(call["attributes"]), events
-    )
-    verdict = _columns(judge_span(state, exits_on(db, [call, *children]), gone=call["exited"]))
+    children = [span for span in below if span["tool"] is None]
+    state, exits = span_state(call), exits_on(db, [call, *children])
+    verdict = _bounded(judge_span(state, exits, gone=call["exited"]))
+    command = command_of(state.attributes, (json.loads(span["attributes"]) for span in children))
+    rollout = _rollout(state.attributes, call)
+    why, failure = ("", "", "", ""), None
+    if verdict.outcome == "failed":
+        diagnosis, key_lines = _explain_call(db, key, state, exits)
+        why = (diagnosis.reason, diagnosis.origin, diagnosis.fingerprint, text(key_lines))
+        ids = (call["trace_id"], call["span_id"], _calls_around(db, call["owner"]))
+        times = (call["start_ns"], call["end_ns"] or NOT_ENDED)
+        place = Place(call["instance"], rollout, call["tool"], *ids, *times)
+        failure = groups.of_call(place, state, verdict, diagnosis, key_lines)
     db.execute(
-        "UPDATE spans SET outcome = ?, cause = ?, explanation = ? WHERE id = ?", (*verdict, key)
+        "UPDATE spans SET outcome = ?, cause = ?, explanation = ?, reason = ?, origin = ?,"
+        " fingerprint = ?, key_lines = ?, rollout = ?, command = ? WHERE id = ?",
+        (*verdict, *why, rollout, command, key),
     )
+    if failure or call["outcome"] == "failed":
+        put_failure(db, Subject("call", key, call["worker"], key), failure)
+    if call["outcome"] is None and len(children) < len(below):
+        # Calls further down have now got one more around them.
+        for (inner,) in db.execute(
+            f"SELECT id FROM spans WHERE id IN ({SPANS_OF_CALL})"
+            " AND +outcome = 'failed' AND id != ?",
+            (key, key),
+        ).fetchall():
+            _settle_call(db, inner)
 
 
-def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int]) -> None:
+def _explain_call(
+    db: sqlite3.Connection, key: int, state: SpanState, exits: list[ExitEvent]
+) -> tuple[Diagnosis, str]:
+    is_stated = stated_diagnosis(state.attributes) is not None
+    if is_stated and (stated := explain_span(state, exits))[1]:
+        return _labelled(stated[0]), stated[1]
+    diagnosis, key_lines = explain_span(state, exits, Output.of_span(db, key).kept())
+    return _labelled(diagnosis), key_lines
+
+
+def _labelled(diagnosis: Diagnosis) -> Diagnosis:
+    """A sender can state anything, and these are repeated in indexes and answers."""
+    return Diagnosis(*map(label, diagnosis))
+
+
+def _rollout(attributes: Attributes, worker: sqlite3.Row) -> str:
+    named = rollout_of(attributes) or rollout_of(json.loads(worker["resource"]))
+    return label(named) or str(worker["instance"])
+
+
+def _calls_around(db: sqlite3.Connection, innermost: int | None) -> list[str]:
+    if innermost is None:
+        return []
+    query = (
+        "WITH RECURSIVE above(id) AS (SELECT ? UNION SELECT owner FROM spans JOIN above USING (id))"
+        " SELECT span_id FROM above JOIN spans USING (id)"
+    )
+    return [span_id for (span_id,) in db.execute(query, (innermost,))]
+
+
+def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int], has_news: bool) -> None:
     # A worker may have had thousands of children, so only what could change the verdict is read.
-    before = db.execute("SELECT exit_span, culprit FROM workers WHERE id = ?", (key,)).fetchone()
-    spans = each({*changed, *before} - {None})
+    worker = db.execute("SELECT * FROM workers WHERE id = ?", (key,)).fetchone()
+    spans = each({*changed, worker["exit_span"]} - {None})
     exits = db.execute(
         f"{_EXITS} AND span IS NULL UNION ALL {_EXITS} AND span IN {EACH} ORDER BY time_ns",
         (key, Event.EXIT, key, Event.EXIT, spans),
     ).fetchall()
-    own, culprit = _own_and_culprit(db, key, exits)
-    if before["culprit"] and not culprit:
-        exits = db.execute(f"{_EXITS} ORDER BY time_ns", (key, Event.EXIT)).fetchall()
-        own, culprit = _own_and_culprit(db, key, exits)
-    verdict = _columns(judge_exit(_exit(own))) if own else Verdict("running")
-    failure = _columns(_exit(culprit).failure()) if culprit else verdict._replace(cause="")
-    tool = _exit(culprit).attributes.get(Attr.TOOL_NAME) if culprit else None
+    own = _own_end(db, key, exits)
+    verdict = _bounded(judge_exit(_exit(own))) if own else Verdict("running")
     db.execute(
-        "UPDATE workers SET exited = ?, exit_span = ?, outcome = ?, cause = ?, explanation = ?,"
-        " tool = ?, culprit = ? WHERE id = ?",
-        (
-            own is not None,
-            own["span"] if own else None,
-            verdict.outcome,
-            failure.cause,
-            failure.message,
-            None if tool is None else str(tool),
-            culprit["span"] if culprit else None,
-            key,
-        ),
+        "UPDATE workers SET exited = ?, exit_span = ?, outcome = ?, explanation = ? WHERE id = ?",
+        (own is not None, own["span"] if own else None, verdict.outcome, verdict.message, key),
     )
     # These are the calls whose outcome turns on whether the worker is still there.
     for (call,) in db.execute(
@@ -127,33 +192,46 @@ def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int]) -> None
         (key, "running" if own else "unknown"),
     ).fetchall():
         _settle_call(db, call)
+    if own and verdict.outcome == "failed" and _exit(own).of_worker:
+        put_failure(db, Subject("worker", key, key, own["span"]), _of_exit(db, worker, own))
+    elif worker["outcome"] == "failed":
+        put_failure(db, Subject("worker", key, key, None), None)
+    for row in exits:
+        is_due = row is not own and (has_news or row["span"] is not None)
+        if is_due and row["severity"] != INFO and _exit(row).crashed:
+            put_failure(
+                db, Subject("process", row["id"], key, row["span"]), _of_exit(db, worker, row)
+            )
 
 
-def _own_and_culprit(
-    db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]
-) -> tuple[sqlite3.Row | None, sqlite3.Row | None]:
-    """The worker's own end, and the exit of a failure that no failed call tells of."""
+def _own_end(db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]) -> sqlite3.Row | None:
     query = "SELECT coalesce(max(start_ns), 0) FROM spans WHERE worker = ? AND tool IS NOT NULL"
     ends = [row for row in exits if _exit(row).of_worker]
     ends += db.execute(_EXITS, (worker, Event.CAPTURE_END))
-    own = None
     if ends and (end := worker_end(map(_exit, ends), db.execute(query, (worker,)).fetchone()[0])):
-        own = next(row for row in ends if _exit(row) == end)
-        has_failed = end.of_worker and judge_exit(end).outcome == "failed"
-        if has_failed and not _died_in_call(db, worker, own):
-            return own, own
-    for row in exits:
-        is_told = row["call_outcome"] == "failed" and row["standing"] > Standing.CHILD
-        if row is not own and not is_told and _exit(row).crashed:
-            return own, row
-    return own, None
+        return next(row for row in ends if _exit(row) == end)
+    return None
 
 
-def _died_in_call(db: sqlite3.Connection, worker: int, own: sqlite3.Row) -> bool:
-    return own["call_outcome"] == "failed" or bool(
-        db.execute(
-            "SELECT 1 FROM spans"
-            " WHERE worker = ? AND outcome = 'failed' AND tool IS NOT NULL AND standing = ?",
-            (worker, Standing.RECONSTRUCTED),
-        ).fetchone()
-    )
+def _of_exit(db: sqlite3.Connection, worker: sqlite3.Row, row: sqlite3.Row) -> Failure:
+    exit = _exit(row)
+    span = db.execute(
+        f"SELECT *, {CALL_OF_SPAN} AS call FROM spans WHERE id = ?", (row["span"],)
+    ).fetchone()
+    around = _calls_around(db, span["call"]) if span and span["standing"] > Standing.CHILD else []
+    ids, times, kept = ("", ""), (0, exit.time_ns), None
+    is_whole = stated_diagnosis(exit.attributes) is None
+    if exit.of_worker:
+        kept = Output.of_worker(db, worker["id"]).kept(is_whole)
+    elif span is None or span["tool"] is not None:
+        ids, times = (span["trace_id"] if span else "", ""), (exit.time_ns, exit.time_ns)
+    else:
+        # The relay records an exit later than the worker sees it, so the span's end is the time.
+        ids = (span["trace_id"], span["span_id"])
+        times = (min(span["start_ns"], exit.time_ns), span["end_ns"] or exit.time_ns)
+        kept = Output.of_span(db, span["id"]).kept(is_whole)
+    diagnosis, key_lines = explain_exit(exit, kept)
+    marked = {**(json.loads(span["attributes"]) if span else {}), **exit.attributes}
+    tool = label(exit.attributes.get(Attr.TOOL_NAME, ""))
+    place = Place(worker["instance"], _rollout(marked, worker), tool, *ids, around, *times)
+    return groups.of_exit(place, exit, _labelled(diagnosis), key_lines)

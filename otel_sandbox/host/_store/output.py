@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis.output_sample import Kept, OutputSample
 from otel_sandbox._diagnosis.tail import split_tail
 from otel_sandbox._schema import (
     CONTAINER_LOG,
@@ -22,6 +23,7 @@ from otel_sandbox.host._model import Completeness, Record
 from otel_sandbox.host._store.database import EACH, each, reading
 from otel_sandbox.host._store.records import Page, containing, read_page
 from otel_sandbox.host._store.spans import span_events
+from otel_sandbox.host._transcript import full_text
 
 # Bookkeeping that the outcome and the completeness already tell of.
 HIDDEN_EVENTS: Final = (Event.CALL_RUNNING, Event.CAPTURE_END, Event.CLOSED)
@@ -33,7 +35,9 @@ SPANS_OF_CALL: Final = (
 )
 _BLANK_LINES: Final = 8  # that may end an output, and are passed over
 _READ_ALL_PAGE: Final = 2000
-_SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed"
+_LINES_TO_JUDGE: Final = 50_000
+_GAPS: Final = 20
+_SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed, joined"
 
 
 class Tail(NamedTuple):
@@ -80,6 +84,12 @@ class Output:
         )
         return cls(db, db.execute(query, (worker,)).fetchall())
 
+    @classmethod
+    def where(cls, db: sqlite3.Connection, query: str, parameters: Sequence[object]) -> Output:
+        """Of the sources whose ids `query` selects."""
+        columns = f"SELECT {_SOURCE_COLUMNS} FROM sources WHERE id IN ({query})"
+        return cls(db, db.execute(columns, parameters).fetchall())
+
     def page(
         self,
         limit: int,
@@ -88,6 +98,8 @@ class Output:
         inclusive: bool = False,
         streams: Collection[str] = (),
         needle: str = "",
+        joined: bool = True,
+        condition: str = "1",
     ) -> Page:
         """Records from one end, or those beyond the record with the number `beyond`."""
         chosen = (
@@ -95,7 +107,7 @@ class Output:
             for source in self._sources
             if (source["stream"] in streams if streams else source["event"] not in HIDDEN_EVENTS)
         )
-        where = [f"source IN {EACH}"]
+        where = [f"source IN {EACH}", condition]
         parameters: list[object] = [each(chosen)]
         if beyond is not None:
             query = f"SELECT {self._order}, id FROM records WHERE id = ?"
@@ -106,12 +118,45 @@ class Output:
             elif backwards:
                 return Page([], False)  # it was removed to make room, and so was all before it
         if needle:
-            condition, pattern = containing(needle)
-            where.append(condition)
-            parameters.append(pattern)
+            has_needle, patterns = containing(needle)
+            where.append(has_needle)
+            parameters += patterns
+        selection = (" AND ".join(where), parameters, self._order, backwards, limit)
+        return read_page(self._db, *selection, by_source=True, joined=joined)
+
+    def holds(self, number: int) -> bool:
+        query = f"SELECT 1 FROM records WHERE id = ? AND source IN {EACH}"
+        keys = each(source["id"] for source in self._sources)
+        return bool(self._db.execute(query, (number, keys)).fetchone())
+
+    def kept(self, whole: bool = True) -> Kept:
+        """What key lines and a reason are worked out from.
+
+        That is done again as lines arrive, so only the end is read until all of them have.
+        """
+        limit = _LINES_TO_JUDGE if whole and self.completeness().closed else _READ_ALL_PAGE
+        sample = OutputSample()
+        for record in reversed(self.page(limit, backwards=True).records):
+            if not record.event:
+                sample.add_text(record.stream or "log", full_text(record) + "\n")
+        return sample.kept()
+
+    def first_gap(self) -> Record | None:
+        keys = each(source["id"] for source in self._sources if source["event"] == Event.GAP)
+        gaps = read_page(self._db, f"source IN {EACH}", [keys], self._order, False, _GAPS, True)
+        return next((gap for gap in gaps.records if is_loss(gap.attributes)), None)
+
+    def snapshots(self, limit: int) -> list[Record]:
+        """The latest, newest first."""
+        keys = each(source["id"] for source in self._sources if source["event"] == Event.SNAPSHOT)
         return read_page(
-            self._db, " AND ".join(where), parameters, self._order, backwards, limit, by_source=True
-        )
+            self._db, f"source IN {EACH}", [keys], "time_ns", True, limit, True
+        ).records
+
+    @property
+    def removed(self) -> int:
+        """How many of its lines were removed to make room."""
+        return sum(source["removed"] for source in self._sources if source["stream"])
 
     def last_words(self, count: int) -> list[Record]:
         """The last records of each stream that are not blank, in order."""
@@ -140,11 +185,11 @@ class Output:
             uncounted |= lines is None and Attr.GAP_SPANS not in attributes
         writers = received.keys() | promised.keys() | dropped.keys()
         absent = sum(max(promised[w] - received[w], dropped[w]) for w in writers)
-        removed = sum(source["removed"] for source in self._sources if source["stream"])
+        joined = sum(source["joined"] for source in self._sources)
         counted = all(w in promised and promised[w] >= received[w] for w in writers)
         return Completeness(
-            lines=received.total() - removed,
-            missing=absent + removed,
+            lines=received.total() - joined - self.removed,
+            missing=absent + self.removed,
             closed=counted and not self._span_awaits_more(heard=bool(writers)),
             uncounted_gap=uncounted,
         )
@@ -167,14 +212,17 @@ class Output:
 
 
 def read_all(
-    database: Path, find: Callable[[sqlite3.Connection], Output], streams: Collection[str]
+    database: Path,
+    find: Callable[[sqlite3.Connection], Output],
+    streams: Collection[str],
+    joined: bool = True,
 ) -> Iterator[Record]:
     """Every record of an output, with no transaction left open between pages."""
     page = Page([], more=True)
     while page.more:
         with reading(database) as db:
             beyond = page.records[-1].number if page.records else None
-            page = find(db).page(_READ_ALL_PAGE, beyond, streams=streams)
+            page = find(db).page(_READ_ALL_PAGE, beyond, streams=streams, joined=joined)
         yield from page.records
 
 

@@ -6,23 +6,49 @@ import json
 import sqlite3
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis.groups import rollout_of
 from otel_sandbox._diagnosis.outcome import OUTCOMES
-from otel_sandbox._schema import INFO, STREAMS, Event
+from otel_sandbox._schema import INFO, STREAMS, Attr, Event
 from otel_sandbox.host._model import Call, Worker
-from otel_sandbox.host._store.output import HIDDEN_EVENTS
-from otel_sandbox.host._store.records import Page, containing, read_page
+from otel_sandbox.host._store.failures import failure_from
+from otel_sandbox.host._store.output import HIDDEN_EVENTS, Output
+from otel_sandbox.host._store.records import Page, containing, matching, read_page
 from otel_sandbox.host._store.spans import CALL_OF_SPAN
 
-SPANS: Final = "SELECT spans.*, instance FROM spans JOIN workers ON workers.id = worker"
+SPANS: Final = (
+    "SELECT spans.*, instance,"
+    f""" json_extract(resource, '$."{Attr.ROLLOUT}"') AS workers_rollout"""
+    " FROM spans JOIN workers ON workers.id = worker"
+)
 _WORKER_ID: Final = "(SELECT id FROM workers WHERE instance = ?)"
-_HAS_PART: Final = "instr(lower(instance), lower(?))"
+WORKERS_WITH_PART: Final = "SELECT id FROM workers WHERE instr(casefold(instance), casefold(?))"
+ROLLOUTS_WITH_PART: Final = (
+    "SELECT name FROM rollout_totals WHERE instr(casefold(name), casefold(?))"
+)
 _CALLS_OF_WORKER: Final = (
     "(SELECT count(*) FROM spans WHERE worker = workers.id AND spans.tool IS NOT NULL {})"
 )
+# Its own failure, or else a child's, if no failed call tells of it.
+_OUTSIDE_CALLS: Final = (
+    "(SELECT {} FROM failures WHERE worker = workers.id AND counted AND kind != 'call'"
+    " ORDER BY kind = 'worker' DESC, time_ns LIMIT 1)"
+)
+_CAUSE: Final = f"coalesce({_OUTSIDE_CALLS.format('cause')}, '')"
 _WORKERS: Final = (
-    f"SELECT *, {_CALLS_OF_WORKER.format('')} AS calls,"
+    f"SELECT *, {_CAUSE} AS cause, {_OUTSIDE_CALLS.format('details')} AS failure,"
+    f" {_CALLS_OF_WORKER.format('')} AS calls,"
     f""" {_CALLS_OF_WORKER.format("AND spans.outcome = 'failed'")} AS failed,"""
     f""" {_CALLS_OF_WORKER.format("AND spans.outcome = 'running'")} AS running FROM workers"""
+)
+_WORKER_ORDER: Final = (
+    "ORDER BY EXISTS (SELECT 1 FROM failures WHERE worker = workers.id) DESC,"
+    " exited, CASE WHEN exited THEN last_ns ELSE first_ns END DESC"
+)
+_WHY: Final = ("reason", "origin", "fingerprint")
+# A clean exit for every child would be half of the lines.
+_NOT_A_CLEAN_EXIT: Final = (
+    f"(attributes IS NULL OR severity > {INFO}"
+    f" OR (SELECT event FROM sources WHERE id = source) != '{Event.EXIT}')"
 )
 
 
@@ -35,6 +61,11 @@ class Filter(NamedTuple):
     cause: str | None = None
     stream: str | None = None
     worker_part: str | None = None
+    rollout: str | None = None
+    rollout_part: str | None = None
+    reason: str | None = None
+    origin: str | None = None
+    fingerprint: str | None = None
 
     def checked(self) -> Filter:
         for name, valid in (("outcome", OUTCOMES), ("stream", STREAMS)):
@@ -50,7 +81,27 @@ class Filter(NamedTuple):
         return list(chosen.values()), [getattr(self, name) for name in chosen]
 
 
+def _call_forms(table: str) -> dict[str, str]:
+    # An index that leaves out empty values is used only by a query that does so too.
+    why = {name: f"{table}.{name} = ? AND {table}.{name} != ''" for name in _WHY}
+    return why | {
+        "tool": f"{table}.tool = ?",
+        "outcome": f"{table}.outcome = ?",
+        "cause": f"{table}.cause = ?",
+        "rollout": f"{table}.rollout = ?",
+        "rollout_part": f"{table}.rollout IN ({ROLLOUTS_WITH_PART})",
+    }
+
+
+def worker_forms(column: str) -> dict[str, str]:
+    return {
+        "worker": f"{column} = {_WORKER_ID}",
+        "worker_part": f"{column} IN ({WORKERS_WITH_PART})",
+    }
+
+
 def call_from(row: sqlite3.Row) -> Call:
+    attributes = json.loads(row["attributes"])
     return Call(
         row["trace_id"],
         row["span_id"],
@@ -61,7 +112,13 @@ def call_from(row: sqlite3.Row) -> Call:
         row["explanation"],
         row["start_ns"],
         row["end_ns"],
-        json.loads(row["attributes"]),
+        attributes,
+        row["reason"],
+        row["origin"],
+        row["fingerprint"],
+        row["key_lines"],
+        rollout_of(attributes, {Attr.ROLLOUT: row["workers_rollout"]}),
+        row["command"],
     )
 
 
@@ -70,7 +127,7 @@ def worker_from(row: sqlite3.Row) -> Worker:
         row["instance"],
         row["service"],
         row["outcome"],
-        row["explanation"],
+        failure_from(row["failure"]).message if row["failure"] else row["explanation"],
         row["first_ns"],
         row["last_ns"],
         row["calls"],
@@ -80,19 +137,59 @@ def worker_from(row: sqlite3.Row) -> Worker:
     )
 
 
-def call_rows(db: sqlite3.Connection, only: Filter, limit: int = -1) -> list[sqlite3.Row]:
-    """Newest first."""
-    where, parameters = only.conditions(
-        worker=f"worker = {_WORKER_ID}",
-        worker_part=_HAS_PART,
-        tool="spans.tool = ?",
-        outcome="spans.outcome = ?",
-        cause="spans.cause = ?",
-    )
+def _calls_where(only: Filter) -> tuple[str, list[object]]:
+    where, parameters = only.conditions(**worker_forms("worker"), **_call_forms("spans"))
+    return " AND ".join(["spans.tool IS NOT NULL", *where]), parameters
+
+
+def call_rows(
+    db: sqlite3.Connection, only: Filter, limit: int = -1, oldest_first: bool = False
+) -> list[sqlite3.Row]:
+    where, parameters = _calls_where(only)
+    direction = "ASC" if oldest_first else "DESC"
+    order = f"ORDER BY start_ns {direction}, spans.id {direction}"
+    # Only ids are sorted, and not whole rows.
+    chosen = f"SELECT id FROM spans WHERE {where} {order} LIMIT ?"
     return db.execute(
-        f"{SPANS} WHERE {' AND '.join(['spans.tool IS NOT NULL', *where])}"
-        " ORDER BY start_ns DESC, spans.id DESC LIMIT ?",
-        (*parameters, limit),
+        f"{SPANS} WHERE spans.id IN ({chosen}) {order}", (*parameters, limit)
+    ).fetchall()
+
+
+def count_calls(db: sqlite3.Connection, only: Filter) -> dict[str, int]:
+    """By outcome."""
+    if only._replace(tool=None, outcome=None) == Filter():
+        forms, parameters = only.conditions(tool="tool = ?", outcome="outcome = ?")
+        query = f"SELECT outcome, sum(count) FROM call_totals WHERE {' AND '.join(forms) or 1}"
+    else:
+        where, parameters = _calls_where(only)
+        query = f"SELECT +outcome, count(*) FROM spans WHERE {where}"
+    return dict(map(tuple, db.execute(f"{query} GROUP BY 1", parameters)))
+
+
+def calls_with_text(
+    db: sqlite3.Connection, only: Filter, needle: str, limit: int
+) -> list[sqlite3.Row]:
+    """Those whose own page shows this text, apart from their output. Newest first."""
+    where, parameters = _calls_where(only)
+    matches, pattern = matching(needle)
+    texts = (
+        "tool",
+        "cause",
+        "explanation",
+        "reason",
+        "fingerprint",
+        "command",
+        "trace_id",
+        "span_id",
+    )
+    has_text = [f"spans.{column} {matches}" for column in texts]
+    has_text += [
+        f"EXISTS (SELECT 1 FROM json_each(attributes) WHERE value {matches})",
+        f"events != '[]' AND EXISTS (SELECT 1 FROM json_tree(events) WHERE atom {matches})",
+    ]
+    return db.execute(
+        f"{SPANS} WHERE {where} AND ({' OR '.join(has_text)}) ORDER BY start_ns DESC LIMIT ?",
+        (*parameters, *[pattern] * len(has_text), limit),
     ).fetchall()
 
 
@@ -104,16 +201,26 @@ def span_row(db: sqlite3.Connection, trace_id: str, span_id: str) -> sqlite3.Row
     return row
 
 
+def _workers_where(only: Filter) -> tuple[str, list[object]]:
+    where, parameters = only.conditions(
+        **worker_forms("id"), outcome="outcome = ?", cause=f"{_CAUSE} = ?"
+    )
+    return " AND ".join(where) or "1", parameters
+
+
 def worker_rows(db: sqlite3.Connection, only: Filter, limit: int = -1) -> list[sqlite3.Row]:
     """Those with failures first, then those still running, then the most recent."""
-    where, parameters = only.conditions(
-        worker="instance = ?", worker_part=_HAS_PART, outcome="outcome = ?", cause="cause = ?"
-    )
-    return db.execute(
-        f"{_WORKERS} WHERE {' AND '.join(where) or 1} ORDER BY failed > 0 OR cause != '' DESC,"
-        " exited, CASE WHEN exited THEN last_ns ELSE first_ns END DESC LIMIT ?",
-        (*parameters, limit),
-    ).fetchall()
+    where, parameters = _workers_where(only)
+    chosen = f"SELECT id FROM workers WHERE {where} {_WORKER_ORDER} LIMIT ?"
+    query = f"{_WORKERS} WHERE id IN ({chosen}) {_WORKER_ORDER}"
+    return db.execute(query, (*parameters, limit)).fetchall()
+
+
+def count_workers(db: sqlite3.Connection, only: Filter) -> dict[str, int]:
+    """By outcome."""
+    where, parameters = _workers_where(only)
+    query = f"SELECT outcome, count(*) FROM workers WHERE {where} GROUP BY 1"
+    return dict(map(tuple, db.execute(query, parameters)))
 
 
 def worker_row(db: sqlite3.Connection, instance: str) -> sqlite3.Row:
@@ -130,28 +237,30 @@ def search(
     beyond: int | None,
     backwards: bool,
 ) -> Page:
-    """Records in order of arrival: from one end, or beyond the record with that number."""
+    """Lines from one end, or beyond the record with that number.
+
+    Those of one worker or rollout are in the order in which they were written. A sandbox's clock
+    is no guide among many, so those are in order of arrival.
+    """
     of_source, parameters = only.conditions(
-        worker=f"sources.worker = {_WORKER_ID}",
-        worker_part=f"sources.worker IN (SELECT id FROM workers WHERE {_HAS_PART})",
-        tool="call.tool = ?",
-        outcome="call.outcome = ?",
-        stream="stream = ?",
+        **worker_forms("sources.worker"), **_call_forms("call"), stream="stream = ?"
     )
-    of_source.append(f"event NOT IN ({', '.join('?' * len(HIDDEN_EVENTS))})")
-    parameters += HIDDEN_EVENTS
-    where = [
-        "source IN (SELECT sources.id FROM sources LEFT JOIN spans ON spans.id = span"
-        f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN} WHERE {' AND '.join(of_source)})"
-    ]
-    # A clean exit for every child would be half of the lines.
-    where.append("(severity > ? OR source NOT IN (SELECT id FROM sources WHERE event = ?))")
-    parameters += (INFO, Event.EXIT)
+    of_source.append(f"event NOT IN {HIDDEN_EVENTS}")
+    sources = (
+        "SELECT sources.id FROM sources LEFT JOIN spans ON spans.id = span"
+        f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN} WHERE {' AND '.join(of_source)}"
+    )
+    workers, names = only.conditions(**worker_forms("id"))
+    second = f"SELECT 1 FROM workers WHERE {' AND '.join(workers) or 1} LIMIT 1 OFFSET 1"
+    if only.rollout is not None or not db.execute(second, names).fetchone():
+        output = Output.where(db, sources, parameters)
+        return output.page(limit, beyond, backwards, needle=needle, condition=_NOT_A_CLEAN_EXIT)
+    where = [f"source IN ({sources})", _NOT_A_CLEAN_EXIT]
     if needle:
-        condition, pattern = containing(needle)
+        condition, patterns = containing(needle)
         where.append(condition)
-        parameters.append(pattern)
+        parameters += patterns
     if beyond is not None:
         where.append("id < ?" if backwards else "id > ?")
         parameters.append(beyond)
-    return read_page(db, " AND ".join(where), parameters, "id", backwards, limit)
+    return read_page(db, " AND ".join(where), parameters, "id", backwards, limit, joined=True)

@@ -10,10 +10,12 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._schema import Attr, record_uid
 from otel_sandbox.host._model import Record
 from otel_sandbox.host._store.database import EACH, each
+from otel_sandbox.host._store.lines import GOES_ON, LINE, MERGED
 
 # Records larger than this are fetched one by one, and a page ends once it holds this much of them.
 _SMALL_RECORD: Final = 4096
 _PAGE_CHARACTERS: Final = 2 * 2**20
+_HIDDEN_GROUPS: Final = ("code", "thread", "process", "exception", "sandbox")
 
 
 class Page(NamedTuple):
@@ -29,16 +31,23 @@ def read_page(
     backwards: bool,
     limit: int,
     by_source: bool = False,
+    joined: bool = False,
 ) -> Page:
-    """The first `limit` records that match, in the order of the column `key`."""
+    """The first `limit` records that match, in the order of the column `key`.
+
+    With `joined`, a line that came in fragments is one record: its last, with all of the text.
+    """
+    body_column = LINE if joined else "body"
+    where = f"{where} AND part IS NOT {MERGED}" if joined else where
     direction = "DESC" if backwards else "ASC"
     order = ", ".join(f"{column} {direction}" for column in dict.fromkeys((key, "id")))
     index = "INDEXED BY records_by_source" if by_source else "NOT INDEXED"
     # One row of JSON for the whole page: every row that is fetched gives up the GIL.
     (packed,) = db.execute(
-        f"SELECT json_group_array(json_array({key}, id, source, position, time_ns, severity,"
-        " CASE WHEN length(body) + coalesce(length(attributes) + length(uid), length(attributes),"
-        f" length(uid), 0) <= {_SMALL_RECORD} THEN json_array(body, attributes, uid) END))"
+        f"SELECT json_group_array(json_array({key}, id, source, position, time_ns, severity, part,"
+        f" CASE WHEN length({body_column}) + coalesce(length(attributes), 0)"
+        f" + coalesce(length(uid), 0) <= {_SMALL_RECORD}"
+        f" THEN json_array({body_column}, attributes, uid) END))"
         " FROM records WHERE id IN"
         f" (SELECT id FROM records {index} WHERE {where} ORDER BY {order} LIMIT ?)",
         (*parameters, limit + 1),
@@ -47,18 +56,21 @@ def read_page(
     sources = _sources(db, {row[2] for row in rows})
     records = []
     room = _PAGE_CHARACTERS
-    for _, number, source, position, time_ns, severity, texts in rows[:limit]:
+    for _, number, source, position, time_ns, severity, part, texts in rows[:limit]:
         if room <= 0:
             break
         if texts is None:
             texts = db.execute(
-                "SELECT body, attributes, uid FROM records WHERE id = ?", (number,)
+                f"SELECT {body_column}, attributes, uid FROM records WHERE id = ?", (number,)
             ).fetchone()
             room -= sum(len(text or "") for text in texts)
         body, own, uid = texts
         worker, run, trace_id, span_id, flags, scope, event, stream, shared = sources[source]
         uid = record_uid(run, position) if run else uid
         attributes = shared | (json.loads(own) if own else {}) | ({Attr.UID: uid} if uid else {})
+        if joined and stream and shared.get(Attr.PARTIAL):
+            attributes[Attr.PARTIAL] = not shared.get(Attr.LINE_END)
+            attributes[Attr.LINE_END] = part != GOES_ON
         records.append(
             Record(
                 number,
@@ -95,15 +107,38 @@ def newest_number(db: sqlite3.Connection) -> int:
     return int(db.execute("SELECT coalesce(max(id), 0) FROM records").fetchone()[0])
 
 
-def containing(needle: str) -> tuple[str, str]:
-    """A condition on a record's body, in any letter case, and its parameter."""
+def is_shown(attribute: str) -> bool:
+    """Whether the page shows this attribute beside a structured record's body."""
+    return attribute != Attr.UID and attribute.partition(".")[0] not in _HIDDEN_GROUPS
+
+
+def containing(needle: str) -> tuple[str, list[str]]:
+    """A condition on all that the page shows of a record, and its parameters."""
+    matches, pattern = matching(needle)
+    group = "substr(key, 1, instr(key, '.') - 1)"
+    shown = f"{group} NOT IN {_HIDDEN_GROUPS} OR key = '{Attr.EXCEPTION_STACKTRACE}'"
+    condition = (
+        f"({LINE} {matches} OR attributes IS NOT NULL AND EXISTS (SELECT 1 FROM"
+        f" json_each(records.attributes) WHERE ({shown}) AND key || '=' || value {matches})"
+        " AND (SELECT event FROM sources WHERE id = source) NOT LIKE 'sandbox.%'"
+        " OR source IN (SELECT id FROM sources WHERE stream = '' AND event NOT LIKE 'sandbox.%'"
+        f" AND coalesce(nullif(event, ''), scope) {matches}))"
+    )
+    return condition, [pattern] * 3
+
+
+def matching(needle: str) -> tuple[str, str]:
+    """SQL that follows a text and tells if it holds `needle` in any case; and its parameter."""
     if needle.isascii():
         escaped = "".join(f"\\{c}" if c in "\\%_" else c for c in needle)
-        return "body LIKE ? ESCAPE '\\'", f"%{escaped}%"
+        return "LIKE ? ESCAPE '\\'", f"%{escaped}%"
     # LIKE is faster, but knows the cases of ASCII letters only.
-    return "body GLOB ?", f"*{''.join(map(_either_case, needle))}*"
+    return "GLOB ?", f"*{''.join(map(_either_case, needle))}*"
 
 
 def _either_case(character: str) -> str:
-    forms = {form for form in (character, character.lower(), character.upper()) if len(form) == 1}
+    upper = character.upper()
+    # The last is the form at the end of a word, which Greek's sigma has.
+    cases = (character, character.lower(), upper, upper.lower(), f"a{upper}".lower()[1:])
+    forms = {form for form in cases if len(form) == 1}
     return f"[{''.join(sorted(forms))}]" if len(forms) > 1 or character in "*?[" else character

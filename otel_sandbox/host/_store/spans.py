@@ -7,6 +7,7 @@ import sqlite3
 from enum import IntEnum
 from typing import Final
 
+from otel_sandbox._diagnosis.groups import rollout_of
 from otel_sandbox._schema import (
     STATUS_ERROR,
     Attr,
@@ -19,7 +20,8 @@ from otel_sandbox._schema import (
 from otel_sandbox.host._store.batch import instant, label, text, to_json
 
 # A span's row and index entries, apart from its attributes and events.
-_SPAN_OVERHEAD: Final = 400
+_SPAN_OVERHEAD: Final = 480
+_ROLLOUT_SPAN: Final = "rollout"
 
 # For a row of `spans`: the call that it is, or that it is under.
 CALL_OF_SPAN: Final = "CASE WHEN spans.tool IS NULL THEN spans.owner ELSE spans.id END"
@@ -102,6 +104,8 @@ class Tree:
                 key,
             ),
         )
+        if span.name == _ROLLOUT_SPAN and not is_call and (name := rollout_of(span.attributes)):
+            self._db.execute("UPDATE spans SET rollout = ? WHERE id = ?", (label(name), key))
         self._link(key)
 
     def _raise(self, span: int, standing: Standing) -> bool:

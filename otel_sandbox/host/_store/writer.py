@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Final, NamedTuple
 
 from otel_sandbox.host._store.batch import Batch
-from otel_sandbox.host._store.database import open_for_writing
 from otel_sandbox.host._store.ingest import Ingestion
 from otel_sandbox.host._store.trim import shrink_file, trim
+from otel_sandbox.host._store.upgrade import open_for_writing
 
 # Requests that wait together share a commit, and so the cost of its flush to disk.
 _RECORDS_PER_COMMIT: Final = 10_000

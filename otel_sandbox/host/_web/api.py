@@ -12,37 +12,48 @@ from typing import Final
 
 from aiohttp import web
 
+from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import refusal
+from otel_sandbox.host._store import links
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.output import Output, read_all
-from otel_sandbox.host._store.queries import Filter, search, span_row, worker_row, worker_rows
-from otel_sandbox.host._store.records import newest_number
+from otel_sandbox.host._store.queries import Filter, search, span_row, worker_row
 from otel_sandbox.host._transcript import transcript
-from otel_sandbox.host._web import documents as documents
+from otel_sandbox.host._web import details, documents, overview
 from otel_sandbox.host._web.documents import Document
 
 _Query = Mapping[str, str]
 _Reader = Callable[[sqlite3.Connection, _Query], Document]
 
 _DEFAULT_ROWS: Final = 200
+_GROUPS: Final = 50
+_PROBLEMS: Final = 50
 MAX_ROWS: Final = 5000
 _LINES_PER_WRITE: Final = 256
 
 
 class Api:
-    def __init__(self, database: Path, needs_token: bool) -> None:
+    def __init__(self, database: Path, needs_token: bool, progress: Progress) -> None:
         self._database = database
         self._needs_token = needs_token
+        self._progress = progress
 
     def routes(self) -> list[web.RouteDef]:
         readers: dict[str, _Reader] = {
-            "revision": _revision,
-            "status": lambda db, _: documents.status(db) | {"needs_token": self._needs_token},
-            "failures": lambda db, _: documents.failures(db),
-            "calls": lambda db, q: documents.call_list(db, _filter(db, q), _limit(q)),
-            "call": lambda db, q: documents.call_detail(db, q.get("trace", ""), q.get("span", "")),
+            "revision": self._revision,
+            "status": lambda db, _: overview.status(db) | {"needs_token": self._needs_token},
+            "failures": lambda db, q: overview.groups(db, _filter(db, q), _limit(q, _GROUPS)),
+            "instances": lambda db, q: overview.instances(db, _filter(db, q), _limit(q)),
+            "calls": lambda db, q: documents.call_list(
+                db, _filter(db, q), _limit(q), "oldest_first" in q
+            ),
+            "call": lambda db, q: details.call(db, q.get("trace", ""), q.get("span", "")),
             "workers": lambda db, q: documents.worker_list(db, _filter(db, q), _limit(q)),
-            "worker": lambda db, q: documents.worker_detail(db, q.get("worker", "")),
+            "worker": lambda db, q: details.worker(db, q.get("worker", "")),
+            "rollouts": lambda db, q: documents.rollout_list(db, _filter(db, q), _limit(q)),
+            "rollout": lambda db, q: details.rollout(db, q.get("rollout", "")),
+            "found": lambda db, q: documents.found_by_text(db, _filter(db, q), _needle(q)),
+            "line": _line,
             "output": _output,
             "search": _search,
         }
@@ -50,6 +61,16 @@ class Api:
             *(web.get(f"/api/{name}", self._answer(reader)) for name, reader in readers.items()),
             web.get("/api/download", self._download),
         ]
+
+    def _revision(self, db: sqlite3.Connection, _: _Query) -> Document:
+        """All that the page polls for. It asks for the rest when this has changed."""
+        problems = [each for some in self._progress.problems.values() for each in some]
+        return {
+            "revision": db.execute("SELECT revision FROM progress").fetchone()[0],
+            "loading": self._progress.loading,
+            "problems": problems[:_PROBLEMS],
+            "problem_count": len(problems),
+        }
 
     def _answer(self, reader: _Reader) -> Callable[[web.Request], Awaitable[web.Response]]:
         def read(query: _Query) -> web.Response:
@@ -67,9 +88,8 @@ class Api:
     async def _download(self, request: web.Request) -> web.StreamResponse:
         query = request.query
         try:
-            pieces = transcript(
-                read_all(self._database, lambda db: _find(db, query), _streams(query))
-            )
+            lines = read_all(self._database, lambda db: _find(db, query), _streams(query))
+            pieces = transcript(lines, rule="────")
             chunk = await asyncio.to_thread(_next_chunk, pieces)
         except (LookupError, ValueError) as error:
             return _complaint(request, error)
@@ -98,8 +118,19 @@ def _next_chunk(pieces: Iterator[str]) -> bytes:
     return "".join(islice(pieces, _LINES_PER_WRITE)).encode()
 
 
-def _revision(db: sqlite3.Connection, _: _Query) -> Document:
-    return dict(db.execute("SELECT revision FROM progress").fetchone())
+def _line(db: sqlite3.Connection, query: _Query) -> Document:
+    """Where a link to a line leads: by its key, by its text, or by its number as of old."""
+    output = _find(db, query)
+    if "key" in query:
+        number = links.by_key(db, query["key"])
+    elif "text" in query:
+        number = links.by_key_line(output, query["text"])
+    else:
+        number = links.shown_at(db, _number(query, "number") or 0)
+    call = links.calls_of(db, [number]).get(number) if number else None
+    # A number means another line in another store, so it is not followed elsewhere.
+    is_here = bool(number and output.holds(number))
+    return {"number": number if is_here else None, "call": call if "key" in query else None}
 
 
 def _output(db: sqlite3.Connection, query: _Query) -> Document:
@@ -111,14 +142,13 @@ def _output(db: sqlite3.Connection, query: _Query) -> Document:
         streams=_streams(query),
         needle=_needle(query),
     )
-    return {"records": documents.record_list(db, page.records), "more": page.more}
+    return {"records": documents.record_list(db, page.records, _needle(query)), "more": page.more}
 
 
 def _search(db: sqlite3.Connection, query: _Query) -> Document:
     beyond, backwards = _number(query, "beyond"), "backwards" in query
     page = search(db, _filter(db, query), _needle(query), _limit(query), beyond, backwards)
-    records = documents.record_list(db, page.records)
-    return {"records": records, "more": page.more, "searched_to": newest_number(db)}
+    return {"records": documents.record_list(db, page.records, _needle(query)), "more": page.more}
 
 
 def _find(db: sqlite3.Connection, query: _Query) -> Output:
@@ -129,8 +159,16 @@ def _find(db: sqlite3.Connection, query: _Query) -> Output:
 
 def _filter(db: sqlite3.Connection, query: _Query) -> Filter:
     only = Filter(*(query.get(name) or None for name in Filter._fields)).checked()
-    if only.worker and not worker_rows(db, Filter(only.worker)):
-        return only._replace(worker=None, worker_part=only.worker)
+    # What was typed is an id if there is one like it, and else a part of one in any letter case.
+    for name, table, column in (
+        ("worker", "workers", "instance"),
+        ("rollout", "rollout_totals", "name"),
+    ):
+        if (typed := getattr(only, name)) is not None:
+            query_for_id = f"SELECT {column} FROM {table} WHERE {column} IN (?, ?) ORDER BY 1 DESC"
+            found = db.execute(query_for_id, (typed, typed.strip())).fetchone()
+            changes = {name: found[0]} if found else {name: None, f"{name}_part": typed.strip()}
+            only = only._replace(**changes)
     return only
 
 
@@ -144,8 +182,8 @@ def _needle(query: _Query) -> str:
     return query.get("q", "").replace("\0", "\\x00")
 
 
-def _limit(query: _Query) -> int:
-    return min(_number(query, "limit") or _DEFAULT_ROWS, MAX_ROWS)
+def _limit(query: _Query, default: int = _DEFAULT_ROWS) -> int:
+    return min(_number(query, "limit") or default, MAX_ROWS)
 
 
 def _number(query: _Query, name: str) -> int | None:

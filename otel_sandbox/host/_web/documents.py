@@ -1,220 +1,142 @@
-"""What the page shows, as JSON values."""
+"""What the page's lists and its terminal show, as JSON values."""
 
 from __future__ import annotations
 
-import json
+import re
 import sqlite3
 from dataclasses import fields
 from typing import Any, Final
 
-from otel_sandbox._diagnosis.last_lines import Line, choose
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._model import Call, Completeness, Record, Worker
-from otel_sandbox.host._store.database import EACH, each
-from otel_sandbox.host._store.outcomes import exits_on
-from otel_sandbox.host._store.output import SPANS_OF_CALL, Output, is_loss, tails_of
-from otel_sandbox.host._store.queries import (
-    SPANS,
-    Filter,
-    call_from,
-    call_rows,
-    span_row,
-    worker_from,
-    worker_row,
-    worker_rows,
-)
-from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing, span_events
+from otel_sandbox.host._store import queries
+from otel_sandbox.host._store.failures import failure_from
+from otel_sandbox.host._store.links import calls_of, line_key
+from otel_sandbox.host._store.output import Output, is_loss
+from otel_sandbox.host._store.queries import Filter, call_from, worker_from
+from otel_sandbox.host._store.records import is_shown
 from otel_sandbox.host._transcript import full_text
 
 Document = dict[str, Any]
 
-# The page is for reading. The lists of calls and workers, and the download, have the rest.
-_GROUPS: Final = 50
-_EXAMPLES: Final = 5
-_LAST_WORDS: Final = 3
-_TIMELINE: Final = 200
+# The page is for reading. The download has the rest.
 _SHOWN_CHARACTERS: Final = 16_384
-_TOOLS: Final = 1000
 _BRIEF: Final = 300  # characters
+_FOUND: Final = 20
 
-_EXIT_FIGURES: Final = {"pid": Attr.PID, "memory": Attr.PEAK_MEMORY, "cpu": Attr.CPU_TIME}
 
-
-def status(db: sqlite3.Connection) -> Document:
-    outcomes = db.execute("SELECT outcome, count(*) FROM spans WHERE tool IS NOT NULL GROUP BY 1")
-    workers, stray = db.execute("SELECT count(*), total(cause != '') FROM workers").fetchone()
-    (troubled,) = db.execute(
-        "SELECT count(*) FROM (SELECT id FROM workers WHERE cause != ''"
-        " UNION SELECT worker FROM spans WHERE outcome = 'failed' AND tool IS NOT NULL)"
-    ).fetchone()
-    tools = db.execute("SELECT DISTINCT tool FROM spans WHERE tool IS NOT NULL LIMIT ?", (_TOOLS,))
+def call_list(db: sqlite3.Connection, only: Filter, limit: int, oldest_first: bool) -> Document:
+    rows = queries.call_rows(db, only, limit + 1, oldest_first)
     return {
-        "calls": dict(map(tuple, outcomes)),
-        "workers": workers,
-        "troubled_workers": troubled,
-        "worker_failures": int(stray),
-        "tools": sorted(tool for (tool,) in tools),
+        "calls": [call_summary(db, row) for row in rows[:limit]],
+        "more": len(rows) > limit,
+        "counts": queries.count_calls(db, only),
     }
-
-
-def failures(db: sqlite3.Connection) -> Document:
-    groups = db.execute(
-        "SELECT 'call' AS kind, tool, cause, count(*) AS count FROM spans"
-        " WHERE outcome = 'failed' AND tool IS NOT NULL GROUP BY tool, cause UNION ALL"
-        " SELECT 'worker', tool, cause, count(*) FROM workers WHERE cause != ''"
-        " GROUP BY tool, cause ORDER BY count DESC, kind, tool, cause"
-    ).fetchall()
-    return {
-        "groups": [{**group, "examples": _examples(db, group)} for group in groups[:_GROUPS]],
-        "more": len(groups) > _GROUPS,
-    }
-
-
-def _examples(db: sqlite3.Connection, group: sqlite3.Row) -> list[Document]:
-    if group["kind"] == "call":
-        only = Filter(tool=group["tool"], outcome="failed", cause=group["cause"])
-        return [call_summary(db, row) for row in call_rows(db, only, _EXAMPLES)]
-    return [
-        {
-            "worker": row["instance"],
-            "explanation": row["explanation"],
-            "end_ns": row["last_ns"],
-            "last_words": _last_words(
-                Output.of_span(db, row["culprit"]) if row["culprit"] else None,
-                Output.of_worker(db, row["id"]),
-            ),
-        }
-        for row in db.execute(
-            "SELECT * FROM workers WHERE cause = ? AND tool IS ? ORDER BY last_ns DESC LIMIT ?",
-            (group["cause"], group["tool"], _EXAMPLES),
-        ).fetchall()
-    ]
 
 
 def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
-    words, unsure = [], []
-    if row["outcome"] in ("failed", "running"):
-        tails = tails_of(row)
-        carried = _chosen([Line(t.stream, s) for t in tails if t.sure for s in t.text.split("\n")])
-        words = _last_words(Output.of_span(db, row["id"])) or carried
-        if not all(tail.sure for tail in tails):
-            # What a worker says as it dies while calls overlap is stored as its own.
-            unsure = _last_words(Output.of_worker(db, row["worker"]))
-    summary = _fields(call_from(row), without="attributes")
-    return summary | {"last_words": words, "unsure_words": unsure}
-
-
-def _last_words(*outputs: Output | None) -> list[str]:
-    for output in outputs:
-        if output and (records := output.last_words(_LAST_WORDS)):
-            return _chosen([Line(record.stream, _headline(record)) for record in records])
-    return []
-
-
-def _chosen(lines: list[Line]) -> list[str]:
-    lines = [line for line in lines if line.text.strip()]
-    return [lines[index].text[:_BRIEF] for index in choose(lines, _LAST_WORDS)]
-
-
-def _headline(record: Record) -> str:
-    """The one line of a traceback or a crash dump that says the most."""
-    lines = record.body.strip().split("\n")
-    kind = record.attributes.get(Attr.EXCEPTION_TYPE)
-    naming = (line for line in reversed(lines) if kind and line.startswith(str(kind)))
-    return next(naming, lines[0])
-
-
-def call_detail(db: sqlite3.Connection, trace_id: str, span_id: str) -> Document:
-    row = span_row(db, trace_id, span_id)
-    below = db.execute(
-        f"{SPANS} WHERE spans.id IN ({SPANS_OF_CALL}) AND spans.id != ?"
-        " ORDER BY error IS NULL, start_ns LIMIT ?",
-        (row["id"], row["id"], _TIMELINE + 1),
-    ).fetchall()
-    outer = db.execute(f"{SPANS} WHERE spans.id = ?", (row["owner"],)).fetchone()
-    raised = span_events(row, Event.EXCEPTION)
-    return _fields(call_from(row)) | {
-        "outer": outer and _fields(call_from(outer), without="attributes"),
-        "children": sorted((_child(db, span) for span in below[:_TIMELINE]), key=_start),
-        "more_children": len(below) > _TIMELINE,
-        "traceback": str(raised[-1].get(Attr.EXCEPTION_STACKTRACE, "")) if raised else "",
-        "tails": [tail._asdict() for tail in tails_of(row)],
-        "completeness": _completeness(Output.of_span(db, row["id"])),
+    """`line` is the one that says why it failed, or the last that a running call has written."""
+    line = ""
+    if row["outcome"] == "failed":
+        query = "SELECT details FROM failures WHERE kind = 'call' AND subject = ?"
+        line = failure_from(db.execute(query, (row["id"],)).fetchone()["details"]).example
+    elif row["outcome"] == "running":
+        words = Output.of_span(db, row["id"]).last_words(1)
+        line = _headline(words[-1])[:_BRIEF] if words else ""
+    summary = values(call_from(row), "attributes", "key_lines")
+    return summary | {
+        "explanation": row["explanation"][:_BRIEF],
+        "command": row["command"][:_BRIEF],
+        "line": line,
+        "later_deaths": later_deaths(db, row),
     }
 
 
-def _start(child: Document) -> int:
-    return int(child["start_ns"])
+def later_deaths(db: sqlite3.Connection, call: sqlite3.Row) -> list[Document]:
+    """Of its children, those that crashed after the call had ended."""
+    rows = db.execute(
+        "SELECT details FROM spans JOIN failures ON span = spans.id"
+        " WHERE owner = ? AND kind = 'process' AND +counted AND time_ns > ? LIMIT ?",
+        (call["id"], call["end_ns"], _FOUND),
+    )
+    return [
+        {"cause": death.cause, "message": death.message, "time_ns": death.place.end_ns}
+        for death in (failure_from(details) for (details,) in rows)
+    ]
 
 
-def _child(db: sqlite3.Connection, span: sqlite3.Row) -> Document:
-    exits = exits_on(db, [span]) if span["tool"] is None else []
-    end = exits[-1] if exits else None
-    name = span["tool"] or span["name"] or (end and end.attributes.get(Attr.EXECUTABLE))
-    failed = span["error"] is not None or span["outcome"] == "failed" or (end and not end.clean)
-    end_ns = span["end_ns"] or (end and end.time_ns)
+def worker_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
+    rows = queries.worker_rows(db, only, limit + 1)
     return {
-        "span_id": span["span_id"],
-        "parent_id": span["parent_id"],
-        "name": str(name or "a child process"),
-        "is_call": span["tool"] is not None,
-        "assumed": span["standing"] == Standing.CHILD,
-        "start_ns": span["start_ns"],
-        "end_ns": end_ns,
-        "outcome": "failed" if failed else "ok" if end_ns else "running",
-        "cause": end.cause if end else span["cause"],
-        **{
-            label: value
-            for label, key in _EXIT_FIGURES.items()
-            if end and isinstance(value := end.attributes.get(key), int | float)
-        },
-    }
-
-
-def worker_detail(db: sqlite3.Connection, instance: str) -> Document:
-    row = worker_row(db, instance)
-    return worker_summary(row) | {
-        "resource": json.loads(row["resource"]),
-        "completeness": _completeness(Output.of_worker(db, row["id"])),
+        "workers": [worker_summary(row) for row in rows[:limit]],
+        "more": len(rows) > limit,
+        "counts": queries.count_workers(db, only),
     }
 
 
 def worker_summary(row: sqlite3.Row) -> Document:
-    return _fields(worker_from(row), without="resource") | {"cause": row["cause"]}
+    own = {"cause": row["cause"], "removed_calls": row["removed_calls"]}
+    return values(worker_from(row), "resource") | own
 
 
-def worker_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
-    rows = worker_rows(db, only, limit + 1)
-    return {"workers": [worker_summary(row) for row in rows[:limit]], "more": len(rows) > limit}
-
-
-def call_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
-    rows = call_rows(db, only, limit + 1)
-    return {"calls": [call_summary(db, row) for row in rows[:limit]], "more": len(rows) > limit}
-
-
-def record_list(db: sqlite3.Connection, records: list[Record]) -> list[Document]:
-    calls = {
-        row["number"]: {key: row[key] for key in ("trace_id", "span_id", "tool")}
-        for row in db.execute(
-            "SELECT records.id AS number, call.trace_id, call.span_id, call.tool FROM records"
-            " JOIN sources ON sources.id = source JOIN spans ON spans.id = span"
-            f" JOIN spans AS call ON call.id = {CALL_OF_SPAN} WHERE records.id IN {EACH}",
-            (each(record.number for record in records),),
-        )
+def rollout_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
+    """Those that the environment failed come first: they are the ones to run again."""
+    has_failure = "EXISTS (SELECT 1 FROM failures WHERE counted AND rollout = name AND {} = ?)"
+    forms, parameters = only.conditions(
+        rollout="name = ?",
+        rollout_part=f"name IN ({queries.ROLLOUTS_WITH_PART})",
+        **{name: has_failure.format(name) for name in ("reason", "origin", "fingerprint")},
+    )
+    chosen = f"FROM rollout_totals WHERE {' AND '.join(forms) or 1}"
+    rows = db.execute(
+        f"SELECT * {chosen} ORDER BY of_environment > 0 DESC, failures > 0 DESC, start_ns DESC"
+        " LIMIT ?",
+        (*parameters, limit + 1),
+    ).fetchall()
+    total, failed = db.execute(
+        f"SELECT count(*), total(failures > 0) {chosen}", parameters
+    ).fetchone()
+    reasons = (
+        "SELECT reason, origin, count(*) AS count FROM failures WHERE counted AND rollout = ?"
+        " GROUP BY 1, 2 ORDER BY origin, 3 DESC"
+    )
+    return {
+        "rollouts": [
+            {**row, "reasons": [*map(dict, db.execute(reasons, (row["name"],)))]}
+            for row in rows[:limit]
+        ],
+        "more": len(rows) > limit,
+        "counts": {"failed": int(failed), "ok": total - int(failed)},
     }
-    return [_record(record) | {"call": calls.get(record.number)} for record in records]
 
 
-def _record(record: Record) -> Document:
-    body = full_text(record)
-    cut = len(body) - _SHOWN_CHARACTERS
-    if cut > 0:
-        half = _SHOWN_CHARACTERS // 2
-        body = f"{body[:half]} [… {cut:,} more characters are in the download …] {body[-half:]}"
-    extra = {} if record.stream else record.attributes
+def found_by_text(db: sqlite3.Connection, only: Filter, needle: str) -> Document:
+    """What a search finds apart from lines."""
+    calls = queries.calls_with_text(db, only, needle, _FOUND + 1)
+    workers = queries.worker_rows(db, Filter(worker_part=needle.strip()), _FOUND + 1)
+    rollouts = db.execute(
+        f"{queries.ROLLOUTS_WITH_PART} AND name NOT IN (SELECT instance FROM workers) LIMIT ?",
+        (needle.strip(), _FOUND + 1),
+    ).fetchall()
+    return {
+        "calls": [call_summary(db, row) for row in calls[:_FOUND]],
+        "workers": [row["instance"] for row in workers[:_FOUND]],
+        "rollouts": [name for (name,) in rollouts[:_FOUND]],
+        "more": max(map(len, (calls, workers, rollouts))) > _FOUND,
+    }
+
+
+def record_list(db: sqlite3.Connection, records: list[Record], needle: str) -> list[Document]:
+    calls = calls_of(db, (record.number for record in records))
+    return [_record(record, needle) | {"call": calls.get(record.number)} for record in records]
+
+
+def _record(record: Record, needle: str) -> Document:
+    body = _shortened(full_text(record), needle, _SHOWN_CHARACTERS, " are in the download")
+    is_ours = record.stream or (record.event or "").startswith("sandbox.")
     return {
         "number": record.number,
+        "key": line_key(record),
         "worker": record.worker,
         "time_ns": record.time_ns,
         "severity": record.severity,
@@ -226,17 +148,42 @@ def _record(record: Record) -> Document:
         "gap": record.event == Event.GAP and is_loss(record.attributes),
         "partial": bool(record.attributes.get(Attr.PARTIAL)),
         "attributes": {
-            key: str(value)[:_BRIEF]
-            for key, value in extra.items()
-            if key not in (Attr.UID, Attr.EXCEPTION_STACKTRACE)
+            key: _shortened(str(value), needle, _BRIEF)
+            for key, value in record.attributes.items()
+            if not is_ours and is_shown(key)
         },
     }
 
 
-def _completeness(output: Output) -> Document:
-    found = output.completeness()
-    return _fields(found) | {"complete": found.complete}
+def _shortened(text: str, needle: str, room: int, where: str = "") -> str:
+    """Keeps both ends, and the first match of `needle`."""
+    if len(text) <= room:
+        return text
+    reach = room // 2
+    kept = [(0, reach), (len(text) - reach, len(text))]
+    if needle and (match := re.search(re.escape(needle), text, re.IGNORECASE)):
+        reach = min(room // 3, _BRIEF)
+        kept = [
+            (0, reach),
+            (match.start() - reach, match.end() + reach),
+            (len(text) - reach, len(text)),
+        ]
+    pieces, position = [], 0
+    for start, end in sorted(kept):
+        if start > position:
+            pieces.append(f" [… {start - position:,} more characters{where} …] ")
+        pieces.append(text[max(start, position) : end])
+        position = max(position, end)
+    return "".join(pieces)
 
 
-def _fields(value: Call | Worker | Completeness, without: str = "") -> Document:
-    return {f.name: getattr(value, f.name) for f in fields(value) if f.name != without}
+def _headline(record: Record) -> str:
+    """The one line of a traceback or a crash dump that says the most."""
+    lines = record.body.strip().split("\n")
+    kind = record.attributes.get(Attr.EXCEPTION_TYPE)
+    naming = (line for line in reversed(lines) if kind and line.startswith(str(kind)))
+    return next(naming, lines[0])
+
+
+def values(record: Call | Worker | Completeness, *without: str) -> Document:
+    return {f.name: getattr(record, f.name) for f in fields(record) if f.name not in without}

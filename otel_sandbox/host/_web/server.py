@@ -14,6 +14,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
+from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import Intake, refusal
 from otel_sandbox.host._store.writer import Writer
 from otel_sandbox.host._web.access import Tokens, names_loopback, presents
@@ -60,7 +61,12 @@ class Server:
     """Owns `listener`."""
 
     def __init__(
-        self, listener: socket.socket, database: Path, writer: Writer, tokens: Tokens | None
+        self,
+        listener: socket.socket,
+        database: Path,
+        writer: Writer,
+        tokens: Tokens | None,
+        loading: Progress,
     ) -> None:
         self._tokens = tokens
         self._files = {
@@ -69,7 +75,7 @@ class Server:
         app = web.Application(middlewares=[self._guard()])
         app.on_response_prepare.append(_add_headers)
         app.router.add_post("/v1/{signal:logs|traces|metrics}", Intake(writer).receive)
-        app.router.add_routes(Api(database, needs_token=tokens is not None).routes())
+        app.router.add_routes(Api(database, tokens is not None, loading).routes())
         app.router.add_get(r"/{name:([a-z]+\.[a-z]+)?}", self._file)
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(
@@ -109,10 +115,12 @@ class Server:
             elif request.match_info.handler != self._file:
                 sends = request.method == "POST"
                 token = self._tokens.send if sends else self._tokens.read
-                if not presents(request.headers.get("Authorization", ""), token):
-                    return refusal(
-                        request, 401, f"this needs the {'send' if sends else 'read'} token"
-                    )
+                offered = request.headers.get("Authorization", "")
+                if not presents(offered, token):
+                    reason = f"this needs the {'send' if sends else 'read'} token"
+                    if not sends and presents(offered, self._tokens.send):
+                        reason += ", and that is the send token"
+                    return refusal(request, 401, reason)
             return await handler(request)
 
         return guard

@@ -1,26 +1,34 @@
 // Shows the page that the address names, and keeps it current.
 
-import { call, worker } from "./detail.js";
-import { fill, h } from "./dom.js";
-import { number, tick } from "./format.js";
+import { call, rollout, worker } from "./detail.js";
+import { fill, linkTo, region } from "./dom.js";
+import { number, sum, tick } from "./format.js";
 import { onKey } from "./keys.js";
-import { calls, output, workers } from "./lists.js";
-import { overview } from "./overview.js";
-import { currentRoute, get, keepToken, pageLink, remember } from "./server.js";
+import { calls, output, rollouts, workers } from "./lists.js";
+import { drawNotices } from "./notices.js";
+import { failure, overview } from "./overview.js";
+import { currentRoute, get, note, offerToken, pageLink, remember } from "./server.js";
+import { tokenForm, whatIsWrong } from "./token.js";
 
-const PAGES = new Map(Object.entries({ call, calls, output, worker, workers }));
+const PAGES = new Map(Object.entries({ call, calls, failure, output, rollout, rollouts, worker, workers }));
 const POLL_MS = 500;
 // Updates take at most about a fifth of the time, so an open page never starves the intake.
 const REST_PER_WORK = 4;
+const SCROLL_PAUSE_MS = 150;
 
 const find = (selector) => document.querySelector(selector);
+const notices = region("div", drawNotices);
 let shown;
+let placed = false; // the page is where the reader left it, so its place may be noted again
 
-function openPage() {
+async function openPage() {
   const { token } = currentRoute().parameters;
+  let wrongToken;
+  shown = undefined;
+  placed = false;
   if (token) {
-    keepToken(token);
     remember({ token: "" });
+    wrongToken = await offerToken(token).catch(whatIsWrong);
   }
   const { parts, parameters } = currentRoute();
   const [name, ...rest] = parts;
@@ -30,22 +38,27 @@ function openPage() {
   shown = (PAGES.get(name) ?? overview)(rest, parameters);
   fill(find("main"), shown.element);
   scrollTo(0, 0);
-  keepCurrent(shown);
+  keepCurrent(shown, wrongToken);
 }
 
-async function keepCurrent(page) {
+async function keepCurrent(page, wrongToken) {
   let drawn;
   while (page === shown) {
     const began = performance.now();
     try {
-      const { revision } = await get("revision");
-      if (revision !== drawn) await update(page);
-      drawn = revision;
+      const polled = await get("revision");
+      const state = JSON.stringify(polled);
+      if (state !== drawn || page.stale) {
+        page.stale = false;
+        const status = { ...(await get("status")), ...polled };
+        if (page === shown) await update(page, status);
+      }
+      drawn = state;
       if (page === shown) report(null);
     } catch (error) {
       drawn = undefined;
       if (page !== shown) return;
-      if (error.status === 401) return askForToken();
+      if (error.status === 401) return askForToken(wrongToken);
       report(error);
     }
     tick();
@@ -54,38 +67,42 @@ async function keepCurrent(page) {
   }
 }
 
-async function update(page) {
-  const status = await get("status");
-  const failures = (status.calls.failed ?? 0) + status.worker_failures;
+async function update(page, status) {
+  const failures = sum(status.reasons.map(({ count }) => count));
   Object.assign(find("#failure-count"), { hidden: !failures, textContent: number(failures) });
+  const { loading, problems, problem_count, removed } = status;
+  notices.show({ loading, problems, problem_count, removed });
+  page.element.hidden = false;
   await page.update(status);
-  if (page === shown) document.title = `${page.title} · otel-sandbox`;
+  if (page !== shown) return;
+  document.title = `${page.title} · otel-sandbox`;
+  if (!placed) restorePlace();
+}
+
+function restorePlace() {
+  const { top, focus } = history.state ?? {};
+  if (top !== undefined) scrollTo(0, top);
+  if (focus) linkTo(focus, find("main"))?.focus({ preventScroll: true });
+  placed = true;
+}
+
+function notePlace() {
+  const link = document.activeElement?.closest("main a");
+  if (placed) note({ top: scrollY, ...(link && { focus: link.href }) });
 }
 
 function report(error) {
   find("#trouble").hidden = !error;
-  shown.element.hidden = error?.status === 404;
+  if (shown) Object.assign(shown, { stale: Boolean(error) }).element.hidden = error?.status === 404;
   if (!error) return;
   const sentence = `${error.message.replace(/^./, (first) => first.toUpperCase())}.`;
-  fill(find("#trouble"), error.status ? sentence : "The view does not answer. Trying again…");
+  fill(find("#trouble"), error.status ? sentence : "The view does not answer, so this page may be out of date. Trying again…");
 }
 
-function askForToken() {
-  const input = h("input", { type: "password", ariaLabel: "Read token", placeholder: "Read token" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    keepToken(input.value.trim());
-    openPage();
-  };
-  const form = h(
-    "form.welcome",
-    { onsubmit },
-    h("h1", "This view needs its read token"),
-    h("p", "Open the address that the view printed when it started, or paste the token from it."),
-    h("div.bar", input, h("button", "Open")),
-  );
-  fill(find("main"), form);
-  input.focus();
+function askForToken(wrongToken) {
+  report(null);
+  fill(find("main"), tokenForm(wrongToken, openPage));
+  find("main input").focus();
 }
 
 function setTheme(theme) {
@@ -107,8 +124,25 @@ find("#search").onkeydown = ({ key, target }) => {
   target.value = "";
   target.blur();
 };
+find("#notices").append(notices);
+
+// Browsers limit how often the history may be written, so the place is noted only after a pause.
+let noteTimer;
+for (const event of ["scroll", "focusin"]) {
+  addEventListener(event, () => {
+    clearTimeout(noteTimer);
+    noteTimer = setTimeout(notePlace, SCROLL_PAUSE_MS);
+  });
+}
+addEventListener("click", notePlace, { capture: true });
+addEventListener("beforeunload", notePlace);
+history.scrollRestoration = "manual";
+
 addEventListener("keydown", onKey);
 addEventListener("hashchange", openPage);
-addEventListener("unhandledrejection", ({ reason }) => report(reason));
+addEventListener("unhandledrejection", (event) => {
+  if (event.reason.fromRequest) event.preventDefault();
+  report(event.reason);
+});
 setTheme(chosenTheme());
 openPage();

@@ -1,20 +1,26 @@
-// The pages of one call and of one worker.
+// The pages of one call, one worker and one rollout.
 
-import { h, region } from "./dom.js";
-import { bytes, count, duration, moment, now, shortId, took } from "./format.js";
-import { badge, callList, controls, facts, growingList, workerBadge, workerName } from "./parts.js";
-import { callLink, download, get, pageLink, workerLink } from "./server.js";
-import { Terminal, jumpButtons } from "./terminal.js";
+import { fold, h, region } from "./dom.js";
+import { clipped, count, duration, moment, shortId, took } from "./format.js";
+import { outputPane } from "./pane.js";
+import { badge, callList, facts, failureList, growingList, reasonBadge, workerBadge, workerName } from "./parts.js";
+import { drawSnapshot, showFailingChild, timeline } from "./processes.js";
+import { callLink, get, groupLink, pageLink, rolloutLink, workerLink } from "./server.js";
+
+const callsHere = (data) => callList(data, false);
 
 export function call([trace, span], parameters) {
   const head = region("div.summary", drawCall);
   const pane = outputPane("Output", { trace, span }, parameters, "No output has arrived.");
+  let cause;
   const page = {
     element: h("div.fills", head, pane.parts),
     async update() {
       const found = await get("call", { trace, span });
       page.title = `${found.tool}: ${found.cause || found.outcome}`;
       head.show(found);
+      // Once for each new failure, so that a reader who scrolls the timeline is left in peace.
+      if (cause !== (cause = `${found.cause} ${found.later_deaths.length}`)) showFailingChild(head);
       await pane.update(found);
     },
   };
@@ -37,122 +43,118 @@ export function worker([id], parameters) {
   };
 }
 
-function outputPane(title, owner, { q, stream, at }, whenEmpty) {
-  const filters = { ...owner, q, stream };
-  const terminal = new Terminal("output", filters, whenEmpty);
-  const make = controls(filters, () => terminal.toEnd());
-  const state = region("span.completeness", drawCompleteness);
-  const save = () => download({ ...owner, stream: filters.stream });
-  const bar = h(
-    "div.bar",
-    h("div.heading", h("h2", title), state),
-    make.text("q", "Search this output"),
-    make.choice("stream", "All streams", ["stdout", "stderr"]),
-    jumpButtons(terminal),
-    h("button", { dataset: { key: "d" }, title: "As text (d)", onclick: save }, "Download"),
-  );
-  let opened = false;
+export function rollout([id]) {
+  const head = region("div.summary", drawRollout);
+  const failures = growingList("instances", (data) => failureList(data, false), { rollout: id }, 5);
+  const calls = growingList("calls", callsHere, { rollout: id, oldest_first: 1 }, 200);
+  const failureSection = h("section", { hidden: true }, h("h2", "Failures, newest first"), failures);
   return {
-    parts: [bar, terminal.element],
-    async update({ completeness, outcome }) {
-      state.show({ ...completeness, running: outcome === "running" });
-      await (at && !opened ? terminal.toRecord(at) : terminal.update());
-      opened = true;
+    title: shortId(id),
+    element: h("div", head, failureSection, h("section", h("h2", "Calls, in order"), calls)),
+    async update() {
+      const [found] = await Promise.all([get("rollout", { rollout: id }), failures.update(), calls.update()]);
+      head.show(found);
+      failureSection.hidden = !found.failures;
     },
   };
 }
 
-function drawCompleteness({ lines, missing, uncounted_gap, complete, running }) {
-  const total = h("span.meta", count(lines, "line"));
-  if (missing || uncounted_gap) {
-    const some = missing ? `${uncounted_gap ? "at least " : ""}${count(missing, "line")}` : "lines";
-    return [total, badge("unknown", `${some} missing`)];
-  }
-  if (running) return [total, badge("running", "live")];
-  if (!complete) return [total, badge("unknown", "more may come")];
-  return [total, lines > 0 && badge("ok", "complete")];
-}
-
 function drawCall(call) {
   const { outer, traceback, completeness } = call;
+  const hasKeyLines = call.key_lines.length > 0;
   return [
     h(
       "div.title",
-      h("h1", call.tool, " ", badge(call.outcome, call.cause)),
+      h("h1", clipped(call.tool, 120), " ", badge(call.outcome, call.cause)),
       h(
         "p.meta",
+        call.rollout && call.rollout !== call.worker && [h("a", { href: rolloutLink(call.rollout) }, h("span.rollout", call.rollout)), " · on "],
         h("a", { href: workerLink(call.worker) }, workerName(call.worker)),
-        outer && [" · inside ", h("a", { href: callLink(outer) }, outer.tool)],
+        outer && [" · inside ", h("a", { href: callLink(outer) }, clipped(outer.tool))],
         [" · ", moment(call.start_ns)],
         took(call) && [" · ", took(call)],
       ),
     ),
-    call.explanation && h(`p.cause.${call.outcome}`, call.explanation),
+    call.command && h("pre.command", { dataset: { name: "command" } }, h("span.prompt", "$ "), call.command),
+    call.explanation && h(`p.cause.${call.outcome}`, { dataset: { name: "cause" } }, call.explanation),
+    call.reason && drawReason(call, call.alike),
+    call.later_deaths.map(({ message, time_ns }) =>
+      h("p.later.unknown", h("b", `A child died ${duration(time_ns - call.end_ns)} after this call had ended. `), message),
+    ),
+    hasKeyLines && drawKeyLines(call.key_lines, (find) => callLink(call, { find })),
+    call.snapshot && drawSnapshot(call.snapshot, call.outcome !== "ok"),
     call.children.length > 0 && timeline(call),
-    call.tails.filter((tail) => !(tail.sure && completeness.complete)).map((tail) => drawTail(tail, completeness)),
+    call.tails
+      .filter((tail) => !(tail.sure && completeness.complete))
+      .map((tail) => drawTail(tail, !tail.sure || !(completeness.lines || hasKeyLines))),
     h(
       "div.folds",
-      traceback && h("details", h("summary", "Traceback of the call"), h("pre", traceback)),
+      traceback && fold("traceback", false, "Traceback of the call", h("pre", traceback)),
       facts("Attributes", { trace_id: call.trace_id, span_id: call.span_id, ...call.attributes }),
     ),
   ];
 }
 
-function drawTail({ stream, sure, text }, { lines }) {
+function drawReason(why, alike) {
+  const group = h("a", { href: groupLink(why.fingerprint) }, alike > 1 ? `${count(alike, "failure")} like this` : "Its group");
+  return h("p.meta.why", reasonBadge(why), ` Origin: ${why.origin}`, alike !== 0 && [" · ", group]);
+}
+
+function drawKeyLines(lines, link) {
+  const rows = lines.map(({ text, quoted }) =>
+    quoted ? h("a", { href: link(quoted), title: "Show in the output" }, text) : h("span.cut", text || " "),
+  );
+  return h("div.key-lines", h("h2", "Key lines"), h("pre", { dataset: { name: "key lines" } }, rows));
+}
+
+function drawTail({ stream, sure, text }, open) {
   const title = sure
     ? `The end of ${stream}, as its span recorded it`
     : `The end of the worker's ${stream}. Calls overlapped, so it may be another call's`;
-  return h("details", { open: !sure || !lines }, h("summary", title), h("pre", text.trimEnd()));
-}
-
-function timeline(call) {
-  const spans = [{ ...call, name: call.tool }, ...call.children];
-  const endOf = (span) => span.end_ns ?? (call.outcome === "running" ? now() : span.start_ns);
-  const start = Math.min(...spans.map((span) => span.start_ns));
-  const end = Math.max(...spans.map(endOf), start + 1e3);
-  const percent = (ns) => `${(100 * ns) / (end - start)}%`;
-  const depths = new Map([[call.span_id, 0]]);
-  const rows = spans.map((span, index) => {
-    const depth = index && (depths.get(span.parent_id) ?? 0) + 1;
-    depths.set(span.span_id, depth);
-    const stretch = h(`span.stretch.${span.outcome}`);
-    stretch.style.left = `min(${percent(span.start_ns - start)}, 100% - 3px)`;
-    stretch.style.width = percent((span.end_ns ?? end) - span.start_ns);
-    const href = callLink({ trace_id: call.trace_id, span_id: span.span_id });
-    const name = h("span.name", span.is_call ? h("a", { href }, span.name) : span.name);
-    name.style.paddingLeft = `${Math.min(depth, 5) * 0.9}em`;
-    const note = h(`span.note.${span.outcome}`, index > 0 && ending(span));
-    return h("div.child", name, h("span.track", stretch), h("span.took", took(span)), note);
-  });
-  const more = call.more_children && h("p.none", "There are more. Those that failed were chosen first.");
-  return h("div.timeline", rows, more);
-}
-
-function ending({ cause, pid, memory, cpu, assumed }) {
-  const notes = [
-    pid > 0 && `pid ${pid}`,
-    memory > 0 && bytes(memory),
-    cpu >= 0.1 && `CPU ${duration(cpu * 1e9)}`,
-    assumed && "assumed to be this call's",
-  ];
-  return [cause && h("b", cause, " "), h("span.figures", notes.filter(Boolean).join(" · "))];
+  return fold(title, open, title, h("pre", text.trimEnd()));
 }
 
 function drawWorker(worker) {
   const only = { worker: worker.id };
+  const [failure] = worker.failures;
+  const own = failure?.kind === "worker";
   return [
     h(
       "div.title",
       h("h1", worker.id, " ", workerBadge(worker)),
       h(
         "p.meta",
-        worker.service && [worker.service, " · "],
+        worker.service && [clipped(worker.service), " · "],
         h("a", { href: pageLink(["calls"], only) }, count(worker.calls, "call")),
+        worker.removed_calls > 0 && `, and ${worker.removed_calls} more that were removed to make room`,
         [" · ", h("a", { href: pageLink(["output"], only) }, "all its output")],
         [" · last heard ", moment(worker.last_ns)],
       ),
     ),
-    (worker.cause || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
+    (failure || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
+    own && drawReason(failure),
+    own && worker.key_lines.length > 0 && drawKeyLines(worker.key_lines, (find) => workerLink(worker.id, { find })),
+    worker.failures.length > own && failureList({ failures: worker.failures.slice(own) }, false),
     h("div.folds", facts("Resource", worker.resource)),
+  ];
+}
+
+function drawRollout({ name, calls, failures, start_ns, workers, attempts, keywords, error }) {
+  const settings = Object.entries(keywords).map(([key, value]) => h("code", `${key}=${JSON.stringify(value)}`));
+  return [
+    h(
+      "div.title",
+      h("h1", name, " ", failures ? badge("failed", count(failures, "failure")) : badge("neutral", "no failures")),
+      h(
+        "p.meta",
+        count(calls, "call"),
+        attempts > 1 && ` in ${attempts} attempts`,
+        [" · ", moment(start_ns)],
+        workers.map((id, i) => [i ? ", " : " · on ", h("a", { href: workerLink(id) }, workerName(id))]),
+        [" · ", h("a", { href: pageLink(["output"], { rollout: name }) }, "all its output")],
+      ),
+    ),
+    settings.length > 0 && h("p.names.meta", settings),
+    error && h("p.cause.failed", error),
   ];
 }

@@ -35,22 +35,34 @@ export function fill(element, ...children) {
   element.replaceChildren(...nodes(children));
 }
 
-/** An element that is drawn again only when its data changes, and then keeps the focus. */
+/**
+ * An element that is drawn again only when its data changes. It then keeps the focus, and what the
+ * reader has opened or scrolled: each such element is known by its `data-name`.
+ */
 export function region(selector, draw) {
   const element = h(selector);
+  const named = () => [...element.querySelectorAll("[data-name]")];
   let drawn;
   element.show = (data) => {
     const state = JSON.stringify(data);
-    if (state === drawn) return;
+    if (state === drawn) return false;
     drawn = state;
     const focused = element.contains(document.activeElement) && document.activeElement.href;
-    const opened = [...element.querySelectorAll("details")].map((fold) => fold.open);
+    const before = new Map(named().map((old) => [old.dataset.name, [old.open, old.scrollTop]]));
     fill(element, draw(data));
-    element.querySelectorAll("details").forEach((fold, i) => (fold.open = opened[i] ?? fold.open));
-    const link = focused && [...element.querySelectorAll("a")].find((a) => a.href === focused);
-    if (link) link.focus({ preventScroll: true });
+    for (const part of named().filter((part) => before.has(part.dataset.name))) {
+      [part.open, part.scrollTop] = before.get(part.dataset.name);
+    }
+    if (focused) linkTo(focused, element)?.focus({ preventScroll: true });
+    return true;
   };
   return element;
+}
+
+export const linkTo = (href, within) => [...within.querySelectorAll("a")].find((a) => a.href === href);
+
+export function fold(name, open, summary, ...content) {
+  return h("details", { open, dataset: { name } }, h("summary", summary), content);
 }
 
 /** The text, with every match of `needle` marked. */

@@ -50,3 +50,12 @@ export function bytes(n) {
 
 /** A generated id by its first group, as git shortens a hash. A chosen name stays whole. */
 export const shortId = (id) => (/^[0-9a-f]{8}-?[0-9a-f-]{24,27}$/.test(id) ? id.slice(0, 8) : id);
+
+/** A name of any length, with its middle left out. Names differ at their ends. */
+export function clipped(name, most = 60) {
+  const letters = [...name];
+  if (letters.length <= most) return name;
+  return h("span", { title: name }, letters.slice(0, most / 2).join(""), "…", letters.slice(-most / 2).join(""));
+}
+
+export const sum = (numbers) => numbers.reduce((total, n) => total + n, 0);

@@ -1,91 +1,156 @@
-// The first page: failures by tool and cause, then what is running, then the workers.
+// The first page, which has the failures by fingerprint, and the page of one such group.
 
 import { h, region } from "./dom.js";
-import { count, moment, number } from "./format.js";
-import { badge, callList, gist, growingList, row, workerList, workerName } from "./parts.js";
-import { callLink, get, pageLink, workerLink } from "./server.js";
+import { clipped, count, moment, number, sum } from "./format.js";
+import { callList, controls, failureList, growingList, placeOf, reasonBadge, reasonsIn, tone, workerName } from "./parts.js";
+import { get, groupLink, pageLink } from "./server.js";
 
-export function overview() {
+const GROUPS_AT_FIRST = 50;
+const TOOLS_NAMED = 3;
+const ORIGINS = {
+  environment: ["Environment", "a limit, the network, or something missing"],
+  workload: ["Workload", "its own code or tests"],
+  unknown: ["Unknown origin", "timeouts, kills, and the rest"],
+};
+
+export function overview(_, filters) {
   const headline = region("div", drawHeadline);
-  const groups = region("div.groups", ({ groups, more }) => [
-    groups.map(drawGroup),
-    more && h("a.more", { href: pageLink(["calls"], { outcome: "failed" }) }, "All failed calls"),
-  ]);
+  const origins = region("div.origins", (status) => drawOrigins(status, filters));
+  const groups = growingList("failures", (data) => drawGroups(data, filters), filters, GROUPS_AT_FIRST);
+  const make = controls(filters, groups.update);
+  const [reasons, tools] = [make.choice("reason", "All reasons"), make.choice("tool", "All tools")];
+  const bar = h("div.bar", h("h2", "By fingerprint, most frequent first"), make.chip("origin"), reasons, tools, make.text("rollout", "Rollout"));
+  const failures = h("div", { hidden: true }, origins, h("section", bar, groups));
   const running = growingList("calls", callList, { outcome: "running" }, 10);
-  const workers = growingList("workers", workerList, {}, 25);
+  const latest = growingList("calls", callList, {}, 10);
   const runningSection = h("section", { hidden: true }, h("h2", "Running now"), running);
-  const workerSection = h("section", { hidden: true }, h("h2", "Workers"), workers);
+  const latestSection = h("section", { hidden: true }, h("h2", "Latest calls"), latest);
   return {
     title: "Failures",
-    element: h("div", headline, groups, runningSection, workerSection),
+    element: h("div", headline, failures, runningSection, latestSection),
     async update(status) {
-      const [failures] = await Promise.all([get("failures"), running.update(), workers.update()]);
+      const hasFailures = status.reasons.length > 0;
+      const showsLatest = !hasFailures && !status.calls.running && Object.keys(status.calls).length > 0;
+      await Promise.all([groups.update(), status.calls.running && running.update(), showsLatest && latest.update()]);
       headline.show(status);
-      groups.show(failures);
+      origins.show({ reasons: status.reasons, rollouts: status.rollouts, workers: status.workers });
+      reasons.offer(reasonsIn(status));
+      tools.offer(status.tools);
+      failures.hidden = !hasFailures;
       runningSection.hidden = !status.calls.running;
-      workerSection.hidden = !status.workers;
+      latestSection.hidden = !showsLatest;
     },
   };
 }
 
-function drawHeadline({ calls, workers, troubled_workers, worker_failures, needs_token }) {
-  if (!workers) return welcome(needs_token);
-  const failures = (calls.failed ?? 0) + worker_failures;
-  const total = Object.values(calls).reduce((sum, n) => sum + n, 0);
-  const tally = ["failed", "running", "ok", "unknown"]
-    .filter((outcome) => calls[outcome])
-    .map((outcome) => [
-      " · ",
-      h("a", { href: pageLink(["calls"], { outcome }) }, `${number(calls[outcome])} ${outcome}`),
-    ]);
-  const title = failures
-    ? `${count(failures, "failure")} in ${number(troubled_workers)} of ${count(workers, "worker")}`
-    : `No failures in ${count(workers, "worker")}`;
-  const outside = worker_failures > 0 && ` · ${count(worker_failures, "failure")} outside calls`;
-  return h("div.title", h("h1", title), h("p.meta", count(total, "tool call"), tally, outside));
+export function failure([fingerprint], filters) {
+  const only = { ...filters, fingerprint };
+  const head = region("div.summary", (data) => drawGroupPage(data, fingerprint));
+  const instances = growingList("instances", (data) => data.failures.length > 0 && failureList(data), only);
+  const update = async () => {
+    const [found] = await Promise.all([get("failures", only), instances.update()]);
+    head.show(found);
+    page.title = found.groups[0]?.reason ?? "Failure";
+  };
+  const make = controls(only, update);
+  const bar = h("div.bar", h("h2", "Each time, newest first"), make.chip("tool"), make.text("rollout", "Rollout"));
+  const page = { element: h("div", head, h("section", bar, instances)), update };
+  return page;
 }
 
-function drawGroup({ kind, tool, cause, count: size, examples }) {
-  const link = (example) => (kind === "call" ? callLink(example) : workerLink(example.worker));
-  const all =
-    kind === "call"
-      ? pageLink(["calls"], { tool, cause, outcome: "failed" })
-      : pageLink(["workers"], { cause });
-  // The newest that said anything stands for the group.
-  const first = examples.find((example) => example.last_words.length) ?? examples[0];
-  const others = examples.filter((example) => example !== first);
+/** Where no rollout has an id, each worker stands for one. */
+const everyone = ({ rollouts, workers }) => (rollouts.named ? count(rollouts.total, "rollout") : count(workers, "worker"));
+
+function drawHeadline(status) {
+  const { calls, workers, rollouts, reasons, removed, loading } = status;
+  if (!workers && loading) return h("div.welcome", h("h1", "Loading…"));
+  if (!workers && status.problem_count) return h("div.welcome", h("h1", "Nothing could be loaded"), h("p", "The reason is above."));
+  if (!workers && !removed.workers) return welcome(status.needs_token);
+  const failures = sum(reasons.map(({ count }) => count));
+  const tally = ["failed", "running", "ok", "unknown"]
+    .filter((outcome) => calls[outcome])
+    .map((outcome) => [" · ", h("a", { href: pageLink(["calls"], { outcome }) }, `${number(calls[outcome])} ${outcome}`)]);
+  const none = removed.failures ? "No failure is left" : loading ? "No failures so far" : "No failures";
+  const title = failures
+    ? `${count(failures, "failure")} in ${number(rollouts.failed)} of ${everyone(status)}`
+    : `${none} in ${everyone(status)}`;
+  return h("div.title", h("h1", title), h("p.meta", count(sum(Object.values(calls)), "tool call"), tally));
+}
+
+function drawOrigins(status, filters) {
+  return Object.entries(ORIGINS).map(([origin, [name, meaning]]) => {
+    const total = sum(status.reasons.filter((why) => tone(why.origin) === tone(origin)).map(({ count }) => count));
+    const chosen = filters.origin === origin;
+    const touched = origin === "environment" && total > 0 && `in ${number(status.rollouts.of_environment)} of ${everyone(status)}`;
+    return h(
+      `a.origin-total.${total ? tone(origin) : "neutral"}`,
+      { href: pageLink([""], { origin: !chosen && origin }), ariaCurrent: chosen ? "true" : null },
+      h("span.count", number(total)),
+      h("b", name),
+      h("span.meta", touched || meaning),
+    );
+  });
+}
+
+function drawGroups({ groups, first_ns, last_ns }, { rollout, tool }) {
+  if (!groups.length) return h("p.none", "No failure matches.");
+  const axis = h("div.axis", moment(first_ns), moment(last_ns));
   return h(
-    "article.group",
+    "div.groups",
+    h("div.group-head", h("span", "Count"), h("span", "Reason, tool and key line"), h("span", "Rollouts"), axis),
+    groups.map((group) => drawGroup(group, groupLink(group.fingerprint, { rollout, tool }))),
+  );
+}
+
+function drawGroup(group, href) {
+  const { latest, rollouts, some_rollouts } = group;
+  return h(
+    `article.group.${tone(group.origin)}`,
     h(
       "a.lead",
-      { href: link(first) },
-      h(
-        "div.what",
-        h("span.count", `${number(size)}×`),
-        h("h2", tool ?? h("i", "outside any call")),
-        badge("failed", cause),
-        h("span.where", workerName(first.worker), moment(first.end_ns ?? first.start_ns)),
-      ),
-      h("p", first.explanation),
-      first.last_words.length > 0 && h("pre", first.last_words.map((text) => h("div", text))),
-      first.unsure_words?.length > 0 && [
-        h("p.meta", "The worker's last words. Calls overlapped, so they may be another call's:"),
-        h("pre", first.unsure_words.map((text) => h("div", text))),
-      ],
-    ),
-    h(
-      "div.list.examples",
-      others.map((example) =>
-        row(
-          link(example),
-          workerName(example.worker),
-          gist(example),
-          moment(example.end_ns ?? example.start_ns),
-        ),
-      ),
-      size > examples.length && h("a.row.all", { href: all }, `All ${number(size)} →`),
+      { href },
+      h("span.count", `${number(group.count)}×`),
+      h("div.why", h("div.what", reasonBadge(group), where(group), h("span.meta", latest.cause)), h("pre", latest.line)),
+      h("div.touched", h("b", count(rollouts, "rollout")), h("div.meta", workerName(some_rollouts[0]), rollouts > 1 && " …")),
+      h("div.when", strip(group), h("span.meta", period(group))),
     ),
   );
+}
+
+function where({ tools, latest }) {
+  if (tools.length < 2) return h("h3", placeOf(latest));
+  const more = tools.length > TOOLS_NAMED && ` and ${count(tools.length - TOOLS_NAMED, "other")}`;
+  return h("h3", tools.slice(0, TOOLS_NAMED).map((tool, i) => [i > 0 && ", ", clipped(tool, 40)]), more);
+}
+
+function period({ first_ns, latest }) {
+  const [first, last] = [moment(first_ns), moment(latest.time_ns)];
+  return first.textContent === last.textContent ? last : [first, " to ", last];
+}
+
+/** When the group's failures occurred, between the first and the last of all failures. */
+function strip({ slices }) {
+  const most = Math.max(...slices, 3);
+  const bars = slices.map((n) => {
+    const bar = h("span");
+    bar.style.height = n ? `${Math.max((100 * n) / most, 25)}%` : "0";
+    return bar;
+  });
+  return h("div.strip", { role: "img", ariaLabel: "When they occurred" }, bars);
+}
+
+function drawGroupPage({ groups: [group], first_ns, last_ns }, fingerprint) {
+  if (!group) return h("p.none", "No failure here has this fingerprint.");
+  const rollouts = h("a", { href: pageLink(["rollouts"], { fingerprint }) }, count(group.rollouts, "rollout"));
+  return [
+    h(
+      "div.title",
+      h("h1", count(group.count, "failure"), " ", reasonBadge(group)),
+      h("p.meta", `Origin: ${group.origin} · in `, rollouts, " · ", period(group), " · fingerprint ", h("code", fingerprint)),
+    ),
+    h(`pre.example.${tone(group.origin)}`, group.latest.line),
+    h(`div.when.whole.${tone(group.origin)}`, strip(group), h("div.axis", moment(first_ns), moment(last_ns))),
+  ];
 }
 
 function welcome(needsToken) {

@@ -3,23 +3,30 @@
 // Storage belongs to one port. A cookie would also go to every other server on this host.
 const TOKEN = "read-token";
 
-export const keepToken = (token) => localStorage.setItem(TOKEN, token);
-
 function query(parameters) {
   const given = Object.entries(parameters).filter(([, value]) => value || value === 0);
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-async function request(name, parameters) {
-  const token = localStorage.getItem(TOKEN);
+async function request(name, parameters, token = localStorage.getItem(TOKEN)) {
   const headers = token ? { Authorization: `Bearer ${encodeURI(token)}` } : {};
-  const response = await fetch(`api/${name}${query(parameters)}`, { headers });
+  const response = await fetch(`api/${name}${query(parameters)}`, { headers }).catch(fail);
   if (response.ok) return response;
   const { message } = await response.json().catch(() => ({ message: response.statusText }));
-  throw Object.assign(new Error(message), { status: response.status });
+  fail(Object.assign(new Error(message), { status: response.status }));
+}
+
+function fail(error) {
+  throw Object.assign(error, { fromRequest: true });
 }
 
 export const get = async (name, parameters = {}) => (await request(name, parameters)).json();
+
+/** Keeps the token only if the view takes it, so a wrong one never replaces a good one. */
+export async function offerToken(token) {
+  await request("revision", {}, token);
+  localStorage.setItem(TOKEN, token);
+}
 
 export async function download(parameters) {
   const response = await request("download", parameters);
@@ -36,6 +43,8 @@ export function pageLink(parts, parameters = {}) {
 
 export const callLink = (call, more) => pageLink(["call", call.trace_id, call.span_id], more);
 export const workerLink = (worker, more) => pageLink(["worker", worker], more);
+export const rolloutLink = (rollout) => pageLink(["rollout", rollout]);
+export const groupLink = (fingerprint, more) => pageLink(["failure", fingerprint], more);
 
 export function currentRoute() {
   const [path, search] = location.hash.replace(/^#\/?/, "").split(/\?(.*)/s);
@@ -50,5 +59,10 @@ export function currentRoute() {
 /** Puts a page's filters into its address, without a step in the history. */
 export function remember(changes) {
   const { parts, parameters } = currentRoute();
-  history.replaceState(null, "", pageLink(parts, { ...parameters, ...changes }));
+  history.replaceState(history.state, "", pageLink(parts, { ...parameters, ...changes }));
+}
+
+/** Notes something of this visit, for Back and reload: a list's length, the scroll, the focus. */
+export function note(changes) {
+  history.replaceState({ ...history.state, ...changes }, "");
 }

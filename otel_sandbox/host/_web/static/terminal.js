@@ -11,66 +11,73 @@ const LOAD_MARGIN_PX = 400;
 const AT_END_PX = 24;
 
 export class Terminal {
+  whenEmpty = "";
   #rows = h("div.rows");
   #notice = h("p.none");
+  #pane = h("div.terminal", { tabIndex: 0, role: "log", ariaLabel: "Output", ariaLive: "off" }, this.#rows, this.#notice);
+  #resume = h("button.paused", { hidden: true, onclick: () => this.toEnd() }, "Paused. Follow the end (G)");
   #earlier = false;
   #later = false;
-  #searchedTo;
+  // Only the reader ends it. The distance to the end cannot tell: it grows when the pane shrinks.
+  #following = true;
+  #top = 0; // where the pane was last scrolled to
+  #shownFor; // the filters that the rows are for
   #queue = Promise.resolve();
   #extending = false;
 
   /** `filters` go to the endpoint, and may change before a call of `toEnd`. */
-  constructor(endpoint, filters, whenEmpty) {
-    Object.assign(this, { endpoint, filters, whenEmpty });
-    this.element = h(
-      "div.terminal",
-      { tabIndex: 0, role: "log", ariaLabel: "Output", ariaLive: "off" },
-      this.#rows,
-      this.#notice,
-    );
-    this.element.onscroll = () => this.#extendIfNear();
+  constructor(endpoint, filters) {
+    Object.assign(this, { endpoint, filters });
+    this.element = h("div.window", this.#pane, this.#resume);
+    this.#pane.onscroll = () => this.#scrolled();
+    const resized = new ResizeObserver(() => this.#readerHasLeft() || (this.#following && this.#scrollToEnd()));
+    resized.observe(this.#pane);
+    resized.observe(this.#rows);
+    // A reader who opens a traceback wants to read it from its start.
+    this.#rows.onclick = ({ target }) => target.closest("details:not([open]) > summary") && this.#follow(false);
   }
 
   toStart() {
     return this.#next(async () => {
       const page = await this.#fetch({});
       this.#replace(page.records, false, page.more);
-      this.element.scrollTop = 0;
+      this.#pauseAt(0);
     });
   }
 
   toEnd() {
-    return this.#next(() => this.#loadEnd(false));
+    return this.#next(() => {
+      this.#follow(true);
+      this.#top = this.#pane.scrollTop;
+      return this.#loadEnd();
+    });
   }
 
-  toRecord(number) {
+  /** `needle` is marked in it, since one record can be a whole traceback. */
+  toRecord(number, needle) {
     return this.#next(async () => {
       const before = await this.#fetch({ beyond: number, backwards: 1 });
       const after = await this.#fetch({ beyond: number, inclusive: 1 });
       this.#replace([...before.records.reverse(), ...after.records], before.more, after.more);
-      const chosen = [...this.#rows.children].find((row) => row.dataset.number === number);
-      if (!chosen) return;
+      const found = [...this.#rows.children].find((row) => row.record.number === number);
+      if (!found) return;
+      const chosen = this.#line(found.record, needle);
+      found.replaceWith(chosen);
       chosen.classList.add("chosen");
       chosen.querySelector("details")?.setAttribute("open", "");
-      this.element.scrollTop = chosen.offsetTop - this.element.clientHeight / 3;
+      this.#changed();
+      const target = chosen.querySelector(".folded mark") ?? chosen;
+      this.#pauseAt(target.offsetTop - this.#pane.clientHeight / 3);
     });
   }
 
   /** The store has changed. A reader who has scrolled up is left in peace. */
   update() {
     return this.#next(async () => {
-      if (this.#later || this.#distanceToEnd() > AT_END_PX) {
-        this.#later = true;
-      } else if (this.#searchedTo === undefined) {
-        await this.#loadEnd(true);
-      } else {
-        // A search of the whole store is too slow to repeat, and its new rows all come last.
-        const page = await this.#fetch({ beyond: this.#searchedTo });
-        if (page.more) return this.#loadEnd(true);
-        this.#searchedTo = page.searched_to;
-        this.#append(page);
-        this.element.scrollTop = this.element.scrollHeight;
-      }
+      this.#readerHasLeft();
+      if (this.#following || this.#shownFor !== JSON.stringify(this.filters)) return this.#loadEnd();
+      this.#later = true;
+      await this.#extend();
     });
   }
 
@@ -81,91 +88,136 @@ export class Terminal {
     return done;
   }
 
-  #fetch(position) {
-    return get(this.endpoint, { ...this.filters, ...position, limit: PAGE });
+  async #fetch(position) {
+    const wanted = JSON.stringify(this.filters);
+    try {
+      const page = await get(this.endpoint, { ...this.filters, ...position, limit: PAGE });
+      if (wanted !== this.#shownFor) fill(this.#rows);
+      this.#shownFor = wanted;
+      return page;
+    } catch (error) {
+      // The rows of other filters would pass for the answer.
+      if (wanted !== this.#shownFor) {
+        this.#replace([], false, false);
+        fill(this.#notice, "Waiting for the view to answer.");
+      }
+      throw error;
+    }
   }
 
-  #line(record) {
-    return line(record, { needle: this.filters.q, withOrigin: this.endpoint === "search" });
+  #line(record, needle = this.filters.q) {
+    const row = line(record, { needle, withOrigin: this.endpoint === "search" });
+    return Object.assign(row, { record, state: JSON.stringify(record) });
+  }
+
+  #follow(following) {
+    this.#following = following;
+    this.#resume.hidden = following;
+  }
+
+  #scrollTo(top) {
+    this.#pane.scrollTop = top;
+    this.#top = this.#pane.scrollTop;
+  }
+
+  #scrollToEnd() {
+    this.#scrollTo(this.#pane.scrollHeight);
+  }
+
+  #pauseAt(top) {
+    this.#scrollTo(top);
+    this.#follow(!this.#later && this.#distanceToEnd() <= AT_END_PX);
   }
 
   #distanceToEnd() {
-    return this.element.scrollHeight - this.element.scrollTop - this.element.clientHeight;
+    return this.#pane.scrollHeight - this.#pane.scrollTop - this.#pane.clientHeight;
   }
 
-  async #loadEnd(keepRows) {
+  /** The scroll event comes a frame late, so this is also asked before the pane is moved. */
+  #readerHasLeft() {
+    const hasLeft = this.#pane.scrollTop < this.#top && this.#distanceToEnd() > AT_END_PX;
+    if (hasLeft) this.#follow(false);
+    return hasLeft;
+  }
+
+  #scrolled() {
+    const isBack = this.#pane.scrollTop > this.#top && !this.#later && this.#distanceToEnd() <= AT_END_PX;
+    if (!this.#readerHasLeft() && isBack) this.#follow(true);
+    this.#top = this.#pane.scrollTop;
+    if (this.#extending) return;
+    this.#extending = true;
+    this.#next(() => this.#extend()).finally(() => (this.#extending = false));
+  }
+
+  /** The end is asked for whole: a line may have grown, or its call may have left the filter. */
+  async #loadEnd() {
     const page = await this.#fetch({ backwards: 1 });
-    if (keepRows && this.#distanceToEnd() > AT_END_PX) {
+    if (this.#rows.firstChild && (this.#readerHasLeft() || !this.#following)) {
       this.#later = true;
       return;
     }
-    this.#searchedTo = page.searched_to;
-    this.#replace(page.records.reverse(), page.more, false, keepRows);
-    this.element.scrollTop = this.element.scrollHeight;
+    this.#replace(page.records.reverse(), page.more, false);
+    this.#follow(true);
+    this.#scrollToEnd();
   }
 
-  /** Rows that are kept stay in place, with their selection and their open folds. */
-  #replace(records, earlier, later, keepRows = false) {
-    const wanted = new Set(keepRows ? records.map((record) => String(record.number)) : []);
-    for (const row of [...this.#rows.children]) if (!wanted.has(row.dataset.number)) row.remove();
+  /** Rows that have not changed stay in place, with their selection and their open folds. */
+  #replace(records, earlier, later) {
+    const states = records.map((record) => JSON.stringify(record));
+    const wanted = new Set(states);
+    const chosen = this.#rows.querySelector(".chosen")?.record.key;
+    for (const row of [...this.#rows.children]) if (!wanted.has(row.state)) row.remove();
     let next = this.#rows.firstChild;
-    for (const record of records) {
-      if (next?.dataset.number === String(record.number)) next = next.nextSibling;
-      else this.#rows.insertBefore(this.#line(record), next);
-    }
+    records.forEach((record, index) => {
+      if (next?.state === states[index]) next = next.nextSibling;
+      else this.#rows.insertBefore(this.#line(record), next).classList.toggle("chosen", record.key === chosen);
+    });
     while (next?.nextSibling) next.nextSibling.remove();
     next?.remove();
     [this.#earlier, this.#later] = [earlier, later];
-    this.#showNotice();
+    this.#changed();
   }
 
-  #showNotice() {
+  #changed() {
     this.#notice.hidden = this.#rows.childElementCount > 0;
-    fill(this.#notice, this.filters.q ? "No line matches." : this.whenEmpty);
+    fill(this.#notice, this.whenEmpty);
+    for (const row of this.#rows.children) {
+      row.classList.toggle("same", row.dataset.origin === row.previousSibling?.dataset.origin);
+    }
   }
 
-  #append(page) {
-    this.#rows.append(...page.records.map((record) => this.#line(record)));
-    this.#later = page.more;
-    this.#holdingStill(this.#rows.lastChild, () => {
-      while (this.#rows.childElementCount > MOST_ROWS) {
-        this.#rows.firstChild.remove();
-        this.#earlier = true;
+  async #extend() {
+    const rows = this.#rows;
+    if (this.#earlier && rows.firstChild && this.#pane.scrollTop < LOAD_MARGIN_PX && !this.#following) {
+      const page = await this.#fetch({ beyond: rows.firstChild.record.number, backwards: 1 });
+      this.#earlier = page.more;
+      this.#holdingStill(rows.firstChild, () => rows.prepend(...page.records.reverse().map((record) => this.#line(record))));
+      while (rows.childElementCount > MOST_ROWS) {
+        rows.lastChild.remove();
+        this.#later = true;
       }
-    });
-    this.#showNotice();
-  }
-
-  #prepend(page) {
-    this.#earlier = page.more;
-    this.#holdingStill(this.#rows.firstChild, () => {
-      this.#rows.prepend(...page.records.reverse().map((record) => this.#line(record)));
-    });
-    while (this.#rows.childElementCount > MOST_ROWS) {
-      this.#rows.lastChild.remove();
-      this.#later = true;
+    } else if (this.#later && this.#distanceToEnd() < LOAD_MARGIN_PX) {
+      // A last line with no end yet comes again, with the rest of it.
+      const unfinished = rows.lastChild?.record.partial && rows.childElementCount > 1 ? rows.lastChild : null;
+      const page = await this.#fetch({ beyond: (unfinished?.previousSibling ?? rows.lastChild)?.record.number });
+      unfinished?.remove();
+      rows.append(...page.records.map((record) => this.#line(record)));
+      this.#later = page.more;
+      this.#holdingStill(rows.lastChild, () => {
+        while (rows.childElementCount > MOST_ROWS) {
+          rows.firstChild.remove();
+          this.#earlier = true;
+        }
+      });
+      if (!this.#later && this.#distanceToEnd() <= AT_END_PX) this.#follow(true);
     }
   }
 
   #holdingStill(row, change) {
-    const offset = row && row.offsetTop - this.element.scrollTop;
+    const offset = row && row.offsetTop - this.#pane.scrollTop;
     change();
-    if (row) this.element.scrollTop = row.offsetTop - offset;
-  }
-
-  #extendIfNear() {
-    if (this.#extending) return;
-    this.#extending = true;
-    this.#next(async () => {
-      const { firstChild, lastChild } = this.#rows;
-      if (this.#earlier && this.element.scrollTop < LOAD_MARGIN_PX) {
-        this.#prepend(await this.#fetch({ beyond: firstChild.dataset.number, backwards: 1 }));
-      } else if (this.#later && this.#distanceToEnd() < LOAD_MARGIN_PX) {
-        const page = await this.#fetch({ beyond: lastChild?.dataset.number });
-        this.#searchedTo = page.searched_to;
-        this.#append(page);
-      }
-    }).finally(() => (this.#extending = false));
+    this.#changed();
+    if (row) this.#scrollTo(row.offsetTop - offset);
   }
 }
 

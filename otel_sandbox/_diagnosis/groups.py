@@ -1,0 +1,230 @@
+"""The failures of many rollouts: each counted once, and grouped by fingerprint."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Final, Literal, NamedTuple
+
+from otel_sandbox._diagnosis.failure import Diagnosis, headline
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, Verdict
+from otel_sandbox._schema import Attr, Attributes, Event
+
+NOT_ENDED: Final = 2**63 - 1
+
+_EXAMPLE_CHARS: Final = 320
+# Key lines clip a long message, so only its start is looked for in them.
+_QUOTE_CHARS: Final = 120
+_SAID_CHARS: Final = 4000
+_EXIT_REQUESTS: Final = ("SystemExit", "KeyboardInterrupt")
+
+# A child, its call and the calls around that mostly have the same key lines.
+_headline: Final = lru_cache(maxsize=64)(headline)
+
+
+class Place(NamedTuple):
+    """Where and when something failed. Span ids are hex."""
+
+    worker: str
+    rollout: str  # see `rollout_of`
+    tool: str  # empty outside any call
+    trace_id: str  # empty for a worker
+    span_id: str
+    around: Sequence[str]  # the calls that it is inside
+    start_ns: int  # 0 for a worker
+    end_ns: int  # `NOT_ENDED` for a call that a crash has failed and that is still open
+
+
+class Failure(NamedTuple):
+    """A failed call, a crashed child or a failed worker. Several may tell of one failure."""
+
+    kind: Literal["call", "process", "worker"]
+    place: Place
+    cause: str
+    message: str
+    reason: str
+    origin: str
+    fingerprint: str
+    example: str  # the one line that stands for it
+    # The rest is evidence for `repeats`.
+    deaths: Sequence[str] = ()  # the pids of the processes whose death it tells of
+    exception: str = ""
+    said: str = ""
+    is_process: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """All failures with one fingerprint."""
+
+    fingerprint: str
+    reason: str
+    origin: str
+    count: int
+    tools: list[str]  # sorted
+    rollouts: list[str]  # sorted
+    example: str  # one key line, of the latest
+    new: bool = False  # a baseline lacks it
+
+
+def rollout_of(*candidates: Attributes) -> str:
+    """From the attributes of a span or an event, and then of its resource. Empty if none has it.
+
+    A reader that needs an id then takes the worker's.
+    """
+    return next((str(found) for each in candidates if (found := each.get(Attr.ROLLOUT))), "")
+
+
+def of_call(
+    place: Place, span: SpanState, verdict: Verdict, diagnosis: Diagnosis, key_lines: str
+) -> Failure:
+    raised = next((e.attributes for e in reversed(span.events) if e.name == Event.EXCEPTION), {})
+    # Under `run --tool`, the call is the worker's whole process.
+    is_process = Attr.PID in span.attributes
+    own_exit = span.exits[-1].attributes if is_process and span.exits else {}
+    traceback = str(raised.get(Attr.EXCEPTION_STACKTRACE, ""))
+    exception = _short_name(raised or own_exit)
+    is_own_error = bool(raised) and verdict.cause == exception and diagnosis.reason == "exception"
+    return Failure(
+        "call",
+        place,
+        verdict.cause,
+        verdict.message,
+        diagnosis.reason,
+        diagnosis.origin,
+        diagnosis.fingerprint,
+        _example(diagnosis, "" if is_own_error else key_lines, verdict.message),
+        [_pid(exit) for exit in span.exits if _pid(exit) and (exit.crashed or exit.of_worker)],
+        exception,
+        key_lines if is_process else traceback[-_SAID_CHARS:],
+        is_process,
+    )
+
+
+def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str) -> Failure:
+    """For a worker that `judge_exit` finds failed, and for a child whose exit has `crashed`."""
+    verdict = exit.failure()
+    return Failure(
+        "worker" if exit.of_worker else "process",
+        place,
+        verdict.cause,
+        verdict.message,
+        diagnosis.reason,
+        diagnosis.origin,
+        diagnosis.fingerprint,
+        _example(diagnosis, key_lines, verdict.message),
+        [_pid(exit)] if _pid(exit) else [],
+        _short_name(exit.attributes),
+        key_lines,
+        is_process=True,
+    )
+
+
+def repeats(failure: Failure, call: Failure) -> bool:
+    """Whether `failure` is only another sign of the failure of `call`, and so does not count."""
+    here, there = failure.place, call.place
+    if call.kind != "call" or failure == call or not _overlap(here, there):
+        return False
+    same_trace, same_worker = here.trace_id == there.trace_id, here.worker == there.worker
+    same_death = same_worker and any(pid in call.deaths for pid in failure.deaths)
+    if failure.kind == "worker":
+        is_around = there.span_id in here.around
+        return same_worker and (same_death or is_around or _was_ended_by(failure, call))
+    is_inside = same_trace and there.span_id in here.around
+    if failure.kind == "process":
+        return same_death or (is_inside and here.end_ns <= there.end_ns)
+    if is_inside:
+        return False
+    if same_trace and here.span_id in there.around:
+        if same_death or failure.fingerprint == call.fingerprint:
+            return True
+        if failure.is_process:
+            return _was_ended_by(failure, call)
+        return failure.message == call.message or _quote(call) in failure.said
+    # Of the calls that one death cuts short, the one that began last stands for all.
+    return same_death and (here.start_ns, here.span_id) < (there.start_ns, there.span_id)
+
+
+def count_once(failures: Iterable[Failure]) -> list[Failure]:
+    """Those that count, in the order of their start. Give it whole workers, one or many."""
+    ordered = sorted(failures, key=lambda failure: failure.place.start_ns)
+    repeated: set[int] = set()
+    open_by_key: dict[str, list[int]] = {}
+    for index, failure in enumerate(ordered):
+        place = failure.place
+        for key in filter(None, (f"worker {place.worker}", place.trace_id)):
+            others = open_by_key.setdefault(key, [])
+            others[:] = (n for n in others if ordered[n].place.end_ns >= place.start_ns)
+            repeated.update(n for n in others if repeats(ordered[n], failure))
+            if any(repeats(failure, ordered[n]) for n in others):
+                repeated.add(index)
+            others.append(index)
+    return [failure for index, failure in enumerate(ordered) if index not in repeated]
+
+
+def grouped(failures: Iterable[Failure]) -> list[FailureGroup]:
+    """Of failures that count. The largest group comes first. Memory grows only with the result."""
+    counts: Counter[str] = Counter()
+    latest: dict[str, Failure] = {}
+    tools: dict[str, set[str]] = {}
+    rollouts: dict[str, set[str]] = {}
+    for failure in failures:
+        key = failure.fingerprint
+        counts[key] += 1
+        latest[key] = max(latest.get(key, failure), failure, key=lambda f: time_of(f.place))
+        tools.setdefault(key, set()).add(failure.place.tool)
+        rollouts.setdefault(key, set()).add(failure.place.rollout)
+    return [
+        FailureGroup(
+            key,
+            latest[key].reason,
+            latest[key].origin,
+            counts[key],
+            sorted(tools[key] - {""}),
+            sorted(rollouts[key]),
+            latest[key].example,
+        )
+        for key in sorted(counts, key=lambda key: (-counts[key], key))
+    ]
+
+
+def time_of(place: Place) -> int:
+    return place.start_ns if place.end_ns == NOT_ENDED else place.end_ns
+
+
+def _was_ended_by(process: Failure, call: Failure) -> bool:
+    """Whether the call's exception went on to end the process, as it was or wrapped."""
+    if process.fingerprint == call.fingerprint or call.exception in _EXIT_REQUESTS:
+        return True
+    if not process.exception:
+        return False
+    if process.exception == call.exception:
+        return not process.said or _quote(call) in process.said
+    passes_on = process.exception.startswith("Tool") or "above exception" in process.said
+    return passes_on and _quote(call) in process.said
+
+
+def _overlap(one: Place, other: Place) -> bool:
+    return one.start_ns <= other.end_ns and other.start_ns <= one.end_ns
+
+
+def _quote(failure: Failure) -> str:
+    return failure.message.strip().partition("\n")[0][:_QUOTE_CHARS].strip()
+
+
+def _example(diagnosis: Diagnosis, key_lines: str, message: str) -> str:
+    # What a process printed last before the system stopped it is chance.
+    is_chance = diagnosis.basis == "system" and diagnosis.reason not in ("crash", "unknown")
+    line = "" if is_chance or diagnosis.basis == "reported" else _headline(key_lines)
+    line = line or " ".join(message[: 2 * _EXAMPLE_CHARS].split())
+    return line if len(line) <= _EXAMPLE_CHARS else line[: _EXAMPLE_CHARS - 1] + "…"
+
+
+def _pid(exit: ExitEvent) -> str:
+    return str(exit.attributes.get(Attr.PID, ""))
+
+
+def _short_name(attributes: Attributes) -> str:
+    return str(attributes.get(Attr.EXCEPTION_TYPE, "")).rpartition(".")[2]

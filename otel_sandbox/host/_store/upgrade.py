@@ -1,0 +1,94 @@
+"""Opens the file for writing: makes its tables, or brings those of an older format up to date."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from pathlib import Path
+
+from otel_sandbox._schema import Attr, Event
+from otel_sandbox.host._store import tables
+from otel_sandbox.host._store.batch import MAX_INTEGER
+from otel_sandbox.host._store.database import (
+    APPLICATION_ID,
+    FORMAT,
+    DatabaseError,
+    check_format,
+    connect,
+)
+from otel_sandbox.host._store.lines import join_fragments
+from otel_sandbox.host._store.outcomes import settle
+
+
+def open_for_writing(path: Path) -> sqlite3.Connection:
+    """Creates the file if need be. A file that is not ours to change is left as it is."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not path.exists():
+            os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+        db = connect(path)
+        try:
+            _prepare(db, path)
+        except BaseException:
+            db.close()
+            raise
+    except (OSError, sqlite3.Error) as error:
+        raise DatabaseError(f"cannot use {path} as the view's database: {error}") from error
+    return db
+
+
+def _prepare(db: sqlite3.Connection, path: Path) -> None:
+    version = check_format(db, path)
+    if not version:
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+    if version < FORMAT:
+        # One transaction, so an upgrade that is cut short leaves the old format whole.
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            _upgrade(db, check_format(db, path))  # Another view may have done it meanwhile.
+    db.execute("PRAGMA journal_mode = WAL")
+    # A sender forgets what we acknowledge, so a commit must outlast a power cut.
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute(f"PRAGMA journal_size_limit = {8 * 2**20}")
+
+
+def _upgrade(db: sqlite3.Connection, version: int) -> None:
+    if version < 1:
+        _run(db, tables.FORMAT_1)
+    if version < 2:
+        _run(db, tables.TO_FORMAT_2)
+        _fill_format_2(db)
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _run(db: sqlite3.Connection, script: str) -> None:
+    """`executescript` would commit first."""
+    statement = ""
+    for line in script.splitlines(keepends=True):
+        statement += line
+        if sqlite3.complete_statement(statement):
+            db.execute(statement)
+            statement = ""
+
+
+def _fill_format_2(db: sqlite3.Connection) -> None:
+    """Works out what format 1 did not store: whole lines, rollouts, commands and reasons."""
+    for source in db.execute(
+        "SELECT * FROM sources WHERE instr(attributes, ?)", (Attr.PARTIAL,)
+    ).fetchall():
+        join_fragments(db, source, 0, MAX_INTEGER)
+    db.execute(
+        "UPDATE spans SET rollout = (SELECT instance FROM workers WHERE id = worker)"
+        " WHERE tool IS NOT NULL"
+    )
+    spans = db.execute(
+        "SELECT id FROM spans WHERE outcome = 'failed'"
+        " OR instr(attributes, ?) OR instr(attributes, ?)"
+        " UNION SELECT span FROM sources WHERE event = ? AND span IS NOT NULL AND EXISTS"
+        " (SELECT 1 FROM records WHERE source = sources.id AND instr(attributes, ?))",
+        (Attr.COMMAND_ARGS, Attr.ROLLOUT, Event.EXIT, Attr.EXIT_SIGNAL),
+    ).fetchall()
+    workers = db.execute("SELECT id FROM workers").fetchall()
+    settle(db, (key for (key,) in spans), (key for (key,) in workers))
+    db.execute("UPDATE progress SET revision = revision + 1")
