@@ -112,7 +112,8 @@ def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> D
     if type_name and not (stated == UNTYPED and is_ours):
         traceback = str(raised.get(Attr.EXCEPTION_STACKTRACE, ""))
         could_not_start = " in _execute_child\n" in traceback
-        if below and (could_not_start or type_name.rpartition(".")[2] in _MESSENGERS):
+        gave_up_on_it = below and below.reason == "timeout" and "Timeout" in type_name
+        if below and (could_not_start or gave_up_on_it or type_name.endswith(_MESSENGERS)):
             return below
         return diagnose_exception(type_name, str(raised.get(Attr.EXCEPTION_MESSAGE, "")), traceback)
     if below and below.reason != UNKNOWN:

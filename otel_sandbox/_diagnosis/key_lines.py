@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis.line_kinds import LIBRARY, Kind
+from otel_sandbox._diagnosis.line_kinds import FAILED_TEST, LIBRARY, Kind
 from otel_sandbox._diagnosis.output_sample import CUT
 from otel_sandbox._diagnosis.reading import Reading, Row
 from otel_sandbox._diagnosis.stacks_in_output import frames_below, python_frames
@@ -80,7 +80,10 @@ def _valued(reading: Reading) -> Iterator[tuple[Row, float]]:
                 found, shape = findings[row.kind], _shape(row)
                 if index and rows[index - 1].is_source and row.kind == "exception":
                     shape += rows[index - 1].text  # The same error from another place.
-                if shape not in found or not _WORTH[row.kind].first_is_best:
+                if row.kind == "test" and (name := FAILED_TEST.search(row.text)):
+                    # A runner names a test as it fails, and again later with the details.
+                    found[name[name.lastindex or 0]] = rows, index
+                elif shape not in found or not _WORTH[row.kind].first_is_best:
                     found[shape] = rows, index
     verdicts = [
         place for kind in ("test", "crash") for place in list(findings[kind].values())[-_PER_KIND:]

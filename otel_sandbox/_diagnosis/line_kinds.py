@@ -29,7 +29,7 @@ _ALARM: Final = LazyPattern(
     r"|[●✕✗✘✖\u00d7❌\u2a2f]|^e[ :] |\.(?:go|py):|left:"
     r"|right:|sig[sabif]|^rspec |#test|: note: |: in |pass|^ok"
 )
-_SOURCE: Final = r"[\w)\]]\.[A-Za-z]\w{0,5}"  # the end of a file's name
+_SOURCE: Final = r"(?:[\w)\]]\.[A-Za-z]\w{0,5}|<stdin>|<string>)"  # the end of a file's name
 EXCEPTION: Final = LazyPattern(
     r"(?:^|(?<=[\s\]]))(?P<type>(?:[\w$]+\.)*(?:[A-Z][\w$]*)?"
     r"(?:Error|Exception|Interrupt|Expired|Timeout|Failure)|socket\.\w+error)"

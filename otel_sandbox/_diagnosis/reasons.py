@@ -37,7 +37,8 @@ class Rule(NamedTuple):
 
 TESTS_FAILED: Final = Rule(
     "test_failure",
-    r"\b[1-9]\d* failed\b.*(?: passed| in \d)|\d passed\b.* [1-9]\d* failed|^FAILED \S+"  # pytest
+    r"\b[1-9]\d* failed\b.*(?: passed| in [\d.]+ ?s)|\d passed\b.* [1-9]\d* failed"
+    r"|^FAILED \S*(?:::|\.py|test)|^[1-9]\d* failed$"
     r"|^ERROR \S+::|\bFAILED \((?:failures|errors)="
     r"|\bTests:? +[1-9]\d* failed|^\s*[1-9]\d* failing$"
     r"|--- FAIL: |^FAIL\s+\S+\s+[\d.]+s$|test result: FAILED|^[#\u2139] fail [1-9]|\d FAILED TEST"
@@ -143,7 +144,7 @@ RULES: Final = (
     Rule(
         "crash",
         r"Segmentation fault|\bBus error|Illegal instruction"
-        r"|Floating point exception|\bAborted\b(?![.!])"
+        r"|Floating point exception|\d Aborted\b|^Aborted(?:$| \()"
         r"|\bSIG(?:SEGV|ABRT|BUS|ILL|FPE)\b|signal: (?:segmentation fault|aborted)",
         yields=True,
     ),

@@ -96,6 +96,13 @@ def test_different_failures_do_not(one, other):
     assert diagnosed(one).fingerprint != diagnosed(other).fingerprint
 
 
+@pytest.mark.parametrize(
+    "text", ["Aborted by the user", "FAILED to start", "5 sent, 3 failed in 2 batches"]
+)
+def test_a_word_alone_is_no_reason(text):
+    assert diagnosed(text).reason == "unknown"
+
+
 def test_the_system_outranks_output():
     forged = "OSError: [Errno 28] No space left on device"
     assert diagnosed(forged)[:2] == ("disk_full", "output")
