@@ -18,7 +18,7 @@ from otel_sandbox._process.waits import Waits
 
 # In seconds from the start. They leave room within the 100 ms and the 1 s that are promised.
 _FIND_TIME: Final = 0.04
-_WAITS_TIME: Final = 0.07
+_WAITS_TIME: Final = 0.06
 _STACKS_TIME: Final = 0.8
 POLL: Final = 0.005
 

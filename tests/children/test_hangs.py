@@ -15,6 +15,7 @@ ran = scenario(
     from otel_sandbox._process import snapshots, stacks
     snapshots._FIND_TIME = snapshots._WAITS_TIME = 60
     stacks.is_installed = lambda: False
+    sys.modules["otel_sandbox._worker.transport.channel"]._SILENCE_WAIT = 60
 
     def asleep(pid, name):
         below = psutil.Process(pid).children()
@@ -59,6 +60,7 @@ def test_the_programs_own_timeout_has_a_snapshot_and_names_what_it_left(ran):
     attributes = event(child, SNAPSHOT)
     assert attributes == event(ran.call("harness"), SNAPSHOT)
     assert attributes["sandbox.snapshot.trigger"] == "timeout"
+    assert 0 <= attributes["sandbox.snapshot.silent_for"] < (child.end_ns - child.start_ns) / 1e9
     assert attributes["sandbox.snapshot.summary"].startswith(f"{sleep} was sleeping")
     assert list(exit_of(ran, child)["survivors"]) == [sleep]
     shown = ran.command("show").stdout.decode()
@@ -101,6 +103,22 @@ def test_a_stalled_call_is_reported_once_without_the_workers_help(box):
     assert names["child"] == ["cat"] and len(names["itself"]) == 1
     assert f"(pid {worker.pid}) was waiting" in said["itself"].body
     assert {call["name"] for call in calls if call["stuck"]} == {"child", "itself"}
+
+
+def test_a_session_stalls_in_the_call_that_uses_it_counting_from_its_last_output(box):
+    code = """
+        import subprocess
+        shell = subprocess.Popen(["sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        with sandbox.tool_call("t"):
+            shell.stdin.write(b"sleep .3; date +%s%N >at; echo; cat\\n")
+            list(shell.stdout)
+    """
+    worker = box.start(box.script(code), {"OTEL_SANDBOX_STALL": "2s"})
+    (stall,) = until(lambda: box.events(SNAPSHOT))
+    worker.kill()
+    assert "cat (pid " in stall.body and "on stdin" in stall.body
+    silent_since = stall.time_ns / 1e9 - stall.attributes["sandbox.snapshot.silent_for"]
+    assert silent_since > int((box.folder / "at").read_text()) / 1e9
 
 
 def test_a_command_that_is_a_call_stalls_too(box):

@@ -168,7 +168,10 @@ class Child:
     def _stopping(self, stop: Stop) -> None:
         """The program is about to send the first signal for a timeout or a cancellation."""
         self._stop = stop
-        self.evidence.take_snapshot(stop.cause, self.pid)
+        self.evidence.take_snapshot(stop.cause, self.pid, is_read=self._is_read())
+
+    def _is_read(self) -> bool:
+        return any(end.writer is self for end in self.endpoints)
 
     def note_expired_wait(self, limit: float | None) -> None:
         self._deadlines.note_expired_wait(limit)
@@ -189,6 +192,7 @@ class Child:
 
     def note_read(self, stream: Stream, data: bytes) -> None:
         if data:
+            self.evidence.note_output()
             self.reads.add(stream, data)
             return
         self.reads.flush()

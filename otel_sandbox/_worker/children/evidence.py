@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import time
 from collections.abc import Collection, Mapping
 from typing import Any, Final
 
@@ -12,12 +13,14 @@ from otel_sandbox._process import limits, scripts, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
-from otel_sandbox._worker.calls import ids_of, new_key
+from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import new_key
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, redactor_with
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.sdk.span_events import add_event
 
 _MAX_SURVIVORS: Final = 32
+# Of the setting STALL: how far the relay's idea of the last output may lag.
+_TELL_SHARE: Final = 0.05
 
 
 class Evidence:
@@ -26,21 +29,26 @@ class Evidence:
         self.limits = limits.LimitWatch(limits.shared_ledger())
         self.is_alone = True  # no other child has run at the same time
         # Its span's id is in its environment already, as a part of TRACEPARENT.
-        self.marks = Marks(
-            ids_of(telemetry._span)[1] if telemetry._span.is_recording() else new_key()
-        )
+        self.marks = Marks(telemetry.own_span_id or new_key())
         self._telemetry, self._path, self._env = telemetry, path, env
         self._descendants: Descendants | None = None
         self._pending: snapshots.PendingSnapshot | None = None
         self._seen: Collection[Stat] = ()
         self._stops_all = False
+        self._heard_at = self._told_at = time.monotonic()
 
-    def begin_snapshot(
-        self, trigger: Trigger, descendants: Descendants, silent_for: float | None
-    ) -> None:
+    def note_output(self) -> None:
+        """The worker has read some. The relay may never get it, and would take that for a stall."""
+        now = self._heard_at = time.monotonic()
+        if now - self._told_at > state.settings().stall * _TELL_SHARE:
+            self._told_at = now
+            if (channel := self._telemetry.current_channel) is not None:
+                channel.note_activity()
+
+    def begin_snapshot(self, trigger: Trigger, descendants: Descendants) -> None:
         """For a caller that will stop all the `descendants`, once `snapshot_is_taken`."""
         self._stops_all = True
-        self._begin(trigger, descendants, silent_for)
+        self._begin(trigger, descendants, time.monotonic() - self._heard_at)
 
     def snapshot_is_taken(self, *, at_once: bool = False) -> bool:
         """Never blocks. `at_once` gives up the stacks that have not come."""
@@ -52,32 +60,36 @@ class Evidence:
                 self._record(pending)
         return True
 
-    def take_snapshot(self, trigger: Trigger, pid: int) -> None:
-        """Before the program's own signal, which may well miss some descendants."""
+    def take_snapshot(self, trigger: Trigger, pid: int, *, is_read: bool) -> None:
+        """Before the program's own signal. `is_read`: the worker holds a pipe of its output."""
         try:
             with contained:
-                self._begin(trigger, Descendants(pid, self.marks), None)
+                self._begin(trigger, Descendants(pid, self.marks), self._silent_for(is_read))
                 if self._pending is not None:
                     self._pending.wait()
         finally:
             self.snapshot_is_taken(at_once=True)
 
+    def _silent_for(self, is_read: bool) -> float | None:
+        silences = [time.monotonic() - self._heard_at] if is_read else []
+        if self._telemetry.fds and (channel := self._telemetry.current_channel) is not None:
+            if (inherited := channel.silent_for()) is None:
+                return None
+            silences.append(inherited)
+        return min(silences, default=None)
+
     def _begin(self, trigger: Trigger, descendants: Descendants, silent_for: float | None) -> None:
-        if self._descendants is None:
-            self._descendants = descendants
-            with contained:
-                self._pending = snapshots.PendingSnapshot(trigger, descendants.find, silent_for)
-                self._seen = self._pending.live
+        self._descendants = descendants
+        with contained:
+            self._pending = snapshots.PendingSnapshot(trigger, descendants.find, silent_for)
+            self._seen = self._pending.live
 
     def _record(self, pending: snapshots.PendingSnapshot) -> None:
         snapshot = snapshots.redacted(pending.finish(), redactor_with(self._env).text)
         if snapshot.processes:
             self.stuck = hangs.sentence(snapshot)
             self._telemetry.hang = hangs.gist(snapshot)
-            call = self._telemetry.call
-            for span in (self._telemetry._span, *([call.span] if call else [])):
-                if span.is_recording():
-                    add_event(span, Event.SNAPSHOT, hangs.event_attributes(snapshot))
+            self._telemetry.add_to_span_and_call(Event.SNAPSHOT, hangs.event_attributes(snapshot))
 
     def failed_start(self, error: BaseException, cwd: object) -> ProcessExit:
         about = ""
@@ -89,7 +101,7 @@ class Evidence:
     def added_to(self, exit: ProcessExit, rivals: int) -> ProcessExit:
         with contained:
             exit = self.limits.judge(exit, rivals, alone=self.is_alone)
-            exit = exit._replace(cpu_time=self._cpu_time(exit), survivors=self._survivors())
+            exit = exit._replace(cpu_time=self._cpu_time(exit), survivors=self._survivors(exit))
         return exit
 
     def _cpu_time(self, exit: ProcessExit) -> float | None:
@@ -100,8 +112,9 @@ class Evidence:
         is_partial = self._descendants or (was_stopped and exit_report.is_wrapper(exit.executable))
         return None if is_partial else exit.cpu_time
 
-    def _survivors(self) -> tuple[str, ...]:
-        if self._descendants is None:
+    def _survivors(self, exit: ProcessExit) -> tuple[str, ...]:
+        # A session may have outlived the signal that its snapshot was taken for.
+        if self._descendants is None or exit.cause not in ("timeout", "cancelled"):
             return ()
         left = self._descendants.find() if self._stops_all else [*filter(is_running_on, self._seen)]
         redact = redactor_with(self._env).text

@@ -92,6 +92,21 @@ class ChildTelemetry:
         self._sequels: dict[Stream, Channel] = {}
         self._failed_streams: set[str] = set()
 
+    @property
+    def own_span_id(self) -> int:
+        """0 for a span that is not recorded, whose id may be its parent's."""
+        return ids_of(self._span)[1] if self._span.is_recording() else 0
+
+    @property
+    def current_channel(self) -> Channel | None:
+        """Where its output goes now."""
+        return self._guest or self.channel
+
+    def add_to_span_and_call(self, name: str, attributes: Attributes) -> None:
+        for span in (self._span, *([self.call.span] if self.call else [])):
+            if span.is_recording():
+                add_event(span, name, attributes)
+
     def trace_variables(self) -> dict[bytes, bytes]:
         return environment.trace_variables(self._span.get_span_context(), self._rollout)
 
@@ -166,9 +181,7 @@ class ChildTelemetry:
             return
         self._failed_streams.add(stream)
         attributes: dict[str, Any] = {Attr.IOSTREAM: stream, Attr.ERRNO: error.errno or 0}
-        for span in (self._span, *([self.call.span] if self.call else [])):
-            if span.is_recording():
-                span.add_event(Event.STREAM_ERROR, attributes)
+        self.add_to_span_and_call(Event.STREAM_ERROR, attributes)
         if self.session is not None:
             why = exit_report.describe_error(error)
             body = f"Reading {self.executable}'s {stream} failed ({why})."

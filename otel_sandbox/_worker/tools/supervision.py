@@ -87,7 +87,6 @@ class Supervision:
         self._was_killed = False
         self._evidence = evidence
         self._descendants: Descendants | None = None
-        self._heard_at = time.monotonic()
         self._done = False
         # The one next thing that time alone brings about.
         self._deadline, self._at_deadline = math.inf, self._finish
@@ -246,7 +245,7 @@ class Supervision:
             self._fail("stream_error", f"{source.name}, {exit_report.describe_error(error)}")
             self._stop()
         if data:
-            self._heard_at = time.monotonic()
+            self._evidence.note_output()
             source.receive(data)
             return True
         del self._sources[fd]
@@ -292,7 +291,7 @@ class Supervision:
         self._stopping = True
         self._after(0, self._terminate)
         if trigger is not None and self._exit is None:
-            self._evidence.begin_snapshot(trigger, self._find(), time.monotonic() - self._heard_at)
+            self._evidence.begin_snapshot(trigger, self._find())
         self._terminate()
 
     def _terminate(self) -> None:

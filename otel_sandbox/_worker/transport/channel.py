@@ -14,6 +14,8 @@ from opentelemetry.trace import Span
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._protocol import (
     WORKER,
+    Active,
+    AskSilence,
     AskTail,
     ChildOpened,
     ChildStarted,
@@ -45,6 +47,7 @@ from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.link import Link
 
 _TAIL_WAIT: Final = 0.25
+_SILENCE_WAIT: Final = 0.015  # a signal is waiting
 _PIECE: Final = 256 * 1024
 
 
@@ -170,6 +173,16 @@ class Channel:
             if guest is not None:
                 # These pipes have no offsets, so the relay must know before the child is asked.
                 ask_tail(self._link, guest.key)
+
+    def note_activity(self) -> None:
+        self._link.send(Active(self.key))
+
+    def silent_for(self) -> float | None:
+        """Seconds since the relay had output of this child's, if it answers at once."""
+        answer: float | None = self._link.ask(
+            functools.partial(AskSilence, key=self.key), _SILENCE_WAIT
+        )
+        return answer
 
     def gap(self, stream: Stream, size: int) -> None:
         ids = SpanIds._make(self._opened.ids)
