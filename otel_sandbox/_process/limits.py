@@ -9,6 +9,7 @@ import os
 import re
 import resource
 import signal
+import time
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
@@ -18,8 +19,8 @@ from otel_sandbox._process.cgroup import FOLDER_VARIABLE
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._schema import ProcessExit
 
-# The kernel enforces a CPU limit by sampled ticks, and reports the time that it has measured.
-_CPU_SHARE: Final = 0.8
+# A wrapper's usage has its child's measured time, and the limit goes by sampled ticks.
+_CPU_SHARE: Final = 0.5
 
 
 class Counts(NamedTuple):
@@ -57,7 +58,7 @@ class LimitWatch:
             for kind in (resource.RLIMIT_CPU, resource.RLIMIT_FSIZE):
                 self._limits[kind] = resource.prlimit(pid, kind)
             if self._limits[resource.RLIMIT_CPU][0] >= 0 and (stat := proc.stat(pid)):
-                self._own_cpu_time = stat.own_cpu_time if stat.ended else None
+                self._own_cpu_time = _sampled_cpu_time(pid) if stat.ended else None
 
     def judge(self, exit: ProcessExit, rivals: int = 0, *, alone: bool = True) -> ProcessExit:
         """`alone`: no other watched process ran meanwhile, so what the cgroup counted is its own.
@@ -101,9 +102,11 @@ class LimitWatch:
                 return named(FILE_SIZE, soft if soft >= 0 else None)
             case signal.SIGKILL:
                 # A wrapper's time includes that of the child whose death it reports.
-                used = exit.cpu_time if exit.signal is None else self._own_cpu_time
+                used = (
+                    (exit.cpu_time or 0) / _CPU_SHARE if exit.signal is None else self._own_cpu_time
+                )
                 hard = self._limit(resource.RLIMIT_CPU)[1]
-                is_spent = hard > 0 and (used or 0) >= hard * _CPU_SHARE
+                is_spent = hard > 0 and (used or 0) >= hard
                 is_oom = self._ledger.count() > self.before.oom_kills
                 return named(CPU, hard) if is_spent and not is_oom else ""
             case signal.SIGBUS:
@@ -113,6 +116,11 @@ class LimitWatch:
     def _limit(self, kind: int) -> tuple[int, int]:
         """Unless its own were seen, those that it has inherited. Negative stands for none."""
         return self._limits.get(kind) or resource.getrlimit(kind)
+
+
+def _sampled_cpu_time(pid: int) -> float:
+    """The clock that RLIMIT_CPU goes by. On a busy machine it is far from the time in /proc."""
+    return time.clock_gettime(~pid << 3)  # the process's CPUCLOCK_PROF, from linux/posix-timers.h
 
 
 def _full_tmpfs() -> str:

@@ -20,7 +20,6 @@ class Stat(NamedTuple):
     group: int
     session: int
     started: int  # in ticks since boot. With the pid, it tells one process from any other
-    own_cpu_time: float
     cpu_time: float  # with that of the children that it has reaped
     memory: int  # resident bytes
     ending: bool
@@ -85,7 +84,6 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
     # A reader without the right to trace the process sees 0 as its status, and also 0 as its
     # wait channel, which otherwise reads 1 for a zombie.
     status = int(field[52]) if len(field) > 52 else None
-    own_ticks = int(field[14]) + int(field[15])
     return Stat(
         pid=pid,
         name=os.fsdecode(name),
@@ -94,8 +92,7 @@ def stat(pid: int, thread: int | None = None) -> Stat | None:
         group=int(field[5]),
         session=int(field[6]),
         started=int(field[22]),
-        own_cpu_time=own_ticks / _TICKS,
-        cpu_time=(own_ticks + int(field[16]) + int(field[17])) / _TICKS,
+        cpu_time=sum(map(int, field[14:18])) / _TICKS,
         memory=int(field[24]) * _PAGE,
         ending=ended or bool(int(field[9]) & _PF_EXITING),
         ended=ended,
