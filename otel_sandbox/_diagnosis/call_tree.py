@@ -106,6 +106,7 @@ class CallTree:
     def __init__(self) -> None:
         self._by_span: dict[tuple[int, int], Node] = {}
         self._workers: dict[str, Node] = {}
+        self._failed_processes: dict[tuple[object, object], list[Node]] = {}  # by worker and pid
 
     @property
     def workers(self) -> list[Node]:
@@ -129,6 +130,9 @@ class CallTree:
             if parent is None or node in parent.lineage():
                 parent = self._worker(node.resource, node.start_ns)
             _add_child(parent, node)
+            if node.kind == "process" and node.span and node.span.error is not None:
+                key = (node.resource.get(Attr.INSTANCE_ID), node.pid)
+                self._failed_processes.setdefault(key, []).append(node)
         # For a worker, its own ends. For a call, its children's.
         bearing: dict[Node | None, list[ExitEvent]] = {}
         for log in ends:
@@ -164,6 +168,8 @@ class CallTree:
         if exit.of_worker:
             # The event lies on the call that the death cut short, and tells of what is around it.
             node = next(above for above in node.lineage() if above.is_process)
+        elif node.kind == "call" and pid is not None:
+            self._clear_session(node, pid, log)
         is_unclaimed = node.pid is None and (node.exit is None or pid is None)
         if not node.is_process or not (is_unclaimed or node.pid == pid):
             # A process with no span of its own: a pool's, or a worker under a shell.
@@ -171,6 +177,13 @@ class CallTree:
             node = _add_child(node, Node("process", name, log.resource, log.time_ns))
         node.exit, node.pid, node.end_ns = exit, pid, node.end_ns or log.time_ns
         return node
+
+    def _clear_session(self, call: Node, pid: int, log: Log) -> None:
+        """A session's death is this call's. Its span stays, with the lines of the first call."""
+        for node in self._failed_processes.get((log.resource.get(Attr.INSTANCE_ID), pid), ()):
+            died_in_call = node.start_ns <= log.time_ns and call.start_ns <= node.end_ns
+            if died_in_call and node.span and not node.exit and node not in call.lineage():
+                node.span = node.span._replace(error=None)
 
 
 def _judge(node: Node, exits: list[ExitEvent], *, gone: bool) -> Verdict:

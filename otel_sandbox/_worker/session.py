@@ -72,7 +72,7 @@ class Session:
         )
         self.link = self.attachment.link
         self.calls = OpenCalls(tracing.open_parent)
-        self._ended = EndedCalls(self.link, self.calls)
+        self.ended_calls = EndedCalls(self.link, self.calls)
         self.taps = Taps(self.attachment, self._key_in_context)
         # The link's own: a signal handler that opens a call could take two in the wrong order.
         self._edge_lock = self.link.lock
@@ -103,7 +103,7 @@ class Session:
         current, edges = context.get_current(), self._edges
         known, known_edges, key = self._last_lookup
         if current is not known or edges != known_edges:
-            key = self._ended.key_in_context() if self._ended else None
+            key = self.ended_calls.key_in_context() if self.ended_calls else None
             if key is None and self._overlapping and (call := call_in_context(self.calls)):
                 key = call.key
             self._last_lookup = (current, edges, key)
@@ -163,7 +163,7 @@ class Session:
                 self.calls.remove(call)
                 call.open_in = None
                 self._last_lookup = (None, 0, None)  # which may be the last copy of its context
-                self._ended.add(call)
+                self.ended_calls.add(call)
                 if not ((wanted or failed) and call.span.is_recording()):
                     self._switch(closed)
                     return
@@ -188,7 +188,7 @@ class Session:
         was_overlapping = self._overlapping
         self._edges += 1
         self._overlapping |= self.calls.need_context
-        needs_context = self.calls.need_context or bool(self._ended)
+        needs_context = self.calls.need_context or bool(self.ended_calls)
         # Other threads write meanwhile: diverting starts before the switch, and ends after it.
         if needs_context and not self._needs_context:
             self._needs_context = True
@@ -197,7 +197,7 @@ class Session:
             self.taps.flush()  # what the call that was alone until now has buffered
         if self._needs_context:
             self.taps.send_pending()
-        self.link.send(*messages, *self._ended.to_close(), self.calls.owner_of_pipes())
+        self.link.send(*messages, *self.ended_calls.to_close(), self.calls.owner_of_pipes())
         self._overlapping = self.calls.need_context
         self._edges += 1
         if self._needs_context and not needs_context:

@@ -47,10 +47,9 @@ def test_a_child_writes_megabytes_while_the_event_loop_is_blocked(ran):
 def test_a_crash_fails_the_call_with_what_was_collected(ran):
     assert ran.notes["crash"] == ["so far\n", "last words\n"]
     assert ran.call("crash").status_code == ERROR
-    assert event(child_of(ran, "crash"), "sandbox.output") == {
-        "sandbox.stdout.tail": "so far",
-        "sandbox.stderr.tail": "last words",
-    }
+    output = event(child_of(ran, "crash"), "sandbox.output")
+    assert output["sandbox.stdout.tail"] == "so far"
+    assert output["sandbox.stderr.tail"] == "last words"
 
 
 def test_what_a_cancelled_communicate_had_read_is_recorded(ran):

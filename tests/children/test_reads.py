@@ -102,6 +102,10 @@ ran = scenario(
                 pass
     asyncio.run(in_loop("asyncio"))
     uvloop.run(in_loop("uvloop"))
+    async def on_trio():
+        with sandbox.tool_call("trio"):
+            note("trio", (await anyio.run_process(FAILS, check=False)).stdout.decode())
+    anyio.run(on_trio, backend="trio")
     with sandbox.tool_call("inherits on posix_spawn"):
         argv = ["sh", "-c", "ulimit -c 0; echo $TRACEPARENT; kill -SEGV $$"]
         os.waitpid(os.posix_spawn("/bin/sh", argv, os.environ), 0)
@@ -177,7 +181,7 @@ FILES = ["read", "iteration", "read1", "unbuffered", "text", "readinto", "after 
 DESCRIPTORS = ["select", "readv", "dup", "own pipe", "posix_spawn"]
 
 
-@pytest.mark.parametrize("way", [*FILES, *DESCRIPTORS, *TERMINALS, *LOOPS])
+@pytest.mark.parametrize("way", [*FILES, *DESCRIPTORS, *TERMINALS, *LOOPS, "trio"])
 def test_a_failed_childs_output_is_recorded_once_and_comes_back_unchanged(ran, way):
     child = child_of(ran, way)
     assert ran.notes[way] == ("one\r\ntwo" if way in TERMINALS else "one\ntwo")

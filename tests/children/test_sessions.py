@@ -10,7 +10,7 @@ KINDS = ["pipe", "inherited", "terminal", "asyncio", "uvloop"]
 
 ran = scenario(
     r"""
-    import asyncio, contextvars, threading
+    import asyncio, contextvars, logging, threading
     import pexpect, uvloop
     from subprocess import PIPE, Popen
 
@@ -100,10 +100,12 @@ ran = scenario(
             print("after")
     asyncio.run(other_tasks())
 
-    with sandbox.tool_call("outer"):
+    with sandbox.tool_call("outer") as call:
         with sandbox.tool_call("inner"):
             copied = contextvars.copy_context()
         copied.run(print, "late inside")
+        copied.run(logging.warning, "logged late")
+        call.fail("so that it has a tail")
         print("outer's own")
     """
 )
@@ -120,7 +122,13 @@ def test_a_sessions_output_and_death_go_to_the_call_that_uses_it(ran, kind):
     assert exit_of(ran, crashes)["signal"] == "SIGSEGV"
     shell = child_of(ran, f"{kind} starts")
     assert (shell.name, shell.status_code, ran.text(span=shell)) == ("sh", ERROR, [])
+    assert shell.events == []
     assert ran.lines(span=crashes)[0].attributes["process.pid"] == shell.attributes["process.pid"]
+
+
+def test_show_tells_of_a_sessions_death_once(ran):
+    text = ran.command("show").stdout.decode()
+    assert text.count("Tool 'pipe crashes': sh") == 1
 
 
 def test_closing_a_terminal_is_the_workers_own_kill(ran):
@@ -151,6 +159,8 @@ def test_code_that_outlives_its_call_keeps_writing_for_it(ran):
     assert ran.text(span=ran.call("next")) == ["before", "after"]
     assert ran.text(span=ran.call("inner")) == ["late inside"]
     assert ran.text(span=ran.call("outer")) == ["outer's own"]
+    (logged,) = [record for record in ran.receiver.logs if record.body == "logged late"]
+    assert logged.span_id == ran.call("inner").span_id
     assert b"before\nlate\nafter\n" in ran.result.stdout
 
 

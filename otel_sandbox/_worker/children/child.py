@@ -67,6 +67,7 @@ class Child:
         self.collecting = False  # its owner is in `communicate`
         self.endpoints: list[Endpoint] = []  # the worker's ends of its pipes or its terminal
         self.new_name: Callable[[], str] | None = None  # for a fork: the program that it became
+        self.returncode: Callable[[], int | None] | None = None  # where native code reaps it
         self.on_report: Callable[[ChildTelemetry, ProcessExit], None] | None = None
         self._pooled = pooled
         self.is_supervised = False  # by `run` or `call`, which decide how it has ended
@@ -230,7 +231,8 @@ class Child:
             exit, last = self._reported, call.last_exit
             if failed and exit and last and exit_report.is_abnormal(last) and last.pid != exit.pid:
                 self.telemetry.keep_out_of_calls_tail()  # It would come after the failed child's.
-            if self._is_session and call is self.telemetry.call and exit is None:
+            holds_stdin = any(end.reader is self for end in self.endpoints)
+            if (self._is_session or holds_stdin) and call is self.telemetry.call and exit is None:
                 self.reads.serve(None)
             self.reads.settle(call, failed=failed, may_yet_fail=not (exit or self._is_session))
             if failed and call is self.telemetry.started_in:
@@ -253,7 +255,7 @@ class Child:
                 self.report(exit)
 
     def _has_unread_output(self) -> bool:
-        return any(end.writer is self and end.has_unread() for end in self.endpoints)
+        return any(end.writer is self and end.may_have_unread() for end in self.endpoints)
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
@@ -347,6 +349,8 @@ class Child:
         try:
             status = watch.status_of_child(self.pid)
         except ChildProcessError:
+            if self.returncode is not None and (returncode := self.returncode()) is not None:
+                self.note_returncode(returncode)
             return self.ending or ProcessExit(self.pid, self.executable, "unknown")
         if status is None:
             return None

@@ -47,6 +47,7 @@ class Endpoint:
         self.stream: Stream = "stdout"
         self.reader: Peer | None = None  # whose stdin it is
         self.ignored = False
+        self.at_end = False
         self.fd = -1  # known only where the worker holds no other end of it
 
     @property
@@ -54,6 +55,7 @@ class Endpoint:
         return self.identity[0] == _TERMINAL
 
     def was_read(self, data: bytes) -> None:
+        self.at_end = not data
         try:
             if (writer := self.writer) is not None and not self.ignored:
                 writer.note_read(self.stream, data)
@@ -67,7 +69,9 @@ class Endpoint:
         except Exception as error:
             report_fault(error)
 
-    def has_unread(self) -> bool:
+    def may_have_unread(self) -> bool:
+        if self.fd == -1:
+            return not self.at_end
         return identify(self.fd) == self.identity and unread(self.fd) > 0
 
     def is_held_open(self) -> bool:
@@ -168,8 +172,10 @@ class _FileTap:
     def readinto(self, buffer: Any, /) -> int | None:
         size = io.FileIO.readinto(self._raw() or self._file(), buffer)
         if size:
-            view = buffer if type(buffer) is memoryview else memoryview(buffer)
-            self._endpoint.was_read(view.cast("B")[:size].tobytes())
+            # A `BufferedReader` comes here for every 4 KiB, with a view that needs no cast.
+            is_plain = type(buffer) is memoryview and buffer.nbytes == len(buffer)
+            view = buffer if is_plain else memoryview(buffer).cast("B")
+            self._endpoint.was_read(view[:size].tobytes())
         elif size == 0 and memoryview(buffer).nbytes:
             self._endpoint.was_read(b"")
         return size

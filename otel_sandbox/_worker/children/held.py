@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 _HEAD: Final = 512 * KIB
 _TAIL: Final = 128 * KIB
+_SEARCHED_AT_ONCE: Final = 48 * KIB  # glibc maps fresh pages for each block of twice this
 _LONGEST_LINE: Final = 64 * KIB  # of those between the two
 # Looking for key lines costs about as much as reading a pipe does. No build or test run writes
 # faster than this, and the reader of a faster stream, which is data, must not be slowed.
 _SEARCHED_AT_ANY_SPEED: Final = 64 * MIB
-_SEARCHED_A_SECOND: Final = 32 * MIB
+_SEARCHED_A_SECOND: Final = 8 * MIB
 # Beside a cut within a line there may be half a secret, or one that has lost its label.
 _CUT_MARGIN: Final = KIB
 _KEY_MARKER: Final = re.compile(rb"(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY")
@@ -50,7 +51,7 @@ class HeldOutput:
             return
         self._tail.append(data)
         self._tail_size += len(data)
-        if self._tail_size > 2 * _TAIL:
+        if self._tail_size > _TAIL + _SEARCHED_AT_ONCE:
             self._trim_tail()
 
     def _trim_tail(self) -> None:

@@ -217,7 +217,8 @@ class ChildTelemetry:
             self.close(exit)
 
     def _apply(self, ending: spans.Ending, exit: ProcessExit) -> None:
-        for name, attributes in ending.events:
+        # A session's span is under the call that started it, which is not the one that it died in.
+        for name, attributes in ending.events if self._guest is None else ():
             add_event(self._span, name, attributes)
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.

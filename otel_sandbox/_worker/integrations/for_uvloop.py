@@ -124,6 +124,7 @@ class _ProcessProtocol(_StandIn):
         self._transport = _ProcessTransport(transport, _child=child)
         self._endpoints: dict[int, Endpoint] = {}
         child.attach_to(self._transport)
+        child.returncode = transport.get_returncode  # `wait` may return before `process_exited`
         with contained:
             child.started(transport.get_pid())
             for fd in _OPTIONS:
@@ -147,7 +148,8 @@ class _ProcessProtocol(_StandIn):
         self._real.pipe_data_received(fd, data)
 
     def pipe_connection_lost(self, fd: int, exc: BaseException | None) -> None:
-        self._endpoints.pop(fd, None)
+        if (endpoint := self._endpoints.pop(fd, None)) is not None:
+            endpoint.was_read(b"")
         with contained:
             for stream in STREAMS:
                 if fd == STREAM_FD[stream] and isinstance(exc, OSError):
@@ -158,6 +160,7 @@ class _ProcessProtocol(_StandIn):
     def process_exited(self) -> None:
         with contained:
             self._child.note_returncode(self._transport.get_returncode())
+            self._child.returncode = None  # Or the child would keep its transport alive.
             self._report_if_done()
         self._real.process_exited()
 

@@ -163,7 +163,8 @@ class RecordDispatch:
         if session is None or (self._tried and not self._delivered):
             return False
         call = installed.current_call() if session.calls.count else None
-        key = WORKER if call is None else call.key
+        key = session.ended_calls.key_in_context() if session.ended_calls else None
+        key = key or (WORKER if call is None else call.key)
         send = session.link.send
         if self._delivered:
             return stream is not None and send(Bridged(key, stream, printed, None), only=stream)
