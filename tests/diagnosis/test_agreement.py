@@ -107,7 +107,10 @@ def from_show(box):
 def from_host(source):
     with host.Receiver() as receiver:
         assert receiver.load(source) == []
-        answers = {c.tool: (c.outcome, c.cause, [receiver.text(c)]) for c in receiver.calls()}
+        answers = {
+            c.tool: (c.outcome, c.cause, [receiver.text(c)], tuple(getattr(c, n) for n in WHY))
+            for c in receiver.calls()
+        }
         return answers, [worker.outcome for worker in receiver.workers()]
 
 
@@ -172,7 +175,7 @@ def test_readers_agree_on_each_call(answers):
 def test_readers_agree_on_why_each_call_failed(answers):
     assert set(answers["an older span"]) == set(WORKED_OUT)
     for tool, (_, expected) in SCENARIOS.items():
-        given = {n: calls[tool][3] for n, calls in answers.items() if calls.get(tool, ())[3:]}
+        given = {n: calls[tool][3] for n, calls in answers.items() if tool in calls}
         reason, origin, fingerprint, _ = given["span"]
         assert {n: tuple(why[:3]) for n, why in given.items()} == dict.fromkeys(
             given, (reason, origin, fingerprint)
@@ -219,7 +222,7 @@ def test_readers_agree_on_a_dead_worker(box, with_relay, cause, worker):
     why = from_spans(box)["outer"][3]
     assert why[0] == ("unknown" if with_relay else "killed") and "it broke" in why[3]
     for name, (calls, workers) in [*before.items(), *readers_of_the_journal(box).items()]:
-        assert calls["outer"][3:] in ((), (why,)), name
+        assert calls["outer"][3] == why, name
         assert (as_expected(calls["outer"], expected), workers) == (expected, [worker]), name
     ends = box.events("sandbox.capture.end")
     assert [end.attributes["sandbox.exit.abandoned"] for end in ends] == [True] * with_relay
