@@ -6,6 +6,7 @@ import os
 from typing import Final
 from zlib import crc32
 
+_FIRST_NAMESPACE: Final = 0xE000_0000  # Linux numbers them from a little above this.
 _SHELLS: Final = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox"})
 # Each of these runs one command, and ends when that does.
 _WRAPPERS: Final = frozenset(
@@ -17,9 +18,9 @@ _WRAPPERS: Final = frozenset(
 def pid_namespace() -> str:
     """A name that is the same for all processes that see the same pids. Empty without /proc."""
     try:
-        if (name := os.readlink("/proc/self/ns/pid")) == os.readlink("/proc/self/ns/pid"):
-            return name
-        # gVisor makes up a new name each time, so there we go by what PID 1 runs.
+        if (number := os.stat("/proc/self/ns/pid").st_ino) >= _FIRST_NAMESPACE:
+            return str(number)
+        # gVisor makes up a small number for each process, so there we go by what PID 1 runs.
         has_own_proc = os.readlink("/proc/self") == str(os.getpid())
         return f"{crc32(_read(1, 'cmdline')):x}" if has_own_proc else "nested"
     except OSError:
