@@ -24,7 +24,7 @@ _MODULES = (
 _RESULT = "the tests ended with status "
 _INIT = """#!/busybox sh
 for module in {modules}; do /busybox insmod /$module.ko; done
-/busybox mkdir /root
+/busybox mkdir -p /root
 /busybox mount -t 9p -o trans=virtio,ro,cache=loose,msize=262144 root /root
 /busybox mount -t proc none /root/proc
 /busybox mount -t sysfs none /root/sys

@@ -71,7 +71,6 @@ def test_the_worker_is_killed_for_memory_and_the_relay_is_not(box, in_cgroup, st
     assert box.events("sandbox.output.gap") == []
     # Before Linux 6.15 the relay learns a stranger's status only until its parent has reaped it.
     cause = event(call, EXIT)["sandbox.exit.cause"]
-    print("cause:", cause)
     assert cause == "oom" or (start, cause) == ("alone", "unknown")
     assert call.attributes["sandbox.failure.reason"] == "out_of_memory"
 

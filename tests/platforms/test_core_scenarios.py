@@ -75,7 +75,7 @@ def test_core_scenarios(open_folder, python, name, start):
 
         check_attribution(box)
         check_childs_crash(box)
-        check_timeout(box)
+        check_timeout(box, knows_waits=name != "gvisor")
         check_restart(box)
         check_workers_crash(box, knows_status=(name, start) != ("gvisor", "alone"))
 
@@ -95,7 +95,7 @@ def check_childs_crash(box):
     assert event(call, "sandbox.output")["sandbox.stderr.tail"] == "last words"
 
 
-def check_timeout(box):
+def check_timeout(box, knows_waits):
     call = box.call("stuck")
     assert call.attributes["sandbox.failure.reason"] == "timeout"
     shot = snapshot.parse(event(call, "sandbox.process.snapshot"))
@@ -103,7 +103,10 @@ def check_timeout(box):
         ("sh", "sleeping", 0),
         ("sleep", "sleeping", 1),
     ]
-    print(shot, event(call, "sandbox.process.snapshot"))
+    # gVisor does not tell what a process waits for.
+    assert [p.wait.kind for p in shot.processes] == (
+        ["child", "sleep"] if knows_waits else ["", ""]
+    )
 
 
 def check_restart(box):
@@ -129,3 +132,12 @@ def test_delivery_from_inside(open_folder, python, name):
     with open_box(open_folder, PLATFORMS[name]) as box:
         done = box.run(PLATFORMS[name](box, [python, "-c", INIT, python, "-c", DELIVERY]))
         assert (done.stdout, done.stderr) == (b"a line\nTrue True\n", b"")
+
+
+@pytest.mark.parametrize("flags", [[], ["--die-with-parent"]])
+def test_bubblewrap_is_warned_of_only_if_it_does_not_wait(open_folder, flags):
+    with open_box(open_folder, PLATFORMS["bubblewrap"]) as box:
+        bwrap = ["bwrap", "--dev-bind", "/", "/", "--proc", "/proc", "--unshare-pid", *flags]
+        done = box.run([*bwrap, *box.script("print('last'); os._exit(1)")])
+        assert (b"PID 1 is bwrap" in done.stderr) == bool(flags)
+        assert flags or box.text() == ["last"]
