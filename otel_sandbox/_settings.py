@@ -14,6 +14,7 @@ from otel_sandbox._schema import STREAMS, Stream
 PREFIX: Final = "OTEL_SANDBOX_"
 KIB: Final = 1024
 MIB: Final = 1024 * KIB
+FAIL_ON_ANY: Final = ("crash", "timeout", "nonzero")
 _ROLLOUT_CHARS: Final = 256
 
 
@@ -166,11 +167,10 @@ def _streams(value: object) -> tuple[Stream, ...]:
 
 
 def _fail_on(value: object) -> tuple[str, ...]:
-    known = ("crash", "timeout", "nonzero")
     names = {"crash", *map(_word, _items(value, r"[,;\s]+"))}
-    if not names.issubset(known):
+    if not names.issubset(FAIL_ON_ANY):
         raise ValueError
-    return tuple(name for name in known if name in names)
+    return tuple(name for name in FAIL_ON_ANY if name in names)
 
 
 def _rollout(value: object) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.outcome import (
     ExitEvent,
     Outcome,
@@ -61,6 +62,15 @@ class Node:
     @property
     def attributes(self) -> Attributes:
         return self.span.attributes if self.span else {}
+
+    @property
+    def rollout(self) -> str:
+        return str(self.attributes.get(Attr.ROLLOUT, ""))
+
+    @property
+    def command(self) -> str:
+        processes = (child.attributes for child in self.children if child.kind == "process")
+        return command_of(self.attributes, processes if self.kind == "call" else ())
 
     @property
     def output(self) -> Attributes:

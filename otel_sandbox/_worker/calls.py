@@ -67,6 +67,7 @@ class Call:
         self.span = span
         self.tool = tool
         self.rollout = rollout
+        self.harness = ""  # the integration that has opened it, if one has
         self.ids = ids_of(span)
         self.key = self.ids[1] or new_key()
         self.failed = False

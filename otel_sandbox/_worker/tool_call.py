@@ -234,10 +234,19 @@ def record_exception(call: Call, error: BaseException) -> None:
         message = ""
     known = vars(error).get("_diagnosis") if isinstance(error, ToolError) else None
     call.fail(f"{kind.__name__}: {message}" if message else kind.__name__, name, diagnosis=known)
-    if not call.span.is_recording():
-        return
+    if call.span.is_recording():
+        _add_exception(call, name, message, "".join(traceback.format_exception(error)))
+
+
+def record_raised(call: Call, name: str, message: str, stack: str) -> None:
+    """For an exception that a harness has caught, and tells of in words."""
+    call.catch_up(failing=True)
+    call.fail(f"{name}: {message}" if message else name, name)
+    _add_exception(call, printable(name), message, stack)
+
+
+def _add_exception(call: Call, name: str, message: str, stack: str) -> None:
     redact = state.redactor().text
-    stack = "".join(traceback.format_exception(error))
     attributes = {
         Attr.EXCEPTION_TYPE: name,
         Attr.EXCEPTION_MESSAGE: printable(redact(message))[:_EXCEPTION_CHARS],

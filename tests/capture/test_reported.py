@@ -1,5 +1,7 @@
 """`record()`, `expected=` and FAIL_ON: what fails a call that ran no crashing child of its own."""
 
+import json
+
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -20,7 +22,8 @@ ran = scenario(
 
     record("ok", command=["ls", "my files"], stdout="\x1b[1ma\x1b[0m\nb", exit_code=0)
     record("bare")
-    record("nonzero", command="pytest -x", stdout="1 failed\n", stderr=b"warning", exit_code=1)
+    with sandbox.rollout("task-1"):
+        record("nonzero", command="pytest -x", stdout="1 failed\n", stderr=b"warning", exit_code=1)
     record("139", command="./a.out", exit_code=139)
     record("negative", exit_code=-9)
     record("minus one", exit_code=-1)
@@ -157,3 +160,11 @@ def test_without_install_the_spans_say_it_all(monkeypatch):
     assert child.parent.span_id == call.context.span_id
     assert call.attributes["sandbox.failure.cause"] == "exit 2"
     assert event(call, "sandbox.output")["sandbox.stderr.tail"] == "no such file"
+
+
+def test_show_has_the_command_and_the_rollout(ran):
+    text = ran.command("show", settle=False).stdout.decode()
+    assert text.count("$ pytest -x\n") == 1 and text.count("task-1") == 1
+    calls = json.loads(ran.command("show", "--json", settle=False).stdout)["calls"]
+    (call,) = [each for each in calls if each["name"] == "nonzero"]
+    assert (call["command"], call["rollout"]) == ("pytest -x", "task-1")

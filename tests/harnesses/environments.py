@@ -31,15 +31,16 @@ def python_with(harness):
 
 
 def _python_3_12():
-    """Agentix and GraphARC need it. `.ci/run` puts it on the PATH."""
+    """Agentix and GraphARC need it."""
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    for python in filter(
-        None, [shutil.which("python3.12"), *pyenv.glob("versions/3.12.*/bin/python")]
-    ):
+    named = [os.environ.get("HARNESS_PYTHON"), shutil.which("python3.12")]
+    for python in filter(None, [*named, *pyenv.glob("versions/3.12.*/bin/python")]):
         # A pyenv shim is on the PATH even where it refuses to run.
         if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
             return python
-    raise unavailable("the harnesses need Python 3.12, on the PATH or from pyenv")
+    raise unavailable(
+        "the harnesses need Python 3.12, on the PATH, from pyenv or as HARNESS_PYTHON"
+    )
 
 
 if __name__ == "__main__":

@@ -62,6 +62,8 @@ def _node(report: RunReport, node: Node) -> dict[str, Any]:
         "key_lines": key_lines or None,
         "error_type": node.attributes.get(Attr.ERROR_TYPE),
         "call_id": node.attributes.get(Attr.CALL_ID),
+        "rollout": node.rollout or None,
+        "command": node.command or None,
         "pid": node.pid,
         "trace_id": hex_id(node.ids.trace_id, 32) or None,
         "span_id": hex_id(node.ids.span_id, 16) or None,

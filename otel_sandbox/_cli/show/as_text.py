@@ -45,6 +45,7 @@ _FAILED_LINES: Final = 15
 _KEY_LINES: Final = 10  # The marks between them take lines too.
 _BRIEF_LINES: Final = 3
 _LINE_CHARS: Final = 300
+_COMMAND_CHARS: Final = 120
 # One long name does not push every duration to the right.
 _NAME_COLUMN: Final = 44
 
@@ -134,6 +135,7 @@ class _Page:
             counted(node.records, "line") if node.records else "",
             f"pid {node.pid}" if node.pid is not None and node.kind != "call" else "",
             str(node.attributes.get(Attr.CALL_ID, "")),
+            node.rollout if node.parent and node.rollout != node.parent.rollout else "",
             "after its call had ended" if node.outcome == "failed" and node.outlived_call else "",
         ]
         notes = terminal.glyphs(" · ", DIM).join(
@@ -150,6 +152,10 @@ class _Page:
 
     def _details(self, node: Node) -> Iterator[str]:
         paint = self._terminal.paint
+        if node.command and node.command != (node.parent and node.parent.command):
+            line = node.command.strip().partition("\n")[0][:_COMMAND_CHARS]
+            cut = self._terminal.glyphs("…", DIM) if line != node.command.strip() else ""
+            yield paint(f"$ {escaped(line)}", DIM) + cut
         message = node.verdict.message if node.outcome == "failed" or node.exit else ""
         is_said_below = bool(message) and self._is_said_below(node)
         if node.outcome != "ok" and not is_said_below:

@@ -72,6 +72,7 @@ class Child:
         self._pooled = pooled
         self.is_supervised = False  # by `run` or `call`, which decide how it has ended
         self._is_session = False
+        self._last_user: Call | None = None  # see `end_belongs_to`
         self._was_waited_for = False
         self._told_of_holder = False
         self._worker_pid = os.getpid()
@@ -205,6 +206,12 @@ class Child:
         if (call := working_call()) is not None and call is not self.telemetry.call:
             self.use(call)
 
+    def end_belongs_to(self, call: Call) -> None:
+        """As `use`, for a child whose output reaches the call in another way."""
+        if self.report_if_ended(patient=False) is None:
+            self._deadlines, self._stop, self._signals_sent = Deadlines(), None, set()
+            self._last_user, call.watchers[self] = call, None
+
     def use(self, call: Call) -> None:
         """From now on the child is a session, whose output and end are `call`'s."""
         self._is_session = True
@@ -220,7 +227,7 @@ class Child:
                 self.reads.serve(call)
 
     def catch_up(self, call: Call, error: BaseException | None, *, failing: bool) -> None:
-        if call is not self.telemetry.call or self.is_supervised:
+        if call not in (self.telemetry.call, self._last_user) or self.is_supervised:
             return
         if any(stop.cause == "timeout" for stop in filter(None, map(stop_for, chain(error)))):
             self._look_for_holder(call)
@@ -287,6 +294,8 @@ class Child:
             return self._reported
 
     def _flush_reads(self, exit: ProcessExit) -> None:
+        if self._last_user is not None and self._last_user.open_in is not None:
+            self.reads.serve(self._last_user)
         in_use = self.telemetry.call is not None and self.telemetry.call.open_in is not None
         # Stopping a server that no call is using is routine.
         is_routine = not in_use and exit.killed_by_worker and self._stop is None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
@@ -25,10 +25,11 @@ from otel_sandbox._schema import (
     Stream,
     rollout_attributes,
 )
+from otel_sandbox._settings import FAIL_ON_ANY
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import Call, current_rollout, ids_of
-from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.children import environment, observer
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
@@ -62,6 +63,8 @@ class ChildTelemetry:
         self.call, parent = _place(session, pooled)
         if call is not None:
             self.call, parent = call, trace.set_span_in_context(call.span, parent)
+        self._is_guessed = call is None and installed.current_call() is None
+        self._observer = observer.current.get()
         self._rollout = self.call.rollout if self.call else current_rollout()
         if pooled:
             self._rollout = self._settings.rollout
@@ -76,10 +79,14 @@ class ChildTelemetry:
         self._span = installed.tracer().start_span(
             self.executable, parent, SpanKind.CLIENT, attributes=attributes, start_time=start_ns
         )
+        if self._observer is not None:
+            self.show_command(self._observer.command_line)
         self.channel: Channel | None = None
         if session is not None:
             session.tracing.remember_current(parent)
             self.channel = session.open_channel(ids_of(self._span), self.call, fds, pooled=pooled)
+            if call is not None:  # It has no pid to wait for, and may stay open for long.
+                session.announce(self._span)
         # For each inherited descriptor that is captured: the one to give the child instead.
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
@@ -166,6 +173,8 @@ class ChildTelemetry:
         if self.channel is None or not data:
             return
         self._has_output = True
+        if self._observer is not None:
+            self._observer.recorded(stream, data)
         if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
         self._sequels.get(stream, self.channel).collected(stream, data)
@@ -212,6 +221,8 @@ class ChildTelemetry:
             )
             self.diagnosis = stated_diagnosis(ending.attributes)
             self._apply(ending, exit)
+            if self._observer is not None:
+                self._observer.ended(self, exit)
             return exit
         finally:
             self.close(exit)
@@ -231,8 +242,14 @@ class ChildTelemetry:
         if self.call is not None and self.call.span.is_recording():
             event = ExitEvent(exit_report.attributes(exit, self._tool))
             self.call.span.add_event(Event.EXIT, event.attributes)
-            if event.fails_call(self._settings.fail_on):
+            if event.fails_call(self._fail_on(self.call)):
                 self.call.fail(ending.error, event.error_type)
+
+    def _fail_on(self, call: Call) -> Collection[str]:
+        if self._observer is not None and self._observer.is_open:
+            return ()  # The harness is about to say how its command has ended.
+        is_sure = not (self._is_guessed and call is self.started_in)
+        return FAIL_ON_ANY if call.harness and is_sure else self._settings.fail_on
 
     def close(self, exit: ProcessExit | None = None) -> None:
         self.closed = True

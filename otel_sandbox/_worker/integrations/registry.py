@@ -52,6 +52,12 @@ INTEGRATIONS: Final = (
     Integration("multiprocessing", "multiprocessing", _PYTHON, "children of multiprocessing"),
     Integration("pools", "multiprocessing", _PYTHON, "which calls a pool's dead worker has failed"),
     Integration("logging", "logging", _PYTHON, "log records, but for the lines that they print"),
+    Integration("inspect", "inspect_ai", "Inspect 0.3.298", "its samples, tool calls and `exec`"),
+    Integration("minisweagent", "minisweagent", "mini-swe-agent 2.4.6", "its runs and actions"),
+    Integration("swerex", "swerex", "SWE-ReX 1.4.0", "its actions and commands"),
+    Integration("jupyter", "jupyter_client", "jupyter_client 8.10", "its cells"),
+    Integration("agentix", "agentix", "Agentix 0.2.6", "its worker and its remote calls"),
+    Integration("grapharc", "grapharc", "GraphARC 0.1.7", "its runs and tool calls"),
 )
 
 
@@ -130,7 +136,13 @@ def check(integration: Integration) -> str | None:
     try:
         import_module(integration.library)
         for name, hook in integration.load().items():
-            hook(Hooks(), import_module(name))
+            try:
+                module = import_module(name)
+            except ModuleNotFoundError as error:
+                if (error.name or "").partition(".")[0] == integration.library:
+                    raise
+                continue  # It needs an extra that is not installed, so nothing can use it.
+            hook(Hooks(), module)
     except Exception as error:
         return integration.explain(error)
     return None

@@ -1,0 +1,35 @@
+"""What the children that a harness starts for one command have printed, and how they ended."""
+
+from __future__ import annotations
+
+import contextvars
+from typing import Any, Final
+
+from otel_sandbox._schema import ProcessExit, Stream
+
+_RECENT_BYTES: Final = 4096
+
+
+class Observer:
+    def __init__(self, command_line: str, outer: Observer | None) -> None:
+        """`outer` is there when one harness runs its command through another."""
+        self.command_line = command_line
+        self.is_open = True
+        self.recent: dict[Stream, bytes] = {}  # the end of what has been recorded
+        self.last: tuple[Any, ProcessExit] | None = None  # a `ChildTelemetry`, and its end
+        self._outer = outer
+
+    def recorded(self, stream: Stream, data: bytes) -> None:
+        both = self.recent.get(stream, b"") + data[-_RECENT_BYTES:]
+        self.recent[stream] = both[-_RECENT_BYTES:]
+        if self._outer is not None:
+            self._outer.recorded(stream, data)
+
+    def ended(self, child: Any, exit: ProcessExit) -> None:
+        if self.is_open:
+            self.last = child, exit
+        if self._outer is not None:
+            self._outer.ended(child, exit)
+
+
+current: Final = contextvars.ContextVar[Observer | None]("otel_sandbox.observer", default=None)
