@@ -18,7 +18,7 @@ import os
 import resource
 import time
 from collections.abc import Collection, Iterator
-from typing import Final, NamedTuple
+from typing import ClassVar, Final, NamedTuple
 
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
@@ -26,6 +26,8 @@ from otel_sandbox._process.proc import Stat
 MARK_VARIABLE: Final = "_OTEL_SANDBOX_CHILD"
 
 _RLIMIT_LOCKS: Final = 10
+_PR_GET_CHILD_SUBREAPER: Final = 37
+_SHARED_SECONDS: Final = 0.1
 _ENVIRONMENT_BYTES: Final = 1024 * 1024
 # A child that is a worker may have started these. They must live to deliver what it left.
 _OURS: Final = ("otel-keeper", "otel-relay")
@@ -60,8 +62,16 @@ class Marks(NamedTuple):
         return self.text.encode() in proc.read(f"/proc/{pid}/environ", _ENVIRONMENT_BYTES)
 
 
+class _Reading(NamedTuple):
+    table: list[Stat]
+    expires: float
+    reader: int  # the pid that it was made for
+
+
 class Descendants:
     """A process and those below it. One that has been found stays found when its parent dies."""
+
+    _latest: ClassVar[_Reading] = _Reading([], -math.inf, 0)
 
     def __init__(
         self, pid: int, marks: Marks, *, leader: bool = False, is_reaped: bool = False
@@ -70,11 +80,13 @@ class Descendants:
         self.cpu_time = 0.0  # the most that they have been seen to have used together
         self._pid, self._marks, self._is_leader = pid, marks, leader
         self._sessions = {pid} if leader else set()
+        self._made_at = time.perf_counter()
         self._root = root = proc.stat(pid) if proc.is_ours() and not is_reaped else None
         self._known = {(pid, root.started)} if root else set()
         above = list(_ancestors(root.parent if root else os.getpid()))
         # Orphans go to init, or to a subreaper above the child.
-        self._reapers = {1, *(stat.pid for stat in above)}
+        self._above = {1, *(stat.pid for stat in above)}
+        self._reapers = self._above if _inherits_orphans() else self._above - {os.getpid()}
         # Sessions that were there before the child. One begun outside our namespace reads as 0.
         self._shared = {0, *(stat.session for stat in above)}
         if root and root.session != pid:
@@ -84,7 +96,7 @@ class Descendants:
         """Those that live now. Past the `deadline`, those found until then."""
         if not proc.is_ours():
             return []
-        table = _process_table(self._pid, deadline)
+        table = self._table(deadline)
         below: dict[int, list[Stat]] = {}
         for stat in table:
             below.setdefault(stat.parent, []).append(stat)
@@ -112,10 +124,26 @@ class Descendants:
         self.cpu_time = max(self.cpu_time, sum(stat.cpu_time for stat in found.values()))
         return [stat for stat in found.values() if not stat.ended]
 
+    def _table(self, deadline: float) -> list[Stat]:
+        """When many children time out together, one reading of /proc serves them all."""
+        latest, began = Descendants._latest, time.perf_counter()
+        is_fresh = latest.reader != self._pid and began < latest.expires
+        # A reading that is older than the child would say that nothing lives.
+        if is_fresh and (latest.expires > self._made_at + _SHARED_SECONDS or self._root_in(latest)):
+            return latest.table
+        table = _process_table(self._pid, deadline)
+        if time.monotonic() < deadline:
+            Descendants._latest = _Reading(table, began + _SHARED_SECONDS, self._pid)
+        return table
+
+    def _root_in(self, reading: _Reading) -> bool:
+        root = self._root and (self._pid, self._root.started)
+        return any((stat.pid, stat.started) == root for stat in reading.table)
+
     def _is_marked_orphan(self, stat: Stat) -> bool:
         """A mark is not enough: a server may pass a client's environment to what it starts."""
         is_older = self._root is not None and stat.started < self._root.started
-        if is_older or stat.parent not in self._reapers or stat.pid in self._reapers:
+        if is_older or stat.parent not in self._reapers or stat.pid in self._above:
             return False
         if self._is_leader and stat.session in self._shared:
             return False
@@ -133,6 +161,17 @@ class Descendants:
         except OSError:
             return set()
         return {-self._pid}
+
+
+def _inherits_orphans() -> bool:
+    """Whether this process does. If not, its other children need no looking into."""
+    with contextlib.suppress(ImportError, AttributeError, OSError):
+        import ctypes
+
+        is_subreaper = ctypes.c_int()
+        ctypes.CDLL(None).prctl(_PR_GET_CHILD_SUBREAPER, ctypes.byref(is_subreaper), 0, 0, 0)
+        return os.getpid() == 1 or bool(is_subreaper.value)
+    return True
 
 
 def _ancestors(pid: int) -> Iterator[Stat]:

@@ -99,6 +99,25 @@ def test_cancelling_a_function_stops_its_daemon(tmp_path, monkeypatch):
     assert has_ended(int((tmp_path / "pid").read_text()))
 
 
+def test_commands_that_are_stopped_together_each_stop_their_own_daemon():
+    import asyncio
+
+    async def main():
+        argv = ["sh", "-c", "(setsid sh -c 'echo $$; exec sleep 600' &); sleep 600"]
+        heard = {"on_output": lambda _, text: daemons.append(int(text))}
+        tasks = [asyncio.create_task(sandbox.arun(argv, **heard)) for _ in range(6)]
+        while len(daemons) < len(tasks):
+            await asyncio.sleep(0.01)
+        for group, ended in ((tasks[:4], 4), (tasks[4:], 6)):
+            for task in group:
+                task.cancel()
+            await asyncio.wait(group)
+            assert sum(map(has_ended, daemons)) == ended
+
+    daemons = []
+    asyncio.run(main())
+
+
 def test_a_timeout_leaves_strangers_alone(time_out):
     """Another call's daemon, and a sibling that has the command's own environment."""
     strangers = []
