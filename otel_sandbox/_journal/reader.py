@@ -31,6 +31,11 @@ from otel_sandbox._journal.frames import Frame, Rubble
 from otel_sandbox._schema import NO_SPAN, Attributes, Log, Record, Span, gap_event
 
 Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]
+DAMAGE_WORDS: Final = {
+    "journal_corrupt": "damaged",
+    "journal_torn": "cut short",
+    "journal_removed": "removed",
+}
 
 # A run has a resource for each worker. Past this many, they are read again when needed.
 _CACHED_RESOURCES: Final = 256

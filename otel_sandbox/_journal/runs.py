@@ -66,20 +66,30 @@ def is_private(root: Path) -> bool:
     return stat.S_ISDIR(mode) and status.st_uid == os.geteuid() and not mode & 0o077
 
 
+def default_places() -> list[Path]:
+    """Where a command looks for runs when it is given no folder."""
+    return _configured_places() or [
+        *dict.fromkeys([default_root(), *filter(is_private, fallback_roots())])
+    ]
+
+
+def _configured_places() -> list[Path]:
+    from pathlib import Path
+
+    from otel_sandbox._settings import parse, variable
+
+    setting = os.environ.get(variable("dir"), "").strip()
+    return [Path(parse("dir", setting, variable("dir")))] if setting else []
+
+
 def find_runs(directory: str | os.PathLike[str] | None = None) -> list[Path]:
     """Run folders, oldest first. A run that fell back is followed by its other folders."""
     from pathlib import Path
 
     from otel_sandbox._journal.folder import identify, runs_in
-    from otel_sandbox._settings import parse, variable
 
-    setting = os.environ.get(variable("dir"), "").strip()
-    if is_configured := directory is None and bool(setting):
-        directory = parse("dir", setting, variable("dir"))
-    if directory is None:
-        places = list(dict.fromkeys([default_root(), *filter(is_private, fallback_roots())]))
-    else:
-        places = [Path(directory)]
+    is_configured = directory is None and bool(_configured_places())
+    places = default_places() if directory is None else [Path(directory)]
     try:
         found = [run for place in places for run in runs_in(place)]
     except OSError as error:

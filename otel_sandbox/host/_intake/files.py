@@ -8,15 +8,17 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Final
 
+from otel_sandbox._console import size as size_words
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_id_of
-from otel_sandbox._journal.reader import Damage, LaneReader, merge
+from otel_sandbox._journal.reader import DAMAGE_WORDS, Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Attr, Lines, Log, Record, record_uid
@@ -31,7 +33,7 @@ _RECORDS_PER_BATCH: Final = 10_000
 _TEXT_PER_BATCH: Final = 4 * MIB
 # An unfinished last line in a file that changed this recently is not an error yet.
 _WRITING_SECONDS: Final = 2.0
-_SUFFIXES: Final = (".jsonl", ".json")
+EXPORT_SUFFIXES: Final = (".jsonl", ".json")
 # Full of JSON that is no export.
 _SKIPPED_FOLDERS: Final = frozenset((".git", ".venv", "node_modules"))
 # Of a file, this much before the bookmark must be unchanged for reading to go on from there.
@@ -48,7 +50,9 @@ class Progress:
         self.problems: dict[Path, list[str]] = {}  # by the path that was given
 
 
-def sources_in(path: Path, complain: Callable[[str], None]) -> list[Path]:
+def sources_in(
+    path: Path, complain: Callable[[str], None], suffixes: tuple[str, ...] = EXPORT_SUFFIXES
+) -> list[Path]:
     """The runs and exported files at `path`, or at any depth below it."""
     if path.is_file() or is_run(path):
         return [path]
@@ -66,7 +70,7 @@ def sources_in(path: Path, complain: Callable[[str], None]) -> list[Path]:
         if is_new and is_journal:
             found.append(Path(folder))
         elif is_new:
-            found += (Path(folder, name) for name in sorted(files) if name.endswith(_SUFFIXES))
+            found += (Path(folder, name) for name in sorted(files) if name.endswith(suffixes))
     return found
 
 
@@ -107,21 +111,31 @@ class Inputs:
                 self.progress.problems = self.progress.problems | {path: standing}
         return problems
 
+    def read_once(self, sources: Iterable[Path]) -> Iterator[list[str]]:
+        """For a reader that will not look again. Gives the problems of each source in turn."""
+        for source in sources:
+            problems: list[str] = []
+            with _noting_faults(source, problems):
+                if source.is_file():
+                    self._read_file(source, problems, may_grow=False)
+                else:
+                    self._read_run(source, problems)
+            self._wait(_MAX_PENDING)
+            yield problems
+        self._wait(0)
+
     def _read_source(self, source: Path, progress: tuple[int, int]) -> list[str]:
         problems: list[str] = []
-        try:
+        with _noting_faults(source, problems):
             is_file = source.is_file()
             state = _file_state(source) if is_file else _run_state(source)
             if self._seen.get(source) == state:
                 return []
             # What only grows is followed, and is no load.
             self.progress.loading = self.progress.loading if source in self._seen else progress
-            if self._read_file(source, problems) if is_file else self._read_run(source):
+            # The page tells of a journal's damage where it is, as a gap.
+            if self._read_file(source, problems) if is_file else self._read_run(source, []):
                 self._seen[source] = state
-        except JournalError as error:
-            problems.append(str(error))
-        except OSError as error:
-            problems.append(f"cannot read {source}: {error.strerror}")
         self._problems[source] = problems
         return problems
 
@@ -141,13 +155,13 @@ class Inputs:
             self._pending[source].result()
         self._pending[source] = self._writer.submit(lambda: batch, bookmark, bulky=True)
 
-    def _read_run(self, run: Path) -> bool:
+    def _read_run(self, run: Path, damage: list[str]) -> bool:
         """Returns whether it reached the end."""
         for part in parts_of(run):
             run_id = run_id_of(part)
             name = f"run {run_id} {part.resolve()}"
             positions = json.loads(self._place(name) or "{}")
-            for batch in _batches(part, run_id, positions):
+            for batch in _batches(part, run_id, positions, damage):
                 self._store(run, batch, Bookmark(name, json.dumps(positions)))
                 if self._closing.is_set():
                     return False
@@ -159,9 +173,9 @@ class Inputs:
             self._store(run, batch)
         return True
 
-    def _read_file(self, path: Path, problems: list[str]) -> bool:
+    def _read_file(self, path: Path, problems: list[str], may_grow: bool = True) -> bool:
         """Returns whether it reached the end."""
-        is_fresh = time.time() - path.stat().st_mtime < _WRITING_SECONDS
+        is_fresh = may_grow and time.time() - path.stat().st_mtime < _WRITING_SECONDS
         with path.open("rb") as file:
             # Known by its first document, so one that was replaced is read from its start.
             first = b"".join(document.text for document in islice(documents(file), 1))
@@ -181,7 +195,8 @@ class Inputs:
                 except (MalformedError, TooLargeError) as error:
                     if document.is_last and is_fresh:
                         return False  # its writer may be in the middle of it
-                    problems.append(f"{where}: {error}")
+                    guess = "; the file may be cut short" * document.is_last
+                    problems.append(f"{where}: {error}{guess}")
                     if document.is_last:
                         break
                 else:
@@ -190,6 +205,16 @@ class Inputs:
                     place = [file.tell(), number, _checksum(file, file.tell())]
                     self._store(path, batch, Bookmark(name, json.dumps(place)))
         return True
+
+
+@contextmanager
+def _noting_faults(source: Path, problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except JournalError as error:
+        problems.append(str(error))
+    except OSError as error:
+        problems.append(f"cannot read {source}: {error.strerror}")
 
 
 def _run_state(run: Path) -> object:
@@ -207,11 +232,17 @@ def _checksum(file: BinaryIO, end: int) -> int:
     return zlib.crc32(os.pread(file.fileno(), size, end - size))
 
 
-def _batches(part: Path, run_id: str, positions: dict[str, int]) -> Iterator[Batch]:
+def _batches(
+    part: Path, run_id: str, positions: dict[str, int], damage: list[str]
+) -> Iterator[Batch]:
     """`positions` is after each batch at the time that it is given."""
     batch, records, size = Batch(), 0, 0
     for entry in merge([LaneReader(part, lane, positions.get(lane, 0)) for lane in LANES]):
-        record = entry.item.gap if isinstance(entry.item, Damage) else entry.item
+        record = entry.item
+        if isinstance(record, Damage):
+            amount = f"{size_words(record.size)} of {record.lane}"
+            damage.append(f"{part}: journal {DAMAGE_WORDS[record.reason]}: {amount}")
+            record = record.gap
         _add(batch, run_id, record)
         records += record.line_count if isinstance(record, Lines) else 1
         size += entry.position - positions.get(entry.lane, 0)

@@ -1,0 +1,146 @@
+"""Finds the journals, exports and view databases at the given paths, and tallies them."""
+
+from __future__ import annotations
+
+import re
+import sqlite3
+import stat
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Final
+
+from otel_sandbox._cli.summary.notices import Notices
+from otel_sandbox._console import counted
+from otel_sandbox._journal.folder import is_run
+from otel_sandbox._settings import MIB
+from otel_sandbox.host._intake.files import EXPORT_SUFFIXES, Inputs, sources_in
+from otel_sandbox.host._store.database import APPLICATION_ID, DatabaseError, reading
+from otel_sandbox.host._store.read_only import read_only
+from otel_sandbox.host._store.tally import Tally
+from otel_sandbox.host._store.writer import Writer
+
+_SQLITE: Final = b"SQLite format 3\0"
+_APPLICATION_ID_BYTES: Final = slice(68, 72)
+_OTLP_KEY: Final = re.compile(rb'"resource_?(?:logs|spans|metrics)"', re.IGNORECASE)
+# More than a line of an export, so one whose start was cut off is still known.
+_SEARCHED_BYTES: Final = 2 * MIB
+# A file with such a name is meant to be a source, whatever it holds.
+_OUR_NAME: Final = re.compile(r"view\.db|[0-9a-z]{16}-(?:logs|traces)\.jsonl")
+_SOURCE_SUFFIXES: Final = (*EXPORT_SUFFIXES, ".db", ".sqlite", ".sqlite3")
+_SKIPPED_NAMED: Final = 3
+_NO_SIZE_LIMIT: Final = 2**62
+
+
+class Sources:
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._recordings: dict[Path, Path] = {}  # journals and exports, by their real paths
+        self._databases: dict[Path, Path] = {}
+
+    def find(self, paths: Sequence[Path]) -> None:
+        """Each of these paths should be a source, or hold one."""
+        for path in paths:
+            try:
+                mode = path.stat().st_mode
+            except FileNotFoundError:
+                self._notices.problem(f"there is no {path}")
+            except OSError as error:
+                self._notices.problem(f"cannot read {path}: {error.strerror}")
+            else:
+                if stat.S_ISDIR(mode):
+                    self.find_in([path])
+                elif stat.S_ISREG(mode):
+                    self._add_file(path, is_expected=True)
+                else:
+                    self._notices.problem(f"{path} is not a file or a folder: save it to a file")
+
+    def find_in(self, folders: Sequence[Path]) -> None:
+        """One of these folders should hold a source. A harness's own files may lie beside it."""
+        found, skipped = False, []
+        for folder in folders:
+            for path in sources_in(folder, self._notices.problem, suffixes=("",)):
+                if path.is_dir() and is_run(path):
+                    self._recordings.setdefault(path.resolve(), path)
+                    found = True
+                elif path.is_file() and self._add_file(path, bool(_OUR_NAME.fullmatch(path.name))):
+                    found = True
+                elif path.name.endswith(_SOURCE_SUFFIXES):
+                    skipped.append(str(path))
+        if skipped:
+            names = ", ".join(skipped[:_SKIPPED_NAMED]) + ", ..." * (len(skipped) > _SKIPPED_NAMED)
+            amount = counted(len(skipped), "file")
+            self._notices.note(
+                f"skipped {amount}, neither OTLP JSON nor a view's database: {names}"
+            )
+        if not found:
+            where = " or ".join(map(str, folders))
+            self._notices.problem(f"there is no journal, export or view database in {where}")
+
+    def _add_file(self, path: Path, is_expected: bool) -> bool:
+        """Returns whether it is a source, or should have been one."""
+        may_be_export = is_expected or path.name.endswith(EXPORT_SUFFIXES)
+        try:
+            with path.open("rb") as file:
+                start = file.read(_SEARCHED_BYTES if may_be_export else _APPLICATION_ID_BYTES.stop)
+        except OSError as error:
+            if is_expected := is_expected or path.name.endswith(_SOURCE_SUFFIXES):
+                self._notices.problem(f"cannot read {path}: {error.strerror}")
+            return is_expected
+        if start.startswith(_SQLITE):
+            if is_expected or int.from_bytes(start[_APPLICATION_ID_BYTES], "big") == APPLICATION_ID:
+                self._databases.setdefault(path.resolve(), path)
+                return True
+        elif may_be_export and _OTLP_KEY.search(start):
+            self._recordings.setdefault(path.resolve(), path)
+            return True
+        elif is_expected:
+            fault = "neither OTLP JSON in UTF-8 nor a view's database" if start else "empty"
+            advice = ": name the journal's folder" * is_run(path.parent)
+            self._notices.problem(f"{path} is {fault}{advice}")
+        return is_expected
+
+    def add_to(self, tally: Tally) -> bool:
+        """Returns whether anything could be read."""
+        were_read = [self._read_database(path, tally) for path in self._databases.values()]
+        return (bool(self._recordings) and self._read_recordings(tally)) or any(were_read)
+
+    def _read_database(self, path: Path, tally: Tally) -> bool:
+        try:
+            with self._notices.progress(lambda: f"Reading {path}"), read_only(path) as store:
+                tally.add(store)
+                query = "SELECT removed_calls, removed_failures FROM progress"
+                calls, failures = store.execute(query).fetchone()
+        except DatabaseError as error:
+            self._notices.problem(str(error))
+        except (sqlite3.Error, OSError) as error:
+            cause = "it is cut short or damaged" if "malformed" in str(error) else error
+            self._notices.problem(f"cannot read {path}: {cause}")
+        else:
+            if calls or failures:
+                lost = f"{counted(calls, 'call')} and {counted(failures, 'failure')}"
+                self._notices.note(f"{path} no longer has {lost}: it reached its size limit")
+            return True
+        return False
+
+    def _read_recordings(self, tally: Tally) -> bool:
+        """They go through a store of their own, so that the view's rules decide what failed."""
+        sources, sound = self._recordings.values(), 0
+
+        def words() -> str:
+            return f"Reading journals and exports: {done:,} of {len(sources):,}"
+
+        with tempfile.TemporaryDirectory(prefix="otel-sandbox-summary-") as folder:
+            database, done = Path(folder, "store.db"), 0
+            with self._notices.progress(words):
+                with closing(Writer(database, _NO_SIZE_LIMIT)) as writer:
+                    for problems in Inputs(database, writer, threading.Event()).read_once(sources):
+                        done, sound = done + 1, sound + (not problems)
+                        if problems:
+                            more = f" (and {len(problems) - 1:,} more)" * (len(problems) > 1)
+                            self._notices.problem(problems[0] + more)
+                with reading(database) as store:
+                    tally.add(store)
+                    return bool(sound or store.execute("SELECT 1 FROM workers").fetchone())
