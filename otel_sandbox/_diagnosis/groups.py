@@ -18,7 +18,6 @@ _EXAMPLE_CHARS: Final = 320
 # Key lines clip a long message, so only its start is looked for in them.
 _QUOTE_CHARS: Final = 120
 _SAID_CHARS: Final = 4000
-_EXIT_REQUESTS: Final = ("SystemExit", "KeyboardInterrupt")
 
 # A child, its call and the calls around that mostly have the same key lines.
 _headline: Final = lru_cache(maxsize=64)(headline)
@@ -53,6 +52,7 @@ class Failure(NamedTuple):
     exception: str = ""
     said: str = ""
     is_process: bool = False
+    exception_line: str = ""  # the start of the line that ends its traceback
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +87,11 @@ def of_call(
     traceback = str(raised.get(Attr.EXCEPTION_STACKTRACE, ""))
     exception = _short_name(raised or own_exit)
     is_own_error = bool(raised) and verdict.cause == exception and diagnosis.reason == "exception"
+    # Where a call was stuck says more than that it timed out.
+    shots = (e.attributes for e in reversed(span.events) if e.name == Event.SNAPSHOT)
+    stuck = (
+        str(next(shots, {}).get(Attr.SNAPSHOT_SUMMARY, "")) if verdict.cause == "timeout" else ""
+    )
     return Failure(
         "call",
         place,
@@ -95,11 +100,12 @@ def of_call(
         diagnosis.reason,
         diagnosis.origin,
         diagnosis.fingerprint,
-        _example(diagnosis, "" if is_own_error else key_lines, verdict.message),
+        _example(diagnosis, "" if is_own_error else key_lines, stuck or verdict.message),
         [_pid(exit) for exit in span.exits if _pid(exit) and (exit.crashed or exit.of_worker)],
         exception,
         key_lines if is_process else traceback[-_SAID_CHARS:],
         is_process,
+        _start(f"{exception}: {raised.get(Attr.EXCEPTION_MESSAGE, '')}") if raised else "",
     )
 
 
@@ -137,12 +143,16 @@ def repeats(failure: Failure, call: Failure) -> bool:
         return same_death or (is_inside and here.end_ns <= there.end_ns)
     if is_inside:
         return False
-    if same_trace and here.span_id in there.around:
+    # A rollout starts a trace of its own, which is still inside the process that runs it.
+    runs_it = same_worker and failure.is_process and not call.is_process
+    if (same_trace and here.span_id in there.around) or (
+        runs_it and here.start_ns < there.start_ns
+    ):
         if same_death or failure.fingerprint == call.fingerprint:
             return True
         if failure.is_process:
             return _was_ended_by(failure, call)
-        return failure.message == call.message or _quote(call) in failure.said
+        return failure.message == call.message or _quotes(failure, call)
     # Of the calls that one death cuts short, the one that began last stands for all.
     return same_death and (here.start_ns, here.span_id) < (there.start_ns, there.span_id)
 
@@ -196,22 +206,30 @@ def time_of(place: Place) -> int:
 
 def _was_ended_by(process: Failure, call: Failure) -> bool:
     """Whether the call's exception went on to end the process, as it was or wrapped."""
-    if process.fingerprint == call.fingerprint or call.exception in _EXIT_REQUESTS:
+    if not process.exception and call.exception == "SystemExit":
+        return process.cause.startswith("exit")
+    # Two deaths with one fingerprint are still two.
+    if process.fingerprint == call.fingerprint and (process.exception or not call.deaths):
         return True
     if not process.exception:
         return False
     if process.exception == call.exception:
-        return not process.said or _quote(call) in process.said
+        return not process.said or _quotes(process, call)
     passes_on = process.exception.startswith("Tool") or "above exception" in process.said
-    return passes_on and _quote(call) in process.said
+    return passes_on and _quotes(process, call)
 
 
 def _overlap(one: Place, other: Place) -> bool:
     return one.start_ns <= other.end_ns and other.start_ns <= one.end_ns
 
 
-def _quote(failure: Failure) -> str:
-    return failure.message.strip().partition("\n")[0][:_QUOTE_CHARS].strip()
+def _quotes(failure: Failure, call: Failure) -> bool:
+    quotes = filter(None, (_start(call.message), call.exception_line))
+    return any(quote in failure.said for quote in quotes)
+
+
+def _start(message: str) -> str:
+    return message.strip().partition("\n")[0][:_QUOTE_CHARS].strip()
 
 
 def _example(diagnosis: Diagnosis, key_lines: str, message: str) -> str:

@@ -3,7 +3,9 @@
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=8_000)
 
 # Without these, Chromium calls its maker's hosts as it starts.
 _QUIET = [
@@ -28,3 +30,7 @@ def chromium():
             yield browser
         finally:
             browser.close()
+
+
+def texts(page):
+    return page.locator(".line .text")

@@ -11,64 +11,69 @@ from otel_sandbox.host import Receiver
 from tests.host.browser import chromium
 
 PICTURE = Path(__file__).resolve().parents[2] / "docs" / "images" / "view.png"
-ROLLOUTS = 60
-FAULTS = {"crash": (4, 17, 23, 38, 52), "test": (9, 31, 44), "hang": (12, 49), "parse": (27, 56)}
+WORKERS = 2
 
-WORKER = """
-import contextlib, json, sys
+WORKER = r"""
+import contextlib, json, pathlib, random, sys
 import otel_sandbox as sandbox
 
 sandbox.install()
-number, fault = int(sys.argv[1]), sys.argv[2]
+worker = int(sys.argv[1])
+chance = random.Random(worker + 3)
+pathlib.Path("test_merge.py").write_text(
+    "import unittest\n"
+    "class Merge(unittest.TestCase):\n"
+    "    def test_order(self):\n"
+    "        self.assertEqual(sorted([2, 1]), [2, 1])\n"
+)
+pathlib.Path("train.py").write_text("import threading\nthreading.Event().wait()\n")
+FAULTS = [
+    (9, "run_tests", "python -m unittest test_merge"),
+    (5, "bash", "python -c 'import scipy_stubs'"),
+    (3, "write_file", "cp test_merge.py /dev/full"),
+    (2, "run_model", "python -c 'import ctypes; ctypes.string_at(0)'"),
+    (2, "bash", "python train.py"),
+    (2, "bash", "ripgrep --files"),
+    (22, "bash", "true"),
+]
 
-
-def shell(script, tool, **options):
-    sandbox.run(["bash", "-c", script], tool=tool, **options)
-
-
-with contextlib.suppress(ValueError), sandbox.tool_call("read_task"):
-    print(f"reading task {number}")
-    json.loads('{"id": 1, "files": [' if fault == "parse" else "{}")
-
-script = f"echo 'loading weights'; echo 'layer {number % 7 + 3}: index {number * 91} of 256' >&2"
-if fault == "crash":
-    script += "; echo 'attention kernel: read past the end of the cache' >&2; kill -SEGV $$"
-shell(script, "run_model")
-
-script = "echo 'collected 41 tests'"
-if fault == "test":
-    script += f"; echo 'FAILED test_merge.py::test_order - assert {number} == 0'"
-    script += "; echo '1 failed, 40 passed'; exit 1"
-shell(script, "run_tests")
-
-if fault == "hang":
-    shell("echo 'waiting for the lock on build/cache' >&2; sleep 60", "bash", timeout=2)
+for number in range(45):
+    task = chance.choice(["django__django", "sympy__sympy", "astropy__astropy"])
+    with sandbox.rollout(f"{task}-{11000 + 91 * number + worker}-attempt-1", model="policy-7"):
+        sandbox.run(["ls"], tool="bash")
+        with contextlib.suppress(ValueError), sandbox.tool_call("read_task"):
+            json.loads('{"id": 1, "files": [' if chance.random() < 0.03 else "{}")
+        [(_, tool, command)] = chance.choices(FAULTS, [weight for weight, *_ in FAULTS])
+        sandbox.run(["bash", "-c", command], tool=tool, timeout=2 if "train" in command else 60)
 """
 
 
-def roll_out(receiver, folder, number):
-    fault = next((name for name, numbers in FAULTS.items() if number in numbers), "")
+def roll_out(receiver, number):
     environment = {name: value for name, value in os.environ.items() if "OTEL_" not in name}
-    environment |= receiver.environment(f"rollout-{number:03}")
-    environment |= {"OTEL_SANDBOX_DIR": folder, "OTEL_SERVICE_NAME": "coding-agent"}
+    environment |= receiver.environment(f"sandbox-{number}")
+    environment |= {"OTEL_SERVICE_NAME": "coding-agent", "OTEL_SANDBOX_COMMAND_ARGS": "on"}
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), "/usr/bin", "/bin"])
     command = [sys.executable, "-m", "otel_sandbox", "run", "--", sys.executable, "-c", WORKER]
-    subprocess.run([*command, str(number), fault], env=environment, capture_output=True, check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        environment["OTEL_SANDBOX_DIR"] = os.path.join(folder, "journal")
+        options = {"env": environment, "cwd": folder, "capture_output": True}
+        subprocess.run([*command, str(number)], check=True, **options)
 
 
-def main():
-    with Receiver() as receiver, tempfile.TemporaryDirectory() as folder:
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda number: roll_out(receiver, folder, number), range(ROLLOUTS)))
-        take(receiver)
+def fill(receiver):
+    with ThreadPoolExecutor(WORKERS) as pool:
+        list(pool.map(lambda number: roll_out(receiver, number), range(WORKERS)))
 
 
 def take(receiver):
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 720})
+        page = browser.new_page(viewport={"width": 1180, "height": 760})
         page.goto(receiver.url())
         page.wait_for_selector(".group")
         page.screenshot(path=PICTURE)
 
 
 if __name__ == "__main__":
-    main()
+    with Receiver() as running:
+        fill(running)
+        take(running)

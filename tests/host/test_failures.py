@@ -98,19 +98,27 @@ def test_each_failure_of_a_real_worker_counts_once(box, receiver, tmp_path, tool
         assert other.failures() == receiver.failures()
 
 
-def test_a_worker_that_fails_for_a_reason_of_its_own_counts_too(box, receiver):
-    code = """
-        import contextlib
-        with contextlib.suppress(KeyError), sandbox.tool_call("handled"):
-            {}["first"]
-        {}["second"]
-    """
-    box.command("run", "--", *box.script(code), env=receiver.environment("w"))
-    assert counted(receiver) == [
-        ("w", "call", "handled", "exception"),
-        ("w", "worker", "", "exception"),
-    ]
-    assert [call.rollout for call in receiver.calls(rollout="w")] == [""]
+CRASH = '["sh", "-c", "kill -SEGV $$"]'
+KILLED = '[sys.executable, "-c", "import os; os.kill(os.getpid(), 9)"]'
+ENDINGS = {
+    "exits": ("with sandbox.tool_call('t'): sys.exit(3)", ["call"]),
+    "checks": (f"with sandbox.tool_call('t'): subprocess.run({CRASH}, check=True)", ["call"]),
+    "tool error": (f"sandbox.run({CRASH}, tool='t', check=True)", ["call"]),
+    "another error": (
+        "with contextlib.suppress(KeyError), sandbox.tool_call('t'): {}['first']\n{}['second']",
+        ["call", "worker"],
+    ),
+    "two deaths": (f"sandbox.run({KILLED}, tool='t'); os.kill(os.getpid(), 9)", ["call", "worker"]),
+}
+
+
+def test_a_workers_end_counts_unless_a_call_caused_it(box, receiver):
+    for name, (code, _) in ENDINGS.items():
+        script = box.script(f"import contextlib, subprocess\n{code}")
+        box.command("run", "--", *script, env=receiver.environment(name))
+    expected = [(name, kind) for name, (_, kinds) in ENDINGS.items() for kind in kinds]
+    assert [failure[:2] for failure in counted(receiver)] == expected
+    assert [call.rollout for call in receiver.calls(rollout="exits")] == [""]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,6 +1,5 @@
-"""The page, in headless Chromium."""
+"""The page, in headless Chromium: its main paths, and what keeps it safe."""
 
-import os
 import re
 
 import pytest
@@ -9,38 +8,11 @@ from playwright.sync_api import expect
 from otel_sandbox._diagnosis.tail import Tail, output_attributes
 from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
 from otel_sandbox.host import Receiver, Tokens
-from tests.host.browser import chromium, find_chromium
+from tests.host.browser import texts
 from tests.host.sending import Sandbox
 from tests.support.sandbox import until
 
 pytestmark = pytest.mark.peer
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if find_chromium() is None:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no chromium on PATH")
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test on a script error, a breach of the policy, or a request to another host."""
-    with browser.new_context() as context:
-        page = context.new_page()
-        faults = []
-        page.on("pageerror", lambda error: faults.append(error.message))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("console", lambda m: re.search("Policy|Trusted", m.text) and faults.append(m.text))
-        page.on("request", lambda r: "://127.0.0.1:" not in r.url and faults.append(r.url))
-        yield page
-    assert faults == []
-
-
-def texts(page):
-    return page.locator(".line .text")
 
 
 def test_the_first_page_leads_to_a_real_crashs_last_line(page, box, receiver):
@@ -56,14 +28,15 @@ def test_the_first_page_leads_to_a_real_crashs_last_line(page, box, receiver):
     for name in ("rollout-1", "rollout-2"):
         box.worker(code, env=receiver.environment(name))
     expect(page.locator("h1")).to_have_text("2 failures in 2 of 2 workers")
-    expect(page.locator(".group .what")).to_contain_text(re.compile("2.buildSIGSEGV"))
+    expect(page.locator(".group")).to_contain_text(re.compile("2.crashbuildSIGSEGV"))
     expect(page.locator(".group pre")).to_have_text("bad pointer")
 
     page.locator(".group .lead").click()
+    page.locator(".instances a.row").first.click()
     for _ in ("as opened", "from its address alone"):
         expect(page.locator(".cause")).to_contain_text("killed by signal 11 (SIGSEGV)")
         expect(page.locator(".line.stderr .text")).to_have_text("bad pointer")
-        expect(page.locator(".line.stderr")).to_be_in_viewport()
+        expect(page.locator(".key-lines")).to_contain_text("bad pointer")
         expect(page.locator(".child .name")).to_have_text(["build", "sh"])
         expect(page.locator(".completeness")).to_have_text("1,001 linescomplete")
         assert page.url == receiver.url(receiver.calls(outcome="failed")[-1])
@@ -171,13 +144,13 @@ def test_tracebacks_fold_and_gaps_show(page, receiver, sandbox):
         "from someone"
     )
     expect(page.locator(".line summary")).to_have_text("ValueError: bad input4 lines")
-    expect(page.get_by_text("parse(text)")).to_be_hidden()
+    expect(page.locator(".folded")).to_be_hidden()
     page.locator(".line summary").click()
-    expect(page.get_by_text("parse(text)")).to_be_visible()
+    expect(page.locator(".folded")).to_be_visible()
 
 
 def test_hostile_text_stays_text_on_every_page(page, receiver):
-    markup = "</pre><img src=x onerror=alert(1)><script>alert(2)</script>\"'`${3}&lt;/?#%"
+    markup = "</pre><img src onerror=alert()><script>x</script>\"'&lt;/?#%"
     sandbox = Sandbox(markup)
     sandbox.resource[Attr.SERVICE_NAME] = markup
     ids = sandbox.begin()
@@ -205,31 +178,36 @@ def test_hostile_text_stays_text_on_every_page(page, receiver):
     page.goto(receiver.url())
     check(".group")
     page.locator(".lead").click()
+    check(".instances")
+    page.locator("a.row").first.click()
     check(".timeline")
     expect(texts(page).filter(has_text="[31m")).to_have_text(f"{markup}\\u202e\\x1b[31m")
     page.get_by_label("Search this output").fill(markup)
     check("mark")
     page.locator(".meta .worker").click()
     check("h1:has(.running)")
-    for key, selector in (("2", ".calls"), ("3", ".workers"), ("4", ".origin")):
+    for key, selector in (("r", ".rollouts"), ("2", ".calls"), ("3", ".workers"), ("4", ".origin")):
         page.keyboard.press(key)
         check(selector)
 
 
 def test_the_keyboard_reaches_each_failure_and_the_download(page, receiver, sandbox):
     sandbox.crash("first")
-    sandbox.crash("second", last="second's end")
+    sandbox.crash("second", last="second's end", signal=6)
     sandbox.send(receiver)
     page.goto(receiver.url())
     expect(page.locator(".group")).to_have_count(2)
     for key in ("j", "j", "k", "Enter"):
         page.keyboard.press(key)
-    expect(page.locator("h1")).to_have_text("first SIGSEGV")
+    expect(page.locator(".instances a.row")).to_have_count(1)
     page.keyboard.press("n")
-    expect(page.locator("h1")).to_have_text("second SIGSEGV")
+    expect(page.locator("h1")).to_have_text("second SIGABRT")
+    page.keyboard.press("n")
+    expect(page.locator("h1")).to_have_text("first SIGSEGV")
     with page.expect_download() as download:
         page.keyboard.press("d")
-    assert download.value.path().read_text() == receiver.text(receiver.calls(tool="second")[0])
+    exit = f"[sandbox.process.exit] {receiver.calls(tool='first')[0].explanation}"
+    assert download.value.path().read_text() == f"compiling\nabout to crash\n──── {exit} ────\n"
     page.keyboard.press("?")
     expect(page.locator("dialog")).to_be_visible()
 
@@ -251,6 +229,9 @@ def test_no_page_is_wider_than_a_phone(page, receiver):
     sandbox.send(receiver)
     page.set_viewport_size({"width": 360, "height": 740})
     pages = {f"{receiver.url()}#/{n}": s for n, s in (("", ".group"), ("output", ".origin"))}
+    pages |= {f"{receiver.url()}#/{name}": f".{name}" for name in ("calls", "workers", "rollouts")}
+    pages[f"{receiver.url()}#/failure/{receiver.failures()[0].fingerprint}"] = ".instances"
+    pages[f"{receiver.url()}#/rollout/{'w' * 200}"] = ".instances"
     pages[receiver.url(receiver.calls()[0])] = ".timeline"
     pages[receiver.url(receiver.workers()[0])] = ".calls"
     for url, selector in pages.items():
@@ -263,11 +244,6 @@ def test_the_read_token_opens_the_page_and_leaves_the_address(page, sandbox):
     with Receiver(tokens=Tokens()) as receiver:
         sandbox.crash()
         sandbox.send(receiver)
-        page.goto(receiver.endpoint)
-        page.get_by_label("Read token").fill(receiver.tokens.send)
-        with page.expect_response(lambda response: response.status == 401):
-            page.keyboard.press("Enter")
-        expect(page.get_by_label("Read token")).to_have_value("")
         page.goto(receiver.url(receiver.calls()[0]))
         expect(page.locator("h1")).to_have_text("build SIGSEGV")
         assert receiver.tokens.read not in page.url

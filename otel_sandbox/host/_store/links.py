@@ -73,12 +73,12 @@ def by_key_line(output: Output, quoted: str) -> int | None:
 
 
 def calls_of(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, dict[str, str]]:
-    """For each of these records that is in a call, the call's ids and tool."""
+    """For each of these records that is in a call, the call's ids, tool and rollout."""
     return {
-        row["number"]: {key: row[key] for key in ("trace_id", "span_id", "tool")}
+        row["number"]: {key: row[key] for key in ("trace_id", "span_id", "tool", "rollout")}
         for row in db.execute(
-            "SELECT records.id AS number, call.trace_id, call.span_id, call.tool FROM records"
-            " JOIN sources ON sources.id = source JOIN spans ON spans.id = span"
+            "SELECT records.id AS number, call.trace_id, call.span_id, call.tool, call.rollout"
+            " FROM records JOIN sources ON sources.id = source JOIN spans ON spans.id = span"
             f" JOIN spans AS call ON call.id = {CALL_OF_SPAN} WHERE records.id IN {EACH}",
             (each(numbers),),
         )

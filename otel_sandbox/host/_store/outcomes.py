@@ -57,8 +57,10 @@ def judged_by_lines(db: sqlite3.Connection, spans: str) -> set[int]:
         for (key,) in db.execute(
             "WITH RECURSIVE above(id) AS (SELECT value FROM json_each(?) UNION SELECT owner"
             " FROM spans JOIN above USING (id) WHERE owner IS NOT NULL)"
-            " SELECT span FROM failures WHERE span IN above AND (kind != 'call' OR NOT instr("
-            f" (SELECT attributes FROM spans WHERE id = span), '\"{Attr.FINGERPRINT}\"'))",
+            " SELECT span FROM above CROSS JOIN failures ON span = above.id"
+            " JOIN spans ON spans.id = span WHERE kind != 'call'"
+            f" OR NOT instr(attributes, '{Attr.FINGERPRINT}')"
+            f" OR NOT instr(events, '{Attr.KEY_LINES}')",
             (spans,),
         )
     }

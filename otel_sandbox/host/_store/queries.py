@@ -179,6 +179,7 @@ def calls_with_text(
         "reason",
         "fingerprint",
         "command",
+        "key_lines",
         "trace_id",
         "span_id",
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import sqlite3
+import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -37,6 +38,7 @@ class Api:
         self._database = database
         self._needs_token = needs_token
         self._progress = progress
+        self._started = str(time.time_ns())
 
     def routes(self) -> list[web.RouteDef]:
         readers: dict[str, _Reader] = {
@@ -67,6 +69,7 @@ class Api:
         problems = [each for some in self._progress.problems.values() for each in some]
         return {
             "revision": db.execute("SELECT revision FROM progress").fetchone()[0],
+            "started": self._started,
             "loading": self._progress.loading,
             "problems": problems[:_PROBLEMS],
             "problem_count": len(problems),

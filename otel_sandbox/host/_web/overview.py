@@ -16,9 +16,8 @@ from otel_sandbox.host._web.documents import Document
 
 _TOOLS: Final = 1000
 _BRIEF: Final = 300  # characters
-# A group names the tools and the rollouts of this many of its latest failures.
+# A group names the tools of this many of its latest failures.
 _LATEST: Final = 200
-_NAMED: Final = 3
 # The run's time is cut into slices, and a group's failures in each are counted up to a limit.
 _SLICES: Final = 48
 _PER_SLICE: Final = 20
@@ -90,7 +89,7 @@ def _group(db: sqlite3.Connection, only: Filter, first_ns: int, last_ns: int) ->
     where, parameters = _where(only)
     chosen = f"FROM failures WHERE {where}"
     latest = db.execute(
-        f"SELECT id, tool, rollout {chosen} ORDER BY time_ns DESC LIMIT ?", (*parameters, _LATEST)
+        f"SELECT id, tool {chosen} ORDER BY time_ns DESC LIMIT ?", (*parameters, _LATEST)
     ).fetchall()
     (earliest,) = db.execute(f"SELECT min(time_ns) {chosen}", parameters).fetchone()
     width = (last_ns - first_ns) // _SLICES + 1
@@ -101,7 +100,6 @@ def _group(db: sqlite3.Connection, only: Filter, first_ns: int, last_ns: int) ->
     )
     return {
         "tools": sorted({row["tool"] for row in latest} - {""}),
-        "some_rollouts": [*dict.fromkeys(row["rollout"] for row in latest)][:_NAMED],
         "first_ns": earliest,
         "slices": [count for (count,) in slices],
         "latest": instance(db, latest[0]["id"]),
@@ -118,7 +116,7 @@ def instances(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
 
 def instance(db: sqlite3.Connection, key: int) -> Document:
     row = db.execute(
-        "SELECT details, call.trace_id, call.span_id, call.end_ns FROM failures"
+        "SELECT details, call.trace_id, call.span_id, call.end_ns, call.command FROM failures"
         f" LEFT JOIN spans ON spans.id = span LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN}"
         " WHERE failures.id = ?",
         (key,),
@@ -132,6 +130,7 @@ def instance(db: sqlite3.Connection, key: int) -> Document:
         "fingerprint": failure.fingerprint,
         "line": failure.example,
         "message": failure.message[:_BRIEF],
+        "command": row["command"][:_BRIEF] if is_in_call else "",
         "time_ns": time_of(place),
         "call": {"trace_id": row["trace_id"], "span_id": row["span_id"]} if is_in_call else None,
         "after_call": bool(is_in_call and row["end_ns"] and row["end_ns"] < place.end_ns),

@@ -42,11 +42,13 @@ async function openPage() {
 }
 
 async function keepCurrent(page, wrongToken) {
-  let drawn;
+  let drawn, started;
   while (page === shown) {
     const began = performance.now();
     try {
       const polled = await get("revision");
+      // A view that was started anew may have another store, where nothing shown holds.
+      if ((started ??= polled.started) !== polled.started && page === shown) return openPage();
       const state = JSON.stringify(polled);
       if (state !== drawn || page.stale) {
         page.stale = false;
@@ -72,7 +74,6 @@ async function update(page, status) {
   Object.assign(find("#failure-count"), { hidden: !failures, textContent: number(failures) });
   const { loading, problems, problem_count, removed } = status;
   notices.show({ loading, problems, problem_count, removed });
-  page.element.hidden = false;
   await page.update(status);
   if (page !== shown) return;
   document.title = `${page.title} · otel-sandbox`;
@@ -93,8 +94,10 @@ function notePlace() {
 
 function report(error) {
   find("#trouble").hidden = !error;
-  if (shown) Object.assign(shown, { stale: Boolean(error) }).element.hidden = error?.status === 404;
+  // It keeps its layout, so that it can scroll to a line as soon as that arrives.
+  shown?.element.classList.toggle("absent", error?.status === 404);
   if (!error) return;
+  if (shown) shown.stale = true;
   const sentence = `${error.message.replace(/^./, (first) => first.toUpperCase())}.`;
   fill(find("#trouble"), error.status ? sentence : "The view does not answer, so this page may be out of date. Trying again…");
 }

@@ -19,7 +19,7 @@ export function line(record, { needle, withOrigin }) {
   return h(
     `div.line.${kind}.${tone}.${gap}`,
     { dataset: { number: record.number, origin: `${record.worker} ${record.call?.span_id}` } },
-    withOrigin && h("a.origin", { href }, workerName(record.worker), " ", record.call && h("b", clipped(record.call.tool))),
+    withOrigin && h("a.origin", { href }, workerName(record.call?.rollout ?? record.worker), " ", record.call && h("b", clipped(record.call.tool))),
     h("a.time", { href, tabIndex: -1, title: "Link to this line" }, h("span.wide", time), h("span.narrow", "#")),
     h("span.gutter", { stderr: "err", log: "log", event: "◆" }[kind]),
     h("div.text", text(record, kind, needle)),

@@ -103,15 +103,15 @@ function drawGroups({ groups, first_ns, last_ns }, { rollout, tool }) {
 }
 
 function drawGroup(group, href) {
-  const { latest, rollouts, some_rollouts } = group;
+  const { latest, rollouts } = group;
   return h(
     `article.group.${tone(group.origin)}`,
     h(
       "a.lead",
       { href },
       h("span.count", `${number(group.count)}×`),
-      h("div.why", h("div.what", reasonBadge(group), where(group), h("span.meta", latest.cause)), h("pre", latest.line)),
-      h("div.touched", h("b", count(rollouts, "rollout")), h("div.meta", workerName(some_rollouts[0]), rollouts > 1 && " …")),
+      h("div.why", h("div.what", reasonBadge(group), where(group), latest.cause !== group.reason && h("span.meta", latest.cause)), h("pre", latest.line)),
+      h("div.touched", h("b", count(rollouts, "rollout")), h("div.meta", workerName(latest.rollout), rollouts > 1 && ` and ${number(rollouts - 1)} more`)),
       h("div.when", strip(group), h("span.meta", period(group))),
     ),
   );

@@ -39,10 +39,12 @@ export function tally(counts, noun, names = {}) {
   return h("p.meta.tally", count(sum(Object.values(counts)), noun), parts);
 }
 
+const commandLine = (command) => command && h("div.command", h("code", "$ ", command));
+
 function aboutCall({ command, line, explanation, reason, origin, later_deaths }) {
   const why = line ? h("code", line) : explanation;
   return [
-    command && h("div.command", h("code", "$ ", command)),
+    commandLine(command),
     why && h("div", reason && reason !== "unknown" && reasonBadge({ reason, origin }), why),
     later_deaths.map(({ cause }) => h("div.bad", `A child died after the call had ended: ${cause}`)),
   ];
@@ -80,14 +82,14 @@ export const failureLink = ({ call, worker }) => (call ? callLink(call) : worker
 export function failureList({ failures }, where = true) {
   return list(
     where ? "instances" : "instances.here",
-    [where ? "Rollout or worker" : "Reason", "Tool", "Cause", "Key line", "When"],
+    [where ? "Rollout or worker" : "Reason", "Tool", "Cause", "Command and key line", "When"],
     failures.map((failure) =>
       row(
         failureLink(failure),
         where ? workerName(failure.rollout) : reasonBadge(failure),
         placeOf(failure),
         badge("failed", failure.cause),
-        h("div", h("code", failure.line)),
+        [commandLine(failure.command), h("div", h("code", failure.line))],
         moment(failure.time_ns),
       ),
     ),
