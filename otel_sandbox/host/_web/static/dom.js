@@ -48,11 +48,12 @@ export function region(selector, draw) {
     if (state === drawn) return false;
     drawn = state;
     const focused = element.contains(document.activeElement) && document.activeElement.href;
-    const before = new Map(named().map((old) => [old.dataset.name, [old.open, old.scrollTop]]));
+    const before = new Map(named().map((old) => [old.dataset.name, { open: old.open, scrollTop: old.scrollTop }]));
     fill(element, draw(data));
-    for (const part of named().filter((part) => before.has(part.dataset.name))) {
-      [part.open, part.scrollTop] = before.get(part.dataset.name);
-    }
+    const kept = named().filter((part) => before.has(part.dataset.name));
+    // Folds first. Scrolling lays out the page, and a pane that was taller for a moment loses its place.
+    for (const part of kept) part.open = before.get(part.dataset.name).open;
+    for (const part of kept) part.scrollTop = before.get(part.dataset.name).scrollTop;
     if (focused) linkTo(focused, element)?.focus({ preventScroll: true });
     return true;
   };
