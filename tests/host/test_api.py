@@ -157,3 +157,21 @@ def test_a_bad_query_gets_a_sentence(receiver, path, status):
     answer = ask(receiver, f"/api/{path}")
     assert answer.status == status
     assert b'"message"' in answer.body
+
+
+@pytest.mark.parametrize("backwards", [{}, {"backwards": 1}])
+def test_pages_of_all_output_have_each_exit_once_and_after_its_lines(receiver, sandbox, backwards):
+    other = Sandbox("other")
+    other.send(receiver, [other.lines(NO_SPAN, "elsewhere")])
+    early, late = sandbox.lines(NO_SPAN, *"abc"), sandbox.lines(NO_SPAN, *"def")
+    ends = [sandbox.closed(NO_SPAN, 6), sandbox.own_exit(code=3)]
+    for records in ([early], ends, [late]):
+        sandbox.send(receiver, records)
+    other.send(receiver, [other.lines(NO_SPAN, "last")])
+    seen, page = [], {"more": True}
+    while page["more"]:
+        beyond = {"beyond": seen[-1]["number"]} if seen else {}
+        page = api(receiver, "search", limit=2, **backwards, **beyond)
+        seen += page["records"]
+    bodies = [record["body"] for record in (reversed(seen) if backwards else seen)]
+    assert bodies == ["elsewhere", *"abcdef", ends[1].body, "last"]

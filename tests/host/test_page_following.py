@@ -53,13 +53,14 @@ def test_the_tail_follows_while_the_pane_shrinks_and_says_when_it_is_paused(
     expect_followed("again")
 
 
-def test_an_exit_that_overtook_its_lines_is_in_its_place(page, receiver, sandbox):
+@pytest.mark.parametrize("query", ["", "?worker=w1"])
+def test_an_exit_that_overtook_its_lines_is_in_its_place(page, receiver, sandbox, query):
     Sandbox("other").send(receiver, [Sandbox("other").lines(NO_SPAN, "elsewhere")])
     early = sandbox.lines(NO_SPAN, *map(str, range(500)))
     late = sandbox.lines(NO_SPAN, *map(str, range(500, 3000)))
     for record in (early, sandbox.own_exit(cause="signaled", signal=11), late):
         sandbox.send(receiver, [record])
-    page.goto(f"{receiver.url()}#/output?worker=w1")
+    page.goto(f"{receiver.url()}#/output{query}")
     expect(texts(page).last).to_contain_text("SIGSEGV")
     expect(texts(page).nth(-2)).to_have_text("2999")
 

@@ -1,4 +1,4 @@
-"""Looks up calls, workers and records across the whole store."""
+"""Looks up calls and workers across the whole store."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.groups import rollout_of
 from otel_sandbox._diagnosis.outcome import OUTCOMES
-from otel_sandbox._schema import INFO, STREAMS, Attr, Event
+from otel_sandbox._schema import STREAMS, Attr
 from otel_sandbox.host._model import Call, Worker
 from otel_sandbox.host._store.failures import failure_from
-from otel_sandbox.host._store.output import HIDDEN_EVENTS, Output
-from otel_sandbox.host._store.records import Page, containing, matching, read_page
-from otel_sandbox.host._store.spans import CALL_OF_SPAN
+from otel_sandbox.host._store.records import matching
 
 SPANS: Final = (
     "SELECT spans.*, instance,"
@@ -45,11 +43,6 @@ _WORKER_ORDER: Final = (
     " exited, CASE WHEN exited THEN last_ns ELSE first_ns END DESC"
 )
 _WHY: Final = ("reason", "origin", "fingerprint")
-# A clean exit for every child would be half of the lines.
-_NOT_A_CLEAN_EXIT: Final = (
-    f"(attributes IS NULL OR severity > {INFO}"
-    f" OR (SELECT event FROM sources WHERE id = source) != '{Event.EXIT}')"
-)
 
 
 class Filter(NamedTuple):
@@ -81,7 +74,7 @@ class Filter(NamedTuple):
         return list(chosen.values()), [getattr(self, name) for name in chosen]
 
 
-def _call_forms(table: str) -> dict[str, str]:
+def call_forms(table: str) -> dict[str, str]:
     # An index that leaves out empty values is used only by a query that does so too.
     why = {name: f"{table}.{name} = ? AND {table}.{name} != ''" for name in _WHY}
     return why | {
@@ -138,7 +131,7 @@ def worker_from(row: sqlite3.Row) -> Worker:
 
 
 def _calls_where(only: Filter) -> tuple[str, list[object]]:
-    where, parameters = only.conditions(**worker_forms("worker"), **_call_forms("spans"))
+    where, parameters = only.conditions(**worker_forms("worker"), **call_forms("spans"))
     return " AND ".join(["spans.tool IS NOT NULL", *where]), parameters
 
 
@@ -228,40 +221,3 @@ def worker_row(db: sqlite3.Connection, instance: str) -> sqlite3.Row:
     if rows := worker_rows(db, Filter(worker=instance)):
         return rows[0]
     raise LookupError("this worker has sent nothing, or it was removed to make room")
-
-
-def search(
-    db: sqlite3.Connection,
-    only: Filter,
-    needle: str,
-    limit: int,
-    beyond: int | None,
-    backwards: bool,
-) -> Page:
-    """Lines from one end, or beyond the record with that number.
-
-    Those of one worker or rollout are in the order in which they were written. A sandbox's clock
-    is no guide among many, so those are in order of arrival.
-    """
-    of_source, parameters = only.conditions(
-        **worker_forms("sources.worker"), **_call_forms("call"), stream="stream = ?"
-    )
-    of_source.append(f"event NOT IN {HIDDEN_EVENTS}")
-    sources = (
-        "SELECT sources.id FROM sources LEFT JOIN spans ON spans.id = span"
-        f" LEFT JOIN spans AS call ON call.id = {CALL_OF_SPAN} WHERE {' AND '.join(of_source)}"
-    )
-    workers, names = only.conditions(**worker_forms("id"))
-    second = f"SELECT 1 FROM workers WHERE {' AND '.join(workers) or 1} LIMIT 1 OFFSET 1"
-    if only.rollout is not None or not db.execute(second, names).fetchone():
-        output = Output.where(db, sources, parameters)
-        return output.page(limit, beyond, backwards, needle=needle, condition=_NOT_A_CLEAN_EXIT)
-    where = [f"source IN ({sources})", _NOT_A_CLEAN_EXIT]
-    if needle:
-        condition, patterns = containing(needle)
-        where.append(condition)
-        parameters += patterns
-    if beyond is not None:
-        where.append("id < ?" if backwards else "id > ?")
-        parameters.append(beyond)
-    return read_page(db, " AND ".join(where), parameters, "id", backwards, limit, joined=True)

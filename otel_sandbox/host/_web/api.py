@@ -17,8 +17,9 @@ from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import refusal
 from otel_sandbox.host._store import links
 from otel_sandbox.host._store.database import reading
+from otel_sandbox.host._store.live import search
 from otel_sandbox.host._store.output import Output, read_all
-from otel_sandbox.host._store.queries import Filter, search, span_row, worker_row
+from otel_sandbox.host._store.queries import Filter, span_row, worker_row
 from otel_sandbox.host._transcript import transcript
 from otel_sandbox.host._web import details, documents, overview
 from otel_sandbox.host._web.documents import Document

@@ -99,7 +99,10 @@ function report(error) {
   if (!error) return;
   if (shown) shown.stale = true;
   const sentence = `${error.message.replace(/^./, (first) => first.toUpperCase())}.`;
-  fill(find("#trouble"), error.status ? sentence : "The view does not answer, so this page may be out of date. Trying again…");
+  fill(
+    find("#trouble"),
+    error.status ? sentence : "The view does not answer, so this page may be out of date. Trying again…",
+  );
 }
 
 function askForToken(wrongToken) {

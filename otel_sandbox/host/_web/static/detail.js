@@ -3,7 +3,16 @@
 import { fold, h, region } from "./dom.js";
 import { clipped, count, duration, moment, shortId, took } from "./format.js";
 import { outputPane } from "./pane.js";
-import { badge, callList, facts, failureList, growingList, reasonBadge, workerBadge, workerName } from "./parts.js";
+import {
+  badge,
+  callList,
+  facts,
+  failureList,
+  growingList,
+  reasonBadge,
+  workerBadge,
+  workerName,
+} from "./parts.js";
 import { drawSnapshot, showFailingChild, timeline } from "./processes.js";
 import { callLink, get, groupLink, pageLink, rolloutLink, workerLink } from "./server.js";
 
@@ -68,7 +77,11 @@ function drawCall(call) {
       h("h1", clipped(call.tool, 120), " ", badge(call.outcome, call.cause)),
       h(
         "p.meta",
-        call.rollout && call.rollout !== call.worker && [h("a", { href: rolloutLink(call.rollout) }, h("span.rollout", call.rollout)), " · on "],
+        call.rollout &&
+          call.rollout !== call.worker && [
+            h("a", { href: rolloutLink(call.rollout) }, h("span.rollout", call.rollout)),
+            " · on ",
+          ],
         h("a", { href: workerLink(call.worker) }, workerName(call.worker)),
         outer && [" · inside ", h("a", { href: callLink(outer) }, clipped(outer.tool))],
         [" · ", moment(call.start_ns)],
@@ -79,7 +92,11 @@ function drawCall(call) {
     call.explanation && h(`p.cause.${call.outcome}`, { dataset: { name: "cause" } }, call.explanation),
     call.reason && drawReason(call, call.alike),
     call.later_deaths.map(({ message, time_ns }) =>
-      h("p.later.unknown", h("b", `A child died ${duration(time_ns - call.end_ns)} after this call had ended. `), message),
+      h(
+        "p.later.unknown",
+        h("b", `A child died ${duration(time_ns - call.end_ns)} after this call had ended. `),
+        message,
+      ),
     ),
     hasKeyLines && drawKeyLines(call.key_lines, (find) => callLink(call, { find })),
     call.snapshot && drawSnapshot(call.snapshot, call.outcome !== "ok"),
@@ -96,7 +113,11 @@ function drawCall(call) {
 }
 
 function drawReason(why, alike) {
-  const group = h("a", { href: groupLink(why.fingerprint) }, alike > 1 ? `${count(alike, "failure")} like this` : "Its group");
+  const group = h(
+    "a",
+    { href: groupLink(why.fingerprint) },
+    alike > 1 ? `${count(alike, "failure")} like this` : "Its group",
+  );
   return h("p.meta.why", reasonBadge(why), ` Origin: ${why.origin}`, alike !== 0 && [" · ", group]);
 }
 
@@ -133,18 +154,27 @@ function drawWorker(worker) {
     ),
     (failure || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
     own && drawReason(failure),
-    own && worker.key_lines.length > 0 && drawKeyLines(worker.key_lines, (find) => workerLink(worker.id, { find })),
+    own &&
+      worker.key_lines.length > 0 &&
+      drawKeyLines(worker.key_lines, (find) => workerLink(worker.id, { find })),
     worker.failures.length > own && failureList({ failures: worker.failures.slice(own) }, false),
     h("div.folds", facts("Resource", worker.resource)),
   ];
 }
 
 function drawRollout({ name, calls, failures, start_ns, workers, attempts, keywords, error }) {
-  const settings = Object.entries(keywords).map(([key, value]) => h("code", `${key}=${JSON.stringify(value)}`));
+  const settings = Object.entries(keywords).map(([key, value]) =>
+    h("code", `${key}=${JSON.stringify(value)}`),
+  );
   return [
     h(
       "div.title",
-      h("h1", name, " ", failures ? badge("failed", count(failures, "failure")) : badge("neutral", "no failures")),
+      h(
+        "h1",
+        name,
+        " ",
+        failures ? badge("failed", count(failures, "failure")) : badge("neutral", "no failures"),
+      ),
       h(
         "p.meta",
         count(calls, "call"),

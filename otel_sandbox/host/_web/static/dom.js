@@ -48,7 +48,9 @@ export function region(selector, draw) {
     if (state === drawn) return false;
     drawn = state;
     const focused = element.contains(document.activeElement) && document.activeElement.href;
-    const before = new Map(named().map((old) => [old.dataset.name, { open: old.open, scrollTop: old.scrollTop }]));
+    const before = new Map(
+      named().map((old) => [old.dataset.name, { open: old.open, scrollTop: old.scrollTop }]),
+    );
     fill(element, draw(data));
     const kept = named().filter((part) => before.has(part.dataset.name));
     // Folds first. Scrolling lays out the page, and a pane that was taller for a moment loses its place.

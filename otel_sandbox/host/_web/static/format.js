@@ -55,7 +55,13 @@ export const shortId = (id) => (/^[0-9a-f]{8}-?[0-9a-f-]{24,27}$/.test(id) ? id.
 export function clipped(name, most = 60) {
   const letters = [...name];
   if (letters.length <= most) return name;
-  return h("span", { title: name }, letters.slice(0, most / 2).join(""), "…", letters.slice(-most / 2).join(""));
+  return h(
+    "span",
+    { title: name },
+    letters.slice(0, most / 2).join(""),
+    "…",
+    letters.slice(-most / 2).join(""),
+  );
 }
 
 export const sum = (numbers) => numbers.reduce((total, n) => total + n, 0);

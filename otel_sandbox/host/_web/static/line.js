@@ -19,8 +19,20 @@ export function line(record, { needle, withOrigin }) {
   return h(
     `div.line.${kind}.${tone}.${gap}`,
     { dataset: { number: record.number, origin: `${record.worker} ${record.call?.span_id}` } },
-    withOrigin && h("a.origin", { href }, workerName(record.call?.rollout ?? record.worker), " ", record.call && h("b", clipped(record.call.tool))),
-    h("a.time", { href, tabIndex: -1, title: "Link to this line" }, h("span.wide", time), h("span.narrow", "#")),
+    withOrigin &&
+      h(
+        "a.origin",
+        { href },
+        workerName(record.call?.rollout ?? record.worker),
+        " ",
+        record.call && h("b", clipped(record.call.tool)),
+      ),
+    h(
+      "a.time",
+      { href, tabIndex: -1, title: "Link to this line" },
+      h("span.wide", time),
+      h("span.narrow", "#"),
+    ),
     h("span.gutter", { stderr: "err", log: "log", event: "◆" }[kind]),
     h("div.text", text(record, kind, needle)),
   );
@@ -30,7 +42,8 @@ function text(record, kind, needle) {
   const ours = record.event?.startsWith("sandbox.");
   const level = record.severity > 0 && LEVELS[Math.min((record.severity - 1) >> 2, 5)];
   const label = kind === "log" ? [level, record.scope] : ours ? [] : [record.event];
-  const heading = label.some(Boolean) && h("span.label", marked(label.filter(Boolean).join(" "), needle), ": ");
+  const heading =
+    label.some(Boolean) && h("span.label", marked(label.filter(Boolean).join(" "), needle), ": ");
   const extras = Object.entries(record.attributes).map(([key, value]) =>
     h("span.extra", marked(` ${key}=${value}`, needle)),
   );

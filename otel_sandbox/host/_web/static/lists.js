@@ -1,7 +1,17 @@
 // The pages that list calls, workers, rollouts and all output, with their filters.
 
 import { h, region } from "./dom.js";
-import { OUTCOMES, callList, controls, growingList, reasonsIn, rolloutList, tally, workerList, workerName } from "./parts.js";
+import {
+  OUTCOMES,
+  callList,
+  controls,
+  growingList,
+  reasonsIn,
+  rolloutList,
+  tally,
+  workerList,
+  workerName,
+} from "./parts.js";
 import { get, rolloutLink, workerLink } from "./server.js";
 import { Terminal, jumpButtons } from "./terminal.js";
 
@@ -32,7 +42,11 @@ export function calls(_, filters) {
 
 export function workers(_, filters) {
   const names = { ok: "exited", unknown: "ended" };
-  const list = growingList("workers", (data) => [tally(data.counts, "worker", names), workerList(data)], filters);
+  const list = growingList(
+    "workers",
+    (data) => [tally(data.counts, "worker", names), workerList(data)],
+    filters,
+  );
   const make = controls(filters, list.update);
   const bar = h(
     "div.bar",
@@ -46,7 +60,11 @@ export function workers(_, filters) {
 
 export function rollouts(_, filters) {
   const names = { failed: "with failures", ok: "without" };
-  const list = growingList("rollouts", (data) => [tally(data.counts, "rollout", names), rolloutList(data)], filters);
+  const list = growingList(
+    "rollouts",
+    (data) => [tally(data.counts, "rollout", names), rolloutList(data)],
+    filters,
+  );
   const make = controls(filters, list.update);
   const reasons = make.choice("reason", "All reasons");
   const bar = h(
@@ -97,7 +115,11 @@ export function output(_, filters) {
       tools.offer(status.tools);
       reasons.offer(reasonsIn(status));
       const narrowed = Object.values(filters).some(Boolean);
-      terminal.whenEmpty = narrowed ? "No line matches." : status.removed.lines ? "All output was removed to make room." : "No output yet.";
+      terminal.whenEmpty = narrowed
+        ? "No line matches."
+        : status.removed.lines
+          ? "All output was removed to make room."
+          : "No output yet.";
       return Promise.all([terminal.update(), find()]);
     },
   };
@@ -107,7 +129,12 @@ export function output(_, filters) {
 function drawFound(found) {
   if (!found) return [];
   const names = (title, ids, link) =>
-    ids.length > 0 && h("p.names", h("span.meta", title), ids.map((id) => h("a", { href: link(id) }, workerName(id))));
+    ids.length > 0 &&
+    h(
+      "p.names",
+      h("span.meta", title),
+      ids.map((id) => h("a", { href: link(id) }, workerName(id))),
+    );
   return [
     names("Rollouts", found.rollouts, rolloutLink),
     names("Workers", found.workers, workerLink),

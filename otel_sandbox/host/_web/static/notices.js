@@ -6,7 +6,11 @@ import { count, number } from "./format.js";
 const LISTED_AT_ONCE = 3;
 
 export function drawNotices({ loading, problems, problem_count, removed }) {
-  return [loading && drawLoading(...loading), problem_count > 0 && drawProblems(problems, problem_count), drawRemoved(removed)];
+  return [
+    loading && drawLoading(...loading),
+    problem_count > 0 && drawProblems(problems, problem_count),
+    drawRemoved(removed),
+  ];
 }
 
 function drawLoading(done, total) {
@@ -17,8 +21,15 @@ function drawLoading(done, total) {
 
 function drawProblems(problems, total) {
   const more = total > problems.length && h("li", `and ${number(total - problems.length)} more`);
-  const list = h("ul", problems.map((problem) => h("li", problem)), more);
-  return h("div.notice.problems", fold("problems", total <= LISTED_AT_ONCE, `${count(total, "thing")} could not be read`, list));
+  const list = h(
+    "ul",
+    problems.map((problem) => h("li", problem)),
+    more,
+  );
+  return h(
+    "div.notice.problems",
+    fold("problems", total <= LISTED_AT_ONCE, `${count(total, "thing")} could not be read`, list),
+  );
 }
 
 function drawRemoved({ lines, calls, failures, workers }) {

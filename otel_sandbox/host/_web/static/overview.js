@@ -2,7 +2,17 @@
 
 import { h, region } from "./dom.js";
 import { clipped, count, moment, number, sum } from "./format.js";
-import { callList, controls, failureList, growingList, placeOf, reasonBadge, reasonsIn, tone, workerName } from "./parts.js";
+import {
+  callList,
+  controls,
+  failureList,
+  growingList,
+  placeOf,
+  reasonBadge,
+  reasonsIn,
+  tone,
+  workerName,
+} from "./parts.js";
 import { get, groupLink, pageLink } from "./server.js";
 
 const GROUPS_AT_FIRST = 50;
@@ -19,7 +29,14 @@ export function overview(_, filters) {
   const groups = growingList("failures", (data) => drawGroups(data, filters), filters, GROUPS_AT_FIRST);
   const make = controls(filters, groups.update);
   const [reasons, tools] = [make.choice("reason", "All reasons"), make.choice("tool", "All tools")];
-  const bar = h("div.bar", h("h2", "By fingerprint, most frequent first"), make.chip("origin"), reasons, tools, make.text("rollout", "Rollout"));
+  const bar = h(
+    "div.bar",
+    h("h2", "By fingerprint, most frequent first"),
+    make.chip("origin"),
+    reasons,
+    tools,
+    make.text("rollout", "Rollout"),
+  );
   const failures = h("div", { hidden: true }, origins, h("section", bar, groups));
   const running = growingList("calls", callList, { outcome: "running" }, 10);
   const latest = growingList("calls", callList, {}, 10);
@@ -31,7 +48,11 @@ export function overview(_, filters) {
     async update(status) {
       const hasFailures = status.reasons.length > 0;
       const showsLatest = !hasFailures && !status.calls.running && Object.keys(status.calls).length > 0;
-      await Promise.all([groups.update(), status.calls.running && running.update(), showsLatest && latest.update()]);
+      await Promise.all([
+        groups.update(),
+        status.calls.running && running.update(),
+        showsLatest && latest.update(),
+      ]);
       headline.show(status);
       origins.show({ reasons: status.reasons, rollouts: status.rollouts, workers: status.workers });
       reasons.offer(reasonsIn(status));
@@ -53,23 +74,33 @@ export function failure([fingerprint], filters) {
     page.title = found.groups[0]?.reason ?? "Failure";
   };
   const make = controls(only, update);
-  const bar = h("div.bar", h("h2", "Each time, newest first"), make.chip("tool"), make.text("rollout", "Rollout"));
+  const bar = h(
+    "div.bar",
+    h("h2", "Each time, newest first"),
+    make.chip("tool"),
+    make.text("rollout", "Rollout"),
+  );
   const page = { element: h("div", head, h("section", bar, instances)), update };
   return page;
 }
 
 /** Where no rollout has an id, each worker stands for one. */
-const everyone = ({ rollouts, workers }) => (rollouts.named ? count(rollouts.total, "rollout") : count(workers, "worker"));
+const everyone = ({ rollouts, workers }) =>
+  rollouts.named ? count(rollouts.total, "rollout") : count(workers, "worker");
 
 function drawHeadline(status) {
   const { calls, workers, rollouts, reasons, removed, loading } = status;
   if (!workers && loading) return h("div.welcome", h("h1", "Loading…"));
-  if (!workers && status.problem_count) return h("div.welcome", h("h1", "Nothing could be loaded"), h("p", "The reason is above."));
+  if (!workers && status.problem_count)
+    return h("div.welcome", h("h1", "Nothing could be loaded"), h("p", "The reason is above."));
   if (!workers && !removed.workers) return welcome(status.needs_token);
   const failures = sum(reasons.map(({ count }) => count));
   const tally = ["failed", "running", "ok", "unknown"]
     .filter((outcome) => calls[outcome])
-    .map((outcome) => [" · ", h("a", { href: pageLink(["calls"], { outcome }) }, `${number(calls[outcome])} ${outcome}`)]);
+    .map((outcome) => [
+      " · ",
+      h("a", { href: pageLink(["calls"], { outcome }) }, `${number(calls[outcome])} ${outcome}`),
+    ]);
   const none = removed.failures ? "No failure is left" : loading ? "No failures so far" : "No failures";
   const title = failures
     ? `${count(failures, "failure")} in ${number(rollouts.failed)} of ${everyone(status)}`
@@ -79,9 +110,14 @@ function drawHeadline(status) {
 
 function drawOrigins(status, filters) {
   return Object.entries(ORIGINS).map(([origin, [name, meaning]]) => {
-    const total = sum(status.reasons.filter((why) => tone(why.origin) === tone(origin)).map(({ count }) => count));
+    const total = sum(
+      status.reasons.filter((why) => tone(why.origin) === tone(origin)).map(({ count }) => count),
+    );
     const chosen = filters.origin === origin;
-    const touched = origin === "environment" && total > 0 && `in ${number(status.rollouts.of_environment)} of ${everyone(status)}`;
+    const touched =
+      origin === "environment" &&
+      total > 0 &&
+      `in ${number(status.rollouts.of_environment)} of ${everyone(status)}`;
     return h(
       `a.origin-total.${total ? tone(origin) : "neutral"}`,
       { href: pageLink([""], { origin: !chosen && origin }), ariaCurrent: chosen ? "true" : null },
@@ -97,7 +133,13 @@ function drawGroups({ groups, first_ns, last_ns }, { rollout, tool }) {
   const axis = h("div.axis", moment(first_ns), moment(last_ns));
   return h(
     "div.groups",
-    h("div.group-head", h("span", "Count"), h("span", "Reason, tool and key line"), h("span", "Rollouts"), axis),
+    h(
+      "div.group-head",
+      h("span", "Count"),
+      h("span", "Reason, tool and key line"),
+      h("span", "Rollouts"),
+      axis,
+    ),
     groups.map((group) => drawGroup(group, groupLink(group.fingerprint, { rollout, tool }))),
   );
 }
@@ -110,8 +152,21 @@ function drawGroup(group, href) {
       "a.lead",
       { href },
       h("span.count", `${number(group.count)}×`),
-      h("div.why", h("div.what", reasonBadge(group), where(group), latest.cause !== group.reason && h("span.meta", latest.cause)), h("pre", latest.line)),
-      h("div.touched", h("b", count(rollouts, "rollout")), h("div.meta", workerName(latest.rollout), rollouts > 1 && ` and ${number(rollouts - 1)} more`)),
+      h(
+        "div.why",
+        h(
+          "div.what",
+          reasonBadge(group),
+          where(group),
+          latest.cause !== group.reason && h("span.meta", latest.cause),
+        ),
+        h("pre", latest.line),
+      ),
+      h(
+        "div.touched",
+        h("b", count(rollouts, "rollout")),
+        h("div.meta", workerName(latest.rollout), rollouts > 1 && ` and ${number(rollouts - 1)} more`),
+      ),
       h("div.when", strip(group), h("span.meta", period(group))),
     ),
   );
@@ -120,7 +175,11 @@ function drawGroup(group, href) {
 function where({ tools, latest }) {
   if (tools.length < 2) return h("h3", placeOf(latest));
   const more = tools.length > TOOLS_NAMED && ` and ${count(tools.length - TOOLS_NAMED, "other")}`;
-  return h("h3", tools.slice(0, TOOLS_NAMED).map((tool, i) => [i > 0 && ", ", clipped(tool, 40)]), more);
+  return h(
+    "h3",
+    tools.slice(0, TOOLS_NAMED).map((tool, i) => [i > 0 && ", ", clipped(tool, 40)]),
+    more,
+  );
 }
 
 function period({ first_ns, latest }) {
@@ -141,12 +200,24 @@ function strip({ slices }) {
 
 function drawGroupPage({ groups: [group], first_ns, last_ns }, fingerprint) {
   if (!group) return h("p.none", "No failure here has this fingerprint.");
-  const rollouts = h("a", { href: pageLink(["rollouts"], { fingerprint }) }, count(group.rollouts, "rollout"));
+  const rollouts = h(
+    "a",
+    { href: pageLink(["rollouts"], { fingerprint }) },
+    count(group.rollouts, "rollout"),
+  );
   return [
     h(
       "div.title",
       h("h1", count(group.count, "failure"), " ", reasonBadge(group)),
-      h("p.meta", `Origin: ${group.origin} · in `, rollouts, " · ", period(group), " · fingerprint ", h("code", fingerprint)),
+      h(
+        "p.meta",
+        `Origin: ${group.origin} · in `,
+        rollouts,
+        " · ",
+        period(group),
+        " · fingerprint ",
+        h("code", fingerprint),
+      ),
     ),
     h(`pre.example.${tone(group.origin)}`, group.latest.line),
     h(`div.when.whole.${tone(group.origin)}`, strip(group), h("div.axis", moment(first_ns), moment(last_ns))),

@@ -34,10 +34,14 @@ export function outputPane(title, owner, { q, stream, at, line, find }, whenEmpt
     const { number, call } = await get("line", { ...owner, ...wanted });
     if (!terminal.element.isConnected) return;
     if (!number && call) return location.replace(callLink(call, { line }));
-    if (!number) say("The line of this link is not here. It was removed, has not arrived, or is in another store.");
+    if (!number)
+      say("The line of this link is not here. It was removed, has not arrived, or is in another store.");
     if (!number || opened) return terminal.update();
     opened = true;
-    say(at && "This older kind of link counts lines as they arrived. If the store was rebuilt since, it may mark another line.");
+    say(
+      at &&
+        "This older kind of link counts lines as they arrived. If the store was rebuilt since, it may mark another line.",
+    );
     await terminal.toRecord(number, find);
     terminal.element.scrollIntoView({ block: "nearest" });
   }
@@ -67,7 +71,10 @@ function drawCompleteness({ lines, missing, removed, gap, uncounted_gap, complet
   const total = h("span.meta", count(lines, "line"));
   if (missing || uncounted_gap) {
     const some = missing ? `${uncounted_gap ? "at least " : ""}${count(missing, "line")}` : "lines";
-    const mark = badge("unknown", `${some} ${missing && missing === removed ? "removed to make room" : "missing"}`);
+    const mark = badge(
+      "unknown",
+      `${some} ${missing && missing === removed ? "removed to make room" : "missing"}`,
+    );
     const href = pageLink(currentRoute().parts, { line: gap });
     return [total, gap ? h("a", { href, title: "Show the gap" }, mark) : mark];
   }

@@ -23,12 +23,19 @@ export const reasonBadge = ({ reason, origin }, ...more) =>
 
 /** A list whose rows are links. `kind` picks its columns in the style sheet. */
 export function list(kind, headings, rows) {
-  const head = h("div.row.head", headings.map((heading) => h("span", heading)));
+  const head = h(
+    "div.row.head",
+    headings.map((heading) => h("span", heading)),
+  );
   return h(`div.list.${kind}`, head, rows);
 }
 
 export function row(href, ...cells) {
-  return h("a.row", { href }, cells.map((cell) => h("span", cell)));
+  return h(
+    "a.row",
+    { href },
+    cells.map((cell) => h("span", cell)),
+  );
 }
 
 /** "120 calls · 12 failed · 108 ok" */
@@ -134,7 +141,9 @@ export function rolloutList({ rollouts }) {
       row(
         rolloutLink(name),
         h("b", workerName(name)),
-        reasons.length ? reasons.map((why) => reasonBadge(why, why.count > 1 && ` ×${why.count}`)) : h("span.meta", "none"),
+        reasons.length
+          ? reasons.map((why) => reasonBadge(why, why.count > 1 && ` ×${why.count}`))
+          : h("span.meta", "none"),
         number(calls),
         moment(start_ns),
       ),

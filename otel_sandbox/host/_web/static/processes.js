@@ -23,7 +23,10 @@ export function timeline(call) {
   const end = Math.max(...spans.map(endOf), start + 1e3);
   const percent = (ns) => `${(100 * ns) / (end - start)}%`;
   const failed = call.children.filter((child) => child.outcome === "failed");
-  const decisive = failed.find((child) => child.crashed) ?? failed.findLast((child) => child.cause === call.cause) ?? failed.at(-1);
+  const decisive =
+    failed.find((child) => child.crashed) ??
+    failed.findLast((child) => child.cause === call.cause) ??
+    failed.at(-1);
   const rows = spans.map((span) => {
     const stretch = h(`span.stretch.${span.outcome}`);
     stretch.style.left = `min(${percent(span.start_ns - start)}, 100% - 3px)`;
@@ -67,13 +70,21 @@ export function drawSnapshot({ trigger, time_ns, sentence, processes, omitted },
 
 function drawProcess({ pid, name, depth, activity, cpu_time, memory, stuck, stacks }) {
   const figures = `pid ${pid} · CPU ${duration(cpu_time * 1e9)} · ${bytes(memory)}`;
-  const head = h("div.what", h("b", depth > 0 && h("span.meta", "└ "), name), h("span.activity", activity), h("span.meta", figures));
+  const head = h(
+    "div.what",
+    h("b", depth > 0 && h("span.meta", "└ "), name),
+    h("span.activity", activity),
+    h("span.meta", figures),
+  );
   const threads = stacks.map(([thread, frames], index) =>
     fold(
       `stack ${pid} ${thread}`,
       stuck && index === 0,
       `${index ? `Thread ${thread}` : "Stack"}, innermost first (${count(frames.length, "frame")})`,
-      h("pre", frames.map(([name, file, line]) => h("div", name, h("span.meta", `  ${file}:${line}`)))),
+      h(
+        "pre",
+        frames.map(([name, file, line]) => h("div", name, h("span.meta", `  ${file}:${line}`))),
+      ),
     ),
   );
   return indented(h(stuck ? "div.process.stuck" : "div.process", head, threads), depth);

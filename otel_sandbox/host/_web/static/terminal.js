@@ -14,7 +14,12 @@ export class Terminal {
   whenEmpty = "";
   #rows = h("div.rows");
   #notice = h("p.none");
-  #pane = h("div.terminal", { tabIndex: 0, role: "log", ariaLabel: "Output", ariaLive: "off" }, this.#rows, this.#notice);
+  #pane = h(
+    "div.terminal",
+    { tabIndex: 0, role: "log", ariaLabel: "Output", ariaLive: "off" },
+    this.#rows,
+    this.#notice,
+  );
   #resume = h("button.paused", { hidden: true, onclick: () => this.toEnd() }, "Paused. Follow the end (G)");
   #earlier = false;
   #later = false;
@@ -30,11 +35,14 @@ export class Terminal {
     Object.assign(this, { endpoint, filters });
     this.element = h("div.window", this.#pane, this.#resume);
     this.#pane.onscroll = () => this.#scrolled();
-    const resized = new ResizeObserver(() => this.#readerHasLeft() || (this.#following && this.#scrollToEnd()));
+    const resized = new ResizeObserver(
+      () => this.#readerHasLeft() || (this.#following && this.#scrollToEnd()),
+    );
     resized.observe(this.#pane);
     resized.observe(this.#rows);
     // A reader who opens a traceback wants to read it from its start.
-    this.#rows.onclick = ({ target }) => target.closest("details:not([open]) > summary") && this.#follow(false);
+    this.#rows.onclick = ({ target }) =>
+      target.closest("details:not([open]) > summary") && this.#follow(false);
   }
 
   toStart() {
@@ -170,7 +178,8 @@ export class Terminal {
     let next = this.#rows.firstChild;
     records.forEach((record, index) => {
       if (next?.state === states[index]) next = next.nextSibling;
-      else this.#rows.insertBefore(this.#line(record), next).classList.toggle("chosen", record.key === chosen);
+      else
+        this.#rows.insertBefore(this.#line(record), next).classList.toggle("chosen", record.key === chosen);
     });
     while (next?.nextSibling) next.nextSibling.remove();
     next?.remove();
@@ -191,7 +200,9 @@ export class Terminal {
     if (this.#earlier && rows.firstChild && this.#pane.scrollTop < LOAD_MARGIN_PX && !this.#following) {
       const page = await this.#fetch({ beyond: rows.firstChild.record.number, backwards: 1 });
       this.#earlier = page.more;
-      this.#holdingStill(rows.firstChild, () => rows.prepend(...page.records.reverse().map((record) => this.#line(record))));
+      this.#holdingStill(rows.firstChild, () =>
+        rows.prepend(...page.records.reverse().map((record) => this.#line(record))),
+      );
       while (rows.childElementCount > MOST_ROWS) {
         rows.lastChild.remove();
         this.#later = true;
@@ -199,7 +210,9 @@ export class Terminal {
     } else if (this.#later && this.#distanceToEnd() < LOAD_MARGIN_PX) {
       // A last line with no end yet comes again, with the rest of it.
       const unfinished = rows.lastChild?.record.partial && rows.childElementCount > 1 ? rows.lastChild : null;
-      const page = await this.#fetch({ beyond: (unfinished?.previousSibling ?? rows.lastChild)?.record.number });
+      const page = await this.#fetch({
+        beyond: (unfinished?.previousSibling ?? rows.lastChild)?.record.number,
+      });
       unfinished?.remove();
       rows.append(...page.records.map((record) => this.#line(record)));
       this.#later = page.more;
