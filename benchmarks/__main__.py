@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import (
+    first_page,
     footprint,
     host_view,
     overhead,
@@ -45,6 +46,7 @@ BENCHMARKS = {
     "scaling": footprint.scaling,
     "crash": promptness.crash,
     "view": host_view.intake,
+    "first-page": first_page.opening,
 }
 _PACKAGES = ("otel-sandbox", "opentelemetry-sdk", "protobuf", "wurlitzer")
 

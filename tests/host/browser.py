@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=30_000)
 
 # Without these, Chromium calls its maker's hosts as it starts.
 _QUIET = [

@@ -22,13 +22,19 @@ def test_a_real_workers_paused_lines_are_as_printed_everywhere(box, receiver):
                 print(result)
             print("x" * 128 * 1024)
             print("next")
+        with sandbox.tool_call("tests") as call:
+            for text in "test_four ", "FAILED\\ntest_five ":
+                print(text, end="", flush=True)
+                sandbox.flush(60)
+            call.fail("stuck")
     """
     box.worker(code, env=receiver.environment())
     printed = ["test_one PASSED", "test_two FAILED", "test_three ", "x" * 128 * 1024, "next"]
-    [call] = receiver.calls()
+    call, failed = receiver.calls()
+    assert failed.key_lines == "test_four FAILED\ntest_five "
     assert len([*receiver.output(call)]) == 9
     assert receiver.text(call).splitlines() == printed
-    assert box.command("show", "--output").stdout.decode().splitlines() == printed
+    assert box.command("show", "--output", "--call", "t").stdout.decode().splitlines() == printed
     assert shown(receiver, q="test_two FAILED") == shown(receiver, q="test_two") == [printed[1]]
     counts = receiver.completeness(call)
     assert (counts.lines, counts.complete) == (5, True)

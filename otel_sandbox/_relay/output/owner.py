@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._diagnosis.output_sample import Kept
-from otel_sandbox._diagnosis.tail import Tail, output_attributes
+from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
 from otel_sandbox._relay.output.recorder import Recorder
@@ -50,6 +50,8 @@ class OwnerContext:
         self.resource = resource
         self._loop = loop
         self._unfinished: dict[Owner, int] = {}  # with about how many bytes each holds
+        # Starts of lines that are recorded, and go into the tails once their ends have come.
+        self.paused_lines: dict[tuple[Owner, Stream], bytes] = {}
         self._wake_at: float | None = None
         self._busy_until = 0.0
         self.fed_at = 0.0
@@ -159,6 +161,7 @@ class Owner:
     def end_stream(self, stream: Stream, time_ns: int = 0) -> None:
         if text := self._texts.pop(stream, None):
             self._take(stream, text.close(), time_ns or time.time_ns())
+        self._end_paused_line(stream)
 
     def end_streams(self) -> None:
         for stream in STREAMS:
@@ -172,7 +175,7 @@ class Owner:
                 self._gap(stream, piece.reason, piece.lines, piece.size)
                 continue
             self._count(stream, *measure(piece))
-            self.add_to_tails(stream, piece)
+            self._add_whole_lines_to_tails(stream, piece)
             within, beyond = (piece, None) if self._call is None else self._call._allow(piece)
             if within is not None:
                 self._record(stream, within, attribution, time_ns)
@@ -199,6 +202,29 @@ class Owner:
         now = time.monotonic()
         for owner in self.lineage():
             owner.active_at = now
+
+    def _add_whole_lines_to_tails(self, stream: Stream, text: Text) -> None:
+        """Or key lines would have a test's name in one line, and its result in another."""
+        if isinstance(text, Failure) or not text.partial:
+            self._end_paused_line(stream)
+            self.add_to_tails(stream, text)
+            return
+        data = self.context.paused_lines.pop((self, stream), b"") + text.text
+        if text.line_end or text.line_count > 1 or len(data) > TAIL_BYTES:
+            self.add_to_tails(stream, Block(data, text.line_count))
+        else:
+            self.context.paused_lines[self, stream] = data[:-1]
+
+    def _end_paused_line(self, stream: Stream) -> None:
+        if line := self.context.paused_lines.pop((self, stream), b""):
+            self.add_to_tails(stream, Block(line + b"\n", 1))
+
+    def _current_tail(self) -> Tail:
+        """With the unfinished lines of this owner and of those below it, such as a prompt."""
+        for owner, stream in list(self.context.paused_lines):
+            if self in owner.lineage():
+                owner._end_paused_line(stream)
+        return self._tail
 
     def add_to_tails(self, stream: Stream, text: Text) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
@@ -249,18 +275,21 @@ class Owner:
 
     def tail(self, ambiguous: Owner | None = None) -> Attributes:
         """The attributes of a `sandbox.output` event."""
-        tails = output_attributes(self._tail, ambiguous._tail if ambiguous else None)
+        tails = output_attributes(
+            self._current_tail(), ambiguous._current_tail() if ambiguous else None
+        )
         return {**tails, Attr.TAIL_MISSING: True} if self.lost_tail else tails
 
     def kept(self) -> Kept:
         """The sample of the whole output, from which a failure is explained."""
-        return self._tail.kept()
+        return self._current_tail().kept()
 
     def add_logged_error(self, text: bytes) -> None:
         for owner in self.lineage():
             owner._tail.add_logged_error(text)
 
     def forget_tail(self, stream: Stream) -> None:
+        self.context.paused_lines.pop((self, stream), None)
         self._tail.forget(stream)
 
     def close(self) -> None:
