@@ -26,6 +26,7 @@ def test_calls_have_inspects_names_and_ids(ran):
     names = ["bash", "bash", "hasty", "bash", "probe", "python", "imagined"]
     found = [(call.name, call.span.attributes["gen_ai.tool.call.id"]) for call in ran.of("r2")]
     assert found == [(name, f"r2-{number}") for number, name in enumerate(names)]
+    assert ran.of("r2")[0].command == "echo fine in r2"
     assert len(ran.calls) == 6 * len(names)
     probe, python, imagined = ran.of("r2")[4:]
     assert probe.exits[0].code == 1 and not probe.failed

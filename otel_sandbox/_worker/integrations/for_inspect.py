@@ -62,7 +62,7 @@ async def _exec(proceed: Any, arguments: dict[str, Any]) -> Any:
     # What Inspect keeps out of its own log is polling, whose output is a protocol.
     if not arguments["self"]._events_enabled():
         return await _unrecorded(proceed)
-    with Execution(_NAME, _with_script(command, arguments.get("input"))) as execution:
+    with Execution(_NAME, _as_written(command, arguments.get("input"))) as execution:
         try:
             result = await proceed()
         except TimeoutError as error:
@@ -83,10 +83,12 @@ async def _unrecorded(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return await original(*args, **kwargs)
 
 
-def _with_script(command: Any, input: object) -> Any:
-    """The `python` tool's command is always the same, and its code comes on stdin."""
-    is_python_tool = isinstance(command, list) and command[-1:] == ["python3 -"]
-    return input if is_python_tool and isinstance(input, str) else command
+def _as_written(command: Any, input: object) -> Any:
+    """What the model gave to the `bash` tool, or to the `python` tool, which puts it on stdin."""
+    match command:
+        case ["bash", "--login", "-c", script]:
+            return input if script == "python3 -" and isinstance(input, str) else script
+    return command
 
 
 def _is_probing() -> bool:
