@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import os
 import re
 import resource
@@ -15,7 +14,6 @@ from typing import Final, NamedTuple
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.limits import CPU, FILE_SIZE, FULL, MEMORY, NPROC, PIDS, named
 from otel_sandbox._process import proc
-from otel_sandbox._process.cgroup import FOLDER_VARIABLE
 from otel_sandbox._process.oom import OomLedger
 from otel_sandbox._schema import ProcessExit
 
@@ -28,15 +26,6 @@ class Counts(NamedTuple):
 
     oom_kills: int = 0
     refused_forks: int = 0
-
-
-def shared_ledger() -> OomLedger:
-    return _ledger(os.environ.get(FOLDER_VARIABLE))
-
-
-@functools.cache
-def _ledger(folder: str | None) -> OomLedger:
-    return OomLedger(folder)
 
 
 def counts(ledger: OomLedger) -> Counts:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import time
 from typing import Final
 
 from otel_sandbox._diagnosis.exit_report import likely_signal
-from otel_sandbox._process.cgroup import Cgroup
+from otel_sandbox._process.cgroup import FOLDER_VARIABLE, Cgroup
 from otel_sandbox._schema import ProcessExit
 
 # Deaths are noticed within a second, so one noticed later than this did not share an increment.
@@ -58,3 +59,12 @@ class OomLedger:
         if count > since and time.monotonic() < self._shared_until:
             return exit._replace(oom_suspected=True)
         return exit
+
+
+def shared_ledger() -> OomLedger:
+    return _ledger(os.environ.get(FOLDER_VARIABLE))
+
+
+@functools.cache
+def _ledger(folder: str | None) -> OomLedger:
+    return OomLedger(folder)

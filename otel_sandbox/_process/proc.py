@@ -35,7 +35,9 @@ def read(path: str, most: int = 4096) -> bytes:
             return os.read(fd, most)
         finally:
             os.close(fd)
-    except OSError:
+    except OSError as error:
+        if error.errno is None:
+            raise  # a signal handler's TimeoutError
         return b""
 
 

@@ -22,7 +22,7 @@ from otel_sandbox._diagnosis.failure import (
 )
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes
-from otel_sandbox._process.limits import shared_ledger
+from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._protocol import WORKER, Ids, Switch
 from otel_sandbox._schema import Attr, Event, ProcessExit, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
@@ -68,14 +68,15 @@ class Call:
         self.tool = tool
         self.rollout = rollout
         self.harness = ""  # the integration that has opened it, if one has
-        self.ids = ids_of(span)
+        self.ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
         self.key = self.ids[1] or new_key()
         self.failed = False
         self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
         self._below: Diagnosis | None = None  # of its last child or inner call, if that failed
         self._is_diagnosed = False
-        self._oom_ledger = shared_ledger()
-        self._oom_kills = self._oom_ledger.count()
+        self._oom_kills: int | None = None  # the counter as the call opened
+        with contained:
+            self._oom_kills = shared_ledger().count()
         self._suspects_oom = False
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.open_in: OpenCalls | None = None  # set while the call is open
@@ -139,7 +140,9 @@ class Call:
 
     def look_for_oom(self) -> None:
         """As it closes. The victim may be no child of the call's, such as a session's command."""
-        if self.span.is_recording() and self._oom_ledger.has_unexplained(self._oom_kills):
+        if self._oom_kills is None or not self.span.is_recording():
+            return
+        if shared_ledger().has_unexplained(self._oom_kills):
             self._suspects_oom = True
             self.span.set_attribute(Attr.OOM_SUSPECTED, True)
 

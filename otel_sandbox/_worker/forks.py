@@ -11,6 +11,8 @@ import functools
 import os
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Final, NamedTuple
 
 from otel_sandbox._schema import NO_SPAN
 from otel_sandbox._worker import faults, installed, state
@@ -18,25 +20,27 @@ from otel_sandbox._worker.session import Session
 from otel_sandbox._worker.transport.channel import Channel
 
 
-class _NextFork(threading.local):
-    """The channel for this thread's next fork. `prepared`: the caller chose it, and closes it."""
+class _NextFork(NamedTuple):
+    """`prepared`: the caller chose the channel, and closes it."""
 
-    prepared = False
+    prepared: bool = False
     channel: Channel | None = None
 
 
-_next_fork = _NextFork()
+_UNPLANNED: Final = _NextFork()
+# Not a thread-local, which the greenlets of a thread would share.
+_next_fork: Final = ContextVar("otel_sandbox.next_fork", default=_UNPLANNED)
 
 
 @contextlib.contextmanager
 def prepared(channel: Channel | None) -> Iterator[None]:
     """Forks in this block use the caller's channel or, with None, leave fds 1 and 2 alone."""
-    before = _next_fork.prepared, _next_fork.channel
-    _next_fork.prepared, _next_fork.channel = True, channel
+    before = _next_fork.get()
+    _next_fork.set(_NextFork(True, channel))
     try:
         yield
     finally:
-        _next_fork.prepared, _next_fork.channel = before
+        _next_fork.set(before)
 
 
 @functools.cache
@@ -47,24 +51,26 @@ def register() -> None:
 
 def _before() -> None:
     session = installed.live_session()
-    if session is None or _next_fork.prepared:
+    if session is None or _next_fork.get().prepared:
         return
     try:
         call = installed.current_call()
-        _next_fork.channel = session.open_channel(call.ids if call else NO_SPAN, call)
+        _next_fork.set(_NextFork(False, session.open_channel(call.ids if call else NO_SPAN, call)))
     except Exception as error:
         faults.report_fault(error)
 
 
 def _in_parent() -> None:
-    if not _next_fork.prepared and (channel := _next_fork.channel) is not None:
-        _next_fork.channel = None
-        channel.close()
+    is_prepared, channel = _next_fork.get()
+    if not is_prepared and channel is not None:
+        _next_fork.set(_UNPLANNED)
+        with faults.contained:
+            channel.close()
 
 
 def _in_child() -> None:
-    channel, was_prepared = _next_fork.channel, _next_fork.prepared
-    _next_fork.channel, _next_fork.prepared = None, False
+    was_prepared, channel = _next_fork.get()
+    _next_fork.set(_UNPLANNED)
     installed.lock = threading.RLock()
     installation = installed.installation
     if installation is None:

@@ -6,9 +6,15 @@ greenlets of a thread would share.
 
 from __future__ import annotations
 
+import select
 import sys
+import time
+from collections.abc import Mapping
 from importlib import import_module
+from types import BuiltinFunctionType
 from typing import Any, Final
+
+_EVENTS: Final = (select.POLLIN, select.POLLOUT)
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -22,3 +28,18 @@ def unpatched(module: str, name: str) -> Any:
 
 sleep: Final = unpatched("time", "sleep")
 poll: Final = unpatched("select", "poll")
+
+
+def are_in_use() -> bool:
+    return not isinstance(time.sleep, BuiltinFunctionType)
+
+
+def wait_ready(awaited: Mapping[int, int], seconds: float) -> set[int]:
+    """A long wait, in which other greenlets do run. `awaited` has POLLIN or POLLOUT for each fd."""
+    if not hasattr(select, "poll"):  # eventlet removes it
+        reads, writes = ([fd for fd in awaited if awaited[fd] == event] for event in _EVENTS)
+        return {fd for ready in select.select(reads, writes, [], seconds) for fd in ready}
+    poller = select.poll()
+    for fd, event in awaited.items():
+        poller.register(fd, event)
+    return {fd for fd, _ in poller.poll(seconds * 1000)}

@@ -42,16 +42,21 @@ class Command(NamedTuple):
     line: str = ""
     executable: str = "command"
 
+    @staticmethod
+    def check(command: object) -> None:
+        words = command if isinstance(command, Sequence) else [command]
+        if not isinstance(command, (*_WORD_TYPES, type(None))) and not all(
+            isinstance(word, _WORD_TYPES) for word in words
+        ):
+            raise TypeError("command must be a string, or a list of strings")
+
     @classmethod
-    def of(cls, command: object) -> Command:
+    def of(cls, command: Any) -> Command:
+        cls.check(command)
         if command is None:
             return cls()
         if isinstance(command, _WORD_TYPES):
             return cls(shortened(_redacted([command])[0], _COMMAND_BYTES))
-        if not isinstance(command, Sequence) or not all(
-            isinstance(word, _WORD_TYPES) for word in command
-        ):
-            raise TypeError("command must be a string, or a list of strings")
         words = _redacted(command)
         return cls(shortened(shlex.join(words), _COMMAND_BYTES), *words[:1])
 

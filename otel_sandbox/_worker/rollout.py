@@ -31,7 +31,7 @@ class Rollout:
     def __init__(self, id: str | int, keywords: dict[str, Any]) -> None:
         if not isinstance(id, str | int) or isinstance(id, bool):
             raise TypeError(f"a rollout's id cannot be {id!r}: use a string or an integer")
-        self._id = state.redactor().text(_settings.parse("rollout", id, "a rollout's id"))
+        self._id: str = _settings.parse("rollout", id, "a rollout's id")
         if len(keywords) > _MAX_KEYWORDS:
             raise ValueError(f"a rollout takes {_MAX_KEYWORDS} keywords at most")
         for name, value in keywords.items():
@@ -41,11 +41,7 @@ class Rollout:
                     f"{name} cannot be a {type(value).__name__}: "
                     "use a string, a number, a bool or a list of those"
                 )
-        given = {name: value for name, value in keywords.items() if value is not None}
-        self._attributes = {
-            ROLLOUT_PREFIX + _bounded(name): _bounded(value)
-            for name, value in state.redactor().attributes(given).items()
-        }
+        self._given = {name: value for name, value in keywords.items() if value is not None}
         self._span: Span | None = None
 
     @property
@@ -58,13 +54,25 @@ class Rollout:
     def __enter__(self) -> Rollout:
         if self._span is not None:
             raise RuntimeError("a rollout can be entered once: call `rollout` again")
+        self._span, self._pid = trace.INVALID_SPAN, 0
+        with contained:
+            self._start()
+        return self
+
+    def _start(self) -> None:
+        redactor = state.redactor()
+        self._id = redactor.text(self._id)
+        attributes = {
+            ROLLOUT_PREFIX + _bounded(name): _bounded(value)
+            for name, value in redactor.attributes(self._given).items()
+        }
         session, self._around, self._pid = installed.session(), context.get_current(), os.getpid()
         # Under TRACEPARENT, all of a worker's rollouts would be one trace. So that is only a link.
         is_root = not trace.get_current_span().get_span_context().is_valid
         inherited = inherited_span() if is_root else None
         self._span = span = installed.tracer().start_span(
             "rollout",
-            attributes={**self._attributes, Attr.ROLLOUT: self._id},
+            attributes={**attributes, Attr.ROLLOUT: self._id},
             links=[Link(inherited.get_span_context())] if inherited else None,
         )
         if session is not None:
@@ -75,7 +83,6 @@ class Rollout:
         context.attach(
             context.set_value(ROLLOUT_IN_CONTEXT, self._id, trace.set_span_in_context(span))
         )
-        return self
 
     def __exit__(
         self,
@@ -83,6 +90,10 @@ class Rollout:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        with contained:
+            self._end(error)
+
+    def _end(self, error: BaseException | None) -> None:
         # A generator may be collected or resumed in another context, not ours to reset.
         if context.get_value(ROLLOUT_IN_CONTEXT) is self._id:
             context.attach(self._around)

@@ -56,9 +56,10 @@ class ToolCall:
                 raise TypeError(
                     f"expected cannot be {expected!r}: use a tuple of exception classes"
                 )
-        self._name = printable(name)
+        self._name = name
         self._call_id = call_id
         self._call: Call | None = None
+        self._session: Session | None = None
 
     @property
     def span(self) -> Span:
@@ -70,9 +71,12 @@ class ToolCall:
 
         `reason` is a value of `sandbox.failure.reason`. Without it, the call's output is read.
         """
-        check_reason(reason)
-        self._entered().catch_up(failing=True)
-        self._entered().fail(message, reason=reason)
+        if reason is not None:
+            check_reason(reason)
+        call = self._entered()
+        with faults.contained:
+            call.catch_up(failing=True)
+            call.fail(message, reason=reason)
 
     def record(
         self,
@@ -88,12 +92,19 @@ class ToolCall:
 
         It becomes a child of this call. A non-zero code, a signal or a timeout fails the call.
         """
-        from otel_sandbox._worker import reported  # brings the text stages, which few workers need
-
-        call, ran = self._entered(), reported.Command.of(command)
-        report = reported.Report.of(stdout, stderr, exit_code, signal, timed_out)
+        call, recording = self._entered(), None
         with faults.contained:
-            reported.record(call, ran, report)
+            from otel_sandbox._worker import (
+                reported,  # with the text stages, which few workers need
+            )
+
+            recording = reported
+        if recording is None:
+            return
+        recording.Command.check(command)
+        report = recording.Report.of(stdout, stderr, exit_code, signal, timed_out)
+        with faults.contained:
+            recording.record(call, recording.Command.of(command), report)
 
     def attach(self, process: int | HasPid) -> None:
         """Says that this call uses a long-lived child, whose output and death are now the call's.
@@ -107,9 +118,9 @@ class ToolCall:
             raise ValueError(f"cannot attach {pid}: a pid is positive")
         call = self._entered()
         if self._session is not None:
-            from otel_sandbox._worker.children import sessions
-
             with faults.contained:
+                from otel_sandbox._worker.children import sessions
+
                 sessions.attach(call, pid)
 
     def _entered(self) -> Call:
@@ -120,16 +131,24 @@ class ToolCall:
     def __enter__(self) -> ToolCall:
         if self._call is not None:
             raise RuntimeError("a tool call can be entered once: call `tool_call` again")
+        self._pid = os.getpid()
+        with faults.contained:
+            self._start()
+        if self._call is None:  # The program's block runs all the same, with no span.
+            self._call = Call(trace.INVALID_SPAN, self._name)
+        return self
+
+    def _start(self) -> None:
         self._session = session = installed.session()
-        attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: self._name}
+        tool = printable(self._name)
+        attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
         attributes |= rollout_attributes(rollout := current_rollout())
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
         parent = parent_context()
-        name = f"{EXECUTE_TOOL} {self._name}"
+        name = f"{EXECUTE_TOOL} {tool}"
         span = installed.tracer().start_span(name, parent, attributes=attributes)
-        self._pid = os.getpid()
-        self._call = call = Call(span, self._name, rollout)
+        self._call = call = Call(span, tool, rollout)
         self._around = context.get_current()
         inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
         inside = context.set_value(_WITNESS, witness := _Witness(), inside)
@@ -141,7 +160,6 @@ class ToolCall:
         except BaseException:
             _close_interrupted(session, call, self._pid)
             raise
-        return self
 
     def _open(self, session: Session, call: Call, parent: context.Context) -> None:
         # Closes the call if `__exit__` never runs. A `__del__` would run after every call, and
@@ -162,6 +180,10 @@ class ToolCall:
         trace: TracebackType | None,
     ) -> None:
         call = self._entered()
+        with faults.contained:
+            self._end(call, error)
+
+    def _end(self, call: Call, error: BaseException | None) -> None:
         try:
             # A generator may be collected or resumed in another context, not ours to reset.
             if context.get_value(CALL_IN_CONTEXT) is call:

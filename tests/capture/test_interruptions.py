@@ -33,7 +33,7 @@ def test_what_a_handler_raises_reaches_the_program_and_leaves_no_call_open(box, 
         with sandbox.tool_call("after"):
             os.write(2, b"%d swallowed\\n" % swallowed)
     """
-    assert box.worker(code).stderr == b"0 swallowed\n"
+    assert box.worker(code).stderr.decode() == "0 swallowed\n"
     assert owners(box)["0 swallowed"] == ("after", "sole_call")
 
 

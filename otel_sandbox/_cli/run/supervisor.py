@@ -20,7 +20,8 @@ from collections.abc import Mapping, Sequence
 from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process.limits import LimitWatch, shared_ledger
+from otel_sandbox._process.limits import LimitWatch
+from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.protection import be_last_for_oom_killer
 from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import ProcessExit

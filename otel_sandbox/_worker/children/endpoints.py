@@ -19,6 +19,7 @@ from typing import Any, Final, Protocol
 
 from otel_sandbox._mailbox import unread
 from otel_sandbox._schema import Stream
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 
 # The device and inode of a pipe or socket, or `_TERMINAL` and the number of a PTY.
@@ -78,7 +79,7 @@ class Endpoint:
         """Whether some process can still write to it."""
         if identify(self.fd) != self.identity:
             return False
-        poller = select.poll()
+        poller = green_threads.poll()
         poller.register(self.fd, select.POLLIN)
         return not any(events & select.POLLHUP for _, events in poller.poll(0))
 

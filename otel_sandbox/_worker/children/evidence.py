@@ -11,6 +11,7 @@ from otel_sandbox._diagnosis import exit_report, hangs
 from otel_sandbox._diagnosis.snapshot import Trigger
 from otel_sandbox._process import limits, scripts, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
+from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
 from otel_sandbox._worker import state
@@ -26,7 +27,7 @@ _TELL_SHARE: Final = 0.05
 class Evidence:
     def __init__(self, telemetry: ChildTelemetry, path: str, env: Mapping[Any, Any] | None) -> None:
         self.stuck = ""  # the sentence of its snapshot
-        self.limits = limits.LimitWatch(limits.shared_ledger())
+        self.limits = limits.LimitWatch(shared_ledger())
         self.is_alone = True  # no other child has run at the same time
         # Its span's id is in its environment already, as a part of TRACEPARENT.
         self.marks = Marks(telemetry.own_span_id or new_key())

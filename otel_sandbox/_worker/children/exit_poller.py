@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Final
 
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import contained
 
 _ALL_SIGNALS: Final = _signal.valid_signals()
@@ -43,7 +44,7 @@ class ExitPoller:
 
     def discard(self, check: Callable[[], None]) -> None:
         self._checks.discard(check)
-        if self._running and not self._checks:
+        if self._running and not self._checks and not green_threads.are_in_use():
             self._wake.put(None)
 
     @contextlib.contextmanager
@@ -53,7 +54,7 @@ class ExitPoller:
         with self._lock:
             self._pauses += 1
         try:
-            if self._thread_id != _thread.get_native_id():
+            if self._thread_id != _thread.get_native_id() and not green_threads.are_in_use():
                 self._wait_until_gone()
             yield
         finally:
@@ -99,5 +100,9 @@ class ExitPoller:
                 if self._pauses or not self._checks:
                     self._running = False
                     return
+            pause = max(self._next_poll - time.monotonic(), 0)
+            if green_threads.are_in_use():  # This may be a greenlet, and the queue would block all.
+                time.sleep(pause)
+                continue
             with contextlib.suppress(queue.Empty):
-                self._wake.get(timeout=max(self._next_poll - time.monotonic(), 0))
+                self._wake.get(timeout=pause)

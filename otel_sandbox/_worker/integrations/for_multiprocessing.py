@@ -15,7 +15,7 @@ from otel_sandbox._schema import NO_SPAN
 from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.for_subprocess import Unwatched, waited
+from otel_sandbox._worker.integrations.for_subprocess import start_unwatched, waited
 from otel_sandbox._worker.integrations.hooks import Hooks, parameters, require
 
 # A process that runs a function of one of these is a pool's worker, and belongs to no one call.
@@ -185,7 +185,7 @@ def _spawn(proceed: Any, arguments: dict[str, Any]) -> Any:
         else:
             fds, env = {}, None
         if fds or env:
-            return Unwatched(
+            return start_unwatched(
                 args,
                 executable=path,
                 stdout=fds.get(1),

@@ -23,7 +23,16 @@ from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, r
 _OUTPUTS: Final = {1: "c2pwrite", 2: "errwrite"}  # by the child's fd; -1 means that it is inherited
 _CHILD_ENDS: Final = {0: "p2cread", **_OUTPUTS}
 _PIPES: Final = {0: "stdin", 1: "stdout", 2: "stderr"}  # attributes of a `Popen`
-_NEEDED: Final = ("self", "args", "executable", "preexec_fn", "cwd", "env", "shell")
+NEEDED: Final = (
+    "self",
+    "args",
+    "executable",
+    "preexec_fn",
+    "cwd",
+    "env",
+    "shell",
+    *_CHILD_ENDS.values(),
+)
 
 _PATH_TYPES: Final = (str, bytes, os.PathLike)
 
@@ -41,24 +50,28 @@ _spawn: Final = _Spawn()
 _HAS_FORK_EXEC: Final = hasattr(subprocess, "_fork_exec")  # from Python 3.11
 
 
-class Unwatched(subprocess.Popen[bytes]):
+def start_unwatched(*args: Any, **options: Any) -> subprocess.Popen[bytes]:
     """Only starts the process, which the caller then reaps and reports."""
+    process: subprocess.Popen[bytes] = _unwatched(subprocess.Popen)(*args, **options)
+    return process
 
-    unwatched = True
 
-    def __del__(self) -> None:
-        pass
+@functools.cache
+def _unwatched(popen: type) -> type:
+    """Of the class that is in use now. gevent's patching breaks the standard one."""
+    return type("Unwatched", (popen,), {"unwatched": True, "__del__": lambda _: None})
 
 
 def _hook_subprocess(hooks: Hooks, module: ModuleType) -> None:
     popen = module.Popen
+    if popen.__module__.startswith(("gevent.", "eventlet.")):
+        return  # Each has an integration of its own.
     require_fields(popen, "_child_created")
-    needed = (*_NEEDED, *_CHILD_ENDS.values())
-    hooks.wrap(popen, "_execute_child", _execute_child, bind=needed)
+    hooks.wrap(popen, "_execute_child", _execute_child, bind=NEEDED)
     hooks.wrap(popen, "_posix_spawn", _posix_spawn, bind=["env"])
-    hooks.wrap(popen, "communicate", _communicate)
-    hooks.wrap(popen, "wait", _wait)
-    hooks.wrap(popen, "poll", _wait)
+    hooks.wrap(popen, "communicate", communicate)
+    hooks.wrap(popen, "wait", wait)
+    hooks.wrap(popen, "poll", wait)
     if _HAS_FORK_EXEC:
         place = 5  # In Python 3.11 the function has no signature to ask.
         if sys.version_info >= (3, 12):
@@ -85,8 +98,9 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
     if not getattr(popen, "unwatched", False):
         with contained:
             if installed.session() is not None:
-                child = _open_child(arguments)
-                _redirect(child, arguments)
+                child = open_child(arguments)
+                _connect_pipes(child, arguments)
+                redirect(child, arguments)
                 variables = _hand_down_trace(child, arguments)
     outer_variables = _spawn.variables  # A signal handler may start a child in the middle of this.
     try:
@@ -113,7 +127,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
             child.started(popen.pid, attended=not child.endpoints and _is_started_by_run())
 
 
-def _open_child(arguments: dict[str, Any]) -> Child:
+def open_child(arguments: dict[str, Any]) -> Child:
     args = arguments["args"]
     argv = [args] if isinstance(args, _PATH_TYPES) else args if isinstance(args, Sequence) else []
     if arguments["shell"]:
@@ -121,16 +135,18 @@ def _open_child(arguments: dict[str, Any]) -> Child:
     path = arguments["executable"] or (argv[0] if argv else "")
     fds = [fd if arguments[name] == -1 else arguments[name] for fd, name in _OUTPUTS.items()]
     executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
-    child = Child(executable, argv, fds, env=arguments["env"])
+    return Child(executable, argv, fds, env=arguments["env"])
+
+
+def _connect_pipes(child: Child, arguments: dict[str, Any]) -> None:
     pipes = {fd: getattr(arguments["self"], name) for fd, name in _PIPES.items()}
     for fd, pipe in pipes.items():
         if pipe is not None:
             wiring.connect_file(child, fd, pipe)
     wiring.connect_given(child, {fd: arguments[_CHILD_ENDS[fd]] for fd in pipes if not pipes[fd]})
-    return child
 
 
-def _redirect(child: Child, arguments: dict[str, Any]) -> None:
+def redirect(child: Child, arguments: dict[str, Any]) -> None:
     # `Popen` closes only the descriptors that it made, so ours stay the channel's.
     for fd, name in _OUTPUTS.items():
         inherited = fd if arguments[name] == -1 else arguments[name]
@@ -187,30 +203,32 @@ def _is_started_by_run() -> bool:
 
 
 def waited(child: Child, returncode: int) -> None:
-    """The `os` integration has seen the wait status. Without it, the return code must do."""
-    if "os" not in active and child.ending is None:
+    """The `os` integration has seen the wait status. Where it cannot, the return code must do."""
+    if child.ending is None and ("os" not in active or child.returncode is not None):
         child.note_returncode(returncode)
     child.waited()
 
 
-def _wait(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
+def wait(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
     if child is None or child.collecting or child.is_reported:
         return original(popen, *args, **kwargs)
     try:
         return original(popen, *args, **kwargs)
     except subprocess.TimeoutExpired as expired:
-        child.note_expired_wait(expired.timeout)
+        with contained:
+            child.note_expired_wait(expired.timeout)
         raise
     except BaseException:
         child.unattended()
         raise
     finally:
         if popen.returncode is not None:
-            waited(child, popen.returncode)
+            with contained:
+                waited(child, popen.returncode)
 
 
-def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
+def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
     if child is None:
         return original(popen, *args, **kwargs)
@@ -219,7 +237,8 @@ def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
         return original(popen, *args, **kwargs)
     except subprocess.TimeoutExpired as expired:
         limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
-        child.note_expired_wait(expired.timeout if limit is None else limit)
+        with contained:
+            child.note_expired_wait(expired.timeout if limit is None else limit)
         raise
     except BaseException as error:
         child.unattended()
@@ -231,7 +250,8 @@ def _communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         child.collecting = False
         if popen.returncode is not None:
-            waited(child, popen.returncode)
+            with contained:
+                waited(child, popen.returncode)
 
 
 def _stream_being_read(popen: Any, error: OSError) -> Stream | None:

@@ -51,6 +51,8 @@ INTEGRATIONS: Final = (
     Integration("uvloop", "uvloop", "uvloop 0.24", "children of uvloop"),
     Integration("multiprocessing", "multiprocessing", _PYTHON, "children of multiprocessing"),
     Integration("pools", "multiprocessing", _PYTHON, "which calls a pool's dead worker has failed"),
+    Integration("gevent", "gevent", "gevent 26.9", "children of its subprocess module"),
+    Integration("eventlet", "eventlet", "eventlet 0.41", "children of its subprocess module"),
     Integration("logging", "logging", _PYTHON, "log records, but for the lines that they print"),
     Integration("inspect", "inspect_ai", "Inspect 0.3.298", "its samples, tool calls and `exec`"),
     Integration("minisweagent", "minisweagent", "mini-swe-agent 2.4.6", "its runs and actions"),

@@ -88,11 +88,13 @@ class _EndHook:
 
     def _keep_failure(self, *args: Any, **kwargs: Any) -> None:
         """A library that saw the tool return says OK, which would erase a child's crash."""
-        if self._call.failed and has_error_status(self._span):
-            return
+        with faults.contained:
+            if self._call.failed and has_error_status(self._span):
+                return
         self._set_status(*args, **kwargs)
         if self._call.failed:
-            self._error_type = self._span.attributes.get(Attr.ERROR_TYPE)
+            with faults.contained:
+                self._error_type = self._span.attributes.get(Attr.ERROR_TYPE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         try:

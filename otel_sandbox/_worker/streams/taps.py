@@ -23,7 +23,7 @@ from typing import Any, Final, Protocol
 
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._worker import green_threads
-from otel_sandbox._worker.faults import raise_if_the_programs
+from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.streams.descriptor import is_relay_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
@@ -90,10 +90,7 @@ class _Tap:
         except RuntimeError as error:
             _require_reentrant(error)
         if self._pending:
-            stream = self._attachment.stream_of(self._fd)
-            if stream is not None:
-                self._attachment.link.wait_while_stalled(stream)
-            self._send(stream)
+            self._send(wait=True)
 
     def _stop_listening(self, listener: Listener) -> None:
         # Cleared before `active` is read, or a handler that starts in between would be missed.
@@ -144,7 +141,11 @@ class _Tap:
         self._patches.undo()
 
     def _diverted_write(self, data: Any) -> Any:
-        key = self._resolve() if self._diverting else None
+        try:
+            key = self._resolve() if self._diverting else None
+        except Exception as error:  # Cheaper than `contained`, and every `print` passes here.
+            report_fault(error)
+            key = None
         if key is None or self.buffer.closed:
             self.send_pending()
             return self._write(data)
@@ -158,20 +159,32 @@ class _Tap:
 
     def send_pending(self) -> None:
         if self._pending:
-            self._send(self._attachment.stream_of(self._fd))
+            self._send(wait=False)
 
-    def _send(self, stream: Stream | None) -> None:
+    def _send(self, *, wait: bool) -> None:
         link = self._attachment.link
-        refused: list[bytes] = []
-        with link.lock:
-            pending, self._pending, self._pending_size = self._pending, [], 0
-            for key, piece in _pieces(pending):
-                if refused or stream is None or not link.write(key, stream, piece, self._fd):
-                    refused.append(piece)
+        refused: list[tuple[int, bytes]] | None = None
+        try:
+            stream = self._attachment.stream_of(self._fd)
+            if wait and stream is not None:
+                link.wait_while_stalled(stream)
+            with link.lock:
+                refused = self._take_pending()
+                while refused and stream is not None:
+                    key, piece = refused[0]
+                    if not link.write(key, stream, piece, self._fd):
+                        break
+                    del refused[0]
+        except Exception as error:
+            report_fault(error)
         # The program has redirected the fd, or the mailbox is full: the bytes go the usual way.
-        for piece in refused:
+        for _, piece in self._take_pending() if refused is None else refused:
             self._write(piece)
             self._flush()
+
+    def _take_pending(self) -> list[tuple[int, bytes]]:
+        pending, self._pending, self._pending_size = self._pending, [], 0
+        return _pieces(pending)
 
 
 def _require_reentrant(error: RuntimeError) -> None:

@@ -17,11 +17,11 @@ from otel_sandbox._process.descendants import MARK_VARIABLE
 from otel_sandbox._process.python_defaults import python_defaults
 from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
-from otel_sandbox._worker import state
+from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import name_of
-from otel_sandbox._worker.integrations.for_subprocess import Unwatched
+from otel_sandbox._worker.integrations.for_subprocess import start_unwatched
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
@@ -162,7 +162,7 @@ class _Running:
         data = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
         try:
             start = functools.partial(
-                Unwatched,
+                start_unwatched,
                 stdin=subprocess.DEVNULL if command.input is None else supervised.input_pipe(),
                 stdout=self._read(supervised, "stdout"),
                 stderr=self._read(supervised, "stderr"),
@@ -171,17 +171,17 @@ class _Running:
                 start_new_session=True,
             )
             try:
-                pid = start(self._argv).pid
+                process = start(self._argv)
             except OSError as error:
                 words, cwd = [*map(os.fsdecode, self._argv)], os.fsdecode(command.cwd or "")
                 if (script := through_shell(error, words, command.env, cwd)) is None:
                     raise
-                pid = start(script).pid
+                process = start(script)
         except OSError as error:
             self._start_error = error
             supervised.failed_to_start(error, command.cwd)
         else:
-            supervised.supervise(pid, data)
+            supervised.supervise(process.pid, data, process if green_threads.are_in_use() else None)
 
     def _read(self, supervised: SupervisedChild, stream: Stream) -> int:
         return supervised.read(stream, functools.partial(self._receive, supervised, stream))

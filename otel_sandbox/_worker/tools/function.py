@@ -14,9 +14,9 @@ from typing import Any, Final, NoReturn, TypeVar
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.dumps import without_call_machinery
-from otel_sandbox._schema import STREAM_FD, ProcessExit, Stream
+from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._text.decode import shortened
-from otel_sandbox._worker import state
+from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.integrations.for_multiprocessing import launching
 from otel_sandbox._worker.streams.descriptor import is_standard_stream
@@ -170,9 +170,9 @@ class _Calling:
         with launching(supervised.child, self._method):
             popen = process._Popen(process)
         cleanup.callback(popen.close)
-        reap = functools.partial(_ask_forkserver, popen, supervised.child.executable)
+        is_reaped_for_us = self._method == "forkserver" or green_threads.are_in_use()
         supervised.supervise(
-            popen.pid, function_child.pickled_work, reap if self._method == "forkserver" else None
+            popen.pid, function_child.pickled_work, popen if is_reaped_for_us else None
         )
 
     def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
@@ -248,15 +248,6 @@ def _name_of(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
-
-
-def _ask_forkserver(popen: Any, executable: str, pidfd: int | None) -> ProcessExit | None:
-    returncode = popen.poll()
-    return (
-        None
-        if returncode is None
-        else exit_report.from_returncode(popen.pid, executable, returncode)
-    )
 
 
 def _take_over_pipe(child: Child, stream: Stream, pipe: io.FileIO) -> None:

@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable
 from typing import Final
 
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.streams.descriptor import above_stdio
 from otel_sandbox._worker.tools.supervision import READ_SIZE
 
@@ -61,7 +62,7 @@ def close(end: io.FileIO) -> None:
 def pass_on(fd: int, data: bytes, seconds: float) -> None:
     """Writes what `fd` takes within the time. A stalled log must not keep a timeout from firing."""
     deadline = time.monotonic() + seconds
-    poller = select.poll()
+    poller = green_threads.poll()
     poller.register(fd, select.POLLOUT)
     rest = memoryview(data)
     with contextlib.suppress(OSError):
@@ -80,6 +81,6 @@ def drain_in_background(pipe: io.FileIO, receive: Callable[[bytes], None]) -> No
         receive(b"")
 
     try:
-        _thread.start_new_thread(drain, ())
+        green_threads.unpatched("_thread", "start_new_thread")(drain, ())
     except RuntimeError:
         close(pipe)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable
+from typing import Any
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.failure import Diagnosis, diagnose_exception, digest
@@ -80,16 +81,14 @@ class SupervisedChild:
         self._child_ends.append(theirs)
         return ours, theirs
 
-    def supervise(
-        self, pid: int, data: bytes, reap: Callable[[int | None], ProcessExit | None] | None = None
-    ) -> None:
-        """`reap` is for a child that the worker cannot wait for itself."""
+    def supervise(self, pid: int, data: bytes, popen: Any = None) -> None:
+        """`popen` is given where something else reaps the child: a forkserver, or gevent's loop."""
         self.child.evidence.marks.put_on(pid)
         feed = self._feed and (self._feed[0], data)
         self.supervision = Supervision(
             pid,
             self.child.executable,
-            reap or self._reap,
+            self._reap if popen is None else lambda _: self._ask(popen),
             self._sources,
             feed,
             self._limits,
@@ -98,9 +97,14 @@ class SupervisedChild:
         self._worker_ends.clear()
         while self._child_ends:
             pipes.close(self._child_ends.pop())
-        ask = None if reap is None else lambda: None
+        ask = None if popen is None else lambda: None
         with contained:
             self.child.started(pid, attended=True, ask=ask)
+
+    def _ask(self, popen: Any) -> ProcessExit | None:
+        if (returncode := popen.poll()) is None:
+            return None
+        return exit_report.from_returncode(popen.pid, self.child.executable, returncode)
 
     def _reap(self, pidfd: int | None) -> ProcessExit | None:
         child = self.child

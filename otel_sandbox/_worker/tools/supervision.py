@@ -10,6 +10,7 @@ import contextlib
 import io
 import math
 import os
+import posix  # eventlet makes `os.read` and `os.write` wait, even on a non-blocking pipe
 import select
 import signal
 import time
@@ -21,6 +22,7 @@ from otel_sandbox._diagnosis.snapshot import Trigger
 from otel_sandbox._process import snapshots, watch
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._schema import Cause, ProcessExit
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.children.evidence import Evidence
 
 GRACE: Final = 2.0
@@ -205,10 +207,7 @@ class Supervision:
             await ready.wait()
 
     def _step(self, wait: float) -> None:
-        poller = select.poll()
-        for fd, event in self._awaited().items():
-            poller.register(fd, event)
-        ready = {fd for fd, _ in poller.poll(wait * 1000)}
+        ready = green_threads.wait_ready(self._awaited(), wait)
         for fd in [fd for fd in self._sources if fd in ready]:
             self._read(fd)
         if self._input is not None and not self._input.closed and self._input.fileno() in ready:
@@ -236,7 +235,7 @@ class Supervision:
     def _read(self, fd: int) -> bool:
         source = self._sources[fd]
         try:
-            data = os.read(fd, READ_SIZE)
+            data = posix.read(fd, READ_SIZE)
         except BlockingIOError:
             return False
         except OSError as error:
@@ -256,7 +255,7 @@ class Supervision:
 
     def _write(self, fd: int) -> None:
         try:
-            self._unsent = self._unsent[os.write(fd, self._unsent) :]
+            self._unsent = self._unsent[posix.write(fd, self._unsent) :]
         except BlockingIOError:
             return
         except OSError:

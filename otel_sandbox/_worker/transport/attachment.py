@@ -14,6 +14,7 @@ from otel_sandbox import _protocol
 from otel_sandbox._mailbox import Mailbox, unread
 from otel_sandbox._process import limits
 from otel_sandbox._process.namespaces import init_warning, pid_namespace
+from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.watch import open_pidfd
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Hello, PipeId, pipe_id
 from otel_sandbox._schema import STREAM_FD, Stream
@@ -117,7 +118,7 @@ class Attachment:
             token=self.address.token,
             pid=os.getpid(),
             pid_namespace=pid_namespace(),
-            cgroup_counts=tuple(limits.counts(limits.shared_ledger())),
+            cgroup_counts=tuple(limits.counts(shared_ledger())),
             time_ns=time.time_ns(),
             executable=os.path.basename(sys.executable or "python"),
             resource=self.resource,

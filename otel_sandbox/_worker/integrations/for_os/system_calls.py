@@ -56,7 +56,8 @@ def _waitpid(
         # Its limits go with it when it is reaped, so the wait is made in two steps.
         with contextlib.suppress(AttributeError, ChildProcessError):
             if posix.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | options):
-                child.evidence.limits.look_at(pid)
+                with contained:
+                    child.evidence.limits.look_at(pid)
     # The same system call, which also tells the child's peak memory and CPU time.
     return _wait(posix.wait4, *args)[:2]
 

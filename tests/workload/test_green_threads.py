@@ -1,0 +1,98 @@
+"""Under gevent and eventlet, patched before or after `install()`."""
+
+import http.client
+import os
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.sandbox import event
+
+PATCHES = {
+    "gevent": "import gevent as green, gevent.monkey; gevent.monkey.patch_all()\n",
+    "eventlet": (
+        "import warnings; warnings.simplefilter('ignore')\n"
+        "import eventlet as green; green.monkey_patch()\n"
+    ),
+}
+INSTALL = "import otel_sandbox; otel_sandbox.install()\n"
+WORK = """
+    import subprocess
+    ticks = []
+    def tick():
+        while True:
+            ticks.append(green.sleep(0.01))
+    def rollout(n):
+        with sandbox.tool_call(f"crash {n}"):
+            print(f"line {n}")
+            script = f"echo words {n} >&2; sleep 0.1; kill -SEGV $$"
+            done = subprocess.run(["sh", "-c", script], capture_output=True)
+            assert (done.returncode, done.stderr) == (-11, b"words %d\\n" % n), done
+    green.spawn(tick)
+    for each in [green.spawn(rollout, n) for n in range(4)]:
+        each.get() if hasattr(each, "get") else each.wait()
+    before = len(ticks)
+    assert sandbox.run(["sleep", "60"], tool="slow", timeout=0.3).exit.cause == "timeout"
+    assert len(ticks) > before, "run() kept the other greenlets waiting"
+    assert sandbox.run(["sh", "-c", "cat; exit 3"], input="fed")[:2] == (3, "fed")
+    assert sandbox.call(abs, (-2,), start_method="fork") == 2
+    assert os.system("exit 4") == 4 << 8
+    assert sandbox.flush(60)
+"""
+
+
+@pytest.mark.parametrize("first", ["patch", "install"])
+@pytest.mark.parametrize("library", PATCHES)
+def test_calls_and_children_are_captured(box, library, first):
+    steps = [PATCHES[library], INSTALL]
+    prelude = "".join(steps if first == "patch" else steps[::-1])
+    done = box.worker(WORK, install=False, prelude=prelude)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    for n in range(4):
+        call = box.call(f"crash {n}")
+        assert call.attributes["sandbox.failure.cause"] == "SIGSEGV"
+        assert box.text(span=call) == [f"line {n}"]
+        assert event(call, "sandbox.output")["sandbox.stderr.tail"] == f"words {n}"
+
+
+APP = """
+import subprocess
+import otel_sandbox as sandbox
+
+sandbox.install()
+
+def app(environ, start_response):
+    with sandbox.tool_call("request"):
+        body = subprocess.check_output(["echo", environ["PATH_INFO"]])
+    start_response("200 OK", [("Content-Length", str(len(body)))])
+    return [body]
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--preload"]], ids=["in the worker", "preloaded"])
+def test_gunicorns_gevent_worker_answers_every_request(box, flags):
+    (box.folder / "app.py").write_text(APP)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        fd, port = listener.fileno(), listener.getsockname()[1]
+        gunicorn = [sys.executable, "-m", "gunicorn", "-k", "gevent", "-b", f"fd://{fd}"]
+        env = {"HOME": os.fspath(box.folder), "XDG_RUNTIME_DIR": os.fspath(box.folder)}
+        server = box.start([*gunicorn, *flags, "app:app"], env, pass_fds=[fd])
+
+    def get(n):
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        try:
+            connection.request("GET", f"/{n}")
+            return connection.getresponse().read()
+        finally:
+            connection.close()
+
+    try:
+        with ThreadPoolExecutor(10) as pool:
+            assert list(pool.map(get, range(30))) == [b"/%d\n" % n for n in range(30)]
+    finally:
+        server.terminate()
+    assert b"otel-sandbox:" not in server.communicate()[1]
+    box.settle()
+    assert len(box.spans("execute_tool request")) == len(box.spans("echo")) == 30
