@@ -9,12 +9,12 @@ from typing import Final
 
 from otel_sandbox._diagnosis import hangs
 from otel_sandbox._diagnosis.exit_report import printable
-from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger, Wait
+from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._process.sockets import Sockets
 from otel_sandbox._process.stacks import StackReader
-from otel_sandbox._process.waits import Waits
+from otel_sandbox._process.waits import Waits, wait_by_state
 
 # In seconds from the start. They leave room within the 100 ms and the 1 s that are promised.
 _FIND_TIME: Final = 0.04
@@ -74,7 +74,7 @@ def fit(text: str, redact: Callable[[str], str]) -> str:
 
 
 def _process(stat: Stat, waits: Waits, deadline: float) -> Process:
-    main, others = Wait(), {}
+    main, others = wait_by_state(stat), {}
     if time.monotonic() < deadline:
         main = waits.of(stat.pid)
         for thread in proc.numbers_in(f"/proc/{stat.pid}/task")[:_MAX_THREADS]:

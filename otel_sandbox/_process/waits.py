@@ -59,6 +59,11 @@ _MAX_FDS: Final = 256
 _PATH_BYTES: Final = 512
 
 
+def wait_by_state(task: proc.Stat) -> Wait:
+    """What is known without reading anything more."""
+    return Wait({"R": "computing", "T": "stopped", "t": "stopped"}.get(task.state, ""))
+
+
 class Waits:
     """Of one process. `outputs` are the stdouts of those in the snapshot with it."""
 
@@ -71,8 +76,8 @@ class Waits:
         task = proc.stat(self._pid, thread)
         if task is None or task.state in "ZX":
             return Wait()
-        if task.state in "RTt":
-            return Wait("computing" if task.state == "R" else "stopped")
+        if (wait := wait_by_state(task)).kind:
+            return wait
         folder = f"/proc/{self._pid}/task/{thread}"
         function = proc.read(f"{folder}/wchan").decode(errors="replace")
         kind = next((k for k, parts in _BY_FUNCTION if any(p in function for p in parts)), "")

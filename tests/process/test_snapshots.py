@@ -99,6 +99,16 @@ def test_each_kind_of_hang_has_its_own_sentence(hang, port, no_stacks, name):
     assert re.fullmatch(expected, hangs.sentence(taken))
 
 
+@pytest.mark.parametrize(("state", "words"), [("R", "computing"), ("T", "stopped by a signal")])
+def test_a_snapshot_that_runs_out_of_time_still_tells_the_state(
+    monkeypatch, no_stacks, state, words
+):
+    monkeypatch.setattr(snapshots, "_WAITS_TIME", -1)
+    found = [proc.stat(os.getpid())._replace(state=state)]
+    taken = snapshots.PendingSnapshot("timeout", lambda deadline: found, None).finish()
+    assert hangs.sentence(taken).endswith(f" was {words}.")
+
+
 def test_a_pipeline_is_blamed_on_its_writer(hang, no_stacks):
     said = hangs.sentence(look(hang("sleeps", '"$@" | cat')))
     assert re.fullmatch(r"python.* was sleeping; cat \(pid \d+\) was waiting on a pipe\.", said)
