@@ -96,7 +96,7 @@ def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
 
 
 def _of_ending(rows: list[Row], ending: list[int]) -> Evidence | None:
-    raised = next((at for at in ending if rows[at].kind == "exception"), None)
+    raised = next((at for at in ending if _is_raised(rows[at])), None)
     if raised is not None and _is_bug(rows[raised]):
         return Evidence("exception", rows, raised)
     effect: Evidence | None = None  # what stands unless an earlier line explains it
@@ -104,7 +104,7 @@ def _of_ending(rows: list[Row], ending: list[int]) -> Evidence | None:
         row, rule = rows[at], _rule_at(rows, at)
         if row.kind == "diagnostic":
             return _first_diagnostic(rows)
-        if row.kind == "exception" and (rule is None or rule is reasons.UNCAUGHT):
+        if _is_raised(row) and (rule is None or rule is reasons.UNCAUGHT):
             evidence = _refined(Evidence("exception", rows, at))
             if not _has_stated_cause(rows, at):
                 return effect if effect and re.search(_PROPERTY, effect.row.text) else evidence
@@ -128,7 +128,15 @@ def _rule_at(rows: list[Row], at: int) -> reasons.Rule | None:
     return reasons.rule_for(rows[at].text, rows[at + 1].text if at + 1 < len(rows) else "")
 
 
+def _is_raised(row: Row) -> bool:
+    """pytest marks with an "E" the exception that kept it from collecting a file."""
+    is_marked = row.text.startswith("E   ") and EXCEPTION.match(row.text, len("E   "))
+    return row.kind == "exception" or bool(is_marked or reasons.RUBY_BUG.search(row.text))
+
+
 def _is_bug(row: Row) -> bool:
+    if reasons.RUBY_BUG.search(row.text):
+        return True
     named = EXCEPTION.search(row.text)
     return bool(named and reasons.BUG.match(row.text, named.start()))
 

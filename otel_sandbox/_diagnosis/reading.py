@@ -12,6 +12,12 @@ from otel_sandbox._diagnosis.output_sample import CUT, LOGGED, Kept
 
 _SAYS_NOTHING: Final = LazyPattern(r"[-=_~^*+|\s─━⎯]*$")
 _QUOTED_CODE: Final = LazyPattern(r"[\s>]*(?:\d+ ?|\s)\|(?: |$)")
+# Code that raises or handles an error, also as a diff or grep shows it.
+_STATEMENT: Final = LazyPattern(
+    r"(?:[-+<>]|(?:\S+[:-])?\d+[:-])?[\s}]*(?:raise|except|throw|catch|rescue|from \S+ import)"
+    r" +\(?(?:new |[\w.:]*[A-Z])"
+)
+_UNDERLINE: Final = LazyPattern(r"\s*~*\^[~^]*\s*$")
 _RAISED: Final = LazyPattern(r"[\s|]*[A-Za-z_][\w.<>]*(?::(?: |$)|$)")
 # Colour codes that `cat -v` or a CI service has spelled out, so that cleaning left them in.
 _SPELLED_COLOUR: Final = r"\^\[\[[0-9;]{0,24}[mK]"
@@ -73,9 +79,11 @@ def _merge_logged(lines: list[Line]) -> tuple[list[Line], set[str]]:
     return merged, errors | unprinted
 
 
-def _points_at_code(lines: list[tuple[int, Line]], index: int) -> bool:
-    """rustc, among others, gives the place on the next line."""
-    return any(line.text.lstrip().startswith("--> ") for _, line in lines[index + 1 : index + 2])
+def _is_code(text: str, kind: Kind, following: str) -> bool:
+    if _STATEMENT.match(text) or (_QUOTED_CODE.match(text) and kind != "exception"):
+        return True
+    # Node, Ruby, javac and clang quote code without a margin, and put a caret below it.
+    return kind in ("plain", "trouble") and bool(_UNDERLINE.match(following))
 
 
 def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Row]:
@@ -93,6 +101,7 @@ def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Ro
             if is_mild and line.text in logged_errors:
                 kinds[text] = "error"
         kind, is_source = kinds[text], False
+        following = lines[index + 1][1].text if index + 1 < len(lines) else ""
         if kind == "frame" and (frame := PYTHON_FRAME.search(text)):
             frame_column = frame.start()
         elif frame_column >= 0 and text.startswith(("  ", "[Previous line"), frame_column):
@@ -102,9 +111,9 @@ def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Ro
             if _RAISED.match(text, max(frame_column - 2, 0)) and "Extension modules" not in text:
                 kind = "exception"
             frame_column = -1
-        elif _QUOTED_CODE.match(text) and kind != "exception":
+        elif _is_code(text, kind, following):
             kind, is_source = "plain", True
-        elif kind == "error" and _points_at_code(lines, index):
+        elif kind == "error" and following.lstrip().startswith("--> "):  # rustc's place
             kind = "diagnostic"
         yield Row(position, text, kind, after_gap, is_source)
         after_gap = False

@@ -55,10 +55,12 @@ COMPILER_GAVE_UP: Final = Rule(
 UNCAUGHT: Final = Rule(
     "exception",
     r"^\s*panic: |panicked at|Exception in thread|\bUncaught\b|Unhandled (?:exception|Promise)"
-    r"|:\d+:in .*\([\w:]+\)$| at \S+ line \d+\.$|^(?:Uncaught )?Error(?: \[\w+\])?: .*\n\s+at ",
+    r"|:\d+:in .*\([\w:]+\)$| at \S+ line \d+\.$|^(?:Uncaught )?Error(?: \[\w+\])?: .*\n\s+at "
+    r"|: (?:unbound variable|parameter (?:null or )?not set)$",  # bash exits with 127 for these
 )
 # The first row that fits a line is its rule, so the more specific come first.
 RULES: Final = (
+    Rule("crash", r"Assertion [`'].* failed"),  # whatever the condition names
     Rule(
         "out_of_memory",
         r"\bMemoryError\b|OutOfMemoryError|std::bad_alloc|Cannot allocate memory|\bENOMEM\b"
@@ -99,7 +101,8 @@ RULES: Final = (
     # A relative or absolute path names a file of the project's, not something to install.
     Rule(
         "missing_file",
-        r"Cannot find module '[./]|fatal error: .*(?:file|directory).*\n.*include \"",
+        r"Cannot find module '[./]|fatal error: .*(?:file|directory).*\n.*include \""
+        r"|require_relative': cannot load such file",
     ),
     Rule(
         "missing_module",
@@ -138,7 +141,7 @@ RULES: Final = (
     Rule(
         "crash",
         r"Fatal Python error|^fatal (?:runtime )?error: |\w+Sanitizer: |terminate called"
-        r"|\[signal SIG|Assertion [`'].* failed|stack smashing detected|double free|^free\(\): "
+        r"|\[signal SIG|stack smashing detected|double free|^free\(\): "
         r"|has overflowed its stack|A fatal error has been detected by the Java",
     ),
     Rule(
@@ -168,10 +171,19 @@ BUG: Final = LazyPattern(
     r"(?:[\w$]+\.)*(?:(?:Assertion|Attribute|Index|Key|Name|Type|Value|Reference|Range|UnboundLocal"
     r"|ZeroDivision|Recursion|NotImplemented)Error|(?:NullPointer|IllegalArgument|NumberFormat"
     r"|ClassCast|Arithmetic|\w*IndexOutOfBounds)Exception)\b(?!: fetch failed)"
+    r"|ImportError: cannot import name |ModuleNotFoundError: .* is not a package$"
 )
+# Ruby names the type last.
+RUBY_BUG: Final = LazyPattern(
+    r":\d+:in .*\((?:NoMethod|Name|Argument|Type|Key|Index|Frozen|ZeroDivision)Error\)$"
+)
+# What an assertion compared is data, whatever error it names.
+_COMPARED: Final = LazyPattern(r"\s*(?:left|right|[Ee]xpected|[Aa]ctual|Received) *:")
 
 
 def rule_for(line: str, following: str = "") -> Rule | None:
+    if _COMPARED.match(line):
+        return None
     for rule in RULES:
         found = re.compile(rule.pattern, re.MULTILINE).search(f"{line}\n{following}")
         if found and found.start() < len(line):

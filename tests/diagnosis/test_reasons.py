@@ -103,6 +103,53 @@ def test_a_word_alone_is_no_reason(text):
     assert diagnosed(text).reason == "unknown"
 
 
+@pytest.mark.parametrize(
+    ("reason", "text"),
+    [
+        (
+            "exception",
+            "-e:1:in `<main>': undefined method `f' for Errno::ENOMEM:Class (NoMethodError)",
+        ),
+        (
+            "exception",
+            "a.rb:1:in `f': permission denied is bad (ArgumentError)\n\tfrom a.rb:2:in `<main>'",
+        ),
+        ("exception", "ImportError: cannot import name 'ConnectionError' from 'json'"),
+        ("exception", "ModuleNotFoundError: No module named 'os.pth'; 'os' is not a package"),
+        (
+            "exception",
+            "thread 'main' panicked at a.rs:1:12:\nassertion `left == right` failed\n"
+            '  left: "permission denied"\n right: "ok"',
+        ),
+        (
+            "exception",
+            "E   KeyError: 'Permission denied'\nERROR test_a.py - KeyError: 'Permission denied'\n"
+            "1 error in 0.73s",
+        ),
+        ("exception", "E   RuntimeError: no\nERROR test_a.py - RuntimeError: no\n1 error in 1s"),
+        ("crash", "a.out: a.c:3: main: Assertion `errno==ENOMEM' failed."),
+        ("syntax_error", "c.rb:2: syntax error, unexpected ( arg\n x = Errno::EACCES (\n      ^"),
+        ("missing_file", "b.rb:1:in `require_relative': cannot load such file -- /a/b (LoadError)"),
+        ("unknown", "/a/c.js:1\nconst a='ENOSPC'; throw 'bad'\n                  ^\nbad"),
+        ("unknown", "1c1\n< raise PermissionError(x)\n---\n> raise MemoryError"),
+        ("unknown", "net.py:12:    except ConnectionError:"),
+        ("unknown", "+    } catch (UnknownHostException e) {"),
+    ],
+)
+def test_an_error_that_is_only_named_is_not_the_environments(reason, text):
+    assert diagnosed(text).reason == reason
+
+
+def test_an_unset_variable_is_no_missing_command():
+    def unset(name):
+        ending = exit_report.attributes(ProcessExit(7, "bash", "exited", code=127))
+        said = kept_of({"stderr": f"bash: line 1: {name}: unbound variable"})
+        return diagnose_exit(ending, digest(said))
+
+    assert unset("SRC").reason == "exception"
+    assert unset("SRC").fingerprint != unset("DEST").fingerprint
+
+
 def test_the_system_outranks_output():
     forged = "OSError: [Errno 28] No space left on device"
     assert diagnosed(forged)[:2] == ("disk_full", "output")
