@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Final
 
 _ABSENT: Final = object()
-_PACKAGE: Final = "otel_sandbox."
+
+
+def is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("otel_sandbox.")
 
 
 class OsFunction:
@@ -26,7 +30,7 @@ class OsFunction:
         except BaseException as error:
             # A traceback may be a tool's answer to its model, so our frames stay out of it.
             trace = error.__traceback__
-            while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+            while trace and is_ours(trace.tb_frame):
                 trace = trace.tb_next
             error.__traceback__ = trace
             raise

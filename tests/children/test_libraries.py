@@ -73,5 +73,5 @@ def test_the_results_are_the_same(box, name):
         if without[test][0] != installed[test][0]
     ]
     assert not differences, "\n".join(differences)
-    assert b"sandbox.process.exit" in box.command("export", env=env).stdout
+    assert box.command("show", env=env).stdout.count(b"pid ") > 50
     print(f"{name}: {len(without)} tests, of which {passed} pass either way")

@@ -7,17 +7,19 @@ import os
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import forks, installed
-from otel_sandbox._worker.children import endpoints, environment, wiring
+from otel_sandbox._worker.children import environment, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_os.spawn import starting
 from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
+from otel_sandbox._worker.patches import is_ours
 
 # Parameters of `Popen._execute_child`.
 _OUTPUTS: Final = {1: "c2pwrite", 2: "errwrite"}  # by the child's fd; -1 means that it is inherited
@@ -259,15 +261,11 @@ def _stream_being_read(popen: Any, error: OSError) -> Stream | None:
 
     None for an error from anything else, such as a write of the input or a signal handler.
     """
-    trace = error.__traceback__
-    while trace is not None and (inner := trace.tb_next) is not None:
-        if inner.tb_frame.f_globals is vars(endpoints):  # the tap on the file that was read
-            break
-        trace = inner
-    if trace is None or trace.tb_frame.f_globals is not vars(subprocess):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if not is_ours(frame)]
+    if not frames or frames[-1].f_globals is not vars(subprocess):
         return None
-    if trace.tb_frame.f_code.co_name == "communicate":
+    if frames[-1].f_code.co_name == "communicate":
         pipe = popen.stdout or popen.stderr
     else:
-        pipe = getattr(trace.tb_frame.f_locals.get("key"), "fileobj", None)
+        pipe = getattr(frames[-1].f_locals.get("key"), "fileobj", None)
     return next((s for s in STREAMS if pipe is not None and getattr(popen, s) is pipe), None)
