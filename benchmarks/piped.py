@@ -8,13 +8,14 @@ from benchmarks.trial import Trial, program
 
 _WAYS = {"chunks": "read(65536)", "lines": "line by line", "stream": "with asyncio"}
 _TIME = "s"
+_CPU = "CPU s of the reader"
 _GROWTH = "MiB more at the peak"
 
 
 def reading(size: Size, folder: Path) -> Result:
     def read(way: str, mode: str) -> Figures:
         with Trial(program("read_pipe", way, size.lines * 1000, mode)) as trial:
-            figures = {_TIME: trial.report(), _GROWTH: trial.report()}
+            figures = {_TIME: trial.report(), _GROWTH: trial.report(), _CPU: trial.report()}
             tally = trial.finish()
             if mode == "watched":
                 tally.require_spans(name="sh", count=1)

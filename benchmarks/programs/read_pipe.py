@@ -1,4 +1,4 @@
-"""Reads a child's output through a pipe, and reports the time and the growth in peak memory."""
+"""Reads a child's output through a pipe, and reports time, growth in memory, and CPU time."""
 
 import asyncio
 import contextlib
@@ -47,11 +47,13 @@ def main(way: str, size: str, mode: str) -> None:
         call = sandbox.tool_call("read")
     argv = ["sh", "-c", f"yes '{plain_line(1)}' | head -c {size}"]
     peak, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic()
+    cpu_before = time.process_time()
     with call as opened:
         if globals()[way](argv) != int(size):
             raise RuntimeError("bytes were lost")
         report(time.monotonic() - began)
         report((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) / 1024)
+        report(time.process_time() - cpu_before)
         if opened is not None:
             opened.fail("so that what was held is recorded")
 

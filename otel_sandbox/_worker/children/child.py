@@ -18,6 +18,7 @@ from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
+from otel_sandbox._worker.children.held import Backlog
 from otel_sandbox._worker.children.reads import ChildReads
 from otel_sandbox._worker.children.stops import Deadlines, Stop, chain, stop_for
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
@@ -192,14 +193,14 @@ class Child:
             self.reads.failed()
             self.telemetry.held_open(exit, streams, call)
 
-    def note_read(self, stream: Stream, data: bytes) -> None:
+    def note_read(self, stream: Stream, data: bytes) -> Backlog | None:
         if data:
             self.evidence.note_output()
-            self.reads.add(stream, data)
-            return
+            return self.reads.add(stream, data)
         self.reads.flush()
         if self._was_waited_for and self._reported is None:
             self.waited()
+        return None
 
     def note_write(self) -> None:
         self._is_session = True

@@ -20,6 +20,7 @@ from typing import Any, Final, Protocol
 from otel_sandbox._mailbox import unread
 from otel_sandbox._schema import Stream
 from otel_sandbox._worker import green_threads
+from otel_sandbox._worker.children.held import Backlog
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 
 # The device and inode of a pipe or socket, or `_TERMINAL` and the number of a PTY.
@@ -35,7 +36,7 @@ _PIPE_CAPACITY: Final = 64 * 1024
 class Peer(Protocol):
     """The child at the other end."""
 
-    def note_read(self, stream: Stream, data: bytes) -> None:
+    def note_read(self, stream: Stream, data: bytes) -> Backlog | None:
         """Empty at the end of the stream."""
 
     def note_write(self) -> None: ...
@@ -49,6 +50,7 @@ class Endpoint:
         self.reader: Peer | None = None  # whose stdin it is
         self.ignored = False
         self.at_end = False
+        self.backlog: Backlog | None = None
         self.fd = -1  # known only where the worker holds no other end of it
 
     @property
@@ -59,7 +61,7 @@ class Endpoint:
         self.at_end = not data
         try:
             if (writer := self.writer) is not None and not self.ignored:
-                writer.note_read(self.stream, data)
+                self.backlog = writer.note_read(self.stream, data)
         except Exception as error:
             report_fault(error)
 
@@ -141,7 +143,7 @@ def new_terminal(master: int) -> Endpoint | None:
 def ignore_fd(fd: int) -> None:
     """What is read from a child's pipe or terminal through `fd` is not recorded from now on."""
     if (endpoint := find(fd)) is not None:
-        endpoint.ignored = True
+        endpoint.ignored, endpoint.backlog = True, None
 
 
 def tap(file: Any) -> Endpoint | None:
@@ -172,11 +174,12 @@ class _FileTap:
 
     def readinto(self, buffer: Any, /) -> int | None:
         size = io.FileIO.readinto(self._raw() or self._file(), buffer)
-        if size:
-            # A `BufferedReader` comes here for every 4 KiB, with a view that needs no cast.
-            is_plain = type(buffer) is memoryview and buffer.nbytes == len(buffer)
-            view = buffer if is_plain else memoryview(buffer).cast("B")
-            self._endpoint.was_read(view[:size].tobytes())
+        backlog = self._endpoint.backlog
+        if backlog and backlog.room > 0 and size == Backlog.FULL_READ == len(buffer):
+            backlog.room -= 1
+            backlog.pieces.append(bytes(buffer)[:size])
+        elif size:
+            self._endpoint.was_read(memoryview(buffer).cast("B")[:size].tobytes())
         elif size == 0 and memoryview(buffer).nbytes:
             self._endpoint.was_read(b"")
         return size

@@ -26,6 +26,23 @@ _KEY_MARKER: Final = re.compile(rb"(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY")
 _LONGEST_KEY: Final = 16 * KIB
 
 
+class Backlog:
+    """Full reads of a held stream, passed on in batches: iterating a file reads 4 KiB at a time."""
+
+    FULL_READ: Final = 4 * KIB
+    BATCH: Final = 11
+
+    def __init__(self) -> None:
+        self.room = 0  # how many more its reader may append, without a lock
+        self.pieces: list[bytes] = []
+
+    def take(self) -> bytes:
+        self.room = 0
+        pieces = self.pieces[:]
+        del self.pieces[: len(pieces)]
+        return b"".join(pieces)
+
+
 class HeldOutput:
     def __init__(self, head: int = _HEAD) -> None:
         self._room = head

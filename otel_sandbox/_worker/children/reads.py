@@ -12,7 +12,7 @@ from typing import Final, Literal
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call
-from otel_sandbox._worker.children.held import HeldOutput
+from otel_sandbox._worker.children.held import Backlog, HeldOutput
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.transport.channel import Channel
 
@@ -114,6 +114,7 @@ class ChildReads:
         self._telemetry = telemetry
         self._lock = threading.RLock()
         self._own = self._current = _Share(telemetry)
+        self._backlogs: dict[Stream, Backlog] = {}
         self._guests: dict[Call, _Share] = {}
         # Outside any call, the worker is most likely reading a value that it needs.
         if telemetry.call is not None or _piped() == "all":
@@ -123,25 +124,43 @@ class ChildReads:
     def size(self) -> int:
         return self._current.size
 
-    def add(self, stream: Stream, data: bytes) -> None:
+    def add(self, stream: Stream, data: bytes) -> Backlog | None:
+        """Returns where the next few full reads may go instead."""
         with self._lock:
-            if stream not in self.ignored and not self._current.ignored:
-                self._current.add(stream, data)
+            self._take_backlogs()
+            self._add(stream, data)
+            if len(data) != Backlog.FULL_READ or stream in self._current.wanted:
+                return None
+            backlog = self._backlogs.setdefault(stream, Backlog())
+            backlog.room = Backlog.BATCH
+            return backlog
+
+    def _add(self, stream: Stream, data: bytes) -> None:
+        if data and stream not in self.ignored and not self._current.ignored:
+            self._current.add(stream, data)
+
+    def _take_backlogs(self) -> None:
+        """Before anything that changes whose the output is, or what becomes of it."""
+        for stream, backlog in list(self._backlogs.items()):
+            self._add(stream, backlog.take())
 
     def flush(self) -> None:
         with self._lock:
+            self._take_backlogs()
             self._current.flush()
             self._telemetry.end_of_late_output(*STREAMS)
 
     def failed(self) -> None:
         """The child has failed, so what it wrote for its current user is wanted, now and later."""
         with self._lock:
+            self._take_backlogs()
             self._current.want(*STREAMS)
 
     def serve(self, call: Call | None) -> None:
         """What follows is `call`'s, or with None the child's own."""
         telemetry = self._telemetry
         with self._lock:
+            self._take_backlogs()
             self._current.flush()
             self._own.want(*self._always)
             if call is None or call is telemetry.started_in or telemetry.channel is None:
@@ -158,6 +177,7 @@ class ChildReads:
         """`call` is closing. `may_yet_fail`: the child runs on, and is no session."""
         telemetry = self._telemetry
         with self._lock:
+            self._take_backlogs()
             share = self._own if call is telemetry.started_in else self._guests.pop(call, None)
             if share is None:
                 return

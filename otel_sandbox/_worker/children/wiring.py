@@ -35,7 +35,8 @@ def connect(child: Child, fd: int, endpoint: Endpoint | None) -> None:
         if isinstance(earlier, Child) and earlier.telemetry.call is not child.telemetry.call:
             # Children of two calls share it, and nothing tells their bytes apart.
             endpoint.ignored |= not earlier.is_reported and earlier.ending is None
-        endpoint.writer, endpoint.stream, endpoint.at_end = child, _STREAM_OF[fd], False
+        endpoint.writer, endpoint.stream = child, _STREAM_OF[fd]
+        endpoint.at_end, endpoint.backlog = False, None
 
 
 def connect_file(child: Child, fd: int, file: Any) -> None:
