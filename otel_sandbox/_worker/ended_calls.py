@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from typing import Any
@@ -26,7 +27,8 @@ class EndedCalls:
     def __init__(self, link: Link, calls: OpenCalls) -> None:
         self._link, self._calls = link, calls
         self._by_key: dict[int, _Ended] = {}
-        self._to_close: list[int] = []
+        self._opened: dict[int, object] = {}
+        self._to_close: dict[int, object] = {}
 
     def __bool__(self) -> bool:
         return bool(self._by_key)
@@ -35,17 +37,17 @@ class EndedCalls:
         if (witness := call.in_context()) is None:
             return
         key = call.key
-
-        def forget(_: object) -> None:
-            if (ended := self._by_key.pop(key, None)) is not None and ended.key:
-                self._to_close.append(ended.key)
-
+        # The callbacks are no Python code, in which a signal handler's exception would be lost.
+        forget = functools.partial(self._by_key.pop, key)
         outer = call.outer.key if call.outer else WORKER
         self._by_key[key] = _Ended(call.ids, outer, weakref.ref(witness, forget))
 
     def to_close(self) -> list[OwnerClosed]:
         """For the owners that nobody can write for any more."""
-        return [OwnerClosed(self._to_close.pop()) for _ in range(len(self._to_close))]
+        keys = [self._to_close.popitem()[0] for _ in range(len(self._to_close))]
+        for key in keys:
+            del self._opened[key]
+        return [OwnerClosed(key) for key in keys]
 
     def key_in_context(self) -> int | None:
         """That of the late output of the innermost call in the context, if it has ended."""
@@ -69,6 +71,9 @@ class EndedCalls:
         with self._link.lock:
             if not ended.key:
                 ended.key = new_key()
+                close = functools.partial(self._to_close.__setitem__, ended.key)
+                # A callback runs only while its reference is kept.
+                self._opened[ended.key] = weakref.ref(ended.witness() or self, close)
                 opened = OwnerOpened(ended.key, ended.ids, ended.outer, "context", os.getpid())
                 self._link.send(opened, placed=False)
         return ended.key
