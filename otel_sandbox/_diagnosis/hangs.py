@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Final
 
 from otel_sandbox._diagnosis import snapshot as snapshots
+from otel_sandbox._diagnosis.line_kinds import PYTHON_LIBRARY
 from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Wait
 from otel_sandbox._schema import Attr
 
@@ -33,7 +33,6 @@ _WORDS: Final = {
 _RANK: Final = {kind: rank for rank, kind in enumerate(_WORDS)}
 # What a thread pool's idle members, and a runtime's own threads, do all day.
 _IDLE: Final = ("lock", "sleep", "signal", "events", "")
-_LIBRARY: Final = re.compile(r"/lib(64)?/python\d|/(site|dist)-packages/|/otel_sandbox/|^<frozen ")
 _MAX_NAMED: Final = 3
 
 
@@ -97,7 +96,7 @@ def wait_words(wait: Wait) -> str:
 def own_frame(process: Process) -> Frame | None:
     """The main thread's innermost frame that is no library's, or else its innermost."""
     frames = main_frames(process)
-    own = (frame for frame in frames if not _LIBRARY.search(frame.file))
+    own = (frame for frame in frames if not PYTHON_LIBRARY.search(frame.file))
     return next(own, frames[0] if frames else None)
 
 

@@ -41,8 +41,11 @@ _FRAME: Final = LazyPattern(
     r"|\t\S+:\d+(?: \+0x\w+)?$|[\w./*()\[\]-]+\((?:0x|\{|\.\.\.|\)).*(?<=\))$"  # Go
     r"|goroutine \d+ .*\]:$|created by \S+\."
 )
+PYTHON_LIBRARY: Final = LazyPattern(
+    r"(?:site|dist)-packages|/lib(?:64)?/python\d|/otel_sandbox/|<frozen "
+)
 LIBRARY: Final = LazyPattern(
-    r"(?:site|dist)-packages|/lib/python\d|<frozen |node_modules|node:|/rustc/|\bruntime[./]"
+    rf"{PYTHON_LIBRARY.pattern}|node_modules|node:|/rustc/|\bruntime[./]"
     r"|\btesting[./]|\b(?:core|std)::|at (?:javax?|jdk|sun|org\.(?:junit|apache|gradle))\."
 )
 # Each alternative's one group is the test's name.

@@ -140,6 +140,16 @@ def test_an_error_that_is_only_named_is_not_the_environments(reason, text):
     assert diagnosed(text).reason == reason
 
 
+def test_the_standard_library_is_not_the_programs_own_wherever_it_lies():
+    def raised(function, lib):
+        return diagnosed(
+            f'Traceback (most recent call last):\n  File "/app/a.py", line 2, in {function}\n'
+            f'  File "/usr/{lib}/python3.11/random.py", line 9, in choice\nIndexError: empty'
+        )
+
+    assert raised("deal", "lib") == raised("deal", "lib64") != raised("draw", "lib64")
+
+
 def test_an_unset_variable_is_no_missing_command():
     def unset(name):
         ending = exit_report.attributes(ProcessExit(7, "bash", "exited", code=127))
