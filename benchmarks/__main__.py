@@ -25,6 +25,7 @@ from benchmarks import (
     piped,
     promptness,
     startup,
+    summary,
     tables,
     throughput,
     trial,
@@ -47,6 +48,7 @@ BENCHMARKS = {
     "crash": promptness.crash,
     "view": host_view.intake,
     "first-page": first_page.opening,
+    "summary": summary.scaling,
 }
 _PACKAGES = ("otel-sandbox", "opentelemetry-sdk", "protobuf", "wurlitzer")
 

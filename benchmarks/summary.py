@@ -1,0 +1,90 @@
+"""`otel-sandbox summary` on 10,000 rollouts and 200,000 calls, against a tenth of that.
+
+    python -m benchmarks.summary [ROLLOUTS]
+
+Each rollout is one worker with 20 calls, and every other one fails in one of nine ways.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from benchmarks import tables
+from benchmarks.plan import FULL, Figures, Result, Row, Size, medians, ratio
+from benchmarks.trial import clean_environment
+from otel_sandbox.host import Receiver
+from tests.host.runs import KINDS, roll_out
+from tests.host.saving import save_export, save_journal
+
+_ROLLOUTS = 10_000
+_QUICK_ROLLOUTS = 100
+_CALLS_PER_ROLLOUT = 20
+_FORMS = ("journals", "exports", "database")
+# A child's `ru_maxrss` starts at its parent's, so the command reads its own peak.
+_MEASURED = """
+import re, sys
+from otel_sandbox._cli import main
+status = main(sys.argv[1:])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
+sys.exit(status)
+"""
+
+
+def _generate(folder: Path, rollouts: int) -> Counter[str]:
+    """Returns how many failed, by reason."""
+    reasons, failed = list(KINDS), Counter[str]()
+    for number in range(rollouts):
+        reason = None if number % 2 else reasons[number // 2 % len(reasons)]
+        sandbox = roll_out(number, reason, _CALLS_PER_ROLLOUT - bool(reason))
+        save_journal(sandbox, folder / "journals")
+        save_export(sandbox, folder / "exports")
+        failed.update([reason] if reason else [])
+    with Receiver(db=folder / "database" / "view.db") as receiver:
+        receiver.load(folder / "exports")
+    return failed
+
+
+def _summarise(source: Path, rollouts: int, failed: Counter[str]) -> Figures:
+    argv = [sys.executable, "-c", _MEASURED, "summary", "--json", str(source)]
+    began = time.monotonic()
+    done = subprocess.run(argv, env=clean_environment(), capture_output=True, text=True)
+    seconds = time.monotonic() - began
+    if done.returncode:
+        raise RuntimeError(f"summary ended with {done.returncode}\n{done.stderr[-2000:]}")
+    document = json.loads(done.stdout)
+    found = sorted((group["reason"], group["count"]) for group in document["groups"])
+    if (document["calls"], found) != (rollouts * _CALLS_PER_ROLLOUT, sorted(failed.items())):
+        raise RuntimeError(f"summary of {source} gave {document['calls']} calls and {found}")
+    return {"seconds": seconds, "peak MiB": int(done.stderr.split()[-1]) / 1024}
+
+
+def compare(rollouts: int, folder: Path) -> Result:
+    trials = {}
+    for count in (rollouts // 10, rollouts):
+        failed = _generate(folder / str(count), count)
+        for form in _FORMS:
+            source = folder / str(count) / form
+            trials[f"{form}, {count:,} rollouts"] = partial(_summarise, source, count, failed)
+    figures, rows = medians(1, trials), []
+    for form in _FORMS:
+        large, small = (f"{form}, {count:,} rollouts" for count in (rollouts, rollouts // 10))
+        for measure, key, target in (("Time", "seconds", 12), ("Peak memory", "peak MiB", 1.5)):
+            value = ratio(figures, key, large, small)
+            title = f"{measure} of `summary`, from {form}"
+            rows.append(Row(title, "a tenth of the rollouts", value, "<=", target))
+    return Result(rows, figures)
+
+
+def scaling(size: Size, folder: Path) -> Result:
+    return compare(_ROLLOUTS if size == FULL else _QUICK_ROLLOUTS, folder)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
+        result = compare(int(sys.argv[1]) if sys.argv[1:] else _ROLLOUTS, Path(scratch))
+    print(tables.details("summary", result.figures), tables.targets(result.rows), sep="\n\n")
