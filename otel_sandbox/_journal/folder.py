@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 import re
@@ -21,6 +22,8 @@ LANES: Final[tuple[Lane, Lane, Lane]] = ("lines", "events", "spans")
 CURSORS: Final = "cursors"
 FINISHED: Final = "finished"
 SENDER_LOCK: Final = "sender.lock"
+# By signal: an empty file, which says that the run had no exporter for it.
+_OFF: Final = {"logs": "logs.off", "traces": "traces.off"}
 
 # The id and the version are in an empty file's name, where no torn write can reach them.
 _MARKER: Final = re.compile(r"otel-sandbox-(.+)\.v([0-9]+)(?:\.([0-9]+))?")
@@ -80,9 +83,21 @@ def is_run(path: Path) -> bool:
 
 def is_ours(name: str) -> bool:
     """Whether a run's folder would have a file of this name."""
-    return name in (CURSORS, FINISHED, SENDER_LOCK) or any(
+    return name in (CURSORS, FINISHED, SENDER_LOCK, *_OFF.values()) or any(
         pattern.fullmatch(name) for pattern in (_SEGMENT, _MARKER)
     )
+
+
+def note_exporter(run: Path, signal: str, *, is_off: bool) -> None:
+    with contextlib.suppress(OSError):  # It only spares a reader some needless advice.
+        if is_off:
+            (run / _OFF[signal]).touch(0o600, exist_ok=False)
+        else:
+            (run / _OFF[signal]).unlink()
+
+
+def was_exporter_off(run: Path, signal: str) -> bool:
+    return os.path.exists(run / _OFF[signal])
 
 
 def runs_in(place: Path) -> list[Path]:

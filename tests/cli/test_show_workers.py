@@ -63,3 +63,20 @@ def test_lines_that_only_the_container_log_lacks_are_not_called_missing(box):
     (gap,) = json.loads(show(box, "--json"))["gaps"]
     assert (gap["reason"], gap["recorded"]) == ("container_log", True)
     assert show(box, "--output").count("x") == 30_000_000
+
+
+def test_a_failed_call_has_its_command_reason_and_key_lines_and_no_advice_to_replay(box):
+    off = {"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"}
+    code = "sandbox.run([sys.executable, '-c', 'import absent'], tool='t')"
+    box.worker(code, env=off | {"OTEL_SANDBOX_COMMAND_ARGS": "true"})
+
+    page, document = show(box), json.loads(show(box, "--json"))
+
+    (call,) = document["calls"]
+    assert call["command"].endswith(" -c 'import absent'")
+    assert call["reason"] == "missing_module"
+    assert "No module named 'absent'" in call["key_lines"]
+    for text in (f"$ {call['command']}", "Reason: missing_module", "No module named 'absent'"):
+        assert page.count(text) == 1
+    assert "replay" not in page
+    assert document["undelivered"]["logs"] > 0  # `replay` can still send them

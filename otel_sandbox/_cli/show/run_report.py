@@ -15,7 +15,7 @@ from otel_sandbox._diagnosis.output_sample import Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
 from otel_sandbox._diagnosis.snapshot import Snapshot, parse
 from otel_sandbox._diagnosis.tail import Tail, output_of, tail_lines
-from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of
+from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of, was_exporter_off
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
@@ -79,6 +79,15 @@ class RunReport:
 
     def backlog(self) -> Backlog:
         return Backlog.total(map(unacknowledged, self.parts))
+
+    def overdue(self) -> Backlog:
+        """The backlog, less what had no exporter and so was never meant to be sent."""
+        logs, spans, _ = self.backlog()
+        logs_off, spans_off = (
+            any(was_exporter_off(part, signal) for part in self.parts)
+            for signal in ("logs", "traces")
+        )
+        return Backlog(0 if logs_off else logs, 0 if spans_off else spans)
 
     def _read_nodes(self) -> None:
         # Events are read first: while a run is live, each then finds the span that it lies on.

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Final
 
-from otel_sandbox._journal.folder import LANES
+from otel_sandbox._journal.folder import LANES, note_exporter
 from otel_sandbox._journal.writer import JournalWriter
+from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._schema import (
@@ -60,6 +61,9 @@ class Recorder:
 
     def new_sender(self, environ: Mapping[str, str]) -> Sender:
         journal = self.journal
+        for signal in endpoint.SIGNALS:
+            is_off = bool(endpoint.load(signal, environ).off)
+            note_exporter(journal.directory, signal, is_off=is_off)
         return Sender(lambda: journal.directories, environ, self._warn, memory=journal.memory)
 
     def deliver(self, timeout: float) -> bool:
