@@ -84,6 +84,7 @@ class Attr:
     EXIT_CODE: Final = "process.exit.code"
     EXIT_REPORTED: Final = "sandbox.exit.reported"
     EXIT_SIGNAL: Final = "sandbox.exit.signal"
+    EXIT_ORDERLY: Final = "sandbox.exit.orderly"
     EXIT_OF_WORKER: Final = "sandbox.exit.worker"
     FINGERPRINT: Final = "sandbox.failure.fingerprint"
     GAP_BYTES: Final = "sandbox.gap.bytes"

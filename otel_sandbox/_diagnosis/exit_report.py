@@ -6,12 +6,12 @@ import errno
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox._diagnosis import limits
 from otel_sandbox._diagnosis.outcome import ExitEvent
-from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
+from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, Span, is_tool_call
 
 if TYPE_CHECKING:
     from resource import struct_rusage
@@ -31,6 +31,7 @@ _TIMED_OUT: Final = 124  # the code of timeout(1), which shells and wrappers pas
 _NAME_CHARS: Final = 64
 _DETAIL_CHARS: Final = 120
 _SURVIVORS_NAMED: Final = 3
+_IDLE: Final = "idle"  # the `detail` of an orderly end
 
 
 def from_wait_status(
@@ -118,8 +119,28 @@ def is_likely_timeout(executable: str, code: object) -> bool:
     return code == _TIMED_OUT and is_wrapper(executable)
 
 
+def has_work(open_spans: Iterable[Span]) -> bool:
+    """Whether a worker's death would cut a call or a rollout short."""
+    return any(
+        is_tool_call(span.attributes)
+        or (Attr.ROLLOUT in span.attributes and Attr.EXECUTABLE not in span.attributes)
+        for span in open_spans
+    )
+
+
+def as_orderly(exit: ProcessExit) -> ProcessExit:
+    """For a worker that had no work. SIGTERM is then only how a service is told to stop.
+
+    A server such as uvicorn shuts down and raises the signal again, so its status is never 0.
+    """
+    was_told = exit.cause in ("signaled", "exited") and not exit.oom_suspected
+    if was_told and signal.SIGTERM in (exit.signal, likely_signal(exit)):
+        return exit._replace(detail=_IDLE, exception_type=None)
+    return exit
+
+
 def is_abnormal(exit: ProcessExit) -> bool:
-    return exit.cause != "exited" or bool(exit.code)
+    return exit.detail != _IDLE and (exit.cause != "exited" or bool(exit.code))
 
 
 def with_exception(exit: ProcessExit, exception_type: str | None) -> ProcessExit:
@@ -158,6 +179,7 @@ def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
         Attr.KILLED_BY_WORKER: exit.killed_by_worker or None,
         Attr.LIMIT: printable(exit.limit) or None,
         Attr.SURVIVORS: tuple(exit.survivors) or None,
+        Attr.EXIT_ORDERLY: exit.detail == _IDLE or None,
         Attr.EXIT_REPORTED: exit.reported or None,
         Attr.EXCEPTION_TYPE: exit.exception_type,
         Attr.TOOL_NAME: printable(tool) or None,
@@ -208,6 +230,8 @@ def _still_running(survivors: Sequence[str]) -> str:
 def _how_it_ended(exit: ProcessExit) -> str:
     detail = _shortened(exit.detail, _DETAIL_CHARS)
     aside = f" ({detail})" if detail else ""
+    if exit.detail == _IDLE:
+        return "was stopped by SIGTERM, with no call open"
     ending = _ending(exit)
     then = f" and {ending}" if ending else ""
     match exit.cause:

@@ -53,6 +53,8 @@ class Failure(NamedTuple):
     said: str = ""
     is_process: bool = False
     exception_line: str = ""  # the start of the line that ends its traceback
+    worker_signal: str = ""  # that killed its worker
+    passed_on: str = ""  # the signal that a wrapper's exit code stands for
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +108,8 @@ def of_call(
         key_lines if is_process else traceback[-_SAID_CHARS:],
         is_process,
         _start(f"{exception}: {raised.get(Attr.EXCEPTION_MESSAGE, '')}") if raised else "",
+        next((_signal(exit) for exit in span.exits if exit.of_worker), ""),
+        str(own_exit.get(Attr.LIKELY_SIGNAL, "")),
     )
 
 
@@ -125,15 +129,23 @@ def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str)
         _short_name(exit.attributes),
         key_lines,
         is_process=True,
+        worker_signal=_signal(exit) if exit.of_worker else "",
+        passed_on=str(exit.attributes.get(Attr.LIKELY_SIGNAL, "")) if exit.of_worker else "",
     )
 
 
 def repeats(failure: Failure, call: Failure) -> bool:
     """Whether `failure` is only another sign of the failure of `call`, and so does not count."""
     here, there = failure.place, call.place
-    if call.kind != "call" or failure == call or not _overlap(here, there):
+    if failure == call or not _overlap(here, there):
         return False
     same_trace, same_worker = here.trace_id == there.trace_id, here.worker == there.worker
+    # A shell around a worker passes on the signal that killed it, in a call or outside any.
+    is_passed_on = same_worker and failure.passed_on == call.worker_signal != ""
+    if is_passed_on and call.kind in ("call", failure.kind):
+        return True
+    if call.kind != "call":
+        return False
     same_death = same_worker and any(pid in call.deaths for pid in failure.deaths)
     if failure.kind == "worker":
         is_around = there.span_id in here.around
@@ -238,6 +250,10 @@ def _example(diagnosis: Diagnosis, key_lines: str, message: str) -> str:
     line = "" if is_chance or diagnosis.basis == "reported" else _headline(key_lines)
     line = line or " ".join(message[: 2 * _EXAMPLE_CHARS].split())
     return line if len(line) <= _EXAMPLE_CHARS else line[: _EXAMPLE_CHARS - 1] + "…"
+
+
+def _signal(exit: ExitEvent) -> str:
+    return str(exit.attributes.get(Attr.EXIT_SIGNAL, ""))
 
 
 def _pid(exit: ExitEvent) -> str:

@@ -53,7 +53,12 @@ class ExitEvent(NamedTuple):
     def clean(self) -> bool:
         if self.kind == "unknown":
             return self.severity == INFO  # It shut down in good order, and its code is not known.
-        return self.kind == "exited" and not self.attributes.get(Attr.EXIT_CODE)
+        return self.orderly or (self.kind == "exited" and not self.attributes.get(Attr.EXIT_CODE))
+
+    @property
+    def orderly(self) -> bool:
+        """Whether SIGTERM ended a worker and cut nothing short: see `exit_report.as_orderly`."""
+        return bool(self.attributes.get(Attr.EXIT_ORDERLY))
 
     @property
     def crashed(self) -> bool:
@@ -62,6 +67,7 @@ class ExitEvent(NamedTuple):
             self.kind in ("signaled", "oom")
             and self.attributes.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
             and not self.attributes.get(Attr.KILLED_BY_WORKER)
+            and not self.orderly
         )
 
     def fails_call(self, fail_on: Collection[str]) -> bool:

@@ -138,7 +138,10 @@ def reconstruct(
     failure |= diagnose_exit(event, last_words or output).attributes()
     shown = output_ending(tail, output, in_attribute=in_attribute)
     attributes = {**failure, **shown.attributes, Attr.RECONSTRUCTED: True}
-    ended = Ending(attributes, events + shown.events, message).applied_to(span, end_ns)
+    ending = Ending(attributes, events + shown.events, message)
+    if ExitEvent(event).orderly:  # Only children were open, and none of them has failed.
+        ending = Ending({Attr.RECONSTRUCTED: True}, [], None)
+    ended = ending.applied_to(span, end_ns)
     # A span that was not sampled is kept to be read, and nobody sends it.
     return ended._replace(exported_by_application=not span.ids.flags & SAMPLED)
 

@@ -26,6 +26,7 @@ from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._diagnosis.last_lines import Line, choose
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._journal.items import hex_id
+from otel_sandbox._journal.reader import DAMAGE_WORDS
 from otel_sandbox._schema import Attr
 
 _MARKS: Final = {
@@ -35,11 +36,6 @@ _MARKS: Final = {
     "unknown": ("?", YELLOW),
 }
 _STATES: Final = {"live": "running", "finished": "", "abandoned": "ended abruptly"}
-_UNREADABLE: Final = {
-    "journal_corrupt": "damaged",
-    "journal_torn": "cut short",
-    "journal_removed": "removed",
-}
 # A crash dump or a short traceback fits, and several failures still fit one screen.
 _FAILED_LINES: Final = 15
 _KEY_LINES: Final = 10  # The marks between them take lines too.
@@ -164,6 +160,8 @@ class _Page:
             if diagnosis is not None and diagnosis.reason != UNKNOWN:
                 origin = "" if diagnosis.origin == UNKNOWN else f" ({diagnosis.origin})"
                 yield paint(escaped(f"Reason: {diagnosis.reason}{origin}"), DIM)
+        if node.exit and node.exit.orderly:
+            yield paint(escaped(node.exit.sentence), DIM)
         yield from self._snapshot(node)
         for gap in self._gaps.get(node, ()):
             yield paint(_describe_gap(gap), YELLOW)
@@ -243,11 +241,11 @@ class _Page:
             if gap.is_recorded:
                 terminal.line(terminal.paint(_describe_gap(gap), DIM))
         for damage in report.unreadable.values():
-            fate = _UNREADABLE[damage.reason]
+            fate = DAMAGE_WORDS[damage.reason]
             terminal.line(
                 terminal.paint(f"Journal {fate}: {size(damage.size)} of {damage.lane}", YELLOW)
             )
-        logs, spans, _ = report.backlog()
+        logs, spans, _ = report.overdue()
         if logs or spans:
             owed = f"{counted(logs, 'log record')} and {counted(spans, 'span')}"
             command = f"otel-sandbox replay {escaped(shlex.quote(str(report.parts[0])))}"

@@ -51,6 +51,7 @@ class Exits:
         self._reporters = Reporters(pipes.store)
         self._told_by_us = RecentExits()
         self._told_by_parents = RecentExits()
+        self._last_death_cut_work = False
 
     def watch(self, worker: Worker) -> None:
         """By pid, never by the end of a pipe or socket, which a descendant may hold or not."""
@@ -115,6 +116,9 @@ class Exits:
 
     def _judge(self, worker: Worker, exit: ProcessExit) -> ProcessExit:
         exit = self._limits.judge(worker, exit)
+        # Spans that an earlier relay saw start may be this worker's.
+        if not exit_report.has_work(self._recorder.inherited_spans.values()):
+            exit = _unless_busy(exit, worker)
         if exit.cause == "unknown" and worker.shutting_down:
             return exit._replace(detail=exit_records.ORDERLY)
         return exit_records.with_exception(exit, worker.base)
@@ -189,6 +193,10 @@ class Exits:
             yield from self._drain(attached)
         yield from self._drain(worker)
         if exit is not None:
+            # A shell passes on the SIGTERM of a worker below it, whose spans are closed by now.
+            was_cut = attached is None and self._last_death_cut_work
+            if not (was_cut or exit_report.has_work(self._recorder.inherited_spans.values())):
+                exit = _unless_busy(exit, *self._workers.live)
             self._command_ended(worker, exit, attached)
         if message.leaving:
             # If a fault has left a failed command's span open, it must not be closed as a success.
@@ -275,7 +283,8 @@ class Exits:
                 exit_records.take_inherited_spans(worker, inherited, [w.base.ids for w in live])
         if not worker.shutting_down or exit.signal is not None:
             self._loop.guarded(worker.spans.resend)
-        self._retire(worker, exit)
+        self._last_death_cut_work = exit_report.has_work(worker.spans.open.values())
+        self._retire(worker, _unless_busy(exit, worker))
         self._workers.hang_up(worker)
 
     def _retire(self, worker: Worker, exit: ProcessExit | None) -> None:
@@ -291,6 +300,12 @@ class Exits:
             self._workers.remove(worker)
         self._reporters.dismiss(worker)
         self._limits.forget(worker)
+
+
+def _unless_busy(exit: ProcessExit, *workers: Worker) -> ProcessExit:
+    """The exit as an orderly one, if it can be that and none of these workers has work."""
+    is_busy = any(exit_report.has_work(worker.spans.open.values()) for worker in workers)
+    return exit if is_busy else exit_report.as_orderly(exit)
 
 
 def _claim(worker: Worker) -> bool:

@@ -1,0 +1,79 @@
+"""SIGTERM fails a worker only when it cuts work short. The server is a real uvicorn."""
+
+import json
+import socket
+import sys
+
+import pytest
+
+from otel_sandbox.host import Receiver
+from tests.support.sandbox import CLI, EXIT, until
+
+SERVER = """
+    import subprocess
+    async def app(scope, receive, send):
+        await receive()
+        with sandbox.rollout("r"), sandbox.tool_call("start"):
+            kernel = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        await send({"type": "lifespan.startup.complete"})
+        open("ready", "w").close()
+        await receive()
+        await send({"type": "lifespan.shutdown.complete"})
+"""
+RUN = [*CLI, "run", "--"]
+# It ends with 143, as `uv run` does.
+SHELL = ["sh", "-c", '"$@"; exit $?', "sh"]
+STARTS = pytest.mark.parametrize(
+    "start", [[], RUN, [*RUN, *SHELL]], ids=["install", "run", "run and a shell"]
+)
+
+
+def stop_when_ready(box, argv, **options):
+    box.start(argv, **options)
+    until((box.folder / "ready").exists)
+    (worker,) = (each for each in box.processes() if each.cmdline()[1:2] == ["-B"])
+    worker.terminate()
+    box.settle()
+
+
+def failures(box):
+    """As `show`, `summary` and the view have them."""
+    shown = json.loads(box.command("show", "--failed", "--json").stdout)
+    with Receiver() as view:
+        view.load(box.journals)
+        in_view = (len(view.failures()), len(view.workers(outcome="failed")))
+    return (
+        any(shown[kind] for kind in ("workers", "calls", "processes", "spans")),
+        json.loads(box.command("summary", "--json").stdout)["failed"],
+        *in_view,
+    )
+
+
+@pytest.mark.peer
+@STARTS
+def test_an_orderly_shutdown_is_no_failure(box, start):
+    box.script(SERVER, name="server.py")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        uvicorn = ["-m", "uvicorn", "server:app", "--fd", str(listener.fileno())]
+        argv = [*start, sys.executable, "-B", *uvicorn]
+        stop_when_ready(box, argv, pass_fds=[listener.fileno()])
+
+    assert any("Finished server process" in str(log.body) for log in box.receiver.logs)
+    assert all(exit.attributes["sandbox.exit.orderly"] for exit in box.events(EXIT))
+    assert "was stopped by SIGTERM, with no call open" in box.command("show").stdout.decode()
+    assert failures(box) == (False, 0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("start", "work"), [([], "tool_call"), (RUN, "rollout"), ([*RUN, *SHELL], "tool_call")]
+)
+def test_sigterm_in_a_call_or_a_rollout_is_one_failure(box, start, work):
+    python, script = box.script(f"""
+        with sandbox.{work}("w"):
+            open("ready", "w").close()
+            time.sleep(60)
+    """)
+    stop_when_ready(box, [*start, python, "-B", script])
+
+    assert not any("sandbox.exit.orderly" in exit.attributes for exit in box.events(EXIT))
+    assert failures(box) == (True, 1, 1, 1)
