@@ -163,18 +163,14 @@ function drawWorker(worker) {
 }
 
 function drawRollout({ name, calls, failures, start_ns, workers, attempts, keywords, error }) {
+  const otherwise = error === null ? badge("neutral", "no failures") : badge("failed", "ended with an error");
   const settings = Object.entries(keywords).map(([key, value]) =>
     h("code", `${key}=${JSON.stringify(value)}`),
   );
   return [
     h(
       "div.title",
-      h(
-        "h1",
-        name,
-        " ",
-        failures ? badge("failed", count(failures, "failure")) : badge("neutral", "no failures"),
-      ),
+      h("h1", name, " ", failures ? badge("failed", count(failures, "failure")) : otherwise),
       h(
         "p.meta",
         count(calls, "call"),
