@@ -46,7 +46,9 @@ def test_nine_kinds_of_failure_in_200_rollouts_give_nine_groups(receiver):
 
 
 NESTED = r"""
-    import contextlib, subprocess
+    import contextlib, multiprocessing, subprocess
+    from concurrent.futures import ProcessPoolExecutor
+    from subprocess import PIPE
     SERVER = "until [ -e go ]; do sleep 0.01; done; kill -ABRT $$"
     with sandbox.rollout("wrapped"), contextlib.suppress(RuntimeError), sandbox.tool_call("outer"):
         try:
@@ -65,6 +67,16 @@ NESTED = r"""
             server = subprocess.Popen(["sh", "-c", SERVER])
         open("go", "w").close()
         server.wait()
+    with sandbox.rollout("session"):
+        with sandbox.tool_call("starts"):
+            shell = subprocess.Popen(["sh"], stdin=PIPE, stdout=PIPE, bufsize=0)
+        with sandbox.tool_call("uses"):
+            shell.stdin.write(b"kill -SEGV $$\n")
+            shell.stdout.read()
+            shell.wait()
+    with sandbox.rollout("pool"), contextlib.suppress(RuntimeError), sandbox.tool_call("map"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            pool.submit(os.abort).result()
     with sandbox.rollout("long"), sandbox.tool_call("check") as call:
         call.fail("2 checks failed:\n- port\n- host")
     with sandbox.rollout("escapes"), sandbox.tool_call("last"):
@@ -81,12 +93,19 @@ def test_each_failure_of_a_real_worker_counts_once(box, receiver, tmp_path, tool
         ("two", "call", "inner", "crash"),
         ("two", "call", "outer", "exception"),
         ("late", "process", "serve", "crash"),
+        ("session", "call", "uses", "crash"),
+        ("pool", "call", "map", "crash"),
         ("long", "call", "check", "unknown"),
         ("escapes", "call", "last", "exception"),
     ]
     assert counted(receiver) == expected
     calls = {call.tool: call for call in receiver.calls()}
     assert (calls["serve"].outcome, receiver.workers()[0].outcome) == ("ok", "failed")
+    starts = api(receiver, "call", trace=calls["starts"].trace_id, span=calls["starts"].span_id)
+    assert ([child["outcome"] for child in starts["children"]], starts["later_deaths"]) == (
+        ["ok"],
+        [],
+    )
     assert calls["check"].explanation == "2 checks failed:\n- port\n- host"
     assert calls["last"].explanation.endswith("\nthe message begins below")
     with reading(tmp_path / "view.db") as db:

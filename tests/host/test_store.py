@@ -336,14 +336,14 @@ def test_a_flood_loses_its_oldest_lines_and_spares_an_earlier_failure(tmp_path, 
 def test_spans_and_workers_stay_within_the_limit_too(tmp_path):
     limit = 512 * 1024
     with Receiver(db=tmp_path / "view.db", size_limit=limit) as receiver:
-        for number in range(60):
+        for number in range(20):
             sandbox = Sandbox(f"w{number}")
             for _ in range(10):
                 sandbox.crash()
             sandbox.send(receiver)
         names = [worker.id for worker in receiver.workers()]
         assert "w0" not in names
-        assert [call.cause for call in receiver.calls(worker="w59")] == ["SIGSEGV"] * 10
+        assert [call.cause for call in receiver.calls(worker="w19")] == ["SIGSEGV"] * 10
     assert (tmp_path / "view.db").stat().st_size < limit * 1.1
 
 

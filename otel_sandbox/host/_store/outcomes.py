@@ -225,10 +225,11 @@ def _of_exit(db: sqlite3.Connection, worker: sqlite3.Row, row: sqlite3.Row) -> F
     is_whole = stated_diagnosis(exit.attributes) is None
     if exit.of_worker:
         kept = Output.of_worker(db, worker["id"]).kept(is_whole)
-    elif span is None or span["tool"] is not None:
-        ids, times = (span["trace_id"] if span else "", ""), (exit.time_ns, exit.time_ns)
+    elif span is None:
+        times = (exit.time_ns, exit.time_ns)
     else:
         # The relay records an exit later than the worker sees it, so the span's end is the time.
+        # The span is the child's own, or for a session that of the call that was using it.
         ids = (span["trace_id"], span["span_id"])
         times = (min(span["start_ns"], exit.time_ns), span["end_ns"] or exit.time_ns)
         kept = Output.of_span(db, span["id"]).kept(is_whole)

@@ -82,6 +82,11 @@ def _child(db: sqlite3.Connection, span: sqlite3.Row, call: sqlite3.Row) -> Docu
     name = span["tool"] or span["name"] or (end and end.attributes.get(Attr.EXECUTABLE))
     failed = span["error"] is not None or span["outcome"] == "failed" or (end and not end.clean)
     end_ns = span["end_ns"] or (end and end.time_ns)
+    is_late = bool(call["end_ns"] and end_ns and call["end_ns"] < end_ns)
+    # A session's span is under the call that started it, and its exit on the call that it failed.
+    attributes = json.loads(span["attributes"])
+    if is_late and not end and Attr.PID in attributes and Attr.RECONSTRUCTED not in attributes:
+        failed = False
     return {
         "span_id": span["span_id"],
         "name": str(name or "a child process"),
@@ -92,7 +97,7 @@ def _child(db: sqlite3.Connection, span: sqlite3.Row, call: sqlite3.Row) -> Docu
         "outcome": "failed" if failed else "ok" if end_ns else "running",
         "cause": end.cause if end else span["cause"],
         "crashed": bool(end and end.crashed),
-        "after_call": bool(failed and end and call["end_ns"] and call["end_ns"] < end_ns),
+        "after_call": bool(failed and end and is_late),
         **{
             label: value
             for label, key in _EXIT_FIGURES.items()
