@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and it names all that there is."""
 
+import ast
 import os
 import re
 import sys
@@ -8,6 +9,9 @@ import pytest
 
 from otel_sandbox import _settings
 from otel_sandbox._schema import Attr, Event
+from tests.harnesses.driver import INSTALL
+from tests.harnesses.environments import python_with
+from tests.peers.namespace import loopback_namespace
 from tests.support.sandbox import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("collector-config/*.md")])
@@ -54,6 +58,39 @@ def test_commands_run(box, env, commands):
     commands = commands.partition("\nfor ")[0]
     done = box.run(["sh", "-ec", commands], env)
     assert done.returncode == 0, done.stderr.decode()
+
+
+@pytest.mark.peer
+@pytest.mark.timeout(900)
+def test_getting_started_prints_the_summary_that_it_shows(box):
+    page = (ROOT / "docs/getting-started.md").read_text()
+    shown = re.search(r"^\$ otel-sandbox summary\n(.*?)^```", page, re.M | re.S)[1]
+    (box.folder / "task.py").write_text((ROOT / "examples/inspect_task.py").read_text())
+    inspect = os.path.join(os.path.dirname(python_with("inspect")), "inspect")
+    env = {"HOME": str(box.folder), "PYTHONPATH": str(ROOT)}
+    env |= {"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"}
+    with loopback_namespace() as inside:
+        done = box.run([*inside, *INSTALL, inspect, "eval", "task.py"], env, timeout=300)
+    assert done.returncode == 0, done.stderr.decode()
+    assert box.command("summary").stdout.decode() == shown
+
+
+def test_troubleshooting_quotes_real_messages():
+    page = (ROOT / "docs/troubleshooting.md").read_text()
+    texts = "\n".join(
+        node.value
+        for file in ROOT.glob("otel_sandbox/**/*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    )
+    quoted = re.findall(r"^\| `([^`]+)`", page, re.M)
+    parts = [part.strip(" :") for message in quoted for part in message.split("...")]
+    assert parts and [part for part in parts if part not in texts] == []
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [p.name for p in ROOT.glob("docs/*.md") if f"(docs/{p.name})" not in table] == []
 
 
 def anchors(page):
