@@ -24,7 +24,7 @@ _CONTAINERS: Final = (dict, list, tuple, set, frozenset, Mapping)
 _REMEMBERED: Final = 1024
 _REMEMBERED_LENGTH: Final = 128
 # `--flag value` or `name=value`, also inside the script of `sh -c`.
-_NAMED_VALUE: Final = r"(?<![\w.-])(?:(--?\w[\w.-]*)[ \t]+(?!--)|([\w.-]+)=)"
+_NAMED_VALUE: Final = r"(?<![\w.-])(?:(--?\w[\w.-]*)(?:[ \t]|\\\n)+(?!--|[ \t]|\\\n)|([\w.-]+)=)"
 _VALUE: Final = r""""[^"]*"?|'[^']*'?|\S+"""
 _USER_FLAGS: Final = ("-u", "--user", "--proxy-user")  # curl's, which take user:password
 
@@ -99,16 +99,23 @@ class Redactor:
 
     def arguments(self, argv: Sequence[str]) -> list[str]:
         redacted = []
+        has_shell = any(re.fullmatch(r"(.*/)?(ba|da|z|k)?sh", word) for word in argv)
         for flag, word in zip(("", *argv), argv, strict=False):
             name, equals, _ = word.partition("=")
             if _takes_secret(flag) and not word.startswith("--"):
                 word = REDACTED
             elif flag in _USER_FLAGS and re.match(r"[^:]*\D:.", word):
                 word = f"{word.partition(':')[0]}:{REDACTED}"
+            elif has_shell and re.fullmatch(r"-[a-z]*c", flag):
+                pass  # A script may begin with an assignment, and the rest is not its value.
             elif equals and re.fullmatch(r"[\w.-]+", name) and is_secret_key(name):
                 word = f"{name}={REDACTED}"
-            redacted.append(_without_named_values(self.text(word)))
+            redacted.append(self.script(word))
         return redacted
+
+    def script(self, text: str) -> str:
+        """For a shell's text, in which a secret's value ends where its word does."""
+        return _without_named_values(self.text(text))
 
     def _bytes(self, data: bytes) -> bytes:
         if self.finder is None:
@@ -165,6 +172,9 @@ class _NoRedactor(Redactor):
 
     def arguments(self, argv: Sequence[str]) -> list[str]:
         return list(argv)
+
+    def script(self, text: str) -> str:
+        return text
 
 
 def redactor_for(settings: Settings, environ: Mapping[str, str]) -> Redactor:

@@ -56,8 +56,9 @@ class Command(NamedTuple):
         if command is None:
             return cls()
         if isinstance(command, _WORD_TYPES):
-            return cls(shortened(_redacted([command])[0], _COMMAND_BYTES))
-        words = _redacted(command)
+            script = state.redactor().script(*_bounded([command]))
+            return cls(shortened(script, _COMMAND_BYTES))
+        words = state.redactor().arguments(_bounded(command))
         return cls(shortened(shlex.join(words), _COMMAND_BYTES), *words[:1])
 
     def show_on(self, call: Call) -> None:
@@ -66,13 +67,13 @@ class Command(NamedTuple):
             call.span.set_attribute(Attr.COMMAND_LINE, self.line)
 
 
-def _redacted(words: Sequence[Any]) -> list[str]:
+def _bounded(words: Sequence[Any]) -> list[str]:
     kept, room = [], _REDACTED_CHARS
     for word in words:
         kept.append(printable(os.fsdecode(word)[:room]))
         if (room := room - len(kept[-1]) - 1) <= 0:
             break
-    return state.redactor().arguments(kept)
+    return kept
 
 
 class Report(NamedTuple):

@@ -31,6 +31,7 @@ ran = scenario(
     record("timeout", stdout="half", exit_code=124, timed_out=True)
     long = "deploy --password hunter2hunter2 " + "x " * 10**6
     record("secret", command=long, stdout="s3cr3t-value-1")
+    record("assignment", command="DB_TOKEN=abc make test")
     record("odd", command="a\0\ud800", stdout="\udcff\0\ud800\n", stderr=bytes(range(256)) * 40)
     record("flood", stdout=("line " * 200 + "\n") * 5000 + "last", exit_code=2)
     with sandbox.tool_call("several") as call:
@@ -114,6 +115,7 @@ def test_text_is_redacted_and_limited(ran):
     command = ran.call("secret").attributes[COMMAND]
     assert command.startswith("deploy --password [") and len(command) == 4096
     assert not any(b"hunter2" in r.body or b"s3cr3t" in r.body for r in ran.receiver.requests)
+    assert ran.call("assignment").attributes[COMMAND] == "DB_TOKEN=[REDACTED] make test"
     assert ran.call("odd").attributes[COMMAND] == r"a\x00\ud800"
     lines = ran.text(span=child_of(ran, "flood"))
     assert len(lines) < 2000 and lines[-1] == "last"

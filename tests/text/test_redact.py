@@ -258,6 +258,7 @@ def test_attributes_that_contain_themselves():
         ["env", "PGPASSWORD={}", "psql"],
         ["curl", "-u", "me:{}", "--user", "1000:1000"],
         ["sh", "-c", "login --password {} && DB_TOKEN={} run --max-tokens 5"],
+        ["/bin/bash", "--login", "-c", "DB_TOKEN={} run --api-key \\\n  {} file"],
     ],
 )
 def test_arguments(argv):
