@@ -14,6 +14,18 @@ def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("otel_sandbox.")
 
 
+def hide_our_frames(error: BaseException) -> None:
+    """A traceback may be a tool's answer to its model. A bare `raise` must follow, to add none."""
+    theirs, trace = [], error.__traceback__
+    while trace is not None:
+        if not is_ours(trace.tb_frame):
+            theirs.append(trace)
+        trace = trace.tb_next
+    for outer in reversed(theirs):
+        outer.tb_next, trace = trace, outer
+    BaseException.with_traceback(error, trace)  # An assignment would fail on a frozen dataclass.
+
+
 class OsFunction:
     """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
 
@@ -28,11 +40,7 @@ class OsFunction:
         try:
             return self._hook(self._original, *args, **kwargs)
         except BaseException as error:
-            # A traceback may be a tool's answer to its model, so our frames stay out of it.
-            trace = error.__traceback__
-            while trace and is_ours(trace.tb_frame):
-                trace = trace.tb_next
-            error.__traceback__ = trace
+            hide_our_frames(error)
             raise
 
     def __reduce__(self) -> str:

@@ -162,6 +162,16 @@ ran = scenario(
         open("/no/such/file")
     except OSError as error:
         note("frames", len(traceback.extract_tb(error.__traceback__)))
+    def files_in_traceback(function, *args, **kwargs):
+        try:
+            function(*args, **kwargs)
+        except Exception as error:
+            return [os.path.basename(f.filename) for f in traceback.extract_tb(error.__traceback__)]
+    note("tracebacks", [
+        files_in_traceback(subprocess.run, ["/no/such/program"]),
+        files_in_traceback(subprocess.run, ["a\0b"]),
+        files_in_traceback(subprocess.run, ["sleep", "600"], timeout=0.01, capture_output=True),
+    ])
     note("version", sys.version_info[:2])
 
     from otel_sandbox._worker.children import reads, sessions
@@ -233,6 +243,8 @@ def test_the_program_sees_no_change(ran):
     assert ran.notes["nothing yet"] == [None, ""]
     assert ran.notes["open is real"]
     assert ran.notes["frames"] == (1 if ran.notes["version"] > [3, 10] else 3)
+    if ran.notes["version"] > [3, 10]:
+        assert [set(files[1:]) for files in ran.notes["tracebacks"]] == [{"subprocess.py"}] * 3
     assert "not the child's" not in ran.text()
 
 

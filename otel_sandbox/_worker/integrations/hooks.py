@@ -7,6 +7,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
+from otel_sandbox._worker.patches import hide_our_frames
+
 Function = Callable[..., Any]
 
 active: Final[set[str]] = set()  # the names of the integrations that are installed
@@ -45,10 +47,18 @@ class Hooks:
             call = _by_name(original, parameters(owner, name, *bind), bind, hook) if bind else hook
 
             def hooked(*args: Any, **kwargs: Any) -> Any:
-                return call(original, *args, **kwargs)
+                try:
+                    return call(original, *args, **kwargs)
+                except BaseException as error:
+                    hide_our_frames(error)
+                    raise
 
             async def hooked_async(*args: Any, **kwargs: Any) -> Any:
-                return await call(original, *args, **kwargs)
+                try:
+                    return await call(original, *args, **kwargs)
+                except BaseException as error:
+                    hide_our_frames(error)
+                    raise
 
             return functools.wraps(original)(hooked_async if is_async else hooked)
 
