@@ -7,8 +7,11 @@ from tests.support.sandbox import EXIT, event
 
 ran = scenario(
     """
-    import asyncio, contextlib, multiprocessing
+    if __name__ == "__main__":
+        sandbox.install()
+    # Before `multiprocessing`, which this module imports while it is only half made.
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+    import asyncio, contextlib, multiprocessing
 
     def die():
         print("last words", file=sys.stderr, flush=True)
@@ -30,7 +33,6 @@ ran = scenario(
             await use(executor, "later", abs, 1)
 
     if __name__ == "__main__":
-        sandbox.install()
         asyncio.run(main())
         for method in ("fork", "spawn"):
             with multiprocessing.get_context(method).Pool(2) as pool:

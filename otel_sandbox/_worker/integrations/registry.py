@@ -26,6 +26,8 @@ class Integration(NamedTuple):
     library: str  # the top-level module whose import loads it
     tested_with: str
     unseen: str  # what is lost without it
+    # Modules that load it instead. One of them imports `library`, and is only half made by then.
+    loaded_by: tuple[str, ...] = ()
 
     def load(self) -> Mapping[str, Callable[[Hooks, ModuleType], None]]:
         module = import_module(f"{__package__}.for_{self.name}")
@@ -50,9 +52,18 @@ INTEGRATIONS: Final = (
     ),
     Integration("uvloop", "uvloop", "uvloop 0.24", "children of uvloop"),
     Integration("multiprocessing", "multiprocessing", _PYTHON, "children of multiprocessing"),
-    Integration("pools", "multiprocessing", _PYTHON, "which calls a pool's dead worker has failed"),
+    Integration(
+        "pools",
+        "multiprocessing",
+        _PYTHON,
+        "which calls a pool's dead worker has failed",
+        loaded_by=("concurrent.futures.process", "multiprocessing.pool"),
+    ),
     Integration("gevent", "gevent", "gevent 26.9", "children of its subprocess module"),
     Integration("eventlet", "eventlet", "eventlet 0.41", "children of its subprocess module"),
+    Integration(
+        "threads", "concurrent.futures.thread", _PYTHON, "which call a thread pool's job is for"
+    ),
     Integration("logging", "logging", _PYTHON, "log records, but for the lines that they print"),
     Integration("inspect", "inspect_ai", "Inspect 0.3.298", "its samples, tool calls and `exec`"),
     Integration("minisweagent", "minisweagent", "mini-swe-agent 2.4.6", "its runs and actions"),
@@ -85,7 +96,8 @@ def install(patches: Patches, settings: Settings) -> None:
         if not is_disabled(integration, settings):
             installer = _Installer(integration, imports)
             patches.on_undo(installer.remove)
-            installer.after_import(integration.library, installer.load)
+            for name in integration.loaded_by or [integration.library]:
+                installer.after_import(name, installer.load)
 
 
 class _Installer:
@@ -101,6 +113,8 @@ class _Installer:
         self._imports.add(name, functools.partial(self._apply, hook))
 
     def load(self, _: Hooks, library: ModuleType) -> None:
+        if self._integration.name in active:
+            return
         active.add(self._integration.name)
         for name, hook in self._integration.load().items():
             # A module that has been renamed would be waited for in silence. Deeper ones are left
