@@ -31,6 +31,7 @@ _TIMED_OUT: Final = 124  # the code of timeout(1), which shells and wrappers pas
 _NAME_CHARS: Final = 64
 _DETAIL_CHARS: Final = 120
 _SURVIVORS_NAMED: Final = 3
+UNHANDLED: Final = "unhandled"  # the `detail` of an end by a SIGTERM that met no handler
 _IDLE: Final = "idle"  # the `detail` of an orderly end
 
 
@@ -133,8 +134,9 @@ def as_orderly(exit: ProcessExit) -> ProcessExit:
 
     A server such as uvicorn shuts down and raises the signal again, so its status is never 0.
     """
-    was_told = exit.cause in ("signaled", "exited") and not exit.oom_suspected
-    if was_told and signal.SIGTERM in (exit.signal, likely_signal(exit)):
+    if exit.cause not in ("signaled", "exited") or exit.oom_suspected or exit.detail == UNHANDLED:
+        return exit
+    if signal.SIGTERM in (exit.signal, likely_signal(exit)):
         return exit._replace(detail=_IDLE, exception_type=None)
     return exit
 

@@ -68,6 +68,15 @@ def is_ours() -> bool:
     return link("/proc/self") == str(os.getpid())
 
 
+def is_unprepared_for(pid: int, number: int) -> bool:
+    """Whether it is known not to catch, block or ignore this signal."""
+    lines = read(f"/proc/{pid}/status").splitlines() if is_ours() else []
+    masks = [
+        line.split()[1] for line in lines if line.startswith((b"SigCgt", b"SigBlk", b"SigIgn"))
+    ]
+    return bool(masks) and not any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
 def ticks_at(time_ns: int) -> int:
     """A moment by the wall clock, as `Stat.started` counts."""
     ago = (time.time_ns() - time_ns) / 1e9

@@ -20,6 +20,7 @@ SERVER = """
         await receive()
         await send({"type": "lifespan.shutdown.complete"})
 """
+JOB = "import time; open('ready', 'w'); time.sleep(60)"
 RUN = [*CLI, "run", "--"]
 # It ends with 143, as `uv run` does.
 SHELL = ["sh", "-c", '"$@"; exit $?', "sh"]
@@ -29,10 +30,10 @@ STARTS = pytest.mark.parametrize(
 
 
 def stop_when_ready(box, argv, **options):
-    box.start(argv, **options)
+    first = box.start(argv, **options)
     until((box.folder / "ready").exists)
     (worker,) = (each for each in box.processes() if each.cmdline()[1:2] == ["-B"])
-    worker.terminate()
+    (worker if "sh" in argv else first).terminate()
     box.settle()
 
 
@@ -76,4 +77,10 @@ def test_sigterm_in_a_call_or_a_rollout_is_one_failure(box, start, work):
     stop_when_ready(box, [*start, python, "-B", script])
 
     assert not any("sandbox.exit.orderly" in exit.attributes for exit in box.events(EXIT))
+    assert failures(box) == (True, 1, 1, 1)
+
+
+def test_a_command_with_no_handler_for_sigterm_has_not_shut_down(box):
+    stop_when_ready(box, [*RUN, sys.executable, "-B", "-c", JOB])
+
     assert failures(box) == (True, 1, 1, 1)

@@ -20,6 +20,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._process import proc
 from otel_sandbox._process.limits import LimitWatch
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.protection import be_last_for_oom_killer
@@ -152,12 +153,17 @@ class Supervisor:
             os._exit(126)
 
     def wait(self, executable: str) -> ProcessExit:
+        has_no_shutdown = None
         while (exit := self._reap(executable)) is None:
             number = signal.sigwait({*_FORWARDED, signal.SIGCHLD})
+            if number == signal.SIGTERM and has_no_shutdown is None:
+                has_no_shutdown = proc.is_unprepared_for(self._pid, number)
             if number != signal.SIGCHLD:
                 self._forward(number)
         self._witness.dismiss()
         self._stop_holding_signals()
+        if has_no_shutdown and exit.signal == signal.SIGTERM:
+            return exit._replace(detail=exit_report.UNHANDLED)
         return exit
 
     def _forward(self, number: int) -> None:
