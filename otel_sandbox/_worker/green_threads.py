@@ -38,7 +38,12 @@ def wait_ready(awaited: Mapping[int, int], seconds: float) -> set[int]:
     """A long wait, in which other greenlets do run. `awaited` has POLLIN or POLLOUT for each fd."""
     if not hasattr(select, "poll"):  # eventlet removes it
         reads, writes = ([fd for fd in awaited if awaited[fd] == event] for event in _EVENTS)
-        return {fd for ready in select.select(reads, writes, [], seconds) for fd in ready}
+        found = {fd for ready in select.select(reads, writes, [], seconds) for fd in ready}
+        # eventlet returns one descriptor, and wakes this greenlet again for each other one that
+        # was ready. That would cut the program's next sleep or wait short.
+        for _ in range(len(awaited) - 1 if found else 0):
+            time.sleep(0)
+        return found
     poller = select.poll()
     for fd, event in awaited.items():
         poller.register(fd, event)

@@ -19,7 +19,7 @@ PATCHES = {
 }
 INSTALL = "import otel_sandbox; otel_sandbox.install()\n"
 WORK = """
-    import subprocess
+    import subprocess, time
     ticks = []
     def tick():
         while True:
@@ -36,9 +36,27 @@ WORK = """
     before = len(ticks)
     assert sandbox.run(["sleep", "60"], tool="slow", timeout=0.3).exit.cause == "timeout"
     assert len(ticks) > before, "run() kept the other greenlets waiting"
+    for _ in range(5):
+        sandbox.run(["sleep", "60"], timeout=0.01)
+        start = time.monotonic()
+        green.sleep(0.02)
+        assert time.monotonic() - start > 0.015, "run() cut the program's sleep short"
     assert sandbox.run(["sh", "-c", "cat; exit 3"], input="fed")[:2] == (3, "fed")
     assert sandbox.call(abs, (-2,), start_method="fork") == 2
     assert os.system("exit 4") == 4 << 8
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with sandbox.tool_call("streamed"):
+        child = subprocess.Popen(["sh", "-c", "echo a; echo b; kill -SEGV $$"], text=True, **pipes)
+        assert (list(child.stdout), child.wait()) == (["a\\n", "b\\n"], -11)
+    with sandbox.tool_call("unbuffered"):
+        child = subprocess.Popen(["sh", "-c", "echo one; kill -SEGV $$"], bufsize=0, **pipes)
+        assert child.stdout.readline() == b"one\\n"
+        child.communicate()
+    shell = subprocess.Popen(["sh"], **pipes)
+    with sandbox.tool_call("session"):
+        shell.stdin.write(b"echo last; kill -SEGV $$\\n")
+        shell.stdin.flush()
+        assert (shell.stdout.read(), shell.wait()) == (b"last\\n", -11)
     assert sandbox.flush(60)
 """
 
@@ -55,6 +73,8 @@ def test_calls_and_children_are_captured(box, library, first):
         assert call.attributes["sandbox.failure.cause"] == "SIGSEGV"
         assert box.text(span=call) == [f"line {n}"]
         assert event(call, "sandbox.output")["sandbox.stderr.tail"] == f"words {n}"
+    for name, read in {"streamed": "a\nb", "unbuffered": "one", "session": "last"}.items():
+        assert event(box.call(name), "sandbox.output")["sandbox.stdout.tail"] == read
 
 
 APP = """

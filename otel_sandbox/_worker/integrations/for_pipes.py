@@ -13,7 +13,7 @@ from typing import Any, Final
 from otel_sandbox._worker.children import endpoints, wiring
 from otel_sandbox._worker.children.endpoints import find, known
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import Hooks
+from otel_sandbox._worker.integrations.hooks import Hooks, require
 from otel_sandbox._worker.patches import OsFunction
 
 
@@ -31,6 +31,13 @@ def _hook_os(hooks: Hooks, module: ModuleType) -> None:
 
 
 HOOKS: Final = {"os": _hook_os}
+
+
+def hook_copies(hooks: Hooks, owner: object, *, read: str, write: str) -> None:
+    """For a library that keeps `os.read` and `os.write` under these names. It may have ours."""
+    for name, function, hook in ((read, "read", _read), (write, "write", _write)):
+        if not isinstance(require(owner, name), OsFunction):
+            hooks.replace(owner, name, functools.partial(OsFunction, function, hook))
 
 
 # `_known` is a default, since the globals may be gone at shutdown.

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from otel_sandbox._schema import STREAMS
 from otel_sandbox._worker import forks, installed
+from otel_sandbox._worker.children import endpoints, wiring
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_subprocess import (
     NEEDED,
@@ -22,26 +23,26 @@ from otel_sandbox._worker.integrations.hooks import Hooks
 
 def hook_popen(hooks: Hooks, module: ModuleType) -> None:
     hooks.wrap(module.Popen, "_execute_child", _execute_child, bind=NEEDED)
-    hooks.wrap(module.Popen, "communicate", _communicate)
+    hooks.wrap(module.Popen, "__init__", _init)
+    hooks.wrap(module.Popen, "communicate", communicate)
     hooks.wrap(module.Popen, "wait", wait)
     hooks.wrap(module.Popen, "poll", wait)
 
 
-def _communicate(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Their pipes are not the files and descriptors that we tap, so we take what this returns."""
+def _init(original: Any, popen: Any, *args: Any, **kwargs: Any) -> None:
+    original(popen, *args, **kwargs)
+    with contained:
+        if Child.of(popen) is not None:
+            _endpoints(popen)  # eventlet has moved each pipe to another descriptor.
 
-    def and_note(popen: Any, *args: Any, **kwargs: Any) -> Any:
-        output = original(popen, *args, **kwargs)
-        with contained:
-            if (child := Child.of(popen)) is not None:
-                for stream, data in zip(STREAMS, output, strict=True):
-                    is_text = isinstance(data, str)
-                    child.note_read(
-                        stream, data.encode(errors="backslashreplace") if is_text else data
-                    )
-        return output
 
-    return communicate(and_note, *args, **kwargs)
+def _endpoints(popen: Any) -> dict[int, Endpoint]:
+    """By the child's fd. Their files cannot be tapped, so the functions below them are."""
+    found = {}
+    for fd, pipe in enumerate((popen.stdin, popen.stdout, popen.stderr)):
+        if pipe is not None and (endpoint := endpoints.at(pipe.fileno())) is not None:
+            endpoint.fd, found[fd] = pipe.fileno(), endpoint
+    return found
 
 
 def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> None:
@@ -53,6 +54,8 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
         with contained:
             if installed.session() is not None:
                 child = open_child(arguments)
+                for fd, endpoint in _endpoints(popen).items():
+                    wiring.connect(child, fd, endpoint)
                 redirect(child, arguments)
                 arguments["env"] = child.environment()
     try:
