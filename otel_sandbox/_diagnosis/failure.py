@@ -112,7 +112,9 @@ def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> D
     if type_name and not (stated == UNTYPED and is_ours):
         traceback = str(raised.get(Attr.EXCEPTION_STACKTRACE, ""))
         could_not_start = " in _execute_child\n" in traceback
-        gave_up_on_it = below and below.reason == "timeout" and "Timeout" in type_name
+        # A deadline outside the call reaches it as a cancellation.
+        is_stop = "Timeout" in type_name or "Cancelled" in type_name
+        gave_up_on_it = below and below.reason == "timeout" and is_stop
         if below and (could_not_start or gave_up_on_it or type_name.endswith(_MESSENGERS)):
             return below
         return diagnose_exception(type_name, str(raised.get(Attr.EXCEPTION_MESSAGE, "")), traceback)

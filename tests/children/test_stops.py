@@ -90,7 +90,19 @@ ran = scenario(
         except asyncio.TimeoutError:
             await stop(await start())
 
+    async def deadline_outside(loop):
+        with contextlib.suppress(TimeoutError), anyio.fail_after(600) as scope:
+            with sandbox.tool_call(f"deadline outside on {loop}"):
+                process = await start()
+                scope.deadline = anyio.current_time()
+                try:
+                    await process.stdout.read()
+                finally:
+                    process.kill()
+        await process.wait()
+
     async def main(loop):
+        await deadline_outside(loop)
         ways = [wait_for, afterwards, inside, wait, scope, move_on, cancel, cancel_scope, polling]
         for way in [*ways, in_handler, *[group] * hasattr(asyncio, "timeout")]:
             with sandbox.tool_call(f"{way.__name__} on {loop}"):
@@ -135,3 +147,8 @@ def test_the_cause_is_what_the_task_has_just_been_through(ran, way, cause, loop)
 @pytest.mark.parametrize("way", ["join", "timer", "pexpect"])
 def test_other_deadlines_count_too(ran, way):
     assert exit_of(ran, child_of(ran, way))["cause"] == "timeout"
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+def test_a_call_that_a_deadline_cancels_has_its_childs_reason(ran, loop):
+    assert ran.call(f"deadline outside on {loop}").attributes["sandbox.failure.reason"] == "timeout"
