@@ -22,12 +22,18 @@ def test_a_remote_provider(ran, rollout):
     assert all(call.exits[0].attributes["sandbox.exit.reported"] for call in calls)
 
 
+def test_a_timeout_for_a_pipe_that_is_held_open_says_so(ran):
+    call = ran.of("r3")[-1]
+    assert call.cause == "timeout"
+    assert "sandbox.stream.held_open" in [event.name for event in call.span.events]
+
+
 def test_calls_have_inspects_names_and_ids(ran):
     names = ["bash", "bash", "hasty", "bash", "probe", "python", "imagined"]
     found = [(call.name, call.span.attributes["gen_ai.tool.call.id"]) for call in ran.of("r2")]
     assert found == [(name, f"r2-{number}") for number, name in enumerate(names)]
     assert ran.of("r2")[0].command == "echo fine in r2"
-    assert len(ran.calls) == 6 * len(names)
+    assert len(ran.calls) == 6 * len(names) + 1
     probe, python, imagined = ran.of("r2")[4:]
     assert probe.exits[0].code == 1 and not probe.failed
     assert (python.command, python.stdout) == ("print(6 * 7)", ["42"])

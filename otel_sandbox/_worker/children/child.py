@@ -187,11 +187,13 @@ class Child:
             return
         if (exit := self._reported or self._look()) is None:
             return
-        outputs = [end for end in self.endpoints if end.writer is self]
-        if streams := [end.stream for end in outputs if end.is_held_open()]:
+        if streams := self._held_streams():
             self._told_of_holder = True
             self.reads.failed()
             self.telemetry.held_open(exit, streams, call)
+
+    def _held_streams(self) -> list[Stream]:
+        return [end.stream for end in self.endpoints if end.writer is self and end.is_held_open()]
 
     def note_read(self, stream: Stream, data: bytes) -> Backlog | None:
         if data:
@@ -289,6 +291,7 @@ class Child:
                 self._forget()
                 with contained:
                     self._flush_reads(exit)
+                    self.telemetry.look_for_holder(self._held_streams)
                 with contained:
                     self._reported = self.telemetry.ended(exit)
                     self._tell_watchers(self._reported)

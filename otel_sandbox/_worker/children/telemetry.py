@@ -96,6 +96,7 @@ class ChildTelemetry:
         self.own_sample: Callable[[], Kept] | None = None
         self.diagnosis: Diagnosis | None = None  # once it has ended abnormally
         self.hang = ""  # the gist of its snapshot
+        self.held_at_end: Sequence[Stream] = ()  # by a process that a harness's command left behind
         self._sequels: dict[Stream, Channel] = {}
         self._failed_streams: set[str] = set()
 
@@ -155,6 +156,11 @@ class ChildTelemetry:
         """So that the tail of a call has the unfinished line of a child that runs on."""
         if self.channel is not None and self.channel.was_collected and not self.closed:
             self.channel.tail()
+
+    def look_for_holder(self, held_streams: Callable[[], Sequence[Stream]]) -> None:
+        """As it ends. By the time that a harness tells of a timeout, it has closed the pipes."""
+        if self._observer is not None:
+            self.held_at_end = held_streams()
 
     def held_open(self, exit: ProcessExit, streams: Sequence[Stream], call: Call | None) -> None:
         sentence = exit_report.held_open(exit, streams)

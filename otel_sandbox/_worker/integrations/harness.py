@@ -134,6 +134,9 @@ class Execution:
         unseen = [(stream, text) for stream, text in wanted if not self._was_seen(text)]
         watched = self._observer.last if self._piped == "all" else None
         if watched is not None and not _agree(watched[1], report.exit):
+            held, is_told = watched[0].held_at_end, self._call and self._call.aside
+            if held and report.exit.cause == "timeout" and not is_told:
+                watched[0].held_open(watched[1], held, self._call)
             watched = None
         child: ChildTelemetry = (
             watched[0] if watched else reported_child(self._call, self._command, self._start_ns)

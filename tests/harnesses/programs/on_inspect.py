@@ -77,6 +77,8 @@ def answer(messages, *_):
     rollout = messages[0].text
     steps = [("hasty" if n == SHORT else "bash", {"command": text}) for text, n in ends(rollout)]
     steps += [("probe", {}), ("python", {"code": "print(6 * 7)"}), ("imagined", {})]
+    if rollout == "r3":
+        steps.append(("hasty", {"command": f"sleep {SHORT + 2} &"}))
     done = sum(message.role == "tool" for message in messages)
     if done < len(steps):
         name, arguments = steps[done]
