@@ -183,6 +183,15 @@ def test_workers_are_apart(show):
     assert [line["text"] for worker in workers for line in worker["last_lines"]] == ["dying"]
 
 
+def test_a_worker_whose_exit_status_is_unknown_has_ended_all_the_same(show):
+    end = exit_event("It ended.", 7, at=5)
+    end.attributes.update({Attr.EXIT_CAUSE: "unknown", Attr.EXIT_OF_WORKER: True})
+    del end.attributes[Attr.EXIT_CODE]
+    text = show(records=[lines("fine"), end])
+    assert "exit status unknown" in text
+    assert "no end recorded" not in text
+
+
 def test_a_live_run_shows_what_its_calls_are_doing(show, tmp_path):
     with open_writer(tmp_path) as writer:
         put(writer, call(1, "slow"), lines(*[f"step {n}" for n in range(9)], on=1))

@@ -126,8 +126,9 @@ class _Page:
         padding = " " * (width - len(row.branch) - len(name))
         end_ns = self._now if node.outcome == "running" else node.end_ns
         is_timed = node.ids.span_id and end_ns
+        unknown = "exit status unknown" if node.exit else "no end recorded"
         facts = [
-            {"running": "running", "unknown": "no end recorded"}.get(node.outcome, ""),
+            {"running": "running", "unknown": unknown}.get(node.outcome, ""),
             counted(node.records, "line") if node.records else "",
             f"pid {node.pid}" if node.pid is not None and node.kind != "call" else "",
             str(node.attributes.get(Attr.CALL_ID, "")),
