@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import signal
 import traceback
@@ -47,7 +48,10 @@ def signal_handler_codes() -> set[object]:
 def report_fault(error: Exception) -> None:
     """For a bug of ours, which must not reach the workload."""
     raise_if_the_programs(error)
-    warn(f"capture met {describe_fault(error)}; the workload goes on")
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        warn("no file descriptor is free, so some records are missing; the workload goes on")
+    else:
+        warn(f"capture met {describe_fault(error)}; the workload goes on")
 
 
 class _Contained:

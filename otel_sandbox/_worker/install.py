@@ -152,8 +152,7 @@ def _start_capture(
     from otel_sandbox._worker.session import Session
     from otel_sandbox._worker.streams.terminal import keep_terminals
 
-    # With no descriptor to spare, importing it later would raise in the program's `with`.
-    __import__("otel_sandbox._worker.tool_call")
+    preload.public_names()
     settings = state.settings()
     keep_terminals([STREAM_FD[stream] for stream in settings.streams], _patches)
     installation.session = session = Session(settings, installation.tracing, plan)

@@ -21,6 +21,12 @@ _OTHERS: Final = (
 )
 
 
+def public_names() -> None:
+    """With no descriptor to spare, importing one of them would raise in the program's own line."""
+    for name in ("tool_call", "rollout", "tools.command", "tools.function"):
+        import_module(f"otel_sandbox._worker.{name}")
+
+
 def before_access_is_lost(patches: Patches) -> None:
     """Not at once, since it would add half a second to every `install`."""
 

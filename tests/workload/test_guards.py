@@ -31,6 +31,11 @@ def test_with_no_free_descriptor_a_call_runs_and_later_ones_are_whole(box):
         with sandbox.tool_call("starved") as call:
             print("body ran")
             call.fail("no")
+        with sandbox.rollout("first use"), sandbox.tool_call("remote") as call:
+            call.record(command="make", exit_code=2)
+            assert sandbox.run(["true"]).exit.cause == "spawn_failed"
+            with contextlib.suppress(sandbox.ToolError):
+                sandbox.call(abs, (-1,))
         for fd in taken:
             os.close(fd)
         with sandbox.tool_call("later") as call:
@@ -38,7 +43,8 @@ def test_with_no_free_descriptor_a_call_runs_and_later_ones_are_whole(box):
             call.fail("no")
     """)
     assert (done.returncode, done.stdout) == (0, b"body ran\nrecorded\n")
-    assert len(done.stderr.splitlines()) == 1
+    (message,) = done.stderr.splitlines()
+    assert b"no file descriptor is free" in message
     assert box.text() == ["body ran", "recorded"]
     assert box.text(span=box.call("later")) == ["recorded"]
 

@@ -30,6 +30,7 @@ from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import Call, current_rollout, ids_of
 from otel_sandbox._worker.children import environment, observer
+from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
@@ -76,9 +77,11 @@ class ChildTelemetry:
         arguments = _arguments(argv, env) if self._settings.command_args else ()
         attributes = spans.process_attributes(self.executable, arguments)
         attributes |= rollout_attributes(self._rollout)
-        self._span = installed.tracer().start_span(
-            self.executable, parent, SpanKind.CLIENT, attributes=attributes, start_time=start_ns
-        )
+        self._span: trace.Span = trace.INVALID_SPAN
+        with contained:  # The first span imports the SDK, which takes a free descriptor.
+            self._span = installed.tracer().start_span(
+                self.executable, parent, SpanKind.CLIENT, attributes=attributes, start_time=start_ns
+            )
         if self._observer is not None:
             self.show_command(self._observer.command_line)
         self.channel: Channel | None = None

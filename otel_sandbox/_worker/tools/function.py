@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import multiprocessing
 import os
 import pickle
 import sys
@@ -18,7 +17,6 @@ from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._text.decode import shortened
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.integrations.for_multiprocessing import launching
 from otel_sandbox._worker.streams.descriptor import is_standard_stream
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import function_result, pipes
@@ -106,14 +104,25 @@ def _work(fn: Any, args: Iterable[Any], kwargs: Mapping[str, Any] | None) -> Wor
     return Work(fn, tuple(args), dict(kwargs or {}))
 
 
+def _start_method(method: str | None) -> str:
+    import multiprocessing  # which `install` does not need. With no free descriptor, this fails.
+
+    methods = multiprocessing.get_all_start_methods()
+    # Asking for the default context would fix the start method for the whole program.
+    chosen = method or multiprocessing.get_start_method(allow_none=True) or methods[0]
+    if chosen not in methods:
+        raise ValueError(f"start_method cannot be {method!r}: use {', '.join(methods)}")
+    return chosen
+
+
 class _Calling:
     def __init__(self, work: Work, limits: Limits, method: str | None, reraise: Reraise) -> None:
         limits.check()
-        methods = multiprocessing.get_all_start_methods()
-        # Asking for the default context would fix the start method for the whole program.
-        self._method = method or multiprocessing.get_start_method(allow_none=True) or methods[0]
-        if self._method not in methods:
-            raise ValueError(f"start_method cannot be {method!r}: use {', '.join(methods)}")
+        self._start_error: Exception | None = None
+        try:
+            self._method = _start_method(method)
+        except OSError as error:
+            self._start_error = error
         self._reraise = tuple(reraise) if isinstance(reraise, Iterable) else (reraise,)
         if not all(isinstance(k, type) and issubclass(k, BaseException) for k in self._reraise):
             raise TypeError(f"reraise must hold exception classes, not {reraise!r}")
@@ -121,7 +130,6 @@ class _Calling:
         self._limits = limits
         self._inbox = function_result.Inbox()
         self._logs: dict[int, io.FileIO] = {}
-        self._start_error: Exception | None = None
 
     @contextlib.contextmanager
     def supervised(self, tool: str) -> Iterator[SupervisedChild]:
@@ -143,6 +151,12 @@ class _Calling:
                     pipes.close(log)
 
     def _start(self, supervised: SupervisedChild, cleanup: contextlib.ExitStack) -> None:
+        if self._start_error is not None:
+            raise self._start_error
+        import multiprocessing
+
+        from otel_sandbox._worker.integrations.for_multiprocessing import launching
+
         telemetry = supervised.child.telemetry
         for fd, write_end in telemetry.fds.items():
             self._logs[fd] = pipes.worker_end(os.dup(write_end), "w")

@@ -178,6 +178,17 @@ class SupervisedChild:
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
     ) -> ToolError:
         """Fails the tool call, and returns the error that says why."""
+        with contained:
+            return self._explained_failure(kind, message, error_type, traceback)
+        # The redactor could not be loaded, say, so this has none of the workload's text.
+        message = exit_report.sentence(self.exit, self.tool)
+        with contained:
+            self.fail_call(message, error_type)
+        return kind(message, self.tool, self.exit)
+
+    def _explained_failure(
+        self, kind: type[ToolError], message: str, error_type: str, traceback: str
+    ) -> ToolError:
         redactor = redactor_with(self.child.env)
         message = redactor.text(message or exit_report.sentence(self.exit, self.tool))
         traceback, kept = redactor.text(traceback), self._clean_sample()
