@@ -53,22 +53,29 @@ _CERTAIN: Final = "|".join(_CERTAIN_FORMS)
 _USAGE: Final = "(?:[A-Z_]*(?:PASSWORD|SECRET|TOKEN|KEY)|(?:argument|parameter)s?|required)[].,)]*"
 
 _GAP: Final = r"[ \t]{0,64}"
-_ANY_QUOTE: Final = r"""(?:\\{0,3}["'`]|&quot;)"""
+_ANY_QUOTE: Final = r"""(?:\\{0,3}["'`]|&quot;|%22)"""
 _TYPE: Final = r"(?::[ \t]?[\w&][\w&'.|\[\] ]{0,30}?|[ \t]+[Ss]tring|\[\d*\])"
 # From the end of a name to its value.
 _ASSIGNS: Final = "|".join(
     (
-        rf"{_GAP}(?::=|=>|[?+]?=(?!=)|:(?!:))",
+        # A type that is long enough to be taken for the value: `password: Optional[str] = "`
+        rf": ?[A-Za-z_&][A-Za-z_&'.|\[\] ]{{6,40}} = "
+        rf"(?=(?:[\w.:]{{1,30}}\()?(?:b|r#)?{_ANY_QUOTE})",
+        rf"(?:\*\*)?{_GAP}(?::=|=>|<-|(?:[?+]|\|\||\?\?)?=(?!=)|:(?!:)(?:\*\*(?= ))?|%3[AD])",
         rf"{_TYPE}{_GAP}=",  # `api_key: str = `
         rf",?{_GAP}{_ANY_QUOTE}?[Vv]alue{_ANY_QUOTE}?{_GAP}[:=]",  # `key="Token" value=`
-        r">(?:<(?:string|value)>|</key><string>)?",  # XML
+        r">(?:<(?:string|value)>|</key><string>|<!\[CDATA\[)?",  # XML
     )
 )
 # These also stand between the words of a sentence, or of a list of names.
-_MAY_ASSIGN: Final = rf"{_GAP}(?:[,(|]|->|==)|(?: is| was)?:?[ \t]"
-# What opens a value: a YAML tag, `SecretStr(`, an HTTP scheme, a string's prefix and quotes.
+_MAY_ASSIGN: Final = (
+    rf"""{_GAP}(?:[,(]|\|(?!\|)|->|==|\{{(?=")|\)? ?(?:or|\|\||\?\?) )|(?: is| was)?:?[ \t]"""
+)
+# What opens a value: a YAML tag or anchor, `SecretStr(`, a list, a string's prefix and quotes, and
+# an HTTP scheme.
 _OPENS: Final = (
-    rf"{_GAP}(?:!!str |[\w.:]{{1,30}}\()?(?P<quote>[bru@]?{_ANY_QUOTE}{{1,3}})?"
+    rf"{_GAP}(?:!!str |&[a-z_-]{{1,30}} |[\w.:]{{1,30}}\(|\[(?={_ANY_QUOTE}))?"
+    rf"(?P<quote>(?:[bruL@]|r#)?{_ANY_QUOTE}{{1,3}})?"
     r"(?:(?i:bearer|basic|token|bot|apikey|key) )?"
 )
 _OPENS_VALUE: Final = rf"{_OPENS}(?=\S{{{secret_names.SHORTEST_SECRET}}})"
@@ -156,17 +163,22 @@ class _Name(enum.Enum):
 # From a clue to the start of the value, or to the end of a line that has only the name.
 _ASSIGNMENT: Final = (
     rf"[\w.-]{{0,40}}(?P<end>)(?![\w.]|-(?!>)){_ANY_QUOTE}?\]?"
-    rf"(?:(?:(?P<assigns>{_ASSIGNS})|{_MAY_ASSIGN}){_OPENS_VALUE}|(?P<alone>\n))"
+    rf"(?:(?:(?P<assigns>{_ASSIGNS})|{_MAY_ASSIGN}){_OPENS_VALUE}"
+    r"|(?P<alone>(?P<goes_on> ?[:=](?: (?:[|>]-?|[(\\]))?)?\n))"
     rf"|{_COOKIE_HEADER}"
 )
-_VALUE_LINE: Final = rf"{_GAP}(?P<assigns>value:){_OPENS_VALUE}"
+# Kubernetes' `value:`, or an indented value that has the line to itself.
+_VALUE_LINE: Final = (
+    rf"""{_GAP}(?P<assigns>value:|(?<=[ \t])(?=["']?[\w+/=.~-]{{16,}}["']?[,;]?(?:\n|\Z)))"""
+    rf"{_OPENS_VALUE}"
+)
 
 
 def find(text: bytes, clues: Iterable[int], after_name: bool) -> tuple[list[Span], bool]:
     """The secrets whose names hold the `clues`, which are offsets in `text`.
 
-    Kubernetes puts a variable's name on one line and its value on the next. `after_name` says
-    that the line before `text` was such a name, and the second result says it of the last line.
+    Kubernetes and code formatters put a name on one line and its value on the next. `after_name`
+    says that the line before `text` was such a name, and the second result says it of the last.
     """
     spans = _value_line(text, 0) if after_name else []
     after_name = False
@@ -185,13 +197,19 @@ def find(text: bytes, clues: Iterable[int], after_name: bool) -> tuple[list[Span
         if not found and (name := _judge_name(lead[-12:], text[start : assignment.end("end")])):
             if not assignment["alone"]:
                 found = _value(text, assignment, name)
-            elif lead.rstrip(b"\"'").endswith(b"name: ") and name is not _Name.BARE_KEY:
+            elif _awaits_value(assignment, lead, name):
                 spans += _value_line(text, assignment.end())
                 after_name = assignment.end() == len(text)
         if found:
             spans += found
             done = max(done, found[-1][1])
     return spans, after_name
+
+
+def _awaits_value(assignment: re.Match[bytes], lead: bytes, name: _Name) -> bool:
+    if assignment["goes_on"]:
+        return name in (_Name.PASSWORD, _Name.TOKEN)
+    return lead.rstrip(b"\"'").endswith(b"name: ") and name is not _Name.BARE_KEY
 
 
 def _certain(text: bytes, start: int) -> list[Span]:
@@ -241,7 +259,9 @@ def _end_of(pattern: str, text: bytes, start: int, limit: int) -> int:
 
 def _value_line(text: bytes, start: int) -> list[Span]:
     line = compiled(_VALUE_LINE).match(text, start)
-    return _value(text, line, _Name.PASSWORD) if line else []
+    if line is None:
+        return []
+    return _value(text, line, _Name.PASSWORD if line["assigns"] else _Name.TOKEN)
 
 
 def _cookies(text: bytes, position: int) -> tuple[list[Span], int]:

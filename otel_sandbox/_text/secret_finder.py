@@ -88,7 +88,7 @@ def _find_at_clues(text: bytes, hits: Hits, state: int) -> tuple[list[Span], int
         ):
             read_to[form] = match.end()
             if match.lastindex:
-                spans.append(match.span(1))
+                spans.append(match.span(match.lastindex))
     if has_key:
         material, key_state = private_keys.find(text, key_state)
         spans += material

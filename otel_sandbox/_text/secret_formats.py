@@ -94,9 +94,12 @@ TOKENS: Final = (
 LABELLED: Final = (
     Format(
         ("://",),
-        r"""://[^\s/:@"'<>]*:(?!\d+\?[^\s/=]*=)"""  # not a port, and a query that holds an address
-        r"""([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@""",
+        r"""://[^\s/:@"'<>]*:(?!x-oauth-basic@)"""
+        r"(?!\d+\?[^\s/=]*=)"  # not a port, and a query that holds an address
+        r"""([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@"""
+        rf"|://({_MIXED}[\w-]{{20,200}})(?::|:x-oauth-basic)?@",  # a token in the user's place
     ),
+    Format(("identified by ",), rf"(?i:identified by ){QUOTE}({VALUE}{{7,}})"),  # SQL
     Format(
         ("uthorization",),
         rf"(?i:uthorization{IS}(?:bearer|basic|token) {{1,4}})({CREDENTIAL}{{6,}})",

@@ -17,6 +17,22 @@ export stripe_key=@
 TOKEN_2 ?= @
 SEARCH_API_KEY = "@"
 api_key: str | None = "@"
+password: Optional[str] = "@"
+api_key: SecretStr = SecretStr("@")
+let api_key: &'static str = r#"@"#;
+std::wstring token{"@"};
+wchar_t *token = L"@";
+api_key <- "@"
+API_KEY ||= "@"
+os.getenv("API_KEY") or "@"
+process.env.API_KEY || '@'
+process.env.API_KEY ?? '@'
+api_keys = ["@"]
+password: &shared @
+**API key**: @
+**Password:** @
+<password><![CDATA[@]]></password>
+next=%2Fa%3Ftoken%3D@
 Config(user='me', api_key='@', retries=3)
 Settings(token=SecretStr('@'))
 os.environ["DEPLOY_TOKEN"] = "@"
@@ -71,6 +87,8 @@ password = settings.DATABASE_PASSWORD_V2
 auth_token = getAuthenticationTokenFromEnv
 password: required
 password: ${{{{ secrets.DB_PASSWORD }}}}
+token: SomeLongType = default_token_for(user)
+token = cached or fetch_token_from_server
 token: <your-token-here>
 api_key: your-api-key-here
 api_key: xxxxxxxxxxxxxxxxxxxxxxxx
@@ -115,6 +133,29 @@ def test_a_password_that_a_person_chose(form, value):
 @pytest.mark.parametrize("line", ORDINARY)
 def test_ordinary_text_is_untouched(line):
     assert redacted(line) == line
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["password: |\n  @", "api_key:\n  @", 'API_KEY = (\n    "@"\n)', "const token =\n  '@';"],
+)
+def test_a_value_on_the_line_after_its_name(form):
+    assert redacted(form.replace("@", noise(32))) == form.replace("@", GONE)
+    words = form.replace("@", "default_for_every_new_user")
+    assert redacted(words) == words
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "https://{}@git.test/a.git",
+        "https://{}:x-oauth-basic@git.test",
+        "USER a IDENTIFIED BY '{}';",
+    ],
+)
+def test_a_credential_that_only_its_place_gives_away(form):
+    assert redacted(form.format(noise(32))) == form.format(GONE)
+    assert redacted(user := "ssh://continuous-integration-runner@git.test") == user
 
 
 def test_a_kubernetes_variable_whose_value_comes_in_a_later_read():
