@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from importlib.util import find_spec
@@ -134,7 +135,10 @@ def _check_integration(integration: registry.Integration, settings: Settings) ->
         return _Check("off", subject, f"disabled. Not seen: {integration.unseen}")
     if find_spec(integration.library) is None:
         return _Check("off", subject, "not installed")
-    if problem := registry.check(integration):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # What a library says as it is imported is no finding.
+        problem = registry.check(integration)
+    if problem:
         return _Check("FAIL", subject, problem)
     return _Check("ok", subject, f"fits (tested with {integration.tested_with})")
 

@@ -13,6 +13,7 @@ from tests.support.sandbox import EXIT
 def test_uninstall_leaves_everything_as_it_was(box, times):
     code = f"""
         import faulthandler, glob, logging, subprocess, threading
+        import opentelemetry.trace  # Its older releases add a finder of their own.
         def look():
             links = filter(os.path.exists, glob.glob("/proc/self/fd/*"))
             fds = {{link: os.readlink(link) for link in links}}

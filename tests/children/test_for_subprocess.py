@@ -324,11 +324,13 @@ def test_settings_add_arguments_and_all_piped_output(box):
 def test_install_imports_neither_asyncio_nor_multiprocessing_and_uninstall_leaves_no_hook(box):
     code = """
         import subprocess
+        import opentelemetry.trace  # Its older releases import asyncio, and add a finder.
+        theirs = set(sys.modules)
         def hooks():
             return dict(vars(os)), dict(vars(subprocess.Popen)), list(sys.meta_path)
         before = hooks()
         sandbox.install()
-        assert not {"asyncio", "multiprocessing"} & sys.modules.keys()
+        assert not {"asyncio", "multiprocessing"} & (sys.modules.keys() - theirs)
         from multiprocessing.popen_fork import Popen
         assert hasattr(Popen.poll, "__wrapped__")
         sandbox.uninstall()

@@ -81,7 +81,7 @@ def test_one_that_does_not_fit_is_skipped_whole_and_alone(box, name):
 
 def test_a_module_that_is_imported_late_and_does_not_fit_undoes_the_earlier_ones(box):
     code = """
-assert not [name for name in sys.modules if name.endswith(("asyncio", "multiprocessing"))]
+assert not [name for name in sys.modules if name.endswith("multiprocessing")]
 import multiprocessing.util
 assert hasattr(multiprocessing.util.spawnv_passfds, "__wrapped__")
 multiprocessing.__path__.insert(0, ".")

@@ -4,9 +4,11 @@ import http.client
 import os
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from opentelemetry.attributes import BoundedAttributes
 
 from tests.support.sandbox import event
 
@@ -18,6 +20,15 @@ PATCHES = {
     ),
 }
 INSTALL = "import otel_sandbox; otel_sandbox.install()\n"
+
+
+def complaints(done):
+    """An older SDK keeps an RLock where eventlet cannot replace it, and eventlet says so."""
+    lines = done.stderr.decode().splitlines(keepends=True)
+    has_rlock = isinstance(BoundedAttributes()._lock, type(threading.RLock()))
+    return "".join(line for line in lines if not (has_rlock and "were not greened" in line))
+
+
 WORK = """
     import subprocess, time
     ticks = []
@@ -67,7 +78,7 @@ def test_calls_and_children_are_captured(box, library, first):
     steps = [PATCHES[library], INSTALL]
     prelude = "".join(steps if first == "patch" else steps[::-1])
     done = box.worker(WORK, install=False, prelude=prelude)
-    assert (done.returncode, done.stderr.decode()) == (0, "")
+    assert (done.returncode, complaints(done)) == (0, "")
     for n in range(4):
         call = box.call(f"crash {n}")
         assert call.attributes["sandbox.failure.cause"] == "SIGSEGV"
