@@ -34,6 +34,12 @@ def are_in_use() -> bool:
     return not isinstance(time.sleep, BuiltinFunctionType)
 
 
+def leave_others_behind() -> None:
+    """In a fork, eventlet's other greenlets would do the parent's work a second time."""
+    if hubs := sys.modules.get("eventlet.hubs"):
+        hubs.use_hub()
+
+
 def wait_ready(awaited: Mapping[int, int], seconds: float) -> set[int]:
     """A long wait, in which other greenlets do run. `awaited` has POLLIN or POLLOUT for each fd."""
     if not hasattr(select, "poll"):  # eventlet removes it

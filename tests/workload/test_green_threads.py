@@ -88,6 +88,31 @@ def test_calls_and_children_are_captured(box, library, first):
         assert event(box.call(name), "sandbox.output")["sandbox.stdout.tail"] == read
 
 
+def test_capture_can_start_again_after_gevent_has_patched(box):
+    code = """
+        sandbox.uninstall()
+        sandbox.install()
+        with sandbox.tool_call("again"):
+            print("recorded")
+    """
+    done = box.worker(code, install=False, prelude=INSTALL + PATCHES["gevent"])
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert box.text(span=box.call("again")) == ["recorded"]
+
+
+def test_eventlets_other_greenlets_do_not_run_in_a_functions_child(box):
+    code = """
+        def task(n):
+            sandbox.call(time.sleep, (0.05,), start_method="fork")
+            print(n)
+        for each in [green.spawn(task, n) for n in range(4)]:
+            each.wait()
+    """
+    done = box.worker(code, install=False, prelude=PATCHES["eventlet"] + INSTALL)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert sorted(done.stdout.split()) == [b"0", b"1", b"2", b"3"]
+
+
 APP = """
 import subprocess
 import otel_sandbox as sandbox

@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from otel_sandbox._process.descendants import Marks
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.tools import function_result
 
@@ -82,6 +83,7 @@ class FunctionChild:
             sys.exit(1)
 
     def _settle_in(self) -> None:
+        green_threads.leave_others_behind()
         # A fork has the worker's handlers, and would tell the worker's event loop of its signals.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -58,10 +58,6 @@ _ALLOCATOR: Final = {
 _Socket: Final[type[socket.socket]] = unpatched("socket", "socket")
 
 
-class _Boot(subprocess.Popen[bytes]):
-    unwatched = True
-
-
 def new_address(settings: Settings, parent: str) -> Address:
     name = f"otel-sandbox-{os.urandom(8).hex()}"
     if sys.platform == "linux":
@@ -123,8 +119,10 @@ def _first_backlog() -> int:
 
 def _boot(held: Mapping[str, int], environment: Mapping[str, str]) -> None:
     arguments = [f"{name}={fd}" for name, fd in held.items()]
+    # Of the class that is in use now: gevent's patching breaks the standard one.
+    unwatched = type("Boot", (subprocess.Popen,), {"unwatched": True})
     try:
-        process = _Boot(
+        process = unwatched(
             # Without `site`, no auto-instrumentation reaches the relay.
             [sys.executable, "-S", "-c", _BOOT, *arguments],
             stdin=subprocess.DEVNULL,
