@@ -15,6 +15,7 @@ from types import BuiltinFunctionType
 from typing import Any, Final
 
 _EVENTS: Final = (select.POLLIN, select.POLLOUT)
+_abandoned_hubs: Final[list[object]] = []  # Collecting one would resume its greenlets.
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -35,9 +36,16 @@ def are_in_use() -> bool:
 
 
 def leave_others_behind() -> None:
-    """In a fork, eventlet's other greenlets would do the parent's work a second time."""
+    """In a fork, the other greenlets would do the parent's work a second time."""
     if hubs := sys.modules.get("eventlet.hubs"):
         hubs.use_hub()
+    local = sys.modules.get("gevent._hub_local")
+    if local and (hub := local.get_hub_if_exists()) is not None:
+        # Not `hub.destroy()`, which resumes the main greenlet. The next wait makes a new hub.
+        _abandoned_hubs.append(hub)
+        hub.loop.destroy()
+        local.set_loop(None)
+        local.set_hub(None)
 
 
 def wait_ready(awaited: Mapping[int, int], seconds: float) -> set[int]:

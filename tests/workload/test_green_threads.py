@@ -100,17 +100,22 @@ def test_capture_can_start_again_after_gevent_has_patched(box):
     assert box.text(span=box.call("again")) == ["recorded"]
 
 
-def test_eventlets_other_greenlets_do_not_run_in_a_functions_child(box):
+@pytest.mark.parametrize("library", PATCHES)
+def test_other_greenlets_do_not_run_in_a_functions_child(box, library):
     code = """
+        import subprocess
+        def work(n):
+            time.sleep(0.1)
+            return subprocess.check_output(["echo", str(n)], text=True).strip()
         def task(n):
-            sandbox.call(time.sleep, (0.05,), start_method="fork")
-            print(n)
-        for each in [green.spawn(task, n) for n in range(4)]:
-            each.wait()
+            green.sleep(0.02 * n)
+            print(sandbox.call(work, (n,), start_method="fork"))
+        for each in [green.spawn(task, n) for n in range(3)]:
+            each.get() if hasattr(each, "get") else each.wait()
     """
-    done = box.worker(code, install=False, prelude=PATCHES["eventlet"] + INSTALL)
+    done = box.worker(code, install=False, prelude=PATCHES[library] + INSTALL)
     assert (done.returncode, done.stderr) == (0, b"")
-    assert sorted(done.stdout.split()) == [b"0", b"1", b"2", b"3"]
+    assert sorted(done.stdout.split()) == [b"0", b"1", b"2"]
 
 
 APP = """
