@@ -33,11 +33,11 @@ groups:
         expr: |
           sum by (service_name, sandbox_gap_reason) (
             (
-              sandbox_output_gaps_total{sandbox_gap_reason!~"call_limit|binary|container_log"}
+              sandbox_output_gaps_total{sandbox_gap_reason!~"call_limit|piped|binary|container_log"}
               unless last_over_time(sandbox_output_gaps_total[1h] offset 15m)
             )
             or increase(
-              sandbox_output_gaps_total{sandbox_gap_reason!~"call_limit|binary|container_log"}[15m]
+              sandbox_output_gaps_total{sandbox_gap_reason!~"call_limit|piped|binary|container_log"}[15m]
             )
           ) > 0
         labels:

@@ -34,6 +34,8 @@ tests:
         values: _x20 1x40 2x40
       - series: sandbox_output_gaps_total{service_name="s",sandbox_gap_reason="call_limit"}
         values: _x20 1+1x80
+      - series: sandbox_output_gaps_total{service_name="s",sandbox_gap_reason="piped"}
+        values: _x20 1+1x80
     alert_rule_test:
       - eval_time: 22m
         alertname: SandboxOutputLost
