@@ -88,6 +88,8 @@ def test_indented_documents_load_and_a_cut_line_costs_only_itself(receiver, tmp_
 def test_what_cannot_be_read_is_named(receiver, tmp_path):
     assert receiver.load(tmp_path) == [f"there is no journal or exported file in {tmp_path}"]
     cut = tmp_path / "cut.jsonl"
+    cut.touch()
+    assert receiver.load(cut) == [f"{cut} is empty"]
     cut.write_text(line("one")[:20])
     os.utime(cut, (1, 1))
     [problem] = receiver.load(cut)

@@ -91,6 +91,10 @@ class Inputs:
         sources = sources_in(path, problems.append)
         if not sources and not problems:
             problems.append(f"there is no journal or exported file in {path}")
+        elif sources == [path]:
+            with _noting_faults(path, problems):
+                if path.is_file() and not path.stat().st_size:
+                    problems.append(f"{path} is empty")
         standing = problems.copy()
         with self._lock:
             try:
