@@ -18,6 +18,8 @@ _EXAMPLE_CHARS: Final = 320
 # Key lines clip a long message, so only its start is looked for in them.
 _QUOTE_CHARS: Final = 120
 _SAID_CHARS: Final = 4000
+# As in `with rollout(...): sys.exit(main())`.
+_CLEAN_EXITS: Final = ("SystemExit:", "SystemExit: 0", "SystemExit: None")
 
 # A child, its call and the calls around that mostly have the same key lines.
 _headline: Final = lru_cache(maxsize=64)(headline)
@@ -37,9 +39,9 @@ class Place(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A failed call, a crashed child or a failed worker. Several may tell of one failure."""
+    """A failed call, rollout or worker, or a crashed child. Several may tell of one failure."""
 
-    kind: Literal["call", "process", "worker"]
+    kind: Literal["call", "process", "worker", "rollout"]
     place: Place
     cause: str
     message: str
@@ -113,6 +115,17 @@ def of_call(
     )
 
 
+def of_rollout(
+    place: Place, span: SpanState, verdict: Verdict, diagnosis: Diagnosis, key_lines: str
+) -> Failure | None:
+    """For a failed rollout. None unless an exception ended it: a death is the worker's failure."""
+    raised = any(event.name == Event.EXCEPTION for event in span.events)
+    if not raised or any(exit.of_worker for exit in span.exits):
+        return None
+    failure = of_call(place, span, verdict, diagnosis, key_lines)._replace(kind="rollout")
+    return None if failure.exception_line in _CLEAN_EXITS else failure
+
+
 def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str) -> Failure:
     """For a worker that `judge_exit` finds failed, and for a child whose exit has `crashed`."""
     verdict = exit.failure()
@@ -144,6 +157,10 @@ def repeats(failure: Failure, call: Failure) -> bool:
     is_passed_on = same_worker and failure.passed_on == call.worker_signal != ""
     if is_passed_on and call.kind in ("call", failure.kind):
         return True
+    if failure.kind == "rollout":
+        return _ended_rollout(call, failure)
+    if call.kind == "rollout":
+        return failure.kind == "worker" and same_worker and _was_ended_by(failure, call)
     if call.kind != "call":
         return False
     same_death = same_worker and any(pid in call.deaths for pid in failure.deaths)
@@ -214,6 +231,21 @@ def grouped(failures: Iterable[Failure]) -> list[FailureGroup]:
 
 def time_of(place: Place) -> int:
     return place.start_ns if place.end_ns == NOT_ENDED else place.end_ns
+
+
+def _ended_rollout(other: Failure, rollout: Failure) -> bool:
+    """Whether the rollout's exception is that of a call or a child, which then counts instead."""
+    here, there = rollout.place, other.place
+    is_its_own = (here.trace_id, here.rollout) == (there.trace_id, there.rollout)
+    if other.kind == "process":
+        return is_its_own and rollout.exception == "CalledProcessError"
+    if other.kind != "call":
+        return False
+    if other.is_process and here.worker == there.worker and not is_its_own:
+        return _was_ended_by(other, rollout)
+    is_around = here.trace_id == there.trace_id and there.span_id in here.around
+    is_alike = rollout.fingerprint == other.fingerprint or rollout.message == other.message
+    return (is_its_own or is_around) and (is_alike or _quotes(rollout, other))
 
 
 def _was_ended_by(process: Failure, call: Failure) -> bool:

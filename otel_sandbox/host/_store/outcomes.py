@@ -28,6 +28,8 @@ from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing
 
 # Another library's status message can hold a whole log.
 _MESSAGE_CHARS: Final = 16 * 1024
+# Calls and failures add their rollouts themselves. This is for one that has neither.
+_ADD_ROLLOUT: Final = "INSERT OR IGNORE INTO rollout_totals (name, start_ns) VALUES (?, ?)"
 _EXITS: Final = (
     "SELECT records.id, time_ns, severity, body, records.attributes, span, sources.worker"
     " FROM sources JOIN records ON source = sources.id WHERE sources.worker = ? AND event = ?"
@@ -36,16 +38,22 @@ _EXITS: Final = (
 
 def settle(db: sqlite3.Connection, spans: Iterable[int], workers: Iterable[int]) -> None:
     """`workers` have a new exit or end of capture, or have ended and sent more."""
-    calls = set()
+    calls, rollouts = set(), []
     changed: dict[int, list[int]] = {worker: [] for worker in workers}
     with_exits = set(changed)
-    for span, call, worker in db.execute(
-        f"SELECT id, {CALL_OF_SPAN}, worker FROM spans WHERE id IN {EACH}", (each(spans),)
+    for span, call, worker, is_rollout in db.execute(
+        f"SELECT id, {CALL_OF_SPAN}, worker, tool IS NULL AND rollout IS NOT NULL"
+        f" FROM spans WHERE id IN {EACH}",
+        (each(spans),),
     ).fetchall():
         calls.add(call)
+        if is_rollout:
+            rollouts.append(span)
         changed.setdefault(worker, []).append(span)
     for call in sorted(calls - {None}):
         _settle_call(db, call)
+    for rollout in rollouts:
+        _settle_rollout(db, rollout)
     for worker, its_spans in changed.items():
         _settle_worker(db, worker, its_spans, worker in with_exits)
 
@@ -144,6 +152,37 @@ def _settle_call(db: sqlite3.Connection, key: int) -> None:
             _settle_call(db, inner)
 
 
+def _settle_rollout(db: sqlite3.Connection, key: int) -> None:
+    span = db.execute(
+        "SELECT spans.*, instance FROM spans JOIN workers ON workers.id = worker"
+        " WHERE spans.id = ?",
+        (key,),
+    ).fetchone()
+    state, failure = span_state(span), None
+    verdict = _bounded(judge_span(state, [], gone=False))
+    if verdict.outcome == "failed" and span["end_ns"]:
+        diagnosis, key_lines = explain_span(state, [])
+        ids = (span["trace_id"], span["span_id"], _calls_around(db, span["owner"]))
+        place = Place(span["instance"], span["rollout"], "", *ids, span["start_ns"], span["end_ns"])
+        failure = groups.of_rollout(place, state, verdict, _labelled(diagnosis), key_lines)
+    put_failure(db, Subject("rollout", key, span["worker"], key), failure)
+    db.execute(_ADD_ROLLOUT, (span["rollout"], span["start_ns"]))
+
+
+def _settle_command(db: sqlite3.Connection, worker: sqlite3.Row, own: sqlite3.Row) -> None:
+    """A command under `run` may make no calls. It still stands for a rollout."""
+    name = _rollout(_exit(own).attributes, worker)
+    db.execute(
+        "DELETE FROM rollout_totals WHERE name = ? AND calls + failures = 0"
+        " AND NOT EXISTS (SELECT 1 FROM spans WHERE rollout = rollout_totals.name)",
+        (name,),
+    )
+    has_calls = "SELECT 1 FROM spans WHERE worker = ? AND tool IS NOT NULL"
+    span = db.execute("SELECT start_ns FROM spans WHERE id = ?", (own["span"],)).fetchone()
+    if span and not db.execute(has_calls, (worker["id"],)).fetchone():
+        db.execute(_ADD_ROLLOUT, (name, span["start_ns"]))
+
+
 def _explain_call(
     db: sqlite3.Connection, key: int, state: SpanState, exits: list[ExitEvent]
 ) -> tuple[Diagnosis, str]:
@@ -198,6 +237,8 @@ def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int], has_new
         put_failure(db, Subject("worker", key, key, own["span"]), _of_exit(db, worker, own))
     elif worker["outcome"] == "failed":
         put_failure(db, Subject("worker", key, key, None), None)
+    if own and own["span"] is not None and verdict.outcome != "failed":
+        _settle_command(db, worker, own)
     for row in exits:
         is_due = row is not own and (has_news or row["span"] is not None)
         if is_due and row["severity"] != INFO and _exit(row).crashed:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox._diagnosis.commands import command_of
-from otel_sandbox._diagnosis.groups import Failure, rollout_of, time_of
+from otel_sandbox._diagnosis.groups import Failure, time_of
 from otel_sandbox.host._store.failures import failure_from
 
 _TABLES: Final = """
@@ -41,9 +41,10 @@ class Tally:
     def add(self, store: sqlite3.Connection) -> None:
         """All of the store, or nothing if it proves damaged."""
         calls = store.execute("SELECT trace_id || span_id FROM spans WHERE tool IS NOT NULL")
+        rollouts = store.execute("SELECT name FROM rollout_totals")
         with self._db as db:
             db.executemany("INSERT OR IGNORE INTO calls VALUES (?)", calls)
-            db.executemany("INSERT OR IGNORE INTO rollouts VALUES (?)", _rollouts(store))
+            db.executemany("INSERT OR IGNORE INTO rollouts VALUES (?)", rollouts)
             db.executemany(_ADD_FAILURE, _failures(store))
 
     def count_calls(self) -> int:
@@ -57,19 +58,6 @@ class Tally:
         query = "SELECT details, command FROM failures WHERE counted ORDER BY time_ns, id"
         for details, command in self._db.execute(query):
             yield failure_from(details), command
-
-
-def _rollouts(store: sqlite3.Connection) -> Iterator[tuple[str]]:
-    yield from store.execute(
-        "SELECT name FROM rollout_totals"
-        " UNION ALL SELECT DISTINCT rollout FROM spans WHERE rollout IS NOT NULL"
-    )
-    # A command under `run` may make no calls. It counts when it fails, so it must when it does not.
-    for instance, resource, attributes in store.execute(
-        "SELECT instance, resource, attributes FROM workers JOIN spans ON spans.id = exit_span"
-        " WHERE workers.id NOT IN (SELECT worker FROM spans WHERE rollout IS NOT NULL)"
-    ):
-        yield (rollout_of(json.loads(attributes), json.loads(resource)) or instance,)
 
 
 def _failures(store: sqlite3.Connection) -> Iterator[tuple[str, int, int, str, str]]:

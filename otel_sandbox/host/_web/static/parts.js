@@ -81,7 +81,7 @@ export function callList({ calls }, where = true) {
 export function placeOf({ kind, tool, after_call }) {
   if (after_call) return [toolName(tool), " ", h("i", "a child, after the call had ended")];
   if (kind === "call") return toolName(tool);
-  return h("i", kind === "worker" ? "outside any call" : "a child, outside any call");
+  return h("i", kind === "process" ? "a child, outside any call" : "outside any call");
 }
 
 export const failureLink = ({ call, worker }) => (call ? callLink(call) : workerLink(worker));

@@ -1,0 +1,56 @@
+"""`summary` and the view agree on the rollouts of real workers, and on which of them failed."""
+
+from otel_sandbox._schema import Attr
+from otel_sandbox.host import Receiver
+from tests.host.sending import Sandbox, api
+
+JOURNAL_ONLY = {"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"}
+DRIVER = """
+    import contextlib, subprocess
+
+    with contextlib.suppress(SystemExit), sandbox.rollout("idle"):
+        sys.exit(0)
+    with contextlib.suppress(OSError), sandbox.rollout("setup"):
+        raise ConnectionRefusedError(111, "Connection refused")
+    with contextlib.suppress(ArithmeticError), sandbox.rollout("call"), sandbox.tool_call("t"):
+        1 / 0
+    with contextlib.suppress(subprocess.SubprocessError), sandbox.rollout("child"):
+        subprocess.run(["sh", "-c", "kill -SEGV $$"], check=True)
+    with sandbox.rollout("last"):
+        import no_such_module
+"""
+
+
+def test_rollouts_with_no_calls_leave_a_full_store_with_their_spans():
+    with Receiver(size_limit="256KiB") as receiver:
+        for number in range(30):
+            sandbox = Sandbox(f"worker-{number}")
+            marks = {Attr.ROLLOUT: f"r{number}", "padding": "x" * 10_000}
+            sandbox.span(sandbox.begin(), "rollout", attributes=marks)
+            sandbox.send(receiver)
+        status = api(receiver, "status")
+    assert 0 < status["rollouts"]["total"] == status["workers"] < 30
+
+
+def test_a_rollout_counts_with_no_calls_and_fails_once_outside_them(box, tmp_path):
+    box.run(box.script(DRIVER), JOURNAL_ONLY)
+    box.command("run", "--rollout", "command", "--", "true", env=JOURNAL_ONLY)
+    box.command("export", box.journals, "--out", tmp_path / "out")
+    expected = {
+        "network": (1, ["setup"]),
+        "exception": (1, ["call"]),
+        "crash": (1, ["child"]),
+        "missing_module": (1, ["last"]),
+    }
+    for path in (box.journals, tmp_path / "out"):
+        with Receiver() as receiver:
+            assert receiver.load(path) == []
+            groups = receiver.failures()
+            assert len(groups) == len(expected)
+            assert {group.reason: (group.count, group.rollouts) for group in groups} == expected
+            names = {rollout["name"] for rollout in api(receiver, "rollouts")["rollouts"]}
+            assert names == {"idle", "setup", "call", "child", "last", "command"}
+            assert api(receiver, "status")["rollouts"]["total"] == 6
+    text = box.command("summary", box.journals).stdout.decode()
+    assert text.startswith("6 rollouts · 1 call · 4 failures in 4 groups\n")
+    assert "To rerun: last, setup\n" in text
