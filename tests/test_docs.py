@@ -41,6 +41,7 @@ def is_program(block):
     return re.search(r"^(import|from) otel_sandbox", block, re.M) and "def test_" not in block
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("code", blocks("python", is_program))
 def test_a_program_runs(box, env, code):
     (box.folder / "example.py").write_text(code)
@@ -53,6 +54,7 @@ def needs_no_server(block):
     return re.match("otel-sandbox (run|show|export) ", block) and "http://" not in block
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("commands", blocks("sh", needs_no_server))
 def test_commands_run(box, env, commands):
     commands = commands.partition("\nfor ")[0]

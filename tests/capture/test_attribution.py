@@ -118,6 +118,7 @@ def test_a_stream_that_the_program_rewraps_is_still_told_apart(box):
     assert {text: tool for text, (tool, _) in owners(box).items()} == {"a ends": "a", "b ends": "b"}
 
 
+@pytest.mark.soak
 def test_thousands_of_open_calls_take_no_descriptors(box):
     argv = box.script("""
         import asyncio

@@ -196,6 +196,7 @@ def test_a_long_call_is_announced_while_it_runs(box):
     assert running.span_id == box.call("long").span_id
 
 
+@pytest.mark.soak
 def test_a_signal_handler_may_print_and_call_in_the_middle_of_anything(box):
     done = box.worker("""
         import signal

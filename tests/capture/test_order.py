@@ -6,6 +6,7 @@ import threading
 import time
 
 import psutil
+import pytest
 
 from tests.support.sandbox import CLI
 
@@ -103,6 +104,7 @@ def test_a_python_worker_keeps_its_place_in_a_shell_script(box):
     assert box.text() == ["a", "b", "c"]
 
 
+@pytest.mark.soak
 def test_no_line_lands_on_the_next_call_with_a_slow_relay(box):
     worker = started(
         box,

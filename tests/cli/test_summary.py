@@ -67,6 +67,7 @@ def failing(number, message, tool="bash", command=""):
     return sandbox
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "forms",
     [["journals"], ["exports"], ["kept"], ["kept", "journals/node-0", "exports/1"]],

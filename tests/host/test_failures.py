@@ -20,6 +20,7 @@ def counted(receiver):
     return [(f["rollout"], f["kind"], f["tool"], f["reason"]) for f in reversed(found)]
 
 
+@pytest.mark.soak
 def test_nine_kinds_of_failure_in_200_rollouts_give_nine_groups(receiver):
     sandboxes, expected = nine_kinds()
     for sandbox in sandboxes:

@@ -229,6 +229,7 @@ def test_a_large_request_within_the_limits_is_taken(receiver, sandbox):
     assert [record.body for record in receiver.output(receiver.workers()[0])] == [line] * 80
 
 
+@pytest.mark.soak
 def test_requests_over_the_limits_are_refused_in_little_memory():
     def inside(content, *fields):
         return reduce(lambda inner, field: nested(field, inner), reversed(fields), content)

@@ -7,7 +7,10 @@ import pytest
 
 # Each gives the integration's name, and what `doctor` and the worker must say is wrong.
 RESHAPED = {
-    "subprocess": ("import subprocess; del subprocess.Popen._posix_spawn", "no _posix_spawn"),
+    "subprocess": (
+        "import subprocess as s; del s.Popen._posix_spawn; s._USE_POSIX_SPAWN = False",
+        "no _posix_spawn",
+    ),
     "os": ("import os; del os.wait3", "no wait3"),
     "logging": ("import logging.handlers as h; del h.QueueListener.start", "no start"),
     "asyncio": (

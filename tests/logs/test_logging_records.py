@@ -12,6 +12,7 @@ def journalled(box):
     return b"".join(path.read_bytes() for path in box.journals.rglob("*") if path.is_file())
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("target", ["", "filename='app.log'"], ids=["printed", "in a file"])
 @pytest.mark.parametrize("limit", ["100 lines", "50000"])
 def test_a_call_that_logs_in_a_loop_is_cut_and_keeps_its_last_words(box, logged, target, limit):

@@ -62,6 +62,7 @@ def test_replay_closes_the_call_of_a_worker_that_was_killed_with_its_relay(box):
     assert box.text(span=box.call("t")) == ["last words"]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("seed", range(4))
 def test_no_mixture_of_passing_faults_loses_a_record(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)

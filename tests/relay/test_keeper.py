@@ -138,6 +138,7 @@ def test_a_relay_that_cannot_run_still_passes_output_through(box, start):
     assert done.stderr.startswith(b"otel-sandbox: the relay cannot run (ImportError: a broken")
 
 
+@pytest.mark.soak
 def test_calls_go_on_while_the_relay_is_stopped_and_what_is_lost_is_said(box):
     code = """
         print("before")

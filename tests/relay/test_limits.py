@@ -87,6 +87,7 @@ def test_the_last_lines_of_a_flood_survive_the_workers_death(box):
     assert len(lines) + total(box.events(GAP), "sandbox.gap.lines") == 100_001
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("flood", "size"),
     [

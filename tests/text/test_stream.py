@@ -106,6 +106,7 @@ def test_a_line_of_exactly_the_limit_is_whole(limit):
     assert run(b"x" * limit + b"\n", line_limit=limit) == [("x" * limit, INFO, False)]
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     "unit",
     [b"x", b" ", b"50%\r", b"\r", b"\0", b"\x1b[", b"\x1b]", b"\x1b[A", b"\b", b"ghp_", b"\xff"],
@@ -142,6 +143,7 @@ def mixture(rng, long_lines):
     return b"".join(parts)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("long_lines", [False, True])
 def test_how_bytes_are_split_into_reads_never_changes_the_records(long_lines):
     for seed in range(40 if long_lines else 400):
@@ -166,6 +168,7 @@ def test_the_leak_check_sees_a_leak():
         assert leaked(secret, run(text.encode(), redact=False, line_limit=16))
 
 
+@pytest.mark.soak
 def test_no_split_pause_or_cut_lets_a_secret_through():
     for seed in range(900):
         rng = random.Random(seed)

@@ -97,6 +97,7 @@ def test_a_command_may_clean_up_within_the_grace_time(sh, clock):
     assert (result.stdout, result.exit.cause, result.ok) == ("ready\ncleaned\n", "timeout", False)
 
 
+@pytest.mark.soak
 def test_a_flood_is_cut_to_its_head_and_tail_and_cannot_hold_off_the_timeout(sh):
     result = sh("echo first; seq 500000; echo last", max_output=100)
     assert result.truncated and len(result.stdout) < 150

@@ -132,6 +132,7 @@ def app(environ, start_response):
 """
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("flags", [[], ["--preload"]], ids=["in the worker", "preloaded"])
 def test_gunicorns_gevent_worker_answers_every_request(box, flags):
     (box.folder / "app.py").write_text(APP)
