@@ -91,9 +91,15 @@ class Sandbox:
 
     def processes(self, name=None):
         found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get(_MARK) == self._mark and name in (None, process.name()):
+        # Tests poll this, and psutil takes six times as long to parse every environment.
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError, psutil.Error):
+                fd = os.open(f"/proc/{pid}/environ", os.O_RDONLY)
+                try:
+                    is_marked = f"{_MARK}={self._mark}".encode() in os.read(fd, 1 << 17)
+                finally:
+                    os.close(fd)
+                if is_marked and name in (None, (process := psutil.Process(int(pid))).name()):
                     found.append(process)
         return found
 
