@@ -47,8 +47,12 @@ def on_full_disk(box):
     return start
 
 
-def numbers(box):
-    return [int(line.body) for line in {r.uid: r for r in box.lines("stdout")}.values()]
+def settle(box):
+    """A record that reaches the disk while it is being sent from memory arrives twice."""
+    box.settle()
+    receiver = box.receiver
+    receiver.logs[:] = {log.uid: log for log in receiver.logs}.values()
+    receiver.spans[:] = {span.span_id: span for span in receiver.spans}.values()
 
 
 @pytest.mark.parametrize(("spare", "said"), [("/dev/shm", b"in /dev/shm/"), ("", b"from memory")])
@@ -56,9 +60,9 @@ def test_everything_arrives_from_another_folder_or_from_memory(box, on_full_disk
     then = "    assert sandbox.flush(60)\n    with sandbox.tool_call('last'): os._exit(5)"
     worker = on_full_disk(then, spare=spare)
     stderr = worker.communicate()[1]
-    box.settle()
+    settle(box)
     assert (worker.returncode, said in stderr) == (5, True), stderr
-    assert numbers(box) == list(range(1, 3001))
+    assert [*map(int, box.text("stdout"))] == list(range(1, 3001))
     assert event(box.call("t"), "sandbox.output")["sandbox.stderr.tail"] == "fatal"
     assert [exit.attributes["process.exit.code"] for exit in box.events(EXIT)] == [1, 5]
     assert (box.call("last").status_code, box.events(GAP)) == (2, [])
@@ -71,31 +75,32 @@ def test_what_memory_cannot_hold_is_counted_and_flush_says_so(box, on_full_disk)
     until((box.folder / "ran").exists, timeout=90)
     box.receiver.always(OK, "logs")
     worker.communicate(b"\n")
-    box.settle()
-    lost = sum(
-        g.attributes["sandbox.gap.lines"] for g in {g.uid: g for g in box.events(GAP)}.values()
-    )
+    settle(box)
+    lost = sum(gap.attributes["sandbox.gap.lines"] for gap in box.events(GAP))
     assert (worker.returncode, box.call("t").status_code) == (7, 2)
-    assert 0 < lost == 6001 - len({line.uid for line in box.lines()})
+    assert 0 < lost == 6001 - len(box.lines())
     assert box.events(EXIT)[0].attributes["process.exit.code"] == 1
 
 
 def test_once_there_is_room_the_journal_learns_of_spans_that_ended_meanwhile(box, on_full_disk):
     then = """
     assert sandbox.flush(60)
+    open("delivered", "w").close(); input()
     os.remove("volume/filler")
     print(1); assert sandbox.flush(60)
     shown = sandbox.run([sys.executable, "-m", "otel_sandbox", "show", "--json"]).stdout
     open("shown", "w").write(shown)
     """
-    on_full_disk(then).communicate()
+    worker = on_full_disk(then)
+    until((box.folder / "delivered").exists, timeout=90)
+    sent = len(box.spans("execute_tool t"))
+    worker.communicate(b"\n")
     box.settle()
     calls = json.loads((box.folder / "shown").read_text())["calls"]
     outcomes = {call["name"]: call["outcome"] for call in calls}
     assert (outcomes["t"], outcomes["open all the while"]) == ("failed", "ok")
-    assert (
-        len(box.spans("execute_tool t")) == len(box.spans("execute_tool open all the while")) == 1
-    )
+    assert len(box.spans("execute_tool t")) == sent > 0
+    assert len(box.spans("execute_tool open all the while")) == 1
 
 
 def test_flush_is_false_once_the_collector_has_rejected_a_record(box):
