@@ -17,7 +17,7 @@ def main(url, text, picture):
         events = page.get_by_role("tabpanel", name="Events")
         for name in ("sandbox.process.exit", "sandbox.output"):
             events.get_by_role("button", name=name).click()
-        events.get_by_text(text).wait_for()
+        events.get_by_text(text).first.wait_for()  # The key lines repeat a short tail.
         events.get_by_role("button", name="Wrap each row").last.click()
         page.get_by_role("tab", name="Events").click()  # Otherwise a tooltip covers the text.
         page.get_by_role("dialog").screenshot(path=picture, animations="disabled")
