@@ -92,6 +92,10 @@ class OutputSample:
         if text:
             self.add(stream, text.removesuffix("\n").encode(errors="backslashreplace") + b"\n")
 
+    def shrink(self, stream: str, room: int) -> None:
+        """Keeps less of the stream's end, if that takes more than `room`. Clues are still kept."""
+        self._streams[stream].shrink(max(room, _LONG_LINE))
+
     def forget(self, stream: str) -> None:
         self._streams.pop(stream, None)
 
@@ -128,10 +132,30 @@ class _StreamSample:
         self._window.append((block, text))
         self._size += len(text) + _BLOCK_OVERHEAD
         while self._size - len(self._window[0][1]) > _WINDOW + _CHUNK:
-            self._sift_oldest()
+            self._sift_oldest(self._size - _CHUNK)
 
-    def _sift_oldest(self) -> None:
-        block, texts, goal = self._window[0][0], [], self._size - _CHUNK
+    def shrink(self, room: int) -> None:
+        if self._size <= room:
+            return
+        goal = room // 2  # so that the next line does not need another scan
+        if len(self._window[-1][1]) > goal:
+            self._split_latest(goal)
+        if len(self._window) > 1:
+            self._sift_oldest(goal)
+
+    def _split_latest(self, size: int) -> None:
+        """Leaves about `size` bytes in the last block. A longer last line keeps its start."""
+        block, text = self._window.pop()
+        self._size -= len(text) + _BLOCK_OVERHEAD
+        start = text.find(b"\n", -size, -1) + 1 or text.rfind(b"\n", 0, -1) + 1
+        last = text[start:]
+        if len(last) > size:
+            last = last[:size].decode(errors="ignore").encode() + CUT.encode() + b"\n"
+        for part in filter(None, (text[:start], last)):
+            self.add(block, part)
+
+    def _sift_oldest(self, goal: int) -> None:
+        block, texts = self._window[0][0], []
         while self._size > goal and len(self._window) > 1:
             texts.append(self._window.popleft()[1])
             self._size -= len(texts[-1]) + _BLOCK_OVERHEAD

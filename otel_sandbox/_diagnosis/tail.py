@@ -98,6 +98,10 @@ class Tail:
         if self._sample is not None:
             self._sample.add(LOGGED, text)
 
+    def shrink_sample(self, stream: Stream, room: int) -> None:
+        if self._sample is not None:
+            self._sample.shrink(stream, room)
+
     def kept(self) -> Kept:
         return Kept() if self._sample is None else self._sample.kept()
 

@@ -92,6 +92,18 @@ def test_a_flood_of_errors_takes_flat_memory_and_hides_no_other_kind_of_line():
     assert "TestOnlyOne" in digest(sample.kept()).key_lines
 
 
+def test_a_sample_that_shares_memory_with_many_keeps_its_clues_and_its_end():
+    sample = OutputSample()
+    progress = "".join(f"step {n} done\n" for n in range(3000))
+    for text in (progress, "error: no linker\n" + progress, "é" * 20_000, progress + "the end"):
+        sample.add_text("stderr", text)
+        sample.shrink("stderr", 8000)
+        assert sum(len(run[3].decode().encode()) for run in sample.kept().runs) < 12_000
+    found = digest(sample.kept()).key_lines
+    assert "error: no linker" in found
+    assert found.endswith("the end")
+
+
 def test_an_endless_line_is_clipped_where_it_turns_to_trouble():
     found = chosen("." * 300_000 + "Fatal Python error: Aborted\n")
     assert "Fatal Python error: Aborted" in found and len(found) <= 2000

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
+from weakref import WeakSet
 
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
@@ -39,6 +40,7 @@ _BUSY: Final = 0.4
 # Each owner's unfinished text is bounded. This bounds the sum, when there are many.
 _CROWD: Final = 32
 MAX_HELD: Final = 4 * 1024 * 1024
+_MAX_SAMPLED: Final = 8 * 1024 * 1024  # the same, for the samples that explain failures
 _TURN_TIMEOUT: Final = 3.0
 
 
@@ -52,6 +54,7 @@ class OwnerContext:
         self._unfinished: dict[Owner, int] = {}  # with about how many bytes each holds
         # Starts of lines that are recorded, and go into the tails once their ends have come.
         self.paused_lines: dict[tuple[Owner, Stream], bytes] = {}
+        self.writers: WeakSet[Owner] = WeakSet()  # open owners that have output
         self._wake_at: float | None = None
         self._busy_until = 0.0
         self.fed_at = 0.0
@@ -228,10 +231,15 @@ class Owner:
 
     def add_to_tails(self, stream: Stream, text: Text) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
-        is_in_call = False
+        is_in_call, writers = False, self.context.writers
+        if not self.closed:
+            writers.add(self)
+        share = _MAX_SAMPLED // len(writers) if len(writers) >= _CROWD else 0
         for owner in self.lineage():
             # What a call wrote explains the worker's end only as its last words.
             owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
+            if share and owner._outer:
+                owner._tail.shrink_sample(stream, share)
             is_in_call = is_in_call or bool(owner.tool)
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
@@ -295,6 +303,7 @@ class Owner:
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""
         self.closed, self.awaited = True, False
+        self.context.writers.discard(self)
         # Nobody asks for a closed owner's tail, and calls that each start the next would chain up.
         while self._outer and self._outer.closed and self._outer._outer:
             self._outer = self._outer._outer
