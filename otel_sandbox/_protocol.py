@@ -142,6 +142,7 @@ class Reassigned(NamedTuple):
 
     key: int
     owner: int
+    unconfirmed: int  # It holds only while the mailbox's cell of that name has this value.
 
 
 class Quoted(NamedTuple):
@@ -232,6 +233,12 @@ class Active(NamedTuple):
     key: int
 
 
+class AskCaughtUp(NamedTuple):
+    """Answered with True once all earlier frames have taken effect."""
+
+    request: int
+
+
 class AskSilence(NamedTuple):
     """Answered with the seconds since this owner's last output."""
 
@@ -285,6 +292,7 @@ Message = (
     | OwnerOpened
     | Reassigned
     | Quoted
+    | AskCaughtUp
 )
 _TYPES: Final[tuple[Any, ...]] = get_args(Message)
 _TAGS: Final = {kind: tag for tag, kind in enumerate(_TYPES)}

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.children.scenario import ERROR, child_of, exit_of, scenario
-from tests.support.sandbox import EXIT, event
+from tests.support.sandbox import EXIT, event, until
 
 OUTPUT = "sandbox.output"
 KINDS = ["pipe", "inherited", "terminal", "asyncio", "uvloop"]
@@ -225,3 +225,44 @@ def test_fifty_shells_at_once_put_no_line_and_no_death_on_a_wrong_call(crowd):
         s.attributes.get("gen_ai.tool.name") for s in spans.values() if s.status_code == ERROR
     ]
     assert sorted(filter(None, failed)) == killed
+
+
+def test_a_session_puts_no_line_on_a_wrong_call_while_the_relay_is_stopped(box):
+    code = r"""
+        from subprocess import PIPE, Popen
+
+        def use(name):
+            with sandbox.tool_call(name):
+                shell.stdin.write(f"echo {name} >&2; echo\n".encode())
+                shell.stdout.readline()
+
+        shell = Popen(["sh"], stdin=PIPE, stdout=PIPE, bufsize=0)
+        use("before")
+        sandbox.flush(30)
+        open("ready", "w").close()
+        input()
+        use("first")
+        use("second")
+        open("used", "w").close()
+        input()
+        sandbox.flush(30)
+        use("after")
+    """
+    worker = box.start(box.script(code), bufsize=0)
+    until((box.folder / "ready").exists)
+    relay = box.relay()
+    relay.suspend()
+    try:
+        worker.stdin.write(b"\n")
+        until((box.folder / "used").exists)
+    finally:
+        relay.resume()
+    worker.communicate(b"\n")
+    box.settle()
+    names = {span.span_id: span.name for span in box.receiver.spans}
+    assert [(line.body, names[line.span_id]) for line in box.lines("stderr")] == [
+        ("before", "execute_tool before"),
+        ("first", "sh"),
+        ("second", "sh"),
+        ("after", "execute_tool after"),
+    ]

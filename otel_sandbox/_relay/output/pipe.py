@@ -128,6 +128,7 @@ class Pipe:
         self.started = False
         self.urgent = False  # read it even if its container log is full
         self.forced = False  # read it even if that log is brimful
+        self._owner_holds: Callable[[], bool] | None = None  # see `reassign`
         self._meter = meter
         self._read = self._emitted = meter.consumed() if meter else 0
         self._framed = 0  # every frame from before this offset has been handled
@@ -205,13 +206,20 @@ class Pipe:
                     inner.pump(deep=True)
             self._inner = [inner for inner in self._inner if not inner._spent]
 
-    def reassign(self, child: Owner, owner: Owner) -> None:
-        """What that child's pipe holds is still the last owner's, and what follows is `owner`'s."""
+    def reassign(self, child: Owner, owner: Owner, holds: Callable[[], bool]) -> None:
+        """What that child's pipe holds is still the last owner's, and what follows is `owner`'s.
+
+        Once `holds` is false, another call may have used the child, and the bytes are its own.
+        """
         for inner in self._inner:
             if inner.default_owner is child:
                 inner.pump(deep=True)
-                inner.owner.end_stream(inner.stream)
-                inner.owner, inner.attribution = owner, owner.attribution
+                inner._give_to(owner, holds)
+
+    def _give_to(self, owner: Owner, holds: Callable[[], bool] | None = None) -> None:
+        if owner is not self.owner:
+            self.owner.end_stream(self.stream)
+        self.owner, self.attribution, self._owner_holds = owner, owner.attribution, holds
 
     def serve(self) -> None:
         """Pumps, unless the container log holds this stream back."""
@@ -244,6 +252,8 @@ class Pipe:
         data, ended = self._take()
         self.urgent = self.forced = False
         try:
+            if self._owner_holds is not None and not self._owner_holds():
+                self._give_to(self.default_owner)
             # Marks come second: every mark that lies within `data` was made before it was read.
             if self.gather_marks is not None and (data or deep or ended):
                 self.gather_marks()

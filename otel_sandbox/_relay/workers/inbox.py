@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import time
@@ -210,6 +211,10 @@ class Inbox:
 
         self._loop.start(answer())
 
+    def _ask_caught_up(self, message: protocol.AskCaughtUp, frame: Frame) -> None:
+        answer = functools.partial(self._worker.connection.reply, message.request, True)
+        self._worker.caught_up(frame)(lambda _: answer())
+
     def _active(self, message: protocol.Active, frame: Frame) -> None:
         self._worker.owner(message.key).note_activity()
 
@@ -261,6 +266,7 @@ _HANDLERS: Final[dict[type, Callable[[Inbox, Any, Frame], None]]] = {
     protocol.Lost: Inbox._lost,
     protocol.Notice: Inbox._notice,
     protocol.AskTail: Inbox._ask_tail,
+    protocol.AskCaughtUp: Inbox._ask_caught_up,
     protocol.Active: Inbox._active,
     protocol.AskSilence: Inbox._ask_silence,
     protocol.Drain: Inbox._drain,

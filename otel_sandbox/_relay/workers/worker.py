@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final
 
 from otel_sandbox import _protocol as protocol
-from otel_sandbox._mailbox import CHILD_SECRETS, Mailbox
+from otel_sandbox._mailbox import CHILD_SECRETS, UNCONFIRMED, Mailbox
 from otel_sandbox._protocol import SO_FAR, WORKER, Frame
 from otel_sandbox._relay.loop import Step
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
@@ -203,8 +203,12 @@ class Worker:
 
     def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
         child, owner = self.owner(message.key), self.owner(message.owner)
+
+        def holds() -> bool:
+            return not self.gone and self.mailbox.cells[UNCONFIRMED] == message.unconfirmed
+
         for stream, pipe in self.pipes.items():
-            self.mark(stream, frame, functools.partial(pipe.reassign, child, owner))
+            self.mark(stream, frame, functools.partial(pipe.reassign, child, owner, holds))
 
     def leave(self) -> None:
         """Its pipes stay for as long as anyone writes to them."""

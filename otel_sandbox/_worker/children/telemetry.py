@@ -148,7 +148,7 @@ class ChildTelemetry:
         self.call, self._tool = call, call.tool if call else ""
         if guest is not self._guest and self.channel is not None:
             self._guest = guest
-            self.channel.reassign(guest)
+            self.channel.reassign(guest, wait=call is not None)
 
     def keep_out_of_calls_tail(self) -> None:
         """For what is recorded from now on, after the child's end."""

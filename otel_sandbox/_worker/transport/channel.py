@@ -25,7 +25,6 @@ from otel_sandbox._protocol import (
     OwnerOpened,
     ProcessEnded,
     Quoted,
-    Reassigned,
     Write,
 )
 from otel_sandbox._schema import (
@@ -46,7 +45,8 @@ from otel_sandbox._worker.streams.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.link import Link
 
-_TAIL_WAIT: Final = 0.25
+# The variable is for tests: on a loaded machine, a tail may rightly be given up on.
+_TAIL_WAIT: Final = float(os.environ.get("_OTEL_SANDBOX_TAIL_WAIT") or 0.25)
 _SILENCE_WAIT: Final = 0.015  # a signal is waiting
 _PIECE: Final = 256 * 1024
 
@@ -166,13 +166,10 @@ class Channel:
         self._link.send(OwnerOpened(guest.key, call.ids, call.key, "child", self._pid))
         return guest
 
-    def reassign(self, guest: Channel | None) -> None:
+    def reassign(self, guest: Channel | None, *, wait: bool) -> None:
         """What the child writes to its inherited streams goes to `guest`, or with None to us."""
         if self._opened.streams and not self._closed:
-            self._link.send(Reassigned(self.key, (guest or self).key))
-            if guest is not None:
-                # These pipes have no offsets, so the relay must know before the child is asked.
-                ask_tail(self._link, guest.key)
+            self._link.reassign(self.key, (guest or self).key, wait=wait)
 
     def note_activity(self) -> None:
         self._link.send(Active(self.key))

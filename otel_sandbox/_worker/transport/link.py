@@ -26,6 +26,7 @@ from otel_sandbox._mailbox import (
     SHUT,
     STALLED,
     TAIL,
+    UNCONFIRMED,
     Mailbox,
 )
 from otel_sandbox._protocol import (
@@ -35,9 +36,11 @@ from otel_sandbox._protocol import (
     SO_FAR,
     STREAM_BIT,
     WORKER,
+    AskCaughtUp,
     Lost,
     Message,
     Offsets,
+    Reassigned,
     Switch,
 )
 from otel_sandbox._schema import Stream
@@ -49,6 +52,8 @@ _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
 _TIMEOUT: Final = 2.0
 _BOOT_TIMEOUT: Final = 10.0
+# Behind a full container log, a relay that does not catch up at once will not do so soon.
+_STALLED_TIMEOUT: Final = 0.15
 # The relay is woken this often even if it is awake: a failure shows that it and its keeper died.
 _CHECK_INTERVAL_NS: Final = 1_000_000_000
 # Kept free in the mailbox for the frame that says that the next ones are missing.
@@ -73,6 +78,7 @@ class Link:
         self._lost = False
         # The relay's read position when a wait timed out. Until it moves, we do not wait again.
         self._stuck_at = self._full_at = -1
+        self._stuck_for = 0.0  # that question's timeout: one with a longer timeout still waits
         self._requests = itertools.count(_protocol.RESTARTED + 1)
         self._replies: dict[int, list[Any]] = {}
         self._next_check = 0
@@ -244,17 +250,30 @@ class Link:
         while self._cells[STALLED[stream]] and not self.closed:
             self._wait_for_replies()
 
+    def reassign(self, key: int, owner: int, *, wait: bool) -> None:
+        """Gives a child's pipes to `owner`. With `wait`, the child is about to write for it.
+
+        Those pipes have no offsets, so the relay must have switched by then. If it has not, it
+        cannot tell one owner's bytes from the next one's, and the count tells it not to try.
+        """
+        self.send(Reassigned(key, owner, self._cells[UNCONFIRMED]))
+        timeout = _STALLED_TIMEOUT if self.stalled_streams() else _TIMEOUT
+        if wait and not self.ask(AskCaughtUp, timeout, urgent=True):
+            with self.lock:
+                self._cells[UNCONFIRMED] += 1
+
     def ask(self, question: Callable[[int], Message], timeout: float, urgent: bool = False) -> Any:
         """The relay's reply to `question(request)`, or None if none comes in time.
 
         An `urgent` question waits longer while the relay boots, and not at all if the relay has
-        taken nothing since the last one went unanswered.
+        taken nothing since one with as long a timeout went unanswered.
         """
         request = next(self._requests)
         reply = self._replies[request] = []
         try:
             with self.lock:
-                if self.closed or (urgent and self._cells[TAIL] == self._stuck_at):
+                is_stuck = self._cells[TAIL] == self._stuck_at and timeout <= self._stuck_for
+                if self.closed or (urgent and is_stuck):
                     return None
                 if not self.send(question(request)):
                     return None
@@ -268,6 +287,7 @@ class Link:
                     deadline = now + timeout
                 if now >= deadline:
                     self._stuck_at = self._cells[TAIL] if self._cells[TAIL] < asked_at else -1
+                    self._stuck_for = timeout
                     break
                 if not self._connection_intact() and self._cells[TAIL] >= asked_at:
                     break
