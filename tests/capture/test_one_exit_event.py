@@ -4,7 +4,7 @@ import os
 import time
 
 from otel_sandbox._mailbox import Mailbox
-from tests.support.sandbox import CLI, EXIT, event, until
+from tests.support.sandbox import CLI, EXIT, TAIL_WAIT, event, until
 
 ATTACHED = """
     print(os.getpid(), flush=True)
@@ -69,7 +69,8 @@ def test_the_supervisors_report_is_read_while_the_dead_worker_is_accepted(box):
 
 
 def test_the_parents_report_is_read_while_the_dead_worker_is_accepted(box):
-    parent = box.start(box.script(PARENT.format(box.script(ATTACHED, install=False))))
+    script = box.script(PARENT.format(box.script(ATTACHED, install=False)))
+    parent = box.start(script, {TAIL_WAIT: ""})
     parent.stdout.readline()
     relay = suspended_when_idle(box)
     parent.stdin.write(b"\n")

@@ -13,8 +13,6 @@ ERROR = 2
 SYSTEMS = {"pidfd": "", "no pidfd": WITHOUT_PIDFD if hasattr(os, "pidfd_open") else ""}
 _PRELUDE = """
 import json, signal, subprocess
-from otel_sandbox._worker.transport.channel import ask_tail
-ask_tail.__kwdefaults__["wait"] = 30  # on a loaded machine, a tail may rightly be given up on
 def note(name, value):
     with open("notes", "a") as notes:
         print(json.dumps([name, value]), file=notes)

@@ -139,8 +139,6 @@ def answers(tmp_path_factory):
     with Receiver() as receiver, contextlib.closing(Sandbox(folder, receiver)) as box:
         worker = box.worker("""
             import pickle, scenarios
-            from otel_sandbox._worker.transport import channel
-            channel._TAIL_WAIT = 30  # On a loaded machine, a tail may rightly be given up on.
             with open("errors", "wb") as file:
                 pickle.dump(scenarios.play(), file)
         """)

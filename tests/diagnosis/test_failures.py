@@ -51,8 +51,7 @@ def fingerprint(record):
 
 def test_every_kind_of_failed_span_says_why(box):
     env = {"OTEL_SANDBOX_SPAN_OUTPUT_ATTRIBUTES": "on", "OTEL_SANDBOX_PASSTHROUGH": "off"}
-    patient = "from otel_sandbox._worker.transport import channel; channel._TAIL_WAIT = 30"
-    script = box.script(f"\n    {patient}\n    LONG = {LONG!r}{WORKER}", prelude=FRAMEWORK)
+    script = box.script(f"\n    LONG = {LONG!r}{WORKER}", prelude=FRAMEWORK)
     box.command("run", "--", *script, env=env)
     calls = {s.attributes.get("gen_ai.tool.name", s.name): s for s in box.receiver.spans}
 
@@ -88,8 +87,6 @@ def test_every_kind_of_failed_span_says_why(box):
 def test_without_span_output_a_span_has_its_reason_and_none_of_the_text(box):
     box.worker(
         """
-        from otel_sandbox._worker.transport import channel
-        channel._TAIL_WAIT = 30
         with sandbox.tool_call("fetch") as call:
             print("curl: (7) Failed to connect to db.example")
             call.fail("no")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.receiver import Reply
-from tests.support.sandbox import CLI, EXIT, event, until
+from tests.support.sandbox import CLI, EXIT, TAIL_WAIT, event, until
 
 GAP = "sandbox.output.gap"
 PAUSED_CALL = """
@@ -35,8 +35,8 @@ def kill(*processes):
             until(lambda process=process: process.status() == psutil.STATUS_ZOMBIE)
 
 
-def paused(box, argv):
-    worker = box.start(argv)
+def paused(box, argv, env=None):
+    worker = box.start(argv, env)
     until(lambda: box.text() == ["before"] and box.command("show", settle=False).stdout)
     return worker
 
@@ -150,7 +150,7 @@ def test_calls_go_on_while_the_relay_is_stopped_and_what_is_lost_is_said(box):
                 call.fail("no")
         open("done", "w").close()
     """
-    worker = paused(box, box.script(code))
+    worker = paused(box, box.script(code), {TAIL_WAIT: ""})
     relay = box.relay()
     relay.suspend()
     try:

@@ -19,6 +19,8 @@ CLI = [sys.executable, "-m", "otel_sandbox"]
 PRELUDE = "import os, sys, time\nimport otel_sandbox as sandbox\n"
 WITHOUT_PIDFD = "import os; del os.pidfd_open\n"
 EXIT = "sandbox.process.exit"
+# On a loaded machine a tail may rightly be given up on, so tests wait longer unless they ask.
+TAIL_WAIT = "_OTEL_SANDBOX_TAIL_WAIT"
 _MARK = "SANDBOX_UNDER_TEST"
 
 
@@ -56,6 +58,7 @@ class Sandbox:
             **receiver.environ,
             "OTEL_SANDBOX_DIR": str(self.journals),
             "TMPDIR": str(folder),
+            TAIL_WAIT: "20",
             _MARK: self._mark,
         }
 
