@@ -30,7 +30,7 @@ from benchmarks import (
     throughput,
     trial,
 )
-from benchmarks.plan import FULL, QUICK, Result
+from benchmarks.plan import FULL, QUICK, USUAL, Result
 from benchmarks.tally import Lost
 
 BENCHMARKS = {
@@ -55,7 +55,7 @@ _PACKAGES = ("otel-sandbox", "opentelemetry-sdk", "protobuf", "wurlitzer")
 
 def main() -> int:
     arguments = _arguments()
-    size = QUICK if arguments.quick else FULL
+    size = arguments.size
     machine = _machine()
     trial.prepare()
     results: dict[str, Result] = {}
@@ -90,7 +90,13 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     names = ", ".join(BENCHMARKS)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{names}; default all")
-    parser.add_argument("--quick", action="store_true", help="small sizes, too small to quote")
+    sizes = parser.add_mutually_exclusive_group()
+    for flag, size, words in (
+        ("--quick", QUICK, "small sizes, too small to quote"),
+        ("--full", FULL, "large sizes and more runs, in about half an hour"),
+    ):
+        sizes.add_argument(flag, dest="size", action="store_const", const=size, help=words)
+    parser.set_defaults(size=USUAL)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save the figures")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:

@@ -1,22 +1,17 @@
-"""How long the view's first page takes to open on 200,000 calls, and on a tenth of that.
+"""How long the view's first page takes to open on many calls, and on a tenth of them.
 
-    python -m benchmarks.first_page [--calls 200000]
-
-Each rollout has 20 calls, and every other one fails in one of nine ways. Exits with 1 if the
-page's count of failures is wrong.
+Each rollout has 20 calls, and every other one fails in one of nine ways.
 """
 
 from __future__ import annotations
 
-import argparse
-import statistics
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.plan import Result, Row, Size
-from benchmarks.view import View, send, started_view
+from benchmarks.tally import Lost
+from benchmarks.view import View, compare_openings, send, started_view
 from otel_sandbox._schema import Span
 from tests.host.browser import chromium, find_chromium
 from tests.host.runs import KINDS, roll_out
@@ -24,7 +19,6 @@ from tests.host.sending import api
 
 _CALLS_PER_ROLLOUT = 20
 _ROLLOUTS_PER_REQUEST = 100
-_OPENINGS = 15
 
 
 def fill(view: View, rollouts: int) -> int:
@@ -41,23 +35,12 @@ def fill(view: View, rollouts: int) -> int:
     return (rollouts + 1) // 2
 
 
-def compare(how: str, views: list[View], open_page: Callable[[View], object]) -> float:
-    times: list[list[float]] = [[] for _ in views]
-    for _ in range(_OPENINGS):
-        for view, taken in zip(views, times, strict=True):
-            began = time.perf_counter()
-            open_page(view)
-            taken.append(time.perf_counter() - began)
-    small, large = (statistics.median(taken) * 1000 for taken in times)
-    print(f"The first page, {how}: {small:.0f} ms and {large:.0f} ms, ratio {large / small:.2f}")
-    return large / small
-
-
 def measure(calls: int) -> float:
     """The ratio in Chromium, or of the page's requests if there is no Chromium."""
     with ExitStack() as stack:
-        views = [stack.enter_context(started_view()) for _ in range(2)]
-        for view, size in zip(views, (calls // 10, calls), strict=True):
+        views = {}
+        for size in (calls // 10, calls):
+            view = views[f"{size:,} calls"] = stack.enter_context(started_view())
             began = time.perf_counter()
             expected = fill(view, size // _CALLS_PER_ROLLOUT)
             found = sum(group["count"] for group in api(view, "failures")["groups"])
@@ -65,13 +48,13 @@ def measure(calls: int) -> float:
                 f"{size:,} calls, {found:,} failures: stored in {time.perf_counter() - began:.0f} s"
             )
             if found != expected:
-                raise SystemExit(f"{expected} failures were sent")
+                raise Lost(f"{expected:,} failures were sent, and the page has {found:,}")
 
         def by_requests(view: View) -> None:
             for name in ("revision", "status", "failures"):
                 api(view, name)
 
-        ratio = compare("requests alone", views, by_requests)
+        ratio = compare_openings("the first page, requests alone", views, by_requests)
         if find_chromium() is None:
             return ratio
         page = stack.enter_context(chromium()).new_page()
@@ -82,15 +65,9 @@ def measure(calls: int) -> float:
             while not page.locator(".group").first.is_visible():
                 time.sleep(0.005)
 
-        return compare("in Chromium", views, in_browser)
+        return compare_openings("the first page, in Chromium", views, in_browser)
 
 
 def opening(size: Size, folder: Path) -> Result:
-    ratio = measure(size.lines // 5)
+    ratio = measure(size.page_calls)
     return Result([Row("Opening the view's first page", "a tenth of the calls", ratio, "<=", 2)])
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--calls", type=int, default=200_000)
-    measure(parser.parse_args().calls)

@@ -19,7 +19,6 @@ _SETTLE_SECONDS = 2.5
 # "Linear" and "flat", with a fifth to spare for noise.
 _LINEAR, _FLAT = 12, 1.2
 _RAISED_LIMITS = {"OTEL_SANDBOX_JOURNAL_LIMIT": "4GiB", "OTEL_EXPORTER_OTLP_TIMEOUT": "600"}
-MAX_REPEATS = 3
 
 
 def memory(size: Size, folder: Path) -> Result:
@@ -55,7 +54,7 @@ def scaling(size: Size, folder: Path) -> Result:
     rows, figures = [], {}
     for what, (small, large) in pairs.items():
         tenfold = f"{what} x10"
-        figures |= medians(min(size.repeats, MAX_REPEATS), {what: small, tenfold: large})
+        figures |= medians(size.scaling_repeats, {what: small, tenfold: large})
         for name, key, target in (("time", "s", _LINEAR), ("memory", "peak MiB", _FLAT)):
             growth = ratio(figures, key, tenfold, what)
             rows.append(Row(f"Ten times the {what}: {name}", "itself", growth, "<=", target))

@@ -13,7 +13,8 @@ _RATES = re.compile(r"^Lines a second +([\d,]+) +([\d,]+)", re.MULTILINE)
 
 
 def intake(size: Size, folder: Path) -> Result:
-    argv = [sys.executable, "-m", "benchmarks.view", "--lines", str(size.lines)]
+    sizes = [f"--lines={size.view_lines}", f"--workers={size.view_workers}"]
+    argv = [sys.executable, "-m", "benchmarks.view", *sizes]
     done = subprocess.run(argv, cwd=ROOT, env=clean_environment(), capture_output=True, text=True)
     print(done.stdout)
     rates = _RATES.search(done.stdout)

@@ -12,19 +12,57 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 class Size(NamedTuple):
-    repeats: int
-    lines: int
-    log_lines: int
-    prints: int  # below the default limit of one call's output
-    calls: int
-    children: int
-    quiet_lines: int
-    idle_seconds: float
-    crashes: int
+    """The defaults keep a whole run under five minutes on two cores."""
+
+    repeats: int = 3
+    lines: int = 1_000_000
+    log_lines: int = 500_000
+    peer_lines: int = 100_000  # for the stock SDK, which is compared by its rate
+    piped_bytes: int = 250_000_000
+    prints: int = 30_000  # below the default limit of one call's output
+    calls: int = 1000
+    children: int = 200
+    quiet_lines: int = 100
+    idle_seconds: float = 3.0
+    crashes: int = 5
+    scaling_repeats: int = 1
+    view_lines: int = 200_000
+    view_workers: int = 10
+    page_calls: int = 20_000
+    rollouts: int = 500
 
 
-FULL = Size(5, 1_000_000, 1_000_000, 30_000, 2000, 200, 200, 3.0, 20)
-QUICK = Size(1, 20_000, 10_000, 5000, 200, 20, 10, 0.5, 2)
+USUAL = Size()
+FULL = Size(
+    repeats=5,
+    log_lines=1_000_000,
+    peer_lines=1_000_000,
+    piped_bytes=1_000_000_000,
+    calls=2000,
+    quiet_lines=200,
+    crashes=20,
+    scaling_repeats=3,
+    view_lines=1_000_000,
+    view_workers=50,
+    page_calls=200_000,
+    rollouts=10_000,
+)
+QUICK = Size(
+    repeats=1,
+    lines=20_000,
+    log_lines=10_000,
+    peer_lines=10_000,
+    piped_bytes=20_000_000,
+    prints=5000,
+    calls=200,
+    children=20,
+    quiet_lines=10,
+    idle_seconds=0.5,
+    crashes=2,
+    view_lines=20_000,
+    page_calls=4000,
+    rollouts=100,
+)
 
 
 @dataclass(frozen=True)

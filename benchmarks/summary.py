@@ -1,6 +1,4 @@
-"""`otel-sandbox summary` on 10,000 rollouts and 200,000 calls, against a tenth of that.
-
-    python -m benchmarks.summary [ROLLOUTS]
+"""`otel-sandbox summary` on many rollouts, against a tenth of them.
 
 Each rollout is one worker with 20 calls, and every other one fails in one of nine ways.
 """
@@ -8,21 +6,17 @@ Each rollout is one worker with 20 calls, and every other one fails in one of ni
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from functools import partial
 from pathlib import Path
 
-from benchmarks import tables
-from benchmarks.plan import FULL, Figures, Result, Row, Size, medians, ratio
+from benchmarks.plan import Figures, Result, Row, Size, medians, ratio
 from benchmarks.trial import clean_environment
 from otel_sandbox.host import Receiver
 from tests.host.runs import KINDS, roll_out
 from tests.host.saving import save_export, save_journal
 
-_ROLLOUTS = 10_000
-_QUICK_ROLLOUTS = 100
 _CALLS_PER_ROLLOUT = 20
 _FORMS = ("journals", "exports", "database")
 # A child's `ru_maxrss` starts at its parent's, so the command reads its own peak.
@@ -63,8 +57,8 @@ def _summarise(source: Path, rollouts: int, failed: Counter[str]) -> Figures:
     return {"seconds": seconds, "peak MiB": int(done.stderr.split()[-1]) / 1024}
 
 
-def compare(rollouts: int, folder: Path) -> Result:
-    trials = {}
+def scaling(size: Size, folder: Path) -> Result:
+    rollouts, trials = size.rollouts, {}
     for count in (rollouts // 10, rollouts):
         failed = _generate(folder / str(count), count)
         for form in _FORMS:
@@ -78,13 +72,3 @@ def compare(rollouts: int, folder: Path) -> Result:
             title = f"{measure} of `summary`, from {form}"
             rows.append(Row(title, "a tenth of the rollouts", value, "<=", target))
     return Result(rows, figures)
-
-
-def scaling(size: Size, folder: Path) -> Result:
-    return compare(_ROLLOUTS if size == FULL else _QUICK_ROLLOUTS, folder)
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="benchmark-") as scratch:
-        result = compare(int(sys.argv[1]) if sys.argv[1:] else _ROLLOUTS, Path(scratch))
-    print(tables.details("summary", result.figures), tables.targets(result.rows), sep="\n\n")

@@ -20,12 +20,12 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
@@ -40,6 +40,8 @@ _ROUNDS = 5
 _SMALL_CALL, _LARGE_CALL = 200, 200_000
 _OPENINGS = 9
 _MIB = 2**20
+
+T = TypeVar("T")
 
 
 class View(NamedTuple):
@@ -167,30 +169,31 @@ def is_whole(view: View, call: Call) -> bool:
     return text.splitlines() == list(map(line, range(call.lines)))
 
 
-def compare_openings(how: str, calls: list[Call], open_call: Callable[[Call], object]) -> None:
-    times: list[list[float]] = [[] for _ in calls]
+def compare_openings(what: str, pair: Mapping[str, T], open_one: Callable[[T], object]) -> float:
+    """Opens a small thing and a large one in turn. Prints their times, and returns the ratio."""
+    times: dict[str, list[float]] = {name: [] for name in pair}
     for _ in range(_OPENINGS):
-        for call, taken in zip(calls, times, strict=True):
+        for name, thing in pair.items():
             began = time.perf_counter()
-            open_call(call)
-            taken.append(time.perf_counter() - began)
-    small, large = (statistics.median(taken) * 1000 for taken in times)
-    print(
-        f"Opening a call, {how}: {_SMALL_CALL} lines {small:.0f} ms,"
-        f" {_LARGE_CALL:,} lines {large:.0f} ms, ratio {large / small:.2f}"
-    )
+            open_one(thing)
+            times[name].append(time.perf_counter() - began)
+    medians = {name: statistics.median(taken) * 1000 for name, taken in times.items()}
+    small, large = medians.values()
+    each = ", ".join(f"{name} {median:.0f} ms" for name, median in medians.items())
+    print(f"Opening {what}: {each}, ratio {large / small:.2f}")
+    return large / small
 
 
 def measure_openings(view: View) -> None:
-    calls = [prepare("small", _SMALL_CALL), prepare("large", _LARGE_CALL)]
-    for call in calls:
+    calls = {f"{n:,} lines": prepare(f"of-{n}", n) for n in (_SMALL_CALL, _LARGE_CALL)}
+    for call in calls.values():
         send(view, call.requests)
 
     def by_requests(call: Call) -> None:
         api(view, "call", trace=call.trace, span=call.span)
         api(view, "output", trace=call.trace, span=call.span, backwards=1)
 
-    compare_openings("requests alone", calls, by_requests)
+    compare_openings("a call, requests alone", calls, by_requests)
     if find_chromium() is None:
         print("There is no chromium on PATH, so the page itself was not timed.")
         return
@@ -203,7 +206,7 @@ def measure_openings(view: View) -> None:
             while not page.get_by_text(line(call.lines - 1)).count():
                 time.sleep(0.005)
 
-        compare_openings("in Chromium", calls, in_browser)
+        compare_openings("a call, in Chromium", calls, in_browser)
 
 
 def measure_real_workers(workers: int, lines_each: int) -> bool:
