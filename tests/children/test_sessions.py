@@ -231,16 +231,19 @@ def test_a_session_puts_no_line_on_a_wrong_call_while_the_relay_is_stopped(box):
     code = r"""
         from subprocess import PIPE, Popen
 
-        def use(name):
+        def use(name, then=lambda: None):
             with sandbox.tool_call(name):
                 shell.stdin.write(f"echo {name} >&2; echo\n".encode())
                 shell.stdout.readline()
+                then()
+
+        def have_the_relay_stopped():
+            sandbox.flush(30)
+            open("ready", "w").close()
+            input()
 
         shell = Popen(["sh"], stdin=PIPE, stdout=PIPE, bufsize=0)
-        use("before")
-        sandbox.flush(30)
-        open("ready", "w").close()
-        input()
+        use("before", have_the_relay_stopped)
         use("first")
         use("second")
         open("used", "w").close()
