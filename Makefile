@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The demo needs no collector, so its records stay in the journal.
 JOURNAL_ONLY := OTEL_LOGS_EXPORTER=none OTEL_TRACES_EXPORTER=none OTEL_SANDBOX_DIR=.demo
 
-.PHONY: demo view test test-peers test-soak test-cgroups wheels lint format bench clean
+.PHONY: demo view test test-slow test-peers test-soak test-cgroups wheels lint format bench clean
 
 demo: $(VENV)/.runtime
 	@ulimit -c 0; $(JOURNAL_ONLY) $(BIN)/python examples/demo.py >/dev/null 2>&1; \
@@ -19,6 +19,9 @@ view: $(VENV)/.runtime
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3
+
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest -q -n 3 -m 'slow and not peer and not soak'
 
 test-peers: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m peer

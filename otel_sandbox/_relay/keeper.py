@@ -6,6 +6,7 @@ It imports almost nothing, so that it works where the relay's libraries do not.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import resource
 import select
@@ -83,6 +84,7 @@ def _run_relay(entries: dict[str, Entry], passthrough_reason: str | None) -> int
 
 def _become_relay(store: Store, passthrough_reason: str | None) -> None:
     rename("otel-relay")
+    gc.disable()  # until it serves: what the imports make is kept for good
     try:
         from otel_sandbox._relay.main import serve
 

@@ -33,6 +33,7 @@ def serve(store: Store, passthrough_reason: str | None) -> None:
             f"the relay cannot run ({passthrough_reason}); output is passed on and not recorded"
         )
     gc.freeze()
+    gc.enable()
     restore(relay)
     relay.turn()
     relay.recorder.sender.start()

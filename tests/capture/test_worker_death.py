@@ -33,7 +33,9 @@ def pid_namespace():
     return NEW_PID_NAMESPACE
 
 
-@pytest.mark.parametrize("start", ["alone", "without pidfd", "under run"])
+@pytest.mark.parametrize(
+    "start", ["alone", pytest.param("without pidfd", marks=pytest.mark.slow), "under run"]
+)
 @pytest.mark.parametrize("death", DEATHS)
 def test_a_death_closes_the_open_spans_with_its_cause(box, death, start):
     argv = box.script(CRASH.format(death), prelude=WITHOUT_PIDFD * (start == "without pidfd"))

@@ -5,7 +5,11 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.sandbox import CLI, until
+
+pytestmark = pytest.mark.slow
 
 HARNESS = """
 import json, os, subprocess, sys

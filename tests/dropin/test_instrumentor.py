@@ -8,6 +8,8 @@ from tests.peers import FIRST_BUILD_TIMEOUT
 from tests.peers.collector import collector
 from tests.support.sandbox import CLI, EXIT, event
 
+pytestmark = pytest.mark.slow
+
 UNTOUCHED = """
     import os, psutil
     mark = os.environ["SANDBOX_UNDER_TEST"]

@@ -7,6 +7,8 @@ from tests.dropin.setups import as_peer
 from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, until
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = """
 try:
     from opentelemetry.exporter.otlp.proto.http.log_exporter import OTLPLogExporter

@@ -1,6 +1,10 @@
 import sys
 
+import pytest
+
 from tests.dropin.setups import EXAMPLES
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_harness_carries_a_crash_out_and_leaves_nothing_to_replay(box):

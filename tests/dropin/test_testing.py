@@ -6,6 +6,8 @@ import pytest
 from tests.dropin.setups import as_peer, plain_script
 from tests.support.sandbox import ROOT
 
+pytestmark = pytest.mark.slow
+
 XDIST = as_peer("-p xdist.plugin -n 2")
 USERS_TESTS = """
     import os, subprocess, sys

@@ -100,6 +100,8 @@ def test_a_later_export_of_a_live_run_loses_nothing(box, tmp_path):
     code = """
         with sandbox.tool_call("t"):
             print("\\n".join(f"early {n}" for n in range(5000)))
+            sandbox.flush(30)
+            open("printed", "w").close()
             sys.stdin.read()
             print("\\n".join(f"late {n}" for n in range(3000)))
     """
@@ -112,7 +114,8 @@ def test_a_later_export_of_a_live_run_loses_nothing(box, tmp_path):
             everything = [*receiver.calls(), *receiver.workers()]
             return "".join(receiver.text(of, stream="stdout") for of in everything).splitlines()
 
-    until(lambda: len(exported()) == 5000, "the early lines")
+    until((box.folder / "printed").exists)
+    assert len(exported()) == 5000
     worker.stdin.close()
     worker.wait()
     box.settle()

@@ -333,6 +333,7 @@ def test_a_flood_loses_its_oldest_lines_and_spares_an_earlier_failure(tmp_path, 
     assert (tmp_path / "view.db").stat().st_size < limit * 1.1
 
 
+@pytest.mark.slow
 def test_spans_and_workers_stay_within_the_limit_too(tmp_path):
     limit = 512 * 1024
     with Receiver(db=tmp_path / "view.db", size_limit=limit) as receiver:
@@ -347,6 +348,7 @@ def test_spans_and_workers_stay_within_the_limit_too(tmp_path):
     assert (tmp_path / "view.db").stat().st_size < limit * 1.1
 
 
+@pytest.mark.slow
 def test_failures_outlast_healthy_workers_and_what_was_removed_is_counted(tmp_path, sandbox):
     with Receiver(db=tmp_path / "view.db", size_limit="512KiB") as receiver:
         for _ in range(5):

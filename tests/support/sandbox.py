@@ -113,7 +113,15 @@ class Sandbox:
         return until(lambda: self.processes("otel-keeper"), "a keeper")[0]
 
     def settle(self, timeout=30.0):
-        until(lambda: not self.processes(), "every process to end", timeout)
+        left = []
+
+        def have_ended():
+            # Reading every environment takes a millisecond, so that waits until one has ended.
+            if not (left and os.path.exists(f"/proc/{left[0].pid}/exe")):
+                left[:] = self.processes()
+            return not left
+
+        until(have_ended, "every process to end", timeout)
 
     def close(self):
         """Fails if a process is left, and ends it."""

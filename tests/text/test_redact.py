@@ -119,6 +119,7 @@ def test_a_variable_is_found_in_any_url_quoting_and_across_any_pause(value):
 
 
 @pytest.mark.parametrize("name", ["SESSION_TOKEN", "TASK_{}_TOKEN"])
+@pytest.mark.slow
 def test_a_new_secret_for_each_task_takes_bounded_memory(name):
     def token(number):
         return random.Random(number).randbytes(10_000).hex()
@@ -275,6 +276,7 @@ def test_it_can_be_switched_off():
     assert redactor.arguments(["--token", token]) == ["--token", token]
 
 
+@pytest.mark.slow
 def test_the_standard_librarys_source_is_left_alone():
     root = Path(sysconfig.get_path("stdlib"))
     redactor = Redactor({})

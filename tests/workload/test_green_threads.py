@@ -12,6 +12,8 @@ from opentelemetry.attributes import BoundedAttributes
 
 from tests.support.sandbox import event
 
+pytestmark = pytest.mark.slow
+
 PATCHES = {
     "gevent": "import gevent as green, gevent.monkey; gevent.monkey.patch_all()\n",
     "eventlet": (
