@@ -7,11 +7,16 @@ scanner is compiled, at the first scan: a module can declare one and still be ch
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Final
 
 # The index of the word, its start and its end, for each hit.
 Hits = list[tuple[int, int, int]]
 Scan = Callable[[bytes], Hits]
+
+# For a few dozen words, Vectorscan picks an engine (Teddy) that takes two to three times as long on
+# logs as the one for longer lists (FDR). So such a list is filled up with words that are no text.
+_FEW_WORDS: Final = 16
+_FILLERS: Final = [b"\xff" * 7 + bytes([last]) for last in range(128, 228)]
 
 
 def load() -> Any:
@@ -63,7 +68,8 @@ class _Scanner:
 
     def scan(self, text: bytes) -> Hits:
         hits: Hits = []
-        if not (lengths := self._lengths):
+        lengths = self._lengths
+        if not (count := len(lengths)):
             return hits
         try:
             scratch = self._idle_scratch.pop()
@@ -71,7 +77,8 @@ class _Scanner:
             scratch = self._new_scratch()
 
         def on_hit(index: int, start: int, end: int, flags: int, context: None) -> None:
-            hits.append((index, end - lengths[index], end))
+            if index < count:  # or else it is a filler
+                hits.append((index, end - lengths[index], end))
 
         self._database.scan(text, on_hit, 0, None, scratch)
         self._idle_scratch.append(scratch)
@@ -85,7 +92,8 @@ class _Scanner:
             except IndexError:
                 database = hyperscan.Database()
             flags = hyperscan.HS_FLAG_CASELESS if self._ignore_case else 0
-            database.compile(self._words, flags=flags, literal=True)
+            fillers = _FILLERS[len(self._words) :] if len(self._words) > _FEW_WORDS else []
+            database.compile(self._words + fillers, flags=flags, literal=True)
             if self._database is None:  # Another thread may have been quicker.
                 self._database = database
         return hyperscan.Scratch(self._database)

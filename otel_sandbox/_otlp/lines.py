@@ -38,6 +38,7 @@ _TIME_TAG: Final = b"\x09"
 _SEVERITY_TAG: Final = b"\x10"
 _OBSERVED_TAG: Final = b"\x59"
 
+_ONLY_INFO: Final = bytes([INFO])
 _UID_ENDINGS: Final = [b"%03d" % number for number in range(1000)]
 # Each time field up to its low byte, which comes first.
 _LOW_BYTES: Final = 256
@@ -68,7 +69,16 @@ class _Heads(dict[int, bytes]):
         return head
 
 
-_heads: Final = lru_cache(maxsize=64)(_Heads)
+class _HeadsBySeverity(dict[int, _Heads]):
+    def __init__(self, trailer_size: int) -> None:
+        self._trailer_size = trailer_size
+
+    def __missing__(self, severity: int) -> _Heads:
+        heads = self[severity] = _Heads(severity, self._trailer_size)
+        return heads
+
+
+_heads: Final = lru_cache(maxsize=16)(_HeadsBySeverity)
 
 
 def encode(block: Lines, run_id: str) -> bytes:
@@ -82,17 +92,17 @@ def encode(block: Lines, run_id: str) -> bytes:
         low, ending = time % _LOW_BYTES, sequence % len(_UID_ENDINGS)
         # As many lines as differ only in the time's low byte and the uid's last three digits.
         count = min(len(texts) - start, _LOW_BYTES - low, len(_UID_ENDINGS) - ending)
-        shared = _shared(block, run_id, sequence - ending)
-        trailer_size = len(shared) + 3 + _TIMES_SIZE
+        if not (start and ending):
+            shared = _shared(block, run_id, sequence - ending)
+            heads = _heads(len(shared) + 3 + _TIMES_SIZE)
         high = (time >> 8).to_bytes(7, "little")
 
         parts = [b"", b"", b"", high, b"", high + shared, b""] * count
         parts[1::7] = stretch = texts[start : start + count]
-        if severities := block.severities[start : start + count]:
-            tables = {number: _heads(number, trailer_size) for number in set(severities)}
-            parts[0::7] = map(getitem, map(tables.__getitem__, severities), map(len, stretch))
+        if (severities := block.severities[start : start + count]).strip(_ONLY_INFO):
+            parts[0::7] = map(getitem, map(heads.__getitem__, severities), map(len, stretch))
         else:
-            parts[0::7] = map(_heads(INFO, trailer_size).__getitem__, map(len, stretch))
+            parts[0::7] = map(heads[INFO].__getitem__, map(len, stretch))
         parts[2::7] = _TIME_STARTS[low : low + count]
         parts[4::7] = _OBSERVED_STARTS[low : low + count]
         parts[6::7] = _UID_ENDINGS[ending : ending + count]
@@ -110,8 +120,12 @@ def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
     text, count = block.text, block.line_count
     end = len(text)
     while count > 1 and (estimate := end + count * per_line) > size:
+        last_end = end
         end = text.rfind(b"\n", 0, end * size // estimate) + 1 or text.index(b"\n") + 1
-        count = text.count(b"\n", 0, end)
+        if end < last_end - end:  # Counting takes time, so it is done on the shorter side.
+            count = text.count(b"\n", 0, end)
+        else:
+            count -= text.count(b"\n", end, last_end)
     return (block, None) if count == block.line_count else _split_at(block, count, end)
 
 
