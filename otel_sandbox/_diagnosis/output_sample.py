@@ -92,9 +92,15 @@ class OutputSample:
         if text:
             self.add(stream, text.removesuffix("\n").encode(errors="backslashreplace") + b"\n")
 
-    def shrink(self, stream: str, room: int) -> None:
-        """Keeps less of the stream's end, if that takes more than `room`. Clues are still kept."""
-        self._streams[stream].shrink(max(room, _LONG_LINE))
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        return sum([sample.size for sample in self._streams.values()])
+
+    def shrink(self, room: int) -> None:
+        """Aims at `room` bytes, but keeps each stream's last lines and each clue's two ends."""
+        for sample in self._streams.values():
+            sample.shrink(room // len(self._streams))
 
     def forget(self, stream: str) -> None:
         self._streams.pop(stream, None)
@@ -108,6 +114,7 @@ class OutputSample:
 
 class _StreamSample:
     __slots__ = (
+        "_excerpts_size",
         "_first",
         "_floods",
         "_frequent",
@@ -121,10 +128,11 @@ class _StreamSample:
     def __init__(self) -> None:
         self._window: deque[tuple[int, bytes]] = deque()
         self.sift_until = 0  # the last block that is worth a scan
-        self._size = 0
+        self._size = 0  # of the window
         self._offset = 0  # of the window
+        self._excerpts_size: int | None = 0  # None until it is next counted
         self._first: dict[bytes, list[_Excerpt]] = {}  # by clue
-        self._last: dict[bytes, deque[_Excerpt]] = {}
+        self._last: dict[bytes, list[_Excerpt]] = {}
         self._frequent: frozenset[bytes] = frozenset()
         self._floods: dict[bytes, int] = {}
 
@@ -134,14 +142,26 @@ class _StreamSample:
         while self._size - len(self._window[0][1]) > _WINDOW + _CHUNK:
             self._sift_oldest(self._size - _CHUNK)
 
+    @property
+    def size(self) -> int:
+        if self._excerpts_size is None:
+            self._excerpts_size = sum(len(excerpt.text) for excerpt in self._excerpts())
+        return self._size + self._excerpts_size
+
+    def _excerpts(self) -> Iterator[_Excerpt]:
+        return itertools.chain(*self._first.values(), *self._last.values())
+
     def shrink(self, room: int) -> None:
-        if self._size <= room:
-            return
-        goal = room // 2  # so that the next line does not need another scan
+        """Half of the room is for the window, and half for the places of clues."""
+        goal = max(room // 2, _LONG_LINE)
         if len(self._window[-1][1]) > goal:
             self._split_latest(goal)
-        if len(self._window) > 1:
+        if self._size > goal and len(self._window) > 1:
             self._sift_oldest(goal)
+        places = max(room // 2 // (2 * (_BEFORE + _AFTER) * max(len(self._first), 1)), 1)
+        for clue, last in self._last.items():
+            del self._first[clue][places:], last[:-places]
+        self._excerpts_size = None
 
     def _split_latest(self, size: int) -> None:
         """Leaves about `size` bytes in the last block. A longer last line keeps its start."""
@@ -189,8 +209,10 @@ class _StreamSample:
             if position > covered:
                 first += self._excerpt(block, chunk, position)
                 covered = position + _AFTER // 2
-        last = self._last.setdefault(clue, deque(maxlen=_PLACES))
+        last = self._last.setdefault(clue, [])
         last += self._excerpt(block, chunk, positions[-1])
+        del last[:-_PLACES]
+        self._excerpts_size = None
 
     def _excerpt(self, block: int, chunk: bytes, position: int) -> list[_Excerpt]:
         """The lines around a clue. None begins in mid-line, where a secret's label may be cut."""
@@ -225,9 +247,7 @@ class _StreamSample:
     def kept(self) -> Iterator[tuple[int, bool, bytes]]:
         """The block, whether a gap comes first, and the text, of each run of lines."""
         reached = 0
-        for offset, block, text in sorted(
-            itertools.chain(*self._first.values(), *self._last.values())
-        ):
+        for offset, block, text in sorted(self._excerpts()):
             new = text[max(reached - offset, 0) : self._offset - offset]
             # What overlaps the cut end of a long line would begin in mid-line.
             if offset < reached and text[reached - offset - 1 : reached - offset] != b"\n":

@@ -63,10 +63,10 @@ class Tail:
     It also samples the whole output, for key lines. Without that it needs far less memory.
     """
 
-    __slots__ = ("_limit", "_runs", "_sample", "_untrimmed")
+    __slots__ = ("_limit", "_runs", "_untrimmed", "sample")
 
     def __init__(self, limit: int = TAIL_BYTES, *, sampled: bool = True) -> None:
-        self._sample = OutputSample() if sampled else None
+        self.sample = OutputSample() if sampled else None
         self._limit = limit
         self._runs: list[tuple[Stream | None, bytes]] = []
         self._untrimmed = 0
@@ -79,8 +79,8 @@ class Tail:
         only_at_end: bool = False,
     ) -> None:
         """`text` is whole lines of valid UTF-8. See `OutputSample.add` for `only_at_end`."""
-        if self._sample is not None:
-            self._sample.add(stream or "stderr", text, only_at_end=only_at_end)
+        if self.sample is not None:
+            self.sample.add(stream or "stderr", text, only_at_end=only_at_end)
         if is_grouped and len(text) > self._limit // 2 and text.startswith(_DUMP_TITLES):
             text = _start_of_dump(text, self._limit // 2)
         room, runs = self._limit + 2, self._runs  # with the line ends before and after the text
@@ -95,15 +95,11 @@ class Tail:
 
     def add_logged_error(self, text: bytes) -> None:
         """For the key lines alone. Where a handler printed it, it is in the tail already."""
-        if self._sample is not None:
-            self._sample.add(LOGGED, text)
-
-    def shrink_sample(self, stream: Stream, room: int) -> None:
-        if self._sample is not None:
-            self._sample.shrink(stream, room)
+        if self.sample is not None:
+            self.sample.add(LOGGED, text)
 
     def kept(self) -> Kept:
-        return Kept() if self._sample is None else self._sample.kept()
+        return Kept() if self.sample is None else self.sample.kept()
 
     def _trim(self) -> None:
         rooms: dict[Stream | None, int] = {}
@@ -116,8 +112,8 @@ class Tail:
 
     def forget(self, stream: Stream) -> None:
         self._runs = [run for run in self._runs if run[0] != stream]
-        if self._sample is not None:
-            self._sample.forget(stream)
+        if self.sample is not None:
+            self.sample.forget(stream)
 
     def text(self, stream: Stream | None) -> str:
         """The stream's last lines, without the final line end."""

@@ -59,6 +59,7 @@ class JournalWriter:
         self._fault: OSError | None = None
         self._upkeep_at = time.monotonic() + _UPKEEP_INTERVAL
         self._closed = False
+        self.buffered = 0  # bytes appended since the last commit
         self._places = Places(
             directory or Path(settings.dir or default_root(), run_id), run_id, warn
         )
@@ -129,6 +130,7 @@ class JournalWriter:
             return
         self._batches[lane].append(packed)
         self._used += size
+        self.buffered += size
         self._sequence += numbers
         if lane == "lines" and record.ids in self._losses.by_span:
             self._report_losses(record.ids, self._budget.interim_gaps)
@@ -150,6 +152,7 @@ class JournalWriter:
         if losses or time.monotonic() >= self._upkeep_at:
             self._upkeep()
         self._write()
+        self.buffered = 0
 
     def close(self, *, finished: bool = True) -> None:
         """Write all that is left, and mark the run as finished."""

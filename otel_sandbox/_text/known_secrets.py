@@ -20,6 +20,8 @@ _BATCH_SIZE: Final = 256 * 1024
 _BATCH_VALUES: Final = 512
 # A URL inside a URL's query is quoted twice.
 _URL_DEPTH: Final = 2
+# The most that one part can take up in a text, since quoting makes three bytes of one.
+LONGEST_MATCH: Final[int] = _LONGEST_PART * 3**_URL_DEPTH
 _PERCENT_ESCAPE: Final = re.compile(rb"%([0-9A-Fa-f]{2})")
 _NEVER_QUOTED: Final = re.compile(r"[A-Za-z0-9]*")
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._text import named_secrets, private_keys
 from otel_sandbox._text.decode import character_start
-from otel_sandbox._text.known_secrets import KnownSecrets
+from otel_sandbox._text.known_secrets import LONGEST_MATCH, KnownSecrets
 from otel_sandbox._text.private_keys import Span
 from otel_sandbox._text.secret_formats import LABELLED, TOKENS, Format, compiled
 
@@ -60,6 +60,12 @@ class SecretFinder:
         for pattern in self._patterns:
             spans += pattern.find(text)
         return _merged(spans, text) if spans else spans, state
+
+    def needed_end(self, line: bytes, state: int) -> bytes:
+        """What `find` must see again of a line's start, for the secrets in the rest of it."""
+        if len(line) <= LONGEST_MATCH or state or self._patterns or _scan_clues(line):
+            return line
+        return line[character_start(line, len(line) - LONGEST_MATCH) :]
 
     def safe_length(self, line: bytes, state: int) -> int:
         """How much of an unterminated line cannot turn out to be the start of a secret."""

@@ -78,7 +78,11 @@ class StreamRedactor:
         if self._cut_in_secret and spans[-1][0] < last - REACH:
             self._context = _slice(line, spans[-1][0] - _LABEL, spans[-1][0] + REACH)
         else:
-            self._context = _slice(line, last - REACH - _LABEL, last)
+            context = _slice(line, last - REACH - _LABEL, last)
+            # Thousands of calls may be in mid-line at once, and each holds its context.
+            self._context = (
+                context if self._cut_in_secret else self._finder.needed_end(context, self._state)
+            )
         return released, state
 
 

@@ -97,7 +97,7 @@ def test_a_sample_that_shares_memory_with_many_keeps_its_clues_and_its_end():
     progress = "".join(f"step {n} done\n" for n in range(3000))
     for text in (progress, "error: no linker\n" + progress, "é" * 20_000, progress + "the end"):
         sample.add_text("stderr", text)
-        sample.shrink("stderr", 8000)
+        sample.shrink(8000)
         assert sum(len(run[3].decode().encode()) for run in sample.kept().runs) < 12_000
     found = digest(sample.kept()).key_lines
     assert "error: no linker" in found

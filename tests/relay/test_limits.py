@@ -179,5 +179,5 @@ def test_thousands_of_unfinished_lines_do_not_add_up(box):
     worker = box.start(box.script(code), {"OTEL_LOGS_EXPORTER": "none"}, stdout=subprocess.DEVNULL)
     until(lambda: len(box.receiver.spans) == 2000, timeout=100)
     # The calls print 180 MB. Each also keeps a small sample, to explain a failure from.
-    assert peak_memory(box.relay()) < 128 * 1024 * 1024
+    assert peak_memory(box.relay()) < 100 * 1024 * 1024
     worker.communicate()

@@ -148,6 +148,20 @@ def test_threads_may_learn_and_redact_at_once():
         assert set(pool.map(task, range(200))) == {f"{GONE} {GONE}"}
 
 
+def test_a_secret_across_a_pause_late_in_a_long_line():
+    known, lead = f"p/{noise(250)}", "word " * 4000
+    quoted = known
+    for _ in range(2):
+        quoted = "".join(f"%{byte:02X}" for byte in quoted.encode())
+    cookies = "Cookie: " + "theme=dark; " * 400 + "sid="
+    for label, secret in (("", known), ("", quoted), (cookies, VALUE)):
+        for cut in (0, len(secret) - 1):
+            stream = new_stream({"A_TOKEN": known})
+            pieces = stream.feed((lead + label + secret[:cut]).encode(), 0.0) + stream.flush()
+            pieces += stream.feed(f"{secret[cut:]} end\n".encode(), 1.0)
+            assert "".join(bodies(records(pieces))) == f"{lead}{label}{GONE} end"
+
+
 def test_a_variable_that_is_not_utf8():
     environ = {"A_TOKEN": os.fsdecode(b"caf\xe9-au-lait")}
     assert bodies(run(b"x caf\xe9-au-lait\n", environ=environ)) == [f"x {GONE}"]

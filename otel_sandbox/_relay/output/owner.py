@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
-from weakref import WeakSet
 
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
 from otel_sandbox._relay.output.recorder import Recorder
+from otel_sandbox._relay.output.sample_budget import SampleBudget
 from otel_sandbox._schema import (
     INFO,
     SCOPE,
@@ -40,7 +40,6 @@ _BUSY: Final = 0.4
 # Each owner's unfinished text is bounded. This bounds the sum, when there are many.
 _CROWD: Final = 32
 MAX_HELD: Final = 4 * 1024 * 1024
-_MAX_SAMPLED: Final = 8 * 1024 * 1024  # the same, for the samples that explain failures
 _TURN_TIMEOUT: Final = 3.0
 
 
@@ -54,7 +53,7 @@ class OwnerContext:
         self._unfinished: dict[Owner, int] = {}  # with about how many bytes each holds
         # Starts of lines that are recorded, and go into the tails once their ends have come.
         self.paused_lines: dict[tuple[Owner, Stream], bytes] = {}
-        self.writers: WeakSet[Owner] = WeakSet()  # open owners that have output
+        self.samples = SampleBudget()
         self._wake_at: float | None = None
         self._busy_until = 0.0
         self.fed_at = 0.0
@@ -231,21 +230,22 @@ class Owner:
 
     def add_to_tails(self, stream: Stream, text: Text) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
-        is_in_call, writers = False, self.context.writers
-        if not self.closed:
-            writers.add(self)
-        share = _MAX_SAMPLED // len(writers) if len(writers) >= _CROWD else 0
+        is_in_call = False
         for owner in self.lineage():
             # What a call wrote explains the worker's end only as its last words.
             owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
-            if share and owner._outer:
-                owner._tail.shrink_sample(stream, share)
+            owner._count_sample()
             is_in_call = is_in_call or bool(owner.tool)
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
                 owner._lines_after_exception = 0
             elif stream == "stderr":
                 owner._lines_after_exception += text.line_count
+
+    def _count_sample(self) -> None:
+        """The primary worker's own sample is left whole, and a finished owner's goes with it."""
+        if self._outer and self._tail.sample and (self.open_pipes or not self.closed):
+            self.context.samples.count(self._tail.sample)
 
     def _record(self, stream: Stream, text: Text, attribution: Attribution, time_ns: int) -> None:
         recorder, resource = self.context.recorder, self.context.resource
@@ -295,6 +295,7 @@ class Owner:
     def add_logged_error(self, text: bytes) -> None:
         for owner in self.lineage():
             owner._tail.add_logged_error(text)
+            owner._count_sample()
 
     def forget_tail(self, stream: Stream) -> None:
         self.context.paused_lines.pop((self, stream), None)
@@ -303,7 +304,6 @@ class Owner:
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""
         self.closed, self.awaited = True, False
-        self.context.writers.discard(self)
         # Nobody asks for a closed owner's tail, and calls that each start the next would chain up.
         while self._outer and self._outer.closed and self._outer._outer:
             self._outer = self._outer._outer
@@ -319,6 +319,8 @@ class Owner:
     def finish(self) -> None:
         """Records all that is held back, and the totals since this was last called."""
         self.end_streams()
+        if self._tail.sample:
+            self.context.samples.forget(self._tail.sample)
         if self._call is not None and self._call.closed:
             self._call._release_last_lines()
         counts, self._counts = self._counts, {}

@@ -18,13 +18,16 @@ from otel_sandbox._schema import (
     Span,
     Stream,
 )
-from otel_sandbox._settings import Settings
+from otel_sandbox._settings import MIB, Settings
 from otel_sandbox._text.redact import redactor_for
 
 if TYPE_CHECKING:
     from otel_sandbox._text.stream import TextStream
 
 _UPKEEP_DELAY: Final = 1.0
+# One turn of the relay may serve thousands of calls, and a record is held three times over until
+# it is written. So that much does not wait for the end of the turn.
+_MAX_BUFFERED: Final = 2 * MIB
 
 
 class Recorder:
@@ -91,6 +94,8 @@ class Recorder:
         if not self.passthrough_only:
             self.journal.append(record)
             self._uncommitted = True
+            if self.journal.buffered > _MAX_BUFFERED:
+                self.commit()
 
     def log(self, log: Log) -> None:
         redactor = self.redactor
