@@ -14,7 +14,7 @@ _GROWTH = "MiB more at the peak"
 
 def reading(size: Size, folder: Path) -> Result:
     def read(way: str, mode: str) -> Figures:
-        with Trial(program("read_pipe", way, size.lines * 1000, mode)) as trial:
+        with Trial(program("read_pipe", way, size.piped_bytes, mode)) as trial:
             figures = {_TIME: trial.report(), _GROWTH: trial.report(), _CPU: trial.report()}
             tally = trial.finish()
             if mode == "watched":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Final
 
@@ -44,20 +45,25 @@ class Counter:
     """A line of the nearest file that has it. Without one, it stays at 0."""
 
     def __init__(self, folders: Sequence[str], files: Sequence[str], name: str) -> None:
-        self._line = f"\n{name} ".encode()
+        self._find = re.compile(rf"^{name} (\d+)$".encode(), re.MULTILINE).search
         paths = (os.path.join(folder, file) for folder in folders for file in files)
-        self._path = next((path for path in paths if self._read(path) is not None), None)
+        self.path = next((path for path in paths if self._find(proc.read(path))), None)
+        self._kept_open: tuple[int, os.stat_result] | None = None
 
     @property
     def exists(self) -> bool:
-        return self._path is not None
+        return self.path is not None
+
+    def read_through(self, fd: int) -> None:
+        """For as long as the caller keeps `fd` open on `path`. Opening costs more than reading."""
+        self._kept_open = fd, os.fstat(fd)
 
     def count(self) -> int:
-        return (self._path and self._read(self._path)) or 0
-
-    def _read(self, path: str) -> int | None:
-        value = (b"\n" + proc.read(path)).partition(self._line)[2].partition(b"\n")[0]
-        return int(value) if value.isdigit() else None
+        if self.path is None:
+            return 0
+        text = self._kept_open and proc.read_again(*self._kept_open)
+        found = self._find(text or proc.read(self.path))
+        return int(found[1]) if found else 0
 
 
 def _number(folder: str, file: str) -> int | None:

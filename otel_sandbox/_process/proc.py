@@ -41,6 +41,19 @@ def read(path: str, most: int = 4096) -> bytes:
         return b""
 
 
+def read_again(fd: int, opened: os.stat_result, most: int = 4096) -> bytes:
+    """As `read`, of a file that is kept open. Empty if it is gone, or `fd` is now another file."""
+    try:
+        status = os.fstat(fd)
+        return (
+            os.pread(fd, most, 0) if status.st_nlink and os.path.samestat(status, opened) else b""
+        )
+    except OSError as error:
+        if error.errno is None:
+            raise  # a signal handler's TimeoutError
+        return b""
+
+
 def lines(path: str) -> Iterator[str]:
     try:
         with open(path, "rb") as file:

@@ -76,7 +76,8 @@ class Call:
         self._is_diagnosed = False
         self._oom_kills: int | None = None  # the counter as the call opened
         with contained:
-            self._oom_kills = shared_ledger().count()
+            self._oom_ledger = shared_ledger()
+            self._oom_kills = self._oom_ledger.count()
         self._suspects_oom = False
         self.rescue: object = None  # a weak reference, whose callback closes a call that is left
         self.open_in: OpenCalls | None = None  # set while the call is open
@@ -142,7 +143,7 @@ class Call:
         """As it closes. The victim may be no child of the call's, such as a session's command."""
         if self._oom_kills is None or not self.span.is_recording():
             return
-        if shared_ledger().has_unexplained(self._oom_kills):
+        if self._oom_ledger.has_unexplained(self._oom_kills):
             self._suspects_oom = True
             self.span.set_attribute(Attr.OOM_SUSPECTED, True)
 

@@ -44,6 +44,8 @@ class EndedCalls:
 
     def to_close(self) -> list[OwnerClosed]:
         """For the owners that nobody can write for any more."""
+        if not self._to_close:
+            return []
         keys = [self._to_close.popitem()[0] for _ in range(len(self._to_close))]
         for key in keys:
             del self._opened[key]

@@ -141,11 +141,11 @@ class ToolCall:
     def _start(self) -> None:
         self._session = session = installed.session()
         tool = printable(self._name)
+        parent = parent_context()
         attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
-        attributes |= rollout_attributes(rollout := current_rollout())
+        attributes |= rollout_attributes(rollout := current_rollout(parent))
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
-        parent = parent_context()
         name = f"{EXECUTE_TOOL} {tool}"
         span = installed.tracer().start_span(name, parent, attributes=attributes)
         self._call = call = Call(span, tool, rollout)

@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -91,3 +92,21 @@ def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
 )
 def test_the_cgroup_is_found_on_hosts_and_in_containers(membership, mount, folders):
     assert list(cgroup.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders
+
+
+def test_a_counter_that_is_kept_open_is_never_stale_or_another_files(tmp_path):
+    events, other = tmp_path / "memory.events", tmp_path / "other"
+    events.write_text("oom_kill 1\n")
+    other.write_text("oom_kill 9\n")
+    counter = cgroup.Cgroup(tmp_path).oom_kills
+    with events.open() as kept, other.open() as programs:
+        counter.read_through(kept.fileno())
+        events.write_text("oom_kill 2\n")
+        moved = events.rename(tmp_path / "moved")  # Only the descriptor leads to it now.
+        assert [counter.count(), counter.count()] == [2, 2]
+        events.write_text("oom_kill 3\n")
+        moved.unlink()
+        assert counter.count() == 3
+        os.dup2(programs.fileno(), kept.fileno())
+        assert counter.count() == 3
+    assert counter.count() == 3

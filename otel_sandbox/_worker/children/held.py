@@ -139,6 +139,8 @@ class HeldOutput:
 
 def _after_cut_key(text: bytes) -> bytes:
     """Redaction knows a private key's rows only by the line that begins it."""
+    if text.find(b"PRIVATE KEY", 0, _LONGEST_KEY) < 0:  # many times faster than the pattern
+        return text
     marker = _KEY_MARKER.search(text, 0, _LONGEST_KEY)
     if marker is None or marker[1] == b"BEGIN":
         return text

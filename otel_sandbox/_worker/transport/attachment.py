@@ -85,6 +85,14 @@ class Attachment:
             end.id: stream for stream, end in self._write_ends.items()
         }
         self.link = Link(self._mailbox, connection, self._keep_pipe_fds(bool(command)))
+        self._keep_oom_counter_open()
+
+    def _keep_oom_counter_open(self) -> None:
+        """Every call and every child reads it twice."""
+        counter = shared_ledger().cgroup.oom_kills
+        if counter.path is not None:
+            with contextlib.suppress(OSError):
+                counter.read_through(self._hold(Descriptor(os.open(counter.path, os.O_RDONLY))).fd)
 
     def _hold(self, descriptor: Descriptor) -> Descriptor:
         self._held.append(descriptor)
