@@ -14,13 +14,13 @@ from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import memory, watch
 from otel_sandbox._schema import ProcessExit, Stream
 from otel_sandbox._worker.calls import Call
-from otel_sandbox._worker.children import environment
+from otel_sandbox._worker.children import environment, retention
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
 from otel_sandbox._worker.children.held import Backlog
 from otel_sandbox._worker.children.reads import ChildReads
-from otel_sandbox._worker.children.stops import Deadlines, Stop, chain, stop_for
+from otel_sandbox._worker.children.stops import Stopping, chain, stop_for
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
 
@@ -28,10 +28,6 @@ from otel_sandbox._worker.faults import contained
 _OWNER_TIMEOUT: Final = 0.3
 # How long a call waits, as it closes, for a child that is in the middle of dying.
 _DYING_TIMEOUT: Final = 0.25
-_STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
-# Of its children that have succeeded, a call keeps so many, and so much output, in case it fails.
-_MAX_KEPT: Final = 256
-_MAX_KEPT_BYTES: Final = 4 * 1024 * 1024
 _ATTRIBUTE: Final = "_otel_sandbox_child"
 
 # Those that have started and are not yet reported. Hooks that may run in a signal handler or a
@@ -81,9 +77,7 @@ class Child:
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
         self._ask_owner: Callable[[], object] | None = None
-        self._signals_sent: set[int] = set()
-        self._deadlines = Deadlines()
-        self._stop: Stop | None = None
+        self._stopping = Stopping()
         self._lock = threading.RLock()
         self.telemetry = ChildTelemetry(executable, argv, env, fds, pooled)
         self.executable = self.telemetry.executable
@@ -146,12 +140,11 @@ class Child:
 
     def _note_ending(self, exit: ProcessExit) -> None:
         self.telemetry.ended_ns = self.telemetry.ended_ns or time.time_ns()
-        if self._was_hung_up_on(exit) and not self._signals_sent:
-            self._stop = self._deadlines.reason_to_stop()
+        if self._was_hung_up_on(exit):
+            self._stopping.note_hang_up()
         self.ending = exit
 
     def _was_hung_up_on(self, exit: ProcessExit) -> bool:
-        """Closing its terminal is how pexpect, for one, stops a child."""
         return exit.signal == signal.SIGHUP and any(end.is_hung_up() for end in self.endpoints)
 
     def _update_name(self) -> None:
@@ -163,27 +156,19 @@ class Child:
         """To be called before the worker sends it."""
         if not number or self.ending is not None or watch.is_ending(self.pid):
             return
-        is_first = not self._signals_sent and number in _STOPPING_SIGNALS and not self._pooled
-        if is_first and not self.is_supervised and (stop := self._deadlines.reason_to_stop()):
-            self._stopping(stop)
-        self._signals_sent.add(number)
-
-    def _stopping(self, stop: Stop) -> None:
-        """The program is about to send the first signal for a timeout or a cancellation."""
-        self._stop = stop
-        self.evidence.take_snapshot(stop.cause, self.pid, is_read=self._is_read())
-
-    def _is_read(self) -> bool:
-        return any(end.writer is self for end in self.endpoints)
+        if not (self._pooled or self.is_supervised) and (stop := self._stopping.begins_with(number)):
+            is_read = any(end.writer is self for end in self.endpoints)
+            self.evidence.take_snapshot(stop.cause, self.pid, is_read=is_read)
+        self._stopping.signals.add(number)
 
     def note_expired_wait(self, limit: float | None) -> None:
-        self._deadlines.note_expired_wait(limit)
+        self._stopping.deadlines.note_expired_wait(limit)
         with contained:
             self._look_for_holder(self.telemetry.call)
 
     def _look_for_holder(self, call: Call | None) -> None:
         """After a timeout. If the child has ended, what was waited for is a descendant's pipe."""
-        if self._told_of_holder or not self.endpoints or self._signals_sent:
+        if self._told_of_holder or not self.endpoints or self._stopping.signals:
             return
         if (exit := self._reported or self._look()) is None:
             return
@@ -212,7 +197,7 @@ class Child:
     def end_belongs_to(self, call: Call) -> None:
         """As `use`, for a child whose output reaches the call in another way."""
         if self.report_if_ended(patient=False) is None:
-            self._deadlines, self._stop, self._signals_sent = Deadlines(), None, set()
+            self._stopping = Stopping()
             self._last_user, call.watchers[self] = call, None
 
     def use(self, call: Call) -> None:
@@ -225,7 +210,7 @@ class Child:
         with self._lock:
             if self._reported is None:
                 # It has survived what earlier calls did to it, such as an interrupt.
-                self._deadlines, self._stop, self._signals_sent = Deadlines(), None, set()
+                self._stopping = Stopping()
                 call.watchers[self] = None
                 self.reads.serve(call)
 
@@ -277,7 +262,7 @@ class Child:
                 return None
             if exit is not None:  # Whoever has reaped it needs only a moment to say how it ended.
                 deadline = min(deadline, time.monotonic() + 0.005)
-            elif not (signal.SIGKILL in self._signals_sent or watch.is_ending(self.pid)):
+            elif not (signal.SIGKILL in self._stopping.signals or watch.is_ending(self.pid)):
                 return None
             time.sleep(0.0005)
         return self.report(self._reported)
@@ -302,7 +287,7 @@ class Child:
             self.reads.serve(self._last_user)
         in_use = self.telemetry.call is not None and self.telemetry.call.open_in is not None
         # Stopping a server that no call is using is routine.
-        is_routine = not in_use and exit.killed_by_worker and self._stop is None
+        is_routine = not in_use and exit.killed_by_worker and self._stopping.stop is None
         if exit_report.is_abnormal(exit) and not is_routine:
             self.reads.failed()
         self.reads.flush()
@@ -315,8 +300,9 @@ class Child:
             self.endpoints = []
         elif not self.endpoints and not self._is_session:
             call.watchers.pop(self, None)
-        elif len(call.watchers) > _MAX_KEPT or self.reads.size > _MAX_KEPT_BYTES // _MAX_KEPT:
-            _trim_ended_children(call)
+        elif retention.may_be_exceeded(call, self):
+            ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.is_reported]
+            retention.drop_oldest(call, ended)
 
     def release(self) -> None:
         """Capture ends, whether the child has or not."""
@@ -336,11 +322,7 @@ class Child:
         exit_poller.discard(self._check)
 
     def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
-        if exit.signal in self._signals_sent or self._was_hung_up_on(exit):
-            exit = exit._replace(killed_by_worker=True)
-        if self._stop is not None and (exit.killed_by_worker or exit.cause == "exited"):
-            limit = self._stop.limit
-            exit = exit._replace(cause=self._stop.cause, detail=f"{limit:g}s" if limit else "")
+        exit = self._stopping.added_to(exit, hung_up=self._was_hung_up_on(exit))
         rivals = 0
         if exit.signal == signal.SIGKILL and not exit.killed_by_worker:
             others = [other for other in list(unreported.values()) if other is not self]
@@ -350,7 +332,7 @@ class Child:
     def _was_killed_from_outside(self) -> bool:
         exit = self._look() if self._ask_owner is None else self.ending
         killed = exit is not None and exit.signal == signal.SIGKILL
-        return killed and signal.SIGKILL not in self._signals_sent
+        return killed and signal.SIGKILL not in self._stopping.signals
 
     def _look(self) -> ProcessExit | None:
         """How it has ended, if it has. The status stays for its owner to collect."""
@@ -380,17 +362,6 @@ class Child:
             self._noticed_at = self._noticed_at or time.monotonic()
             if time.monotonic() - self._noticed_at >= _OWNER_TIMEOUT:
                 self.report(exit)
-
-
-def _trim_ended_children(call: Call) -> None:
-    ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.is_reported]
-    size = 0
-    for count, child in enumerate(reversed(ended)):
-        size += child.reads.size
-        if count >= _MAX_KEPT or (count and size > _MAX_KEPT_BYTES):
-            call.watchers.pop(child, None)
-            child.reads.settle(call, failed=False, may_yet_fail=False)
-            child.endpoints = []
 
 
 def release_all() -> None:

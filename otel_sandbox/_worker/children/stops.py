@@ -5,6 +5,7 @@ A signal carries no reason, so the evidence is what its sender has just been thr
 
 from __future__ import annotations
 
+import signal
 import sys
 import threading
 import time
@@ -12,11 +13,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Final, Literal, NamedTuple
 
+from otel_sandbox._schema import ProcessExit
+
 # A kill that follows an expired wait more slowly than this has some other reason.
 _REACTION: Final = 1.0
 _MAX_CHAIN: Final = 8
 # By name, since each library has its own: asyncio's, concurrent.futures', trio's.
 _CANCELLATIONS: Final = frozenset(("CancelledError", "Cancelled", "KeyboardInterrupt"))
+_STOPPING_SIGNALS: Final = frozenset((signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP))
 
 
 class Stop(NamedTuple):
@@ -121,6 +125,35 @@ class Deadlines:
             if _fingerprint(error) == self._earlier_error:
                 return
             yield error
+
+
+class Stopping:
+    """What the worker has done to stop a child, and why, since it started or changed calls."""
+
+    def __init__(self) -> None:
+        self.deadlines = Deadlines()
+        self.signals: set[int] = set()  # that the worker has sent
+        self.stop: Stop | None = None
+
+    def begins_with(self, number: int) -> Stop | None:
+        """Before the signal is sent: the reason, if it is the first of a timeout or cancellation."""
+        if self.signals or number not in _STOPPING_SIGNALS:
+            return None
+        if stop := self.deadlines.reason_to_stop():
+            self.stop = stop
+        return stop
+
+    def note_hang_up(self) -> None:
+        """Closing its terminal is how pexpect, for one, stops a child."""
+        if not self.signals:
+            self.stop = self.deadlines.reason_to_stop()
+
+    def added_to(self, exit: ProcessExit, *, hung_up: bool) -> ProcessExit:
+        if exit.signal in self.signals or hung_up:
+            exit = exit._replace(killed_by_worker=True)
+        if (stop := self.stop) is not None and (exit.killed_by_worker or exit.cause == "exited"):
+            exit = exit._replace(cause=stop.cause, detail=f"{stop.limit:g}s" if stop.limit else "")
+        return exit
 
 
 def _is_fresh(expiry: Expiry) -> bool:
