@@ -362,23 +362,6 @@ def unpack_span(packed: PackedSpan, resource: Attributes) -> Span:
     )
 
 
-def describe_fault(error: Exception) -> str:
-    """Where a bug of ours struck. The exception's text is left out: it might hold a secret."""
-    trace = error.__traceback__
-    while trace is not None and trace.tb_next is not None:
-        trace = trace.tb_next
-    if trace is None:
-        return type(error).__name__
-    file = os.path.basename(trace.tb_frame.f_code.co_filename)
-    return f"{type(error).__name__} at {file}:{trace.tb_lineno}"
-
-
-def exporter_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Those that say where logs and spans are sent."""
-    names = ("OTEL_EXPORTER_OTLP_", "OTEL_LOGS_EXPORTER", "OTEL_TRACES_EXPORTER")
-    return {name: value for name, value in environ.items() if value and name.startswith(names)}
-
-
 def pipe_id(fd: int) -> PipeId | None:
     """What the descriptor is open on, or None if it is closed."""
     try:

@@ -304,6 +304,12 @@ def is_sdk_disabled(environ: Mapping[str, str]) -> bool:
     return environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
 
 
+def exporter_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that say where logs and spans are sent."""
+    names = ("OTEL_EXPORTER_OTLP_", "OTEL_LOGS_EXPORTER", "OTEL_TRACES_EXPORTER")
+    return {name: value for name, value in environ.items() if value and name.startswith(names)}
+
+
 def variable(name: str) -> str:
     return PREFIX + name.upper()
 

@@ -7,8 +7,9 @@ import time
 from collections.abc import Iterable
 from typing import Final
 
+from otel_sandbox._diagnosis.own_faults import describe_fault
 from otel_sandbox._mailbox import Mailbox
-from otel_sandbox._protocol import Address, describe_fault
+from otel_sandbox._protocol import Address
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.container_logs import Logs
 from otel_sandbox._relay.output.owner import Owner

@@ -6,11 +6,12 @@ import os
 import shlex
 from collections.abc import Mapping
 
-from otel_sandbox._protocol import AskJournal, Frame, exporter_variables
+from otel_sandbox._protocol import AskJournal, Frame
 from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.container_logs import Logs
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.workers.worker import Worker
+from otel_sandbox._settings import exporter_variables
 
 
 class Destinations:

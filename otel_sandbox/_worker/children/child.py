@@ -156,7 +156,9 @@ class Child:
         """To be called before the worker sends it."""
         if not number or self.ending is not None or watch.is_ending(self.pid):
             return
-        if not (self._pooled or self.is_supervised) and (stop := self._stopping.begins_with(number)):
+        if not (self._pooled or self.is_supervised) and (
+            stop := self._stopping.begins_with(number)
+        ):
             is_read = any(end.writer is self for end in self.endpoints)
             self.evidence.take_snapshot(stop.cause, self.pid, is_read=is_read)
         self._stopping.signals.add(number)

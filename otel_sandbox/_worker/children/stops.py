@@ -136,7 +136,7 @@ class Stopping:
         self.stop: Stop | None = None
 
     def begins_with(self, number: int) -> Stop | None:
-        """Before the signal is sent: the reason, if it is the first of a timeout or cancellation."""
+        """The reason, if this signal will be the first of a timeout or a cancellation."""
         if self.signals or number not in _STOPPING_SIGNALS:
             return None
         if stop := self.deadlines.reason_to_stop():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opentelemetry import context
 
 from otel_sandbox._process.working_directory import absolute_paths
-from otel_sandbox._protocol import exporter_variables
+from otel_sandbox._settings import exporter_variables
 from otel_sandbox._worker.sdk.private import EXPORTING_KEY
 
 
