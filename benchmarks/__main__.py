@@ -20,6 +20,7 @@ import psutil
 from benchmarks import (
     first_page,
     footprint,
+    harness,
     host_view,
     overhead,
     piped,
@@ -40,6 +41,7 @@ BENCHMARKS = {
     "call": overhead.calls,
     "child": overhead.children,
     "pipe": piped.reading,
+    "inspect": harness.inspect_eval,
     "install": startup.install,
     "run": startup.run,
     "latency": promptness.latency,
