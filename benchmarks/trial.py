@@ -17,6 +17,7 @@ import psutil
 
 from benchmarks.programs import REPORT_VARIABLE
 from benchmarks.tally import Tally
+from otel_sandbox._process.watch import open_pidfd
 
 ROOT = Path(__file__).resolve().parents[1]
 _PR_SET_CHILD_SUBREAPER = 36
@@ -137,7 +138,7 @@ class Trial:
         """Lets the program end, and waits for all its processes. Sets `ended` and `cpu`."""
         self._worker.stdin.close()
         # `Popen.wait` with a timeout polls, which would round a short run's time up.
-        with open(os.pidfd_open(self._worker.pid), "rb") as exited:
+        with open(open_pidfd(self._worker.pid), "rb") as exited:
             if not select.select([exited], [], [], _DEADLINE)[0]:
                 raise self._failure("did not end")
         self.ended = time.monotonic()

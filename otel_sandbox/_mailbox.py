@@ -46,6 +46,7 @@ _HEADER_SIZE: Final = 256 * 1024  # all that comes before the ring
 # About 8,000 tool calls. Pages take memory only once they are used.
 RING_SIZE: Final = 4 * 1024 * 1024
 LARGEST_FRAME: Final = RING_SIZE // 4
+_MFD_CLOEXEC: Final = 1
 # RLIMIT_FSIZE may call for a smaller mailbox. A large frame then goes in fragments.
 SMALLEST_FILE: Final = 64 * 1024
 
@@ -142,14 +143,17 @@ class Mailbox:
 
     @staticmethod
     def create_file(largest: int | None = None) -> int:
+        size = min(_HEADER_SIZE + RING_SIZE, largest or sys.maxsize)
         try:
-            fd = os.memfd_create("otel-sandbox")
-        except (AttributeError, OSError):
+            fd = _memfd_create("otel-sandbox")
+        except (AttributeError, ImportError, OSError):
             import tempfile
 
             with tempfile.TemporaryFile() as file:
+                # Writing to a hole in a mapped file is SIGBUS once the disk is full.
+                file.write(bytes(size))
                 fd = os.dup(file.fileno())
-        os.ftruncate(fd, min(_HEADER_SIZE + RING_SIZE, largest or sys.maxsize))
+        os.ftruncate(fd, size)
         return fd
 
     def close(self) -> None:
@@ -250,3 +254,15 @@ class Mailbox:
         if len(data) > end - start:
             raise ValueError(f"{len(data)} bytes do not fit the mailbox")
         self._memory[start : start + len(data)] = data
+
+
+def _memfd_create(name: str) -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    # A Python that was built for old systems, as conda's is, lacks what this libc may have.
+    import ctypes
+
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), "cannot create a file in memory")
+    return fd

@@ -18,6 +18,19 @@ def ends():
         mailbox.close()
 
 
+def test_it_lies_in_memory_on_a_python_that_was_built_without_memfds(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with open(Mailbox.create_file(), "rb") as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/memfd:otel-sandbox")
+        assert not os.get_inheritable(file.fileno())
+
+
+def test_on_a_system_without_memfds_it_takes_its_disk_space_at_once(monkeypatch):
+    monkeypatch.setattr(os, "memfd_create", lambda name: os.dup(-1), raising=False)
+    with open(Mailbox.create_file(), "rb") as file:
+        assert file.seek(0, os.SEEK_HOLE) == file.seek(0, os.SEEK_END) > RING_SIZE
+
+
 def test_frames_come_out_whole_and_in_order_around_the_ring(ends):
     worker, relay = ends
     chance, put, taken = random.Random(0), [], []

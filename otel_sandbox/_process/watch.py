@@ -13,14 +13,21 @@ from otel_sandbox._process import proc
 _PIDFD_GET_INFO: Final = 0xC040FF0B
 _PIDFD_INFO_SIZE: Final = 64
 _PIDFD_INFO_EXIT: Final = 1 << 3
+_SYS_PIDFD_OPEN: Final = 434
 
 
 def open_pidfd(pid: int) -> int | None:
     """A descriptor that becomes readable when the process ends, where the system has them."""
     try:
-        return os.pidfd_open(pid)
-    except (AttributeError, OSError):
+        if hasattr(os, "pidfd_open") or sys.platform != "linux":
+            return os.pidfd_open(pid)
+        # A Python that was built for old systems, as conda's is, lacks what this kernel may have.
+        import ctypes
+
+        pidfd: int = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+    except (AttributeError, ImportError, OSError):
         return None
+    return pidfd if pidfd >= 0 else None
 
 
 def has_ended(pid: int) -> bool:

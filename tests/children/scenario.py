@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 
 import pytest
 
@@ -10,7 +9,7 @@ from tests.support.receiver import Receiver
 from tests.support.sandbox import WITHOUT_PIDFD, Sandbox
 
 ERROR = 2
-SYSTEMS = {"pidfd": "", "no pidfd": WITHOUT_PIDFD if hasattr(os, "pidfd_open") else ""}
+SYSTEMS = {"pidfd": "", "no pidfd": WITHOUT_PIDFD}
 _PRELUDE = """
 import json, signal, subprocess
 def note(name, value):

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from tests.children.scenario import child_of, exit_of, scenario
-from tests.support.sandbox import EXIT, until
+from tests.support.sandbox import EXIT, WITHOUT_PIDFD, until
 
 CRASH = "import ctypes; print('last words'); ctypes.string_at(0)"
 OOM = "read _ n < memory.events; echo oom_kill $((n + 1)) > memory.events"
@@ -152,7 +152,7 @@ def test_a_worker_whose_status_is_unknown_is_suspected_of_an_oom_kill(box, cgrou
             os.kill(os.getpid(), 9)
     """
     # The worker is reaped at once, and without a pidfd its status goes with it.
-    box.worker(code, prelude="import os; del os.pidfd_open\n")
+    box.worker(code, prelude=WITHOUT_PIDFD)
     assert verdict(box.call("t")) == ("out_of_memory", "system")
     assert own_exit(box).attributes["sandbox.exit.limit"] == f"memory.max={2**26}"
 

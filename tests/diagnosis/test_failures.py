@@ -19,7 +19,7 @@ WORKER = """
         with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call(name):
             subprocess.run(["sh", "-c", LONG], check=True, **options)
     with contextlib.suppress(sandbox.ToolError):
-        sandbox.call(open, ["absent.csv"])
+        sandbox.call(open, ["absent.csv"], start_method="fork")
     with sandbox.tool_call("logs") as call:
         logging.error("the ledger is out of balance")
         print("fine\\n" * 2000)

@@ -1,4 +1,5 @@
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -58,7 +59,6 @@ def test_a_zombies_status_is_read_and_left_for_its_owner(start, script, status):
     assert os.waitpid(process.pid, 0)[1] == status
 
 
-@pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without pidfds")
 @pytest.mark.parametrize(("script", "status"), ENDINGS)
 def test_after_the_reaping_only_a_pidfd_can_tell(start, script, status):
     process = start("sh", "-c", script)
@@ -92,9 +92,15 @@ print(watch.status_of_stranger({process.pid}, None))
     assert subprocess.check_output([sys.executable, "-c", reader]).strip() in (b"None", b"256")
 
 
-def test_there_is_no_pidfd_where_python_has_none(monkeypatch):
+def test_a_python_that_was_built_without_pidfds_still_gets_one(start, monkeypatch):
     monkeypatch.delattr(os, "pidfd_open", raising=False)
-    assert watch.open_pidfd(os.getpid()) is None
+    process = start("sleep", "600")
+    with open(watch.open_pidfd(process.pid), "rb") as pidfd:
+        assert not os.get_inheritable(pidfd.fileno())
+        assert select.select([pidfd], [], [], 0)[0] == []
+        process.kill()
+        assert select.select([pidfd], [], [], 30)[0] == [pidfd]
+    assert watch.open_pidfd(2**31 - 1) is None
 
 
 def test_a_session_lives_until_its_last_member_ends(start, any_system):

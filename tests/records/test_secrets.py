@@ -63,7 +63,7 @@ def test_a_variables_value_is_kept_nowhere(box, source):
         explained = []
         for tool in (
             lambda: sandbox.run(leaky, env=env, tool="run", check=True),
-            lambda: sandbox.call(fail, tool="call"),
+            lambda: sandbox.call(fail, tool="call", start_method="fork"),
         ):
             try:
                 tool()

@@ -17,7 +17,8 @@ from otel_sandbox._protocol import RELAY_VARIABLE
 ROOT = Path(__file__).resolve().parents[2]
 CLI = [sys.executable, "-m", "otel_sandbox"]
 PRELUDE = "import os, sys, time\nimport otel_sandbox as sandbox\n"
-WITHOUT_PIDFD = "import os; del os.pidfd_open\n"
+# As on a kernel that has none: the system call fails.
+WITHOUT_PIDFD = "import os; os.pidfd_open = lambda *_: os.dup(-1)\n"
 EXIT = "sandbox.process.exit"
 # On a loaded machine a tail may rightly be given up on, so tests wait longer unless they ask.
 TAIL_WAIT = "_OTEL_SANDBOX_TAIL_WAIT"

@@ -306,6 +306,6 @@ def test_the_standard_librarys_source_is_left_alone():
     )
     assert lines > 100_000
     assert len(changed) < 40
-    # Each is a made-up credential where a real one would stand.
+    # Each stands where a real credential would.
     for _, old in changed:
-        assert ("://" in old and "@" in old) or "Authorization" in old or "passw" in old
+        assert ("://" in old and "@" in old) or re.search("Authorization|passw|'pwd':", old)

@@ -9,7 +9,7 @@ from tests.support.sandbox import until
 @pytest.fixture(params=["pidfd", "no pidfd"])
 def any_system(request, monkeypatch):
     if request.param == "no pidfd":
-        monkeypatch.delattr(os, "pidfd_open", raising=False)
+        monkeypatch.setattr(os, "pidfd_open", lambda *_: os.dup(-1), raising=False)
 
 
 def _pipes_and_children():

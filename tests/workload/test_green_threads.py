@@ -25,10 +25,13 @@ INSTALL = "import otel_sandbox; otel_sandbox.install()\n"
 
 
 def complaints(done):
-    """An older SDK keeps an RLock where eventlet cannot replace it, and eventlet says so."""
+    """eventlet tells of each RLock that it cannot replace: an older SDK's, or Python 3.14's own."""
     lines = done.stderr.decode().splitlines(keepends=True)
     has_rlock = isinstance(BoundedAttributes()._lock, type(threading.RLock()))
-    return "".join(line for line in lines if not (has_rlock and "were not greened" in line))
+    if has_rlock or sys.version_info >= (3, 14):
+        not_ours = "were not greened" if has_rlock else "1 RLock(s) were not greened"
+        lines = [line for line in lines if not_ours not in line]
+    return "".join(lines)
 
 
 WORK = """
@@ -116,7 +119,7 @@ def test_other_greenlets_do_not_run_in_a_functions_child(box, library):
             each.get() if hasattr(each, "get") else each.wait()
     """
     done = box.worker(code, install=False, prelude=PATCHES[library] + INSTALL)
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert (done.returncode, complaints(done)) == (0, "")
     assert sorted(done.stdout.split()) == [b"0", b"1", b"2"]
 
 

@@ -38,7 +38,7 @@ class Integration(NamedTuple):
         return f"does not fit ({why}; tested with {self.tested_with}). Not seen: {self.unseen}"
 
 
-_PYTHON: Final = "Python 3.10 to 3.13"
+_PYTHON: Final = "Python 3.10 to 3.15"
 # `os` is first, since `subprocess` keeps a reference to `os.waitpid`.
 INTEGRATIONS: Final = (
     Integration("os", "os", _PYTHON, "os.system, children's resource use, and who killed a child"),

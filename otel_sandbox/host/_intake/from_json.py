@@ -190,7 +190,9 @@ def _value(value: _Object, depth: int = 0) -> object:
     if value.get("doubleValue") is not None:
         return float(value["doubleValue"])
     if value.get("bytesValue") is not None:
-        return base64.b64decode(_field(value, "bytesValue", str) + "==", altchars="-_")
+        # Either alphabet is allowed, with or without padding.
+        encoded = _field(value, "bytesValue", str).replace("-", "+").replace("_", "/")
+        return base64.b64decode(encoded + "==")
     if value.get("arrayValue") is not None:
         items = _objects(_field(value, "arrayValue", dict), "values")
         return [_value(item, depth + 1) for item in items]
