@@ -4,6 +4,7 @@ The clock starts once a contender is set up; `startup` measures that part. CPU t
 cover every process of the contender over its whole life.
 """
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -18,17 +19,27 @@ _WURLITZER_SHARE = 5
 
 
 def plain(size: Size, folder: Path) -> Result:
-    whole, part = (inputs.plain(folder, size.lines // n) for n in (1, _WURLITZER_SHARE))
-    return _compare("Lines a second, plain", 40, size, whole, part)
+    given = _inputs(partial(inputs.plain, folder), size.lines, size)
+    return _compare("Lines a second, plain", 50, size, given)
 
 
 def logs(size: Size, folder: Path) -> Result:
-    whole, part = (inputs.real_logs(folder, size.log_lines // n) for n in (1, _WURLITZER_SHARE))
-    return _compare("Lines a second, build and test logs", 15, size, whole, part)
+    given = _inputs(partial(inputs.real_logs, folder), size.log_lines, size)
+    return _compare("Lines a second, build and test logs", 25, size, given)
 
 
-def _compare(measure: str, target: float, size: Size, whole: Input, part: Input) -> Result:
-    given = {OURS: whole, BASELINE: whole, WURLITZER: part}
+def _inputs(make: Callable[[int], Input], lines: int, size: Size) -> dict[str, Input]:
+    """The peers are compared by their rates, and may get fewer lines."""
+    counts = {
+        OURS: lines,
+        BASELINE: min(size.peer_lines, lines),
+        WURLITZER: min(size.peer_lines, lines // _WURLITZER_SHARE),
+    }
+    made = {count: make(count) for count in set(counts.values())}
+    return {name: made[count] for name, count in counts.items()}
+
+
+def _compare(measure: str, target: float, size: Size, given: dict[str, Input]) -> Result:
     trials = {name: partial(_pour, name, text) for name, text in given.items()}
     figures = medians(size.repeats, trials, once=(BASELINE, WURLITZER))
     speed = ratio(figures, "lines/s", OURS, BASELINE)
