@@ -98,11 +98,16 @@ class Redactor:
         return self._mapping(attributes, False, (id(attributes),))
 
     def arguments(self, argv: Sequence[str]) -> list[str]:
+        from otel_sandbox._text import password_syntax
+
         redacted = []
+        passwords = password_syntax.in_arguments(argv)
         has_shell = any(re.fullmatch(r"(.*/)?(ba|da|z|k)?sh", word) for word in argv)
-        for flag, word in zip(("", *argv), argv, strict=False):
+        for index, (flag, word) in enumerate(zip(("", *argv), argv, strict=False)):
             name, equals, _ = word.partition("=")
-            if _takes_secret(flag) and not word.startswith("--"):
+            if index in passwords:
+                word = word[: passwords[index]] + REDACTED
+            elif _takes_secret(flag) and not word.startswith("--"):
                 word = REDACTED
             elif flag in _USER_FLAGS and re.match(r"[^:]*\D:.", word):
                 word = f"{word.partition(':')[0]}:{REDACTED}"

@@ -9,6 +9,7 @@ from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._text import named_secrets, private_keys
 from otel_sandbox._text.decode import character_start
 from otel_sandbox._text.known_secrets import LONGEST_MATCH, KnownSecrets
+from otel_sandbox._text.password_syntax import SYNTAXES
 from otel_sandbox._text.private_keys import Span
 from otel_sandbox._text.secret_formats import LABELLED, TOKENS, Format, compiled
 
@@ -20,7 +21,7 @@ REACH: Final = 8192
 # The state between lines is that of `private_keys`, with this bit if a name awaits its value.
 AFTER_NAME: Final = 1 << 8
 
-_CLUES: Final = [(clue.encode(), x) for x in (*TOKENS, *LABELLED) for clue in x.clues]
+_CLUES: Final = [(clue.encode(), x) for x in (*TOKENS, *LABELLED, *SYNTAXES) for clue in x.clues]
 _PRIVATE_KEY: Final = len(_CLUES)  # and the clues after it are those of names
 _scan_clues: Final = scanner(
     [*(clue for clue, _ in _CLUES), private_keys.CLUE, *named_secrets.CLUES], ignore_case=True
@@ -107,17 +108,20 @@ def _find_at_clues(text: bytes, hits: Hits, state: int) -> tuple[list[Span], int
 
 def _may_end_in_secret(line: bytes) -> bool:
     word = _word_start(line, len(line))
-    names = []
+    names, syntaxes = [], []
     for index, start, end in _scan_clues(line):
         if index > _PRIVATE_KEY:
             names.append(start)
+        elif index < _PRIVATE_KEY and _CLUES[index][1] in SYNTAXES:
+            syntaxes.append((index, start, end))
         elif index < _PRIVATE_KEY and start >= word - _LABEL_REACH:
             clue, form = _CLUES[index]
             if form in LABELLED or (start >= word and line[start:end] == clue):
                 return True
     # Names are common words, and a prompt such as "Press any key to go on" must not wait.
-    if names:
+    if names or syntaxes:
         values, _ = named_secrets.find(line + _RANDOM_ENDING, names, False)
+        values += _find_at_clues(line + _RANDOM_ENDING, syntaxes, private_keys.OUTSIDE)[0]
         if any(start < len(line) < end for start, end in values):
             return True
     return any(

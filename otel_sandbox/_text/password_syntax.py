@@ -1,0 +1,82 @@
+"""Passwords that only one program's syntax gives away, such as `mysql -pX`.
+
+Their clues are ordinary words, so each pattern asks for the syntax around them too. A pattern
+also takes a password that is cut off by the end of the text, since a line may pause there.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Final
+
+from otel_sandbox._text.secret_formats import NEXT_ARGUMENT, QUOTE, Format, compiled
+
+# As in a usage line, a sentence or a template.
+_PLACEHOLDER: Final = (
+    r"(?:(?i:(?:your|my|the)?[_-]?pass(?:word|phrase)?|option|flag|argument|directive|setting"
+    r"|parameter|and|for|the|with|when)(?![^\s\"'`\\.,:;)\]])|\$[A-Za-z_{(]|[<{(\[]|%[s(]|\*\*\*"
+    r"|\.\.\.)"
+)
+_IN_QUOTES: Final = r"""(?<=')[^'\n\\]{3,}|(?<=")[^"\n\\]{3,}"""
+_PASSWORD: Final = rf"""(?:{QUOTE})?(?!{_PLACEHOLDER})({_IN_QUOTES}|[^\s"'`\\]{{3,}})"""
+_NEXT: Final = rf"(?: +|{NEXT_ARGUMENT})"
+_WORD: Final = r"""[^\s"'|;&]{1,200}"""
+_PROGRAM_START: Final = r"""(?:(?<![^\s"'`(\[=;|&])|(?<=bin/))"""
+
+_MYSQL: Final = (
+    rf"{_PROGRAM_START}(?<!name )(?:mysql|mariadb)"
+    r"(?:-?(?:admin|binlog|check|dump|import|pump|sh|show|slap))?(?:\.exe)?"
+    rf"(?=(?:{_NEXT}{_WORD})?{_NEXT}-)"  # An option comes first or second.
+)
+_IN_COMMAND: Final = r"(?:[^\n|;&]|[|;&](?=[^\s|&]))"
+# Options of compilers and of `find`, and Docker's ports.
+_OTHER_OPTION: Final = r"(?:thread|ipe|edantic|rint0?|rune|ath|erm|ort)\b|[\d.]+:\d"
+
+SYNTAXES: Final = (
+    Format(
+        ("mysql", "mariadb"),
+        rf"""{_MYSQL}(?:{_IN_COMMAND}*?[ "']-p(?!{_OTHER_OPTION}|{QUOTE}[,\])]){_PASSWORD}"""
+        rf"|{_IN_COMMAND}*)",
+    ),
+    Format(("sshpass",), rf"sshpass(?:{_NEXT}-v)?{_NEXT}-p(?:{_NEXT})?(?!, ){_PASSWORD}"),
+    Format(  # Redis: as an option, after CONFIG SET, or as a line of its configuration
+        ("requirepass", "masterauth"),
+        rf"(?:(?<=--)|(?i:(?<=set )|(?<=set['\"], ['\"]))"
+        r"""|(?<![a-z] )(?=\w{10,11} +(?:["']|\S{1,512}[ \t]*(?:\n|\Z)|[^\s"']{1,512}["']))"""
+        r"(?<![\w'\"`])"
+        r"""|(?<=["'])(?=\w{10,11} [^\s"']{1,512}(?:["']|\Z)))"""
+        rf"(?:requirepass|masterauth)(?:{_NEXT}|=)(?!-){_PASSWORD}",
+    ),
+    Format(  # Wi-Fi. In code, `psk=` is followed by a name or a call.
+        ("psk=", "psk ="),
+        rf"(?<![A-Za-z0-9])(?i:psk)(?:=| = ?(?={QUOTE}))(?=[^\n]{{8}})"
+        r"(?![\w.]{0,80}(?:[(\[]|(?i:psk))|[A-Za-z_]{1,40}[._][A-Za-z_.]{1,80}(?![^\s,)])"
+        rf"|[^\s\"'\\]{{1,7}}(?!\S)){_PASSWORD}",
+    ),
+    Format(  # A user and a password, as requests, httpx and their like take them
+        ("auth=", "auth =", "auth(", 'auth":', "auth':"),
+        rf"""(?:(?i:(?<!o)auth)["']? ?[=:] ?|(?<=Basic)Auth|(?<=Digest)Auth)\("""
+        r"""(?:b?\\?"[^"\n]{0,200}"|b?'[^'\n]{0,200}'|[\w.]{1,80}), ?b?"""
+        rf"(?={QUOTE}(?!(?i:basic|digest|bearer|token|oauth2?){QUOTE})){_PASSWORD}"
+        rf"(?={QUOTE}\)|(?:{QUOTE})?\Z)",
+    ),
+)
+_CLUES: Final = tuple(clue for syntax in SYNTAXES for clue in syntax.clues)
+
+
+def in_arguments(argv: Sequence[str]) -> dict[int, int]:
+    """By an argument's index, where its password starts, if an earlier argument shows it as one."""
+    joined = " ".join(argv)
+    if not any(clue in joined for clue in _CLUES):
+        return {}
+    # One byte a character, and nothing within an argument that would read as its end.
+    words = [re.sub(r"[^!-~]|[\"'`\\|;&]", "_", word) for word in argv]
+    line = " ".join(words).encode()
+    starts = {}
+    for syntax in SYNTAXES:
+        for match in compiled(syntax.pattern).finditer(line):
+            start = match.start(1)
+            if (word := line.rfind(b" ", 0, max(start, 0)) + 1) > match.start():
+                starts[line.count(b" ", 0, word)] = start - word
+    return starts
