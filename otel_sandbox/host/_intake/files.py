@@ -21,11 +21,11 @@ from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_i
 from otel_sandbox._journal.reader import DAMAGE_WORDS, Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
-from otel_sandbox._schema import Attr, Lines, Log, Record, record_uid
+from otel_sandbox._schema import Attr, Attributes, Lines, Log, Record, record_uid
 from otel_sandbox._settings import MIB
 from otel_sandbox.host._intake import from_json
 from otel_sandbox.host._intake.json_text import documents
-from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError, origin_of
+from otel_sandbox.host._store.batch import Batch, MalformedError, Origin, TooLargeError, origin_of
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.writer import Bookmark, Writer
 
@@ -121,9 +121,9 @@ class Inputs:
             problems: list[str] = []
             with _noting_faults(source, problems):
                 if source.is_file():
-                    self._read_file(source, problems, may_grow=False)
+                    self._read_file(source, problems, once=True)
                 else:
-                    self._read_run(source, problems)
+                    self._read_run(source, problems, once=True)
             self._wait(_MAX_PENDING)
             yield problems
         self._wait(0)
@@ -159,12 +159,12 @@ class Inputs:
             self._pending[source].result()
         self._pending[source] = self._writer.submit(lambda: batch, bookmark, bulky=True)
 
-    def _read_run(self, run: Path, damage: list[str]) -> bool:
+    def _read_run(self, run: Path, damage: list[str], once: bool = False) -> bool:
         """Returns whether it reached the end."""
         for part in parts_of(run):
             run_id = run_id_of(part)
             name = f"run {run_id} {part.resolve()}"
-            positions = json.loads(self._place(name) or "{}")
+            positions = {} if once else json.loads(self._place(name) or "{}")
             for batch in _batches(part, run_id, positions, damage):
                 self._store(run, batch, Bookmark(name, json.dumps(positions)))
                 if self._closing.is_set():
@@ -173,18 +173,19 @@ class Inputs:
         if missing:
             batch = Batch()
             for record in missing:
-                _add(batch, run_id_of(run), record)
+                _add(batch, origin_of(record.resource), run_id_of(run), record)
             self._store(run, batch)
         return True
 
-    def _read_file(self, path: Path, problems: list[str], may_grow: bool = True) -> bool:
+    def _read_file(self, path: Path, problems: list[str], once: bool = False) -> bool:
         """Returns whether it reached the end."""
-        is_fresh = may_grow and time.time() - path.stat().st_mtime < _WRITING_SECONDS
+        is_fresh = not once and time.time() - path.stat().st_mtime < _WRITING_SECONDS
         with path.open("rb") as file:
             # Known by its first document, so one that was replaced is read from its start.
             first = b"".join(document.text for document in islice(documents(file), 1))
             name = f"file {hashlib.sha256(first.strip()).hexdigest()} {path.resolve()}"
-            offset, number, *checksum = json.loads(self._place(name) or "[0, 0]")
+            bookmarked = None if once else self._place(name)
+            offset, number, *checksum = json.loads(bookmarked or "[0, 0]")
             # A later export of the same run begins alike, and differs further on.
             if checksum and checksum != [_checksum(file, offset)]:
                 offset = number = 0
@@ -241,13 +242,17 @@ def _batches(
 ) -> Iterator[Batch]:
     """`positions` is after each batch at the time that it is given."""
     batch, records, size = Batch(), 0, 0
+    resource: Attributes = {}
+    origin = origin_of(resource)
     for entry in merge([LaneReader(part, lane, positions.get(lane, 0)) for lane in LANES]):
         record = entry.item
         if isinstance(record, Damage):
             amount = f"{size_words(record.size)} of {record.lane}"
             damage.append(f"{part}: journal {DAMAGE_WORDS[record.reason]}: {amount}")
             record = record.gap
-        _add(batch, run_id, record)
+        if record.resource is not resource:  # A lane's records of one worker share the object.
+            resource, origin = record.resource, origin_of(record.resource)
+        _add(batch, origin, run_id, record)
         records += record.line_count if isinstance(record, Lines) else 1
         size += entry.position - positions.get(entry.lane, 0)
         positions[entry.lane] = entry.position
@@ -258,8 +263,7 @@ def _batches(
         yield batch
 
 
-def _add(batch: Batch, run_id: str, record: Record) -> None:
-    origin = origin_of(record.resource)
+def _add(batch: Batch, origin: Origin, run_id: str, record: Record) -> None:
     if isinstance(record, Lines):
         batch.add_lines(origin, run_id, record)
     elif isinstance(record, Log):

@@ -38,6 +38,7 @@ _UID: Final = re.compile(rf"(.{{1,{MAX_NAME}}})-([0-9]{{{COUNTER_DIGITS}}})")
 _SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}
 # Many lines in a row have the same values for these, so they are stored once, with the source.
 _SHARED: Final = frozenset((Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL, Attr.LINE_END))
+_COMPACT: Final = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
 class MalformedError(ValueError):
@@ -204,10 +205,12 @@ def label(name: object) -> str:
 
 
 def to_json(value: object) -> str:
-    return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
+    return _COMPACT.encode(_plain(value))
 
 
 def _plain(value: object) -> object:
+    if type(value) is int or (type(value) is str and value.isascii() and "\0" not in value):
+        return value  # as nearly all are
     if isinstance(value, bytes):
         value = value.decode("utf-8", "backslashreplace")
     if isinstance(value, str):
