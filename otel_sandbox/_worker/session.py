@@ -52,6 +52,14 @@ MAX_ANCESTORS: Final = 64
 _MAX_SECRET_NAMES: Final = 256
 
 
+@functools.lru_cache(maxsize=1)
+def _secrets_among(
+    variables: tuple[tuple[str, str], ...], names: tuple[str, ...]
+) -> Mapping[str, str]:
+    """A harness hands each of its children the same environment."""
+    return secret_variables(dict(variables), names)
+
+
 class Session:
     def __init__(
         self,
@@ -117,7 +125,9 @@ class Session:
                 self.link.send(found)
 
     def learn_secrets(self, environ: Mapping[str, str]) -> None:
-        found = secret_variables(environ, self.settings.redact_env) if self.settings.redact else {}
+        if not self.settings.redact:
+            return
+        found = _secrets_among(tuple(environ.items()), self.settings.redact_env)
         new = {k: value for k, value in found.items() if self._sent_secrets.get(k) != value}
         state.add_secrets(new)
         if new and self.link.send(SecretsFound(new)):

@@ -148,14 +148,16 @@ class Channel:
         """Records bytes that the caller has read from the child, without passing them through."""
         self.was_collected = True
         for start in range(0, len(data), _PIECE):
-            self._link.send(Write(self.key, stream, data[start : start + _PIECE], False))
+            piece = data[start : start + _PIECE]
+            self._link.send(Write(self.key, stream, piece, passthrough=False), placed=False)
 
     def sequel(self, *, in_call: bool = True) -> Channel:
         """A channel on the same span, without pipes, for bytes collected after `close`."""
         sequel = copy.copy(self)
         sequel.key, sequel._closed, sequel._stray = new_key(), False, False
         parent = self._opened.parent if in_call else WORKER
-        self._link.send(self._opened._replace(key=sequel.key, parent=parent, streams=()))
+        opened = self._opened._replace(key=sequel.key, parent=parent, streams=())
+        self._link.send(opened, placed=False)
         return sequel
 
     def for_call(self, call: Call) -> Channel:
