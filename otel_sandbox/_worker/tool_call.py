@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import inspect
 import os
@@ -232,11 +233,21 @@ def _close_interrupted(
     call.rescue = None
     if is_finalizing() or os.getpid() != pid:
         return
+    if sys.version_info[:2] == (3, 14):
+        _renew_locks(call.span)
     call.fail("The call was interrupted as it opened or closed.")
     if session is not None and call.open_in is not None:
         session.close_call(call)
     if call.span.is_recording() and not getattr(call.span, "end_time", None):
         call.span.end()
+
+
+def _renew_locks(span: object) -> None:
+    """In Python 3.14, a signal's exception can leave `with lock:` without releasing the lock."""
+    holder: Any
+    for holder in (span, getattr(span, "_attributes", None), getattr(span, "_events", None)):
+        if isinstance(getattr(holder, "_lock", None), _thread.LockType):
+            holder._lock = _thread.allocate_lock()
 
 
 def _is_failure(error: BaseException) -> bool:
