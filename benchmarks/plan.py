@@ -30,8 +30,8 @@ class Size(NamedTuple):
     scaling_repeats: int = 1
     view_lines: int = 200_000
     view_workers: int = 10
-    page_calls: int = 20_000
-    rollouts: int = 500
+    page_calls: int = 10_000
+    rollouts: int = 300
 
 
 USUAL = Size()
