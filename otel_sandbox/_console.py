@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import sys
 from typing import Final, TextIO
 
 from otel_sandbox._schema import UNSAFE_CHARACTERS
@@ -14,6 +16,7 @@ RED: Final = "31"
 GREEN: Final = "32"
 YELLOW: Final = "33"
 CYAN: Final = "36"
+ERASE_LINE: Final = "\r\x1b[K"
 
 _UNSAFE: Final = re.compile(rf"[{UNSAFE_CHARACTERS}\n\ud800-\udfff]")
 _ASCII: Final = str.maketrans("✓✗…·│├└─┃", "+x~-||`->")
@@ -24,6 +27,13 @@ def escaped(text: str) -> str:
     if text.isprintable():
         return text
     return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def warn(message: str) -> None:
+    """A command's own word on stderr, if there is one."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print(f"otel-sandbox: {message}", file=sys.stderr)
 
 
 class Terminal:

@@ -171,6 +171,18 @@ class Lines(NamedTuple):
     sequence: int = 0  # set by the journal
     line_end: bool | None = None  # whether a partial record ends its line; None in old journals
 
+    def split(self, count: int, end: int) -> tuple[Lines, Lines]:
+        """The first `count` lines, which take `end` bytes, and the rest."""
+        text, severities = self.text, self.severities
+        first = self._replace(text=text[:end], line_count=count, severities=severities[:count])
+        return first, self._replace(
+            time_ns=self.time_ns + count,
+            text=text[end:],
+            line_count=self.line_count - count,
+            severities=severities[count:],
+            sequence=self.sequence + count,
+        )
+
 
 class Log(NamedTuple):
     """One structured log record: an event, a grouped failure, or a `logging` record."""

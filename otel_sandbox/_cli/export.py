@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from otel_sandbox import _settings
 from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.replay import add_directory, runs_by_id
+from otel_sandbox._console import warn
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import run_id_of
 from otel_sandbox._journal.reader import Damage, read_run
@@ -36,7 +36,7 @@ def main(arguments: argparse.Namespace) -> int:
         try:
             _export(parts, arguments.out, shown)
         except JournalError as error:
-            _warn(str(error))
+            warn(str(error))
             status = 1
         except OSError as error:
             raise CommandError(f"cannot write in {arguments.out}: {error.strerror}") from None
@@ -50,7 +50,7 @@ def _export(parts: Sequence[Path], folder: Path, shown: dict[str, bool]) -> None
         for record in _records(parts, shown):
             (traces if isinstance(record, Span) else logs).add(record)
     if overlong := logs.overlong + traces.overlong:
-        _warn(f"{overlong} of the lines of {run_id} hold one record of over 1 MB each")
+        warn(f"{overlong} of the lines of {run_id} hold one record of over 1 MB each")
     print(f"{run_id}: wrote {amounts(logs.count, traces.count)} to {folder}")
 
 
@@ -71,7 +71,7 @@ def _records(parts: Sequence[Path], shown: dict[str, bool]) -> Iterator[Record]:
     yield from closing_spans(parts[0], **shown)
     yield from missing_ends(parts[0])
     if damaged_bytes:
-        _warn(f"{damaged_bytes} bytes of {parts[0]} are damaged or removed; gap records say where")
+        warn(f"{damaged_bytes} bytes of {parts[0]} are damaged or removed; gap records say where")
 
 
 @contextmanager
@@ -88,7 +88,3 @@ def _file(folder: Path, run_id: str, signal: Signal) -> Iterator[JsonLinesWriter
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _warn(message: str) -> None:
-    print(f"otel-sandbox: {message}", file=sys.stderr)

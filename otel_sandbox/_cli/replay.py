@@ -15,6 +15,7 @@ from typing import Final
 
 from otel_sandbox import _settings
 from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._console import ERASE_LINE
 from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify, state_of
@@ -37,7 +38,6 @@ from otel_sandbox._settings import Settings
 # Seconds between reports of progress, on a terminal and in a log.
 _REDRAW_INTERVAL: Final = 0.2
 _LOG_INTERVAL: Final = 2.0
-_ERASE_LINE: Final = "\r\x1b[K"
 
 
 def add_directory(parser: argparse.ArgumentParser) -> None:
@@ -102,7 +102,7 @@ class _Replay:
     def warn(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            erase = _ERASE_LINE if sys.stderr.isatty() else ""
+            erase = ERASE_LINE if sys.stderr.isatty() else ""
             sys.stderr.write(f"{erase}otel-sandbox: {message}\n")
 
     def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
@@ -186,11 +186,11 @@ def _progress(run_id: str, sender: Sender, total: int) -> Iterator[None]:
             totals = sender.totals()
             line = f"{run_id}: {min(totals.logs + totals.spans, total)} of {total} records sent"
             if line != shown:
-                sys.stderr.write(_ERASE_LINE + line if on_terminal else f"{line}\n")
+                sys.stderr.write(ERASE_LINE + line if on_terminal else f"{line}\n")
                 sys.stderr.flush()
             shown = line
         if on_terminal:
-            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+            print(ERASE_LINE, end="", file=sys.stderr, flush=True)
 
     reporter = threading.Thread(target=report)
     reporter.start()

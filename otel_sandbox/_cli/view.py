@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final, NoReturn
 
 from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._console import warn
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._settings import variable
 
@@ -77,7 +78,7 @@ def _watch(receiver: Receiver, paths: list[Path]) -> NoReturn:
             for problem in problems:
                 if problem not in said:
                     said.add(problem)
-                    print(f"otel-sandbox: {problem}", file=sys.stderr)
+                    warn(problem)
         # Looking through thousands of journals must leave time to the page.
         time.sleep(min(max(time.monotonic() - began, _RESCAN_SECONDS), _LONGEST_REST))
 
@@ -107,7 +108,7 @@ def _start(arguments: argparse.Namespace) -> Receiver:
             raise CommandError(str(error)) from None
         except OSError as error:
             if error.errno == errno.EADDRINUSE and port and arguments.port is None:
-                print(f"otel-sandbox: port {port} is taken, so another is used", file=sys.stderr)
+                warn(f"port {port} is taken, so another is used")
                 return start(0)
             reason = error.strerror or str(error)
             raise CommandError(f"cannot listen on {arguments.address}:{port}: {reason}") from None

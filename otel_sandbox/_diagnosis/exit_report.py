@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Programs that exit with 128+n when their own child dies of signal n. For any other program
 # such a code is only a number: git, for one, exits with 129 on a usage error.
-_SHELLS: Final = frozenset(("sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "mksh", "zsh"))
+SHELLS: Final = frozenset(("sh", "ash", "bash", "busybox", "dash", "fish", "ksh", "mksh", "zsh"))
 _WRAPPERS: Final = frozenset(
     (
         *("bwrap", "firejail", "nsjail", "runsc", "runc", "crun", "docker", "podman", "kubectl"),
@@ -104,7 +104,7 @@ def is_wrapper(executable: str) -> bool:
 
 
 def _is_shell(executable: str) -> bool:
-    return executable in _SHELLS or executable.endswith((".sh", ".bash"))
+    return executable in SHELLS or executable.endswith((".sh", ".bash"))
 
 
 def likely_signal(exit: ProcessExit) -> int | None:
@@ -169,7 +169,7 @@ def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
     hint = likely_signal(exit)
     values = {
         Attr.PID: exit.pid,
-        Attr.EXECUTABLE: printable(exit.executable),
+        Attr.EXECUTABLE: on_one_line(exit.executable),
         Attr.EXIT_CAUSE: exit.cause,
         Attr.EXIT_CODE: exit.code,
         Attr.EXIT_SIGNAL: None if exit.signal is None else signal_name(exit.signal),
@@ -179,12 +179,12 @@ def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
         Attr.CPU_TIME: exit.cpu_time,
         Attr.OOM_SUSPECTED: exit.oom_suspected or None,
         Attr.KILLED_BY_WORKER: exit.killed_by_worker or None,
-        Attr.LIMIT: printable(exit.limit) or None,
+        Attr.LIMIT: on_one_line(exit.limit) or None,
         Attr.SURVIVORS: tuple(exit.survivors) or None,
         Attr.EXIT_ORDERLY: exit.detail == _IDLE or None,
         Attr.EXIT_REPORTED: exit.reported or None,
         Attr.EXCEPTION_TYPE: exit.exception_type,
-        Attr.TOOL_NAME: printable(tool) or None,
+        Attr.TOOL_NAME: on_one_line(tool) or None,
     }
     return {name: value for name, value in values.items() if value is not None}
 
@@ -270,7 +270,7 @@ def _ending(exit: ProcessExit) -> str:
     return f"exited with code {exit.code}{aside}"
 
 
-def printable(name: str) -> str:
+def on_one_line(name: str) -> str:
     """Valid text on one line: most receivers refuse a whole batch for one lone surrogate."""
     if name.isprintable():
         return name
@@ -284,5 +284,5 @@ def _escaped(character: str) -> str:
 
 
 def _shortened(text: str, most: int) -> str:
-    text = printable(text)
+    text = on_one_line(text)
     return text if len(text) <= most else text[: most - 3] + "..."

@@ -104,7 +104,7 @@ def reported(reason: str, message: str, *more: str) -> Diagnosis:
 
 def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> Diagnosis:
     """For a call that no process's end has failed. `below` is of its last child or inner call."""
-    raised = next((e.attributes for e in reversed(span.events) if e.name == Event.EXCEPTION), {})
+    raised = span.exception
     stated = str(span.attributes.get(Attr.ERROR_TYPE) or UNTYPED)
     type_name = str(raised.get(Attr.EXCEPTION_TYPE, ""))
     is_ours = Attr.CAUSE in span.attributes or span.attributes.get(Attr.ERROR_TYPE) == UNTYPED
@@ -144,7 +144,7 @@ def explain_span(
     What the span states stands. The rest is worked out: from `kept`, if the reader has the span's
     lines, or else from its tails. `exits` are as for `judge_span`.
     """
-    event = {k: v for e in span.events if e.name == Event.OUTPUT for k, v in e.attributes.items()}
+    event = span.output
     chosen = event.get(Attr.KEY_LINES) or span.attributes.get(Attr.KEY_LINES)
     diagnosis = stated_diagnosis(span.attributes)
     if diagnosis and chosen:

@@ -20,6 +20,8 @@ _QUOTE_CHARS: Final = 120
 _SAID_CHARS: Final = 4000
 # As in `with rollout(...): sys.exit(main())`.
 _CLEAN_EXITS: Final = ("SystemExit:", "SystemExit: 0", "SystemExit: None")
+# Before Linux 6.15, a worker's parent may be the only one to learn how it ended.
+_ANY_SIGNAL: Final = "unknown"
 
 # A child, its call and the calls around that mostly have the same key lines.
 _headline: Final = lru_cache(maxsize=64)(headline)
@@ -84,7 +86,7 @@ def rollout_of(*candidates: Attributes) -> str:
 def of_call(
     place: Place, span: SpanState, verdict: Verdict, diagnosis: Diagnosis, key_lines: str
 ) -> Failure:
-    raised = next((e.attributes for e in reversed(span.events) if e.name == Event.EXCEPTION), {})
+    raised = span.exception
     # Under `run --tool`, the call is the worker's whole process.
     is_process = Attr.PID in span.attributes
     own_exit = span.exits[-1].attributes if is_process and span.exits else {}
@@ -154,8 +156,8 @@ def repeats(failure: Failure, call: Failure) -> bool:
         return False
     same_trace, same_worker = here.trace_id == there.trace_id, here.worker == there.worker
     # A shell around a worker passes on the signal that killed it, in a call or outside any.
-    is_passed_on = same_worker and failure.passed_on == call.worker_signal != ""
-    if is_passed_on and call.kind in ("call", failure.kind):
+    is_passed_on = failure.passed_on and call.worker_signal in (failure.passed_on, _ANY_SIGNAL)
+    if same_worker and is_passed_on and call.kind in ("call", failure.kind):
         return True
     if failure.kind == "rollout":
         return _ended_rollout(call, failure)
@@ -184,23 +186,6 @@ def repeats(failure: Failure, call: Failure) -> bool:
         return failure.message == call.message or _quotes(failure, call)
     # Of the calls that one death cuts short, the one that began last stands for all.
     return same_death and (here.start_ns, here.span_id) < (there.start_ns, there.span_id)
-
-
-def count_once(failures: Iterable[Failure]) -> list[Failure]:
-    """Those that count, in the order of their start. Give it whole workers, one or many."""
-    ordered = sorted(failures, key=lambda failure: failure.place.start_ns)
-    repeated: set[int] = set()
-    open_by_key: dict[str, list[int]] = {}
-    for index, failure in enumerate(ordered):
-        place = failure.place
-        for key in filter(None, (f"worker {place.worker}", place.trace_id)):
-            others = open_by_key.setdefault(key, [])
-            others[:] = (n for n in others if ordered[n].place.end_ns >= place.start_ns)
-            repeated.update(n for n in others if repeats(ordered[n], failure))
-            if any(repeats(failure, ordered[n]) for n in others):
-                repeated.add(index)
-            others.append(index)
-    return [failure for index, failure in enumerate(ordered) if index not in repeated]
 
 
 def grouped(failures: Iterable[Failure]) -> list[FailureGroup]:
@@ -285,7 +270,7 @@ def _example(diagnosis: Diagnosis, key_lines: str, message: str) -> str:
 
 
 def _signal(exit: ExitEvent) -> str:
-    return str(exit.attributes.get(Attr.EXIT_SIGNAL, ""))
+    return _ANY_SIGNAL if exit.kind == "unknown" else str(exit.attributes.get(Attr.EXIT_SIGNAL, ""))
 
 
 def _pid(exit: ExitEvent) -> str:

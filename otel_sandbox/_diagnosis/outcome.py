@@ -109,6 +109,17 @@ class SpanState(NamedTuple):
     def exits(self) -> list[ExitEvent]:
         return [ExitEvent(e.attributes, e.time_ns) for e in self.events if e.name == Event.EXIT]
 
+    @property
+    def exception(self) -> Attributes:
+        """Those of its last exception event."""
+        return next((e.attributes for e in reversed(self.events) if e.name == Event.EXCEPTION), {})
+
+    @property
+    def output(self) -> Attributes:
+        """Those of its `sandbox.output` event."""
+        events = (event for event in self.events if event.name == Event.OUTPUT)
+        return {key: value for event in events for key, value in event.attributes.items()}
+
 
 def cause_of(error_type: str, last_exit: ExitEvent | None) -> str:
     """Of a call that fails after `last_exit`, the end of its latest child.
@@ -144,7 +155,7 @@ def judge_span(span: SpanState, exits: Sequence[ExitEvent] = (), *, gone: bool =
 
 
 def _explain_error(span: SpanState, message: str, logged: Sequence[ExitEvent]) -> Verdict:
-    raised = next((e.attributes for e in reversed(span.events) if e.name == Event.EXCEPTION), {})
+    raised = span.exception
     exception = str(raised.get(Attr.EXCEPTION_TYPE, ""))
     if exception and not message:
         message = f"{exception}: {raised.get(Attr.EXCEPTION_MESSAGE, '')}".rstrip(": ")

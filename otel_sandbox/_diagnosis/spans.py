@@ -54,7 +54,7 @@ class Ending(NamedTuple):
 
 
 def process_name(path: str) -> str:
-    return exit_report.printable(path.rpartition("/")[2])[:_NAME_CHARS] or "process"
+    return exit_report.on_one_line(path.rpartition("/")[2])[:_NAME_CHARS] or "process"
 
 
 def process_attributes(name: str, arguments: Sequence[str] = ()) -> dict[str, Any]:

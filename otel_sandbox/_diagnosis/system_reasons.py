@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Final
 
 from otel_sandbox._diagnosis import limits
-from otel_sandbox._diagnosis.exit_report import is_likely_timeout
+from otel_sandbox._diagnosis.exit_report import SHELLS, is_likely_timeout
 from otel_sandbox._schema import Attr, Attributes
 
 _BY_CAUSE: Final = {"oom": "out_of_memory", "timeout": "timeout", "cancelled": "killed"}
@@ -56,7 +56,7 @@ def system_hint(exit: Attributes) -> str | None:
     """Evidence that counts only where the output gives no reason."""
     if exit.get(Attr.OOM_SUSPECTED):
         return "out_of_memory"
-    is_shell = str(exit.get(Attr.EXECUTABLE)) in ("sh", "ash", "bash", "dash", "ksh", "zsh")
+    is_shell = str(exit.get(Attr.EXECUTABLE)) in SHELLS
     is_shell |= bool(exit.get(Attr.EXIT_REPORTED))  # A harness runs its commands in one.
     code = exit.get(Attr.EXIT_CODE)
     return _BY_SHELL_CODE.get(code) if is_shell and isinstance(code, int) else None

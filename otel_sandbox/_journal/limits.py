@@ -49,15 +49,4 @@ def head_of(block: Lines, room: int) -> tuple[Lines | None, Lines]:
     cut = block.text.rfind(b"\n", 0, max(0, min(room, len(block.text) - 1))) + 1
     if not cut:
         return None, block
-    count = block.text.count(b"\n", 0, cut)
-    return (
-        block._replace(
-            text=block.text[:cut], line_count=count, severities=block.severities[:count]
-        ),
-        block._replace(
-            time_ns=block.time_ns + count,
-            text=block.text[cut:],
-            line_count=block.line_count - count,
-            severities=block.severities[count:],
-        ),
-    )
+    return block.split(block.text.count(b"\n", 0, cut), cut)

@@ -126,25 +126,12 @@ def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
             count = text.count(b"\n", 0, end)
         else:
             count -= text.count(b"\n", end, last_end)
-    return (block, None) if count == block.line_count else _split_at(block, count, end)
+    return (block, None) if count == block.line_count else block.split(count, end)
 
 
 def split(block: Lines, count: int) -> tuple[Lines, Lines]:
     """The first `count` lines, and the rest."""
-    return _split_at(block, count, len(block.text) - len(block.text.split(b"\n", count)[-1]))
-
-
-def _split_at(block: Lines, count: int, end: int) -> tuple[Lines, Lines]:
-    text = block.text
-    first = block._replace(text=text[:end], line_count=count, severities=block.severities[:count])
-    rest = block._replace(
-        text=text[end:],
-        line_count=block.line_count - count,
-        severities=block.severities[count:],
-        time_ns=block.time_ns + count,
-        sequence=block.sequence + count,
-    )
-    return first, rest
+    return block.split(count, len(block.text) - len(block.text.split(b"\n", count)[-1]))
 
 
 def owner_record(block: Lines) -> LogRecord:

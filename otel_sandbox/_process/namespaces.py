@@ -6,8 +6,9 @@ import os
 from typing import Final
 from zlib import crc32
 
+from otel_sandbox._diagnosis.exit_report import SHELLS
+
 _FIRST_NAMESPACE: Final = 0xE000_0000  # Linux numbers them from a little above this.
-_SHELLS: Final = frozenset({"sh", "ash", "bash", "dash", "ksh", "zsh", "busybox"})
 # Each of these runs one command, and ends when that does.
 _WRAPPERS: Final = frozenset(
     {"tini", "tini-static", "docker-init", "dumb-init", "catatonit", "podman-init"}
@@ -61,7 +62,7 @@ def _ends_with_its_child(argv: list[str]) -> bool:
     program, words = os.path.basename(argv[0]), argv[1:]
     if program == "bwrap":  # Otherwise its PID 1 waits for every process.
         return "--die-with-parent" in words
-    if program in _SHELLS:  # With no script or command, it is interactive.
+    if program in SHELLS:  # With no script or command, it is interactive.
         return "-i" not in words and any(not word.startswith("-") for word in words)
     return program in _WRAPPERS
 

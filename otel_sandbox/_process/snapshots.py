@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from otel_sandbox._diagnosis import hangs
-from otel_sandbox._diagnosis.exit_report import printable
+from otel_sandbox._diagnosis.exit_report import on_one_line
 from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
@@ -70,7 +70,7 @@ def redacted(snapshot: Snapshot, redact: Callable[[str], str]) -> Snapshot:
 
 def fit(text: str, redact: Callable[[str], str]) -> str:
     """To be stored. It is cut last, so that no secret is cut in two."""
-    return printable(redact(text))[-_TEXT_CHARS:]
+    return on_one_line(redact(text))[-_TEXT_CHARS:]
 
 
 def _process(stat: Stat, waits: Waits, deadline: float) -> Process:

@@ -83,7 +83,7 @@ def test_a_sentence_is_one_short_valid_line_whatever_the_names():
 
 @pytest.mark.parametrize("name", ["caf\udce9", "\udc80\udcff", "a\0", "\ud800", "\udc7f", "café"])
 def test_a_name_is_spelled_as_it_would_be_in_output(name):
-    assert exit_report.printable(name) == decode.printable(name)
+    assert exit_report.on_one_line(name) == decode.printable(name)
 
 
 def test_peak_memory_is_given_only_when_above_the_parents():

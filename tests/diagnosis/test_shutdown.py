@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from otel_sandbox.host import Receiver
-from tests.support.sandbox import CLI, EXIT, until
+from tests.support.sandbox import CLI, EXIT, WITHOUT_PIDFD, until
 
 SERVER = """
     import subprocess
@@ -77,6 +77,28 @@ def test_sigterm_in_a_call_or_a_rollout_is_one_failure(box, start, work):
     stop_when_ready(box, [*start, python, "-B", script])
 
     assert not any("sandbox.exit.orderly" in exit.attributes for exit in box.events(EXIT))
+    assert failures(box) == (True, 1, 1, 1)
+
+
+def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status(box):
+    code = """
+        with sandbox.tool_call("w"):
+            open("ready", "w").close()
+            time.sleep(60)
+    """
+    python, script = box.script(code, prelude=WITHOUT_PIDFD)
+    first = box.start([*RUN, *SHELL, python, "-B", script])
+    until((box.folder / "ready").exists)
+    (worker,) = (each for each in box.processes() if each.cmdline()[1:2] == ["-B"])
+    relay = box.relay()
+    relay.suspend()  # so that the shell reaps the worker before the relay can look at it
+    worker.terminate()
+    until(lambda: not worker.is_running())
+    relay.resume()
+    first.wait()
+    box.settle()
+
+    assert "unknown" in [exit.attributes["sandbox.exit.cause"] for exit in box.events(EXIT)]
     assert failures(box) == (True, 1, 1, 1)
 
 

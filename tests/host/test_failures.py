@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from otel_sandbox._diagnosis.groups import count_once, grouped
+from otel_sandbox._diagnosis.groups import grouped, repeats
 from otel_sandbox._schema import Attr
 from otel_sandbox.host import Receiver
 from otel_sandbox.host._store.database import reading
@@ -112,7 +112,8 @@ def test_each_failure_of_a_real_worker_counts_once(box, receiver, tmp_path, tool
     with reading(tmp_path / "view.db") as db:
         every = [failure_from(row["details"]) for row in db.execute("SELECT * FROM failures")]
     assert len(every) > len(expected)
-    assert grouped(count_once(every)) == receiver.failures()
+    once = [one for one in every if not any(repeats(one, other) for other in every)]
+    assert grouped(once) == receiver.failures()
     with Receiver() as other:
         other.load(box.journals)
         assert other.failures() == receiver.failures()

@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import functools
 import os
-import sys
 import time
 from collections.abc import Callable
 
@@ -14,6 +13,7 @@ from otel_sandbox import _settings
 from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
+from otel_sandbox._console import warn
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.spans import process_name
 from otel_sandbox._process.python_defaults import python_defaults
@@ -121,7 +121,7 @@ def _attach(
         )
     except OSError as error:
         supervisor.is_short_of_tasks = isinstance(error, NoRoomForTasks)
-        _warn(f"cannot capture output ({error}); the command runs without it")
+        warn(f"cannot capture output ({error}); the command runs without it")
         return None
 
 
@@ -138,16 +138,10 @@ def _run(
     except OSError as error:
         about = what_failed(error, argv[0], environ)
         reason = "command not found" if isinstance(error, FileNotFoundError) else error.strerror
-        _warn(exit_report.printable(f"{argv[0]}: {f'{about} is missing' if about else reason}"))
+        warn(exit_report.on_one_line(f"{argv[0]}: {f'{about} is missing' if about else reason}"))
         return supervisor.limits.judge(exit_report.from_spawn_error(name, error, about))
     finally:
         if attachment is not None:
             attachment.close_write_ends()
     started(pid)
     return supervisor.limits.judge(supervisor.wait(name))
-
-
-def _warn(message: str) -> None:
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError):
-            print(f"otel-sandbox: {message}", file=sys.stderr)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Final
 
-from otel_sandbox._diagnosis.exit_report import printable
+from otel_sandbox._diagnosis.exit_report import on_one_line
 from otel_sandbox._protocol import Address
 
 _BOOTSTRAP: Final = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
@@ -41,7 +41,7 @@ class AutoInstall:
         with contextlib.suppress(OSError):
             while (problem := self._socket.recv(1024, flags)) != _ENDED:
                 if problem and True not in self._reports:
-                    text = printable(os.fsdecode(problem))
+                    text = on_one_line(os.fsdecode(problem))
                     self._warn(f"--install: {text}; its output and its exit are still captured")
                 self._reports.add(bool(problem))
 

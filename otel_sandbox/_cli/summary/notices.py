@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Final
 
-from otel_sandbox._console import escaped
+from otel_sandbox._console import ERASE_LINE, escaped
 
 _REDRAW_INTERVAL: Final = 0.25
-_ERASE_LINE: Final = "\r\x1b[K"
 
 
 class Notices:
@@ -52,5 +51,5 @@ class Notices:
 
     def _write(self, text: str) -> None:
         if sys.stderr is not None:
-            sys.stderr.write(_ERASE_LINE * self._on_terminal + text)
+            sys.stderr.write(ERASE_LINE * self._on_terminal + text)
             sys.stderr.flush()

@@ -140,12 +140,6 @@ def new_terminal(master: int) -> Endpoint | None:
     return at(master)
 
 
-def ignore_fd(fd: int) -> None:
-    """What is read from a child's pipe or terminal through `fd` is not recorded from now on."""
-    if (endpoint := find(fd)) is not None:
-        endpoint.ignored, endpoint.backlog = True, None
-
-
 def tap(file: Any) -> Endpoint | None:
     """Sees what a file object reads and writes, at its lowest layer. It stays the same object."""
     raw = getattr(file, "buffer", file)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 from opentelemetry import context, trace
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from otel_sandbox._diagnosis.spans import MAX_QUEUED
 from otel_sandbox._worker import faults, install, installed
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
-
-# As many as the SDK's batch processor queues by default.
-MAX_HELD: Final = 2048
 
 
 class JournalSpanProcessor(SpanProcessor):
@@ -28,7 +26,7 @@ class JournalSpanProcessor(SpanProcessor):
 
     def __init__(self) -> None:
         self._started_in: dict[int, Session] = {}
-        self._held: deque[ReadableSpan] = deque(maxlen=MAX_HELD)
+        self._held: deque[ReadableSpan] = deque(maxlen=MAX_QUEUED)
         self._dropped = 0
 
     def on_start(self, span: Span, parent_context: context.Context | None = None) -> None:
@@ -44,7 +42,7 @@ class JournalSpanProcessor(SpanProcessor):
             started_in = self._started_in.pop(span.context.span_id, None) if span.context else None
             session = self._session()
             if session is None:
-                self._dropped += len(self._held) == MAX_HELD
+                self._dropped += len(self._held) == MAX_QUEUED
                 self._held.append(span)
             elif session is started_in:
                 session.span_ended(span)

@@ -250,9 +250,9 @@ class _Calling:
 
 
 def _message(tool: str, problem: str, type_name: str, text: str) -> str:
-    line = exit_report.printable(" ".join(state.redactor().text(text).split()))
+    line = exit_report.on_one_line(" ".join(state.redactor().text(text).split()))
     text = shortened(line, _EXCEPTION_BYTES)
-    exception = shortened(exit_report.printable(type_name), _TYPE_BYTES) + (
+    exception = shortened(exit_report.on_one_line(type_name), _TYPE_BYTES) + (
         f": {text}" if text else ""
     )
     return f"{exit_report.tool_label(tool)} {problem} {exception}"

@@ -21,7 +21,7 @@ Document = dict[str, Any]
 
 # The page is for reading. The download has the rest.
 _SHOWN_CHARACTERS: Final = 16_384
-_BRIEF: Final = 300  # characters
+BRIEF: Final = 300  # characters
 _FOUND: Final = 20
 
 
@@ -42,11 +42,11 @@ def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
         line = failure_from(db.execute(query, (row["id"],)).fetchone()["details"]).example
     elif row["outcome"] == "running":
         words = Output.of_span(db, row["id"]).last_words(1)
-        line = _headline(words[-1])[:_BRIEF] if words else ""
+        line = _headline(words[-1])[:BRIEF] if words else ""
     summary = values(call_from(row), "attributes", "key_lines")
     return summary | {
-        "explanation": row["explanation"][:_BRIEF],
-        "command": row["command"][:_BRIEF],
+        "explanation": row["explanation"][:BRIEF],
+        "command": row["command"][:BRIEF],
         "line": line,
         "later_deaths": later_deaths(db, row),
     }
@@ -144,11 +144,11 @@ def _record(record: Record, needle: str) -> Document:
         "scope": record.scope,
         "event": record.event,
         "body": body,
-        "headline": _headline(record)[:_BRIEF] if "\n" in body else None,
+        "headline": _headline(record)[:BRIEF] if "\n" in body else None,
         "gap": record.event == Event.GAP and is_loss(record.attributes),
         "partial": bool(record.attributes.get(Attr.PARTIAL)),
         "attributes": {
-            key: _shortened(str(value), needle, _BRIEF)
+            key: _shortened(str(value), needle, BRIEF)
             for key, value in record.attributes.items()
             if not is_ours and is_shown(key)
         },
@@ -162,7 +162,7 @@ def _shortened(text: str, needle: str, room: int, where: str = "") -> str:
     reach = room // 2
     kept = [(0, reach), (len(text) - reach, len(text))]
     if needle and (match := re.search(re.escape(needle), text, re.IGNORECASE)):
-        reach = min(room // 3, _BRIEF)
+        reach = min(room // 3, BRIEF)
         kept = [
             (0, reach),
             (match.start() - reach, match.end() + reach),

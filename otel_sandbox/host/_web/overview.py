@@ -12,10 +12,9 @@ from otel_sandbox._diagnosis.groups import time_of
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.queries import ROLLOUTS_WITH_PART, Filter, count_calls
 from otel_sandbox.host._store.spans import CALL_OF_SPAN
-from otel_sandbox.host._web.documents import Document
+from otel_sandbox.host._web.documents import BRIEF, Document
 
 _TOOLS: Final = 1000
-_BRIEF: Final = 300  # characters
 # A group names the tools of this many of its latest failures.
 _LATEST: Final = 200
 # The run's time is cut into slices, and a group's failures in each are counted up to a limit.
@@ -129,8 +128,8 @@ def instance(db: sqlite3.Connection, key: int) -> Document:
         **{name: getattr(place, name) for name in ("worker", "rollout", "tool")},
         "fingerprint": failure.fingerprint,
         "line": failure.example,
-        "message": failure.message[:_BRIEF],
-        "command": row["command"][:_BRIEF] if is_in_call else "",
+        "message": failure.message[:BRIEF],
+        "command": row["command"][:BRIEF] if is_in_call else "",
         "time_ns": time_of(place),
         "call": {"trace_id": row["trace_id"], "span_id": row["span_id"]} if is_in_call else None,
         "after_call": bool(is_in_call and row["end_ns"] and row["end_ns"] < place.end_ns),
