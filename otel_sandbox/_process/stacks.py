@@ -18,9 +18,9 @@ from typing import Final
 
 from otel_sandbox._diagnosis.snapshot import Frame, Stack
 from otel_sandbox._process import proc
+from otel_sandbox._process.interpreter import bare_environment
 
 _PROGRAM: Final = os.path.join(os.path.dirname(__file__), "stack_reader.py")
-_INTERPRETER_NEEDS: Final = ("PYTHONHOME", "LD_LIBRARY_PATH")
 _MAX_PROCESSES: Final = 8
 _CAP_SYS_PTRACE: Final = 19
 _REAP_TIMEOUT: Final = 0.1
@@ -45,7 +45,7 @@ class StackReader:
         path = os.pathsep.join(str(entry) for entry in sys.path[1:] + sys.path[:1] if entry)
         seconds = max(self._deadline - time.monotonic(), 0) + 1
         argv = [sys.executable, "-S", _PROGRAM, path, str(seconds), *map(str, pids)]
-        needs = {name: os.environ[name] for name in _INTERPRETER_NEEDS if name in os.environ}
+        needs = bare_environment()
         actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
         read_end, write_end = os.pipe()
         try:

@@ -21,6 +21,7 @@ from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import proc
+from otel_sandbox._process.interpreter import bare_environment
 from otel_sandbox._process.limits import LimitWatch
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.protection import be_last_for_oom_killer
@@ -47,7 +48,6 @@ while posix.read(0, 1):
 # A signal to a group reaches its members one after another.
 _GROUP_DELAY: Final = 0.01
 _WITNESS_TIMEOUT: Final = 2.0
-_INTERPRETER_NEEDS: Final = ("PYTHONHOME", "LD_LIBRARY_PATH")
 
 
 def exit_status(exit: ProcessExit) -> int:
@@ -71,12 +71,13 @@ class _Witness:
             (os.POSIX_SPAWN_DUP2, stdout, 1),
             (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
         ]
-        home = {name: value for name, value in os.environ.items() if name in _INTERPRETER_NEEDS}
         self.pid = 0
         with contextlib.suppress(OSError):  # Without it, a signal to the group arrives twice.
             argv = [sys.executable, "-S", "-c", _WITNESS]
             if not absent:
-                self.pid = os.posix_spawn(sys.executable, argv, home, file_actions=actions)
+                self.pid = os.posix_spawn(
+                    sys.executable, argv, bare_environment(), file_actions=actions
+                )
         os.close(stdin)
         os.close(stdout)
 
