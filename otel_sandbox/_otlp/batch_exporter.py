@@ -204,6 +204,8 @@ class BatchExporter:
         if isinstance(record, Span):
             self._report(pending, gaps.for_refused(record))
             pending.remove(1)
+        elif self._series.stretch:  # A gap in its place would be accepted, and end the series.
+            pending.give_up({0: piece})
         else:
             pending.replace_first(gaps.for_refused(record))
 

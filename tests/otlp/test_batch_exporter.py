@@ -83,6 +83,18 @@ def test_a_long_series_of_bad_spans_is_counted_in_a_few_requests(tmp_path):
     assert len(receiver.requests) < 1000
 
 
+def test_a_long_series_of_bad_lines_is_counted_in_a_few_requests(tmp_path):
+    with Receiver() as receiver:
+        receiver.always(refuse_poison)
+        with delivering(tmp_path, receiver.environ, lines("a", *["poison"] * 2000, "b")) as run:
+            assert run.flush()
+
+    assert set(bodies(receiver)) == {"a", "b"}
+    counted = {gap.uid: gap.attributes["sandbox.gap.lines"] for gap in gaps(receiver)}
+    assert sum(counted.values()) == 2000
+    assert len(receiver.requests) < 1000
+
+
 def test_a_bad_span_is_counted_in_a_gap_and_the_others_arrive(tmp_path):
     spans = [span(name, number) for number, name in enumerate(["a", "poison", "b"], start=1)]
     with Receiver() as receiver:
