@@ -211,7 +211,8 @@ def _show_call_limit(limit: CallLimit) -> str:
 
 
 def _patterns(value: object) -> tuple[str, ...]:
-    patterns = _items(value, r"\r?\n")
+    # `$(cat patterns.txt)` keeps a byte order mark, and the CR of the last line.
+    patterns = _items(value, r"\A\ufeff|\r?\n|\r\Z")
     if patterns:
         from otel_sandbox import _re2
 

@@ -23,6 +23,7 @@ TYPED = [
     ("call_limit", ["1 MiB or 200,000 lines", "200000 lines, 1m"], CallLimit(MIB, 200_000)),
     ("redact_env", ["A, B", ["A", "B"]], ("A", "B")),
     ("redact_patterns", ["a{1,3}\r\nb+", [re.compile("a{1,3}"), "b+"]], ("a{1,3}", "b+")),
+    ("redact_patterns", ["\ufeffa+\r\nb+\r"], ("a+", "b+")),
     ("dir", ["/a/b/", Path("/a/b")], "/a/b"),
 ]
 

@@ -15,14 +15,17 @@ from otel_sandbox._text.secret_formats import NEXT_ARGUMENT, QUOTE, Format, comp
 # As in a usage line, a sentence or a template.
 _PLACEHOLDER: Final = (
     r"(?:(?i:(?:your|my|the)?[_-]?pass(?:word|phrase)?|option|flag|argument|directive|setting"
-    r"|parameter|and|for|the|with|when)(?![^\s\"'`\\.,:;)\]])|\$[A-Za-z_{(]|[<{(\[]|%[s(]|\*\*\*"
+    r"|parameter|and|for|the|with|when)(?=[.,:;]?(?![^\s\"'`\\)\]]))|\$[A-Za-z_{(]|[<{(\[]|%[s(]|\*\*\*"
     r"|\.\.\.)"
 )
-_IN_QUOTES: Final = r"""(?<=')[^'\n\\]{3,}|(?<=")[^"\n\\]{3,}"""
-_PASSWORD: Final = rf"""(?:{QUOTE})?(?!{_PLACEHOLDER})({_IN_QUOTES}|[^\s"'`\\]{{3,}})"""
+# As a shell escapes `$`. Before a letter or a quote, a backslash is JSON's or repr's.
+_ESCAPED: Final = r"""\\[^\w\s"'`]"""
+_IN_QUOTES: Final = rf"""(?<=')(?:[^'\n\\]|{_ESCAPED}){{3,}}|(?<=")(?:[^"\n\\]|{_ESCAPED}){{3,}}"""
+_BARE: Final = rf"""(?:[^\s"'`\\]|{_ESCAPED}){{3,}}"""
+_PASSWORD: Final = rf"""(?:{QUOTE})?(?!{_PLACEHOLDER})({_IN_QUOTES}|{_BARE})"""
 _NEXT: Final = rf"(?: +|{NEXT_ARGUMENT})"
 _WORD: Final = r"""[^\s"'|;&]{1,200}"""
-_PROGRAM_START: Final = r"""(?:(?<![^\s"'`(\[=;|&])|(?<=bin/))"""
+_PROGRAM_START: Final = r"""(?:(?<![^\s"'`(\[=;|&])|(?<=bin/)|(?<=\./))"""
 
 _MYSQL: Final = (
     rf"{_PROGRAM_START}(?<!name )(?:mysql|mariadb)"

@@ -5,6 +5,7 @@ from tests.text.samples import GONE, bodies, new_stream, noise, records, redacte
 
 FORMS = r"""
 mysql -p@
+./mysql -uroot -p@
 + mysql -h db.internal.example.test -P 3306 --protocol=tcp -u root -p@ shop
 /usr/bin/mysqldump shop -uroot -p'@' | gzip
 docker exec db mariadb -uroot -p"@" -e 'select 1'
@@ -46,6 +47,7 @@ mysql is slower with -parallel
 sshpass -p "$PASSWORD" ssh host
 sshpass -e ssh -p 2222 host
 the sshpass -p option is unsafe
+avoid the sshpass -p option.
 auth=(user, password)
 auth = ("basic", "digest")
 auth=("user", "password")
@@ -81,6 +83,12 @@ def test_a_password_that_only_the_syntax_gives_away(form):
 @pytest.mark.parametrize("form", ["mysql -p'@' shop", 'psk="@"', "auth=('me', '@')"])
 def test_a_quoted_password_may_hold_spaces(form):
     assert redacted(form.replace("@", "open the gate")) == form.replace("@", GONE)
+
+
+@pytest.mark.parametrize("form", ["mysql -p@ shop", 'mysql -p"@" shop', "sshpass -p @ ssh"])
+@pytest.mark.parametrize("value", [r"ab\$c123xyz", r"Secr\!t99", "the.Quick99", "for:ever1"])
+def test_a_password_may_hold_escapes_or_begin_like_a_sentence(form, value):
+    assert redacted(form.replace("@", value)) == form.replace("@", GONE)
 
 
 @pytest.mark.parametrize("line", ORDINARY)
