@@ -20,11 +20,12 @@ from zlib import crc32
 from otel_sandbox._protocol import Hello, decode, encode
 from otel_sandbox._schema import STREAMS, Stream
 
-# Cells of 64 bits. The worker moves the first three, clears ASLEEP and READY, and sets the first
+# Cells of 64 bits. The worker moves the first four, clears ASLEEP and READY, and sets the first
 # PIPE_CREDIT. The relay writes the rest.
 HEAD: Final = 0
 PIPES_SENT: Final = 1
-UNCONFIRMED: Final = 2  # how often the worker went on before the relay had handled a `Reassigned`
+# How often the worker went on before the relay had handled a `Reassigned` for that stream.
+UNCONFIRMED: Final[dict[Stream, int]] = {"stdout": 2, "stderr": 3}
 TAIL: Final = 8  # a cache line apart
 ASLEEP: Final = 16  # the relay wants a wake-up for the next frame
 READY: Final = 17

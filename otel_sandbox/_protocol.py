@@ -138,10 +138,11 @@ class OwnerOpened(NamedTuple):
 
 
 class Reassigned(NamedTuple):
-    """From here on, bytes on the pipes of the child `key` are this owner's."""
+    """From here on, bytes on that pipe of the child `key` are this owner's."""
 
     key: int
     owner: int
+    stream: Stream
     unconfirmed: int  # It holds only while the mailbox's cell of that name has this value.
 
 
@@ -234,8 +235,9 @@ class Active(NamedTuple):
 
 
 class AskCaughtUp(NamedTuple):
-    """Answered with True once all earlier frames have taken effect."""
+    """Answered with True once all earlier frames have taken effect on the stream."""
 
+    stream: Stream
     request: int
 
 

@@ -269,3 +269,31 @@ def test_a_session_puts_no_line_on_a_wrong_call_while_the_relay_is_stopped(box):
         ("second", "sh"),
         ("after", "execute_tool after"),
     ]
+
+
+def test_a_stalled_stdout_leaves_a_sessions_stderr_on_its_calls(box):
+    code = r"""
+        import threading
+        from subprocess import PIPE, Popen
+        from otel_sandbox._worker import installed
+
+        shell = Popen(["sh"], stdin=PIPE, stdout=PIPE, bufsize=0)
+        flood = threading.Thread(target=os.write, args=(1, (b"y" * 999 + b"\n") * 20_000))
+        flood.start()
+        while not installed.live_session().link.stalled_streams():
+            time.sleep(0.01)
+        for number in range(20):
+            with sandbox.tool_call(str(number)):
+                shell.stdin.write(b"echo %d >&2; echo\n" % number)
+                shell.stdout.readline()
+        open("used", "w").close()
+        flood.join()
+    """
+    worker = box.start(box.script(code))
+    until((box.folder / "used").exists)
+    worker.communicate()
+    box.settle()
+    names = {span.span_id: span.name for span in box.receiver.spans}
+    assert [(line.body, names[line.span_id]) for line in box.lines("stderr")] == [
+        (str(number), f"execute_tool {number}") for number in range(20)
+    ]

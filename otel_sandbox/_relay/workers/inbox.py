@@ -213,7 +213,7 @@ class Inbox:
 
     def _ask_caught_up(self, message: protocol.AskCaughtUp, frame: Frame) -> None:
         answer = functools.partial(self._worker.connection.reply, message.request, True)
-        self._worker.caught_up(frame)(lambda _: answer())
+        self._worker.caught_up(frame, streams=[message.stream])(lambda _: answer())
 
     def _active(self, message: protocol.Active, frame: Frame) -> None:
         self._worker.owner(message.key).note_activity()

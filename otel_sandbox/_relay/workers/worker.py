@@ -18,7 +18,15 @@ from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.long_calls import LongCalls
 from otel_sandbox._relay.workers.spans import Spans
 from otel_sandbox._relay.workers.stalls import Stalls
-from otel_sandbox._schema import Attr, SpanIds, Stream, called_tool, gap_event, is_tool_call
+from otel_sandbox._schema import (
+    STREAMS,
+    Attr,
+    SpanIds,
+    Stream,
+    called_tool,
+    gap_event,
+    is_tool_call,
+)
 from otel_sandbox._text.secret_memory import SecretMemory, unpacked
 
 NOW: Final = Frame((SO_FAR, SO_FAR), 1 << 63, [])
@@ -134,12 +142,20 @@ class Worker:
     def mark(self, stream: Stream, frame: Frame, action: Callable[[], object]) -> None:
         self.pipes[stream].mark(frame.offsets[stream == "stderr"], frame.time_ns, action)
 
-    def caught_up(self, frame: Frame = NOW, *, forced: bool = False, patient: bool = True) -> Step:
+    def caught_up(
+        self,
+        frame: Frame = NOW,
+        *,
+        forced: bool = False,
+        patient: bool = True,
+        streams: Iterable[Stream] = STREAMS,
+    ) -> Step:
         """A step that ends when all that was written before the frame is recorded.
 
         Behind a stalled container log that may take for ever, unless `forced` or not `patient`.
         """
-        left = len(self.pipes)
+        pipes = {stream: self.pipes[stream] for stream in streams if stream in self.pipes}
+        left = len(pipes)
         waiting: list[Callable[[Any], None]] = []
 
         def passed(count: int = 1) -> None:
@@ -152,7 +168,7 @@ class Worker:
             waiting.append(done)
             passed(0)
 
-        for stream, pipe in self.pipes.items():
+        for stream, pipe in pipes.items():
             pipe.urgent, pipe.forced = True, pipe.forced or forced
             self.mark(stream, frame, pipe.pump_children)
             self.mark(stream, frame, passed)
@@ -202,12 +218,12 @@ class Worker:
             self.mark(stream, frame, lambda pipe=pipe: apply(pipe))  # type: ignore[misc]
 
     def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
-        child, owner = self.owner(message.key), self.owner(message.owner)
+        child, owner, stream = self.owner(message.key), self.owner(message.owner), message.stream
 
         def holds() -> bool:
-            return not self.gone and self.mailbox.cells[UNCONFIRMED] == message.unconfirmed
+            return not self.gone and self.mailbox.cells[UNCONFIRMED[stream]] == message.unconfirmed
 
-        for stream, pipe in self.pipes.items():
+        if pipe := self.pipes.get(stream):
             self.mark(stream, frame, functools.partial(pipe.reassign, child, owner, holds))
 
     def leave(self) -> None:

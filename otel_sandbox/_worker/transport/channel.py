@@ -170,8 +170,8 @@ class Channel:
 
     def reassign(self, guest: Channel | None, *, wait: bool) -> None:
         """What the child writes to its inherited streams goes to `guest`, or with None to us."""
-        if self._opened.streams and not self._closed:
-            self._link.reassign(self.key, (guest or self).key, wait=wait)
+        for stream in () if self._closed else self._opened.streams:
+            self._link.reassign(self.key, (guest or self).key, stream, wait=wait)
 
     def note_activity(self) -> None:
         self._link.send(Active(self.key))

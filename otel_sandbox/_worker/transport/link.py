@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import resource
 import select
@@ -250,17 +251,17 @@ class Link:
         while self._cells[STALLED[stream]] and not self.closed:
             self._wait_for_replies()
 
-    def reassign(self, key: int, owner: int, *, wait: bool) -> None:
-        """Gives a child's pipes to `owner`. With `wait`, the child is about to write for it.
+    def reassign(self, key: int, owner: int, stream: Stream, *, wait: bool) -> None:
+        """Gives a child's pipe to `owner`. With `wait`, the child is about to write for it.
 
-        Those pipes have no offsets, so the relay must have switched by then. If it has not, it
+        That pipe has no offsets, so the relay must have switched by then. If it has not, it
         cannot tell one owner's bytes from the next one's, and the count tells it not to try.
         """
-        self.send(Reassigned(key, owner, self._cells[UNCONFIRMED]))
-        timeout = _STALLED_TIMEOUT if self.stalled_streams() else _TIMEOUT
-        if wait and not self.ask(AskCaughtUp, timeout, urgent=True):
+        self.send(Reassigned(key, owner, stream, self._cells[UNCONFIRMED[stream]]))
+        timeout = _STALLED_TIMEOUT if stream in self.stalled_streams() else _TIMEOUT
+        if wait and not self.ask(functools.partial(AskCaughtUp, stream), timeout, urgent=True):
             with self.lock:
-                self._cells[UNCONFIRMED] += 1
+                self._cells[UNCONFIRMED[stream]] += 1
 
     def ask(self, question: Callable[[int], Message], timeout: float, urgent: bool = False) -> Any:
         """The relay's reply to `question(request)`, or None if none comes in time.
