@@ -9,6 +9,7 @@ from typing import Final, Literal, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from otel_sandbox._diagnosis.length_limits import LengthLimits
+from otel_sandbox._sdk_limits import COUNT_LIMITS, is_mistyped
 from otel_sandbox._settings import is_sdk_disabled
 
 Signal = Literal["logs", "traces"]
@@ -267,12 +268,14 @@ def _timeout(variables: _Variables) -> float:
 
 
 def _limits(variables: _Variables) -> LengthLimits:
-    def limit(setting: str, name: str, default: int | None) -> int | None:
+    def limit(setting: str, name: str, default: int | None, unit: str = "characters") -> int | None:
         value = variables.first(setting, name)
-        if value and not value.isdecimal():
-            variables.ignore(setting, value, "a number of characters")
+        if is_mistyped(variables.environ, name):
+            variables.ignore(setting, value, f"a number of {unit}")
         return int(value) if value.isdecimal() else default
 
+    for name in COUNT_LIMITS if variables.signal == "traces" else ():
+        limit("COUNT_LIMIT", name, None, "entries")  # The SDK applies these, and we only warn.
     general = limit("LENGTH_LIMIT", "OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", None)
     record = "LOGRECORD" if variables.signal == "logs" else "SPAN"
     own = limit("RECORD_LENGTH_LIMIT", f"OTEL_{record}_ATTRIBUTE_VALUE_LENGTH_LIMIT", general)

@@ -33,6 +33,7 @@ Expected = type[BaseException] | tuple[type[BaseException], ...]
 
 # With the other attributes, an exception event stays far below what a receiver takes.
 _EXCEPTION_CHARS: Final = 16 * 1024
+_STACK_HEAD: Final = 1024
 _WITNESS: Final = context.create_key("otel_sandbox.witness")
 
 
@@ -280,10 +281,13 @@ def record_raised(call: Call, name: str, message: str, stack: str) -> None:
 
 def _add_exception(call: Call, name: str, message: str, stack: str) -> None:
     redact = state.redactor().text
+    stack = printable(redact(stack))
+    if len(stack) > _EXCEPTION_CHARS:  # Its start tells a later cut that the end matters.
+        stack = f"{stack[:_STACK_HEAD]}...{stack[_STACK_HEAD + 3 - _EXCEPTION_CHARS :]}"
     attributes = {
         Attr.EXCEPTION_TYPE: name,
         Attr.EXCEPTION_MESSAGE: printable(redact(message))[:_EXCEPTION_CHARS],
-        Attr.EXCEPTION_STACKTRACE: printable(redact(stack))[-_EXCEPTION_CHARS:],
+        Attr.EXCEPTION_STACKTRACE: stack,
     }
     add_event(call.span, Event.EXCEPTION, attributes)
 

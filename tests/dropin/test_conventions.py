@@ -114,3 +114,36 @@ def test_run_asks_the_sampler_and_hands_its_decision_down(box, sampler, parent, 
     assert ended.stdout.decode().endswith(f"-{flags}\n")
     assert len(box.receiver.spans) == int(flags)
     assert ended.stdout.decode().strip() in [log.body for log in box.receiver.logs]
+
+
+MISTYPED = {"OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "4k", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "-1"}
+
+
+def test_a_mistyped_limit_is_named_and_costs_no_span(box):
+    code = """
+        with sandbox.tool_call("t"):
+            print(os.environ["OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"])
+    """
+    ended = box.worker(code, env=MISTYPED)
+
+    assert box.text("stdout", box.call("t")) == ["-1"]
+    assert sorted(line.split()[1] for line in ended.stderr.decode().splitlines()) == [*MISTYPED]
+
+
+def test_run_obeys_the_sampler_beside_a_mistyped_limit(box):
+    script = "echo $OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT ${TRACEPARENT##*-}"
+    env = MISTYPED | {"OTEL_TRACES_SAMPLER": "always_off"}
+
+    ended = box.command("run", "--", "sh", "-c", script, env=env)
+
+    assert (ended.returncode, ended.stdout) == (0, b"-1 00\n")
+
+
+def test_a_huge_traceback_keeps_its_end_under_a_length_limit(box):
+    code = """
+        with sandbox.tool_call("t"):
+            raise KeyError("x" * 20_000 + "the end")
+    """
+    box.worker(code, env={"OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT": "40"})
+
+    assert event(box.call("t"), "exception")["exception.stacktrace"] == "x" * 31 + "the end'\n"

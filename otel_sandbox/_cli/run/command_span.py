@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from otel_sandbox._console import warn
 from otel_sandbox._diagnosis.spans import process_attributes
 from otel_sandbox._schema import (
     EXECUTE_TOOL,
@@ -17,6 +18,7 @@ from otel_sandbox._schema import (
     SpanIds,
     rollout_attributes,
 )
+from otel_sandbox._sdk_limits import mistyped_limits_hidden
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.decode import printable
 from otel_sandbox._version import __version__
@@ -47,9 +49,14 @@ def command_span(
         trace_state=environ.get("TRACESTATE", "").strip() if parent else "",
         details={"parent_is_remote": parent is not None},
     )
-    return _sampled(span) if environ.get("OTEL_TRACES_SAMPLER") else span
+    try:
+        return _sampled(span) if environ.get("OTEL_TRACES_SAMPLER") else span
+    except Exception as error:
+        warn(f"OTEL_TRACES_SAMPLER is not applied to the command's span: the SDK says {error!r}")
+        return span
 
 
+@mistyped_limits_hidden()
 def _sampled(span: Span) -> Span:
     """Asks the SDK's sampler. The command's own spans follow this one, so it decides for all."""
     from opentelemetry import trace

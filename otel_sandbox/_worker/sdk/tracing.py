@@ -14,6 +14,7 @@ from opentelemetry.trace import Span, SpanContext, Tracer
 
 from otel_sandbox._protocol import PackedSpan, ProviderFound
 from otel_sandbox._schema import SCOPE, Attr, Attributes
+from otel_sandbox._sdk_limits import mistyped_limits_hidden
 from otel_sandbox._version import __version__
 from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
@@ -222,6 +223,7 @@ _watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
+@mistyped_limits_hidden()
 def _private_tracer() -> Tracer:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
