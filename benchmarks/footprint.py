@@ -38,7 +38,7 @@ def memory(size: Size, folder: Path) -> Result:
         trial.finish().require_lines(flood.fingerprint)
     rows = [
         Row("The relay's memory, idle", "", idle[_RELAY], "<=", 40, "MiB"),
-        Row("The relay's memory, under a flood", "", flooded[_RELAY], "<=", 64, "MiB"),
+        Row("The relay's memory, under a flood", "", flooded[_RELAY], "<=", 48, "MiB"),
         Row("Wake-ups of relay and keeper, idle", "", wakeups, "<=", 0, "a second"),
     ]
     return Result(rows, {"MiB idle": idle, "peak MiB under a flood": flooded})

@@ -11,7 +11,7 @@ from benchmarks.trial import Trial, program
 
 _COST = "µs each"
 # These trials take a fraction of a second, so one hiccup of the machine decides each.
-_MORE_REPEATS = 3
+_MORE_REPEATS = 2
 
 
 def prints(size: Size, folder: Path) -> Result:

@@ -14,7 +14,7 @@ from benchmarks.plan import Figures, Result, Row, Size, medians, ratio
 from benchmarks.programs import BASELINE, OURS, WURLITZER
 from benchmarks.trial import Trial, program
 
-# wurlitzer feeds the same SDK as the baseline, and the whole input would take it as long again.
+# wurlitzer feeds the same SDK as the baseline, and the same input would take it as long again.
 _WURLITZER_SHARE = 5
 
 
@@ -33,7 +33,7 @@ def _inputs(make: Callable[[int], Input], lines: int, size: Size) -> dict[str, I
     counts = {
         OURS: lines,
         BASELINE: min(size.peer_lines, lines),
-        WURLITZER: min(size.peer_lines, lines // _WURLITZER_SHARE),
+        WURLITZER: min(size.peer_lines, lines) // _WURLITZER_SHARE,
     }
     made = {count: make(count) for count in set(counts.values())}
     return {name: made[count] for name, count in counts.items()}

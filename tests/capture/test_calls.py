@@ -181,6 +181,7 @@ def test_a_sampled_out_call_still_has_its_lines(box):
     assert box.lines()[0].span_id
 
 
+@pytest.mark.slow
 def test_a_long_call_is_announced_while_it_runs(box):
     worker = box.start(
         box.script("""

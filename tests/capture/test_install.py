@@ -8,6 +8,7 @@ from tests.support.receiver import Reply
 from tests.support.sandbox import EXIT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [4, pytest.param(200, marks=pytest.mark.soak)])
 @pytest.mark.timeout(600)
 def test_uninstall_leaves_everything_as_it_was(box, times):

@@ -7,6 +7,7 @@ import pytest
 from tests.capture.test_attribution import owners
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["TimeoutError", "LookupError", "KeyboardInterrupt"])
 def test_what_a_handler_raises_reaches_the_program_and_leaves_no_call_open(box, kind):
     code = f"""
@@ -56,6 +57,7 @@ def test_a_handler_may_print_while_the_program_does(box):
     assert (done.stderr, done.stdout.count(b"from the handler")) == (b"", 100)
 
 
+@pytest.mark.slow
 def test_a_handler_may_open_a_call_while_two_threads_do(box):
     code = """
         import signal, threading

@@ -58,6 +58,7 @@ def test_passthrough_is_byte_exact_for_any_bytes(box):
     assert done.stdout == data
 
 
+@pytest.mark.slow
 def test_one_huge_write_that_holds_the_gil_returns_and_every_line_arrives(box):
     done = box.worker("""
         import ctypes
@@ -74,6 +75,7 @@ def test_a_print_without_a_flush_survives_sigkill(box):
     assert box.text() == ["unflushed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [5, pytest.param(500, marks=pytest.mark.soak)])
 @pytest.mark.timeout(900)
 def test_a_worker_that_prints_and_exits_at_once_has_delivered_its_line(box, runs):

@@ -76,6 +76,7 @@ def test_a_death_that_the_system_does_not_explain_is_unknown(box):
     assert "Aborted" in event(box.call("t"), "sandbox.output")["sandbox.stderr.tail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runs", [2, pytest.param(100, marks=pytest.mark.soak)])
 @pytest.mark.parametrize("start", ["alone", "run as PID 1"])
 @pytest.mark.timeout(900)

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from otel_sandbox._diagnosis import snapshot
 from tests.children.scenario import child_of, exit_of, scenario
 from tests.support.sandbox import CLI, event, until
@@ -80,6 +82,7 @@ def test_a_kill_for_no_timeout_has_none(ran):
     assert not ran.events(SNAPSHOT)
 
 
+@pytest.mark.slow
 def test_a_stalled_call_is_reported_once_without_the_workers_help(box):
     code = """
         import subprocess, threading
@@ -105,6 +108,7 @@ def test_a_stalled_call_is_reported_once_without_the_workers_help(box):
     assert {call["name"] for call in calls if call["stuck"]} == {"child", "itself"}
 
 
+@pytest.mark.slow
 def test_a_session_stalls_in_the_call_that_uses_it_counting_from_its_last_output(box):
     code = """
         import subprocess

@@ -163,6 +163,7 @@ def test_what_a_child_has_explained_is_not_laid_on_the_command_too(box, cgroup):
     assert own_exit(box).attributes["sandbox.failure.reason"] == "exception"
 
 
+@pytest.mark.slow
 def test_a_group_kill_is_warned_of_and_a_recovered_run_suspects_it(box, cgroup):
     (cgroup / "memory.oom.group").write_text("1\n")
     assert b"warn  memory: the cgroup has memory.oom.group" in box.command("doctor").stdout

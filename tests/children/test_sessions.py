@@ -227,6 +227,7 @@ def test_fifty_shells_at_once_put_no_line_and_no_death_on_a_wrong_call(crowd):
     assert sorted(filter(None, failed)) == killed
 
 
+@pytest.mark.slow
 def test_a_session_puts_no_line_on_a_wrong_call_while_the_relay_is_stopped(box):
     code = r"""
         from subprocess import PIPE, Popen
@@ -271,6 +272,7 @@ def test_a_session_puts_no_line_on_a_wrong_call_while_the_relay_is_stopped(box):
     ]
 
 
+@pytest.mark.slow
 def test_a_stalled_stdout_leaves_a_sessions_stderr_on_its_calls(box):
     code = r"""
         import threading

@@ -105,6 +105,7 @@ def test_tls_faults_are_named_and_a_guess_carries_no_credentials(tmp_path, comma
     assert [request.headers.get("authorization") for request in secure.requests] == [None, None]
 
 
+@pytest.mark.slow
 def test_a_failed_grpc_handshake_is_named_and_writes_nothing_to_stderr(tmp_path):
     with GrpcReceiver(credentials=Certificates(tmp_path).for_grpc()) as server:
         ended = subprocess.run(

@@ -125,6 +125,7 @@ def test_what_is_too_old_costs_few_requests_and_one_gap_of_the_present(tmp_path,
     assert "rejected 1500 log records in all" in ended.err
 
 
+@pytest.mark.slow
 def test_a_collector_that_is_down_is_waited_for_once_and_loses_nothing(tmp_path, command):
     folders = [write_run(tmp_path, lines("a"), span()) for _ in range(2)]
     with Receiver(listening=False) as receiver:

@@ -123,6 +123,7 @@ def test_killing_the_supervisor_kills_the_command_and_fails_its_span(box):
     assert "SIGKILL" in box.span("sh").status_message
 
 
+@pytest.mark.slow
 def test_the_command_gets_sigpipe_when_its_reader_goes(box):
     done = box.run(
         ["sh", "-c", '"$@" | head -1', "sh", *RUN, "yes"], {"OTEL_LOGS_EXPORTER": "none"}

@@ -46,6 +46,7 @@ def test_a_logged_exception_and_a_crash_in_overlapping_calls_are_each_told_once(
     assert show(box, "--output", "--call", "logs").startswith("it broke\nTraceback (most recent")
 
 
+@pytest.mark.slow
 def test_lines_that_only_the_container_log_lacks_are_not_called_missing(box):
     flood = "head -c 30000000 /dev/zero | tr '\\0' x | fold -w 9999; echo; touch done"
     process = box.start(

@@ -49,6 +49,7 @@ def fingerprint(record):
     return record.attributes["sandbox.failure.fingerprint"]
 
 
+@pytest.mark.slow
 def test_every_kind_of_failed_span_says_why(box):
     env = {"OTEL_SANDBOX_SPAN_OUTPUT_ATTRIBUTES": "on", "OTEL_SANDBOX_PASSTHROUGH": "off"}
     script = box.script(f"\n    LONG = {LONG!r}{WORKER}", prelude=FRAMEWORK)

@@ -65,6 +65,7 @@ def test_an_orderly_shutdown_is_no_failure(box, start):
     assert failures(box) == (False, 0, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "work"), [([], "tool_call"), (RUN, "rollout"), ([*RUN, *SHELL], "tool_call")]
 )
@@ -80,6 +81,7 @@ def test_sigterm_in_a_call_or_a_rollout_is_one_failure(box, start, work):
     assert failures(box) == (True, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status(box):
     code = """
         with sandbox.tool_call("w"):
@@ -102,6 +104,7 @@ def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status
     assert failures(box) == (True, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_a_command_with_no_handler_for_sigterm_has_not_shut_down(box):
     stop_when_ready(box, [*RUN, sys.executable, "-B", "-c", JOB])
 

@@ -48,6 +48,7 @@ def test_the_exporters_entry_point_does_the_same_without_code(box):
     assert_every_span_outlived_the_kill(box)
 
 
+@pytest.mark.slow
 def test_spans_outlive_an_outage_and_force_flush_tells_the_truth(box):
     box.receiver.always(Reply(503))
     result = box.worker(

@@ -63,6 +63,7 @@ def test_windows_of_an_output_meet_without_overlap(receiver, sandbox):
     assert [record["body"] for record in seen] == [str(n) for n in reversed(range(30))]
 
 
+@pytest.mark.slow
 def test_a_large_call_takes_no_more_steps_to_open_than_a_small_one(receiver, sandbox, tmp_path):
     for size in (400, 20_000):
         call = sandbox.begin()

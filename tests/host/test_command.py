@@ -19,6 +19,7 @@ def start(box, *words, env=None):
     return SimpleNamespace(process=process, port=port, banner=banner, tokens=None)
 
 
+@pytest.mark.slow
 def test_what_was_acknowledged_outlasts_a_kill(box, sandbox):
     view = start(box)
     sandbox.crash()
@@ -33,6 +34,7 @@ def test_what_was_acknowledged_outlasts_a_kill(box, sandbox):
     assert (view.process.communicate()[1], view.process.returncode) == (b"", 0)
 
 
+@pytest.mark.slow
 def test_runs_appear_as_they_are_written_to_a_folder(box):
     box.journals.mkdir()
     view = start(box, box.journals)

@@ -133,6 +133,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.slow
 def test_a_workers_end_counts_unless_a_call_caused_it(box, receiver):
     for name, (code, _) in ENDINGS.items():
         script = box.script(f"import contextlib, subprocess\n{code}")

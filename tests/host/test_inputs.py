@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from otel_sandbox.host import Receiver
 from tests.support.sandbox import until
 
@@ -96,6 +98,7 @@ def test_what_cannot_be_read_is_named(receiver, tmp_path):
     assert "line 1" in problem
 
 
+@pytest.mark.slow
 def test_a_later_export_of_a_live_run_loses_nothing(box, tmp_path):
     code = """
         with sandbox.tool_call("t"):

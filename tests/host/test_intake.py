@@ -91,6 +91,7 @@ def test_every_form_of_request_is_taken(receiver, sandbox, kind, encoding, pack)
     assert receiver.text(call, stream="stderr") == "about to crash\n"
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(
     st.lists(

@@ -13,6 +13,7 @@ def shown(receiver, name="search", **query):
     return [record["body"] for record in api(receiver, name, **query)["records"]]
 
 
+@pytest.mark.slow
 def test_a_real_workers_paused_lines_are_as_printed_everywhere(box, receiver):
     code = """
         with sandbox.tool_call("t"):

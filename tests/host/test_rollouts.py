@@ -1,5 +1,7 @@
 """`summary` and the view agree on the rollouts of real workers, and on which of them failed."""
 
+import pytest
+
 from otel_sandbox._schema import Attr
 from otel_sandbox.host import Receiver
 from tests.host.sending import Sandbox, api
@@ -32,6 +34,7 @@ def test_rollouts_with_no_calls_leave_a_full_store_with_their_spans():
     assert 0 < status["rollouts"]["total"] == status["workers"] < 30
 
 
+@pytest.mark.slow
 def test_a_rollout_counts_with_no_calls_and_fails_once_outside_them(box, tmp_path):
     box.run(box.script(DRIVER), JOURNAL_ONLY)
     box.command("run", "--rollout", "command", "--", "true", env=JOURNAL_ONLY)

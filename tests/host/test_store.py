@@ -313,6 +313,7 @@ def test_parents_in_a_circle_do_no_harm(receiver, sandbox):
     assert [bodies(receiver, call) for call in receiver.calls()] == [["round"], ["round"]]
 
 
+@pytest.mark.slow
 def test_a_flood_loses_its_oldest_lines_and_spares_an_earlier_failure(tmp_path, sandbox):
     limit = 2**20
     with Receiver(db=tmp_path / "view.db", size_limit=limit) as receiver:

@@ -11,6 +11,7 @@ def bodies(records):
     return [record.body for record in records]
 
 
+@pytest.mark.slow
 def test_overlapping_calls_keep_their_own_records_and_lines(box, logged):
     result = box.worker(
         """
@@ -257,6 +258,7 @@ def test_a_record_too_large_to_send_whole_keeps_its_printed_lines(box, logged, u
     assert all(fragment.attributes["sandbox.partial"] for fragment in fragments)
 
 
+@pytest.mark.slow
 def test_with_the_mailbox_full_records_arrive_as_lines(box, logged):
     worker = box.start(
         box.script(
@@ -288,6 +290,7 @@ def test_with_the_mailbox_full_records_arrive_as_lines(box, logged):
     assert bodies(logged()) + box.text("stderr") == numbers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [5000, pytest.param(100_000, marks=pytest.mark.soak)])
 def test_a_flood_larger_than_the_mailbox_arrives_whole(box, logged, count):
     result = box.worker(

@@ -21,6 +21,7 @@ def kill_everything(box):
     box.settle()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reply", [Reply(503), RESET, HANG], ids=["503", "reset", "hang"])
 def test_calls_go_on_in_an_outage_and_the_advised_replay_delivers_just_their_output(box, reply):
     box.receiver.always(reply)

@@ -55,6 +55,7 @@ def test_retry_info_is_honoured(tmp_path, in_status):
     assert bodies(server) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_requests_shrink_to_the_servers_limit_and_pass_over_a_record_beyond_it(tmp_path):
     texts = numbered(500)
     block = lines(*texts[:250], "x" * 30_000, *texts[250:])

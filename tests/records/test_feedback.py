@@ -8,6 +8,7 @@ from tests.support.sandbox import CLI
 UNAVAILABLE = Reply(503, {"Retry-After": "0"})
 
 
+@pytest.mark.slow
 def test_one_line_stays_one_line_while_the_collector_fails(box):
     box.receiver.script(*[UNAVAILABLE] * 3, signal="logs")
     script = box.script(

@@ -183,6 +183,7 @@ def crash(secret):
 """
 
 
+@pytest.mark.slow
 def test_a_secret_that_a_child_sets_for_itself_is_kept_nowhere(box):
     secrets = [new_secret() for _ in range(6)]
     (box.folder / "secrets").write_text(" ".join(secrets))

@@ -167,6 +167,7 @@ def test_calls_go_on_while_the_relay_is_stopped_and_what_is_lost_is_said(box):
     assert box.events(GAP)[0].attributes["sandbox.gap.reason"] == "mailbox_full"
 
 
+@pytest.mark.slow
 def test_an_idle_relay_does_not_poll(box):
     worker = paused(
         box, box.script("with sandbox.tool_call('t'): print('before')\nsys.stdin.read()")
@@ -186,6 +187,7 @@ def test_an_idle_relay_does_not_poll(box):
     worker.communicate()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kills", [3, pytest.param(40, marks=pytest.mark.soak)])
 def test_no_child_dies_of_a_relay_that_is_killed_as_it_starts(box, kills):
     code = """

@@ -79,6 +79,7 @@ def test_a_call_past_its_limit_keeps_head_gap_and_tail_and_the_next_is_whole(box
     assert total(box.events(CLOSED), "sandbox.stdout.lines") == 50_501
 
 
+@pytest.mark.slow
 def test_the_last_lines_of_a_flood_survive_the_workers_death(box):
     code = "with sandbox.tool_call('t'): print('flood\\n' * 100_000 + 'last'); os.abort()"
     box.worker(code, env={"OTEL_SANDBOX_CALL_LIMIT": "1k"})

@@ -18,6 +18,7 @@ CALLS = """
 NUMBERS = [str(number) for number in range(20)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["refuses", RESET, HANG, Reply(401)], ids=str)
 def test_exit_keeps_its_deadline_and_names_the_command_that_delivers_later(box, fault):
     with Receiver(listening=fault != "refuses") as broken:
@@ -35,6 +36,7 @@ def test_exit_keeps_its_deadline_and_names_the_command_that_delivers_later(box, 
     assert all(span.events[0].attributes["sandbox.stdout.tail"] for span in box.receiver.spans)
 
 
+@pytest.mark.slow
 def test_an_outage_during_the_run_is_ridden_out(box):
     box.receiver.script(Reply(503, {"Retry-After": "1"}), RESET, Reply(429))
     assert box.worker(CALLS).returncode == 0

@@ -49,6 +49,7 @@ def test_a_stalled_log_holds_back_only_that_streams_writer_and_drops_nothing(box
     assert len(box.lines("stdout")) == LINES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("end", ["sys.exit(3)", "os._exit(3)"])
 @pytest.mark.parametrize("start", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
 def test_at_the_drain_deadline_the_rest_goes_to_the_journal_only(box, start, end):

@@ -35,6 +35,7 @@ def test_a_shells_code_is_explained_by_the_signal_that_it_stands_for():
     assert explained("git") == "It failed."
 
 
+@pytest.mark.slow
 def test_explain_never_passes_its_limit():
     error = sandbox.ToolError("It died.", "build", CRASH, stderr=LINES[:800], traceback="x" * 999)
     for limit in range(1, 700):

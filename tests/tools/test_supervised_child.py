@@ -144,6 +144,7 @@ def test_without_install_the_applications_spans_still_get_the_exit_and_the_tail(
     assert b'"sandbox.exit.signal": "SIGKILL"' in result.stdout
 
 
+@pytest.mark.slow
 def test_the_example_agent_tells_its_model_what_happened(box):
     result = box.run([sys.executable, str(ROOT / "examples" / "agent_loop.py")])
     told = result.stdout.decode()
