@@ -33,9 +33,13 @@ def warn(message: str) -> None:
 
 def raise_if_the_programs(error: Exception) -> None:
     """Raises it again if it came from a signal handler of the program, such as for a timeout."""
-    codes = signal_handler_codes()
-    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__)):
+    if _is_the_programs(error):
         raise error
+
+
+def _is_the_programs(error: Exception) -> bool:
+    codes = signal_handler_codes()
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def signal_handler_codes() -> set[object]:
@@ -67,7 +71,9 @@ class _Contained:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> bool:
-        if not isinstance(error, Exception):
+        # Raised again from here, it would be in a reference cycle with its frames. A call that it
+        # cut short would then stay open until the garbage collector ran.
+        if not isinstance(error, Exception) or _is_the_programs(error):
             return False
         report_fault(error)
         return True

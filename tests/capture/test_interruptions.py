@@ -11,7 +11,7 @@ from tests.capture.test_attribution import owners
 @pytest.mark.parametrize("kind", ["TimeoutError", "LookupError", "KeyboardInterrupt"])
 def test_what_a_handler_raises_reaches_the_program_and_leaves_no_call_open(box, kind):
     code = f"""
-        import gc, random, signal
+        import random, signal
         def interrupt(*_):
             global fired
             fired = True
@@ -30,12 +30,33 @@ def test_what_a_handler_raises_reaches_the_program_and_leaves_no_call_open(box, 
                 swallowed += 1
             except {kind}:
                 pass
-        gc.collect()
         with sandbox.tool_call("after"):
             os.write(2, b"%d swallowed\\n" % swallowed)
     """
     assert box.worker(code).stderr.decode() == "0 swallowed\n"
     assert owners(box)["0 swallowed"] == ("after", "sole_call")
+
+
+def test_a_call_that_is_interrupted_as_it_closes_does_not_wait_for_the_garbage_collector(box):
+    code = """
+        import gc, signal
+        def interrupt(*_):
+            raise TimeoutError
+        def as_it_closes(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_end":
+                signal.raise_signal(signal.SIGALRM)
+        signal.signal(signal.SIGALRM, interrupt)
+        gc.disable()
+        try:
+            with sandbox.tool_call("cut short"):
+                sys.setprofile(as_it_closes)
+        except TimeoutError:
+            pass
+        os.write(2, b"outside any call\\n")
+    """
+    box.worker(code)
+    assert [line.span_id for line in box.lines("stderr")] == [""]
+    assert "interrupted" in box.call("cut short").status_message
 
 
 def test_a_handler_may_print_while_the_program_does(box):
