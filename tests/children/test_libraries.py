@@ -19,6 +19,30 @@ LIBRARIES = {
     "anyio": ("4.16.0", ["pytest>=9", "pytest-mock", "trio"], "subprocesses to_process"),
     "pexpect": ("4.9.0", [], PEXPECT_FILES),
 }
+# Two races that make pexpect's tests fail by chance, with or without this package.
+WITHOUT_RACES = """
+    import pexpect, psutil, signal, time
+
+    def read_and_reap(self, *args, read=pexpect.spawn.read_nonblocking, **kwargs):
+        # The tests read `exitstatus` after an EOF, but pexpect reaps at none that it waited for.
+        try:
+            return read(self, *args, **kwargs)
+        except pexpect.EOF:
+            self.isalive()
+            raise
+
+    def kill_when_asleep(self, number, kill=pexpect.spawn.kill):
+        # Bash shows no new prompt for a SIGINT that comes between its prompt and its read.
+        while number == signal.SIGINT and self.isalive() and is_running(self.pid):
+            time.sleep(0.001)
+        kill(self, number)
+
+    def is_running(pid):
+        return psutil.Process(pid).status() == psutil.STATUS_RUNNING
+
+    pexpect.spawn.read_nonblocking = read_and_reap
+    pexpect.spawn.kill = kill_when_asleep
+"""
 # Each test is a tool call, so that what it reads is recorded.
 RUNNER = """
     import json, pytest
@@ -57,7 +81,8 @@ def test_the_results_are_the_same(box, name):
         "OTEL_LOGS_EXPORTER": "none",
         "OTEL_TRACES_EXPORTER": "none",
     }
-    script, runs = box.script(RUNNER, install=False), []
+    code = WITHOUT_RACES + RUNNER if name == "pexpect" else RUNNER
+    script, runs = box.script(code, install=False), []
     paths = [f"tests/test_{file}.py" for file in files.split()]
     with loopback_namespace() as inside:
         for install in (False, True):
