@@ -12,15 +12,18 @@ from typing import Final
 
 from otel_sandbox._text.secret_formats import NEXT_ARGUMENT, QUOTE, Format, compiled
 
+# As a shell escapes `$`. A backslash is JSON's or repr's in `\n` and its like, and before a quote
+# that no word follows.
+_ESCAPED: Final = r"""\\(?:[^nrtux\s"'`]| |["'](?=\w))"""
 # As in a usage line, a sentence or a template.
 _PLACEHOLDER: Final = (
     r"(?:(?i:(?:your|my|the)?[_-]?pass(?:word|phrase)?|option|flag|argument|directive|setting"
-    r"|parameter|and|for|the|with|when)(?=[.,:;]?(?![^\s\"'`\\)\]]))|\$[A-Za-z_{(]|[<{(\[]|%[s(]|\*\*\*"
-    r"|\.\.\.)"
+    rf"|parameter|and|for|the|with|when)(?=[.,:;]{{0,3}}(?![^\s\"'`\\)\]]|{_ESCAPED}))"
+    r"|\$[A-Za-z_{(]|\\\$(?:[{(]|[A-Z_]{1,80}\b)|\\<[\w-]{1,40}\\>|[<{(\[]|%[s(]|\*\*\*|\.\.\.)"
 )
-# As a shell escapes `$`. Before a letter or a quote, a backslash is JSON's or repr's.
-_ESCAPED: Final = r"""\\[^\w\s"'`]"""
-_IN_QUOTES: Final = rf"""(?<=')(?:[^'\n\\]|{_ESCAPED}){{3,}}|(?<=")(?:[^"\n\\]|{_ESCAPED}){{3,}}"""
+_IN_QUOTES: Final = "|".join(
+    rf"""(?<={quote})(?:[^{quote}\n\\]|\\[^"'\n]|\\["'](?=\w)){{3,}}""" for quote in "'\""
+)
 _BARE: Final = rf"""(?:[^\s"'`\\]|{_ESCAPED}){{3,}}"""
 _PASSWORD: Final = rf"""(?:{QUOTE})?(?!{_PLACEHOLDER})({_IN_QUOTES}|{_BARE})"""
 _NEXT: Final = rf"(?: +|{NEXT_ARGUMENT})"
@@ -61,8 +64,8 @@ SYNTAXES: Final = (
         ("auth=", "auth =", "auth(", 'auth":', "auth':"),
         rf"""(?:(?i:(?<!o)auth)["']? ?[=:] ?|(?<=Basic)Auth|(?<=Digest)Auth)\("""
         r"""(?:b?\\?"[^"\n]{0,200}"|b?'[^'\n]{0,200}'|[\w.]{1,80}), ?b?"""
-        rf"(?={QUOTE}(?!(?i:basic|digest|bearer|token|oauth2?){QUOTE})){_PASSWORD}"
-        rf"(?={QUOTE}\)|(?:{QUOTE})?\Z)",
+        rf"(?={QUOTE}(?!(?i:basic|digest|bearer|token|oauth2?){QUOTE}))"
+        rf"(?:{_PASSWORD}(?={QUOTE}\)|(?:{QUOTE})?\Z)|{QUOTE}(?:{_IN_QUOTES}))",
     ),
 )
 _CLUES: Final = tuple(clue for syntax in SYNTAXES for clue in syntax.clues)

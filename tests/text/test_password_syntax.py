@@ -31,7 +31,7 @@ CONFIG SET requirepass @
 echo "requirepass @" >> redis.conf
 ["redis-server", "--requirepass", "@"]
 """.strip("\n").split("\n")
-ORDINARY = """
+ORDINARY = r"""
 mysql -u root -p shop
 mysql -u root -p$MYSQL_PWD -P3306
 mysql -u USER -p<password>
@@ -48,6 +48,12 @@ sshpass -p "$PASSWORD" ssh host
 sshpass -e ssh -p 2222 host
 the sshpass -p option is unsafe
 avoid the sshpass -p option.
+as for the sshpass -p option...
+ssh db mysql -p\$MYSQL_PWD shop
+sshpass -p \${PASS} ssh host
+sh -c "mysql -p\"\$PW\" shop"
+mysql -u USER -p\<password\>
+{"usage": "mysql -pPASSWORD\nmore"}
 auth=(user, password)
 auth = ("basic", "digest")
 auth=("user", "password")
@@ -68,16 +74,22 @@ requirepass ${REDIS_PASSWORD}
 """.strip("\n").split("\n")
 
 
+def with_any_pause(line):
+    results = set()
+    for cut in range(1, len(line)):
+        stream = new_stream()
+        pieces = stream.feed(line[:cut].encode(), 0.0) + stream.flush()
+        pieces += stream.feed(f"{line[cut:]}\n".encode(), 1.0)
+        results.add("".join(bodies(records(pieces))))
+    return results
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_password_that_only_the_syntax_gives_away(form):
     for value in (noise(20), "opensesame", "Tr0ub4dor&3", "12345678"):
         assert redacted(form.replace("@", value)) == form.replace("@", GONE)
     line = form.replace("@", noise(20))
-    for cut in range(1, len(line)):
-        stream = new_stream()
-        pieces = stream.feed(line[:cut].encode(), 0.0) + stream.flush()
-        pieces += stream.feed(f"{line[cut:]}\n".encode(), 1.0)
-        assert "".join(bodies(records(pieces))) == form.replace("@", GONE), line[:cut]
+    assert with_any_pause(line) == {form.replace("@", GONE)}
 
 
 @pytest.mark.parametrize("form", ["mysql -p'@' shop", 'psk="@"', "auth=('me', '@')"])
@@ -86,8 +98,24 @@ def test_a_quoted_password_may_hold_spaces(form):
 
 
 @pytest.mark.parametrize("form", ["mysql -p@ shop", 'mysql -p"@" shop', "sshpass -p @ ssh"])
-@pytest.mark.parametrize("value", [r"ab\$c123xyz", r"Secr\!t99", "the.Quick99", "for:ever1"])
-def test_a_password_may_hold_escapes_or_begin_like_a_sentence(form, value):
+def test_a_password_may_hold_escapes_or_begin_like_a_sentence(form):
+    escaped = (r"ab\$c123xyz", r"Secr\!t99", r"\$ecret99", r"ab\'cd123", r"ab\"cd123", r"ab\cd123")
+    for value in (*escaped, "the.Quick99", "for:ever1", r"Password\!123", r"pass\$w0rd"):
+        line = form.replace("@", value)
+        assert {redacted(line), *with_any_pause(line)} == {form.replace("@", GONE)}
+
+
+@pytest.mark.parametrize(
+    ("form", "value"),
+    [
+        ("mysql -p@ shop", r"open\ the\ gate"),
+        ("mysql -p'@' shop", r"abc\n123xyz"),
+        ("psk=@", r"Secr\!t99abc"),
+        (r'{"cmd": "mysql -p@\nnext"}', "opensesame"),
+        (r'{"cmd": "mysql -p\"@\" shop"}', "opensesame"),
+    ],
+)
+def test_a_backslash_ends_a_password_only_where_it_is_jsons_or_reprs(form, value):
     assert redacted(form.replace("@", value)) == form.replace("@", GONE)
 
 
@@ -119,3 +147,8 @@ def test_a_script_loses_only_the_password():
 def test_a_line_that_only_names_the_program_does_not_wait():
     stream, line = new_stream(), "Starting MariaDB server"
     assert bodies(records(stream.feed(line.encode(), 0.0) + stream.flush())) == [line]
+
+
+def test_quotes_that_never_close_are_read_once():
+    line = r"auth=(me,\"xyz" * 20_000 + '" auth=(me, "@")'
+    assert Redactor({}).text(line.replace("@", "opensesame")) == line.replace("@", GONE)
