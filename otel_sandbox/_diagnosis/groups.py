@@ -22,6 +22,8 @@ _SAID_CHARS: Final = 4000
 _CLEAN_EXITS: Final = ("SystemExit:", "SystemExit: 0", "SystemExit: None")
 # Before Linux 6.15, a worker's parent may be the only one to learn how it ended.
 _ANY_SIGNAL: Final = "unknown"
+# Only the time then ties a shell's 128+n to the worker, and not to a program that ran after it.
+_PASSED_ON_WITHIN_NS: Final = 10**9
 
 # A child, its call and the calls around that mostly have the same key lines.
 _headline: Final = lru_cache(maxsize=64)(headline)
@@ -155,9 +157,7 @@ def repeats(failure: Failure, call: Failure) -> bool:
     if failure == call or not _overlap(here, there):
         return False
     same_trace, same_worker = here.trace_id == there.trace_id, here.worker == there.worker
-    # A shell around a worker passes on the signal that killed it, in a call or outside any.
-    is_passed_on = failure.passed_on and call.worker_signal in (failure.passed_on, _ANY_SIGNAL)
-    if same_worker and is_passed_on and call.kind in ("call", failure.kind):
+    if same_worker and _passes_on(failure, call) and call.kind in ("call", failure.kind):
         return True
     if failure.kind == "rollout":
         return _ended_rollout(call, failure)
@@ -216,6 +216,15 @@ def grouped(failures: Iterable[Failure]) -> list[FailureGroup]:
 
 def time_of(place: Place) -> int:
     return place.start_ns if place.end_ns == NOT_ENDED else place.end_ns
+
+
+def _passes_on(shell: Failure, inner: Failure) -> bool:
+    """A shell around a worker passes on the signal that killed it, in a call or outside any."""
+    if not shell.passed_on:
+        return False
+    if inner.worker_signal == _ANY_SIGNAL:
+        return shell.place.end_ns - inner.place.end_ns <= _PASSED_ON_WITHIN_NS
+    return inner.worker_signal == shell.passed_on
 
 
 def _ended_rollout(other: Failure, rollout: Failure) -> bool:

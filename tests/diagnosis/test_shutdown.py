@@ -82,14 +82,15 @@ def test_sigterm_in_a_call_or_a_rollout_is_one_failure(box, start, work):
 
 
 @pytest.mark.slow
-def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status(box):
+def stop_unseen(box, shell):
+    """Ends a worker in a call, as on a kernel that keeps no exit status."""
     code = """
         with sandbox.tool_call("w"):
             open("ready", "w").close()
             time.sleep(60)
     """
     python, script = box.script(code, prelude=WITHOUT_PIDFD)
-    first = box.start([*RUN, *SHELL, python, "-B", script])
+    first = box.start([*RUN, *shell, python, "-B", script])
     until((box.folder / "ready").exists)
     (worker,) = (each for each in box.processes() if each.cmdline()[1:2] == ["-B"])
     relay = box.relay()
@@ -97,14 +98,29 @@ def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status
     worker.terminate()
     until(lambda: not worker.is_running())
     relay.resume()
-    first.wait()
+    until(lambda: "unknown" in [exit.attributes["sandbox.exit.cause"] for exit in box.events(EXIT)])
+    return first
+
+
+def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status(box):
+    stop_unseen(box, SHELL).wait()
     box.settle()
 
-    assert "unknown" in [exit.attributes["sandbox.exit.cause"] for exit in box.events(EXIT)]
     assert failures(box) == (True, 1, 1, 1)
 
 
-@pytest.mark.slow
+def test_a_later_programs_crash_is_not_taken_for_the_workers_unknown_end(box):
+    later = "until [ -e go ]; do sleep 0.02; done; sleep 1.1; ulimit -c 0; sh -c 'kill -SEGV $$'"
+    first = stop_unseen(box, ["sh", "-c", f'"$@"; {later}; exit $?', "sh"])
+    (box.folder / "go").touch()
+    first.wait()
+    box.settle()
+
+    with Receiver() as view:
+        view.load(box.journals)
+        assert sorted(group.reason for group in view.failures()) == ["crash", "unknown"]
+
+
 def test_a_command_with_no_handler_for_sigterm_has_not_shut_down(box):
     stop_when_ready(box, [*RUN, sys.executable, "-B", "-c", JOB])
 
