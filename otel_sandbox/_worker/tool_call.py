@@ -62,6 +62,7 @@ class ToolCall:
         self._call_id = call_id
         self._call: Call | None = None
         self._session: Session | None = None
+        self._around: context.Context | None = None
 
     @property
     def span(self) -> Span:
@@ -160,14 +161,14 @@ class ToolCall:
                 self._open(session, call, parent)
             context.attach(inside)
         except BaseException:
-            _close_interrupted(session, call, self._pid)
+            _close_interrupted(session, call, self._around, self._pid)
             raise
 
     def _open(self, session: Session, call: Call, parent: context.Context) -> None:
         # Closes the call if `__exit__` never runs. A `__del__` would run after every call, and
         # would swallow an exception that a signal handler raised meanwhile.
         call.rescue = weakref.ref(
-            self, functools.partial(_close_interrupted, session, call, self._pid)
+            self, functools.partial(_close_interrupted, session, call, self._around, self._pid)
         )
         try:
             session.tracing.remember_current(parent)
@@ -181,20 +182,18 @@ class ToolCall:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        call = self._entered()
-        with faults.contained:
-            self._end(call, error)
+        try:  # First of all, since a signal's handler may raise in any call that follows.
+            self._end(self._entered(), error)
+        except BaseException:
+            call = self._entered()
+            with faults.contained:
+                _close_interrupted(self._session, call, self._around, self._pid)
+                raise
 
     def _end(self, call: Call, error: BaseException | None) -> None:
-        try:
-            # A generator may be collected or resumed in another context, not ours to reset.
-            if context.get_value(CALL_IN_CONTEXT) is call:
-                context.attach(self._around)  # `detach` would swallow a signal's exception
-            if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
-                _close(self._session, call, None if isinstance(error, self._expected) else error)
-        except BaseException:
-            _close_interrupted(self._session, call, self._pid)
-            raise
+        _leave_context(call, self._around)
+        if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
+            _close(self._session, call, None if isinstance(error, self._expected) else error)
         call.rescue = None
 
     async def __aenter__(self) -> ToolCall:
@@ -207,6 +206,12 @@ class ToolCall:
         trace: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, trace)
+
+
+def _leave_context(call: Call, around: context.Context | None) -> None:
+    # A generator may be collected or resumed in another context, not ours to reset.
+    if around is not None and context.get_value(CALL_IN_CONTEXT) is call:
+        context.attach(around)  # `detach` would swallow a signal's exception
 
 
 def _close(session: Session | None, call: Call, error: BaseException | None) -> None:
@@ -226,6 +231,7 @@ def _close(session: Session | None, call: Call, error: BaseException | None) -> 
 def _close_interrupted(
     session: Session | None,
     call: Call,
+    around: context.Context | None,
     pid: int,
     *_: object,
     is_finalizing: Callable[[], bool] = sys.is_finalizing,
@@ -234,6 +240,7 @@ def _close_interrupted(
     call.rescue = None
     if is_finalizing() or os.getpid() != pid:
         return
+    _leave_context(call, around)
     if sys.version_info[:2] == (3, 14):
         _renew_locks(call.span)
     call.fail("The call was interrupted as it opened or closed.")

@@ -37,26 +37,33 @@ def test_what_a_handler_raises_reaches_the_program_and_leaves_no_call_open(box, 
     assert owners(box)["0 swallowed"] == ("after", "sole_call")
 
 
-def test_a_call_that_is_interrupted_as_it_closes_does_not_wait_for_the_garbage_collector(box):
-    code = """
+@pytest.mark.parametrize(
+    ("step", "target"), [("__exit__", ""), ("_entered", "as call"), ("_end", "as call")]
+)
+def test_a_call_that_is_interrupted_as_it_closes_takes_nothing_later(box, step, target):
+    code = f"""
         import gc, signal
         def interrupt(*_):
             raise TimeoutError
         def as_it_closes(frame, event, _):
-            if event == "call" and frame.f_code.co_name == "_end":
+            if event == "call" and frame.f_code.co_name == "{step}":
                 signal.raise_signal(signal.SIGALRM)
         signal.signal(signal.SIGALRM, interrupt)
         gc.disable()
         try:
-            with sandbox.tool_call("cut short"):
+            with sandbox.tool_call("cut short") {target}:
                 sys.setprofile(as_it_closes)
         except TimeoutError:
             pass
-        os.write(2, b"outside any call\\n")
+        os.write(2, b"written outside any call\\n")
+        print("printed outside any call", file=sys.stderr)
+        with sandbox.tool_call("next"):
+            pass
     """
     box.worker(code)
-    assert [line.span_id for line in box.lines("stderr")] == [""]
+    assert [line.span_id for line in box.lines("stderr")] == ["", ""]
     assert "interrupted" in box.call("cut short").status_message
+    assert box.call("next").trace_id != box.call("cut short").trace_id
 
 
 def test_a_handler_may_print_while_the_program_does(box):
