@@ -21,9 +21,17 @@ _LENGTH_LIMITS: Final = (
 )
 
 
+def parse_limit(value: str) -> int | None:
+    """As the SDK reads it. None for what it refuses."""
+    try:
+        return number if (number := int(value)) >= 0 else None
+    except ValueError:
+        return None
+
+
 def is_mistyped(environ: Mapping[str, str], name: str) -> bool:
     value = environ.get(name, "").strip()
-    return bool(value) and not value.isdecimal()
+    return bool(value) and parse_limit(value) is None
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Final, Literal, NamedTuple
 from urllib.parse import SplitResult, parse_qsl, unquote, urlsplit
 
 from otel_sandbox._diagnosis.length_limits import LengthLimits
-from otel_sandbox._sdk_limits import COUNT_LIMITS, is_mistyped
+from otel_sandbox._sdk_limits import COUNT_LIMITS, is_mistyped, parse_limit
 from otel_sandbox._settings import is_sdk_disabled
 
 Signal = Literal["logs", "traces"]
@@ -272,7 +272,7 @@ def _limits(variables: _Variables) -> LengthLimits:
         value = variables.first(setting, name)
         if is_mistyped(variables.environ, name):
             variables.ignore(setting, value, f"a number of {unit}")
-        return int(value) if value.isdecimal() else default
+        return default if (number := parse_limit(value)) is None else number
 
     for name in COUNT_LIMITS if variables.signal == "traces" else ():
         limit("COUNT_LIMIT", name, None, "entries")  # The SDK applies these, and we only warn.

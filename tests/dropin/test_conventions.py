@@ -130,6 +130,18 @@ def test_a_mistyped_limit_is_named_and_costs_no_span(box):
     assert sorted(line.split()[1] for line in ended.stderr.decode().splitlines()) == [*MISTYPED]
 
 
+@pytest.mark.parametrize("limit", ["+10", "1_0"])
+def test_a_limit_that_the_sdk_can_read_applies(box, limit):
+    code = """
+        with sandbox.tool_call("t") as call:
+            for _ in range(20):
+                call.span.add_event("step")
+    """
+    ended = box.worker(code, env={"OTEL_SPAN_EVENT_COUNT_LIMIT": limit})
+
+    assert (len(box.call("t").events), ended.stderr) == (10, b"")
+
+
 def test_run_obeys_the_sampler_beside_a_mistyped_limit(box):
     script = "echo $OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT ${TRACEPARENT##*-}"
     env = MISTYPED | {"OTEL_TRACES_SAMPLER": "always_off"}
