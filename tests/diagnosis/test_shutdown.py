@@ -81,7 +81,6 @@ def test_sigterm_in_a_call_or_a_rollout_is_one_failure(box, start, work):
     assert failures(box) == (True, 1, 1, 1)
 
 
-@pytest.mark.slow
 def stop_unseen(box, shell):
     """Ends a worker in a call, as on a kernel that keeps no exit status."""
     code = """
@@ -102,6 +101,7 @@ def stop_unseen(box, shell):
     return first
 
 
+@pytest.mark.slow
 def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status(box):
     stop_unseen(box, SHELL).wait()
     box.settle()
@@ -109,6 +109,7 @@ def test_a_shells_143_is_no_second_failure_where_the_kernel_keeps_no_exit_status
     assert failures(box) == (True, 1, 1, 1)
 
 
+@pytest.mark.slow
 def test_a_later_programs_crash_is_not_taken_for_the_workers_unknown_end(box):
     later = "until [ -e go ]; do sleep 0.02; done; sleep 1.1; ulimit -c 0; sh -c 'kill -SEGV $$'"
     first = stop_unseen(box, ["sh", "-c", f'"$@"; {later}; exit $?', "sh"])
@@ -121,6 +122,7 @@ def test_a_later_programs_crash_is_not_taken_for_the_workers_unknown_end(box):
         assert sorted(group.reason for group in view.failures()) == ["crash", "unknown"]
 
 
+@pytest.mark.slow
 def test_a_command_with_no_handler_for_sigterm_has_not_shut_down(box):
     stop_when_ready(box, [*RUN, sys.executable, "-B", "-c", JOB])
 
