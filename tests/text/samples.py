@@ -34,6 +34,14 @@ def redacted(text, environ=None, **settings):
     return result
 
 
+def across_pause(before, after, environ=None):
+    """The text of a line that pauses between its two parts, and then ends."""
+    stream = new_stream(environ)
+    pieces = stream.feed(before.encode(), 0.0) + stream.flush()
+    pieces += stream.feed(f"{after}\n".encode(), 1.0)
+    return "".join(bodies(records(pieces)))
+
+
 def records(pieces):
     """One item a record: (text, severity, partial) for a line, or the piece itself."""
     found = []

@@ -2,7 +2,7 @@ import string
 
 import pytest
 
-from tests.text.samples import GONE, bodies, new_stream, noise, records, redacted
+from tests.text.samples import GONE, across_pause, bodies, new_stream, noise, records, redacted
 
 FORMS = r"""
   SEARCH_API_TOKEN: @
@@ -171,10 +171,8 @@ def test_a_kubernetes_variable_whose_value_comes_in_a_later_read():
 def test_a_pause_inside_the_value_shows_none_of_it(form):
     before, after = form.split("@")
     for cut in (1, 5, 12):
-        stream = new_stream()
-        pieces = stream.feed((before + noise(32)[:cut]).encode(), 0.0) + stream.flush()
-        pieces += stream.feed(f"{noise(32)[cut:]}{after}\n".encode(), 1.0)
-        assert "".join(bodies(records(pieces))) == before + GONE + after
+        shown = across_pause(before + noise(32)[:cut], noise(32)[cut:] + after)
+        assert shown == before + GONE + after
 
 
 @pytest.mark.parametrize("prompt", ["Press any key to go on", "Password: ", "auth step 50%"])

@@ -1,7 +1,7 @@
 import pytest
 
 from otel_sandbox._text.redact import Redactor
-from tests.text.samples import GONE, bodies, new_stream, noise, records, redacted
+from tests.text.samples import GONE, across_pause, bodies, new_stream, noise, records, redacted
 
 FORMS = r"""
 mysql -p@
@@ -75,13 +75,7 @@ requirepass ${REDIS_PASSWORD}
 
 
 def with_any_pause(line):
-    results = set()
-    for cut in range(1, len(line)):
-        stream = new_stream()
-        pieces = stream.feed(line[:cut].encode(), 0.0) + stream.flush()
-        pieces += stream.feed(f"{line[cut:]}\n".encode(), 1.0)
-        results.add("".join(bodies(records(pieces))))
-    return results
+    return {across_pause(line[:cut], line[cut:]) for cut in range(1, len(line))}
 
 
 @pytest.mark.parametrize("form", FORMS)

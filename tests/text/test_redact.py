@@ -15,6 +15,7 @@ from otel_sandbox._text.redact import Redactor, redactor_for
 from tests.text.samples import (
     GONE,
     TOKENS,
+    across_pause,
     bodies,
     new_stream,
     noise,
@@ -156,10 +157,8 @@ def test_a_secret_across_a_pause_late_in_a_long_line():
     cookies = "Cookie: " + "theme=dark; " * 400 + "sid="
     for label, secret in (("", known), ("", quoted), (cookies, VALUE)):
         for cut in (0, len(secret) - 1):
-            stream = new_stream({"A_TOKEN": known})
-            pieces = stream.feed((lead + label + secret[:cut]).encode(), 0.0) + stream.flush()
-            pieces += stream.feed(f"{secret[cut:]} end\n".encode(), 1.0)
-            assert "".join(bodies(records(pieces))) == f"{lead}{label}{GONE} end"
+            before, after = lead + label + secret[:cut], f"{secret[cut:]} end"
+            assert across_pause(before, after, {"A_TOKEN": known}) == f"{lead}{label}{GONE} end"
 
 
 def test_a_variable_that_is_not_utf8():
