@@ -12,7 +12,7 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 class Size(NamedTuple):
-    """The defaults keep a whole run under five minutes on two cores."""
+    """The defaults keep a whole run to a few minutes on two cores."""
 
     repeats: int = 3
     lines: int = 1_000_000
