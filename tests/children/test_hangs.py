@@ -125,6 +125,26 @@ def test_a_session_stalls_in_the_call_that_uses_it_counting_from_its_last_output
     assert silent_since > int((box.folder / "at").read_text()) / 1e9
 
 
+@pytest.mark.slow
+def test_a_child_that_writes_whole_blocks_is_silent_only_from_its_last(box):
+    code = """
+        import subprocess
+        block = "head -c 4096 /dev/zero"
+        script = f"{block}; read _; sleep .3; date +%s%N >at; {block}; cat"
+        with sandbox.tool_call("t"):
+            theirs, ours = os.pipe()
+            child = subprocess.Popen(["sh", "-c", script], stdin=theirs, stdout=subprocess.PIPE)
+            child.stdout.peek()
+            os.write(ours, b"go on\\n")
+            list(child.stdout)
+    """
+    worker = box.start(box.script(code), {"OTEL_SANDBOX_STALL": "2s"})
+    (stall,) = until(lambda: box.events(SNAPSHOT))
+    worker.kill()
+    silent_since = stall.time_ns / 1e9 - stall.attributes["sandbox.snapshot.silent_for"]
+    assert silent_since > int((box.folder / "at").read_text()) / 1e9
+
+
 def test_a_command_that_is_a_call_stalls_too(box):
     command = box.start([*CLI, "run", "--tool", "t", "--stall", "300ms", "--", "cat"])
     (stall,) = until(lambda: box.events(SNAPSHOT))

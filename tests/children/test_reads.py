@@ -27,10 +27,11 @@ ran = scenario(
         except OSError:
             pass
 
-    def into(file):
-        buffer = bytearray(5)
-        while size := file.readinto(buffer):
-            yield buffer[:size]
+    def into(buffer):
+        def read(file):
+            while size := file.readinto(buffer):
+                yield bytes(buffer)[:size]
+        return read
 
     def vectored(fd):
         first, second = bytearray(2), bytearray(3)
@@ -43,7 +44,10 @@ ran = scenario(
         "read1": ({}, lambda file: iter(file.read1, b"")),
         "unbuffered": ({"bufsize": 0}, lambda file: iter(file.readline, b"")),
         "text": ({"text": True}, lambda file: map(str.encode, file)),
-        "readinto": ({}, into),
+        "readinto": ({}, into(bytearray(5))),
+        "raw readinto": ({"bufsize": 0}, into(bytearray(5))),
+        "into numbers": ({"bufsize": 0}, into(memoryview(bytearray(4)).cast("H"))),
+        "into rows": ({"bufsize": 0}, into(memoryview(bytearray(4)).cast("B", (2, 2)))),
         "select": ({}, lambda file: after_select(file.fileno())),
         "readv": ({}, lambda file: vectored(file.fileno())),
         "dup": ({}, lambda file: os.fdopen(os.dup(file.fileno()), "rb")),
@@ -187,11 +191,12 @@ ran = scenario(
 
 TERMINALS = ["openpty", "pexpect", "pty.spawn"]
 LOOPS = [way + loop for way in ("", "anyio on ", "connected on ") for loop in ("asyncio", "uvloop")]
-FILES = ["read", "iteration", "read1", "unbuffered", "text", "readinto", "after wait"]
+FILES = ["read", "iteration", "read1", "unbuffered", "text", "after wait"]
+BUFFERS = ["readinto", "raw readinto", "into numbers", "into rows"]
 DESCRIPTORS = ["select", "readv", "dup", "own pipe", "posix_spawn"]
 
 
-@pytest.mark.parametrize("way", [*FILES, *DESCRIPTORS, *TERMINALS, *LOOPS, "trio"])
+@pytest.mark.parametrize("way", [*FILES, *BUFFERS, *DESCRIPTORS, *TERMINALS, *LOOPS, "trio"])
 def test_a_failed_childs_output_is_recorded_once_and_comes_back_unchanged(ran, way):
     child = child_of(ran, way)
     assert ran.notes[way] == ("one\r\ntwo" if way in TERMINALS else "one\ntwo")

@@ -18,7 +18,7 @@ from otel_sandbox._worker.children import environment, retention
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
-from otel_sandbox._worker.children.held import Backlog
+from otel_sandbox._worker.children.held import NO_BACKLOG, Backlog
 from otel_sandbox._worker.children.reads import ChildReads
 from otel_sandbox._worker.children.stops import Stopping, chain, stop_for
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
@@ -182,14 +182,14 @@ class Child:
     def _held_streams(self) -> list[Stream]:
         return [end.stream for end in self.endpoints if end.writer is self and end.is_held_open()]
 
-    def note_read(self, stream: Stream, data: bytes) -> Backlog | None:
+    def note_read(self, stream: Stream, data: bytes) -> Backlog:
         if data:
             self.evidence.note_output()
             return self.reads.add(stream, data)
         self.reads.flush()
         if self._was_waited_for and self._reported is None:
             self.waited()
-        return None
+        return NO_BACKLOG
 
     def note_write(self) -> None:
         self._is_session = True

@@ -15,12 +15,13 @@ import select
 import stat
 import sys
 import weakref
+from time import monotonic
 from typing import Any, Final, Protocol
 
 from otel_sandbox._mailbox import unread
 from otel_sandbox._schema import Stream
 from otel_sandbox._worker import green_threads
-from otel_sandbox._worker.children.held import Backlog
+from otel_sandbox._worker.children.held import NO_BACKLOG, Backlog
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 
 # The device and inode of a pipe or socket, or `_TERMINAL` and the number of a PTY.
@@ -31,12 +32,13 @@ _MASTER_DEVICE: Final = os.makedev(5, 2)
 _SLAVE_MAJOR: Final = 136
 _TIOCGPTN: Final = 0x80045430
 _PIPE_CAPACITY: Final = 64 * 1024
+_read_into: Final = io.FileIO.readinto
 
 
 class Peer(Protocol):
     """The child at the other end."""
 
-    def note_read(self, stream: Stream, data: bytes) -> Backlog | None:
+    def note_read(self, stream: Stream, data: bytes) -> Backlog:
         """Empty at the end of the stream."""
 
     def note_write(self) -> None: ...
@@ -50,7 +52,7 @@ class Endpoint:
         self.reader: Peer | None = None  # whose stdin it is
         self.ignored = False
         self.at_end = False
-        self.backlog: Backlog | None = None
+        self.backlog = NO_BACKLOG
         self.fd = -1  # known only where the worker holds no other end of it
 
     @property
@@ -60,6 +62,8 @@ class Endpoint:
     def was_read(self, data: bytes) -> None:
         self.at_end = not data
         try:
+            if self.backlog.accepts(data):
+                return
             if (writer := self.writer) is not None and not self.ignored:
                 self.backlog = writer.note_read(self.stream, data)
         except Exception as error:
@@ -167,13 +171,18 @@ class _FileTap:
         return raw
 
     def readinto(self, buffer: Any, /) -> int | None:
-        size = io.FileIO.readinto(self._raw() or self._file(), buffer)
-        backlog = self._endpoint.backlog
-        if backlog and backlog.room > 0 and size == Backlog.FULL_READ == len(buffer):
-            backlog.room -= 1
-            backlog.pieces.append(bytes(buffer)[:size])
-        elif size:
-            self._endpoint.was_read(memoryview(buffer).cast("B")[:size].tobytes())
+        size = _read_into(self._raw() or self._file(), buffer)
+        if size:
+            if type(buffer) is not memoryview or len(buffer) != buffer.nbytes:
+                buffer = memoryview(buffer).cast("B")
+            data = (buffer if size == len(buffer) else buffer[:size]).tobytes()
+            # `Backlog.accepts`, written out: iterating a file comes here for each 4 KiB.
+            backlog = self._endpoint.backlog
+            if size < backlog.room and monotonic() < backlog.closes_at:
+                backlog.room -= size
+                backlog.pieces.append(data)
+            else:
+                self._endpoint.was_read(data)
         elif size == 0 and memoryview(buffer).nbytes:
             self._endpoint.was_read(b"")
         return size

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import time
-from collections import deque
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._settings import KIB, MIB
@@ -24,30 +26,51 @@ _SEARCHED_A_SECOND: Final = 8 * MIB
 _CUT_MARGIN: Final = KIB
 _KEY_MARKER: Final = re.compile(rb"(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY")
 _LONGEST_KEY: Final = 16 * KIB
+_BACKLOG_SIZE: Final = 512 * KIB
+_BACKLOG_TIME: Final = 0.005  # A read in the backlog does not count as a sign of life.
 
 
 class Backlog:
-    """Full reads of a held stream, passed on in batches: iterating a file reads 4 KiB at a time."""
+    """Reads of a held stream that follow each other closely, to be passed on together.
 
-    FULL_READ: Final = 4 * KIB
-    BATCH: Final = 11
+    Iterating a file reads 4 KiB at a time, and the whole way to `HeldOutput` for each read would
+    cost more than the read does. The reader appends without a lock.
+    """
+
+    __slots__ = ("closes_at", "pieces", "room")
 
     def __init__(self) -> None:
-        self.room = 0  # how many more its reader may append, without a lock
         self.pieces: list[bytes] = []
+        self.room = 0
+        self.closes_at = 0.0
 
-    def take(self) -> bytes:
+    def open(self) -> None:
+        self.room, self.closes_at = _BACKLOG_SIZE, time.monotonic() + _BACKLOG_TIME
+
+    def accepts(self, data: bytes) -> bool:
+        """Keeps `data` if it is open and has room."""
+        if not (0 < len(data) < self.room and time.monotonic() < self.closes_at):
+            return False
+        self.room -= len(data)
+        self.pieces.append(data)
+        return True
+
+    def take(self) -> list[bytes]:
+        """Closes it too."""
         self.room = 0
         pieces = self.pieces[:]
         del self.pieces[: len(pieces)]
-        return b"".join(pieces)
+        return pieces
+
+
+NO_BACKLOG: Final = Backlog()  # never opened
 
 
 class HeldOutput:
     def __init__(self, head: int = _HEAD) -> None:
         self._room = head
         self._head = bytearray()
-        self._tail: deque[bytes] = deque()
+        self._tail: list[bytes] = []
         self._tail_size = 0
         self._middle_size = 0
         self._middle: OutputSample | None = None
@@ -61,30 +84,34 @@ class HeldOutput:
         """About how much memory it takes."""
         return len(self._head) + self._tail_size + (2 * _TAIL if self._middle else 0)
 
-    def add(self, data: bytes) -> None:
-        if self._room > 0:
-            self._head += data
-            self._room -= len(data)
-            return
-        self._tail.append(data)
-        self._tail_size += len(data)
-        if self._tail_size > _TAIL + _SEARCHED_AT_ONCE:
+    def add(self, *pieces: bytes) -> None:
+        """Most pieces of a long output are never looked at, so they are not joined."""
+        in_head = 0
+        while self._room > 0 and in_head < len(pieces):
+            self._head += pieces[in_head]
+            self._room -= len(pieces[in_head])
+            in_head += 1
+        self._tail += pieces[in_head:]
+        self._tail_size += sum(map(len, pieces[in_head:]))
+        spare = self._tail_size - _TAIL
+        if spare > _SEARCHED_AT_ONCE and spare >= len(self._tail[0]):
             self._trim_tail()
 
     def _trim_tail(self) -> None:
-        tail, size, oldest = self._tail, self._tail_size, []
-        while size - len(tail[0]) >= _TAIL:
-            oldest.append(tail.popleft())
-            size -= len(oldest[-1])
-        leaving, self._tail_size = self._tail_size - size, size
-        if leaving and not self._middle_size:
+        ends = list(accumulate(map(len, self._tail)))
+        count = bisect_right(ends, self._tail_size - _TAIL)
+        oldest, leaving = self._tail[:count], ends[count - 1]
+        del self._tail[:count]
+        self._tail_size -= leaving
+        if not self._middle_size:
             self._end_head()
         self._middle_size += leaving
         allowed = _SEARCHED_AT_ANY_SPEED + _SEARCHED_A_SECOND * (time.monotonic() - self._began)
         if self._searched < allowed:
             self._searched += leaving
-            self._search(oldest)
-        elif leaving:
+            for pieces in _in_groups(oldest, ends):
+                self._search(pieces)
+        else:
             self._open_line = None
 
     def _end_head(self) -> None:
@@ -135,6 +162,15 @@ class HeldOutput:
         first, *others = map(b"".join, stretches)
         rest = b"".join([first, *map(_after_cut_key, others)])
         return head, self._middle_size + len(tail) - len(rest), rest
+
+
+def _in_groups(pieces: list[bytes], ends: list[int]) -> Iterator[list[bytes]]:
+    """Of about `_SEARCHED_AT_ONCE` bytes. `ends` says where each piece ends."""
+    start = reached = 0
+    while start < len(pieces):
+        stop = min(bisect_right(ends, reached + _SEARCHED_AT_ONCE) + 1, len(pieces))
+        yield pieces[start:stop]
+        start, reached = stop, ends[stop - 1]
 
 
 def _after_cut_key(text: bytes) -> bytes:

@@ -12,7 +12,7 @@ from typing import Final, Literal
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call
-from otel_sandbox._worker.children.held import Backlog, HeldOutput
+from otel_sandbox._worker.children.held import NO_BACKLOG, Backlog, HeldOutput
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.transport.channel import Channel
 
@@ -66,14 +66,18 @@ class _Share:
     def size(self) -> int:
         return sum(held.size for held in list(self._held.values()))
 
-    def add(self, stream: Stream, data: bytes) -> None:
-        if (held := self._held.get(stream)) is not None:
-            held.add(data)
-        elif stream not in self.wanted or self._room <= 0:
-            self._held[stream] = HeldOutput()
-            self._held[stream].add(data)
+    def holds(self, stream: Stream) -> bool:
+        """Whether what comes next is held, and not recorded at once."""
+        return stream in self._held or stream not in self.wanted or self._room <= 0
+
+    def add(self, stream: Stream, *pieces: bytes) -> None:
+        if self.holds(stream):
+            if stream not in self._held:
+                self._held[stream] = HeldOutput()
+            self._held[stream].add(*pieces)
         else:
             # An unbuffered `readline` reads a byte at a time.
+            data = b"".join(pieces)
             line = self._fragments.pop(stream, b"") + data
             if len(data) == 1 and data != b"\n" and len(line) < 1024:
                 self._fragments[stream] = line
@@ -124,25 +128,29 @@ class ChildReads:
     def size(self) -> int:
         return self._current.size
 
-    def add(self, stream: Stream, data: bytes) -> Backlog | None:
-        """Returns where the next few full reads may go instead."""
+    def add(self, stream: Stream, data: bytes) -> Backlog:
+        """Returns where the next reads may go instead."""
         with self._lock:
             self._take_backlogs()
             self._add(stream, data)
-            if len(data) != Backlog.FULL_READ or stream in self._current.wanted:
-                return None
-            backlog = self._backlogs.setdefault(stream, Backlog())
-            backlog.room = Backlog.BATCH
+            if not (self._ignores(stream) or self._current.holds(stream)):
+                return NO_BACKLOG
+            if (backlog := self._backlogs.get(stream)) is None:
+                backlog = self._backlogs[stream] = Backlog()
+            backlog.open()
             return backlog
 
-    def _add(self, stream: Stream, data: bytes) -> None:
-        if data and stream not in self.ignored and not self._current.ignored:
-            self._current.add(stream, data)
+    def _ignores(self, stream: Stream) -> bool:
+        return stream in self.ignored or self._current.ignored
+
+    def _add(self, stream: Stream, *pieces: bytes) -> None:
+        if pieces and not self._ignores(stream):
+            self._current.add(stream, *pieces)
 
     def _take_backlogs(self) -> None:
         """Before anything that changes whose the output is, or what becomes of it."""
         for stream, backlog in list(self._backlogs.items()):
-            self._add(stream, backlog.take())
+            self._add(stream, *backlog.take())
 
     def flush(self) -> None:
         with self._lock:

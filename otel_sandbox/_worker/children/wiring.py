@@ -11,6 +11,7 @@ from otel_sandbox._schema import STREAM_FD, STREAMS
 from otel_sandbox._worker.children import endpoints, reads
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.endpoints import Endpoint
+from otel_sandbox._worker.children.held import NO_BACKLOG
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.hooks import active
 from otel_sandbox._worker.patches import OsFunction, Patches
@@ -36,7 +37,7 @@ def connect(child: Child, fd: int, endpoint: Endpoint | None) -> None:
             # Children of two calls share it, and nothing tells their bytes apart.
             endpoint.ignored |= not earlier.is_reported and earlier.ending is None
         endpoint.writer, endpoint.stream = child, _STREAM_OF[fd]
-        endpoint.at_end, endpoint.backlog = False, None
+        endpoint.at_end, endpoint.backlog = False, NO_BACKLOG
 
 
 def connect_file(child: Child, fd: int, file: Any) -> None:
