@@ -22,7 +22,7 @@ _RAISED_LIMITS = {"OTEL_SANDBOX_JOURNAL_LIMIT": "4GiB", "OTEL_EXPORTER_OTLP_TIME
 
 
 def memory(size: Size, folder: Path) -> Result:
-    line, flood = inputs.plain(folder, 1), inputs.plain(folder, size.lines)
+    line, flood = inputs.plain(folder, 1), inputs.plain(folder, size.flood_lines)
     with Trial(program("pour", OURS, line.path)) as trial:
         _began, _written, _delivered = trial.report(), trial.report(), trial.report()
         time.sleep(_SETTLE_SECONDS)
@@ -45,7 +45,7 @@ def memory(size: Size, folder: Path) -> Result:
 
 
 def scaling(size: Size, folder: Path) -> Result:
-    few, many = (inputs.plain(folder, size.lines // 10 * factor) for factor in (1, 10))
+    few, many = (inputs.plain(folder, size.flood_lines // 10 * factor) for factor in (1, 10))
     pairs = {
         "lines": [partial(_lines, text, outage=False) for text in (few, many)],
         "calls": [partial(_calls, size.calls * factor) for factor in (1, 10)],

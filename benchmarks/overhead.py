@@ -10,8 +10,6 @@ from benchmarks.tally import Tally
 from benchmarks.trial import Trial, program
 
 _COST = "µs each"
-# These trials take a fraction of a second, so one hiccup of the machine decides each.
-_MORE_REPEATS = 2
 
 
 def prints(size: Size, folder: Path) -> Result:
@@ -57,4 +55,4 @@ def _costs(
                 check(tally)
         return {_COST: (ended - began) / count * 1e6, "CPU s": trial.cpu}
 
-    return medians(size.repeats * _MORE_REPEATS, {case: partial(cost, case) for case in checks})
+    return medians(size.short_repeats, {case: partial(cost, case) for case in checks})

@@ -12,33 +12,37 @@ _COMPARISONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
 class Size(NamedTuple):
-    """The defaults keep a whole run to a few minutes on two cores."""
+    """The defaults keep a whole run under five minutes on two slow cores."""
 
     repeats: int = 3
+    short_repeats: int = 5  # of trials so short that one hiccup of the machine decides each
     lines: int = 1_000_000
-    log_lines: int = 500_000
-    peer_lines: int = 100_000  # for the stock SDK, which is compared by its rate
+    log_lines: int = 250_000
+    peer_lines: int = 50_000  # for the stock SDK, which is compared by its rate
+    flood_lines: int = 400_000  # for memory and scaling
     piped_bytes: int = 250_000_000
     prints: int = 30_000  # below the default limit of one call's output
     calls: int = 1000
     children: int = 200
     eval_calls: int = 200
-    eval_repeats: int = 2
+    eval_repeats: int = 1
     quiet_lines: int = 100
     idle_seconds: float = 3.0
-    crashes: int = 5
+    crashes: int = 3
     scaling_repeats: int = 1
-    view_lines: int = 200_000
+    view_lines: int = 100_000
     view_workers: int = 10
-    page_calls: int = 10_000
-    rollouts: int = 300
+    page_calls: int = 6000
+    rollouts: int = 200
 
 
 USUAL = Size()
 FULL = Size(
     repeats=5,
+    short_repeats=9,
     log_lines=1_000_000,
     peer_lines=1_000_000,
+    flood_lines=1_000_000,
     piped_bytes=1_000_000_000,
     calls=2000,
     eval_repeats=9,
@@ -52,15 +56,16 @@ FULL = Size(
 )
 QUICK = Size(
     repeats=1,
+    short_repeats=1,
     lines=20_000,
     log_lines=10_000,
     peer_lines=10_000,
+    flood_lines=20_000,
     piped_bytes=20_000_000,
     prints=5000,
     calls=200,
     children=20,
     eval_calls=20,
-    eval_repeats=1,
     quiet_lines=10,
     idle_seconds=0.5,
     crashes=2,

@@ -36,7 +36,7 @@ _JOURNAL_DEADLINE = 60.0
 
 
 def install(size: Size, folder: Path) -> Result:
-    figures = medians(2 * size.repeats - 1, {OURS: _install, BASELINE: _import_sdk})
+    figures = medians(size.short_repeats, {OURS: _install, BASELINE: _import_sdk})
     cost = ratio(figures, "ms", OURS, BASELINE)
     row = Row("Import and install()", "importing SDK and exporter", cost, "<", 1)
     return Result([row], figures)
@@ -46,7 +46,7 @@ def run(size: Size, folder: Path) -> Result:
     ours = [str(Path(sys.executable).with_name("otel-sandbox")), "run", "--", "true"]
     theirs = [sys.executable, "-c", _IMPORT_SDK + _EXPORT_SPAN]
     trials = {OURS: lambda: _one_span(ours), BASELINE: lambda: _one_span(theirs)}
-    figures = medians(2 * size.repeats - 1, trials)
+    figures = medians(size.short_repeats, trials)
     cost = ratio(figures, "ms", OURS, BASELINE)
     row = Row("otel-sandbox run -- true, delivered", "exporting one SDK span", cost, "<=", 1.5)
     return Result([row], figures)

@@ -35,7 +35,7 @@ from tests.host.browser import chromium, find_chromium
 from tests.host.sending import PROTOBUF, Sandbox, api, ask
 
 _LINES_PER_REQUEST = 2000
-_BASELINE_LINES = 100_000
+_BASELINE_LINES = 50_000
 _ROUNDS = 5
 _SMALL_CALL, _LARGE_CALL = 200, 200_000
 _OPENINGS = 5
