@@ -18,7 +18,7 @@ view: $(VENV)/.runtime
 	$(BIN)/otel-sandbox view .demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n $$(nproc) --maxprocesses 4 --dist worksteal
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -q -n 3 -m 'slow and not peer and not soak'

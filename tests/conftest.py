@@ -15,6 +15,18 @@ def box(tmp_path):
         sandbox.close()
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    """Each worker takes up to a second to start, so a test that has a `box` has one quick case."""
+    has_a_quick_case = set()
+    for item in items:
+        is_quick = not any(map(item.get_closest_marker, ("slow", "peer", "soak")))
+        if is_quick and "box" in item.fixturenames:
+            if item.function in has_a_quick_case:
+                item.add_marker(pytest.mark.slow)
+            has_a_quick_case.add(item.function)
+
+
 def pytest_configure():
     # A shell ignores some signals for a job in the background, and every child would inherit that.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP):

@@ -145,6 +145,7 @@ def test_thousands_of_open_calls_take_no_descriptors(box):
     }
 
 
+@pytest.mark.slow
 def test_children_beyond_the_relays_descriptors_live_and_are_not_guessed_at(box):
     argv = box.script("""
         import subprocess
@@ -224,6 +225,7 @@ def test_a_fork_from_outside_a_call_never_lands_on_a_later_call(box):
     assert owners(box) == {"from the fork": (None, "worker")}
 
 
+@pytest.mark.slow
 def test_a_python_child_joins_the_relay_and_nothing_arrives_twice(box):
     child = box.script("print('outside')\nwith sandbox.tool_call('nested'): print('inside')")
     done = box.worker(f"import subprocess\nwith sandbox.tool_call('t'): subprocess.run({child})")

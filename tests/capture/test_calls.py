@@ -121,6 +121,7 @@ def test_calls_work_without_install():
     assert sandbox.flush() is True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setup",
     [

@@ -44,6 +44,7 @@ def test_uninstall_leaves_everything_as_it_was(box, times):
     assert box.events(EXIT) == []
 
 
+@pytest.mark.slow
 def test_the_relay_is_no_child_of_the_worker_and_knows_nothing_of_its_arguments(box):
     code = """
         try:
@@ -139,6 +140,7 @@ def test_a_program_that_closes_our_descriptors_keeps_its_own(box):
     assert (box.text(), box.call("t").status_message) == (["still here"], "no")
 
 
+@pytest.mark.slow
 def test_a_worker_that_executes_another_program_is_followed(box):
     second = box.script("with sandbox.tool_call('t'): print('second')\nsys.exit(4)")
     done = box.worker(f"print('first'); os.execv(sys.executable, {second})")

@@ -111,6 +111,7 @@ def test_a_handler_may_open_a_call_while_two_threads_do(box):
     assert (done.returncode, done.stderr) == (0, b"")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unbuffered", ["", "1"])
 def test_a_thread_keeps_its_lines_while_other_calls_come_and_go(box, unbuffered):
     code = """

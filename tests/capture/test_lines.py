@@ -221,6 +221,7 @@ def test_fails():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["install", "pytest"])
 def test_pytests_fd_capture_works_whichever_starts_first(box, first):
     (box.folder / "test_suite.py").write_text(PYTEST_SUITE)
@@ -235,6 +236,7 @@ def test_pytests_fd_capture_works_whichever_starts_first(box, first):
     assert any("1 failed, 1 passed" in line for line in box.text()) == (first == "install")
 
 
+@pytest.mark.slow
 def test_install_inside_a_test_feeds_pytests_capture(box):
     (box.folder / "test_suite.py").write_text("""
 import os
@@ -253,6 +255,7 @@ def test_it(capfd):
     assert box.text(span=box.call("t")) == ["raw"]
 
 
+@pytest.mark.slow
 def test_both_streams_in_one_pipe_keep_their_lines_whole(box):
     code = "for n in range(5000): print('o' * 50); print('e' * 50, file=sys.stderr)"
     done = box.worker(code, stderr=subprocess.STDOUT)

@@ -3,6 +3,8 @@
 import os
 import time
 
+import pytest
+
 from otel_sandbox._mailbox import Mailbox
 from tests.support.sandbox import CLI, EXIT, TAIL_WAIT, event, until
 
@@ -54,6 +56,7 @@ def has_frames(process):
         mailbox.close()
 
 
+@pytest.mark.slow
 def test_the_supervisors_report_is_read_while_the_dead_worker_is_accepted(box):
     supervisor = box.start([*CLI, "run", "--", *box.script(ATTACHED, install=False)])
     supervisor.stdout.readline()
@@ -68,6 +71,7 @@ def test_the_supervisors_report_is_read_while_the_dead_worker_is_accepted(box):
     assert box.events(EXIT)[0].span_id == box.call("t").span_id
 
 
+@pytest.mark.slow
 def test_the_parents_report_is_read_while_the_dead_worker_is_accepted(box):
     script = box.script(PARENT.format(box.script(ATTACHED, install=False)))
     parent = box.start(script, {TAIL_WAIT: ""})
@@ -82,6 +86,7 @@ def test_the_parents_report_is_read_while_the_dead_worker_is_accepted(box):
     assert_one_death(box)
 
 
+@pytest.mark.slow
 def test_the_parent_is_held_up_until_the_relay_has_told_of_the_death(box):
     code = f"""
         import subprocess
@@ -98,6 +103,7 @@ def test_the_parent_is_held_up_until_the_relay_has_told_of_the_death(box):
     assert_one_death(box)
 
 
+@pytest.mark.slow
 def test_a_worker_that_joins_while_children_hold_all_the_pipes(box):
     code = f"""
         import subprocess

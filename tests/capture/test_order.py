@@ -72,6 +72,7 @@ def started(box, code):
     return worker
 
 
+@pytest.mark.slow
 def test_order_holds_when_the_relay_is_stopped_throughout(box):
     worker = started(box, SEQUENCE)
     relay = box.relay()
@@ -88,6 +89,7 @@ def test_order_holds_when_the_relay_is_stopped_throughout(box):
     assert box.text("stdout") == EXPECTED
 
 
+@pytest.mark.slow
 def test_order_holds_when_the_relay_stutters(box):
     worker = started(box, SEQUENCE)
     with stuttering(box.relay()):
@@ -97,6 +99,7 @@ def test_order_holds_when_the_relay_stutters(box):
     assert box.text("stdout") == EXPECTED
 
 
+@pytest.mark.slow
 def test_a_python_worker_keeps_its_place_in_a_shell_script(box):
     argv = box.script("with sandbox.tool_call('t'): print('b')")
     done = box.run([*CLI, "run", "--", "sh", "-c", 'echo a; "$@"; echo c', "sh", *argv])

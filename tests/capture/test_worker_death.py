@@ -121,6 +121,7 @@ def test_overlapping_calls_each_get_the_dump_labelled_as_ambiguous(box):
     assert box.events(EXIT)[0].span_id == ""
 
 
+@pytest.mark.slow
 def test_the_applications_open_and_queued_spans_are_sent_for_it(box):
     code = """
         trace.set_tracer_provider(provider)

@@ -110,6 +110,7 @@ def test_python_children_keep_their_last_words(ran):
         assert "Fatal Python error" in "".join(ran.text(span=child_of(ran, method)))
 
 
+@pytest.mark.slow
 def test_one_setting_takes_the_python_variables_from_both_ways_to_run(box):
     worker = box.script("print(sandbox.run(['env']).stdout)", install=False)
     printed = box.command("run", "--python-defaults", "off", "--", *worker).stdout

@@ -132,7 +132,8 @@ ran = scenario(
         call.fail("gave up")
     process.kill()
     with sandbox.tool_call("long"):
-        script = "seq 300000; echo 'a.c:1: error: in the middle'; seq 300001 600000; exit 1"
+        seq = "seq -f %079g"
+        script = f"{seq} 25000; echo 'a.c:1: error: in the middle'; {seq} 25001 50000; exit 1"
         with Popen(["sh", "-c", script], stdout=PIPE) as process:
             note("long", sum(map(len, process.stdout)))
     os.mkfifo("fifo")
@@ -226,7 +227,7 @@ def test_a_failed_call_has_what_was_read(ran, tool, tail):
 def test_a_long_output_keeps_its_head_key_lines_and_tail_and_counts_the_rest(ran):
     child = child_of(ran, "long")
     lines = ran.text(span=child)
-    assert (lines[0], lines[-1]) == ("1", "600000")
+    assert (int(lines[0]), int(lines[-1])) == (1, 50000)
     assert "a.c:1: error: in the middle" in event(child, OUTPUT)["sandbox.output.key_lines"]
     numbers = [int(line) for line in lines if line.isdigit()]
     assert numbers == sorted(set(numbers)) and len(numbers) == len(lines) - 1

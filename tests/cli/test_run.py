@@ -149,6 +149,7 @@ def test_run_inside_run_records_each_line_once(box):
     assert len(box.events(EXIT)) == 2
 
 
+@pytest.mark.slow
 def test_as_pid_1_it_reaps_orphans_forwards_signals_and_finishes_the_journal(box):
     script = "(sh -c 'echo $$ >orphan' &); until [ -s orphan ]; do :; done"
     script += "; while [ -e /proc/$(cat orphan) ]; do :; done; echo reaped; kill 1; exec sleep 600"
@@ -190,6 +191,7 @@ def test_a_shells_job_control_works_as_ever(box):
     assert box.text() == ["out 1", "out 2"]
 
 
+@pytest.mark.slow
 def test_a_worker_with_overlapping_calls_learns_that_its_reader_has_gone(box):
     argv = box.script(
         "with sandbox.tool_call('a'), sandbox.tool_call('b'):\n  while True: print(1)"

@@ -284,12 +284,14 @@ def test_the_newest_run_is_shown(show, tmp_path):
     assert show().splitlines() == ["Run c", "", "no failures · 0 lines"]
 
 
+@pytest.mark.slow
 def test_spans_that_are_each_others_parents_or_very_deep_are_still_shown(show):
     records = [ended(call(1, "a", parent=2)), ended(call(2, "b", parent=1))]
     records += [ended(call(n, "deep", parent=n - 1)) for n in range(3, 1100)]
     assert "1,099 calls" in show(records=records)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_on_a_million_lines(show, tmp_path):
     block = lines(*["x" * 39] * 1000, on=1)
     write_run(tmp_path, *[block] * 1000, ended(call(1, "a"), error="No."))

@@ -15,6 +15,7 @@ def show(box, *flags):
     return ended.stdout.decode()
 
 
+@pytest.mark.slow
 @STARTS
 def test_a_logged_exception_and_a_crash_in_overlapping_calls_are_each_told_once(box, start):
     worker = box.script("""

@@ -148,6 +148,7 @@ def test_a_workloads_text_is_no_formula_and_no_control_code(summary, tmp_path):
     assert all(line.isprintable() for line in (table + summary(tmp_path).out).split("\n"))
 
 
+@pytest.mark.slow
 def test_each_bad_source_is_named_and_the_others_are_read(summary, run, tmp_path):
     good = save_journal(roll_out(0, "network"), tmp_path)
     newer, torn = (save_journal(roll_out(1), tmp_path) for _ in range(2))

@@ -200,6 +200,7 @@ DYING = """
 LAST_LINES = ("from the inner call", "it broke", "ZeroDivisionError: division by zero")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("with_relay", "cause", "worker"),
     [(False, "SIGKILL", "failed"), (True, "unknown exit", "unknown")],
@@ -241,6 +242,7 @@ WORKERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "outcomes"), WORKERS.values(), ids=WORKERS)
 def test_readers_agree_on_how_a_worker_ended(box, code, outcomes):
     child = "import os, otel_sandbox as sandbox; sandbox.install(); print('child', flush=True); "
@@ -251,6 +253,7 @@ def test_readers_agree_on_how_a_worker_ended(box, code, outcomes):
         assert sorted(workers) == outcomes, name
 
 
+@pytest.mark.slow
 def test_a_process_has_the_same_span_from_the_command_and_from_run(box):
     script = box.folder / "no-first-line"
     script.write_text("echo $#; exit 3\n")

@@ -109,6 +109,7 @@ def test_an_endless_line_is_clipped_where_it_turns_to_trouble():
     assert "Fatal Python error: Aborted" in found and len(found) <= 2000
 
 
+@pytest.mark.slow
 def test_lines_in_any_order_never_raise():
     lines = [line for run in RECORDED.values() for line in Reading(read(run)).lines]
     dice = random.Random(1)

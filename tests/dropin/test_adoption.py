@@ -96,6 +96,7 @@ def test_a_span_that_the_library_fails_gets_the_tail(played):
     )
 
 
+@pytest.mark.slow
 def test_the_workers_death_closes_the_span_and_its_ancestors(box):
     result = work(
         box,
@@ -183,6 +184,7 @@ def test_ending_a_span_twice_leaves_later_calls_their_children(played):
     assert played.call("afterwards").status_code == FAILED
 
 
+@pytest.mark.slow
 def test_a_predicate_names_other_spans_and_its_error_stays_out_of_the_workload(box):
     result = box.worker(
         """
@@ -251,6 +253,7 @@ def test_lines_arrive_when_the_span_is_sampled_out(box):
     assert box.receiver.spans == []
 
 
+@pytest.mark.slow
 def test_uninstall_inside_a_span_leaves_the_span_and_the_sdk_as_they_were(box):
     result = work(
         box,

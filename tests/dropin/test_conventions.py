@@ -34,6 +34,7 @@ RICH_SPAN = """
 """
 
 
+@pytest.mark.slow
 def test_a_journalled_span_is_what_the_sdks_encoder_makes(box):
     ended = box.worker(RICH_SPAN, install=False)
 
@@ -59,6 +60,7 @@ def test_a_journalled_span_is_what_the_sdks_encoder_makes(box):
     assert (len(scope["scope"]["attributes"]), scope["spans"][0]["droppedLinksCount"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_a_worker_obeys_the_standard_variables(box):
     code = """
         import subprocess

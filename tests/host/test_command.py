@@ -67,6 +67,7 @@ def test_a_mistake_gets_one_line(box, words, message):
     assert result.returncode
 
 
+@pytest.mark.slow
 def test_a_port_that_is_taken_gets_one_line(box, receiver):
     result = box.command("view", "--port", receiver.port, "--db", "other.db")
     [line] = result.stderr.decode().splitlines()

@@ -85,6 +85,7 @@ NESTED = r"""
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [[], ["--tool", "whole"]], ids=["a worker", "a call"])
 def test_each_failure_of_a_real_worker_counts_once(box, receiver, tmp_path, tool):
     box.command("run", *tool, "--", *box.script(NESTED), env=receiver.environment())

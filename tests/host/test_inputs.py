@@ -23,6 +23,7 @@ def line(text):
     return json.dumps({"resourceLogs": [{"scopeLogs": [{"logRecords": records}]}]}) + "\n"
 
 
+@pytest.mark.slow
 def test_the_network_a_journal_and_its_export_tell_the_same_story(box, receiver, tmp_path):
     box.command("run", *FAILING, env=receiver.environment())
     box.command("export", box.journals, "--out", tmp_path / "out")

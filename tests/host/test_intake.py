@@ -120,6 +120,7 @@ def test_the_fast_path_for_lines_agrees_with_the_plain_decoder(blocks):
     )
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(st.data())
 def test_json_of_the_wrong_shape_is_refused_or_taken_but_never_crashes(data):

@@ -58,6 +58,7 @@ def test_a_commands_failure_is_counted_once(box, receiver, words, failures, outc
     assert [worker.outcome for worker in receiver.workers()] == [outcome]
 
 
+@pytest.mark.slow
 def test_a_death_among_overlapping_calls_shows_its_last_words_as_unsure(box, receiver):
     code = """
         import os, threading
@@ -82,6 +83,7 @@ def test_a_death_among_overlapping_calls_shows_its_last_words_as_unsure(box, rec
     assert tails == [(True, "from a"), (False, "from either")]
 
 
+@pytest.mark.slow
 def test_childrens_ends_are_told_apart(box, receiver):
     code = """
         import subprocess

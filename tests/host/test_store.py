@@ -239,6 +239,7 @@ def test_a_crash_belongs_to_the_worker_until_its_call_arrives(receiver, sandbox)
     assert groups(receiver) == [("call", "build", "SIGSEGV"), ("process", "", "SIGABRT")]
 
 
+@pytest.mark.slow
 def test_storing_a_call_takes_no_more_steps_after_hundreds_of_them(tmp_path, sandbox):
     root = sandbox.begin()
 
@@ -382,6 +383,7 @@ def test_a_limit_too_small_to_hold_anything_is_refused(tmp_path):
     assert not (tmp_path / "view.db").exists()
 
 
+@pytest.mark.slow
 def test_a_lower_limit_shrinks_the_file(tmp_path, sandbox):
     with Receiver(db=tmp_path / "view.db") as receiver:
         sandbox.lines(NO_SPAN, *["x" * 200] * 10_000)

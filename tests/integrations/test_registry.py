@@ -71,6 +71,7 @@ def failed(box):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RESHAPED)
 def test_one_that_does_not_fit_is_skipped_whole_and_alone(box, name):
     reshape, why = RESHAPED[name]
@@ -116,6 +117,7 @@ def test_disabling_names_a_typing_error_and_heeds_the_rest(box):
     assert unhooked(result) == {"asyncio", "os"}
 
 
+@pytest.mark.slow
 def test_doctor_gives_each_state(box):
     code = """
         from otel_sandbox._worker.integrations import registry

@@ -201,6 +201,7 @@ def test_a_failure_is_kept_after_lines_and_other_spans_have_filled_the_journal(t
     assert size_of(writer.directory) <= LIMIT
 
 
+@pytest.mark.slow
 def test_losses_on_more_spans_than_there_is_room_to_name_keep_their_total(tmp_path):
     flood = [lines("x" * 50, on=n) for n in range(1, 6001)]
     run = write_run(tmp_path, *flood, journal_limit=LIMIT)

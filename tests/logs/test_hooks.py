@@ -75,6 +75,7 @@ def test_without_handlers_the_last_resort_prints_and_levels_decide(box, logged, 
     assert box.text() == []
 
 
+@pytest.mark.slow
 def test_what_the_configuration_drops_or_keeps_private_is_not_sent(box, logged, unchanged):
     unchanged(
         """
@@ -151,6 +152,7 @@ def test_a_record_that_many_handlers_get_or_one_gets_twice_arrives_once(box, log
     assert (bodies(logged()), box.text()) == (["one", "two"], [])
 
 
+@pytest.mark.slow
 def test_a_record_for_a_file_or_a_redirected_stream_is_sent_and_stays_there(box, logged, unchanged):
     result = unchanged(
         """
@@ -187,6 +189,7 @@ def test_a_handler_that_prints_in_pieces_gives_one_record(box, logged, unchanged
     assert (bodies(logged()), box.text()) == (["hello"], ["held by the text layer"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("across_processes", [False, True])
 def test_a_queued_record_keeps_its_span_and_exception(box, logged, unchanged, across_processes):
     result = unchanged(

@@ -40,6 +40,7 @@ def test_overlapping_calls_keep_their_own_records_and_lines(box, logged):
         assert [line for line in printed if line[0] == name] == in_turn
 
 
+@pytest.mark.slow
 def test_threads_that_print_and_log_outside_calls_lose_and_repeat_nothing(box, logged):
     box.worker(
         """
@@ -123,6 +124,7 @@ def test_under_run_a_logged_exception_explains_the_exit(box, logged):
     assert [e.attributes["exception.type"] for e in box.events(EXIT)] == ["KeyError"]
 
 
+@pytest.mark.slow
 def test_forked_children_send_their_records(box, logged, unchanged):
     unchanged(
         """
@@ -146,6 +148,7 @@ def test_forked_children_send_their_records(box, logged, unchanged):
     assert box.text() == []
 
 
+@pytest.mark.slow
 def test_an_argument_that_prints_and_logs_runs_once_and_loses_nothing(box, logged, unchanged):
     unchanged(
         """
@@ -205,6 +208,7 @@ def test_a_signal_handler_that_interrupts_a_handler_is_not_taken_for_it(box, log
     assert box.text() == ["printed on a signal"]
 
 
+@pytest.mark.slow
 def test_signals_that_log_at_any_moment_lose_nothing(box, logged):
     result = box.worker(
         """
@@ -244,6 +248,7 @@ def test_records_from_exit_handlers_and_finalizers_arrive(box, logged):
     assert (bodies(logged()), box.text()) == (["at exit"], ["WARNING:app:finalized"])
 
 
+@pytest.mark.slow
 def test_a_record_too_large_to_send_whole_keeps_its_printed_lines(box, logged, unchanged):
     unchanged(
         """

@@ -82,6 +82,7 @@ def test_no_mixture_of_passing_faults_loses_a_record(tmp_path, monkeypatch, seed
     assert unacknowledged(run.writer.directory) == (0, 0, 0)
 
 
+@pytest.mark.slow
 def test_replay_sends_the_call_that_died_in_the_applications_own_queue(box):
     worker = box.script("""
         from opentelemetry import trace

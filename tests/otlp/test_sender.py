@@ -45,6 +45,7 @@ def test_only_ended_spans_that_the_application_does_not_export_are_sent(tmp_path
     assert [ended.name for ended in receiver.spans] == ["ours"]
 
 
+@pytest.mark.slow
 def test_a_backlog_goes_in_order_in_full_requests_on_one_connection(tmp_path, receiver):
     texts = numbered(16_000)
     blocks = [lines(*texts[:12_000]), *map(lines, texts[12_000:])]

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 WORKER = """
 import sys
 import otel_sandbox as sandbox
@@ -14,6 +16,7 @@ print(peak(1))
 LAUNCHER = "import subprocess, sys; x = b'x' * 2**27; subprocess.run(sys.argv[1:])"
 
 
+@pytest.mark.slow
 def test_a_childs_peak_is_compared_with_the_workers_own_and_not_with_its_launchers():
     argv = [sys.executable, "-Sc", LAUNCHER, sys.executable, "-c", WORKER]
     small, large, small_after_growth = map(int, subprocess.check_output(argv, timeout=60).split())

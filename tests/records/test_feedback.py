@@ -26,6 +26,7 @@ def test_one_line_stays_one_line_while_the_collector_fails(box):
     assert [r.body for r in box.receiver.logs if not r.event_name] == ["the one line"]
 
 
+@pytest.mark.slow
 def test_what_a_failing_span_exporter_logs_arrives_once(box):
     box.receiver.script(Reply(400), signal="traces")
     result = box.worker(
@@ -49,6 +50,7 @@ def test_what_a_failing_span_exporter_logs_arrives_once(box):
     assert sorted(scopes) == sorted(loggers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processor", ["Simple", "Batch"])
 def test_what_the_applications_log_exporter_logs_is_not_handed_back_to_it(box, processor):
     box.receiver.script(UNAVAILABLE, signal="logs")

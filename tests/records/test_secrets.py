@@ -87,6 +87,7 @@ def test_a_variables_value_is_kept_nowhere(box, source):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["off", "on"])
 def test_a_childs_secret_stays_out_of_the_spans_that_the_application_exports(box, arguments):
     secret = new_secret()
@@ -138,6 +139,7 @@ def test_without_install_a_commands_secret_stays_out_of_the_applications_spans(b
     assert [secret.encode() in sent for secret in secrets] == [False] * 3
 
 
+@pytest.mark.slow
 def test_under_run_the_environment_a_key_and_a_token_in_argv_are_kept_nowhere(box):
     secret, token = new_secret(), "ghp" + "_" + os.urandom(18).hex()
     rows = [base64.b64encode(os.urandom(48)).decode() for _ in range(4)]
@@ -154,6 +156,7 @@ def test_under_run_the_environment_a_key_and_a_token_in_argv_are_kept_nowhere(bo
     assert secret.encode() not in box.command("show", box.journals, "--json").stdout
 
 
+@pytest.mark.slow
 def test_a_secret_that_pauses_halfway_is_kept_nowhere(box):
     secret = new_secret()
     code = """
@@ -220,6 +223,7 @@ def test_a_secret_that_a_child_sets_for_itself_is_kept_nowhere(box):
     assert_kept_nowhere(box, *secrets)
 
 
+@pytest.mark.slow
 def test_a_new_secret_for_each_task_overflows_nothing_and_outlives_the_relay(box):
     code = """
         password = "z" + os.urandom(8).hex()

@@ -117,6 +117,7 @@ def test_a_failure_is_one_error_record_and_names_the_exit(box, capture, code, ki
     assert [exit.attributes.get("exception.type") for exit in box.events(EXIT)] == [kind]
 
 
+@pytest.mark.slow
 def test_a_childs_exit_event_names_its_last_exception(box):
     box.worker(
         f"""
@@ -161,6 +162,7 @@ def test_another_runtimes_failure_names_the_exit(box, file, source, build, argv,
     assert [(f["exception.type"], f["exception.message"]) for f in failures] == [(kind, "boom")] * 2
 
 
+@pytest.mark.slow
 def test_progress_on_stderr_is_no_error(box, capture):
     capture(
         """

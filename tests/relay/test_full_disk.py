@@ -55,6 +55,7 @@ def settle(box):
     receiver.spans[:] = {span.span_id: span for span in receiver.spans}.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spare", "said"), [("/dev/shm", b"in /dev/shm/"), ("", b"from memory")])
 def test_everything_arrives_from_another_folder_or_from_memory(box, on_full_disk, spare, said):
     then = "    assert sandbox.flush(60)\n    with sandbox.tool_call('last'): os._exit(5)"
@@ -68,6 +69,7 @@ def test_everything_arrives_from_another_folder_or_from_memory(box, on_full_disk
     assert (box.call("last").status_code, box.events(GAP)) == (2, [])
 
 
+@pytest.mark.slow
 def test_what_memory_cannot_hold_is_counted_and_flush_says_so(box, on_full_disk):
     box.receiver.always(Reply(503), "logs")
     then = "    open('ran', 'w').close(); input(); sys.exit(7 + sandbox.flush(60))"
@@ -82,6 +84,7 @@ def test_what_memory_cannot_hold_is_counted_and_flush_says_so(box, on_full_disk)
     assert box.events(EXIT)[0].attributes["process.exit.code"] == 1
 
 
+@pytest.mark.slow
 def test_once_there_is_room_the_journal_learns_of_spans_that_ended_meanwhile(box, on_full_disk):
     then = """
     assert sandbox.flush(60)

@@ -62,6 +62,7 @@ def test_a_new_relay_takes_over_in_the_middle_of_a_call(box, start):
     assert {span.status_code for span in box.receiver.spans} == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
 def test_the_new_relay_closes_the_spans_that_the_old_one_knew(box, start):
     worker = paused(box, [*start, *box.script(PAUSED_CALL.format("os.abort()"))])
@@ -72,6 +73,7 @@ def test_the_new_relay_closes_the_spans_that_the_old_one_knew(box, start):
     assert "Aborted" in event(box.call("t"), "sandbox.output")["sandbox.stderr.tail"]
 
 
+@pytest.mark.slow
 def test_a_secret_learnt_before_a_restart_is_still_redacted(box):
     code = """
         os.environ["LATE_API_KEY"] = secret = "-".join(["horse", "battery", "4711"])
@@ -85,6 +87,7 @@ def test_a_secret_learnt_before_a_restart_is_still_redacted(box):
     assert "REDACTED" in box.text()[-1]
 
 
+@pytest.mark.slow
 def test_capture_goes_on_without_the_keeper(box):
     worker = paused(box, box.script(PAUSED_CALL.format("")))
     kill(box.keeper())
@@ -92,6 +95,7 @@ def test_capture_goes_on_without_the_keeper(box):
     assert box.text() == ["before", "after", "child", "next"]
 
 
+@pytest.mark.slow
 def test_when_both_are_killed_the_worker_starts_new_ones(box):
     code = """
         with sandbox.tool_call("t"):
@@ -106,6 +110,7 @@ def test_when_both_are_killed_the_worker_starts_new_ones(box):
     assert len(list(box.journals.iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_leaves_the_relay_to_record_it(box):
     worker = paused(box, box.script("print('before'); sys.stdin.read()"))
     for process in box.processes():
@@ -116,6 +121,7 @@ def test_a_signal_to_every_process_leaves_the_relay_to_record_it(box):
     assert box.events(GAP) == []
 
 
+@pytest.mark.slow
 def test_replay_closes_the_spans_when_worker_and_relay_die_together(box):
     box.receiver.always(Reply(503))
     worker = box.start(box.script("with sandbox.tool_call('t'): print('last'); sys.stdin.read()"))
@@ -128,6 +134,7 @@ def test_replay_closes_the_spans_when_worker_and_relay_die_together(box):
     assert event(call, EXIT)["sandbox.exit.cause"] == "unknown"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
 def test_a_relay_that_cannot_run_still_passes_output_through(box, start):
     (box.folder / "broken").mkdir()
@@ -210,6 +217,7 @@ def test_no_child_dies_of_a_relay_that_is_killed_as_it_starts(box, kills):
     assert worker.communicate()[1] == b"{0}\n"
 
 
+@pytest.mark.slow
 def test_the_new_relay_knows_another_librarys_call_as_a_call(box):
     code = """
         from opentelemetry.sdk.trace import TracerProvider
@@ -228,6 +236,7 @@ def test_the_new_relay_knows_another_librarys_call_as_a_call(box):
     assert event(box.span("grep"), "sandbox.output")["sandbox.tail.missing"]
 
 
+@pytest.mark.slow
 def test_a_child_keeps_its_span_when_the_relay_dies_in_the_turn_that_learnt_of_it(box):
     code = """
         import fcntl, subprocess

@@ -50,6 +50,7 @@ def test_head_gap_and_tail_add_up_however_the_lines_come(seed):
     )
 
 
+@pytest.mark.slow
 def test_a_call_past_its_limit_keeps_head_gap_and_tail_and_the_next_is_whole(box):
     code = """
         import subprocess
@@ -118,6 +119,7 @@ def test_memory_stays_flat_under_a_flood(box, flood, size):
     assert box.text("stderr") == ["the error"]
 
 
+@pytest.mark.slow
 def test_past_the_journals_limit_lines_are_counted_and_the_death_is_kept(box):
     box.receiver.always(Reply(503))
     code = """
@@ -136,6 +138,7 @@ def test_past_the_journals_limit_lines_are_counted_and_the_death_is_kept(box):
     assert event(box.call("t"), "sandbox.output")["sandbox.stdout.tail"] == "last words"
 
 
+@pytest.mark.slow
 def test_old_runs_are_removed_to_keep_within_retain(box):
     for number in range(3):
         box.command("run", "--retain", "0", "echo", number)
@@ -147,6 +150,7 @@ def test_old_runs_are_removed_to_keep_within_retain(box):
     )
 
 
+@pytest.mark.slow
 def test_workers_that_have_come_and_gone_cost_the_relay_no_descriptors(box):
     code = """
         with sandbox.tool_call("warm"): pass

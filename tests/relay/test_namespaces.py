@@ -9,6 +9,7 @@ from tests.relay.test_keeper import kill, paused
 from tests.support.sandbox import CLI, EXIT, WITHOUT_PIDFD, event, until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", ["", WITHOUT_PIDFD], ids=["pidfd", "no pidfd"])
 def test_two_workers_with_one_pid_are_two_workers(box, system):
     code = """
@@ -33,6 +34,7 @@ def test_two_workers_with_one_pid_are_two_workers(box, system):
     assert len(box.events(EXIT)) == 3
 
 
+@pytest.mark.slow
 def test_a_new_relay_still_waits_for_the_supervisor_to_tell_how_its_command_ended(box):
     code = "with sandbox.tool_call('t'): print('before'); input(); os._exit(7)"
     run = paused(box, [*CLI, "run", "--", *box.script(code)])
@@ -50,6 +52,7 @@ def test_run_as_pid_1_waits_for_the_death_of_a_worker_that_is_not_its_command(bo
     assert box.call("t").status_code == 2
 
 
+@pytest.mark.slow
 def test_a_pid_1_that_ends_with_the_worker_is_named_even_if_the_worker_dies_at_once(box):
     wrapper = [*pid_namespace(), "sh", "-c", '"$@"; exit', "sh"]
     (line,) = box.run([*wrapper, *box.script("os._exit(1)")]).stderr.splitlines()

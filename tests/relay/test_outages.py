@@ -43,6 +43,7 @@ def test_an_outage_during_the_run_is_ridden_out(box):
     assert (box.text(), len(box.receiver.spans)) == (NUMBERS, 20)
 
 
+@pytest.mark.slow
 def test_a_copied_journal_replays_and_exports_with_the_same_ids(box):
     box.worker(CALLS, env={"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"})
     assert box.receiver.requests == []

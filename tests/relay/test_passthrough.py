@@ -23,6 +23,7 @@ OVERLAP = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", OVERLAP)
 def test_a_stalled_log_holds_back_only_that_streams_writer_and_drops_nothing(box, how):
     code = f"""{FLOOD}
@@ -75,6 +76,7 @@ def test_queued_output_drains_before_the_exit_is_reported(box):
     assert box.events(EXIT)[0].time_ns > reading_began
 
 
+@pytest.mark.slow
 def test_drop_never_holds_the_writer_and_counts_what_it_drops(box):
     code = f"{FLOOD}\n    flood(); open('flooded', 'w').close()"
     worker = box.start(box.script(code), {"OTEL_SANDBOX_PASSTHROUGH": "drop"})
@@ -101,6 +103,7 @@ def test_a_log_that_does_not_block_gets_every_byte(box):
         assert log.read() == EXPECTED
 
 
+@pytest.mark.slow
 def test_under_install_capture_goes_on_when_the_reader_has_gone(box):
     worker = box.start(box.script(f"{FLOOD}\n    flood()"))
     worker.stdout.close()
@@ -115,6 +118,7 @@ def test_a_full_disk_behind_the_log_costs_only_the_log(box):
     assert box.events("sandbox.output.gap")[0].attributes["sandbox.gap.bytes"] == 5
 
 
+@pytest.mark.slow
 def test_our_message_starts_a_line_of_its_own(box):
     box.receiver.always(Reply(503))
     done = box.worker("os.write(2, b'mid-line')", env={"OTEL_SANDBOX_EXIT_TIMEOUT": "0.2"})

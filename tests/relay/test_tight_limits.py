@@ -26,6 +26,7 @@ def limited(**limits):
     return ["prlimit", *options, "env", "PYTHONDONTWRITEBYTECODE=1"]
 
 
+@pytest.mark.slow
 def test_capture_works_at_the_least_of_every_limit(box):
     least = {"nofile": 48, "as": 96 * MIB, "data": 48 * MIB, "fsize": 64 * 1024}
     done = box.run([*limited(**least), *box.script(JOB)])
@@ -70,6 +71,7 @@ def test_a_fork_joins_under_a_limit_that_was_set_later_or_says_that_it_cannot(bo
     assert b"RLIMIT_FSIZE is 0 bytes" in message
 
 
+@pytest.mark.slow
 def test_a_worker_that_the_relay_has_no_descriptors_for_keeps_its_output(box):
     inner = box.script("print('x' * 200_000)")
     code = f"import subprocess; sandbox.flush(60); subprocess.run({inner})"

@@ -188,6 +188,7 @@ def test_no_split_pause_or_cut_lets_a_secret_through():
         assert "[REDACTED]" in "".join(bodies(found)), seed
 
 
+@pytest.mark.slow
 def test_a_secret_across_any_edge_of_a_long_line_is_caught():
     one_line = [(text, secret) for text, secret in SECRETS if "\n" not in text]
     for text, secret in one_line:

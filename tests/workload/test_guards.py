@@ -9,6 +9,7 @@ import pytest
 from tests.workload import inject_faults
 
 
+@pytest.mark.slow
 def test_a_fault_at_any_entry_changes_nothing_for_the_program(box):
     done = box.run([sys.executable, inject_faults.__file__])
     assert done.returncode == 0, done.stderr.decode()[-3000:]
