@@ -1,5 +1,6 @@
 """The text that the contenders are given."""
 
+import functools
 import itertools
 import subprocess
 import sys
@@ -65,19 +66,23 @@ def plain(folder: Path, count: int) -> Input:
 
 
 def real_logs(folder: Path, count: int) -> Input:
-    """A build, a test run and a service's log, made here and repeated to `count` lines."""
+    lines = itertools.cycle(_real_log(folder).splitlines(keepends=True))
+    return Input(folder / f"logs-{count}", itertools.islice(lines, count))
+
+
+@functools.cache
+def _real_log(folder: Path) -> bytes:
+    """A build, a test run and a service's log, made in `folder`."""
     functions = "".join(_C_FUNCTION.format(n=n) for n in range(25))
     (folder / "fields.c").write_text(f"#include <stdio.h>\n{functions}")
     (folder / "test_records.py").write_text(_TESTS)
     gcc = "gcc -c -O2 -Wall -Wextra -fdiagnostics-color=always -fdiagnostics-urls=never fields.c"
     pytest = "-m pytest -v --color=yes -p no:cacheprovider test_records.py"
-    log = (
+    return (
         _output(folder, gcc.split(), status=0)
         + _output(folder, [sys.executable, *pytest.split()], status=1)
         + _output(folder, [sys.executable, "-c", textwrap.dedent(_SERVICE)], status=0)
     )
-    lines = itertools.cycle(log.splitlines(keepends=True))
-    return Input(folder / f"logs-{count}", itertools.islice(lines, count))
 
 
 def _output(folder: Path, argv: list[str], status: int) -> bytes:

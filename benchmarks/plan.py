@@ -15,8 +15,8 @@ class Size(NamedTuple):
     """The defaults keep a whole run under five minutes on two slow cores."""
 
     repeats: int = 3
-    short_repeats: int = 5  # of trials so short that one hiccup of the machine decides each
-    lines: int = 1_000_000
+    short_repeats: int = 3  # of trials so short that one hiccup of the machine decides each
+    lines: int = 500_000
     log_lines: int = 250_000
     peer_lines: int = 50_000  # for the stock SDK, which is compared by its rate
     flood_lines: int = 400_000  # for memory and scaling
@@ -32,7 +32,7 @@ class Size(NamedTuple):
     scaling_repeats: int = 1
     view_lines: int = 100_000
     view_workers: int = 10
-    page_calls: int = 6000
+    page_calls: int = 4000
     rollouts: int = 200
 
 
@@ -40,6 +40,7 @@ USUAL = Size()
 FULL = Size(
     repeats=5,
     short_repeats=9,
+    lines=1_000_000,
     log_lines=1_000_000,
     peer_lines=1_000_000,
     flood_lines=1_000_000,
@@ -70,7 +71,6 @@ QUICK = Size(
     idle_seconds=0.5,
     crashes=2,
     view_lines=20_000,
-    page_calls=4000,
     rollouts=100,
 )
 

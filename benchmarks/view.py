@@ -184,8 +184,8 @@ def compare_openings(what: str, pair: Mapping[str, T], open_one: Callable[[T], o
     return large / small
 
 
-def measure_openings(view: View) -> None:
-    calls = {f"{n:,} lines": prepare(f"of-{n}", n) for n in (_SMALL_CALL, _LARGE_CALL)}
+def measure_openings(view: View, large: int) -> None:
+    calls = {f"{n:,} lines": prepare(f"of-{n}", n) for n in (_SMALL_CALL, large)}
     for call in calls.values():
         send(view, call.requests)
 
@@ -266,7 +266,7 @@ def main() -> int:
         print(
             f"A search of all lines that finds none: {(time.perf_counter() - began) * 1000:.0f} ms"
         )
-        measure_openings(view)
+        measure_openings(view, min(max(lines, 10 * _SMALL_CALL), _LARGE_CALL))
     all_stored = measure_real_workers(len(calls), calls[0].lines)
     return 0 if all_stored and not damaged else 1
 
