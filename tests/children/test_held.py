@@ -1,5 +1,8 @@
 """What waits for a verdict is bounded, in order, and never holds a part of a secret."""
 
+import itertools
+import sys
+
 import pytest
 
 from otel_sandbox._worker.children.held import HeldOutput
@@ -14,7 +17,7 @@ def kept(data, step, together=1):
     held = HeldOutput()
     pieces = [data[start : start + step] for start in range(0, len(data), step)]
     for first in range(0, len(pieces), together):
-        held.add(*pieces[first : first + together])
+        held.take(pieces[first : first + together])
     assert held.size < 1.2 * 2**20
     return held.kept()
 
@@ -46,6 +49,41 @@ def test_no_key_is_kept_without_the_line_that_begins_it(step, together):
     assert missing > 2_000_000 and rest.endswith(b"error: after a key\n")
     for before_end in (head + rest).split(b"-----END")[:-1]:
         assert b"-----BEGIN" in before_end or ROW not in before_end
+
+
+def take_but_raise(held, pieces, at):
+    """Raises where a signal handler can: as a function begins, or as a built-in one returns."""
+    points = itertools.count()
+
+    def interrupt(frame, event, _):
+        is_ours = frame.f_code.co_filename == HeldOutput.take.__code__.co_filename
+        if is_ours and event in ("call", "c_return") and next(points) == at:
+            raise TimeoutError
+
+    sys.setprofile(interrupt)
+    try:
+        held.take(pieces)
+    except TimeoutError:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("count", [400, 9000])
+def test_an_interruption_at_any_point_loses_no_byte_uncounted_and_cuts_no_line(count):
+    lines = [b"%079d\n" % number for number in range(count)]
+    data, whole = b"".join(lines), set(lines)
+    for at in itertools.count():
+        held, pieces = HeldOutput(), [data[n : n + 4096] for n in range(0, len(data), 4096)]
+        if not take_but_raise(held, pieces, at):
+            break
+        held.take(pieces)
+        head, missing, rest = held.kept()
+        assert len(head) + missing + len(rest) == len(data), at
+        assert data.startswith(head) and (head + rest).endswith(data[-100_000:]), at
+        assert whole.issuperset((head + rest).splitlines(keepends=True)), at
+    assert at > 5
 
 
 def test_an_endless_line_is_cut_between_words():

@@ -9,7 +9,7 @@ OUTPUT = "sandbox.output"
 
 ran = scenario(
     r"""
-    import asyncio, gc, pty, select, traceback
+    import asyncio, ctypes, gc, pty, select, traceback
     import anyio, pexpect, uvloop
     from subprocess import PIPE, Popen
 
@@ -48,6 +48,7 @@ ran = scenario(
         "raw readinto": ({"bufsize": 0}, into(bytearray(5))),
         "into numbers": ({"bufsize": 0}, into(memoryview(bytearray(4)).cast("H"))),
         "into rows": ({"bufsize": 0}, into(memoryview(bytearray(4)).cast("B", (2, 2)))),
+        "into a struct": ({"bufsize": 0}, into(memoryview(ctypes.c_uint32()))),
         "select": ({}, lambda file: after_select(file.fileno())),
         "readv": ({}, lambda file: vectored(file.fileno())),
         "dup": ({}, lambda file: os.fdopen(os.dup(file.fileno()), "rb")),
@@ -179,21 +180,35 @@ ran = scenario(
     ])
     note("version", sys.version_info[:2])
 
-    from otel_sandbox._worker.children import reads, sessions
+    from otel_sandbox._worker.children import reads
     with sandbox.tool_call("unrecorded"), reads.recorded("none"):
         sh("echo frame; echo frame >&2; exit 1", capture_output=True)
-    with sandbox.tool_call("ignored"):
-        script = "read x; echo frame; echo kept >&2; exit 1"
-        process = Popen(script, shell=True, stdin=PIPE, stdout=PIPE, stderr=PIPE)
-        sessions.ignore(process.pid, "stdout")
-        process.communicate(b"\n")
+
+    def interrupt(frame, event, method):
+        del method  # It has the view, which this frame must not keep.
+        if event == "c_return" and frame.f_code.co_name == "readinto":
+            returns.append(None)
+            if len(returns) == after:
+                raise KeyboardInterrupt
+    with sandbox.tool_call("interrupted"), Popen(["yes"], stdout=PIPE, bufsize=0) as process:
+        resized = []
+        for after in range(1, 5):
+            buffer, returns = bytearray(8), []
+            try:
+                sys.setprofile(interrupt)
+                process.stdout.readinto(buffer)
+            except KeyboardInterrupt:
+                buffer.clear()
+                resized.append(after)
+            sys.setprofile(None)
+        note("resized", resized)
     """
 )
 
 TERMINALS = ["openpty", "pexpect", "pty.spawn"]
 LOOPS = [way + loop for way in ("", "anyio on ", "connected on ") for loop in ("asyncio", "uvloop")]
 FILES = ["read", "iteration", "read1", "unbuffered", "text", "after wait"]
-BUFFERS = ["readinto", "raw readinto", "into numbers", "into rows"]
+BUFFERS = ["readinto", "raw readinto", "into numbers", "into rows", "into a struct"]
 DESCRIPTORS = ["select", "readv", "dup", "own pipe", "posix_spawn"]
 
 
@@ -256,4 +271,8 @@ def test_the_program_sees_no_change(ran):
 
 def test_an_integration_can_keep_reads_out(ran):
     assert "frame" not in ran.text()
-    assert ran.text(span=child_of(ran, "ignored")) == ["kept"]
+    assert exit_of(ran, child_of(ran, "unrecorded"))["code"] == 1
+
+
+def test_a_buffer_can_be_resized_after_a_read_into_it_was_interrupted(ran):
+    assert ran.notes["resized"] == [1, 2, 3, 4]

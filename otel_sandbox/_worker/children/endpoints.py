@@ -65,7 +65,9 @@ class Endpoint:
             if self.backlog.accepts(data):
                 return
             if (writer := self.writer) is not None and not self.ignored:
-                self.backlog = writer.note_read(self.stream, data)
+                backlog = writer.note_read(self.stream, data)
+                if self.writer is writer:  # Another thread may have given it to a new child.
+                    self.backlog = backlog
         except Exception as error:
             report_fault(error)
 
@@ -173,12 +175,13 @@ class _FileTap:
     def readinto(self, buffer: Any, /) -> int | None:
         size = _read_into(self._raw() or self._file(), buffer)
         if size:
-            if type(buffer) is not memoryview or len(buffer) != buffer.nbytes:
-                buffer = memoryview(buffer).cast("B")
-            data = (buffer if size == len(buffer) else buffer[:size]).tobytes()
+            if type(buffer) is memoryview and buffer.ndim == buffer.itemsize == 1:
+                data = (buffer if size == len(buffer) else buffer[:size]).tobytes()
+            else:  # A view with a name would live on in a traceback, and lock the buffer.
+                data = memoryview(buffer).cast("B")[:size].tobytes()
             # `Backlog.accepts`, written out: iterating a file comes here for each 4 KiB.
             backlog = self._endpoint.backlog
-            if size < backlog.room and monotonic() < backlog.closes_at:
+            if monotonic() < backlog.closes_at and size < backlog.room:
                 backlog.room -= size
                 backlog.pieces.append(data)
             else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Final
@@ -47,26 +47,26 @@ class Backlog:
     def open(self) -> None:
         self.room, self.closes_at = _BACKLOG_SIZE, time.monotonic() + _BACKLOG_TIME
 
+    def close(self) -> None:
+        self.room = 0
+
     def accepts(self, data: bytes) -> bool:
         """Keeps `data` if it is open and has room."""
-        if not (0 < len(data) < self.room and time.monotonic() < self.closes_at):
+        size = len(data)
+        # The room comes last: another thread, which might close it, gets its turn after a call.
+        if not (time.monotonic() < self.closes_at and 0 < size < self.room):
             return False
-        self.room -= len(data)
+        self.room -= size
         self.pieces.append(data)
         return True
-
-    def take(self) -> list[bytes]:
-        """Closes it too."""
-        self.room = 0
-        pieces = self.pieces[:]
-        del self.pieces[: len(pieces)]
-        return pieces
 
 
 NO_BACKLOG: Final = Backlog()  # never opened
 
 
 class HeldOutput:
+    """A signal handler may raise after any call, so no call stands within a move of bytes."""
+
     def __init__(self, head: int = _HEAD) -> None:
         self._room = head
         self._head = bytearray()
@@ -84,64 +84,73 @@ class HeldOutput:
         """About how much memory it takes."""
         return len(self._head) + self._tail_size + (2 * _TAIL if self._middle else 0)
 
-    def add(self, *pieces: bytes) -> None:
-        """Most pieces of a long output are never looked at, so they are not joined."""
-        in_head = 0
-        while self._room > 0 and in_head < len(pieces):
-            self._head += pieces[in_head]
-            self._room -= len(pieces[in_head])
-            in_head += 1
-        self._tail += pieces[in_head:]
-        self._tail_size += sum(map(len, pieces[in_head:]))
+    def take(self, pieces: list[bytes]) -> None:
+        """Moves them out of that list. Most are never looked at, so they are not joined."""
+        count, size = len(pieces), sum(map(len, pieces))
+        self._tail += pieces[:count]
+        self._tail_size += size
+        del pieces[:count]
+        if self._room > 0 and self._tail:
+            self._fill_head()
         spare = self._tail_size - _TAIL
-        if spare > _SEARCHED_AT_ONCE and spare >= len(self._tail[0]):
+        if spare > _SEARCHED_AT_ONCE and self._tail and spare >= len(self._tail[0]):
             self._trim_tail()
+
+    def _fill_head(self) -> None:
+        count = bisect_left(list(accumulate(map(len, self._tail))), self._room) + 1
+        size = len(data := b"".join(self._tail[:count]))
+        self._head += data
+        self._room -= size
+        self._tail_size -= size
+        del self._tail[:count]
 
     def _trim_tail(self) -> None:
         ends = list(accumulate(map(len, self._tail)))
-        count = bisect_right(ends, self._tail_size - _TAIL)
-        oldest, leaving = self._tail[:count], ends[count - 1]
-        del self._tail[:count]
-        self._tail_size -= leaving
-        if not self._middle_size:
+        count = bisect_right(ends, ends[-1] - _TAIL)
+        oldest, leaving = self._tail[:count], ends[count - 1] if count else 0
+        if leaving and not self._middle_size:
             self._end_head()
-        self._middle_size += leaving
         allowed = _SEARCHED_AT_ANY_SPEED + _SEARCHED_A_SECOND * (time.monotonic() - self._began)
+        open_line, self._open_line = self._open_line, None
+        del self._tail[:count]
+        self._tail_size = ends[-1] - leaving
+        self._middle_size += leaving
         if self._searched < allowed:
             self._searched += leaving
             for pieces in _in_groups(oldest, ends):
-                self._search(pieces)
-        else:
-            self._open_line = None
+                open_line = self._search(open_line, pieces)
+            self._open_line = open_line
 
     def _end_head(self) -> None:
         """Makes it whole lines."""
         head = self._head
         end = head.rfind(b"\n") + 1
         if len(head) - end <= _LONGEST_LINE:
-            self._open_line = bytes(head[end:])
+            open_line = bytes(head[end:])
         else:
-            self._open_line = None
+            open_line = None
             end = max(head.rfind(b" ", end, -_CUT_MARGIN), len(head) - _LONGEST_LINE) + 1
             head[end - 1 : end] = b"\n"
         self._middle_size += len(head) - end
+        self._open_line = open_line
         del head[end:]
 
-    def _search(self, pieces: list[bytes]) -> None:
-        text = b"".join([self._open_line or b"", *pieces])
+    def _search(self, open_line: bytes | None, pieces: list[bytes]) -> bytes | None:
+        """Returns the line that is open after them."""
+        text = b"".join([open_line or b"", *pieces])
         end = text.rfind(b"\n") + 1
         lines = text[:end]
-        if self._open_line is None:
+        if open_line is None:
             if not end:
-                return
+                return None
             lines = _after_cut_key(lines.partition(b"\n")[2])
-        self._open_line = text[end:] if len(text) - end <= _LONGEST_LINE else None
         if lines:
             if self._middle is None:
                 from otel_sandbox._diagnosis.output_sample import OutputSample
 
                 self._middle = OutputSample()
             self._middle.add("", lines)
+        return text[end:] if len(text) - end <= _LONGEST_LINE else None
 
     def kept(self) -> tuple[bytes, int, bytes]:
         """The head, how many bytes were left out after it, and the rest."""

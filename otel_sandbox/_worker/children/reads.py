@@ -70,14 +70,16 @@ class _Share:
         """Whether what comes next is held, and not recorded at once."""
         return stream in self._held or stream not in self.wanted or self._room <= 0
 
-    def add(self, stream: Stream, *pieces: bytes) -> None:
+    def take(self, stream: Stream, pieces: list[bytes]) -> None:
+        """Moves them out of that list."""
         if self.holds(stream):
             if stream not in self._held:
                 self._held[stream] = HeldOutput()
-            self._held[stream].add(*pieces)
+            self._held[stream].take(pieces)
         else:
             # An unbuffered `readline` reads a byte at a time.
             data = b"".join(pieces)
+            pieces.clear()
             line = self._fragments.pop(stream, b"") + data
             if len(data) == 1 and data != b"\n" and len(line) < 1024:
                 self._fragments[stream] = line
@@ -113,7 +115,7 @@ class _Share:
 
 class ChildReads:
     def __init__(self, telemetry: ChildTelemetry) -> None:
-        self.ignored: set[Stream] = set(STREAMS) if _piped() == "none" else set()
+        self._is_off = _piped() == "none"
         self._always = _without_verdict()
         self._telemetry = telemetry
         self._lock = threading.RLock()
@@ -132,25 +134,28 @@ class ChildReads:
         """Returns where the next reads may go instead."""
         with self._lock:
             self._take_backlogs()
-            self._add(stream, data)
-            if not (self._ignores(stream) or self._current.holds(stream)):
+            self._take(stream, [data])
+            if not (self._is_ignored() or self._current.holds(stream)):
                 return NO_BACKLOG
             if (backlog := self._backlogs.get(stream)) is None:
                 backlog = self._backlogs[stream] = Backlog()
             backlog.open()
             return backlog
 
-    def _ignores(self, stream: Stream) -> bool:
-        return stream in self.ignored or self._current.ignored
+    def _is_ignored(self) -> bool:
+        return self._is_off or self._current.ignored
 
-    def _add(self, stream: Stream, *pieces: bytes) -> None:
-        if pieces and not self._ignores(stream):
-            self._current.add(stream, *pieces)
+    def _take(self, stream: Stream, pieces: list[bytes]) -> None:
+        if self._is_ignored():
+            pieces.clear()
+        elif pieces:
+            self._current.take(stream, pieces)
 
     def _take_backlogs(self) -> None:
         """Before anything that changes whose the output is, or what becomes of it."""
         for stream, backlog in list(self._backlogs.items()):
-            self._add(stream, *backlog.take())
+            backlog.close()
+            self._take(stream, backlog.pieces)
 
     def flush(self) -> None:
         with self._lock:

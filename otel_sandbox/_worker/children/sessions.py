@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children.child import unreported
 
@@ -11,9 +10,3 @@ def attach(call: Call, pid: int) -> None:
     """`call` uses that child from now on. A process that is not watched is left alone."""
     if (child := unreported.get(pid)) is not None:
         child.use(call)
-
-
-def ignore(pid: int, *streams: Stream) -> None:
-    """What the worker reads from those streams of a child, or from both, is never recorded."""
-    if (child := unreported.get(pid)) is not None:
-        child.reads.ignored.update(streams or STREAMS)
