@@ -35,7 +35,7 @@ from tests.host.browser import chromium, find_chromium
 from tests.host.sending import PROTOBUF, Sandbox, api, ask
 
 _LINES_PER_REQUEST = 2000
-_BASELINE_LINES = 50_000
+_BASELINE_LINES = 100_000
 _ROUNDS = 5
 _SMALL_CALL, _LARGE_CALL = 200, 200_000
 _OPENINGS = 5
@@ -249,7 +249,7 @@ def main() -> int:
         prepare(f"w{n}", arguments.lines // arguments.workers) for n in range(arguments.workers)
     ]
     lines = sum(call.lines for call in calls)
-    stock = measure_baseline(min(lines, _BASELINE_LINES))
+    stock = measure_baseline(min(lines // 2, _BASELINE_LINES))
     with started_view() as view:
         seconds, cpu_seconds = ingest(view, calls)
         print(f"\n{len(calls)} workers, {lines:,} lines of {len(line(0))} characters")
