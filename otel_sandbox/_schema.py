@@ -88,9 +88,11 @@ class Attr:
     EXIT_OF_WORKER: Final = "sandbox.exit.worker"
     FINGERPRINT: Final = "sandbox.failure.fingerprint"
     GAP_BYTES: Final = "sandbox.gap.bytes"
+    GAP_FAILED: Final = "sandbox.gap.failed"
     GAP_LINES: Final = "sandbox.gap.lines"
     GAP_REASON: Final = "sandbox.gap.reason"
     GAP_SPANS: Final = "sandbox.gap.spans"
+    HIDDEN: Final = "sandbox.failure.hidden"
     INSTANCE_ID: Final = "service.instance.id"
     IOSTREAM: Final = "log.iostream"
     KEY_LINES: Final = "sandbox.output.key_lines"
@@ -98,6 +100,7 @@ class Attr:
     LIKELY_SIGNAL: Final = "sandbox.exit.likely_signal"
     LINE_END: Final = "sandbox.line_end"
     LIMIT: Final = "sandbox.exit.limit"
+    MERGED: Final = "sandbox.streams_merged"
     MEMORY_LIMIT: Final = "sandbox.cgroup.memory_limit"
     OOM_GROUP: Final = "sandbox.cgroup.oom_group"
     OOM_SUSPECTED: Final = "sandbox.exit.oom_suspected"
@@ -109,6 +112,7 @@ class Attr:
     REASON: Final = "sandbox.failure.reason"
     RECONSTRUCTED: Final = "sandbox.reconstructed"
     RESENT: Final = "sandbox.resent"
+    REWARD: Final = "reward"
     ROLLOUT: Final = "sandbox.rollout.id"
     SERVICE_NAME: Final = "service.name"
     SNAPSHOT_OMITTED: Final = "sandbox.snapshot.omitted"
@@ -123,6 +127,10 @@ class Attr:
     TOOL_NAME: Final = "gen_ai.tool.name"
     TRUNCATED: Final = "sandbox.truncated"
     UID: Final = "log.record.uid"
+    VERDICT: Final = "sandbox.verdict"
+    VERDICT_CALLS: Final = "sandbox.verdict.calls"
+    VERDICT_FAILED: Final = "sandbox.verdict.failed"
+    VERDICT_WHY: Final = "sandbox.verdict.why"
 
     TAIL: Final[Mapping[Stream, str]] = {s: f"sandbox.{s}.tail" for s in STREAMS}
     # On `sandbox.output.closed`. Lines count log records, and include those counted in gaps.
@@ -131,6 +139,7 @@ class Attr:
 
 
 ROLLOUT_PREFIX: Final = "sandbox.rollout."  # of the attributes that a rollout's keywords become
+ROLLOUT_SPAN: Final = "rollout"
 EXECUTE_TOOL: Final = "execute_tool"
 # Any one of these attributes, with this value, makes a span a tool call.
 TOOL_MARKERS: Final[Mapping[str, str]] = {
@@ -287,6 +296,10 @@ def severity_text(number: int) -> str:
 
 def is_tool_call(span_attributes: Attributes) -> bool:
     return any(span_attributes.get(name) == value for name, value in TOOL_MARKERS.items())
+
+
+def is_rollout(span_name: str, attributes: Attributes) -> bool:
+    return span_name == ROLLOUT_SPAN and Attr.ROLLOUT in attributes
 
 
 def called_tool(span_name: str, attributes: Attributes) -> str:
