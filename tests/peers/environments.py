@@ -21,9 +21,9 @@ def environment(name: str, requirements: Iterable[str], python: str | Path | Non
     wanted = sorted(requirements)
 
     def build(folder: Path) -> None:
-        run_build_step(name, [base, "-m", "venv", folder])
+        run_build_step(name, ["uv", "venv", "--python", base, folder])
         if wanted:
-            run_build_step(name, [folder / "bin/python", "-m", "pip", "install", "-q", *wanted])
+            run_build_step(name, ["uv", "pip", "install", "--python", folder, *wanted])
 
     definition = [run_build_step(name, [base, "-c", _IDENTIFY]), *wanted]
     return cached(name, (part.encode() for part in definition), build) / "bin/python"
