@@ -16,10 +16,10 @@ import contextlib
 import math
 import os
 import resource
-import time
 from collections.abc import Collection, Iterator
 from typing import ClassVar, Final, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
 
@@ -80,7 +80,7 @@ class Descendants:
         self.cpu_time = 0.0  # the most that they have been seen to have used together
         self._pid, self._marks, self._is_leader = pid, marks, leader
         self._sessions = {pid} if leader else set()
-        self._made_at = time.perf_counter()
+        self._made_at = _clock.monotonic()
         self._root = root = proc.stat(pid) if proc.is_ours() and not is_reaped else None
         self._known = {(pid, root.started)} if root else set()
         above = list(_ancestors(root.parent if root else os.getpid()))
@@ -100,7 +100,7 @@ class Descendants:
         below: dict[int, list[Stat]] = {}
         for stat in table:
             below.setdefault(stat.parent, []).append(stat)
-        if time.monotonic() < deadline:  # An empty session's number is free for a stranger.
+        if _clock.monotonic() < deadline:  # An empty session's number is free for a stranger.
             self._sessions &= {stat.session for stat in table}
         found: dict[int, Stat] = {}
         stack = [
@@ -108,7 +108,7 @@ class Descendants:
             for stat in reversed(table)
             if (stat.pid, stat.started) in self._known
             or stat.session in self._sessions
-            or (time.monotonic() < deadline and self._is_marked_orphan(stat))
+            or (_clock.monotonic() < deadline and self._is_marked_orphan(stat))
         ]
         while stack:
             stat = stack.pop()
@@ -126,13 +126,13 @@ class Descendants:
 
     def _table(self, deadline: float) -> list[Stat]:
         """When many children time out together, one reading of /proc serves them all."""
-        latest, began = Descendants._latest, time.perf_counter()
+        latest, began = Descendants._latest, _clock.monotonic()
         is_fresh = latest.reader != self._pid and began < latest.expires
         # A reading that is older than the child would say that nothing lives.
         if is_fresh and (latest.expires > self._made_at + _SHARED_SECONDS or self._root_in(latest)):
             return latest.table
         table = _process_table(self._pid, deadline)
-        if time.monotonic() < deadline:
+        if _clock.monotonic() < deadline:
             Descendants._latest = _Reading(table, began + _SHARED_SECONDS, self._pid)
         return table
 
@@ -187,7 +187,7 @@ def _process_table(first: int, deadline: float) -> list[Stat]:
     """From `first` on, as pids are given out: if time runs short, older processes are left out."""
     table: list[Stat] = []
     for pid in sorted(proc.numbers_in("/proc"), key=lambda pid: pid < first):
-        if table and time.monotonic() > deadline:
+        if table and _clock.monotonic() > deadline:
             break
         if (stat := proc.stat(pid)) is not None:
             table.append(stat)

@@ -8,9 +8,9 @@ import os
 import re
 import resource
 import signal
-import time
 from typing import Final, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.limits import CPU, FILE_SIZE, FULL, MEMORY, NPROC, PIDS, named
 from otel_sandbox._process import proc
@@ -109,7 +109,7 @@ class LimitWatch:
 
 def _sampled_cpu_time(pid: int) -> float:
     """The clock that RLIMIT_CPU goes by. On a busy machine it is far from the time in /proc."""
-    return time.clock_gettime(~pid << 3)  # the process's CPUCLOCK_PROF, from linux/posix-timers.h
+    return _clock.clock_gettime(~pid << 3)  # the process's CPUCLOCK_PROF, from linux/posix-timers.h
 
 
 def _full_tmpfs() -> str:

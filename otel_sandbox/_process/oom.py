@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import signal
-import time
 from typing import Final
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis.exit_report import likely_signal
 from otel_sandbox._process.cgroup import FOLDER_VARIABLE, Cgroup
 from otel_sandbox._schema import ProcessExit
@@ -52,11 +52,11 @@ class OomLedger:
         explained = max(self._explained, since)
         if count > explained:
             self._explained = explained + 1
-            self._shared_until = time.monotonic() + _SHARING_SECONDS
+            self._shared_until = _clock.monotonic() + _SHARING_SECONDS
             if killed and count - explained > rivals:
                 return exit._replace(cause="oom")
             return exit._replace(oom_suspected=True)
-        if count > since and time.monotonic() < self._shared_until:
+        if count > since and _clock.monotonic() < self._shared_until:
             return exit._replace(oom_suspected=True)
         return exit
 

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
+from otel_sandbox import _clock
+
 _PF_EXITING: Final = 0x4  # among a task's flags, from linux/sched.h
 _TICKS: Final = os.sysconf("SC_CLK_TCK")
 _PAGE: Final = os.sysconf("SC_PAGE_SIZE")
@@ -92,8 +94,8 @@ def is_unprepared_for(pid: int, number: int) -> bool:
 
 def ticks_at(time_ns: int) -> int:
     """A moment by the wall clock, as `Stat.started` counts."""
-    ago = (time.time_ns() - time_ns) / 1e9
-    return int((time.clock_gettime(time.CLOCK_BOOTTIME) - ago) * _TICKS)
+    ago = (_clock.time_ns() - time_ns) / 1e9
+    return int((_clock.clock_gettime(time.CLOCK_BOOTTIME) - ago) * _TICKS)
 
 
 def stat(pid: int, thread: int | None = None) -> Stat | None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import hangs
 from otel_sandbox._diagnosis.exit_report import on_one_line
 from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger
@@ -36,7 +36,7 @@ class PendingSnapshot:
         self, trigger: Trigger, find: Callable[[float], Sequence[Stat]], silent_for: float | None
     ) -> None:
         """`find` gets a deadline, and gives the live processes."""
-        began = time.monotonic()
+        began = _clock.monotonic()
         self.live = live = find(began + _FIND_TIME)
         listed = live[:_MAX_PROCESSES]
         outputs = {proc.link(f"/proc/{stat.pid}/fd/1") for stat in listed}
@@ -55,7 +55,7 @@ class PendingSnapshot:
 
     def wait(self) -> None:
         while not self.is_ready():
-            time.sleep(POLL)
+            _clock.sleep(POLL)
 
     def finish(self) -> Snapshot:
         """Not yet redacted. It lacks the stacks that have not come."""
@@ -75,10 +75,10 @@ def fit(text: str, redact: Callable[[str], str]) -> str:
 
 def _process(stat: Stat, waits: Waits, deadline: float) -> Process:
     main, others = wait_by_state(stat), {}
-    if time.monotonic() < deadline:
+    if _clock.monotonic() < deadline:
         main = waits.of(stat.pid)
         for thread in proc.numbers_in(f"/proc/{stat.pid}/task")[:_MAX_THREADS]:
-            if thread != stat.pid and time.monotonic() < deadline:
+            if thread != stat.pid and _clock.monotonic() < deadline:
                 others[waits.of(thread)] = True
     state = _STATES.get(stat.state, "sleeping")
     other_waits = tuple(wait for wait in others if wait.kind)

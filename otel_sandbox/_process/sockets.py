@@ -5,9 +5,9 @@ from __future__ import annotations
 import ipaddress
 import os
 import struct
-import time
 from typing import Final
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis.snapshot import Wait
 from otel_sandbox._process import proc
 
@@ -40,11 +40,11 @@ class Sockets:
 
     def _table(self, pid: int, name: str) -> dict[str, list[str]]:
         key = proc.link(f"/proc/{pid}/ns/net") or str(pid), name
-        if key not in self._tables and time.monotonic() < self._deadline:
+        if key not in self._tables and _clock.monotonic() < self._deadline:
             table = self._tables[key] = {}
             for row in map(str.split, proc.lines(f"/proc/{pid}/net/{name}")):
                 table[f"socket:[{row[9]}]"] = row[1:4]
-                if time.monotonic() > self._deadline:
+                if _clock.monotonic() > self._deadline:
                     break
         return self._tables.get(key, {})
 

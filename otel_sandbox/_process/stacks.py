@@ -12,10 +12,10 @@ import os
 import posix  # not `os`, whose functions the worker has hooked to watch the program's children
 import signal
 import sys
-import time
 from collections.abc import Sequence
 from typing import Final
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis.snapshot import Frame, Stack
 from otel_sandbox._process import proc
 from otel_sandbox._process.interpreter import bare_environment
@@ -43,7 +43,7 @@ class StackReader:
 
     def _start(self, pids: list[int]) -> None:
         path = os.pathsep.join(str(entry) for entry in sys.path[1:] + sys.path[:1] if entry)
-        seconds = max(self._deadline - time.monotonic(), 0) + 1
+        seconds = max(self._deadline - _clock.monotonic(), 0) + 1
         argv = [sys.executable, "-S", _PROGRAM, path, str(seconds), *map(str, pids)]
         needs = bare_environment()
         actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
@@ -66,7 +66,7 @@ class StackReader:
             while self._pipe >= 0 and (data := posix.read(self._pipe, 65536)):
                 self._output += data
         except BlockingIOError:
-            return time.monotonic() > self._deadline
+            return _clock.monotonic() > self._deadline
         return True
 
     def finish(self) -> dict[int, tuple[Stack, ...]]:
@@ -89,9 +89,9 @@ class StackReader:
 
 def _reap(pid: int) -> None:
     """A reader that is stuck in the kernel is left as a zombie, and does not hold the worker."""
-    deadline = time.monotonic() + _REAP_TIMEOUT
-    while not posix.waitpid(pid, os.WNOHANG)[0] and time.monotonic() < deadline:
-        time.sleep(0.001)
+    deadline = _clock.monotonic() + _REAP_TIMEOUT
+    while not posix.waitpid(pid, os.WNOHANG)[0] and _clock.monotonic() < deadline:
+        _clock.sleep(0.001)
 
 
 def is_installed() -> bool:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import select
 import sys
-import time
 from collections.abc import Mapping
 from importlib import import_module
-from types import BuiltinFunctionType
 from typing import Any, Final
+
+from otel_sandbox import _clock
 
 _EVENTS: Final = (select.POLLIN, select.POLLOUT)
 _abandoned_hubs: Final[list[object]] = []  # Collecting one would resume its greenlets.
@@ -27,12 +27,26 @@ def unpatched(module: str, name: str) -> Any:
     return getattr(import_module(module), name)
 
 
-sleep: Final = unpatched("time", "sleep")
+sleep: Final = _clock.sleep
 poll: Final = unpatched("select", "poll")
 
 
 def are_in_use() -> bool:
-    return not isinstance(time.sleep, BuiltinFunctionType)
+    return _library() is not None
+
+
+def _library() -> Any:
+    """The one that has patched `time`. A `time.sleep` that is no builtin may be a test's mock."""
+    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("time"):
+        return sys.modules["gevent"]
+    if (patcher := sys.modules.get("eventlet.patcher")) and patcher.is_monkey_patched("time"):
+        return sys.modules["eventlet"]
+    return None
+
+
+def pause(seconds: float) -> None:
+    """A sleep in which other greenlets do run."""
+    (_library() or _clock).sleep(seconds)
 
 
 def leave_others_behind() -> None:
@@ -56,7 +70,7 @@ def wait_ready(awaited: Mapping[int, int], seconds: float) -> set[int]:
         # eventlet returns one descriptor, and wakes this greenlet again for each other one that
         # was ready. That would cut the program's next sleep or wait short.
         for _ in range(len(awaited) - 1 if found else 0):
-            time.sleep(0)
+            pause(0)
         return found
     poller = select.poll()
     for fd, event in awaited.items():

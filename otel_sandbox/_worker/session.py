@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from opentelemetry import context
 from opentelemetry.trace import Span
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import spans
 from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._protocol import (
@@ -271,7 +271,7 @@ class Session:
     def log(
         self, ids: Ids, event_name: str, severity: int, body: str, attributes: Attributes
     ) -> None:
-        self.link.send(Logged(ids, SCOPE, time.time_ns(), severity, body, attributes, event_name))
+        self.link.send(Logged(ids, SCOPE, _clock.time_ns(), severity, body, attributes, event_name))
 
     def flush(self, timeout: float) -> bool:
         self.taps.flush()

@@ -6,13 +6,14 @@ import os
 import resource
 import signal
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import memory, watch
 from otel_sandbox._schema import ProcessExit, Stream
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import environment, retention
 from otel_sandbox._worker.children.endpoints import Endpoint
@@ -139,7 +140,7 @@ class Child:
         self._note_ending(exit_report.from_returncode(self.pid, self.executable, returncode))
 
     def _note_ending(self, exit: ProcessExit) -> None:
-        self.telemetry.ended_ns = self.telemetry.ended_ns or time.time_ns()
+        self.telemetry.ended_ns = self.telemetry.ended_ns or _clock.time_ns()
         if self._was_hung_up_on(exit):
             self._stopping.note_hang_up()
         self.ending = exit
@@ -256,17 +257,17 @@ class Child:
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
-        deadline = time.monotonic() + _DYING_TIMEOUT
+        deadline = _clock.monotonic() + _DYING_TIMEOUT
         while self._reported is None:
             if (exit := self._look()) is not None and exit.cause != "unknown":
                 return self.report(exit)
-            if not patient or time.monotonic() > deadline:
+            if not patient or _clock.monotonic() > deadline:
                 return None
             if exit is not None:  # Whoever has reaped it needs only a moment to say how it ended.
-                deadline = min(deadline, time.monotonic() + 0.005)
+                deadline = min(deadline, _clock.monotonic() + 0.005)
             elif not (signal.SIGKILL in self._stopping.signals or watch.is_ending(self.pid)):
                 return None
-            time.sleep(0.0005)
+            green_threads.pause(0.0005)
         return self.report(self._reported)
 
     def report(self, exit: ProcessExit) -> ProcessExit:
@@ -360,9 +361,9 @@ class Child:
         elif (exit := self._look()) is None:
             self._update_name()
         else:
-            self.telemetry.ended_ns = self.telemetry.ended_ns or time.time_ns()
-            self._noticed_at = self._noticed_at or time.monotonic()
-            if time.monotonic() - self._noticed_at >= _OWNER_TIMEOUT:
+            self.telemetry.ended_ns = self.telemetry.ended_ns or _clock.time_ns()
+            self._noticed_at = self._noticed_at or _clock.monotonic()
+            if _clock.monotonic() - self._noticed_at >= _OWNER_TIMEOUT:
                 self.report(exit)
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import signal
-import time
 from collections.abc import Collection, Mapping
 from typing import Any, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, hangs
 from otel_sandbox._diagnosis.snapshot import Trigger
 from otel_sandbox._process import limits, scripts, snapshots
@@ -36,11 +36,11 @@ class Evidence:
         self._pending: snapshots.PendingSnapshot | None = None
         self._seen: Collection[Stat] = ()
         self._stops_all = False
-        self._heard_at = self._told_at = time.monotonic()
+        self._heard_at = self._told_at = _clock.monotonic()
 
     def note_output(self) -> None:
         """The worker has read some. The relay may never get it, and would take that for a stall."""
-        now = self._heard_at = time.monotonic()
+        now = self._heard_at = _clock.monotonic()
         if now - self._told_at > state.settings().stall * _TELL_SHARE:
             self._told_at = now
             if (channel := self._telemetry.current_channel) is not None:
@@ -49,7 +49,7 @@ class Evidence:
     def begin_snapshot(self, trigger: Trigger, descendants: Descendants) -> None:
         """For a caller that will stop all the `descendants`, once `snapshot_is_taken`."""
         self._stops_all = True
-        self._begin(trigger, descendants, time.monotonic() - self._heard_at)
+        self._begin(trigger, descendants, _clock.monotonic() - self._heard_at)
 
     def snapshot_is_taken(self, *, at_once: bool = False) -> bool:
         """Never blocks. `at_once` gives up the stacks that have not come."""
@@ -72,7 +72,7 @@ class Evidence:
             self.snapshot_is_taken(at_once=True)
 
     def _silent_for(self, is_read: bool) -> float | None:
-        silences = [time.monotonic() - self._heard_at] if is_read else []
+        silences = [_clock.monotonic() - self._heard_at] if is_read else []
         if self._telemetry.fds and (channel := self._telemetry.current_channel) is not None:
             if (inherited := channel.silent_for()) is None:
                 return None

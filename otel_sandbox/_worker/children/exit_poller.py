@@ -11,10 +11,10 @@ import contextlib
 import os
 import queue
 import signal
-import time
 from collections.abc import Callable, Iterator
 from typing import Final
 
+from otel_sandbox import _clock
 from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import contained
 
@@ -66,11 +66,11 @@ class ExitPoller:
     def _wait_until_gone(self) -> None:
         if self._running:
             self._wake.put(None)
-        deadline = time.monotonic() + _PAUSE_TIMEOUT
+        deadline = _clock.monotonic() + _PAUSE_TIMEOUT
         while self._running or os.path.exists(f"/proc/self/task/{self._thread_id}"):
-            if time.monotonic() > deadline:
+            if _clock.monotonic() > deadline:
                 break
-            time.sleep(0.0002)
+            _clock.sleep(0.0002)
         self._thread_id = 0
 
     def _start(self) -> None:
@@ -91,18 +91,18 @@ class ExitPoller:
     def _run(self) -> None:
         self._thread_id = _thread.get_native_id()
         while True:
-            if time.monotonic() >= self._next_poll:
+            if _clock.monotonic() >= self._next_poll:
                 for check in list(self._checks):
                     with contained:
                         check()
-                self._next_poll = time.monotonic() + _INTERVAL
+                self._next_poll = _clock.monotonic() + _INTERVAL
             with self._lock:
                 if self._pauses or not self._checks:
                     self._running = False
                     return
-            pause = max(self._next_poll - time.monotonic(), 0)
+            pause = max(self._next_poll - _clock.monotonic(), 0)
             if green_threads.are_in_use():  # This may be a greenlet, and the queue would block all.
-                time.sleep(pause)
+                green_threads.pause(pause)
                 continue
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=pause)

@@ -6,9 +6,9 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
-from time import monotonic
 from typing import TYPE_CHECKING, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._settings import KIB, MIB
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Backlog:
         self.closes_at = 0.0
 
     def open(self) -> None:
-        self.room, self.closes_at = _BACKLOG_SIZE, monotonic() + _BACKLOG_TIME
+        self.room, self.closes_at = _BACKLOG_SIZE, _clock.monotonic() + _BACKLOG_TIME
 
     def close(self) -> None:
         self.room = 0
@@ -54,7 +54,7 @@ class Backlog:
         """Keeps `data` if it is open and has room."""
         size = len(data)
         # The room comes last: another thread, which might close it, gets its turn after a call.
-        if not (monotonic() < self.closes_at and 0 < size < self.room):
+        if not (_clock.monotonic() < self.closes_at and 0 < size < self.room):
             return False
         self.room -= size
         self.pieces.append(data)
@@ -75,7 +75,7 @@ class HeldOutput:
         self._middle_size = 0
         self._middle: OutputSample | None = None
         self._searched = 0
-        self._began = monotonic()
+        self._began = _clock.monotonic()
         # The start of the line that `_tail` begins in. None if it was not kept.
         self._open_line: bytes | None = b""
 
@@ -110,7 +110,7 @@ class HeldOutput:
         oldest, leaving = self._tail[:count], ends[count - 1] if count else 0
         if leaving and not self._middle_size:
             self._end_head()
-        allowed = _SEARCHED_AT_ANY_SPEED + _SEARCHED_A_SECOND * (monotonic() - self._began)
+        allowed = _SEARCHED_AT_ANY_SPEED + _SEARCHED_A_SECOND * (_clock.monotonic() - self._began)
         open_line, self._open_line = self._open_line, None
         del self._tail[:count]
         self._tail_size = ends[-1] - leaving

@@ -8,11 +8,11 @@ from __future__ import annotations
 import signal
 import sys
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Final, Literal, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._schema import ProcessExit
 
 # A kill that follows an expired wait more slowly than this has some other reason.
@@ -96,13 +96,13 @@ class Deadlines:
     """What has expired since a child started, or since a call began to use it."""
 
     def __init__(self) -> None:
-        self._since = time.monotonic()
+        self._since = _clock.monotonic()
         # A child that starts in an `except` block is not stopped for that block's exception.
         self._earlier_error = _fingerprint(sys.exc_info()[1])
         self._waits: list[Expiry] = []
 
     def note_expired_wait(self, limit: float | None) -> None:
-        self._waits = [*self._waits[-1:], Expiry(time.monotonic(), limit)]
+        self._waits = [*self._waits[-1:], Expiry(_clock.monotonic(), limit)]
 
     def reason_to_stop(self) -> Stop | None:
         """To be called by the thread or task that is stopping the child."""
@@ -157,7 +157,7 @@ class Stopping:
 
 
 def _is_fresh(expiry: Expiry) -> bool:
-    return time.monotonic() - expiry.when < _REACTION
+    return _clock.monotonic() - expiry.when < _REACTION
 
 
 def _fingerprint(error: BaseException | None) -> tuple[int, type]:

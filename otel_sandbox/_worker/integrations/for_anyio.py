@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import time
 from types import ModuleType
 from typing import Any, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._worker.children import stops
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.hooks import Hooks, require_fields
@@ -27,7 +27,7 @@ def _timeout(original: Any, scope: Any) -> None:
         return
     with contained:
         is_unwinding = functools.partial(getattr, scope, "_active")
-        expiry = stops.Expiry(time.monotonic(), None, is_unwinding)
+        expiry = stops.Expiry(_clock.monotonic(), None, is_unwinding)
         pending = [scope]
         while pending:
             inner = pending.pop()

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 import functools
 import sys
-import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._schema import STREAM_FD, STREAMS
 from otel_sandbox._worker.children import endpoints, stops, wiring
 from otel_sandbox._worker.children.child import Child
@@ -100,7 +100,7 @@ def _pipe_lost(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 def _on_timeout(original: Any, timeout: Any) -> None:
     with contained:
-        expiry = stops.Expiry(time.monotonic(), None, lambda: timeout._state.name == "EXPIRING")
+        expiry = stops.Expiry(_clock.monotonic(), None, lambda: timeout._state.name == "EXPIRING")
         stops.note_expiry(timeout._task, expiry, cancels=True)
     original(timeout)
 
@@ -116,7 +116,7 @@ def _abort_group(original: Any, group: Any) -> None:
 def _give_up(original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
     """`wait_for` cancels what it waits for: its time is up, or it has been cancelled itself."""
     with contained:
-        task, now = stops.current_task(), time.monotonic()
+        task, now = stops.current_task(), _clock.monotonic()
         if not isinstance(sys.exc_info()[1], asyncio.CancelledError):
             stops.note_expiry(task, stops.Expiry(now))
             stops.note_expiry(future, stops.Expiry(now, None, lambda: True), cancels=True)
@@ -128,10 +128,10 @@ def _give_up(original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
 
 async def _wait_for_any(original: Any, futures: Any, timeout: Any, *args: Any) -> Any:
     """The inside of `asyncio.wait`, which raises nothing when its time is up."""
-    began = time.monotonic()
+    began = _clock.monotonic()
     done, pending = await original(futures, timeout, *args)
     # uvloop's timers are rounded to a millisecond.
-    if timeout and pending and time.monotonic() - began >= timeout - 0.002:
+    if timeout and pending and _clock.monotonic() - began >= timeout - 0.002:
         with contained:
-            stops.note_expiry(stops.current_task(), stops.Expiry(time.monotonic(), timeout))
+            stops.note_expiry(stops.current_task(), stops.Expiry(_clock.monotonic(), timeout))
     return done, pending

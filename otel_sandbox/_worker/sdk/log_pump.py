@@ -7,11 +7,11 @@ import itertools
 import os
 import shlex
 import threading
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._journal.cursors import Cursors, acknowledged
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import Lane, is_run
@@ -65,7 +65,7 @@ class LogPump:
         """Gives up after `timeout`, or once nothing has been flushed for `quiet_timeout`."""
         if os.getpid() != self._pid:
             return True  # A forked child's records are its parent's to deliver.
-        began = time.monotonic()
+        began = _clock.monotonic()
         with self._changed:
             self._wanted = wanted = self._wanted + 1
             self._hurried = True
@@ -74,7 +74,7 @@ class LogPump:
                 limit = began + timeout
                 if quiet_timeout is not None:
                     limit = min(limit, max(began, self._progress_at) + quiet_timeout)
-                if (left := limit - time.monotonic()) <= 0:
+                if (left := limit - _clock.monotonic()) <= 0:
                     break
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
             return (self._met >= wanted and self._pipeline.sees_failures) or self._refused
@@ -161,7 +161,7 @@ class LogPump:
         backoff = 1.0
         while not self._stopped:
             if self._pipeline.send(batch):
-                self._progress_at = time.monotonic()
+                self._progress_at = _clock.monotonic()
                 self._positions[run].update(reached)
                 if not self._pipeline.sees_failures:
                     return True  # Not sent twice, but left unacknowledged for `replay`.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from opentelemetry.trace import Span
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import spans
 from otel_sandbox._diagnosis.failure import Digest
 from otel_sandbox._diagnosis.length_limits import limited
@@ -14,7 +15,7 @@ from otel_sandbox._worker.sdk import private
 
 def add_event(span: Span, name: str, attributes: Attributes) -> None:
     """Cuts them first: the SDK would keep the start of a tail, and drop its last words."""
-    span.add_event(name, limited(attributes, private.event_length_limit(span)))
+    span.add_event(name, limited(attributes, private.event_length_limit(span)), _clock.time_ns())
 
 
 def add_output(span: Span, tail: Attributes | None, output: Digest) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import os
 import threading
-import time
 import weakref
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanContext, Tracer
 
+from otel_sandbox import _clock
 from otel_sandbox._protocol import PackedSpan, ProviderFound
 from otel_sandbox._schema import SCOPE, Attr, Attributes
 from otel_sandbox._sdk_limits import mistyped_limits_hidden
@@ -172,7 +172,7 @@ class Tracing:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._forked_ns = time.time_ns()  # Spans from before are the parent's to end.
+        self._forked_ns = _clock.time_ns()  # Spans from before are the parent's to end.
 
 
 def _start_of(span: Span) -> int:

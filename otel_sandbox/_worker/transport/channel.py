@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import os
-import time
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Final, NamedTuple
 
 from opentelemetry.trace import Span
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._protocol import (
     WORKER,
@@ -185,7 +185,7 @@ class Channel:
 
     def gap(self, stream: Stream, size: int) -> None:
         ids = SpanIds._make(self._opened.ids)
-        gap = gap_event({}, ids, time.time_ns(), "piped", None, size, stream)
+        gap = gap_event({}, ids, _clock.time_ns(), "piped", None, size, stream)
         attributes = {**gap.attributes, **rollout_attributes(self._opened.rollout)}
         self._link.send(Logged(self._opened.ids, *gap._replace(attributes=attributes)[2:8]))
 

@@ -9,12 +9,11 @@ import resource
 import select
 import socket
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Final
 
-from otel_sandbox import _protocol
+from otel_sandbox import _clock, _protocol
 from otel_sandbox._mailbox import (
     ASLEEP,
     CHILD_SECRETS,
@@ -99,7 +98,7 @@ class Link:
                 if secrets is not None and version == self._cells[CHILD_SECRETS]:
                     self._child_secrets_seen = version
                     return secrets
-            time.sleep(0.001)
+            _clock.sleep(0.001)
             version = self._cells[CHILD_SECRETS]
         self._child_secrets_seen = version  # The relay was stopped or killed as it wrote.
         return {}
@@ -114,7 +113,7 @@ class Link:
         with self.lock:
             if self.closed:
                 return False
-            now = time.time_ns()
+            now = _clock.time_ns()
             offsets = self._offsets(only) if placed else (0, 0)
             return self._post(_protocol.encode_frame(offsets, now, messages), now)
 
@@ -122,7 +121,7 @@ class Link:
         """Sends a `Write`. The caller holds the lock, and has seen `fd` on the stream's pipe."""
         if self.closed:
             return False
-        now = time.time_ns()
+        now = _clock.time_ns()
         offset = self._mailbox.meters[stream].written(fd)
         return self._post(_protocol.encode_write(offset, now, key, stream, data), now)
 
@@ -177,19 +176,19 @@ class Link:
         return False
 
     def _frame(self, message: Message) -> bytes:
-        return _protocol.encode_frame(self._offsets(None), time.time_ns(), [message])
+        return _protocol.encode_frame(self._offsets(None), _clock.time_ns(), [message])
 
     def _wait_for(self, success: Callable[[], bool]) -> bool:
         """Tries for as long as the relay makes progress."""
         deadline, tail = 0.0, self._full_at
         while not self.closed:
             if self._cells[TAIL] != tail:
-                deadline, tail = time.monotonic() + _TIMEOUT, self._cells[TAIL]
-            elif time.monotonic() > deadline:
+                deadline, tail = _clock.monotonic() + _TIMEOUT, self._cells[TAIL]
+            elif _clock.monotonic() > deadline:
                 self._full_at = tail
                 break
             self._wake()
-            green_threads.sleep(_POLL)
+            _clock.sleep(_POLL)
             if not self.closed and success():
                 return True
         return False
@@ -280,10 +279,10 @@ class Link:
                     return None
                 self._wake()
                 asked_at, relay = self._cells[HEAD], self._relays_seen
-            started = time.monotonic()
+            started = _clock.monotonic()
             deadline = started + timeout
             while not reply and not self.closed:
-                now = time.monotonic()
+                now = _clock.monotonic()
                 if urgent and not self._cells[READY] and now < started + _BOOT_TIMEOUT:
                     deadline = now + timeout
                 if now >= deadline:
@@ -303,7 +302,7 @@ class Link:
     def _wait_for_replies(self) -> None:
         # Only briefly, since another thread may take our reply off the socket.
         if not self._connection_intact():
-            green_threads.sleep(_POLL)
+            _clock.sleep(_POLL)
             return
         poller = green_threads.poll()
         poller.register(self._connection, select.POLLIN)
