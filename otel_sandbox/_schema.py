@@ -179,6 +179,7 @@ class Lines(NamedTuple):
     partial: bool = False  # holds for every line of the block
     sequence: int = 0  # set by the journal
     line_end: bool | None = None  # whether a partial record ends its line; None in old journals
+    merged: bool = False  # fds 1 and 2 shared a pipe, so it may have been written to either
 
     def split(self, count: int, end: int) -> tuple[Lines, Lines]:
         """The first `count` lines, which take `end` bytes, and the rest."""
@@ -277,7 +278,12 @@ class ProcessExit(NamedTuple):
 
 
 def line_attributes(
-    stream: Stream, attribution: Attribution, pid: int, partial: bool, line_end: bool | None
+    stream: Stream,
+    attribution: Attribution,
+    pid: int,
+    partial: bool,
+    line_end: bool | None,
+    merged: bool = False,
 ) -> dict[str, Any]:
     """Of each record of a block of lines."""
     attributes: dict[str, Any] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
@@ -287,6 +293,8 @@ def line_attributes(
         attributes[Attr.PARTIAL] = True
     if line_end is not None:
         attributes[Attr.LINE_END] = line_end
+    if merged:
+        attributes[Attr.MERGED] = True
     return attributes
 
 

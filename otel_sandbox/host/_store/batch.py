@@ -37,7 +37,9 @@ MAX_NAME: Final = 512
 _UID: Final = re.compile(rf"(.{{1,{MAX_NAME}}})-([0-9]{{{COUNTER_DIGITS}}})")
 _SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}
 # Many lines in a row have the same values for these, so they are stored once, with the source.
-_SHARED: Final = frozenset((Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL, Attr.LINE_END))
+_SHARED: Final = frozenset(
+    (Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL, Attr.LINE_END, Attr.MERGED)
+)
 _COMPACT: Final = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
@@ -144,7 +146,7 @@ class Batch:
 
     def add_lines(self, origin: Origin, run: str, block: Lines) -> None:
         attributes = line_attributes(
-            block.stream, block.attribution, block.pid, block.partial, block.line_end
+            block.stream, block.attribution, block.pid, block.partial, block.line_end, block.merged
         )
         encoded = to_json(dict(sorted(attributes.items())))
         source = Source(
