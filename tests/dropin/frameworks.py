@@ -24,6 +24,12 @@ _REQUIREMENTS = {
         "openinference-instrumentation-langchain==0.1.90",
         "opentelemetry-instrumentation-genai-langchain==1.3b0",
     ],
+    "tracing": [
+        "arize-phoenix-otel==0.17.2",
+        "langfuse==5.4.0",
+        "logfire==6.3.0",
+        "sentry-sdk[opentelemetry]==3.1.0",
+    ],
 }
 
 
