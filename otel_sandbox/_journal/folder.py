@@ -6,10 +6,10 @@ import contextlib
 import fcntl
 import os
 import re
-import time
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._journal.errors import JournalError
 
 VERSION: Final = 2
@@ -134,14 +134,14 @@ def lane_end(run: Path, lane: Lane) -> int:
 
 def lock(fd: int, timeout: float = 0.0, kind: int = fcntl.LOCK_EX) -> bool:
     """Take an flock. False means that someone else holds it."""
-    deadline = time.monotonic() + timeout
+    deadline = _clock.monotonic() + timeout
     while True:
         try:
             fcntl.flock(fd, kind | fcntl.LOCK_NB)
         except BlockingIOError:
-            if time.monotonic() >= deadline:
+            if _clock.monotonic() >= deadline:
                 return False
-            time.sleep(0.005)
+            _clock.sleep(0.005)
             continue
         except OSError:
             pass  # A file system without locks is still better than no journal.

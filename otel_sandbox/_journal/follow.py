@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis.spans import is_abandoned
 from otel_sandbox._journal.cursors import Cursors
 from otel_sandbox._journal.errors import JournalError
@@ -109,7 +110,7 @@ class _Runs:
         self._folders: dict[str, _Folder] = {}
 
     def follow(self, idle_timeout: float) -> Iterator[Item]:
-        deadline = time.monotonic() + idle_timeout
+        deadline = _clock.monotonic() + idle_timeout
         while True:
             self._look_for_runs()
             is_idle = True
@@ -121,12 +122,12 @@ class _Runs:
                     is_idle = False
                     yield item
             if not is_idle:
-                deadline = time.monotonic() + idle_timeout
+                deadline = _clock.monotonic() + idle_timeout
                 continue
             # A run can end in a folder that it fell back to after we last looked.
             self._look_for_runs()
             self.ended = bool(self._folders) and all(f.ended for f in self._folders.values())
-            remaining = deadline - time.monotonic()
+            remaining = deadline - _clock.monotonic()
             if self.ended or remaining <= 0:
                 return
             time.sleep(min(_POLL_INTERVAL, remaining))
@@ -151,12 +152,12 @@ class _Folder:
     def read(self, prefix: str) -> Iterator[Item]:
         state = state_of(self._run)  # before reading, so that an ended run is read to its end
         if state == "live":
-            self._seen_live = time.monotonic()
+            self._seen_live = _clock.monotonic()
         for reader, position in zip(self._readers, self.place, strict=False):
             reader.position = position
         for entry in merge(self._readers):
             yield from self._items(entry, prefix)
-        if state == "abandoned" and time.monotonic() - self._seen_live > _RESTART_GRACE:
+        if state == "abandoned" and _clock.monotonic() - self._seen_live > _RESTART_GRACE:
             yield from self._close(prefix)
             self.ended = True
         else:

@@ -8,12 +8,12 @@ from __future__ import annotations
 import heapq
 import math
 import os
-import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._journal import frames, payloads
 from otel_sandbox._journal.cursors import acknowledged
 from otel_sandbox._journal.errors import JournalError
@@ -247,7 +247,7 @@ def unacknowledged(
     for lane, position in (acknowledged(run) if positions is None else positions).items():
         for segment, piece in _walk(run, lane, position):
             is_far = counts[lane] and segment.base + piece.start - position > _ALWAYS_COUNTED
-            if is_far and time.monotonic() > until:
+            if is_far and _clock.monotonic() > until:
                 is_cut_short = True
                 break
             if isinstance(piece, Frame) and piece.payload is not None:

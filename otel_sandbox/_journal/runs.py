@@ -6,8 +6,8 @@ The worker imports this module for `new_run_id`, so all else is imported where i
 from __future__ import annotations
 
 import os
-import time
 
+from otel_sandbox import _clock
 from otel_sandbox._journal.errors import JournalError
 
 TYPE_CHECKING = False
@@ -24,7 +24,7 @@ SHARED_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 def new_run_id() -> str:
     """16 characters: the time in milliseconds, then 35 random bits."""
-    number = (time.time_ns() // 1_000_000) << 35 | int.from_bytes(os.urandom(5), "big") >> 5
+    number = (_clock.time_ns() // 1_000_000) << 35 | int.from_bytes(os.urandom(5), "big") >> 5
     return "".join(_DIGITS[number >> shift & 31] for shift in range(75, -1, -5))
 
 

@@ -2,10 +2,10 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 
 import pytest
 
+from otel_sandbox import _clock
 from otel_sandbox._journal.cursors import Cursors, SenderLock
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import lane_end
@@ -30,7 +30,7 @@ def named_run(root, run_id, *records):
 def test_run_ids_are_short_distinct_and_sort_by_time(monkeypatch):
     made = []
     for seconds in (1, 10**9, 2 * 10**9, 10**10):
-        monkeypatch.setattr(time, "time_ns", lambda seconds=seconds: seconds * 10**9)
+        monkeypatch.setattr(_clock, "time_ns", lambda seconds=seconds: seconds * 10**9)
         made.append([new_run_id() for _ in range(20)])
     assert {len(run_id) for batch in made for run_id in batch} == {16}
     assert all(len(set(batch)) == 20 for batch in made)
