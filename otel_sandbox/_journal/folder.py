@@ -12,7 +12,7 @@ from typing import Final, Literal, NamedTuple
 from otel_sandbox import _clock
 from otel_sandbox._journal.errors import JournalError
 
-VERSION: Final = 2
+VERSION: Final = 3
 
 Lane = Literal["lines", "events", "spans"]
 State = Literal["live", "finished", "abandoned"]
@@ -20,6 +20,7 @@ State = Literal["live", "finished", "abandoned"]
 LANES: Final[tuple[Lane, Lane, Lane]] = ("lines", "events", "spans")
 
 CURSORS: Final = "cursors"
+DRAFT: Final = "draft"  # a thinned segment, until it is whole
 FINISHED: Final = "finished"
 SENDER_LOCK: Final = "sender.lock"
 # By signal: an empty file, which says that the run had no exporter for it.
@@ -83,7 +84,7 @@ def is_run(path: Path) -> bool:
 
 def is_ours(name: str) -> bool:
     """Whether a run's folder would have a file of this name."""
-    return name in (CURSORS, FINISHED, SENDER_LOCK, *_OFF.values()) or any(
+    return name in (CURSORS, DRAFT, FINISHED, SENDER_LOCK, *_OFF.values()) or any(
         pattern.fullmatch(name) for pattern in (_SEGMENT, _MARKER)
     )
 

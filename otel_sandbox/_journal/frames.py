@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final, NamedTuple
 from zlib import crc32
 
@@ -11,6 +11,8 @@ RESOURCE: Final = 1
 LINES: Final = 2
 LOG: Final = 3
 SPAN: Final = 4
+# Stands for frames that were thinned out. Its `sequence` is the offset at which they ended.
+SKIP: Final = 5
 
 # UTF-8 has neither 0xFF nor 0xFE, so a workload cannot print something that passes for a frame.
 MAGIC: Final = b"\xffSB\xfe"
@@ -50,6 +52,17 @@ def pack(kind: int, sequence: int, records: int, resource_key: int, payload: byt
     return b"".join((head, crc32(head).to_bytes(4, "little"), payload))
 
 
+def pack_thinned(kept: Iterable[Frame], size: int) -> bytes:
+    """A segment that had `size` bytes, with only these frames. It always begins with a skip."""
+    parts, end = [], None
+    for start, stop, kind, sequence, records, resource_key, payload in kept:
+        if start != end:
+            parts.append(pack(SKIP, start, 0, 0, b""))
+        parts.append(pack(kind, sequence, records, resource_key, payload or b""))
+        end = stop
+    return b"".join((*parts, pack(SKIP, size, 0, 0, b"")))
+
+
 def leading_frame_size(data: bytes) -> int:
     """The size of the frame that `data` begins with, or 0 if it is not all there."""
     header = _header(data[:HEADER_SIZE])
@@ -57,7 +70,26 @@ def leading_frame_size(data: bytes) -> int:
 
 
 def scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
-    """Account for every byte from `start` to `end`, in order."""
+    """Account for every byte of a file of `end` bytes from the offset `start`, in order.
+
+    Offsets in a thinned segment are those that it had before.
+    """
+    first = _header(read_at(HEADER_SIZE, 0))
+    return (_scan_thinned if first and first[0] == SKIP else _scan)(read_at, start, end)
+
+
+def _scan_thinned(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
+    offset = 0
+    for piece in _scan(read_at, 0, end):
+        after = offset + piece.end - piece.start
+        if isinstance(piece, Frame) and piece.kind == SKIP:
+            after = piece.sequence
+        if after > start:
+            yield piece._replace(start=max(offset, start), end=after)
+        offset = after
+
+
+def _scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
     window = _Window(read_at, end)
     while start < end:
         header = _header(window.read(start, HEADER_SIZE))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Final, NamedTuple
 
 from otel_sandbox._journal.folder import Lane
 from otel_sandbox._journal.payloads import BLOCK_OVERHEAD
-from otel_sandbox._schema import STATUS_ERROR, WARN, Lines, Log, Record
+from otel_sandbox._schema import STATUS_ERROR, WARN, Attr, Event, Lines, Record, Span, is_rollout
 from otel_sandbox._settings import KIB, MIB
 
 # An eighth of a small limit would not hold the tails of a few failed calls.
@@ -15,13 +16,38 @@ _LEAST_RESERVE: Final = 256 * KIB
 _LARGEST_SEGMENT: Final = 4 * MIB
 
 
+class Worth(enum.IntEnum):
+    """At the limit, a record makes room for one that is worth more."""
+
+    ORDINARY = enum.auto()
+    FAILURE = enum.auto()  # failed spans with their tails, and events of severity WARN or above
+    OUTCOME = enum.auto()  # how a rollout or a worker ended
+
+
+def worth_of(record: Record) -> Worth:
+    if isinstance(record, Span):
+        if is_rollout(record.name, record.attributes):
+            return Worth.OUTCOME
+        return Worth.FAILURE if has_failed(record) else Worth.ORDINARY
+    if isinstance(record, Lines) or not record.event_name:
+        return Worth.ORDINARY
+    is_of_worker = record.event_name in (Event.CAPTURE_END, Event.CGROUP)
+    if is_of_worker or record.attributes.get(Attr.EXIT_OF_WORKER):
+        return Worth.OUTCOME
+    return Worth.FAILURE if record.severity >= WARN else Worth.ORDINARY
+
+
+def has_failed(span: Span) -> bool:
+    return span.status == STATUS_ERROR or bool(span.attributes.get(Attr.HIDDEN))
+
+
 class Budget(NamedTuple):
     """The size up to which a run takes each sort of record."""
 
     lines: int
     interim_gaps: int  # repeated gap events, which must leave room for the two below
     ordinary: int  # events and spans
-    failures: int  # error spans with their tails, and events of severity WARN or above
+    failures: int  # and outcomes
     segment_size: int
 
     @classmethod
@@ -36,11 +62,9 @@ class Budget(NamedTuple):
         )
 
     def ceiling(self, record: Record, lane: Lane) -> int:
-        if isinstance(record, Lines) or lane == "lines":
+        if lane == "lines":
             return self.lines
-        if isinstance(record, Log):
-            return self.failures if record.severity >= WARN else self.ordinary
-        return self.failures if record.status == STATUS_ERROR else self.ordinary
+        return self.ordinary if worth_of(record) is Worth.ORDINARY else self.failures
 
 
 def head_of(block: Lines, room: int) -> tuple[Lines | None, Lines]:

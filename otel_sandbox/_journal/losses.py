@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Final, NamedTuple
 
+from otel_sandbox._journal.limits import has_failed
 from otel_sandbox._schema import (
     NO_SPAN,
     STREAMS,
@@ -16,6 +17,7 @@ from otel_sandbox._schema import (
     SpanIds,
     Stream,
     gap_event,
+    is_tool_call,
 )
 
 # Past this many spans, losses are counted for the run as a whole, so that memory stays flat.
@@ -28,6 +30,7 @@ class _Tally(NamedTuple):
     lines: int = 0
     size: int = 0
     spans: int = 0
+    failed: int = 0  # calls, whoever exports them: a reader of the journal lacks them
 
 
 class Losses:
@@ -40,8 +43,11 @@ class Losses:
             tally = _Tally(record.resource, record.time_ns, record.line_count, len(record.text))
             self._add(record.ids, record.stream, reason, tally)
         elif isinstance(record, Span):
-            if record.end_ns and not record.exported_by_application:
-                self._add(NO_SPAN, None, reason, _Tally(record.resource, record.end_ns, spans=1))
+            spans = int(not record.exported_by_application)
+            failed = int(has_failed(record) and is_tool_call(record.attributes))
+            if record.end_ns and (spans or failed):
+                tally = _Tally(record.resource, record.end_ns, spans=spans, failed=failed)
+                self._add(NO_SPAN, None, reason, tally)
         else:
             self._count_log(record, reason)
 
@@ -53,7 +59,7 @@ class Losses:
         stream = named if named in STREAMS else None
         if Attr.GAP_REASON in log.attributes:
             # A lost gap event passes its counts on, so that the totals stay exact.
-            counts = (Attr.GAP_LINES, Attr.GAP_BYTES, Attr.GAP_SPANS)
+            counts = (Attr.GAP_LINES, Attr.GAP_BYTES, Attr.GAP_SPANS, Attr.GAP_FAILED)
             tally = _Tally(log.resource, log.time_ns, *(log.attributes.get(n, 0) for n in counts))
             self._add(log.ids, stream, log.attributes[Attr.GAP_REASON], tally)
         else:
@@ -71,8 +77,13 @@ class Losses:
                 lines=old.lines + more.lines,
                 size=old.size + more.size,
                 spans=old.spans + more.spans,
+                failed=old.failed + more.failed,
             )
         tallies[stream, reason] = more
+
+    @property
+    def has_spans(self) -> bool:
+        return any(tally.spans or tally.failed for tally in self.by_span.get(NO_SPAN, {}).values())
 
     def forget_spans(self) -> None:
         """Keep only the totals, which take a few records however many spans lost output."""
@@ -92,9 +103,11 @@ class Losses:
         for (stream, reason), tally in self.by_span.pop(ids, {}).items():
             lines, size = tally.lines or None, tally.size or None
             gap = gap_event(tally.resource, ids, tally.time_ns, reason, lines, size, stream)
-            if tally.spans:
-                body = f"Records are missing ({reason}): {tally.spans} spans, {tally.lines} logs."
-                attributes = {**gap.attributes, Attr.GAP_SPANS: tally.spans}
+            if tally.spans or tally.failed:
+                missing = f"{tally.spans} spans, {tally.failed} failed calls, {tally.lines} logs"
+                body = f"Records are missing ({reason}): {missing}."
+                counts = {Attr.GAP_SPANS: tally.spans, Attr.GAP_FAILED: tally.failed}
+                attributes = {**gap.attributes, **{name: n for name, n in counts.items() if n}}
                 gap = gap._replace(body=body, attributes=attributes)
             gaps.append(gap)
         return gaps

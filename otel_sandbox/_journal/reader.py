@@ -131,6 +131,8 @@ class LaneReader:
         if isinstance(piece, Rubble):
             reason: Reason = "journal_torn" if piece.at_tail else "journal_corrupt"
             return self._damage(segment, piece, reason)
+        if piece.kind == frames.SKIP:
+            return None
         self._sequence = piece.sequence or self._sequence  # A resource has none.
         if piece.kind == frames.RESOURCE and piece.payload is not None:
             if piece.resource_key not in self._resources:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -14,6 +16,7 @@ from otel_sandbox._journal.cursors import CURSORS_SIZE, acknowledged
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import (
     CURSORS,
+    DRAFT,
     FINISHED,
     LANES,
     Identity,
@@ -53,11 +56,15 @@ class LaneFile:
         last = self.segments[-1] if self.segments else None
         # A power cut can leave a cursor beyond the data, and new records must not hide behind it.
         self.end = max(floor, last.base + size_of(run, last) if last else 0)
-        self.start = self.segments[0].base if self.segments else self.end
+        self._measure()
 
     @property
     def size(self) -> int:
-        return self.end - self.start
+        return self.end - self._absent
+
+    def _measure(self) -> None:
+        """How many of the lane's bytes have been removed or thinned out."""
+        self._absent = self.end - sum(size_of(self._run, segment) for segment in self.segments)
 
     def start_segment(self, sequence: int) -> int:
         self.close()
@@ -118,15 +125,35 @@ class LaneFile:
         self.close()
         return kept
 
+    def extents(self) -> Iterator[tuple[Segment, int]]:
+        """Each segment, oldest first, with the position at which it ends."""
+        ends = (segment.base for segment in itertools.islice(self.segments, 1, None))
+        return zip(self.segments, itertools.chain(ends, [self.end]), strict=False)
+
     def oldest_end(self) -> int:
         return self.segments[1].base if len(self.segments) > 1 else self.end
 
-    def remove_oldest(self, sequence: int) -> None:
-        if len(self.segments) == 1:
+    def seal(self, position: int, sequence: int) -> None:
+        """Write no more to the segments before a position."""
+        if self.segments[-1].base < position:
             self.start_segment(sequence)  # Its name keeps the position and the sequence number.
+
+    def remove_oldest(self) -> None:
+        """It must be sealed."""
         (self._run / self.segments[0].name).unlink(missing_ok=True)
         self.segments.popleft()
-        self.start = self.segments[0].base
+        self._measure()
+
+    def replace(self, sealed: Segment, data: bytes) -> None:
+        """In one step: a reader sees all of the old file, or all of the new."""
+        draft = self._run / DRAFT
+        try:
+            with open(draft, "wb", opener=_private) as file:
+                file.write(data)
+            draft.replace(self._run / sealed.name)
+        finally:
+            draft.unlink(missing_ok=True)
+        self._measure()
 
     def close(self) -> None:
         fd, self._fd = self._fd, None
@@ -189,6 +216,10 @@ class Store:
     @property
     def size(self) -> int:
         return sum(lane.size for lane in self.lanes.values())
+
+    @property
+    def written(self) -> int:
+        return sum(lane.end for lane in self.lanes.values())
 
     def was_deleted(self) -> bool:
         return not os.path.exists(self._marker)

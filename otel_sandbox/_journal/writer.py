@@ -15,14 +15,15 @@ from typing import Final
 from otel_sandbox._journal import frames, payloads
 from otel_sandbox._journal.cursors import acknowledged
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, Lane
-from otel_sandbox._journal.limits import Budget, head_of
+from otel_sandbox._journal.folder import LANES, VERSION, Lane, Segment
+from otel_sandbox._journal.limits import Budget, Worth, head_of, worth_of
 from otel_sandbox._journal.losses import Losses
 from otel_sandbox._journal.memory import MemoryLanes
 from otel_sandbox._journal.places import Places
-from otel_sandbox._journal.reader import open_spans
+from otel_sandbox._journal.reader import open_spans, scan_segment
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._journal.store import Packed, Store, next_sequence
+from otel_sandbox._journal.thinning import thin
 from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds
 from otel_sandbox._settings import Settings
 
@@ -30,6 +31,7 @@ from otel_sandbox._settings import Settings
 _UPKEEP_INTERVAL: Final = 1.0
 _CACHED_RESOURCES: Final = 256
 _UNWRITTEN: Final = -1
+_ROOM_FOR_TOTALS: Final = 2048
 
 
 class JournalWriter:
@@ -115,14 +117,20 @@ class JournalWriter:
             # Before the event that calls the output complete, or the end of the span.
             self._report_losses(record.ids, self._budget.ordinary)
         packed, numbers = self._pack(record)
-        ceiling = self._budget.ceiling(record, lane)
-        if lane == "spans" and self._has_written_start(record.ids):
-            ceiling = self._budget.failures  # Without its end, it would seem to have died.
         size = len(packed.frame) + len(packed.resource_frame)
         if size > self._largest_file:
             self._append_in_parts(record, self._largest_file - len(packed.resource_frame))
             return
-        fits = self._used + size <= ceiling or self._make_room(size, ceiling)
+        ceiling = self._budget.lines
+        if not (fits := self._used + size <= ceiling):
+            # Without its end, a span would seem to have died. So that is kept even past the limit.
+            is_owed = lane == "spans" and self._has_written_start(record.ids)
+            ceiling = self._budget.failures if is_owed else self._budget.ceiling(record, lane)
+            worth = Worth.OUTCOME if is_owed else worth_of(record)
+            sequence = self._sequence
+            fits = self._used + size <= ceiling or self._make_room(size, ceiling, worth) or is_owed
+            if self._sequence != sequence:  # Gap events have taken its number.
+                packed, numbers = self._pack(record)
         if isinstance(record, Span):
             self._track(record, fits)
         if not fits:
@@ -218,11 +226,15 @@ class JournalWriter:
             head, record = head_of(record, room)
             if head is not None:
                 self._force(head)
-        self._losses.count(record, "journal_limit")
+        self._count_over_limit([record])
+
+    def _count_over_limit(self, records: list[Record]) -> None:
+        for record in records:
+            self._losses.count(record, "journal_limit")
         self._places.warn_once(
             "limit",
             f"the journal in {self.directory} has reached its limit with undelivered records; "
-            "what does not fit is dropped and counted",
+            "what matters least is dropped and counted",
         )
 
     def _report_losses(self, ids: SpanIds, ceiling: int) -> None:
@@ -235,11 +247,19 @@ class JournalWriter:
                 else:
                     self._losses.count(gap, "journal_limit")
 
-    def _make_room(self, size: int, ceiling: int) -> bool:
-        """Remove delivered segments, oldest first, and no more of them than it takes."""
+    def _report_totals(self) -> None:
+        """For when there is no room to say which spans lost what."""
+        self._losses.forget_spans()
+        self._report_losses(NO_SPAN, self._budget.failures)
+
+    def _make_room(self, size: int, ceiling: int, worth: Worth = Worth.ORDINARY) -> bool:
+        """Remove delivered segments, oldest first, and then records that are worth less."""
         self._write()
         if (store := self._places.store) is not None:
             self._remove_delivered(store, ceiling - size)
+            may_thin = self._fault is None and store.identity.version == VERSION
+            if self._used + size > ceiling and may_thin and worth > Worth.ORDINARY:
+                self._thin(store, ceiling - size - self._budget.segment_size, worth)
         return self._used + size <= ceiling
 
     def _remove_delivered(self, store: Store, target: int) -> None:
@@ -247,18 +267,43 @@ class JournalWriter:
         with contextlib.suppress(OSError):
             for lane, file in store.lanes.items():
                 while store.size > target and file.size and file.oldest_end() <= delivered[lane]:
-                    if lane == "spans":
-                        self._carry_open_spans(store, file.oldest_end())
-                    file.remove_oldest(self._sequence)
+                    self._seal(store, lane, file.oldest_end())
+                    file.remove_oldest()
         self._used = store.size
 
-    def _carry_open_spans(self, store: Store, before: int) -> None:
-        """Write again the starts that lie before a position, so that they outlive their segment."""
-        file = store.lanes["spans"]
-        if len(file.segments) == 1:
-            file.start_segment(self._sequence)
-        spans = [span for span, position in self._open.values() if position < before]
-        if spans:
+    def _thin(self, store: Store, target: int, worth: Worth) -> None:
+        """Oldest first, so that a span's start is always gone before its end."""
+        if store.written < self._thin_again_at[worth]:
+            return
+        with contextlib.suppress(OSError, JournalError):
+            for keep in (keep for keep in (Worth.FAILURE, Worth.OUTCOME) if keep <= worth):
+                extents = (extent for file in store.lanes.values() for extent in file.extents())
+                for segment, end in sorted(extents, key=lambda extent: extent[0].sequence):
+                    done = self._thinned[keep]
+                    if store.size > target and end > max(segment.base, done[segment.lane]):
+                        self._thin_segment(store, segment, end, keep)
+                        done[segment.lane] = end
+        if store.size > target:  # Only new records can change that.
+            self._thin_again_at[worth] = store.written + self._budget.segment_size
+        self._used = store.size
+        self._report_totals()
+
+    def _thin_segment(self, store: Store, segment: Segment, end: int, keep: Worth) -> None:
+        self._seal(store, segment.lane, end)
+        delivered = acknowledged(store.run)[segment.lane] - segment.base
+        thinned = thin(scan_segment(store.run, segment), keep, delivered, end - segment.base)
+        store.lanes[segment.lane].replace(segment, thinned.data)
+        if thinned.dropped:
+            self._count_over_limit(thinned.dropped)
+        if thinned.has_damage:
+            self._losses.count_unknown(self._last_resource, time.time_ns(), "journal_corrupt")
+
+    def _seal(self, store: Store, lane: Lane, before: int) -> None:
+        """Be done with the segments before a position. Open spans' starts are written again."""
+        file = store.lanes[lane]
+        file.seal(before, self._sequence)
+        spans = [span for span, at in self._open.values() if _UNWRITTEN < at < before]
+        if lane == "spans" and spans:
             position = file.end
             batch = [self._pack(span)[0] for span in spans]
             file.write(batch, self._sequence, self._budget.segment_size)
@@ -268,6 +313,9 @@ class JournalWriter:
         store = self._places.store
         self._budget = Budget.of(self._places.room(self._limit))
         self._used = store.size if store else 0
+        # By the least worth that was kept: how far each lane is thinned, and when to try again.
+        self._thinned = {worth: dict.fromkeys(LANES, 0) for worth in Worth}
+        self._thin_again_at = dict.fromkeys(Worth, 0)
         # Now, and not at the first write: the relay may be out of fds by then, and readers wait
         # at a torn tail while the run is live, unless another segment follows it.
         for file in store.lanes.values() if store else ():
@@ -288,7 +336,7 @@ class JournalWriter:
                         self.memory.transfer(lane, lambda span: self._pack(span)[0], write)
                     if batch := self._batches[lane]:
                         file.write(batch, self._sequence, self._budget.segment_size)
-                    used += file.end - file.start
+                    used += file.size
                 self._used = used
                 return
             except OSError as error:
@@ -346,3 +394,6 @@ class JournalWriter:
             self._make_room(0, self._budget.lines)
         for ids in list(self._losses.by_span):
             self._report_losses(ids, self._budget.interim_gaps)
+        if self._losses.has_spans:  # Else a live or a killed run would seem to have had no more.
+            self._make_room(_ROOM_FOR_TOTALS, self._budget.failures, Worth.OUTCOME)
+            self._report_totals()

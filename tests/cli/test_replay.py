@@ -172,7 +172,7 @@ def test_the_holder_of_a_journal_is_named_and_other_runs_go_on(tmp_path, command
 def test_a_newer_format_is_refused_and_left_as_it_is(tmp_path, command, receiver):
     folder = write_run(tmp_path, lines("a"))
     (marker,) = folder.glob("otel-sandbox-*")
-    marker.rename(folder / marker.name.replace(".v2", ".v99"))
+    marker.rename(folder / marker.name.replace(".v3", ".v99"))
     before = {path: path.read_bytes() for path in folder.iterdir()}
 
     ended = command("replay", environ=receiver.environ)

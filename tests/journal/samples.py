@@ -102,6 +102,10 @@ def gaps(items):
     return [item for item in items if isinstance(item, Log) and item.event_name == Event.GAP]
 
 
+def size_of(run):
+    return sum(path.stat().st_size for path in run.glob("*.seg"))
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -124,7 +124,7 @@ def test_spans_of_an_abandoned_run_come_once_even_if_replay_then_writes_them(tmp
 def test_it_follows_a_run_into_its_fallback_folder(tmp_path):
     with open_writer(tmp_path) as writer:
         put(writer, lines("a"))
-        [marker] = writer.directory.glob("*.v2")
+        [marker] = writer.directory.glob("*.v3")
         marker.unlink()
         writer.commit(losses=True)
         marker.touch()

@@ -163,11 +163,11 @@ def test_the_backlog_counts_only_what_a_sender_would_send(tmp_path):
 
 def test_a_newer_format_is_refused_by_readers_and_writers_and_left_alone(tmp_path):
     run = write_run(tmp_path, *RECORDS)
-    [marker] = run.glob("*.v2")
-    marker.rename(marker.with_suffix(".v3"))
+    [marker] = run.glob("*.v3")
+    marker.rename(marker.with_suffix(".v4"))
     before = contents(run)
     for use in (everything, unacknowledged, Cursors, lambda _: open_writer(tmp_path, run.name)):
-        with pytest.raises(JournalError, match=r"version 3.*upgrade"):
+        with pytest.raises(JournalError, match=r"version 4.*upgrade"):
             use(run)
     assert contents(run) == before
 

@@ -39,7 +39,7 @@ def test_run_ids_are_short_distinct_and_sort_by_time(monkeypatch):
 
 def test_making_an_id_imports_next_to_nothing():
     code = (
-        "import sys, os, time, __future__, otel_sandbox; before = set(sys.modules)\n"
+        "import sys, __future__, otel_sandbox._clock; before = set(sys.modules)\n"
         "from otel_sandbox._journal.runs import new_run_id; new_run_id()\n"
         "print(*sorted(set(sys.modules) - before))"
     )
@@ -124,8 +124,8 @@ def test_prune_takes_open_spans_of_an_abandoned_run_for_undelivered(tmp_path):
 def test_prune_spares_all_that_is_in_use_newer_or_not_ours(tmp_path):
     root = tmp_path / "root"
     sending, newer, annotated = (named_run(root, name, BIG) for name in "abc")
-    [marker] = newer.glob("*.v2")
-    marker.rename(marker.with_suffix(".v3"))
+    [marker] = newer.glob("*.v3")
+    marker.rename(marker.with_suffix(".v4"))
     shutil.copytree(sending, root / "kept-copy")
     (root / "d").symlink_to(named_run(tmp_path / "elsewhere", "d", BIG))
     (root / "photos").mkdir()

@@ -26,15 +26,12 @@ from tests.journal.samples import (
     output,
     put,
     python,
+    size_of,
     texts,
     write_run,
 )
 
 LIMIT = 128 * 1024
-
-
-def size_of(run):
-    return sum(path.stat().st_size for path in run.glob("*.seg"))
 
 
 def deliver(run):
@@ -193,7 +190,8 @@ def test_a_failure_is_kept_after_lines_and_other_spans_have_filled_the_journal(t
     items = everything(writer.directory)
     assert failed in items
     names = [item.event_name for item in items if isinstance(item, Log)]
-    assert names[:3] == [Event.GAP, Event.CLOSED, Event.EXIT]
+    assert names[:2] == [Event.GAP, Event.CLOSED]
+    assert Event.EXIT in names
     assert gaps(items)[0].ids == ids(1)
     kept = sum(isinstance(item, Span) and item.end_ns > 0 for item in items)
     assert kept + sum(gap.attributes.get(Attr.GAP_SPANS, 0) for gap in gaps(items)) == 501 > kept
