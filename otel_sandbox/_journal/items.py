@@ -91,7 +91,7 @@ def hex_id(number: int, digits: int) -> str:
 def line_items(block: Lines, run_id: str, first: int, cursors: Iterator[str]) -> Iterator[LogItem]:
     """The block's lines from the index `first`, each with the next of `cursors`."""
     shared = line_attributes(
-        block.stream, block.attribution, block.pid, block.partial, block.line_end
+        block.stream, block.attribution, block.pid, block.partial, block.line_end, block.merged
     )
     trace_id, span_id = hex_id(block.ids.trace_id, 32), hex_id(block.ids.span_id, 16)
     bodies = block.text.decode(errors="replace").split("\n")[first:-1]

@@ -37,6 +37,7 @@ class Losses:
     def __init__(self) -> None:
         self.by_span: dict[SpanIds, dict[tuple[Stream | None, str], _Tally]] = {}
         self.has_counted = False  # ever, though the gaps may have been taken since
+        self.has_counted_spans = False
 
     def count(self, record: Record, reason: str) -> None:
         if isinstance(record, Lines):
@@ -69,6 +70,7 @@ class Losses:
 
     def _add(self, ids: SpanIds, stream: Stream | None, reason: str, more: _Tally) -> None:
         self.has_counted |= bool(more.lines or more.size or more.spans)
+        self.has_counted_spans |= bool(more.spans or more.failed)
         if ids not in self.by_span and len(self.by_span) >= MAX_SPANS:
             ids = NO_SPAN
         tallies = self.by_span.setdefault(ids, {})
@@ -80,10 +82,6 @@ class Losses:
                 failed=old.failed + more.failed,
             )
         tallies[stream, reason] = more
-
-    @property
-    def has_spans(self) -> bool:
-        return any(tally.spans or tally.failed for tally in self.by_span.get(NO_SPAN, {}).values())
 
     def forget_spans(self) -> None:
         """Keep only the totals, which take a few records however many spans lost output."""

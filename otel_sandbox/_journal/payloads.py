@@ -33,7 +33,11 @@ from otel_sandbox._schema import (
 _BLOCK: Final = struct.Struct("<16sQIBBIQB?")
 BLOCK_OVERHEAD: Final = frames.HEADER_SIZE + _BLOCK.size
 # A name is stored as its index here.
-_STREAMS: Final[tuple[Stream, ...]] = ("stdout", "stderr")
+_STREAMS: Final[tuple[tuple[Stream, bool], ...]] = (
+    ("stdout", False),
+    ("stderr", False),
+    ("stdout", True),  # merged, from format 3
+)
 _ATTRIBUTIONS: Final[tuple[Attribution, ...]] = (
     "child",
     "context",
@@ -106,7 +110,7 @@ def _encode_lines(lines: Lines) -> bytes:
         lines.ids.trace_id.to_bytes(16, "big"),
         lines.ids.span_id,
         lines.ids.flags,
-        _STREAMS.index(lines.stream),
+        _STREAMS.index((lines.stream, lines.merged)),
         _ATTRIBUTIONS.index(lines.attribution),
         lines.pid,
         lines.time_ns,
@@ -117,13 +121,13 @@ def _encode_lines(lines: Lines) -> bytes:
 
 
 def _decode_lines(payload: bytes, resource: Attributes, count: int, sequence: int) -> Lines:
-    trace, span, flags, stream, owner, pid, time_ns, part, graded = _BLOCK.unpack_from(payload)
-    partial, line_end = _PARTS[part]
+    trace, span, flags, source, owner, pid, time_ns, part, graded = _BLOCK.unpack_from(payload)
+    (stream, merged), (partial, line_end) = _STREAMS[source], _PARTS[part]
     text_start = _BLOCK.size + (count if graded else 0)
     return Lines(
         resource,
         SpanIds(int.from_bytes(trace, "big"), span, flags),
-        _STREAMS[stream],
+        stream,
         _ATTRIBUTIONS[owner],
         pid,
         time_ns,
@@ -133,6 +137,7 @@ def _decode_lines(payload: bytes, resource: Attributes, count: int, sequence: in
         partial,
         sequence,
         line_end,
+        merged,
     )
 
 

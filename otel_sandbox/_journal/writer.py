@@ -394,6 +394,7 @@ class JournalWriter:
             self._make_room(0, self._budget.lines)
         for ids in list(self._losses.by_span):
             self._report_losses(ids, self._budget.interim_gaps)
-        if self._losses.has_spans:  # Else a live or a killed run would seem to have had no more.
+        if self._losses.by_span and self._losses.has_counted_spans:
+            # Or a run that is live, or is then killed, would seem to have had no more failures.
             self._make_room(_ROOM_FOR_TOTALS, self._budget.failures, Worth.OUTCOME)
             self._report_totals()

@@ -147,7 +147,13 @@ def _shared(block: Lines, run_id: str, thousand: int) -> bytes:
 
 def _owner_of(block: Lines) -> tuple[LogRecord, bytes]:
     return _owner(
-        block.ids, block.stream, block.attribution, block.pid, block.partial, block.line_end
+        block.ids,
+        block.stream,
+        block.attribution,
+        block.pid,
+        block.partial,
+        block.line_end,
+        block.merged,
     )
 
 
@@ -159,8 +165,9 @@ def _owner(
     pid: int,
     partial: bool,
     line_end: bool | None,
+    merged: bool,
 ) -> tuple[LogRecord, bytes]:
-    attributes = line_attributes(stream, attribution, pid, partial, line_end)
+    attributes = line_attributes(stream, attribution, pid, partial, line_end, merged)
     message = messages.bare_log_record(ids, attributes)
     return message, message.SerializeToString()
 
