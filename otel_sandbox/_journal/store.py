@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import itertools
 import os
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -125,13 +123,11 @@ class LaneFile:
         self.close()
         return kept
 
-    def extents(self) -> Iterator[tuple[Segment, int]]:
-        """Each segment, oldest first, with the position at which it ends."""
-        ends = (segment.base for segment in itertools.islice(self.segments, 1, None))
-        return zip(self.segments, itertools.chain(ends, [self.end]), strict=False)
+    def end_of(self, segment: Segment) -> int:
+        return next((later.base for later in self.segments if later.base > segment.base), self.end)
 
     def oldest_end(self) -> int:
-        return self.segments[1].base if len(self.segments) > 1 else self.end
+        return self.end_of(self.segments[0])
 
     def seal(self, position: int, sequence: int) -> None:
         """Write no more to the segments before a position."""

@@ -277,10 +277,11 @@ class JournalWriter:
             return
         with contextlib.suppress(OSError, JournalError):
             for keep in (keep for keep in (Worth.FAILURE, Worth.OUTCOME) if keep <= worth):
-                extents = (extent for file in store.lanes.values() for extent in file.extents())
-                for segment, end in sorted(extents, key=lambda extent: extent[0].sequence):
-                    done = self._thinned[keep]
-                    if store.size > target and end > max(segment.base, done[segment.lane]):
+                done, files = self._thinned[keep], store.lanes.values()
+                left = [s for file in files for s in file.segments if s.base >= done[s.lane]]
+                for segment in sorted(left, key=lambda segment: segment.sequence):
+                    end = store.lanes[segment.lane].end_of(segment)
+                    if store.size > target and end > segment.base:
                         self._thin_segment(store, segment, end, keep)
                         done[segment.lane] = end
         if store.size > target:  # Only new records can change that.
