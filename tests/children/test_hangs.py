@@ -109,6 +109,47 @@ def test_a_stalled_call_is_reported_once_without_the_workers_help(box):
 
 
 @pytest.mark.slow
+def test_a_rollout_that_stalls_outside_a_call_says_what_it_waits_for(box):
+    code = """
+        import socket, subprocess, threading, time
+        def grading():
+            with sandbox.rollout("grading"):
+                subprocess.run(["cat"], stdin=os.pipe()[0])
+        def in_call():
+            with sandbox.rollout("in call"), sandbox.tool_call("t"):
+                threading.Event().wait()
+        def busy():
+            with sandbox.rollout("busy"):
+                while True:
+                    with sandbox.tool_call("quick"):
+                        print("on")
+                    time.sleep(0.05)
+        with sandbox.rollout("done"):
+            pass
+        for target in (grading, in_call, busy):
+            threading.Thread(target=target, daemon=True).start()
+        server = socket.create_server(("127.0.0.1", 0))
+        with sandbox.rollout("model"):
+            sandbox.run(["true"], tool="bash")
+            socket.create_connection(server.getsockname()).recv(1)
+    """
+    worker = box.start(box.script(code), {"OTEL_SANDBOX_STALL": "2s"})
+    until(lambda: len(box.events(SNAPSHOT)) >= 3)
+    worker.kill()
+    box.settle()
+    said = {e.attributes["sandbox.rollout.id"]: e for e in box.events(SNAPSHOT)}
+    spans = {s.attributes["sandbox.rollout.id"]: s.span_id for s in box.spans("rollout")}
+    assert (len(box.events(SNAPSHOT)), said.keys()) == (3, {"model", "grading", "in call"})
+    assert said["in call"].span_id == box.call("t").span_id
+    assert [said[name].span_id for name in ("model", "grading")] == [
+        spans["model"],
+        spans["grading"],
+    ]
+    assert "waiting on a socket to 127.0.0.1:" in said["model"].body
+    assert "cat (pid " in said["grading"].body
+
+
+@pytest.mark.slow
 def test_a_session_stalls_in_the_call_that_uses_it_counting_from_its_last_output(box):
     code = """
         import subprocess

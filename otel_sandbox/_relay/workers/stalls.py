@@ -1,10 +1,11 @@
-"""A snapshot of each call that has been silent for long, taken without the worker's help.
+"""A snapshot of each call or rollout that is silent for long, taken without the worker's help.
 
 A sandbox that is later destroyed from outside has then already said where it hung.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Collection
@@ -17,7 +18,7 @@ from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._schema import WARN, Attr, Event
+from otel_sandbox._schema import WARN, Attr, Event, Span, is_rollout
 
 # A timer cannot be cancelled. So that a short call leaves none to wake an idle relay much later,
 # the first look comes soon, and only a call that is still open then gets a long one.
@@ -39,7 +40,21 @@ class Stalls:
         self._loop, self._limit, self._owners = loop, limit, owners
         self._pid, self._own_pid = pid, own_pid
         self._watched: dict[Owner, int] = {}  # with the time that each opened
+        self._rollouts: dict[tuple[int, str], Owner] = {}
         self._will_look = False
+
+    def see(self, span: Span, worker: Owner) -> None:
+        """A rollout owns no output, so it gets an owner here, to stand for it between calls."""
+        if self._limit == math.inf or not is_rollout(span.name, span.attributes):
+            return
+        name = str(span.attributes[Attr.ROLLOUT])
+        rollout = Owner(worker.context, span.ids, "context", worker.pid, rollout=name)
+        if earlier := self._rollouts.pop(_rollout_of(rollout), None):
+            earlier.closed = True
+            self._watched.pop(earlier, None)
+        if not span.end_ns:
+            self._rollouts[_rollout_of(rollout)], rollout.opened_ns = rollout, span.start_ns
+            self.opened(rollout, span.start_ns)
 
     def opened(self, call: Owner, time_ns: int) -> None:
         if self._limit < math.inf:
@@ -50,9 +65,13 @@ class Stalls:
         self._watched.pop(owner, None)
         if owner.tool:
             owner.note_activity()  # The call around it has moved on.
+        if rollout := self._rollouts.get(_rollout_of(owner)):
+            rollout.note_activity()
+            self.opened(rollout, rollout.opened_ns)  # Each of its silences is another wait.
 
     def clear(self) -> None:
         self._watched.clear()
+        self._rollouts.clear()
 
     def _look_in(self, seconds: float) -> None:
         if not self._will_look:
@@ -64,40 +83,60 @@ class Stalls:
         if not self._watched:
             return
         now, waits = time.monotonic(), []
-        calls = (owner for owner in self._owners if owner.tool)
-        outer = {above for call in calls for above in call.lineage() if above is not call}
-        for call in list(self._watched):
-            # The innermost call speaks for those around it.
-            left = self._limit if call in outer else call.active_at + self._limit - now
+        # The innermost call speaks for the calls around it, and for its rollout.
+        spoken_for: set[Owner | None] = set()
+        for owner in self._owners:
+            rollout = self._rollouts.get(_rollout_of(owner))
+            if rollout and _is_outside_calls(owner):
+                rollout.active_at = max(rollout.active_at, owner.active_at)
+            if owner.tool:
+                spoken_for.update(itertools.islice(owner.lineage(), 1, None), [rollout])
+        in_worker: dict[Owner, int] = {}
+        for owner in list(self._watched):
+            left = self._limit if owner in spoken_for else owner.active_at + self._limit - now
             if left > 0:
-                waits.append(left)
+                waits.append(left if owner.tool else max(left, min(self._limit, _FIRST_LOOK)))
+            elif owner.tool or self._children(owner)[0]:
+                self._loop.start(self._report({owner: self._watched.pop(owner)}, now))
             else:
-                self._loop.start(self._report(call, self._watched.pop(call), now - call.active_at))
+                in_worker[owner] = self._watched.pop(owner)
+        if in_worker:  # When a model's server hangs, all rollouts stall: they share a snapshot.
+            self._loop.start(self._report(in_worker, now))
         if waits:
             self._look_in(min(waits))
 
-    def _report(self, call: Owner, opened_ns: int, silent_for: float) -> Flow:
-        children = [o for o in (call, *self._owners) if o.pid not in (0, self._own_pid)]
+    def _children(self, stalled: Owner) -> tuple[set[int], set[int]]:
+        """The pids of its own children, and of the others'."""
         if self._pid != self._own_pid:  # Their pids are those of another namespace.
-            children = []
-        own = {child.pid for child in children if call in child.lineage()}
-        others = {child.pid for child in children} - own
+            return set(), set()
+        children = [o for o in (stalled, *self._owners) if o.pid not in (0, self._own_pid)]
+        if stalled.tool:
+            own = {child.pid for child in children if stalled in child.lineage()}
+        else:
+            direct = filter(_is_outside_calls, children)
+            own = {child.pid for child in direct if _rollout_of(child) == _rollout_of(stalled)}
+        return own, {child.pid for child in children} - own
+
+    def _report(self, stalled: dict[Owner, int], now: float) -> Flow:
+        own, others = self._children(next(iter(stalled)))
+        silences = {owner: round(now - owner.active_at, 3) for owner in stalled}
 
         def find(deadline: float) -> list[Stat]:
-            return self._below(own, deadline) or self._in_worker(others, opened_ns, deadline)
+            below = self._below(own, deadline)
+            return below or self._in_worker(others, min(stalled.values()), deadline)
 
         def take() -> Snapshot:
-            pending = snapshots.PendingSnapshot("stall", find, silent_for)
+            pending = snapshots.PendingSnapshot("stall", find, None)
             pending.wait()
             return pending.finish()
 
         snapshot = yield self._loop.in_thread(take)
-        if snapshot is None or call.closed:
+        if snapshot is None:
             return
-        snapshot = snapshots.redacted(snapshot, call.context.recorder.redactor.text)
-        body = f"{exit_report.tool_label(call.tool)} has stalled. {hangs.sentence(snapshot)}"
-        attributes = {Attr.TOOL_NAME: call.tool, **hangs.event_attributes(snapshot)}
-        call.event(Event.SNAPSHOT, WARN, body, attributes)
+        snapshot = snapshots.redacted(snapshot, next(iter(stalled)).context.recorder.redactor.text)
+        for owner, silent_for in silences.items():
+            if not owner.closed:
+                _record(owner, snapshot._replace(silent_for=silent_for))
 
     def _below(self, children: set[int], deadline: float) -> list[Stat]:
         found = {
@@ -117,3 +156,21 @@ class Stalls:
         for parent in found:
             found += [stat for stat in new if stat.parent == parent.pid]
         return found
+
+
+def _rollout_of(owner: Owner) -> tuple[int, str]:
+    return owner.ids.trace_id, owner.rollout
+
+
+def _is_outside_calls(child: Owner) -> bool:
+    """One that has outlived a call, such as a server, is not what a rollout waits for."""
+    return not any(owner.tool for owner in child.lineage())
+
+
+def _record(stalled: Owner, snapshot: Snapshot) -> None:
+    attributes = hangs.event_attributes(snapshot)
+    what = f"Rollout '{stalled.rollout}' has stalled outside any call."
+    if stalled.tool:
+        what = f"{exit_report.tool_label(stalled.tool)} has stalled."
+        attributes[Attr.TOOL_NAME] = stalled.tool
+    stalled.event(Event.SNAPSHOT, WARN, f"{what} {hangs.sentence(snapshot)}", attributes)
