@@ -35,6 +35,8 @@ RELAYS: Final = 21  # how many relays have served this mailbox
 STALLED: Final[dict[Stream, int]] = {"stdout": 19, "stderr": 20}
 # The relay has closed the stream's pipe, so that its writers get EPIPE.
 SHUT: Final[dict[Stream, int]] = {"stdout": 23, "stderr": 24}
+# The errno with which the container log has refused the stream's bytes, or 0.
+LOG_ERROR: Final[dict[Stream, int]] = {"stdout": 25, "stderr": 26}
 # Rises before and after the relay adds a child's secret to the hello, so it is odd meanwhile.
 CHILD_SECRETS: Final = 30
 _CELLS_SIZE: Final = 256

@@ -10,6 +10,8 @@ worker itself.
 
 from __future__ import annotations
 
+import _socket
+import contextlib
 import marshal
 import os
 import socket
@@ -19,13 +21,15 @@ from typing import Any, Final, NamedTuple, get_args
 
 from otel_sandbox._schema import Attributes, Attribution, Span, SpanEvent, SpanIds, SpanLink, Stream
 
-VERSION: Final = 2
+VERSION: Final = 3
 RELAY_VARIABLE: Final = "OTEL_SANDBOX_RELAY"
 # Lets a child that runs as another user open /dev/stderr, and marks the pipe as a relay's.
 PIPE_MODE: Final = 0o622
 WORKER: Final = 0
 # In place of a key, for an exporter's write: it is passed through and not recorded.
 UNRECORDED: Final = -1
+# In place of a key, for a write that is the worker's even while one call owns the pipes.
+NO_CALL: Final = -2
 # As an offset: all that the pipe holds when the relay reads the frame.
 SO_FAR: Final = -1
 
@@ -85,6 +89,8 @@ class Hello(NamedTuple):
     # If set, this is no worker but a child, which only brings secrets for workers with these pids.
     secrets_for: tuple[int, ...] = ()
     cgroup_counts: tuple[int, ...] = ()  # as capture began: the fields of `Counts`
+    merged: bool = False  # fds 1 and 2 share the pipe of "stdout"
+    ends_relay: bool = False  # its container may end with it
 
 
 class ProviderFound(NamedTuple):
@@ -120,6 +126,7 @@ class ChildOpened(NamedTuple):
     streams: tuple[Stream, ...]
     passthrough: bool = True
     rollout: str = ""
+    merged: bool = False  # its fds 1 and 2 share the pipe of "stdout"
 
 
 class ChildStarted(NamedTuple):
@@ -168,7 +175,7 @@ class Switch(NamedTuple):
 class Write(NamedTuple):
     """Bytes that did not go through a pipe."""
 
-    key: int
+    key: int  # WORKER leaves it to whoever owns the pipes
     stream: Stream
     data: bytes
     passthrough: bool = True
@@ -253,6 +260,7 @@ class Drain(NamedTuple):
 
     request: int
     timeout: float
+    deliver: bool = True  # or else the collector is not waited for
 
 
 class AskJournal(NamedTuple):
@@ -263,7 +271,10 @@ class AskJournal(NamedTuple):
 
 
 class Shutdown(NamedTuple):
-    """The worker exits or, if `leaving`, lives on without capture. Answered after the drain."""
+    """The worker exits or, if `leaving`, lives on without capture.
+
+    Answered after the drain, with the errno of what the container log did not take, or 0.
+    """
 
     request: int
     leaving: bool
@@ -389,7 +400,25 @@ REPLY: Final = struct.Struct("<QI")  # request, size
 RESTARTED: Final = 0
 
 
-def send_packet(connection: socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:
+def send_packet(connection: _socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:
     rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))]
     # A program that has restored SIGPIPE's default must not die of our socket.
     connection.sendmsg([packet], rights if fds else [], getattr(socket, "MSG_NOSIGNAL", 0))
+
+
+def make_spare(read_end: int) -> int:
+    """A socket in which a copy of `read_end` waits, for any process that holds it to take out."""
+    sender, spare = _socket.socketpair()
+    with contextlib.closing(sender), contextlib.closing(spare):
+        send_packet(sender, b"\0", [read_end])
+        return spare.detach()
+
+
+def take_spare(spare: int) -> list[int]:
+    """The descriptor, unless it has been taken already."""
+    holder = _socket.socket(fileno=spare)
+    try:
+        _, rights, _, _ = holder.recvmsg(1, socket.CMSG_SPACE(4))
+    finally:
+        holder.detach()
+    return [struct.unpack_from("i", data)[0] for _, _, data in rights]

@@ -16,6 +16,7 @@ from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._relay.relay import Relay
 from otel_sandbox._relay.restore import restore
 from otel_sandbox._relay.store import Store
+from otel_sandbox._relay.workers.exits import LAST_WRITES_TIMEOUT
 
 
 def serve(store: Store, passthrough_reason: str | None) -> None:
@@ -53,15 +54,13 @@ def _finish(relay: Relay, address: Address, pruning: threading.Thread) -> None:
         if not address.path.startswith("\0"):
             Path(address.path).unlink(missing_ok=True)
     with guard():  # Background processes may have written after the primary worker had gone.
-        if not logs.drained(deadline):
-            for log in logs.each():
-                log.give_up()
+        logs.drained(time.monotonic() + LAST_WRITES_TIMEOUT)
+        logs.write_off()
         logs.report_skipped(relay.recorder, relay.workers.resource)
     with guard():
         relay.recorder.journal.close()
     with guard():
-        for log in logs.each():
-            logs.let_go(log)
+        logs.let_go_of_empty()
     if pruning.is_alive():
         pruning.join(max(deadline - time.monotonic(), 0))
     with guard():
@@ -71,12 +70,13 @@ def _finish(relay: Relay, address: Address, pruning: threading.Thread) -> None:
             sender.stop()  # before the reply, so that `replay` can take the journal at once
     with guard():
         if relay.exits.last_to_leave is not None:
-            worker, request = relay.exits.last_to_leave
-            worker.connection.reply(request, True)
+            relay.exits.last_to_leave()
             if relay.exits.ran_out_of_time:  # Nobody waits now, so the exit event gets a last try.
                 sender.flush(exit_timeout)
     with guard():
         sender.stop()
+    with guard():
+        logs.outlast_readers()
 
 
 def _prune_in_background(relay: Relay) -> threading.Thread:

@@ -128,7 +128,7 @@ class Relay:
                 if log not in used and log.empty:
                     self.logs.let_go(log)
                 elif log not in used:
-                    self.loop.start(self.logs.drain_or_give_up(self.drain_deadline(), [log]))
+                    self.loop.start(self.logs.drain(self.drain_deadline(), [log]))
 
     def drain_deadline(self) -> float:
         return time.monotonic() + self.settings.drain_timeout

@@ -32,6 +32,7 @@ def restore(relay: Relay) -> None:
         if name not in pipes:
             parent = workers.get(known.outer.partition(".")[0])
             pipes[name] = Pipe(relay.pipes, name, stream, _owner(known, parent, context))
+            pipes[name].merged = known.merged
         outer = pipes.get(known.outer)
         outer.attach(pipes[name]) if outer else pipes[name].start()
 

@@ -1,7 +1,7 @@
 """The descriptors that outlive a relay, because its keeper holds a copy of each.
 
 A name is `listener`, `log.<stream>`, or `<worker or child>.<part>`, where the part is `socket`,
-`memory`, `pidfd` or a stream.
+`memory`, `pidfd`, a stream, or `<stream>.spare`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import socket
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._protocol import MAX_FDS, decode, encode, send_packet
+from otel_sandbox._protocol import MAX_FDS, decode, encode, send_packet, take_spare
 
 _KEEPER_TIMEOUT: Final = 1.0
 # This many labels fit the 2 KiB to which macOS limits a datagram.
@@ -63,6 +63,12 @@ class Store:
         if entry := self.entries.pop(name, None):
             os.close(entry.fd)
             self.relabel({name: None})
+
+    def empty_spare(self, name: str) -> None:
+        """Closes the copy of a pipe's read end that its worker keeps waiting in a socket."""
+        if entry := self.entries.get(f"{name}.spare"):
+            for fd in take_spare(entry.fd):
+                os.close(fd)
 
     def _tell(self, labels: list[tuple[str, Any]], fds: list[int]) -> None:
         try:

@@ -8,17 +8,16 @@ import faulthandler
 import io
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from otel_sandbox import _settings
+from otel_sandbox import _clock, _settings
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._schema import STREAM_FD
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, installed, state
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.patches import OsFunction, Patches
 from otel_sandbox._worker.sdk.exporting import ExportPlan, plan_exports
 from otel_sandbox._worker.sdk.tool_spans import Predicate, ToolSpanDetector
 from otel_sandbox._worker.sdk.tracing import Tracing
@@ -168,6 +167,7 @@ def _start_capture(
     forks.register()
     preload.before_access_is_lost(_patches)
     _watch_for_secrets(session.attachment.address.encode(), session.settings)
+    _pass_on_before_abrupt_ends()
     _enable_faulthandler()
     registry.install(_patches, settings)
     atexit.register(release_all)
@@ -216,6 +216,19 @@ def _watch_for_secrets(relay: str, settings: Settings) -> None:
                 child_secrets.tell(relay, worker_pid, settings.redact_env, name, value)
 
     _patches.set(os, "putenv", putenv_and_tell)
+
+
+def _pass_on_before_abrupt_ends() -> None:
+    """These run no exit handler, and whoever started the process may read its output at once."""
+
+    def wait_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with faults.contained:
+            if session := installed.live_session():
+                session.attachment.await_container_log()
+        return original(*args, **kwargs)
+
+    for name in ("_exit", "execv", "execve"):  # The other forms of `exec` call these.
+        _patches.set(os, name, OsFunction(name, wait_first, getattr(os, name)))
 
 
 def _enable_faulthandler() -> None:
@@ -276,8 +289,8 @@ def flush(timeout: float = 5.0) -> bool:
     """
     if installed.installation is None:
         return True
-    session, pump, deadline = installed.session(), _pump, time.monotonic() + timeout
+    session, pump, deadline = installed.session(), _pump, _clock.monotonic() + timeout
     if session is None:
         return False
     delivered = session.flush(timeout)
-    return (pump is None or pump.flush(deadline - time.monotonic())) and delivered
+    return (pump is None or pump.flush(deadline - _clock.monotonic())) and delivered

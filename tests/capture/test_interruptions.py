@@ -136,7 +136,8 @@ def test_a_thread_keeps_its_lines_while_other_calls_come_and_go(box, unbuffered)
 def test_a_write_stays_on_its_call_wherever_it_is_when_another_call_opens(box, unbuffered):
     code = """
         import threading
-        tap = sys.stdout.buffer.write.__self__
+        from otel_sandbox._worker import installed
+        tap, session = sys.stdout.buffer.write.__self__, installed.session()
         def print_in_a_call(step):
             steps = iter(range(99))
             def pause(frame, event, _):
@@ -144,7 +145,7 @@ def test_a_write_stays_on_its_call_wherever_it_is_when_another_call_opens(box, u
                     return None
                 if event == "line" and next(steps) == step:
                     paused.set()
-                    while not tap._diverting:
+                    while not session._overlapping:
                         time.sleep(0.001)
                 return pause
             with sandbox.tool_call("writer"):

@@ -1,6 +1,7 @@
 """The container log may stall, be slow, or go away."""
 
 import os
+import signal
 import time
 
 import pytest
@@ -53,17 +54,16 @@ def test_a_stalled_log_holds_back_only_that_streams_writer_and_drops_nothing(box
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["sys.exit(3)", "os._exit(3)"])
 @pytest.mark.parametrize("start", [[], [*CLI, "run", "--"]], ids=["alone", "under run"])
-def test_at_the_drain_deadline_the_rest_goes_to_the_journal_only(box, start, end):
+def test_the_drain_deadline_ends_the_wait_and_a_paused_reader_still_gets_all(box, start, end):
     argv = box.script(f"print(('x' * 99 + '\\n') * 5000, end=''); {end}")
     worker = box.start([*start, *argv], {"OTEL_SANDBOX_DRAIN_TIMEOUT": "1s"})
     assert worker.wait(20) == 3
+    assert b"did not take" not in worker.stderr.read()  # It has its end while stdout waits.
+    assert worker.stdout.read() == (b"x" * 99 + b"\n") * 5000
     box.settle()
     assert len(box.lines()) == 5000
     assert box.events(EXIT)[0].attributes["process.exit.code"] == 3
-    (gap,) = box.events("sandbox.output.gap")
-    assert gap.attributes["sandbox.gap.reason"] == "container_log"
-    assert len(worker.stdout.read()) + gap.attributes["sandbox.gap.bytes"] >= 500_000
-    assert b"otel-sandbox: the container log did not take" in worker.stderr.read()
+    assert not box.events("sandbox.output.gap")
 
 
 def test_queued_output_drains_before_the_exit_is_reported(box):
@@ -103,19 +103,62 @@ def test_a_log_that_does_not_block_gets_every_byte(box):
         assert log.read() == EXPECTED
 
 
-@pytest.mark.slow
-def test_under_install_capture_goes_on_when_the_reader_has_gone(box):
-    worker = box.start(box.script(f"{FLOOD}\n    flood()"))
+ENDLESS = {
+    "print": "while True: print('y')",
+    "overlapping": "with sandbox.tool_call('a'), sandbox.tool_call('b'):\n while True: print('y')",
+    "raw": "while True: os.write(1, b'y\\n' * 500)",
+    "child": "import subprocess; sys.exit(-subprocess.call(['yes']))",
+}
+
+
+@pytest.mark.parametrize("how", ENDLESS)
+def test_a_write_fails_once_the_reader_has_gone(box, how):
+    worker = box.start(box.script(ENDLESS[how]), {"OTEL_LOGS_EXPORTER": "none"})
+    assert worker.stdout.readline() == b"y\n"
     worker.stdout.close()
-    assert (worker.wait(), worker.stderr.read()) == (0, b"")
-    assert len(box.lines()) == LINES
+    status, said = worker.wait(30), worker.stderr.read()
+    if how == "child":
+        assert (status, said) == (signal.SIGPIPE, b"")
+    else:
+        assert status in (1, 120) and b"BrokenPipeError" in said
 
 
-def test_a_full_disk_behind_the_log_costs_only_the_log(box):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_program_that_handles_its_readers_going_ends_as_it_chooses(box, unbuffered):
+    code = """
+    try:
+        while True: print('y')
+    except BrokenPipeError:
+        if not os.environ["PYTHONUNBUFFERED"]:  # as Python's manual advises
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    """
+    worker = box.start(box.script(code), {"PYTHONUNBUFFERED": unbuffered})
+    worker.stdout.close()
+    assert (worker.wait(30), worker.stderr.read()) == (0, b"")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ENDLESS)
+def test_a_full_disk_stops_an_endless_writer(box, how):
     with open("/dev/full", "wb") as full:
-        done = box.worker("print('kept')", stdout=full)
-    assert (done.returncode, box.text()) == (0, ["kept"])
+        done = box.worker(ENDLESS[how], stdout=full, env={"OTEL_LOGS_EXPORTER": "none"})
+    assert done.returncode and b"[Errno 28]" in done.stderr
+
+
+@pytest.mark.parametrize("how, status", [("install", 120), ("unbuffered", 120), ("run", 1)])
+def test_a_last_line_that_a_full_disk_refuses_fails_the_exit_and_is_recorded(box, how, status):
+    argv = [*CLI, "run", "--", "echo", "kept"] if how == "run" else box.script("print('kept')")
+    with open("/dev/full", "wb") as full:
+        done = box.run(argv, {"PYTHONUNBUFFERED": "1" * (how == "unbuffered")}, stdout=full)
+    assert (done.returncode, box.text("stdout")) == (status, ["kept"])
     assert box.events("sandbox.output.gap")[0].attributes["sandbox.gap.bytes"] == 5
+
+
+@pytest.mark.parametrize("end", ["os._exit(0)", "os.execlp('true', 'true')"])
+def test_what_was_flushed_is_in_the_file_when_the_process_ends_abruptly(box, end):
+    with open(log := box.folder / "log", "wb") as file:
+        box.start(box.script(f"print('result', flush=True); {end}"), stdout=file).wait()
+    assert log.read_bytes() == b"result\n"
 
 
 @pytest.mark.slow

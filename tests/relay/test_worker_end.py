@@ -38,9 +38,8 @@ RECORDS = "_relay.workers.exit_records:"
 # Steps that write none of the records which these tests look for, so they can all fail at once.
 DRAIN = [
     "_relay.output.owner:Owner.end_streams",
-    "_relay.output.container_logs:Logs.drain_or_give_up",
+    "_relay.output.container_logs:Logs.drain",
     "_relay.output.container_logs:Logs.report_skipped",
-    "_relay.output.pipe:Pipes.on_logs_changed",
     "_relay.workers.destinations:Destinations.dismiss",
 ]
 DEATH = [

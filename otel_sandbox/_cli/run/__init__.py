@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import functools
 import os
+import signal
 import time
 from collections.abc import Callable
 
@@ -62,7 +64,7 @@ def main(arguments: argparse.Namespace) -> int:
     settings = _settings.load(unflagged)._replace(**flags)
     environment = _starting_environment() | _settings.as_environment(settings, flags)
     tool = printable(arguments.tool or "")
-    return exit_status(_record(argv, environment, settings, tool, install=arguments.install))
+    return _record(argv, environment, settings, tool, install=arguments.install)
 
 
 def _starting_environment() -> dict[str, str]:
@@ -77,13 +79,13 @@ def _starting_environment() -> dict[str, str]:
 
 def _record(
     argv: list[str], environ: dict[str, str], settings: Settings, tool: str, *, install: bool
-) -> ProcessExit:
+) -> int:
     name = process_name(argv[0])
     supervisor = Supervisor()
     span = command_span(name, argv, tool, settings, os.environ)
     attachment = _attach(supervisor, settings, command=name, ids=tuple(span.ids), tool=tool)
     if attachment is None:
-        return _run(supervisor, argv, name, environ, None)
+        return exit_status(_run(supervisor, argv, name, environ, None))
     auto = None
     if install:
         from otel_sandbox._cli.run.auto_install import AutoInstall
@@ -105,9 +107,12 @@ def _record(
     if auto is not None:
         auto.finish(has_run=exit.pid is not None)
     shutdown = functools.partial(Shutdown, leaving=True, command_exit=tuple(exit))
+    log_error = 0
     with contextlib.suppress(KeyboardInterrupt):  # The relay finishes alone.
-        attachment.link.ask(shutdown, attachment.exit_wait)
-    return exit
+        log_error = attachment.link.ask(shutdown, attachment.exit_wait)
+    # The command's writes went to us, so it could not know that they failed.
+    status_of_loss = 128 + signal.SIGPIPE if log_error == errno.EPIPE else int(bool(log_error))
+    return exit_status(exit) or status_of_loss
 
 
 def _attach(

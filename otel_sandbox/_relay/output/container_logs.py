@@ -6,6 +6,7 @@ is a log too, named `<stream>.<worker>`.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable
 from typing import Final
@@ -19,6 +20,7 @@ from otel_sandbox._schema import CONTAINER_LOG, NO_SPAN, STREAMS, Attributes, ga
 
 _BURST: Final = 10
 _SECONDS_A_MESSAGE: Final = 30.0
+_TURN_OF_A_LOG: Final = 0.1
 
 
 class Logs:
@@ -76,10 +78,28 @@ class Logs:
         """Blocks. A list, so that the second log gets its time even if the first is stalled."""
         return all([log.drain(deadline) for log in self.each()])  # noqa: C419
 
-    def drain_or_give_up(self, deadline: float, logs: Iterable[ContainerLog] | None = None) -> Flow:
+    def drain(self, deadline: float, logs: Iterable[ContainerLog] | None = None) -> Flow:
+        """The deadline ends only the wait. What is left stays queued."""
         for log in self.each() if logs is None else logs:
-            if not log.empty and not (yield self._loop.in_thread(lambda: log.drain(deadline))):  # noqa: B023
-                log.give_up()
+            if not log.empty:
+                yield self._loop.in_thread(functools.partial(log.drain, deadline))
+
+    def write_off(self, *, relay_may_end: bool = False) -> None:
+        """Counts what is queued as lost, unless `outlast_readers` will see it written."""
+        if relay_may_end or self._mode != "block":
+            for log in self.each():
+                log.write_off()
+
+    def let_go_of_empty(self) -> None:
+        for log in self.each():
+            if log.empty:
+                self.let_go(log)
+
+    def outlast_readers(self) -> None:
+        """Blocks for as long as a reader pauses, as the workload's own writes would have."""
+        while self._mode == "block" and self._by_name:
+            self.drained(time.monotonic() + _TURN_OF_A_LOG)
+            self.let_go_of_empty()
 
     def let_go(self, log: ContainerLog) -> None:
         """Closes the log, so that its reader gets end of file."""

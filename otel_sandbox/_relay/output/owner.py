@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
@@ -26,6 +26,7 @@ from otel_sandbox._schema import (
     SpanIds,
     Stream,
     gap_event,
+    line_attributes,
     rollout_attributes,
 )
 from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
@@ -41,6 +42,14 @@ _BUSY: Final = 0.4
 _CROWD: Final = 32
 MAX_HELD: Final = 4 * 1024 * 1024
 _TURN_TIMEOUT: Final = 3.0
+
+
+class Origin(NamedTuple):
+    """What is known of where bytes came from."""
+
+    stream: Stream
+    attribution: Attribution
+    merged: bool = False  # they may have been written to either stream
 
 
 class OwnerContext:
@@ -117,9 +126,9 @@ class Owner:
         self._outer = outer
         self._outer_call: Owner | None = outer._call if outer and not tool else None
         self._budget: CallBudget | None = None
-        self._last_lines: dict[Stream, LastLines[tuple[Owner, Attribution]]] = {}
+        self._last_lines: dict[Stream, LastLines[tuple[Owner, Origin]]] = {}
         self._texts: dict[Stream, TextStream] = {}
-        self._attributions: dict[Stream, Attribution] = {}
+        self._origins: dict[Stream, Origin] = {}
         self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
@@ -130,13 +139,16 @@ class Owner:
         """The call whose limit this owner is under. As a field it would be a reference cycle."""
         return self if self.tool else self._outer_call
 
-    def feed(self, stream: Stream, data: bytes, attribution: Attribution, time_ns: int) -> None:
+    def feed(self, origin: Origin, data: bytes, time_ns: int) -> None:
+        stream = origin.stream
         text = self._texts.get(stream)
         if text is None:
             if (new_text_stream := self.context.recorder.new_text_stream) is None:
                 return
             text = self._texts[stream] = new_text_stream()
-        self._attributions[stream] = attribution
+        elif self._origins[stream].merged and text.deadline is not None:
+            origin = origin._replace(merged=True)  # as is what it holds back
+        self._origins[stream] = origin
         self.note_activity()
         try:
             self.context.fed_at = time.monotonic()
@@ -170,8 +182,8 @@ class Owner:
             self.end_stream(stream)
 
     def _take(self, stream: Stream, pieces: list[Piece], time_ns: int) -> None:
-        attribution = self._attributions[stream] if pieces else self.attribution
         for piece in pieces:
+            origin = self._origins[stream]
             if isinstance(piece, Skipped):
                 self._count(stream, piece.lines, piece.size)
                 self._gap(stream, piece.reason, piece.lines, piece.size)
@@ -180,10 +192,10 @@ class Owner:
             self._add_whole_lines_to_tails(stream, piece)
             within, beyond = (piece, None) if self._call is None else self._call._allow(piece)
             if within is not None:
-                self._record(stream, within, attribution, time_ns)
+                self._record(origin, within, time_ns)
             if beyond is not None and self._call is not None:
                 last = self._call._last_lines.setdefault(stream, LastLines())
-                last.add((self, attribution), beyond)
+                last.add((self, origin), beyond)
 
     def _allow(self, text: Text) -> tuple[Text | None, Text | None]:
         if self._budget is None:
@@ -231,6 +243,9 @@ class Owner:
     def add_to_tails(self, stream: Stream, text: Text) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
         is_in_call = False
+        may_be_stderr = stream == "stderr" or (
+            stream in self._origins and self._origins[stream].merged
+        )
         for owner in self.lineage():
             # What a call wrote explains the worker's end only as its last words.
             owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
@@ -239,7 +254,7 @@ class Owner:
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
                 owner._lines_after_exception = 0
-            elif stream == "stderr":
+            elif may_be_stderr:
                 owner._lines_after_exception += text.line_count
 
     def _count_sample(self) -> None:
@@ -247,17 +262,16 @@ class Owner:
         if self._outer and self._tail.sample and (self.open_pipes or not self.closed):
             self.context.samples.count(self._tail.sample)
 
-    def _record(self, stream: Stream, text: Text, attribution: Attribution, time_ns: int) -> None:
+    def _record(self, origin: Origin, text: Text, time_ns: int) -> None:
         recorder, resource = self.context.recorder, self.context.resource
+        stream, attribution, merged = origin
         if isinstance(text, Block):
             first = recorder.stamp(stream, time_ns, text.line_count)
             place = (resource, self.ids, stream, attribution, self.pid, first)
-            recorder.append(Lines(*place, *text[:4], line_end=text.line_end))
+            recorder.append(Lines(*place, *text[:4], line_end=text.line_end, merged=merged))
             return
-        attributes: dict[str, object] = {Attr.IOSTREAM: stream, Attr.ATTRIBUTION: attribution}
+        attributes = line_attributes(stream, attribution, self.pid, False, None, merged)
         attributes |= text.attributes
-        if self.pid:
-            attributes[Attr.PID] = self.pid
         when = recorder.stamp(stream, time_ns, 1)
         scope = STREAM_SCOPE[stream]
         recorder.append(Log(resource, self.ids, scope, when, text.severity, text.text, attributes))
@@ -338,5 +352,5 @@ class Owner:
             last.trim()
             for (owner, _), (lines, size) in last.dropped.items():
                 owner._gap(stream, "call_limit", lines, size)
-            for (owner, attribution), text in last.kept():
-                owner._record(stream, text, attribution, time.time_ns())
+            for (owner, origin), text in last.kept():
+                owner._record(origin, text, time.time_ns())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import threading
@@ -18,7 +19,6 @@ _FULL: Final = 1 * MIB
 _BRIMFUL: Final = 4 * MIB
 # With `drop`, a log that is merely slower than a burst should lose nothing.
 _DROP_ABOVE: Final = 8 * MIB
-# A stalled write is counted as skipped whole, so that count may be this much too high.
 _WRITE_SIZE: Final = 64 * 1024
 
 
@@ -29,8 +29,12 @@ class ContainerLog:
     """
 
     def __init__(self, fd: int, mode: str, on_change: Callable[[], None]) -> None:
-        """`on_change` is called, from the thread, when the log is no longer full or has broken."""
+        """`on_change` is called, from the thread, when the log has room again or has failed."""
         self.broken = False
+        self.error = 0  # the errno of the last write, if that failed
+        self.lost = 0  # the errno with which it last refused bytes of the workload's
+        self.offered = 0  # a position in the queue: the end of the workload's last bytes
+        self.taken = 0  # the end of the last write that succeeded
         self._fd = fd
         self._mode = mode
         self._on_change = on_change
@@ -39,7 +43,7 @@ class ContainerLog:
         self._writing = b""
         self._queued = 0  # bytes ever queued
         self._settled = 0  # of those, written or given up
-        self._skipping = False
+        self._written_off = 0
         self._mid_line = False
         self._skipped_lines = self._skipped_bytes = 0
         self._has_thread = False
@@ -67,20 +71,23 @@ class ContainerLog:
         return self._holds_back(_BRIMFUL)
 
     def _holds_back(self, limit: int) -> bool:
-        return (
-            self._queued - self._settled >= limit and self._mode == "block" and not self._skipping
-        )
+        return self._queued - self._settled >= limit and self._mode == "block"
 
     @property
     def empty(self) -> bool:
         return self._queued == self._settled
 
     def write(self, data: bytes) -> None:
-        if self._mode == "off" or self.broken or not data:
+        if self._mode == "off" or not data:
             return
         with self._changed:
-            overflows = self._mode == "drop" and self._queued - self._settled >= _DROP_ABOVE
-            self._skip(data) if overflows or self._skipping else self._queue(data)
+            if self.broken:
+                self.offered, self.lost = self.taken + 1, self.error
+            elif self._mode == "drop" and self._queued - self._settled >= _DROP_ABOVE:
+                self._skip(data)
+            else:
+                self._queue(data)
+                self.offered = self._queued
         if not self._has_thread:
             self._start_or_write()
 
@@ -114,20 +121,18 @@ class ContainerLog:
         with self._changed:
             target = self._queued
             timeout = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
-            self._changed.wait_for(lambda: self._settled >= target or self._skipping, timeout)
+            self._changed.wait_for(lambda: self._settled >= target, timeout)
             return self._settled >= target
 
-    def give_up(self) -> None:
-        """Skips what is queued, and all that comes until the log takes something again."""
+    def write_off(self) -> None:
+        """Counts what is queued as skipped, since we may not live to write it. We still try."""
         with self._changed:
-            self._skipping = not self.empty
-            self._skip(self._writing)
-            self._writing = b""
-            while self._chunks:
-                chunk = self._chunks.pop()
-                self._skip(chunk)
-                self._settled += len(chunk)
-            self._changed.notify_all()
+            if self.offered > max(self._settled, self._written_off):
+                queued = b"".join((self._writing, *self._chunks))
+                self._skip(queued[max(self._written_off - self._settled, 0) :])
+                self._written_off = self._queued
+                if self._mode == "block":
+                    self.lost = errno.ETIMEDOUT
 
     def let_go(self) -> None:
         """Writes no more, so that the descriptor can be closed."""
@@ -140,19 +145,24 @@ class ContainerLog:
             self._write_batch(data)
 
     def _write_batch(self, data: bytes) -> None:
-        rest = self._write_all(data)
+        rest, error = self._write_all(data)
         with self._changed:
-            was_full = self.full
+            before = self.full, self.error
+            if error and self.offered > self._settled:  # or else it was a message of our own
+                self.lost = error
             self._settled += len(data)
-            self._skipping = False
-            if self.broken:
+            self.error = error
+            if error == errno.EPIPE:
+                self.broken = True
                 self._chunks.clear()
                 self._settled = self._queued
-            elif self._writing:
+            elif not error:
+                self.taken = self._settled
+            elif self._settled > self._written_off:
                 self._skip(rest)
             self._writing = b""
             self._changed.notify_all()
-        if self.broken or (was_full and not self.full):
+        if before != (self.full, error):
             self._on_change()
 
     def _next_batch(self) -> bytes:
@@ -165,8 +175,8 @@ class ContainerLog:
             self._writing = b"".join(batch)
             return self._writing
 
-    def _write_all(self, data: bytes) -> bytes:
-        """What could not be written."""
+    def _write_all(self, data: bytes) -> tuple[bytes, int]:
+        """What could not be written, and the errno."""
         rest = memoryview(data)
         while rest and not self.broken:
             try:
@@ -176,7 +186,7 @@ class ContainerLog:
                 poller.register(self._fd, select.POLLOUT)
                 poller.poll()
             except ConnectionError:
-                self.broken = True
-            except OSError:  # A full disk may have room again for the next batch.
-                break
-        return bytes(rest)
+                return bytes(rest), errno.EPIPE
+            except OSError as error:  # A full disk may have room again for the next batch.
+                return bytes(rest), error.errno or errno.EIO
+        return b"", 0

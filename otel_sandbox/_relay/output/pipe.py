@@ -23,7 +23,7 @@ from otel_sandbox._mailbox import Mailbox, Meter, unread
 from otel_sandbox._protocol import SO_FAR, PipeId, pipe_id
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.container_logs import Logs
-from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.owner import Origin, Owner
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store
 from otel_sandbox._schema import Attr, Attributes, Attribution, Stream
@@ -35,9 +35,21 @@ _BUSY_CAPACITY: Final = 1 * MIB
 MAX_ENLARGED: Final = 4
 # Less than the sender encodes in one of its turns, so that it keeps up with a flood.
 _BYTES_A_TURN: Final = 192 * KIB
+# A pipe's writer cannot be told of a full disk, but only be cut off for good. So one that would
+# have ignored the error gets this far, in case the disk soon has room again.
+_MAX_REFUSED: Final = 1 * MIB
 
-# One owner's consecutive writes, and the time of the first.
-_Run = tuple[Owner | None, int, list[bytes]]
+
+class Source(NamedTuple):
+    """Of bytes that came through the mailbox."""
+
+    owner: Owner | None  # None for whoever owns the pipe
+    stream: Stream
+    is_recorded: bool
+
+
+# One source's consecutive writes, and the time of the first.
+_Run = tuple[Source, int, list[bytes]]
 
 
 class Mark(NamedTuple):
@@ -52,12 +64,15 @@ class Label(NamedTuple):
     ids: tuple[int, ...]
     attribution: Attribution
     key: int
+    merged: bool = False
 
 
-def label(outer: Pipe | None, owner: Owner, key: int = 0) -> tuple[object, ...]:
+def label(
+    outer: Pipe | None, owner: Owner, key: int = 0, merged: bool = False
+) -> tuple[object, ...]:
     """What a later relay needs to know of a pipe. Without an `outer`, it has no passthrough."""
     log, name = (outer.log, outer.name) if outer else (None, "")
-    return tuple(Label(log, name, tuple(owner.ids), owner.attribution, key))
+    return tuple(Label(log, name, tuple(owner.ids), owner.attribution, key, merged))
 
 
 class Pipes:
@@ -78,7 +93,6 @@ class Pipes:
         self.open: dict[PipeId | None, Pipe] = {}
         self.due: dict[Pipe, None] = {}  # an ordered set
         self.bytes_read = 0  # in this turn
-        self.supervised = False  # the writer is the command of `otel-sandbox run`
         self._held_back: set[Pipe] = set()
 
     def serve_due(self) -> None:
@@ -99,11 +113,9 @@ class Pipes:
     def on_logs_changed(self) -> None:
         while self._held_back:
             self._held_back.pop().resume()
-        # As without us, a command whose reader has gone gets SIGPIPE, or `yes | head` never ends.
-        for pipe in list(self.open.values()) if self.supervised else ():
+        for pipe in list(self.open.values()):
             if (log := self.logs.of(pipe.log)) and log.broken:
-                pipe.pump()
-                pipe.close()
+                pipe.shut()
 
 
 class Pipe:
@@ -117,6 +129,9 @@ class Pipe:
         self.fd = entry.fd if entry else -1
         self.id = pipe_id(self.fd)
         self.stream = stream
+        self.merged = False  # it is its writers' fd 1 and fd 2
+        self.offered = 0  # where its last bytes end in its container log
+        self._refused = 0  # bytes that were read since that log last took any
         self.log: str | None = Label(*entry.label).log if entry and entry.label else stream
         self.default_owner = owner  # `owner` changes with the open call
         self.owner = owner
@@ -163,25 +178,26 @@ class Pipe:
         if self.started:
             self._pipes.due[self] = None
 
-    def insert(self, offset: int, time_ns: int, owner: Owner | None, data: bytes) -> None:
+    def insert(self, offset: int, time_ns: int, source: Source, data: bytes) -> None:
         """Bytes that came through the mailbox. Those with nothing between them go as one batch."""
         marks = self._marks
         if not (marks and marks[-1] is self._batch_mark and marks[-1].offset == offset):
             batch = self._batch = []
             self.mark(offset, time_ns, lambda: self._write_batch(batch))
             self._batch_mark = marks[-1]
-        if self._batch and self._batch[-1][0] is owner:
+        if self._batch and self._batch[-1][0] == source:
             self._batch[-1][2].append(data)
         else:
-            self._batch.append((owner, time_ns, [data]))
+            self._batch.append((source, time_ns, [data]))
 
     def _write_batch(self, batch: list[_Run]) -> None:
-        runs = [(owner, time_ns, b"".join(pieces)) for owner, time_ns, pieces in batch]
+        runs = [(source, time_ns, b"".join(pieces)) for source, time_ns, pieces in batch]
         batch.clear()
-        self.write(None, self.attribution, b"".join([data for _, _, data in runs]), 0)
-        for owner, time_ns, data in runs:
-            if owner is not None:
-                self._record(owner, owner.attribution, data, time_ns)
+        self.pass_on(b"".join([data for _, _, data in runs]))
+        for (owner, stream, is_recorded), time_ns, data in runs:
+            if is_recorded:
+                attribution = owner.attribution if owner else self.attribution
+                self._record(owner or self.owner, Origin(stream, attribution), data, time_ns)
 
     def nest(self, inner: Pipe, offset: int, time_ns: int) -> None:
         def begin() -> None:
@@ -232,6 +248,15 @@ class Pipe:
             self._pump_to_last_frame()
         else:
             self.pump()
+        if self._refused > _MAX_REFUSED or (log and log.broken):
+            self.shut()
+
+    def shut(self) -> None:
+        """Its writers get SIGPIPE, as their writes would have failed without us."""
+        if self.fd >= 0 and self.started:
+            self.pump()
+            self._pipes.store.empty_spare(self.name)
+            self.close()
 
     def _pump_to_last_frame(self) -> None:
         """To read further, we would have to hold the mailbox's whole backlog as marks."""
@@ -320,31 +345,36 @@ class Pipe:
             end = min(offset - base, len(data))
             if end > start:
                 # A mark is later than the bytes before it, and a better time for them than now.
-                self.write(self.owner, self.attribution, data[start:end], min(now, time_ns))
+                self._write(data[start:end], min(now, time_ns))
                 start = end
             self._pipes.loop.guarded(action)
         if start < len(data):
-            self.write(self.owner, self.attribution, data[start:], now)
+            self._write(data[start:], now)
         self._emitted = self._read
 
-    def write(self, owner: Owner | None, attribution: Attribution, data: bytes, when: int) -> None:
-        """To the container log and, unless there is no `owner`, to the journal."""
-        if log := self._pipes.logs.of(self.log):
-            log.write(data)
-        if owner is not None:
-            self._record(owner, attribution, data, when)
+    def pass_on(self, data: bytes) -> bool:
+        """To the container log. False while that refuses what it is given."""
+        if not (log := self._pipes.logs.of(self.log)):
+            return True
+        log.write(data)
+        self.offered = log.offered
+        return not log.error
 
-    def _record(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
+    def _write(self, data: bytes, when: int) -> None:
+        self._refused = 0 if self.pass_on(data) else self._refused + len(data)
+        self._record(self.owner, Origin(self.stream, self.attribution, self.merged), data, when)
+
+    def _record(self, owner: Owner, origin: Origin, data: bytes, when: int) -> None:
         if len(data) <= _USUAL_CAPACITY:
-            self._feed(owner, attribution, data, when)
+            self._feed(owner, origin, data, when)
             return
         for start in range(0, len(data), _BYTES_A_TURN):
             with self._pipes.recorder.sender.gil_handoff.take():
-                self._feed(owner, attribution, data[start : start + _BYTES_A_TURN], when)
+                self._feed(owner, origin, data[start : start + _BYTES_A_TURN], when)
 
-    def _feed(self, owner: Owner, attribution: Attribution, data: bytes, when: int) -> None:
+    def _feed(self, owner: Owner, origin: Origin, data: bytes, when: int) -> None:
         try:
-            owner.feed(self.stream, data, attribution, when)
+            owner.feed(origin, data, when)
         except Exception as error:
             self._pipes.loop.report_fault(error)
 

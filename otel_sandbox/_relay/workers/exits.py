@@ -6,6 +6,7 @@ step of an end has its own guard: a fault costs that step's records, and the lat
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Final
@@ -22,7 +23,7 @@ from otel_sandbox._relay.workers.recent_exits import RecentExits
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.reporters import Reporters
 from otel_sandbox._relay.workers.worker import Worker
-from otel_sandbox._schema import ProcessExit
+from otel_sandbox._schema import STREAMS, ProcessExit
 
 _POLL_WITHOUT_PIDFD: Final = 0.1
 # A parent knows more about a death than we can learn, and reports it within a second.
@@ -30,7 +31,7 @@ _REPORT_TIMEOUT: Final = 2.0
 _REPORT_POLL: Final = 0.02
 # The container log's share of DRAIN_TIMEOUT, so that a stalled log leaves time for delivery.
 _LOG_SHARE: Final = 0.8
-_NOTICE_TIMEOUT: Final = 0.25
+LAST_WRITES_TIMEOUT: Final = 0.25
 
 
 class Exits:
@@ -46,7 +47,7 @@ class Exits:
         self._destinations, self._accept_workers = destinations, accept_workers
         self._guard = pipes.loop.guard
         self.ran_out_of_time = False  # DRAIN_TIMEOUT cut the primary worker's shutdown short
-        self.last_to_leave: tuple[Worker, int] | None = None  # and its request, not yet answered
+        self.last_to_leave: Callable[[], None] | None = None  # answers that worker's request
         self._limits = WorkerLimits()
         self._reporters = Reporters(pipes.store)
         self._told_by_us = RecentExits()
@@ -198,6 +199,9 @@ class Exits:
             if not (was_cut or exit_report.has_work(self._recorder.inherited_spans.values())):
                 exit = _unless_busy(exit, *self._workers.live)
             self._command_ended(worker, exit, attached)
+        self._loop.guarded(self._workers.update_cells)  # The worker's last flush looks there.
+        log_error = max(worker.log_error(stream) for stream in STREAMS)
+        answer = functools.partial(worker.connection.reply, message.request, log_error)
         if message.leaving:
             # If a fault has left a failed command's span open, it must not be closed as a success.
             self._retire(worker, exit if exit and exit.code != 0 else None)
@@ -207,9 +211,9 @@ class Exits:
                 yield from self._deliver(self._deadline(worker, 1.0))
         if message.leaving and is_primary and not (self._workers.live or self._pipes.open):
             # It may be PID 1, whose exit kills us. So `main` answers, once the journal is closed.
-            self.last_to_leave = (worker, message.request)
+            self.last_to_leave = answer
             return
-        worker.connection.reply(message.request, True)
+        answer()
         if message.leaving:
             self._workers.hang_up(worker)
 
@@ -246,7 +250,7 @@ class Exits:
         if left is not None and left.message:
             self.ran_out_of_time = time.monotonic() >= deadline
             self._logs.warn(left.message, always=True)
-        yield from self._logs.drain_or_give_up(time.monotonic() + _NOTICE_TIMEOUT)
+        yield from self._logs.drain(time.monotonic() + LAST_WRITES_TIMEOUT)
 
     def _deadline(self, worker: Worker, share: float) -> float:
         worker.exit_began = worker.exit_began or time.monotonic()
@@ -265,15 +269,13 @@ class Exits:
         if worker is self._workers.primary:
             self._loop.guarded(self._recorder.commit)
             with self._guard():
-                yield from self._logs.drain_or_give_up(deadline)
-            self._loop.guarded(self._pipes.on_logs_changed)
+                yield from self._logs.drain(deadline)
             with self._guard():
+                self._logs.write_off(relay_may_end=worker.hello.ends_relay)
                 self._logs.report_skipped(self._recorder, self._workers.resource)
         elif worker.hello.redirected:
             with self._guard():
-                yield from self._logs.drain_or_give_up(
-                    deadline, self._logs.redirections(worker.name)
-                )
+                yield from self._logs.drain(deadline, self._logs.redirections(worker.name))
 
     def _finalize(self, worker: Worker, exit: ProcessExit) -> None:
         """For a worker that has died."""

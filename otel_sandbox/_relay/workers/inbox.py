@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any, Final
 
 from otel_sandbox import _protocol as protocol
-from otel_sandbox._protocol import NO_PASSTHROUGH, STREAM_BIT, UNRECORDED, Frame
+from otel_sandbox._protocol import NO_PASSTHROUGH, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.loop import Flow
-from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._relay.output.pipe import Pipe, Pipes, label
+from otel_sandbox._relay.output.owner import Origin, Owner
+from otel_sandbox._relay.output.pipe import Pipe, Pipes, Source, label
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.exits import Exits
@@ -75,7 +75,10 @@ class Inbox:
         self._worker.add_secrets(message.variables)
 
     def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
-        self._worker.spans.see(protocol.unpack_span(message.span, self._worker.context.resource))
+        worker = self._worker
+        span = protocol.unpack_span(message.span, worker.context.resource)
+        worker.spans.see(span)
+        worker.stalls.see(span, worker.base)
 
     def _call_opened(self, message: protocol.CallOpened, frame: Frame) -> None:
         worker = self._worker
@@ -105,9 +108,10 @@ class Inbox:
             if name is None:
                 worker.gap(child, "channel_lost")
                 continue
-            own = worker.pipes[stream] if message.passthrough else None
-            labels[name] = label(own, child, message.key)
+            own = worker.pipe_of[stream] if message.passthrough else None
+            labels[name] = label(own, child, message.key, message.merged)
             pipe = Pipe(self._pipes, name, stream, child)
+            pipe.merged = message.merged
             if own is None:
                 pipe.start()
             else:
@@ -124,7 +128,7 @@ class Inbox:
             if name in self._pipes.store.entries:  # The last relay died just after keeping it.
                 os.close(fd)
                 continue
-            outer = None if bits & NO_PASSTHROUGH else worker.pipes[stream]
+            outer = None if bits & NO_PASSTHROUGH else worker.pipe_of[stream]
             entries[name] = Entry(fd, label(outer, worker.ambiguous))
             worker.arrivals[key, stream] = name
         self._pipes.store.keep(entries)
@@ -172,11 +176,12 @@ class Inbox:
         key, stream, data, passthrough = message
         owner = self._worker.owner(key)
         if not passthrough:
-            owner.feed(stream, data, owner.attribution, frame.time_ns)
+            owner.feed(Origin(stream, owner.attribution), data, frame.time_ns)
             return
         offset = frame.offsets[stream == "stderr"]
-        self._worker.pipes[stream].insert(
-            offset, frame.time_ns, None if key == UNRECORDED else owner, data
+        writer = None if key == WORKER else owner
+        self._worker.pipe_of[stream].insert(
+            offset, frame.time_ns, Source(writer, stream, key != UNRECORDED), data
         )
 
     def _logged(self, message: protocol.Logged, frame: Frame) -> None:
@@ -225,16 +230,17 @@ class Inbox:
     def _drain(self, message: protocol.Drain, frame: Frame) -> None:
         worker = self._worker
         deadline = time.monotonic() + message.timeout
-        caught_up = worker.caught_up(frame)
+        caught_up = worker.caught_up(frame, forced=not message.deliver)
 
         def delivered() -> bool:
-            sent = self._recorder.deliver(deadline - time.monotonic())
+            sent = not message.deliver or self._recorder.deliver(deadline - time.monotonic())
             return self._pipes.logs.drained(deadline) and sent
 
         def answer() -> Flow:
             yield caught_up
-            worker.context.flush()
-            self._recorder.commit(losses=True)
+            if message.deliver:
+                worker.context.flush()
+                self._recorder.commit(losses=True)
             worker.connection.reply(message.request, (yield self._loop.in_thread(delivered)))
 
         self._loop.start(answer())

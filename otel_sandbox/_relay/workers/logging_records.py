@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._diagnosis.tail import output_of
 from otel_sandbox._protocol import WORKER, Bridged, Frame, LoggingRecord
-from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.owner import Origin, Owner
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import ERROR, Attr, Attribution, Log, SpanIds, Stream, severity_text
 from otel_sandbox._text.pieces import Skipped
@@ -57,7 +57,7 @@ class LoggingRecords:
             self._batch.append(message)
             return
         self._place, self._batch = (key, stream, offset), [message]
-        batch, pipe = self._batch, worker.pipes[stream]
+        batch, pipe = self._batch, worker.pipe_of[stream]
         call = None if key == WORKER else worker.owner(key)
 
         def emit() -> None:
@@ -66,7 +66,7 @@ class LoggingRecords:
             owner = call or pipe.owner
             attribution = call.attribution if call else pipe.attribution
             printed = b"".join([each.printed for each in messages])
-            pipe.write(None, attribution, printed, frame.time_ns)
+            pipe.pass_on(printed)
             self._take(messages, owner, attribution, frame.time_ns)
 
         pipe.mark(offset, frame.time_ns, emit)
@@ -90,7 +90,7 @@ class LoggingRecords:
         if stream is not None:
             self._add_to_tail(owner, stream, b"".join(printed))
         if lines:
-            owner.feed(stream or "stderr", "".join(lines).encode(), attribution, time_ns)
+            owner.feed(Origin(stream or "stderr", attribution), "".join(lines).encode(), time_ns)
 
     def _fits(self, owner: Owner, record: LoggingRecord) -> bool:
         if not owner.tool:

@@ -8,6 +8,7 @@ from typing import Final
 
 from otel_sandbox._mailbox import (
     ASLEEP,
+    LOG_ERROR,
     OUT_OF_FDS,
     PIPE_CREDIT,
     PIPES_SENT,
@@ -48,7 +49,7 @@ class Workers:
     def add(self, worker: Worker) -> None:
         self.live.append(worker)
         if worker.name == "primary":
-            self.primary, self._pipes.supervised = worker, worker.hello.supervises
+            self.primary = worker
             self.resource = worker.context.resource
         worker.mailbox.cells[RELAYS] += 1
         worker.mailbox.cells[READY] = 1
@@ -117,10 +118,11 @@ class Workers:
     def update_cells(self) -> None:
         for worker in self.live:
             cells = worker.mailbox.cells
-            for stream, pipe in worker.pipes.items():
+            for stream, pipe in worker.pipe_of.items():
                 log = self._pipes.logs.of(pipe.log)
                 cells[STALLED[stream]] = log is not None and log.full
                 cells[SHUT[stream]] = pipe.fd < 0
+                cells[LOG_ERROR[stream]] = worker.log_error(stream)
             if cells[PIPE_CREDIT] < cells[PIPES_SENT] + len(STALLED):
                 self._grant_pipes(worker)
             cells[OUT_OF_FDS] = not self._pipes.due and self._pipe_share() < len(STALLED)

@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from otel_sandbox import _protocol as protocol
 from otel_sandbox._mailbox import CHILD_SECRETS, UNCONFIRMED, Mailbox
-from otel_sandbox._protocol import SO_FAR, WORKER, Frame
+from otel_sandbox._protocol import NO_CALL, SO_FAR, WORKER, Frame
 from otel_sandbox._relay.loop import Step
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
 from otel_sandbox._relay.output.pipe import Pipe, Pipes
@@ -83,6 +83,11 @@ class Worker:
             stream: Pipe(pipes, f"{name}.{stream}", stream, self.base, mailbox.meters[stream])
             for stream in hello.streams
         }
+        # By the stream whose bytes it carries, which for a merged one is both.
+        self.pipe_of = dict(self.pipes)
+        if hello.merged:
+            self.pipe_of["stderr"] = self.pipes["stdout"]
+            self.pipes["stdout"].merged = True
         # The store's names for children's pipes that have come ahead of their frames.
         self.arrivals: dict[tuple[int, Stream], str] = {}
         self.active_at = time.monotonic()
@@ -130,7 +135,7 @@ class Worker:
 
     def owner(self, key: int) -> Owner:
         """A key that this relay was never told of gives the `ambiguous` owner."""
-        if key == WORKER:
+        if key in (WORKER, NO_CALL):
             return self.base
         if key not in self.owners and (span := self._recorder.inherited_spans.get(key)):
             tool = called_tool(span.name, span.attributes) if is_tool_call(span.attributes) else ""
@@ -139,8 +144,18 @@ class Worker:
             self.owners[key], known.lost_tail = known, True
         return self.owners.get(key, self.ambiguous)
 
+    def log_error(self, stream: Stream) -> int:
+        """The errno that the worker's own writes would have met, or 0."""
+        pipe = self.pipe_of.get(stream)
+        if pipe is None or (log := self._logs.of(pipe.log)) is None:
+            return 0
+        if log.broken:  # If only a child wrote after the reader had gone, that child was told.
+            return log.error if pipe.offered > log.taken else 0
+        # A loss that no later write could report must fail the exit.
+        return log.lost if log.error or (self.shutting_down and self.name == "primary") else 0
+
     def mark(self, stream: Stream, frame: Frame, action: Callable[[], object]) -> None:
-        self.pipes[stream].mark(frame.offsets[stream == "stderr"], frame.time_ns, action)
+        self.pipe_of[stream].mark(frame.offsets[stream == "stderr"], frame.time_ns, action)
 
     def caught_up(
         self,
@@ -154,7 +169,7 @@ class Worker:
 
         Behind a stalled container log that may take for ever, unless `forced` or not `patient`.
         """
-        pipes = {stream: self.pipes[stream] for stream in streams if stream in self.pipes}
+        pipes = {pipe.stream: pipe for pipe in map(self.pipe_of.get, streams) if pipe}
         left = len(pipes)
         waiting: list[Callable[[Any], None]] = []
 
@@ -223,7 +238,7 @@ class Worker:
         def holds() -> bool:
             return not self.gone and self.mailbox.cells[UNCONFIRMED[stream]] == message.unconfirmed
 
-        if pipe := self.pipes.get(stream):
+        if pipe := self.pipe_of.get(stream):
             self.mark(stream, frame, functools.partial(pipe.reassign, child, owner, holds))
 
     def leave(self) -> None:

@@ -1,9 +1,9 @@
 """Python's and libc's own buffers over fds 1 and 2.
 
 The stream objects stay the program's, so that references taken before `install` are covered too.
-We patch `write` on the binary layer. While one call or none is open, a write goes to the pipe
-as usual. While calls overlap it is diverted, with the call in its context, to the mailbox. A
-logging handler's writes go there too.
+We patch `write` on the binary layer. A write goes to the pipe as usual, unless the pipe could not
+tell the relay enough of it. It is then diverted to the mailbox: with the call in its context while
+calls overlap, with its stream's name where fds 1 and 2 share a pipe, or as a logging handler's.
 """
 
 from __future__ import annotations
@@ -16,13 +16,13 @@ import operator
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any, Final, Protocol
 
+from otel_sandbox import _clock
+from otel_sandbox._protocol import WORKER
 from otel_sandbox._schema import STREAM_FD, Stream
-from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.streams.descriptor import is_relay_pipe
@@ -33,7 +33,7 @@ _PIECE: Final = 64 * 1024
 _WRITE_TIMEOUT: Final = 0.25
 _WRITE_POLL: Final = 0.0001
 
-# The key of the call that a write belongs to, or None if the context names none.
+# The key of a write's owner, or None if that is whoever owns the pipes.
 Resolver = Callable[[], int | None]
 
 
@@ -51,8 +51,11 @@ class Listener(Protocol):
 class _Tap:
     """One binary stream object."""
 
-    def __init__(self, buffer: Any, attachment: Attachment, resolve: Resolver) -> None:
+    def __init__(
+        self, buffer: Any, stream: Stream, attachment: Attachment, resolve: Resolver
+    ) -> None:
         self.buffer = buffer
+        self._stream = stream
         self._fd: int = buffer.fileno()
         self._attachment = attachment
         self._resolve = resolve
@@ -60,31 +63,57 @@ class _Tap:
         self._flush = buffer.flush
         self._unbuffered = isinstance(buffer, io.RawIOBase)
         self._direct_writes = 0  # in progress; a lock would make `print` a tenth slower
-        self._diverting = False
+        self.asks_context = False
+        # Only stderr is diverted for its name, since that makes a write cost three times as much.
+        self._usual_key = WORKER if attachment.merged and stream == "stderr" else None
+        self._has_raised = False
         self._pending: list[tuple[int, bytes]] = []
         self._pending_size = 0
         self.listener: Listener | None = None
         self._patches = Patches()
-        self._patches.set(buffer, "write", self._on_write)
-        if not self._unbuffered:
-            self._patches.set(buffer, "flush", self._on_flush)
+        self._patches.set(
+            buffer, "write", self._on_raw_write if self._unbuffered else self._on_write
+        )
+        self._patches.set(buffer, "flush", self._on_flush)
 
     def _on_write(self, data: Any) -> Any:
         if self.listener is not None and (size := self._offer(data)):
             return size
         try:
-            self._direct_writes += 1  # before reading `_diverting`, so that `divert` waits for us
+            self._direct_writes += 1  # before the key is chosen, so that an edge waits for us
             try:
-                if not self._diverting:
+                key = self._key() if self.asks_context else self._usual_key
+                if key is None and not self._pending:
                     return self._write(data)
             finally:
                 self._direct_writes -= 1
-            return self._diverted_write(data)
+            return self._divert(key, data)
         except RuntimeError as error:
             _require_reentrant(error)
             return os.write(self._fd, data)
 
+    def _on_raw_write(self, data: Any) -> Any:
+        try:
+            size = self._on_write(data)
+            if number := self._attachment.log_error(self._stream):
+                self._fail(number)
+        except OSError:
+            self._has_raised = True
+            raise
+        return size
+
     def _on_flush(self) -> None:
+        """The interpreter's last flush comes here too, and its failure sets the exit status."""
+        self._flush_all()
+        if (number := self._attachment.log_error(self._stream)) and not self._has_raised:
+            self._fail(number)
+
+    def _fail(self, number: int) -> None:
+        """The relay's write has failed, a moment after the program's seemed to succeed."""
+        if self._attachment.is_captured(self._fd):
+            raise OSError(number, os.strerror(number))
+
+    def _flush_all(self) -> None:
         try:
             self._flush()
         except RuntimeError as error:
@@ -110,42 +139,40 @@ class _Tap:
         if send is None or (stream := self._attachment.stream_of(self._fd)) is None:
             return 0
         data = data if type(data) is bytes else bytes(memoryview(data))
-        self._on_flush()
+        self._flush_all()
         self._attachment.link.wait_while_stalled(stream)
         for start in range(0, len(data), _PIECE):
             if not send(stream, data[start : start + _PIECE]):
-                return start and start + self._diverted_write(data[start:])
+                return start and start + self._divert(self._key(), data[start:])
         return len(data)
 
-    def divert(self) -> None:
-        """Waits for direct writes in progress, which must reach the pipe before a call opens."""
-        self._diverting = True
+    def await_direct_writes(self) -> None:
         if self._direct_writes:
             # We may be in a signal handler, with a write of this thread's below us.
             own = sum(f.f_code is _Tap._on_write.__code__ for f, _ in traceback.walk_stack(None))
-            deadline = time.monotonic() + _WRITE_TIMEOUT
-            while self._direct_writes > own and time.monotonic() < deadline:
-                green_threads.sleep(_WRITE_POLL)
+            deadline = _clock.monotonic() + _WRITE_TIMEOUT
+            while self._direct_writes > own and _clock.monotonic() < deadline:
+                _clock.sleep(_WRITE_POLL)
 
     def stop_diverting(self) -> None:
-        # Twice, for a write that comes in between.
-        self.send_pending()
-        self._diverting = False
+        self.asks_context, self._usual_key = False, None
         self.send_pending()
 
     def remove(self) -> None:
         """Takes no lock and sends nothing, so that it works in a forked child."""
-        self._diverting = False
-        self.listener = None
         self._pending = []
+        self.stop_diverting()
+        self.listener = None
         self._patches.undo()
 
-    def _diverted_write(self, data: Any) -> Any:
+    def _key(self) -> int | None:
         try:
-            key = self._resolve() if self._diverting else None
+            return self._resolve() or self._usual_key
         except Exception as error:  # Cheaper than `contained`, and every `print` passes here.
             report_fault(error)
-            key = None
+            return None
+
+    def _divert(self, key: int | None, data: Any) -> Any:
         if key is None or self.buffer.closed:
             self.send_pending()
             return self._write(data)
@@ -153,8 +180,8 @@ class _Tap:
             data = bytes(memoryview(data))
         self._pending.append((key, data))
         self._pending_size += len(data)
-        if self._unbuffered or self._pending_size > io.DEFAULT_BUFFER_SIZE or not self._diverting:
-            self._on_flush()
+        if self._unbuffered or self._pending_size > io.DEFAULT_BUFFER_SIZE:
+            self._flush_all()
         return len(data)
 
     def send_pending(self) -> None:
@@ -221,7 +248,8 @@ class Taps:
         self._configured: list[tuple[io.TextIOWrapper, bool, bool]] = []
         self._patches = Patches()
         self._adding = threading.RLock()
-        self._diverting = False
+        self._asks_context = False
+        self._has_stopped = False
         self._stdout: object = None
         self._stderr: object = None
 
@@ -282,15 +310,33 @@ class Taps:
         self._texts.append((stream, text))
         with self._adding:
             if all(tap.buffer is not text.buffer for tap in self._taps):
-                self._taps.append(_Tap(text.buffer, self._attachment, self._resolve))
-                if self._diverting:
-                    self._taps[-1].divert()
+                self._taps.append(tap := _Tap(text.buffer, stream, self._attachment, self._resolve))
+                tap.asks_context = self._asks_context
+                if self._has_stopped:
+                    tap.stop_diverting()
 
     def set_diverting(self, diverting: bool) -> None:
-        if diverting != self._diverting:
-            self._diverting = diverting
+        self.ask_context(diverting)
+        self.await_direct_writes()
+        self.send_pending()
+
+    def ask_context(self, asks: bool) -> None:
+        """Whether each write's owner is to be resolved."""
+        if asks != self._asks_context and not self._has_stopped:
+            self._asks_context = asks
             for tap in self._taps:
-                tap.divert() if diverting else tap.stop_diverting()
+                tap.asks_context = asks
+
+    def await_direct_writes(self) -> None:
+        """Those that other threads have begun must reach the pipe before it changes its owner."""
+        for tap in self._taps:
+            tap.await_direct_writes()
+
+    def stop_diverting(self) -> None:
+        """For good: the interpreter may unload our modules before its last flush."""
+        self._asks_context, self._has_stopped = False, True
+        for tap in self._taps:
+            tap.stop_diverting()
 
     def send_pending(self) -> None:
         for tap in self._taps:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
+import stat
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Final
 
-from otel_sandbox import _protocol
-from otel_sandbox._mailbox import Mailbox, unread
+from otel_sandbox import _clock, _protocol
+from otel_sandbox._mailbox import LOG_ERROR, Mailbox, unread
 from otel_sandbox._process import limits
 from otel_sandbox._process.namespaces import init_warning, pid_namespace
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.watch import open_pidfd
-from otel_sandbox._protocol import GREETING, KEY, WORKER, Hello, PipeId, pipe_id
+from otel_sandbox._protocol import GREETING, KEY, WORKER, Drain, Hello, PipeId, pipe_id
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
@@ -39,6 +40,13 @@ MAX_RELAUNCHES: Final = 3
 _ATTACHED_EXIT_WAIT: Final = 2.0
 # The relay enforces the drain timeout. This much more lets its reply arrive.
 _REPLY_GRACE: Final = 0.5
+# For the container log, before `exec` or `os._exit`. A file takes no time, and a pipe can wait.
+_LAST_WAIT: Final = 1.0
+
+
+def _are_streams_merged() -> bool:
+    """As by `2>&1`. Not on a terminal, where the streams' names are worth more than exact order."""
+    return pipe_id(1) == pipe_id(2) and not stat.S_ISCHR(os.fstat(1).st_mode)
 
 
 class Attachment:
@@ -51,11 +59,14 @@ class Attachment:
         self._settings = settings
         self._relaunches = 0
         self._taken = False
+        self._supervises = bool(command)
+        self.merged = False  # fds 1 and 2 share the pipe of "stdout"
         # What was on fd 1 and fd 2, and which stream's pipe takes the place of each.
         self._originals: dict[int, Descriptor] = {}
         self._streams: dict[int, Stream] = {}
         self._read_ends: dict[Stream, Descriptor] = {}
         self._write_ends: dict[Stream, Descriptor] = {}
+        self._spares: dict[Stream, Descriptor] = {}
         self._redirected: dict[Stream, Descriptor] = {}
         self._held: list[Descriptor] = []
         mailbox_limit = largest_file()
@@ -66,6 +77,7 @@ class Attachment:
         parent = "run" if command else "worker"
         self.address = joined[0] if joined else launch.new_address(settings, parent)
         self.resource = default_resource(self.address.run_id, command)
+        warning = init_warning() if self.primary else None
         try:
             self._open_pipes()
             self._memory = self._hold(Descriptor(Mailbox.create_file(mailbox_limit)))
@@ -74,17 +86,21 @@ class Attachment:
                 self._mapping_fd = os.dup(self._memory.fd)
                 os.close(self._mapping_fd)
                 self._mailbox = Mailbox(self._memory.fd)
-            self._mailbox.hello = self._hello()._replace(supervises=bool(command), **hello)
+            self._mailbox.hello = self._hello()._replace(ends_relay=bool(warning), **hello)
             connection = self._greet(joined[1]) if joined else self._launch()
         except BaseException:
             self._close_descriptors()
             raise
-        if self.primary and not command and (warning := init_warning()):
+        if warning and not command:
             faults.warn(warning)  # now, since through the relay it could be lost in just that way
         self._stream_by_pipe: dict[PipeId | None, Stream] = {
             end.id: stream for stream, end in self._write_ends.items()
         }
-        self.link = Link(self._mailbox, connection, self._keep_pipe_fds(bool(command)))
+        pipes = {} if command else dict(self._write_ends)
+        if self.merged and pipes:
+            pipes["stderr"] = pipes["stdout"]
+            self._mailbox.meters["stderr"] = self._mailbox.meters["stdout"]
+        self.link = Link(self._mailbox, connection, pipes)
         self._keep_oom_counter_open()
 
     def _keep_oom_counter_open(self) -> None:
@@ -110,8 +126,8 @@ class Attachment:
             self._originals[fd] = self._hold(Descriptor.copy_of(fd))
             if not wanted:
                 continue  # Our own messages need the original stderr in any case.
-            if is_nested and 1 in self._streams and fd == 2 and pipe_id(1) == pipe_id(2):
-                self._streams[fd] = "stdout"  # The parent merged them, and they stay merged.
+            if fd == 2 and 1 in self._streams and _are_streams_merged():
+                self._streams[fd], self.merged = "stdout", True  # Only one pipe keeps their order.
                 continue
             self._streams[fd] = stream
             if not (self.primary or is_nested):
@@ -127,7 +143,7 @@ class Attachment:
             pid=os.getpid(),
             pid_namespace=pid_namespace(),
             cgroup_counts=tuple(limits.counts(shared_ledger())),
-            time_ns=time.time_ns(),
+            time_ns=_clock.time_ns(),
             executable=os.path.basename(sys.executable or "python"),
             resource=self.resource,
             secrets={} if self.primary else secret_variables(os.environ, self._settings.redact_env),
@@ -136,6 +152,8 @@ class Attachment:
             redact_patterns=self._settings.redact_patterns,
             replaced=() if self.primary else tuple(filter(None, replaced)),
             redirected=tuple(self._redirected),
+            supervises=self._supervises,
+            merged=self.merged,
         )
 
     @contextlib.contextmanager
@@ -153,22 +171,35 @@ class Attachment:
     def _greet(self, connection: socket.socket) -> socket.socket:
         with self._greeting() as fds:
             _protocol.send_packet(connection, KEY.pack(WORKER, GREETING), list(fds.values()))
+        self._close_read_ends()
         return connection
 
     def _launch(self) -> socket.socket:
         logs = {s: self._originals[fd].fd for s, fd in STREAM_FD.items() if fd in self._originals}
+        # With a read end here, a write succeeds even if relay and keeper are both killed. It waits
+        # in a socket, so that the relay can close it when the container log's reader has gone.
+        for stream, end in () if self._supervises else self._read_ends.items():
+            with contextlib.suppress(OSError):
+                self._spares[stream] = self._hold(Descriptor(_protocol.make_spare(end.fd)))
+        spares = {f"{stream}.spare": spare.fd for stream, spare in self._spares.items()}
         with self._greeting() as fds:
-            return launch.start_relay(self.address, self._settings, fds, logs)
+            connection = launch.start_relay(self.address, self._settings, fds | spares, logs)
+        self._close_read_ends()
+        return connection
 
-    def _keep_pipe_fds(self, supervises: bool) -> dict[Stream, Descriptor]:
-        if self.primary and not supervises:
-            # With the read ends here, a write succeeds even if relay and keeper are both killed.
-            return self._read_ends
-        # Under `run`, a writer must get SIGPIPE when the container log's reader has gone.
-        for end in self._read_ends.values():
-            end.close()
-        self._read_ends.clear()
-        return {} if supervises else self._write_ends
+    def _close_read_ends(self) -> None:
+        while self._read_ends:
+            self._read_ends.popitem()[1].close()
+
+    def _take_read_ends(self) -> bool:
+        """From the spares. False if the program has closed one, or the relay has emptied one."""
+        while self._spares:
+            stream, spare = self._spares.popitem()
+            with contextlib.closing(spare), contextlib.suppress(OSError):
+                for fd in _protocol.take_spare(spare.fd) if spare.intact else ():
+                    os.set_inheritable(fd, False)
+                    self._read_ends[stream] = self._hold(Descriptor(fd))
+        return len(self._read_ends) == len(self._write_ends)
 
     @property
     def exit_wait(self) -> float:
@@ -178,7 +209,26 @@ class Attachment:
     def stream_of(self, fd: int) -> Stream | None:
         """The stream whose pipe the descriptor is open on, or None if it leads elsewhere."""
         stream = self._stream_by_pipe.get(pipe_id(fd))
-        return None if stream is None or self.link.is_shut(stream) else stream
+        if stream is None or self.link.is_shut(stream):
+            return None
+        return "stderr" if self.merged and fd == 2 else stream
+
+    def streams_of(self, fds: Iterable[int]) -> tuple[dict[int, Stream], bool]:
+        """For a child that inherits `fds`: the pipe that each needs, and whether that is merged."""
+        streams = {fd: stream for fd in fds if (stream := self.stream_of(fd))}
+        if self.merged and len(set(streams.values())) > 1:
+            return dict.fromkeys(streams, "stdout"), True
+        return streams, False
+
+    def log_error(self, stream: Stream, _cell: Mapping[Stream, int] = LOG_ERROR) -> int:
+        """The errno with which the container log has refused the stream's bytes, or 0.
+
+        The interpreter's last flush asks, when the globals may be gone.
+        """
+        return 0 if self.link.closed else self._mailbox.cells[_cell[stream]]
+
+    def is_captured(self, fd: int) -> bool:
+        return pipe_id(fd) in self._stream_by_pipe
 
     @property
     def write_ends(self) -> dict[int, int]:
@@ -194,21 +244,24 @@ class Attachment:
             os.dup2(write_end, fd)
         self._taken = True
         if self.primary:
-            self.close_write_ends()
             self.link.reconnect = self._relaunch
 
     def restore_fds(self) -> None:
         """A descriptor that the program has pointed elsewhere stays where it is."""
         for fd in self._streams if self._taken else ():
             stream = self._stream_by_pipe.get(pipe_id(fd))
-            if stream is not None and (original := self._originals[STREAM_FD[stream]]).intact:
-                os.dup2(original.fd, fd)
+            if stream is not None:
+                original = self._originals[fd if self.merged else STREAM_FD[stream]]
+                if original.intact:
+                    os.dup2(original.fd, fd)
         self._taken = False
+        if self.primary:
+            self.close_write_ends()
 
     def _relaunch(self) -> socket.socket | None:
         self._relaunches += 1
-        held = (self._memory, *self._originals.values(), *self._read_ends.values())
-        if self._relaunches <= MAX_RELAUNCHES and all(each.intact for each in held):
+        intact = all(each.intact for each in (self._memory, *self._originals.values()))
+        if self._take_read_ends() and intact and self._relaunches <= MAX_RELAUNCHES:
             with contextlib.suppress(OSError):
                 return self._launch()
         self.restore_fds()
@@ -217,8 +270,19 @@ class Attachment:
             with contextlib.suppress(OSError):
                 if end.intact and original.intact and (size := unread(end.fd)):
                     os.write(original.fd, os.read(end.fd, size))
-            end.close()
+        for descriptor in (*self._read_ends.values(), *self._spares.values()):
+            descriptor.close()
         return None
+
+    def await_container_log(self) -> None:
+        """For a process that is about to end, or to become another, without its exit handlers."""
+        # Others' output is waited for by their parent. A watchdog must not wait for a hung thread.
+        if (self.primary or self._redirected) and self.link.lock.acquire(timeout=_LAST_WAIT):
+            try:
+                question = functools.partial(Drain, timeout=_LAST_WAIT, deliver=False)
+                self.link.ask(question, 2 * _LAST_WAIT, urgent=True)
+            finally:
+                self.link.lock.release()
 
     def close(self) -> None:
         self.link.close()
