@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 ROOT = Path(__file__).resolve().parents[1]
-PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+UV = ["uv", "--quiet"]
 CRASH = """subprocess.run(["sh", "-c", "ulimit -c 0; echo 'bad pointer' >&2; kill -SEGV $$"])"""
 WORKER = f"""
 import subprocess
@@ -55,8 +55,8 @@ def repository_of_tree(folder):
 
 
 def wheel_of_tree(folder):
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
-    [wheel] = folder.iterdir()
+    subprocess.run([*UV, "build", "--wheel", "--out-dir", folder, ROOT], check=True)
+    [wheel] = folder.glob("*.whl")
     return wheel.as_uri()
 
 
@@ -69,11 +69,11 @@ class Installation:
             "HOME": str(folder),
             "OTEL_SANDBOX_DIR": str(self.journals),
         }
-        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+        subprocess.run([*UV, "venv", "--python", sys.executable, folder / "venv"], check=True)
 
-    def install(self, *more):
-        pip = [*PIP, "--python", self.folder / "venv/bin/python", "install", "--no-compile"]
-        subprocess.run([*pip, self.url, *more], cwd=self.folder, check=True)
+    def install(self, name):
+        install = [*UV, "pip", "install", "--python", self.folder / "venv"]
+        subprocess.run([*install, f"{name} @ {self.url}"], cwd=self.folder, check=True)
 
     def run(self, *argv):
         """Its output. It must succeed with no message of ours."""
@@ -128,7 +128,7 @@ def check_the_view(installed):
 def check(name, make_url):
     with tempfile.TemporaryDirectory() as scratch:
         installed = Installation(Path(scratch, "user"), make_url(Path(scratch, "source")))
-        installed.install()
+        installed.install("otel-sandbox")
         check_the_commands(installed)
         installed.install("otel-sandbox[view]")
         check_the_view(installed)

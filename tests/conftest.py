@@ -2,6 +2,7 @@ import signal
 
 import pytest
 
+from tests.groups import PARTS, part_of
 from tests.support.receiver import Receiver
 from tests.support.sandbox import Sandbox
 
@@ -15,16 +16,22 @@ def box(tmp_path):
         sandbox.close()
 
 
-@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
-def pytest_collection_modifyitems(items):
-    """Each worker takes up to a second to start, so a test that has a `box` has one quick case."""
-    has_a_quick_case = set()
-    for item in items:
-        is_quick = not any(map(item.get_closest_marker, ("slow", "peer", "soak")))
-        if is_quick and "box" in item.fixturenames:
-            if item.function in has_a_quick_case:
-                item.add_marker(pytest.mark.slow)
-            has_a_quick_case.add(item.function)
+def pytest_addoption(parser):
+    parser.addoption("--part", choices=PARTS, help="only the tests of this part of .ci/run")
+    parser.addoption(
+        "--store-results",
+        action="store_true",
+        help="run others' test suites without the package too, and store the results",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if part := config.getoption("--part"):
+        items[:] = [
+            item
+            for item in items
+            if part_of(item.nodeid, {mark.name for mark in item.iter_markers()}) == part
+        ]
 
 
 def pytest_configure():

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.children.suites import assert_as_without
 from tests.peers.namespace import loopback_namespace
 from tests.peers.sources import source
 
@@ -19,30 +20,13 @@ LIBRARIES = {
     "anyio": ("4.16.0", ["pytest>=9", "pytest-mock", "trio"], "subprocesses to_process"),
     "pexpect": ("4.9.0", [], PEXPECT_FILES),
 }
-# Two races that make pexpect's tests fail by chance, with or without this package.
-WITHOUT_RACES = """
-    import pexpect, psutil, signal, time
-
-    def read_and_reap(self, *args, read=pexpect.spawn.read_nonblocking, **kwargs):
-        # The tests read `exitstatus` after an EOF, but pexpect reaps at none that it waited for.
-        try:
-            return read(self, *args, **kwargs)
-        except pexpect.EOF:
-            self.isalive()
-            raise
-
-    def kill_when_asleep(self, number, kill=pexpect.spawn.kill):
-        # Bash shows no new prompt for a SIGINT that comes between its prompt and its read.
-        while number == signal.SIGINT and self.isalive() and is_running(self.pid):
-            time.sleep(0.001)
-        kill(self, number)
-
-    def is_running(pid):
-        return psutil.Process(pid).status() == psutil.STATUS_RUNNING
-
-    pexpect.spawn.read_nonblocking = read_and_reap
-    pexpect.spawn.kill = kill_when_asleep
-"""
+# These fail by chance, with or without this package.
+RACY = [
+    # pexpect: it reads `exitstatus` after an EOF, at which the child may not have been reaped.
+    "tests/test_env.py::TestCaseEnv::test_spawn_uses_env",
+    # pexpect: bash shows no new prompt for a SIGINT that comes between its prompt and its read.
+    "tests/test_async.py::AsyncTests::test_async_replwrap_multiline",
+]
 # Each test is a tool call, so that what it reads is recorded.
 RUNNER = """
     import json, pytest
@@ -71,7 +55,7 @@ RUNNER = """
 
 
 @pytest.mark.parametrize("name", LIBRARIES)
-def test_the_results_are_the_same(box, name):
+def test_the_results_are_the_same(box, pytestconfig, name):
     version, requirements, files = LIBRARIES[name]
     original, site = source(name, version, requirements)
     tree = shutil.copytree(original, box.folder / "source")
@@ -81,22 +65,18 @@ def test_the_results_are_the_same(box, name):
         "OTEL_LOGS_EXPORTER": "none",
         "OTEL_TRACES_EXPORTER": "none",
     }
-    code = WITHOUT_RACES + RUNNER if name == "pexpect" else RUNNER
-    script, runs = box.script(code, install=False), []
-    paths = [f"tests/test_{file}.py" for file in files.split()]
-    with loopback_namespace() as inside:
-        for install in (False, True):
-            result = box.run([*inside, *script, str(install), tree, *paths], env=env, timeout=850)
-            assert result.returncode == 0 and b"otel-sandbox:" not in result.stderr, result.stderr
-            runs.append(json.loads((tree / "outcomes.json").read_text()))
-    without, installed = runs
-    passed = sum(outcome == "passed" for outcome, _ in without.values())
-    assert without.keys() == installed.keys() and passed > 80, result.stdout.decode()[-3000:]
-    differences = [
-        f"{test}: {without[test]} without, {installed[test]} with"
-        for test in without
-        if without[test][0] != installed[test][0]
-    ]
-    assert not differences, "\n".join(differences)
+    script = box.script(RUNNER, install=False)
+    words = [f"tests/test_{file}.py" for file in files.split()]
+    words += [f"--deselect={test}" for test in RACY]
+
+    def run(install=False):
+        with loopback_namespace() as inside:
+            result = box.run([*inside, *script, str(install), tree, *words], env=env, timeout=850)
+        assert result.returncode == 0 and b"otel-sandbox:" not in result.stderr, result.stderr
+        outcomes = json.loads((tree / "outcomes.json").read_text())
+        passed = sum(outcome == "passed" for outcome, _ in outcomes.values())
+        assert passed > 80, result.stdout.decode()[-3000:]
+        return outcomes
+
+    assert_as_without(pytestconfig, f"{name}-{version}", run(install=True), run)
     assert box.command("show", env=env).stdout.count(b"pid ") > 50
-    print(f"{name}: {len(without)} tests, of which {passed} pass either way")

@@ -1,13 +1,9 @@
 """An environment for each harness. `python -m tests.harnesses.environments` builds them ahead."""
 
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-from tests.peers.cache import unavailable
-from tests.peers.environments import environment
+from tests.peers.environments import environment, interpreter
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,20 +23,8 @@ _REQUIREMENTS = {
 
 def python_with(harness):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    return environment(harness, [*project["dependencies"], *_REQUIREMENTS[harness]], _python_3_12())
-
-
-def _python_3_12():
-    """Agentix and GraphARC need it."""
-    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
-    named = [os.environ.get("HARNESS_PYTHON"), shutil.which("python3.12")]
-    for python in filter(None, [*named, *pyenv.glob("versions/3.12.*/bin/python")]):
-        # A pyenv shim is on the PATH even where it refuses to run.
-        if subprocess.run([python, "-V"], capture_output=True).returncode == 0:
-            return python
-    raise unavailable(
-        "the harnesses need Python 3.12, on the PATH, from pyenv or as HARNESS_PYTHON"
-    )
+    python = interpreter("3.12")  # Agentix and GraphARC need it.
+    return environment(harness, [*project["dependencies"], *_REQUIREMENTS[harness]], python)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ def open_folder():
 def python(open_folder):
     """An interpreter that has the package installed, and that any user may run."""
     source = copy_of_tracked_files(open_folder / "source")
-    step(python_for_the_stranger(), "-m", "venv", open_folder / "env", umask=0o022)
-    step(open_folder / "env/bin/python", "-m", "pip", "install", source, umask=0o022)
-    return str(open_folder / "env/bin/python")
+    env = open_folder / "env"
+    step("uv", "venv", "--python", python_for_the_stranger(), env, umask=0o022)
+    # Other users could not keep what they compile.
+    step("uv", "pip", "install", "--python", env, "--compile-bytecode", source, umask=0o022)
+    return str(env / "bin/python")

@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -72,7 +73,9 @@ def _initramfs(packages: Path, folder: Path, words: list[str]) -> Path:
 
 def main() -> int:
     packages = _unpacked_packages()
-    compileall.compile_dir(ROOT / "otel_sandbox", quiet=1)  # The guest could not keep the result.
+    # The guest could not keep the result.
+    for code in (ROOT / "otel_sandbox", sysconfig.get_path("purelib")):
+        compileall.compile_dir(code, quiet=2, workers=0)
     with tempfile.TemporaryDirectory() as folder:
         argv = [
             *("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "1536", "-nic", "none"),

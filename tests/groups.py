@@ -1,0 +1,113 @@
+"""Which part of `.ci/run` each test belongs to. `pytest -m '' --part NAME` runs one part.
+
+A group holds the tests of peers that take long to build or to run. `.ci/run` leaves it out while
+its files are as they were when it last passed. To add a group, add it to `GROUPS`.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    # The starts of pytest's ids. The group takes those tests there that are marked peer or soak.
+    tests: Sequence[str]
+    # What they test and use, as git's path patterns. The tests' own files count without a mention.
+    files: Sequence[str]
+    # Debian's packages that only this group needs, by a program that each one has.
+    programs: Sequence[tuple[str, str]] = ()
+    # A module to run in place of pytest.
+    module: str | None = None
+
+    @property
+    def all_files(self) -> list[str]:
+        return [*(test.partition("::")[0] for test in self.tests), *self.files]
+
+
+def _package(*paths: str) -> list[str]:
+    return [f"otel_sandbox/{path}" for path in paths]
+
+
+def _peers(*names: str) -> list[str]:
+    return [f"tests/peers/{name}" for name in names]
+
+
+_SENDING = [*_package("_otlp", "_schema.py"), *_peers("server.py"), "tests/support"]
+_COLLECTOR = [
+    *_SENDING,
+    *_peers("collector.py", "go_programs.py", "go/collector", "records.py"),
+    "collector-config/*.yaml",
+]
+
+GROUPS = [
+    Group(
+        "collector",
+        tests=[
+            "tests/dropin/test_frameworks.py::test_the_collector_shows",
+            "tests/dropin/test_instrumentor.py::test_under_run_lines_from_before_the_choice_of_grpc",
+            "tests/otlp/test_real_collector.py",
+            "tests/pipelines/test_chaos.py",
+            "tests/pipelines/test_local.py",
+            "tests/pipelines/test_view.py",
+        ],
+        files=[
+            *_COLLECTOR,
+            *_package("_journal", "_cli/replay.py", "host/_intake"),
+            "tests/otlp/journals.py",
+            "tests/pipelines/chaos",
+            "tests/pipelines/workloads.py",
+        ],
+    ),
+    Group(
+        "backends",
+        tests=[
+            "tests/peers/test_collector_configs.py",
+            "tests/peers/test_metrics.py",
+            "tests/pipelines/test_fleet.py",
+        ],
+        files=[
+            *_COLLECTOR,
+            *_peers("go", "jaeger.*", "victorialogs.py", "prometheus.py"),
+            *_peers("alerts_test.yaml", "queries.py", "samples.py"),
+            "docs/backends.md",  # Its queries are run.
+            "tests/pipelines/workloads.py",
+        ],
+    ),
+    Group(
+        "phoenix",
+        tests=["tests/peers/test_phoenix.py", "tests/pipelines/test_phoenix.py"],
+        files=[
+            *_SENDING,
+            *_package("_diagnosis/spans.py"),
+            *_peers("phoenix.py", "namespace.py", "queries.py", "samples.py"),
+            "tests/pipelines/phoenix_page.py",
+            "tests/pipelines/workloads.py",
+        ],
+    ),
+    Group("benchmarks", tests=["tests/pipelines/test_benchmarks.py"], files=["benchmarks/*.py"]),
+    Group(
+        "guest",
+        tests=[],
+        files=[
+            *_package("_process/cgroup.py", "_process/limits.py", "_process/oom.py"),
+            *_package("_diagnosis/limits.py", "_relay/workers/limits.py"),
+            *_package("_worker/transport/requirements.py"),
+            "tests/platforms/guest.py",
+            "tests/platforms/in_guest.py",
+        ],
+        programs=[("qemu-system-x86_64", "qemu-system-x86"), ("cpio", "cpio")],
+        module="tests.platforms.guest",
+    ),
+]
+PARTS = ["tests", "soak", "peers", *(group.name for group in GROUPS)]
+
+
+def part_of(test_id: str, marks: Collection[str]) -> str:
+    """Every test has one answer, so a test that no group names is run every time."""
+    if "peer" not in marks and "soak" not in marks:
+        return "tests"
+    for group in GROUPS:
+        if test_id.startswith(tuple(group.tests)):
+            return group.name
+    return "peers" if "peer" in marks else "soak"
