@@ -32,8 +32,8 @@ test-cgroups: $(VENV)/.dev
 test-soak: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m soak
 
-wheels: $(VENV)/.dev
-	$(BIN)/python .ci/wheels.py
+wheels:
+	$(PYTHON) .ci/wheels.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ The arguments are versions of Python. By default they are the oldest and the new
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 TARGETS = [
     (python, f"{machine}-{library}")
@@ -22,6 +23,7 @@ def problem(python, platform):
 
 
 if __name__ == "__main__":
-    problems = [text for target in TARGETS if (text := problem(*target))]
+    with ThreadPoolExecutor(len(TARGETS)) as pool:
+        problems = [text for text in pool.map(lambda target: problem(*target), TARGETS) if text]
     print(*problems, f"{len(TARGETS) - len(problems)} of {len(TARGETS)} targets resolve", sep="\n")
     sys.exit(bool(problems))
