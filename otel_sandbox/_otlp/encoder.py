@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from otel_sandbox._diagnosis.length_limits import NO_LIMITS, LengthLimits
 from otel_sandbox._otlp import lines, messages
 from otel_sandbox._otlp.wire import header, nested
-from otel_sandbox._schema import STREAM_SCOPE, Attributes, Lines, Log, Record
+from otel_sandbox._schema import STREAM_SCOPE, Attributes, Lines, Log, Record, Span
 
 # Requests for logs and for traces number their fields alike: at each level, field 1 describes a
 # group and field 2 holds its members.
@@ -33,6 +33,10 @@ class Piece(NamedTuple):
     @property
     def record_count(self) -> int:
         return self.record.line_count if isinstance(self.record, Lines) else 1
+
+    @property
+    def time_ns(self) -> int:
+        return time_of(self.record)
 
     @property
     def group_size(self) -> int:
@@ -88,6 +92,10 @@ class Encoder:
                 self._resources.clear()
             known = self._resources[id(attributes)] = (attributes, _describe(attributes))
         return known[1]
+
+
+def time_of(record: Record) -> int:
+    return record.end_ns if isinstance(record, Span) else record.time_ns
 
 
 def request(pieces: Iterable[Piece]) -> bytes:

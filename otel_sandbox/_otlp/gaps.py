@@ -16,7 +16,7 @@ _SPAN_SEQUENCES: Final = range(990_000_000_000, 1_000_000_000_000)
 def for_refused(record: Record) -> Log:
     """For one line, log record or span. The gap takes a log record's place, and its uid."""
     if isinstance(record, Span):
-        return for_spans([record], 1, "refused")
+        return _for_spans([record], 1, "refused")
     lines, size = _amount(record)
     gap = gap_event(
         record.resource, record.ids, record.time_ns, "refused", lines, size, _stream(record)
@@ -28,8 +28,8 @@ def is_gap(record: Record) -> TypeGuard[Log]:
     return isinstance(record, Log) and record.event_name == Event.GAP
 
 
-class SeriesGaps:
-    """Adds up a series of refused log records, to one gap for each span and stream."""
+class TooOld:
+    """Adds up log records that are refused for their age, to one gap for each span and stream."""
 
     def __init__(self) -> None:
         self._totals: dict[object, tuple[Lines | Log, Stream | None, int, int]] = {}
@@ -40,7 +40,7 @@ class SeriesGaps:
     def add(self, record: Lines | Log, resource_key: bytes) -> None:
         stream = record.attributes.get(Attr.IOSTREAM) if is_gap(record) else _stream(record)
         key = (resource_key, record.ids, stream)
-        # The text is not kept: the series may be as long as the journal.
+        # The text is not kept: there may be a whole journal of it.
         bare = record._replace(text=b"") if isinstance(record, Lines) else record._replace(body="")
         first, _, lines, size = self._totals.get(key, (bare, stream, 0, 0))
         more_lines, more_size = _amount(record)
@@ -64,7 +64,7 @@ def for_rejected(request: Sequence[Record], count: int) -> Log:
     """
     logs = [record for record in request if not isinstance(record, Span)]
     if not logs:
-        return for_spans([span for span in request if isinstance(span, Span)], count, "rejected")
+        return _for_spans([span for span in request if isinstance(span, Span)], count, "rejected")
     first = logs[0]
     is_output = all(isinstance(log, Lines) or _stream(log) for log in logs)
     ids = first.ids if is_output and all(log.ids == first.ids for log in logs) else NO_SPAN
@@ -73,7 +73,7 @@ def for_rejected(request: Sequence[Record], count: int) -> Log:
     return gap._replace(sequence=_REJECTED_SEQUENCES[first.sequence % len(_REJECTED_SEQUENCES)])
 
 
-def for_spans(spans: Sequence[Span], count: int, reason: str) -> Log:
+def _for_spans(spans: Sequence[Span], count: int, reason: str) -> Log:
     first = spans[0]
     ids = first.ids if len(spans) == 1 else NO_SPAN
     gap = gap_event(first.resource, ids, first.end_ns, reason, None, None)

@@ -125,7 +125,8 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> ExportResult:
         is_vague = is_exhausted and "larger than max" not in details
         kind = ExportStatus.DROPPED if is_vague else ExportStatus.REFUSED
         return ExportResult(kind, f"it refuses the request ({status})")
-    return transport.unavailable(status, delay, is_vague=code in _VAGUE_CODES)
+    result = transport.unavailable(status, delay, is_vague=code in _VAGUE_CODES)
+    return result._replace(throttled=code is grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
 def _retry_delay(call: grpc.Call) -> float | None:

@@ -216,7 +216,9 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
         return ExportResult(ExportStatus.REFUSED, f"it refuses the request ({status})")
     if code in (408, 429) or code >= 500:
         delay = retry_after(response.getheader("Retry-After", ""), time.time())
-        return transport.unavailable(status, delay, is_vague=code == 500)
+        return transport.unavailable(status, delay, is_vague=code == 500)._replace(
+            throttled=code == 429
+        )
     return ExportResult(ExportStatus.DENIED, f"it does not take OTLP requests ({status})")
 
 

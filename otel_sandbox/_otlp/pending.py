@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import random
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -9,20 +11,23 @@ from contextlib import closing
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.length_limits import LengthLimits
-from otel_sandbox._journal.folder import segments
-from otel_sandbox._journal.memory import MemoryLanes
 from otel_sandbox._journal.reader import Damage
+from otel_sandbox._otlp import lines
 from otel_sandbox._otlp.backlog_reader import BacklogReader, Positions
 from otel_sandbox._otlp.claims import Source
-from otel_sandbox._otlp.encoder import Encoder, Piece
-from otel_sandbox._otlp.gaps import SeriesGaps, is_gap
+from otel_sandbox._otlp.encoder import Encoder, Piece, time_of
+from otel_sandbox._otlp.gaps import TooOld, is_gap
 from otel_sandbox._otlp.retry import LARGEST_REQUEST
-from otel_sandbox._schema import Record, Span
+from otel_sandbox._schema import Lines, Record, Span
 
 # Whole pieces make up a request, so a full one is at least three quarters of the limit.
 _PIECE_SIZE: Final = LARGEST_REQUEST // 4
 # More than one request, to tell a full one from the end of the lane.
 _READ_AHEAD: Final = LARGEST_REQUEST + 1
+# Loki refuses what is an hour behind its newest record, so a sample must not run that far ahead.
+_PERIOD_NS: Final = 30 * 60 * 10**9
+_SAMPLES: Final = 32
+_NEAR: Final = 1000  # frames
 
 
 class _Waiting(NamedTuple):
@@ -38,10 +43,10 @@ class PendingRecords:
         # A block of empty lines grows 200 times when it is encoded, so that is done by degrees.
         self._rest: Iterator[Piece] = iter(())
         self._rest_positions = positions
-        self._series = SeriesGaps()
-        self._series_positions = positions
-        self._series_time = 0  # when it last grew
-        self._series_gap_time = 0  # that the gaps of the last one bear
+        self._too_old = TooOld()
+        self._too_old_positions = positions
+        self._too_old_time = 0  # when it last grew
+        self._gaps_time = 0  # that its last gaps bear
         self.run = run
         self.encoder = Encoder(self._reader.run_id, limits)
         self.damage: list[Damage] = []  # for the owner to take and report
@@ -51,14 +56,14 @@ class PendingRecords:
 
     @property
     def positions(self) -> Positions:
-        """All before these positions is done with. A series is not, until its gaps are sent."""
-        if self._series:
-            return self._series_positions
+        """All before these positions is done with; what is too old, once it is told of."""
+        if self._too_old:
+            return self._too_old_positions
         return self._waiting[0].positions if self._waiting else self._rest_positions
 
     def fill(self) -> None:
         self._read()
-        if self._series:
+        if self._too_old:
             self._add_gaps_when_due()
 
     def front(self, limit: int) -> list[Piece]:
@@ -83,43 +88,44 @@ class PendingRecords:
         self._replace(index, self.encoder.split(self._waiting[index].piece, 1))
         return self._waiting[index].piece
 
-    def last_single(self) -> tuple[int, Piece]:
-        """The same for the last piece, with its index."""
-        index = len(self._waiting) - 1
-        return index, self.single(index)
-
-    def stretch(self, count: int) -> dict[int, Piece]:
-        """By index, the first records of the first one's resource, `count` at most.
-
-        The last of them is a piece of its own.
-        """
+    def halfway_to(self, time_ns: int) -> int | None:
+        """Where the middle one begins, of the first one's resource's records before a time."""
         resource = self._waiting[0].piece.resource
-        found: dict[int, Piece] = {}
-        index = 0
-        while count and index < len(self._waiting):
-            piece = self._waiting[index].piece
-            if piece.resource == resource:
-                self._replace(index, self.encoder.split(piece, count))
-                found[index] = piece = self._waiting[index].piece
-                count -= piece.record_count
-            index += 1
-        index, last = found.popitem()
-        ends = self.encoder.split(last, last.record_count - 1)
-        self._replace(index, ends)
-        return found | dict(enumerate(ends, index))
-
-    def newest(self) -> Piece | None:
-        """The last record in the journal that is to be sent, unless it is waiting already."""
-        if isinstance(self.run, MemoryLanes):
-            return None
-        starts = {
-            lane: max([position, *(segment.base for segment in segments(self.run, lane))])
-            for lane, position in self._reader.positions.items()
+        older = {
+            index: piece
+            for index, (piece, _) in enumerate(self._waiting)
+            if piece.resource == resource and piece.time_ns < time_ns
         }
-        items = BacklogReader(self.run, starts).read()
-        for record in deque((item for item in items if not isinstance(item, Damage)), 1):
-            return self.encoder.split(next(self.encoder.pieces(record, _PIECE_SIZE)), 1)[0]
+        left = sum(piece.record_count for piece in older.values()) // 2
+        for index, piece in older.items():
+            if left < piece.record_count:
+                self._replace(index, self.encoder.split(piece, left))
+                return index + bool(left)
+            left -= piece.record_count
         return None
+
+    def samples(self, *, thorough: bool) -> Iterator[Piece]:
+        """Single records of the backlog: the last of each period in turn, and then some by chance.
+
+        Unless `thorough`, they are few and from its start, as befits what is mostly an outage.
+        """
+        items = BacklogReader(self.run, self._waiting[0].positions).read()
+        near = itertools.islice(items, None if thorough else _NEAR)
+        records = enumerate(item for item in near if not isinstance(item, Damage))
+        chosen: dict[int, Record] = {}
+        for _, period in itertools.groupby(records, lambda each: time_of(each[1]) // _PERIOD_NS):
+            for count, last in period:
+                if (slot := count if count < _SAMPLES else random.randint(0, count)) < _SAMPLES:
+                    chosen[slot] = last
+            yield self._any_line(last)
+        if chosen:
+            picked = random.choices([*chosen.values()], k=_SAMPLES if thorough else 1)
+            yield from map(self._any_line, picked)
+
+    def _any_line(self, record: Record) -> Piece:
+        if isinstance(record, Lines):
+            record = lines.split(record, random.randrange(record.line_count))[1]
+        return next(self.encoder.pieces(record, 0))
 
     def remove(self, count: int, index: int = 0) -> None:
         for _ in range(count):
@@ -128,20 +134,32 @@ class PendingRecords:
         if not self._waiting:
             self._take_rest()
 
-    def give_up(self, stretch: dict[int, Piece]) -> None:
-        """Removes the pieces. Log records among them are counted in gaps that follow later."""
-        self._series_positions, self._series_time = self.positions, time.time_ns()
-        for piece in stretch.values():
-            if not isinstance(piece.record, Span) and not self.is_series_gap(piece.record):
-                self._series.add(piece.record, piece.resource)
-        for index in reversed(stretch):
+    def give_up_to(self, last: int) -> int:
+        """Removes a log record, and those before it that are of its resource and no newer.
+
+        Gaps that follow later count them. Returns how many were not gaps themselves.
+        """
+        self._too_old_positions, self._too_old_time = self.positions, time.time_ns()
+        bound, count = self._waiting[last].piece, 0
+        before = enumerate(waiting.piece for waiting in itertools.islice(self._waiting, last + 1))
+        too_old = {
+            index: piece
+            for index, piece in before
+            if piece.resource == bound.resource
+            and piece.time_ns + piece.record_count - 1 <= bound.time_ns
+        }
+        for piece in too_old.values():
+            record = piece.record
+            count += 0 if is_gap(record) else piece.record_count
+            # Such gaps that are refused in their turn must not call for more.
+            if not isinstance(record, Span) and record.time_ns != self._gaps_time:
+                self._too_old.add(record, piece.resource)
+        for index in reversed(too_old):
             self.remove(1, index)
+        return count
 
-    def is_series_gap(self, record: Record) -> bool:
-        return is_gap(record) and record.time_ns == self._series_gap_time
-
-    def replace_first(self, record: Record) -> None:
-        self._replace(0, list(self.encoder.pieces(record, _PIECE_SIZE)))
+    def replace(self, index: int, record: Record) -> None:
+        self._replace(index, list(self.encoder.pieces(record, _PIECE_SIZE)))
 
     def _read(self) -> None:
         if not self._take_rest():
@@ -160,12 +178,12 @@ class PendingRecords:
         So they wait for all older records, which they could make too old in their turn.
         """
         first = self._waiting[0].piece.record if self._waiting else None
-        if first and not isinstance(first, Span) and first.time_ns < self._series_time:
+        if first and not isinstance(first, Span) and first.time_ns < self._too_old_time:
             return
-        self._series_gap_time = time.time_ns()
-        for gap in reversed(self._series.take(self._series_gap_time)):
+        self._gaps_time = time.time_ns()
+        for gap in reversed(self._too_old.take(self._gaps_time)):
             piece = next(self.encoder.pieces(gap, _PIECE_SIZE))
-            self._waiting.appendleft(_Waiting(piece, self._series_positions))
+            self._waiting.appendleft(_Waiting(piece, self._too_old_positions))
             self._size += len(piece.content)
 
     def _replace(self, index: int, pieces: list[Piece]) -> None:

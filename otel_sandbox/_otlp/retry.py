@@ -25,6 +25,9 @@ _SUCCESSES_BEFORE_GROWTH: Final = 16
 _LEAST_OVERSIZE: Final = 4096
 # A collector that cannot take this much in time is not slow because of the size.
 _LEAST_SLOW_REQUEST: Final = 32_000
+# Under a limit on requests, smaller ones do harm. So a size that has passed before is kept longer.
+_THROTTLED_IF_UNTRIED: Final = 2
+_THROTTLED_IF_TRIED: Final = 7
 # Connections also break by chance.
 _RETRIALS_AFTER_DROP: Final = 3
 # A server that is half broken fails requests at random, or in a rhythm behind a balancer. Longer
@@ -68,9 +71,10 @@ class RequestSize:
         self._largest_accepted = 0
         self._successes_to_growth = 0
         self._has_just_errored = False
+        self._throttled = 0  # in a row
 
     def accepted(self, size: int) -> None:
-        self._has_just_errored = False
+        self._has_just_errored, self._throttled = False, 0
         self._largest_accepted = max(self._largest_accepted, size)
         if self._successes_to_growth:
             self._successes_to_growth -= 1
@@ -98,6 +102,14 @@ class RequestSize:
         """
         if size > _LEAST_SLOW_REQUEST:
             self.limit = max(size // 4, _LEAST_SLOW_REQUEST)
+            self._successes_to_growth = _SUCCESSES_BEFORE_GROWTH
+
+    def throttled(self, size: int) -> None:
+        """A request that is larger than a rate limiter's burst would never get through."""
+        self._throttled += 1
+        patience = _THROTTLED_IF_UNTRIED if size > self._largest_accepted else _THROTTLED_IF_TRIED
+        if self._throttled >= patience and size > _LEAST_OVERSIZE:
+            self.limit = size // 2
             self._successes_to_growth = _SUCCESSES_BEFORE_GROWTH
 
     def explained(self) -> None:

@@ -25,6 +25,7 @@ class ExportResult(NamedTuple):
     rejected: int = 0  # records that a partial success left out
     guarded: bool = False  # by credentials or a certificate
     timed_out: bool = False
+    throttled: bool = False  # by a rate limit
 
     @property
     def understood(self) -> bool:

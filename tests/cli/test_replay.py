@@ -126,6 +126,22 @@ def test_what_is_too_old_costs_few_requests_and_one_gap_of_the_present(tmp_path,
 
 
 @pytest.mark.slow
+def test_looking_for_the_age_limit_costs_nothing_that_is_within_it(tmp_path, command, receiver):
+    # Ten minutes apart. The backend takes all from the 24th on, if they come in order.
+    texts = [f"{'poison' if 30 <= n < 50 else 'line'} {n}" for n in range(90)]
+    write_run(
+        tmp_path, *(lines(t)._replace(time_ns=TIME + n * HOUR // 6) for n, t in enumerate(texts))
+    )
+    window = Windowed(newest=TIME + 5 * HOUR)
+    receiver.always(lambda sent: Reply(400) if b"poison" in sent.body else window(sent), "logs")
+
+    assert command("replay", environ=receiver.environ).status == 1
+
+    assert set(bodies(receiver)) == {*texts[24:30], *texts[50:]}
+    counts = {log.uid: log.attributes.get("sandbox.gap.lines", 0) for log in receiver.logs}
+    assert sum(counts.values()) == 44
+
+
 def test_a_collector_that_is_down_is_waited_for_once_and_loses_nothing(tmp_path, command):
     folders = [write_run(tmp_path, lines("a"), span()) for _ in range(2)]
     with Receiver(listening=False) as receiver:

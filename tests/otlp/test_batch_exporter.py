@@ -5,6 +5,7 @@ from itertools import cycle
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
+from otel_sandbox._otlp import retry
 from tests.otlp.journals import IDS, bodies, delivering, event, lines, numbered, span
 from tests.support.receiver import HANG, OK, RESET, Receiver, Reply
 
@@ -71,28 +72,42 @@ def test_bad_lines_in_any_place_cost_only_themselves(tmp_path, bad):
     assert f"rejected {len(bad)} log record" in run.warned[-1]
 
 
-def test_a_long_series_of_bad_spans_is_counted_in_a_few_requests(tmp_path):
-    names = ["a", *["poison"] * 1000, "b"]
+@pytest.mark.slow
+@pytest.mark.parametrize("signal", ["logs", "traces"])
+def test_good_records_among_long_runs_of_bad_ones_all_arrive(tmp_path, signal):
+    names = [f"good {n}" if 80 <= n % 100 < 90 else "poison" for n in range(200)]
+    records = [lines(*names)] if signal == "logs" else map(span, names, range(1, 201))
     with Receiver() as receiver:
         receiver.always(refuse_poison)
-        with delivering(tmp_path, receiver.environ, *map(span, names, range(1, 2000))) as run:
+        with delivering(tmp_path, receiver.environ, *records) as run:
             assert run.flush()
 
-    assert {ended.name for ended in receiver.spans} == {"a", "b"}
-    assert sum(gap.attributes["sandbox.gap.spans"] for gap in gaps(receiver)) == 1000
-    assert len(receiver.requests) < 1000
+    assert {*bodies(receiver), *(ended.name for ended in receiver.spans)} == set(names) - {"poison"}
+    assert len({gap.uid for gap in gaps(receiver)}) == 180
 
 
-def test_a_long_series_of_bad_lines_is_counted_in_a_few_requests(tmp_path):
+@pytest.mark.parametrize("headers", [{}, {"Retry-After": "0"}])
+def test_requests_shrink_to_a_rate_limiters_burst(tmp_path, monkeypatch, headers):
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+    texts = numbered(3000)
+    with (
+        Receiver(max_body=100_000, oversize=Reply(429, headers)) as receiver,
+        delivering(tmp_path, receiver.environ, lines(*texts)) as run,
+    ):
+        assert run.flush()
+
+    assert bodies(receiver) == texts
+
+
+def test_a_limit_on_the_number_of_requests_leaves_them_large(tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+    replies = cycle([OK, *[Reply(429)] * 3])
     with Receiver() as receiver:
-        receiver.always(refuse_poison)
-        with delivering(tmp_path, receiver.environ, lines("a", *["poison"] * 2000, "b")) as run:
+        receiver.always(lambda _: next(replies))
+        with delivering(tmp_path, receiver.environ, lines(*numbered(4000, width=1000))) as run:
             assert run.flush()
 
-    assert set(bodies(receiver)) == {"a", "b"}
-    counted = {gap.uid: gap.attributes["sandbox.gap.lines"] for gap in gaps(receiver)}
-    assert sum(counted.values()) == 2000
-    assert len(receiver.requests) < 1000
+    assert len(receiver.requests) < 60
 
 
 def test_a_bad_span_is_counted_in_a_gap_and_the_others_arrive(tmp_path):
