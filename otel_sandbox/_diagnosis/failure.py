@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis import hangs, snapshot
+from otel_sandbox._diagnosis import hangs, providers, snapshot
 from otel_sandbox._diagnosis.fingerprint import fingerprint, signature, stable
 from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
@@ -127,6 +128,20 @@ def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> D
         if said.reason != UNKNOWN:
             return _from_output(said)
     return reported(UNKNOWN, message or output.signature, below.fingerprint if below else "")
+
+
+def provider_said_gone(span: SpanState) -> bool:
+    """Whether a call's exception is a provider's own word that its sandbox is gone.
+
+    It goes by the type as well, since any other exception may only quote what a command printed.
+    """
+    type_name = str(span.exception.get(Attr.EXCEPTION_TYPE, ""))
+    message = str(span.exception.get(Attr.EXCEPTION_MESSAGE, "")).partition("\n")[0]
+    is_providers = providers.PROVIDER_ERROR.search(type_name)
+    # Inspect's timeout and the errors about a sandbox's files quote a command or a path.
+    is_about_command = re.search(r"Filesystem|Command|Exec|inspect_ai.*Timeout", type_name)
+    said = providers.GONE.search(f"{type_name}: {message}")
+    return bool(is_providers and said and not is_about_command)
 
 
 def stated_diagnosis(attributes: Attributes) -> Diagnosis | None:

@@ -5,6 +5,7 @@ Users store fingerprints and alert on them, so a change here that alters one is 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from typing import Final
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._diagnosis.line_kinds import EXCEPTION, FAILED_TEST, LIBRARY
 from otel_sandbox._diagnosis.output_reason import Evidence
+from otel_sandbox._diagnosis.providers import SANDBOX_UNAVAILABLE
 from otel_sandbox._diagnosis.reading import Reading, Row
 from otel_sandbox._diagnosis.stacks_in_output import frames_below, python_frames
 
@@ -79,6 +81,10 @@ def signature(reading: Reading, evidence: Evidence) -> str:
     if evidence.reason == "crash":
         index = _start_of_crash(rows, index)
     text = rows[index].text
+    if evidence.reason == "sandbox_unavailable" and (said := SANDBOX_UNAVAILABLE.search(text)):
+        return functools.reduce(
+            lambda words, name: words.replace(name, "", 1), filter(None, said.groups()), said[0]
+        )
     if rows[index].kind in ("exception", "assertion") and (named := EXCEPTION.search(text)):
         text = text[named.start() :]  # A rank or a host may come first.
     elif (title := text.find("Fatal Python error")) > 0:

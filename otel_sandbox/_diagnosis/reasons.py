@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
+from otel_sandbox._diagnosis import providers
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 
 UNKNOWN: Final = "unknown"
@@ -16,6 +17,7 @@ ORIGINS: Final[Mapping[str, str]] = {
     **dict.fromkeys(("out_of_memory", "disk_full", "process_limit", "file_limit"), "environment"),
     **dict.fromkeys(("cpu_limit", "network", "denied"), "environment"),
     **dict.fromkeys(("command_not_found", "missing_module"), "environment"),
+    **dict.fromkeys(("sandbox_unavailable", "rate_limit"), "environment"),
     **dict.fromkeys(("syntax_error", "compile_error", "test_failure"), "workload"),
     **dict.fromkeys(("exception", "crash"), "workload"),
     **dict.fromkeys(("timeout", "killed", "missing_file", UNKNOWN), UNKNOWN),
@@ -78,6 +80,9 @@ RULES: Final = (
         r"|failed to create new OS thread|pthread_create failed",
     ),
     Rule("cpu_limit", r"CPU time limit exceeded"),
+    Rule("rate_limit", providers.RATE_LIMIT),
+    Rule("sandbox_unavailable", providers.SANDBOX_UNAVAILABLE.pattern),
+    Rule("network", providers.MODEL_OUTAGE),
     Rule(
         "network",
         r"(?i:connection (?:refused|reset|timed out)|network is unreachable|no route to host"
@@ -89,14 +94,16 @@ RULES: Final = (
         r"|\bE(?:CONN(?:REFUSED|RESET)|NOTFOUND|AI_AGAIN|(?:NET|HOST)UNREACH)\b|connect ETIMEDOUT"
         r"|\b(?:UnknownHost|Connect|NoRouteToHost)Exception|returned error: 50[234]"
         r"|\b(?:\w*Connect(?:ion|or)?Error|ConnectTimeout\w*|RemoteDisconnected|gaierror)\b"
-        r"|Empty reply from server|socket hang up",
+        r"|Empty reply from server|socket hang up|Connect call failed"
+        r"|\bConnection(?:Refused|Reset|Aborted)Error\b",
     ),
     Rule(
         "denied",
         r"(?i:permission denied|operation not permitted|read-only file system|are you root\?)"
         r"|\bE(?:ACCES|PERM|ROFS)\b|\bPermissionError\b|AccessDenied|Bad system call"
         r"|\b40[13]:? (?:Client Error: )?(?:Forbidden|Unauthorized)"
-        r"|(?:HTTP|returned error:) 40[13]\b",
+        r"|(?:HTTP|returned error:|Error code:|API Error:) 40[13]\b|(?i:invalid (?:x-)?api.key)"
+        r"|\b(?:openai|anthropic|litellm)\.(?:exceptions\.)?AuthenticationError",
     ),
     # A relative or absolute path names a file of the project's, not something to install.
     Rule(

@@ -22,6 +22,7 @@ from otel_sandbox._schema import (
     ProcessExit,
     Span,
     SpanEvent,
+    is_rollout,
 )
 
 ABANDONED: Final = "The worker and its relay ended together, and the cause is unknown."
@@ -138,6 +139,8 @@ def reconstruct(
     failure |= diagnose_exit(event, last_words or output).attributes()
     shown = output_ending(tail, output, in_attribute=in_attribute)
     attributes = {**failure, **shown.attributes, Attr.RECONSTRUCTED: True}
+    if is_rollout(span.name, span.attributes):
+        attributes[Attr.VERDICT] = "invalid"
     ending = Ending(attributes, events + shown.events, message)
     if ExitEvent(event).orderly:  # Only children were open, and none of them has failed.
         ending = Ending({Attr.RECONSTRUCTED: True}, [], None)

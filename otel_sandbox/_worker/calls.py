@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Final, Protocol
@@ -70,6 +71,7 @@ class Call:
         self.harness = ""  # the integration that has opened it, if one has
         self.ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
         self.key = self.ids[1] or new_key()
+        self._opener, self._older_threads = threading.get_ident(), threading.enumerate()
         self.failed = False
         self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
         self._below: Diagnosis | None = None  # of its last child or inner call, if that failed
@@ -87,6 +89,12 @@ class Call:
         self.in_context: Callable[[], object] = weakref.ref(span)
         self.outer: Call | None = None
         self.inner: set[Call] = set()
+
+    def may_own_this_thread(self) -> bool:
+        """One that was running before the call opened has other work, unless it opened the call."""
+        me = threading.get_ident()
+        this = (thread for thread in threading.enumerate() if thread.ident == me)
+        return me == self._opener or next(this, None) not in self._older_threads
 
     def catch_up(self, error: BaseException | None = None, *, failing: bool = False) -> None:
         """Before a failure or the end of the call, since a child's crash may have come first."""

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Final, Protocol, TypeVar, cast, overload
 from opentelemetry import context, trace
 from opentelemetry.trace import Span
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event, rollout_attributes
 from otel_sandbox._text.decode import printable
@@ -150,7 +151,9 @@ class ToolCall:
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
         name = f"{EXECUTE_TOOL} {tool}"
-        span = installed.tracer().start_span(name, parent, attributes=attributes)
+        span = installed.tracer().start_span(
+            name, parent, attributes=attributes, start_time=_clock.time_ns()
+        )
         self._call = call = Call(span, tool, rollout)
         self._around = context.get_current()
         inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
@@ -225,7 +228,7 @@ def _close(session: Session | None, call: Call, error: BaseException | None) -> 
             call.diagnose()
     except Exception as fault:
         faults.report_fault(fault)
-    call.span.end()
+    call.span.end(_clock.time_ns())
 
 
 def _close_interrupted(
@@ -247,7 +250,7 @@ def _close_interrupted(
     if session is not None and call.open_in is not None:
         session.close_call(call)
     if call.span.is_recording() and not getattr(call.span, "end_time", None):
-        call.span.end()
+        call.span.end(_clock.time_ns())
 
 
 def _renew_locks(span: object) -> None:
@@ -266,37 +269,57 @@ def _is_failure(error: BaseException) -> bool:
 def record_exception(call: Call, error: BaseException) -> None:
     """In place of the SDK's way, which copies the exception's text without redacting it."""
     call.catch_up(error)
-    kind = type(error)
-    builtin = kind.__module__ in ("builtins", "__main__")
-    name = printable(kind.__qualname__ if builtin else f"{kind.__module__}.{kind.__qualname__}")
-    try:
-        message = str(error)
-    except Exception:
-        message = ""
-    known = vars(error).get("_diagnosis") if isinstance(error, ToolError) else None
-    call.fail(f"{kind.__name__}: {message}" if message else kind.__name__, name, diagnosis=known)
+    inner = inner_error(error)
+    (name, message), title = _described(inner), type(inner).__name__
+    known = vars(inner).get("_diagnosis") if isinstance(inner, ToolError) else None
+    call.fail(f"{title}: {message}" if message else title, name, diagnosis=known)
     if call.span.is_recording():
-        _add_exception(call, name, message, "".join(traceback.format_exception(error)))
+        add_event(call.span, Event.EXCEPTION, exception_attributes(error))
 
 
 def record_raised(call: Call, name: str, message: str, stack: str) -> None:
     """For an exception that a harness has caught, and tells of in words."""
     call.catch_up(failing=True)
     call.fail(f"{name}: {message}" if message else name, name)
-    _add_exception(call, printable(name), message, stack)
+    add_event(call.span, Event.EXCEPTION, _redacted(printable(name), message, stack))
 
 
-def _add_exception(call: Call, name: str, message: str, stack: str) -> None:
+def exception_attributes(error: BaseException) -> dict[str, str]:
+    """Those of its exception event, redacted and bounded. A group goes by its inner error."""
+    stack = "".join(traceback.format_exception(error))
+    if (inner := inner_error(error)) is not error:  # The last error in a stack gives the reason.
+        stack += "\nThe first error of that group:\n\n" + "".join(traceback.format_exception(inner))
+    return _redacted(*_described(inner), stack)
+
+
+def inner_error(error: BaseException) -> BaseException:
+    """The first error in an exception group, whose own message only counts them."""
+    while any(kind.__name__ == "BaseExceptionGroup" for kind in type(error).__mro__):
+        inner = cast(Any, error).exceptions  # Before Python 3.11, the class is a backport's.
+        error = next((each for each in inner if isinstance(each, Exception)), inner[0])
+    return error
+
+
+def _described(error: BaseException) -> tuple[str, str]:
+    kind = type(error)
+    builtin = kind.__module__ in ("builtins", "__main__")
+    name = printable(kind.__qualname__ if builtin else f"{kind.__module__}.{kind.__qualname__}")
+    try:
+        return name, str(error)
+    except Exception:
+        return name, ""
+
+
+def _redacted(name: str, message: str, stack: str) -> dict[str, str]:
     redact = state.redactor().text
     stack = printable(redact(stack))
     if len(stack) > _EXCEPTION_CHARS:  # Its start tells a later cut that the end matters.
         stack = f"{stack[:_STACK_HEAD]}...{stack[_STACK_HEAD + 3 - _EXCEPTION_CHARS :]}"
-    attributes = {
+    return {
         Attr.EXCEPTION_TYPE: name,
         Attr.EXCEPTION_MESSAGE: printable(redact(message))[:_EXCEPTION_CHARS],
         Attr.EXCEPTION_STACKTRACE: stack,
     }
-    add_event(call.span, Event.EXCEPTION, attributes)
 
 
 def tool_call(name: str, *, call_id: str | None = None, expected: Expected = ()) -> ToolCall:

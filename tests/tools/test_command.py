@@ -2,11 +2,11 @@ import asyncio
 import errno
 import os
 import signal
-import time
 
 import pytest
 
 import otel_sandbox as sandbox
+from otel_sandbox import _clock
 from otel_sandbox._process.watch import has_ended
 from tests.support.sandbox import until
 
@@ -27,8 +27,8 @@ def sh(request, any_system):
 @pytest.fixture
 def clock(monkeypatch):
     """Lets a test bring a time limit about once the child is ready, however slow the machine."""
-    real, skipped = time.monotonic, []
-    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    real, skipped = _clock.monotonic, []
+    monkeypatch.setattr(_clock, "monotonic", lambda: real() + sum(skipped))
     return skipped.append
 
 

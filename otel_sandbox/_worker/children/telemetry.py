@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, spans
 from otel_sandbox._diagnosis.failure import Diagnosis, digest, stated_diagnosis
 from otel_sandbox._diagnosis.outcome import ExitEvent
@@ -80,7 +81,11 @@ class ChildTelemetry:
         self._span: trace.Span = trace.INVALID_SPAN
         with contained:  # The first span imports the SDK, which takes a free descriptor.
             self._span = installed.tracer().start_span(
-                self.executable, parent, SpanKind.CLIENT, attributes=attributes, start_time=start_ns
+                self.executable,
+                parent,
+                SpanKind.CLIENT,
+                attributes=attributes,
+                start_time=start_ns or _clock.time_ns(),
             )
         if self._observer is not None:
             self.show_command(self._observer.command_line)
@@ -250,7 +255,7 @@ class ChildTelemetry:
         self._span.set_status(Status(StatusCode.ERROR, ending.error))
         if self.call is not None and self.call.span.is_recording():
             event = ExitEvent(exit_report.attributes(exit, self._tool))
-            self.call.span.add_event(Event.EXIT, event.attributes)
+            add_event(self.call.span, Event.EXIT, event.attributes)
             if event.fails_call(self._fail_on(self.call)):
                 self.call.fail(ending.error, event.error_type)
 
@@ -266,7 +271,7 @@ class ChildTelemetry:
             self.channel.close(
                 exit, self._tool, self.diagnosis and self.diagnosis.attributes(), self._guest
             )
-        self._span.end(self.ended_ns)
+        self._span.end(self.ended_ns or _clock.time_ns())
 
 
 def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.Context]:
@@ -279,8 +284,12 @@ def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.
         if above is None:
             return None, context.Context()
         return None, trace.set_span_in_context(NonRecordingSpan(above))
-    if call is None and not pooled and (call := _only_call(session)) is not None:
-        parent = trace.set_span_in_context(call.span, parent)
+    if call is None and not pooled:
+        call = _only_call(session)
+        while call is not None and not call.may_own_this_thread():
+            call = call.outer
+        if call is not None:
+            parent = trace.set_span_in_context(call.span, parent)
     return call, parent
 
 

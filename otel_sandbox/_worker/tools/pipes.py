@@ -7,11 +7,11 @@ import contextlib
 import io
 import os
 import select
-import time
 import weakref
 from collections.abc import Callable
 from typing import Final
 
+from otel_sandbox import _clock
 from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.streams.descriptor import above_stdio
 from otel_sandbox._worker.tools.supervision import READ_SIZE
@@ -61,12 +61,12 @@ def close(end: io.FileIO) -> None:
 
 def pass_on(fd: int, data: bytes, seconds: float) -> None:
     """Writes what `fd` takes within the time. A stalled log must not keep a timeout from firing."""
-    deadline = time.monotonic() + seconds
+    deadline = _clock.monotonic() + seconds
     poller = green_threads.poll()
     poller.register(fd, select.POLLOUT)
     rest = memoryview(data)
     with contextlib.suppress(OSError):
-        while rest and poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+        while rest and poller.poll(max(deadline - _clock.monotonic(), 0) * 1000):
             rest = rest[os.write(fd, rest[: select.PIPE_BUF]) :]
 
 

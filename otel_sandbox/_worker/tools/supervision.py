@@ -13,10 +13,10 @@ import os
 import posix  # eventlet makes `os.read` and `os.write` wait, even on a non-blocking pipe
 import select
 import signal
-import time
 from collections.abc import Callable
 from typing import Final, NamedTuple
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.snapshot import Trigger
 from otel_sandbox._process import snapshots, watch
@@ -116,7 +116,7 @@ class Supervision:
 
     @property
     def _time_left(self) -> float:
-        return min(max(self._deadline - time.monotonic(), 0), _LONGEST_WAIT)
+        return min(max(self._deadline - _clock.monotonic(), 0), _LONGEST_WAIT)
 
     def wait(self) -> None:
         """Until it is over. An exception, such as Ctrl-C, stops the child first."""
@@ -162,7 +162,7 @@ class Supervision:
             self._evidence.snapshot_is_taken(at_once=True)
             self._kill()
             while (self._exit is None or not self._is_over()) and self._time_left:
-                time.sleep(_FIRST_PAUSE)
+                _clock.sleep(_FIRST_PAUSE)
                 self._exit = self._exit or self._reap(self._pidfd)
             self._done = True
         self._evidence.snapshot_is_taken(at_once=True)
@@ -269,7 +269,7 @@ class Supervision:
                 self._input.close()
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        self._deadline, self._at_deadline = time.monotonic() + seconds, action
+        self._deadline, self._at_deadline = _clock.monotonic() + seconds, action
 
     def _fail(self, cause: Cause, detail: str = "") -> None:
         # Only lost output spoils a run whose child has already ended by itself.
