@@ -50,6 +50,11 @@ def event_length_limit(span: Any) -> int | None:
     return getattr(getattr(span, "_limits", None), "max_attribute_length", None)
 
 
+def is_made_by(span: Any, provider: Any) -> bool:
+    processor = getattr(provider, "_active_span_processor", None)
+    return processor is None or getattr(span, "_span_processor", processor) is processor
+
+
 def span_processors(provider: Any) -> Any:
     return getattr(getattr(provider, "_active_span_processor", None), "_span_processors", None)
 

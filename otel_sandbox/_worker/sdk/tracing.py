@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
-import weakref
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from opentelemetry import context, trace
@@ -78,54 +78,94 @@ class Tracing:
         self._open: dict[int, Span] = {}
         self._chosen = provider
         self._forked_ns = 0
+        self._patches: Patches | None = None  # while installed
+        self._is_watching = False
 
     def install(self, patches: Patches, listener: SpanListener) -> None:
         self.listener = listener
-        _Watcher.tracing = self
+        self._patches = patches
         self._attach(self._chosen or trace.get_tracer_provider())
         # A provider that is set later must be known before its first span, to adopt that span.
         if self._application is None:
-            private.on_global_provider(patches, lambda: self._attach(trace.get_tracer_provider()))
+            private.on_global_provider(patches, self._attach_global)
 
     def uninstall(self) -> None:
-        _Watcher.tracing = None
+        self._patches = None
+
+    def _attach_global(self) -> None:
+        with faults.contained:
+            self._attach(trace.get_tracer_provider())
 
     def _attach(self, provider: Any) -> None:
         with self._lock:
             if self._application is not None or not hasattr(provider, "add_span_processor"):
                 return
-            self._application = provider
             self._tracer = provider.get_tracer(SCOPE, __version__)
-            # A processor cannot be removed, so a second `install` finds the first one's.
-            if provider not in _watched:
-                _watched.add(provider)
-                provider.add_span_processor(_Watcher(provider))
+            self._application = provider
+            self._watch_spans()
         self.listener.provider_found()
+
+    def _watch_spans(self) -> None:
+        """Hooks the SDK's span itself, and so sees every provider's and changes none of them.
+
+        Given a processor, Phoenix's provider drops its exporter, and Logfire's later drops ours.
+        """
+        sdk = sys.modules.get("opentelemetry.sdk.trace")
+        if sdk is None or self._patches is None or self._is_watching:
+            return
+        self._is_watching = True
+        sdk_start, sdk_end = sdk.Span.start, sdk.Span.end
+
+        @functools.wraps(sdk_start)
+        def start(span: Any, *args: Any, **kwargs: Any) -> None:
+            sdk_start(span, *args, **kwargs)
+            if self._application is not None and self._patches is not None:
+                with faults.contained:
+                    if private.is_made_by(span, self._sdk_provider):
+                        self.remember(span)
+                        self.listener.span_started(span, kwargs.get("parent_context"))
+
+        @functools.wraps(sdk_end)
+        def end(span: Any, *args: Any, **kwargs: Any) -> None:
+            try:
+                sdk_end(span, *args, **kwargs)
+            finally:  # A processor of the application's may have raised.
+                if self._patches is not None and span.end_time:
+                    with faults.contained:
+                        self.forget(span)
+                        self.listener.span_ended(span)
+
+        self._patches.set(sdk.Span, "start", start)
+        self._patches.set(sdk.Span, "end", end)
+
+    @property
+    def _sdk_provider(self) -> Any:
+        """Logfire's provider holds one of the SDK's, and replaces it at each `configure`."""
+        return getattr(self._application, "provider", self._application)
 
     def uses(self, provider: object) -> bool:
         return provider is self._application
 
     def tracer(self) -> Tracer:
         if self._application is None and private.may_have_global_provider():
-            self._attach(trace.get_tracer_provider())
+            self._attach_global()
         if self._tracer is None:
             fallback = _private_tracer()
             with self._lock:
+                self._watch_spans()
                 self._tracer = self._tracer or fallback
         return self._tracer
 
     def exported_by_application(self, span: Any) -> bool:
-        return self._application is not None and _PRIVATE_MARK not in span.resource.attributes
+        return _PRIVATE_MARK not in span.resource.attributes
 
     def pack(self, span: Any, exported_by_application: bool) -> PackedSpan:
         scope = span.instrumentation_scope
-        if scope is not None and scope.name == SCOPE:
-            return pack_span(span, exported_by_application)
-        is_workers = span.resource is getattr(self._application, "resource", None)
+        is_ours = scope is not None and scope.name == SCOPE
+        is_workers = is_ours or span.resource is getattr(self._sdk_provider, "resource", None)
         resource = None if is_workers else dict(span.resource.attributes)
-        size = (
-            _DELIVERED_BYTES if span.end_time and not exported_by_application else _STAND_IN_BYTES
-        )
+        is_whole = span.end_time and (is_ours or not exported_by_application)
+        size = _DELIVERED_BYTES if is_whole else _STAND_IN_BYTES
         return fitted(pack_span(span, exported_by_application, resource), size)
 
     def flush_application(self) -> None:
@@ -159,7 +199,7 @@ class Tracing:
 
     def provider_identity(self) -> tuple[object, object]:
         """Cheap to get, and changes when `describe` would."""
-        provider = self._application
+        provider = self._sdk_provider
         return getattr(provider, "resource", None), private.span_processors(provider)
 
     def describe(self, default_resource: Attributes) -> ProviderFound | None:
@@ -177,49 +217,6 @@ class Tracing:
 
 def _start_of(span: Span) -> int:
     return getattr(span, "start_time", None) or 0
-
-
-class _Watcher:
-    """A span processor. It does not subclass the SDK's, so that `install` need not import that."""
-
-    tracing: Tracing | None = None  # of the `install` in force, which a processor outlives
-
-    def __init__(self, provider: object) -> None:
-        # None for the private provider.
-        self._provider = None if provider is None else weakref.ref(provider)
-
-    def on_start(self, span: Span, parent_context: context.Context | None = None) -> None:
-        tracing = self.tracing
-        if tracing is None or self._provider is None:
-            return
-        try:
-            if tracing.uses(self._provider()):
-                tracing.remember(span)
-                tracing.listener.span_started(span, parent_context)
-        except Exception as error:
-            faults.report_fault(error)
-
-    def _on_ending(self, span: Span) -> None:
-        pass
-
-    def on_end(self, span: ReadableSpan) -> None:
-        tracing = self.tracing
-        if tracing is None:
-            return
-        try:
-            tracing.forget(span)
-            tracing.listener.span_ended(span)
-        except Exception as error:
-            faults.report_fault(error)
-
-    def shutdown(self) -> None:
-        pass
-
-    def force_flush(self, timeout_millis: int = 30000) -> bool:
-        return True
-
-
-_watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
@@ -242,7 +239,5 @@ def _private_tracer() -> Tracer:
         resource=Resource({_PRIVATE_MARK: True}),
         shutdown_on_exit=False,
         id_generator=SystemIds(),
-        # Not `add_span_processor`: the SDK would then swallow what a signal handler raises.
-        active_span_processor=_Watcher(None),  # type: ignore[arg-type]
     )
     return provider.get_tracer(SCOPE, __version__)
