@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any, Final
 
 _ABSENT: Final = object()
@@ -26,25 +28,65 @@ def hide_our_frames(error: BaseException) -> None:
     BaseException.with_traceback(error, trace)  # An assignment would fail on a frozen dataclass.
 
 
-class OsFunction:
-    """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
+def is_hook(function: object) -> bool:
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return isinstance(function, _Builtin) or module.startswith("otel_sandbox.")
 
-    def __init__(self, name: str, hook: Callable[..., Any], original: Any) -> None:
-        self._original = original
-        functools.update_wrapper(self, self._original, updated=())
-        self.__module__ = "os"
+
+class _Builtin:
+    """A hook that passes for the builtin that it replaces, since guards look for `os.system`."""
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # so a call goes straight to the hook
+    __wrapped__: Any
+
+    def __init__(self, hook: Any, original: Any, module: ModuleType, name: str) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self.__call__ = hook
+        self._place = module.__name__, name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return BuiltinFunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        module, name = self._place
+        if getattr(sys.modules.get(self.__module__), self.__name__, None) is self:
+            return self.__name__
+        # With the original in it, an unpickler that refuses `posix.system` refuses this too.
+        return getattr, (_Module(module), name, self.__wrapped__)
+
+
+class _Module:
+    def __init__(self, name: str) -> None:
         self._name = name
-        self._hook = hook
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._hook(self._original, *args, **kwargs)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
+    def __reduce__(self) -> Any:
+        return importlib.import_module, (self._name,)
 
-    def __reduce__(self) -> str:
-        return self._name
+
+def _like_original(target: object, name: str, hook: Any) -> Any:
+    """Gives a hook the kind, the name and the module of the function that it replaces."""
+    if not isinstance(target, ModuleType | type) or isinstance(hook, _Builtin):
+        return hook
+    original = getattr(target, name, None)
+    if isinstance(target, ModuleType) and isinstance(original, BuiltinFunctionType):
+        return _Builtin(hook, original, target, name)
+    function = hook.__func__ if isinstance(hook, staticmethod) else hook
+    if is_hook(function) and callable(original) and not hasattr(function, "__wrapped__"):
+        functools.update_wrapper(function, original)
+    return hook
 
 
 class Patches:
@@ -53,6 +95,7 @@ class Patches:
 
     def set(self, target: object, name: str, value: Any) -> None:
         before = vars(target).get(name, _ABSENT)
+        value = _like_original(target, name, value)
 
         def restore() -> None:
             # A patch that someone has since wrapped or replaced stays, since theirs would go too.

@@ -27,7 +27,7 @@ HOOKED = """
 import asyncio, json, logging, multiprocessing.popen_fork, multiprocessing.spawn, subprocess
 def ours(function):
     return "otel_sandbox" in getattr(function, "__globals__", {}).get("__name__", "") or (
-        type(function).__name__ == "OsFunction")
+        type(function).__name__ == "_Builtin")
 mp = multiprocessing
 places = {
     "os": [os.waitpid, os.system],

@@ -13,7 +13,7 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import memory, watch
 from otel_sandbox._schema import ProcessExit, Stream
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import green_threads, loop_budget
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import environment, retention
 from otel_sandbox._worker.children.endpoints import Endpoint
@@ -283,7 +283,10 @@ class Child:
                 with contained:
                     self._reported = self.telemetry.ended(exit)
                     self._tell_watchers(self._reported)
-            return self._reported
+            exit = self._reported
+        if not loop_budget.applies():
+            exit_poller.join_if_idle()  # outside the lock, which its thread may be waiting for
+        return exit
 
     def _flush_reads(self, exit: ProcessExit) -> None:
         if self._last_user is not None and self._last_user.open_in is not None:

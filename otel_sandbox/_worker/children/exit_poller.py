@@ -20,7 +20,7 @@ from otel_sandbox._worker.faults import contained
 
 _ALL_SIGNALS: Final = _signal.valid_signals()
 _INTERVAL: Final = 0.1
-# The longest that a fork waits for the thread, which may be waiting for a child's last lines.
+# The longest that anyone waits for the thread, which may be waiting for a child's last lines.
 _PAUSE_TIMEOUT: Final = 1.0
 
 
@@ -47,6 +47,11 @@ class ExitPoller:
         if self._running and not self._checks and not green_threads.are_in_use():
             self._wake.put(None)
 
+    def join_if_idle(self) -> None:
+        """With its last child gone, the program may call `unshare`, which refuses threads."""
+        if (self._running or self._thread_id) and not self._checks:
+            self._wait_while(lambda: not self._checks)
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Stops the thread for a fork: forking with threads is unsafe, and Python warns of it."""
@@ -54,8 +59,7 @@ class ExitPoller:
         with self._lock:
             self._pauses += 1
         try:
-            if self._thread_id != _thread.get_native_id() and not green_threads.are_in_use():
-                self._wait_until_gone()
+            self._wait_while(lambda: True)
             yield
         finally:
             if os.getpid() == pid:
@@ -63,14 +67,17 @@ class ExitPoller:
                     self._pauses -= 1
                 self._start()
 
-    def _wait_until_gone(self) -> None:
+    def _wait_while(self, is_leaving: Callable[[], bool]) -> None:
+        """Until the kernel no longer lists the thread."""
+        if self._thread_id == _thread.get_native_id() or green_threads.are_in_use():
+            return
         if self._running:
             self._wake.put(None)
         deadline = _clock.monotonic() + _PAUSE_TIMEOUT
         while self._running or os.path.exists(f"/proc/self/task/{self._thread_id}"):
-            if _clock.monotonic() > deadline:
-                break
-            _clock.sleep(0.0002)
+            if not is_leaving() or _clock.monotonic() > deadline:
+                return
+            _clock.sleep(0.00005)
         self._thread_id = 0
 
     def _start(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -37,7 +36,7 @@ def _hook_process(hooks: Hooks, module: ModuleType) -> None:
 def _hook_tasks(hooks: Hooks, module: ModuleType) -> None:
     hooks.wrap(module, "_wait", _wait_for_any)
     if sys.version_info < (3, 12):  # Later, `wait_for` uses `asyncio.timeout`.
-        hooks.replace(module, "_cancel_and_wait", lambda old: functools.partial(_give_up, old))
+        hooks.wrap(module, "_cancel_and_wait", _give_up)
 
 
 def _hook_timeouts(hooks: Hooks, module: ModuleType) -> None:
@@ -113,7 +112,7 @@ def _abort_group(original: Any, group: Any) -> None:
     original(group)
 
 
-def _give_up(original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
+async def _give_up(original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
     """`wait_for` cancels what it waits for: its time is up, or it has been cancelled itself."""
     with contained:
         task, now = stops.current_task(), _clock.monotonic()
@@ -123,7 +122,7 @@ def _give_up(original: Any, future: Any, *args: Any, **kwargs: Any) -> Any:
         for expiry in stops.expiries_of(task):
             if expiry.is_unwinding():
                 stops.note_expiry(future, expiry, cancels=True)
-    return original(future, *args, **kwargs)
+    return await original(future, *args, **kwargs)
 
 
 async def _wait_for_any(original: Any, futures: Any, timeout: Any, *args: Any) -> Any:

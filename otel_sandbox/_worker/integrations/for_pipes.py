@@ -5,7 +5,6 @@ File objects are tapped one by one: see `children/endpoints.py`.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Final
@@ -14,7 +13,7 @@ from otel_sandbox._worker.children import endpoints, wiring
 from otel_sandbox._worker.children.endpoints import find, known
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.hooks import Hooks, require
-from otel_sandbox._worker.patches import OsFunction
+from otel_sandbox._worker.patches import is_hook
 
 
 def _hook_os(hooks: Hooks, module: ModuleType) -> None:
@@ -27,7 +26,7 @@ def _hook_os(hooks: Hooks, module: ModuleType) -> None:
         "openpty": _openpty,
     }
     for name, hook in functions.items():
-        hooks.replace(module, name, functools.partial(OsFunction, name, hook))
+        hooks.wrap(module, name, hook)
 
 
 HOOKS: Final = {"os": _hook_os}
@@ -35,9 +34,9 @@ HOOKS: Final = {"os": _hook_os}
 
 def hook_copies(hooks: Hooks, owner: object, *, read: str, write: str) -> None:
     """For a library that keeps `os.read` and `os.write` under these names. It may have ours."""
-    for name, function, hook in ((read, "read", _read), (write, "write", _write)):
-        if not isinstance(require(owner, name), OsFunction):
-            hooks.replace(owner, name, functools.partial(OsFunction, function, hook))
+    for name, hook in ((read, _read), (write, _write)):
+        if not is_hook(require(owner, name)):
+            hooks.wrap(owner, name, hook)
 
 
 # `_known` is a default, since the globals may be gone at shutdown.

@@ -16,7 +16,7 @@ from otel_sandbox._worker.children.pool_queue import IDLE, NotingQueue
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_multiprocessing import ON_REPORT
-from otel_sandbox._worker.integrations.hooks import Hooks, parameters, require_fields
+from otel_sandbox._worker.integrations.hooks import Hooks, hooked, parameters, require_fields
 
 _call_of_future: Final[weakref.WeakKeyDictionary[Any, Call]] = weakref.WeakKeyDictionary()
 _call_of_job: Final[weakref.WeakValueDictionary[int, Call]] = weakref.WeakValueDictionary()
@@ -35,7 +35,7 @@ def _hook_pool(hooks: Hooks, module: ModuleType) -> None:
     for result in (module.ApplyResult, module.IMapIterator):
         require_fields(result, "_job")
         hooks.wrap(result, "__init__", _new_job)
-    hooks.replace(module.Pool, "Process", lambda new: staticmethod(functools.partial(_worker, new)))
+    hooks.replace(module.Pool, "Process", lambda new: staticmethod(hooked(new, _worker)))
 
 
 HOOKS: Final = {"concurrent.futures.process": _hook_executor, "multiprocessing.pool": _hook_pool}

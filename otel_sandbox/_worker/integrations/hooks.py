@@ -45,24 +45,29 @@ class Hooks:
             if is_async != any(map(inspect.iscoroutinefunction, layers)):
                 raise ShapeError(f"{_label(owner)}.{name} is {'not ' * is_async}async")
             call = _by_name(original, parameters(owner, name, *bind), bind, hook) if bind else hook
-
-            def hooked(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return call(original, *args, **kwargs)
-                except BaseException as error:
-                    hide_our_frames(error)
-                    raise
-
-            async def hooked_async(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    return await call(original, *args, **kwargs)
-                except BaseException as error:
-                    hide_our_frames(error)
-                    raise
-
-            return functools.wraps(original)(hooked_async if is_async else hooked)
+            return hooked(original, call, is_async=is_async)
 
         self.replace(owner, name, make)
+
+
+def hooked(original: Function, hook: Function, *, is_async: bool = False) -> Function:
+    """A function that calls `hook(original, *args, **kwargs)`, and shows in no traceback."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return hook(original, *args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await hook(original, *args, **kwargs)
+        except BaseException as error:
+            hide_our_frames(error)
+            raise
+
+    return functools.wraps(original)(call_async if is_async else call)
 
 
 def require(owner: object, name: str) -> Any:

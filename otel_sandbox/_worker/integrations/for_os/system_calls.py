@@ -6,7 +6,6 @@ They may run in a signal handler or a finalizer, so they only note facts on the 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import posix
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_os.spawn import fork, forkpty, posix_spawn
 from otel_sandbox._worker.integrations.for_os.system import system
 from otel_sandbox._worker.integrations.hooks import Hooks
-from otel_sandbox._worker.patches import OsFunction
 
 
 def hook_os(hooks: Hooks, module: ModuleType) -> None:
@@ -36,12 +34,12 @@ def hook_os(hooks: Hooks, module: ModuleType) -> None:
         "posix_spawnp": posix_spawn,
     }
     for name, hook in functions.items():
-        hooks.replace(module, name, functools.partial(OsFunction, name, hook))
+        hooks.wrap(module, name, hook)
 
 
 def hook_pty(hooks: Hooks, module: ModuleType) -> None:
     """It keeps its own reference, which `pty.spawn` uses."""
-    hooks.replace(module, "waitpid", functools.partial(OsFunction, "waitpid", _wait))
+    hooks.wrap(module, "waitpid", _wait)
 
 
 def _waitpid(
