@@ -10,13 +10,14 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-from opentelemetry import context
+from opentelemetry import context, trace
 from opentelemetry.trace import Span
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import spans
 from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._protocol import (
+    NO_CALL,
     UNRECORDED,
     WORKER,
     CallOpened,
@@ -34,6 +35,7 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, state
 from otel_sandbox._worker.calls import (
+    ROLLOUT_IN_CONTEXT,
     Call,
     OpenCalls,
     call_in_context,
@@ -88,9 +90,8 @@ class Session:
         self._provider: tuple[object, object] = (None, None)
         self._sent_secrets: dict[str, str] = {}  # the last value of each variable
         state.secrets_of_children = self.link.secrets_of_children
-        self._exiting = False
         self._overlapping = False
-        self._needs_context = False  # calls overlap, or code may still run for one that has ended
+        self._needs_context = False  # a call is open, or code may still run for one that has ended
         self._edges = 0
         self._last_lookup: tuple[object, int, int | None] = (None, 0, None)
         self.hides_exports = plan.hides_exports
@@ -99,7 +100,7 @@ class Session:
         self.taps.prepare()
         self.attachment.take_fds()
         self.taps.find_streams()
-        self.taps.set_diverting(self.hides_exports)
+        self.taps.ask_context(self.hides_exports)
         faults.send_to_relay = self.link.send
 
     def _key_in_context(self) -> int | None:
@@ -114,8 +115,20 @@ class Session:
             key = self.ended_calls.key_in_context() if self.ended_calls else None
             if key is None and self._overlapping and (call := call_in_context(self.calls)):
                 key = call.key
+            if key is None and self.is_in_another_rollout():
+                key = NO_CALL
             self._last_lookup = (current, edges, key)
         return key
+
+    def is_in_another_rollout(self) -> bool:
+        """Whether the context names a rollout, and not that of the call which owns the pipes."""
+        if not context.get_value(ROLLOUT_IN_CONTEXT) or call_in_context(self.calls):
+            return False
+        if (owner := self.calls.by_key.get(self.calls.owner_of_pipes().key)) is None:
+            return False
+        # Attempts at one task may share an id, but each has its own trace.
+        trace_id = trace.get_current_span().get_span_context().trace_id
+        return (current_rollout(), trace_id) != (owner.rollout, owner.ids[0])
 
     def describe_provider(self) -> None:
         resource, processors = identity = self.tracing.provider_identity()
@@ -196,14 +209,15 @@ class Session:
 
     def _switch(self, *messages: Message) -> None:
         was_overlapping = self._overlapping
-        self._edges += 1
         self._overlapping |= self.calls.need_context
-        needs_context = self.calls.need_context or bool(self.ended_calls)
+        self._edges += 1
+        needs_context = bool(self.calls.count or self.ended_calls)
         # Other threads write meanwhile: diverting starts before the switch, and ends after it.
         if needs_context and not self._needs_context:
             self._needs_context = True
-            self.taps.set_diverting(not self._exiting)
+            self.taps.ask_context(True)
         if self._overlapping and not was_overlapping:
+            self.taps.await_direct_writes()
             self.taps.flush()  # what the call that was alone until now has buffered
         if self._needs_context:
             self.taps.send_pending()
@@ -212,7 +226,7 @@ class Session:
         self._edges += 1
         if self._needs_context and not needs_context:
             self._needs_context = False
-            self.taps.set_diverting(self.hides_exports and not self._exiting)
+            self.taps.ask_context(self.hides_exports)
 
     def announce(self, span: Span, *first: Message) -> None:
         """Sends the relay a span and its open ancestors, to end them if the worker dies."""
@@ -281,10 +295,7 @@ class Session:
     def shut_down(self, *, leaving: bool) -> None:
         """Waits for the container log and the collector. `leaving`: the process goes on."""
         with self._edge_lock:
-            # Writes go straight to the pipes from now on: the interpreter may unload our
-            # modules before its last flush.
-            self._exiting = True
-            self.taps.set_diverting(False)
+            self.taps.stop_diverting()
         self.taps.flush()
         if leaving:
             self.attachment.restore_fds()

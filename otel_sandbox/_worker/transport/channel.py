@@ -94,13 +94,13 @@ class Channel:
         self._closed = False
         self._pid = 0
         self.was_collected = False
-        ours = {fd: stream for fd in fds if (stream := attachment.stream_of(fd))}
+        ours, merged = attachment.streams_of(fds)
         streams = tuple(stream for stream in STREAMS if stream in ours.values())
         self._stray = bool(streams) and not self._open_pipes(streams)
         attribution: Attribution = "child" if ids[1] and not pooled else "worker"
         parent = call.key if call else WORKER
         self._opened = ChildOpened(
-            self.key, ids, parent, attribution, tuple(self._write_ends), rollout=rollout
+            self.key, ids, parent, attribution, tuple(self._write_ends), True, rollout, merged
         )
         if not self._link.send(self._opened) and self._write_ends:
             self.close_write_ends()
