@@ -26,8 +26,8 @@ _NO_SHELL: Final = 127 << 8
 def system(original: Any, *args: Any, **kwargs: Any) -> Any:
     command = args[0] if args else kwargs.get("command")
     child = None
-    is_valid = len(args) + len(kwargs) == 1 and isinstance(command, str | bytes | os.PathLike)
-    if is_valid and original is posix.system:  # and not a guard or a mock of the program's
+    is_real = original is posix.system  # and not a guard or a mock of the program's
+    if is_real and len(args) + len(kwargs) == 1 and isinstance(command, str | bytes | os.PathLike):
         argv = [b"sh", b"-c", os.fsencode(command)]
         with contained:
             if (
