@@ -115,3 +115,7 @@ class Patches:
     def undo(self) -> None:
         while self._undoers:
             self._undoers.pop()()
+
+
+def OsFunction(_: str, hook: Callable[..., Any], original: Any) -> Any:
+    return functools.partial(hook, original)
