@@ -1,5 +1,5 @@
-# Counts tool calls and lost output, and serves the counts to Prometheus. It stores nothing, so
-# add it to a config that does:
+# Counts rollouts, tool calls and lost output, and serves the counts to Prometheus. It stores
+# nothing, so add it to a config that does:
 #
 #   otelcol-contrib --config agent.yaml --config metrics.yaml
 
@@ -12,6 +12,31 @@ receivers:
         endpoint: ${env:COLLECTOR_GRPC_ADDRESS:-127.0.0.1:4317}
 
 processors:
+  filter/rollouts:
+    error_mode: ignore
+    trace_conditions:
+      - span.name != "rollout" or span.attributes["sandbox.rollout.id"] == nil
+      - span.attributes["sandbox.resent"] == true
+
+  transform/rollout_labels:
+    error_mode: ignore
+    trace_statements:
+      # The first two lines are for a span from a release that gave no verdicts.
+      - set(span.attributes["verdict"], "unknown")
+      - set(span.attributes["verdict"], "invalid") where span.status.code == STATUS_CODE_ERROR
+      - set(span.attributes["verdict"], span.attributes["sandbox.verdict"])
+        where span.attributes["sandbox.verdict"] != nil
+      - set(span.attributes["reason"], "unknown")
+      - set(span.attributes["reason"], span.attributes["sandbox.failure.reason"])
+        where span.attributes["sandbox.failure.reason"] != nil
+      - set(span.attributes["reason"], "none") where span.attributes["verdict"] == "valid"
+
+  # The connector names its count of spans "calls".
+  transform/rollout_name:
+    error_mode: ignore
+    metric_statements:
+      - set(metric.name, "sandbox.rollouts") where metric.name == "sandbox.rollout.calls"
+
   filter/calls:
     error_mode: ignore
     trace_conditions:
@@ -62,6 +87,17 @@ processors:
       - set(datapoint.time_unix_nano, 1)
 
 connectors:
+  span_metrics/rollouts:
+    namespace: sandbox.rollout
+    dimensions:
+      - name: verdict
+      - name: reason
+    exclude_dimensions: [span.name, span.kind, status.code, collector.instance.id]
+    resource_metrics_key_attributes: [service.name]
+    histogram:
+      disable: true
+    metrics_flush_interval: ${env:COLLECTOR_FLUSH_INTERVAL:-60s}
+
   span_metrics/calls:
     namespace: sandbox.tool
     dimensions:
@@ -97,13 +133,21 @@ exporters:
     without_scope_info: true
     # Gaps are rare, and their counter is forgotten after this long without one.
     metric_expiration: 24h
-    # One at a time, since two additions at once could lose one.
+    # One at a time, or additions of gaps are lost. Deprecated in 0.166, but the exporter has no lock.
     sending_queue:
       num_consumers: 1
       queue_size: 100000
 
 service:
   pipelines:
+    traces/rollouts:
+      receivers: [otlp]
+      processors: [filter/rollouts, transform/rollout_labels]
+      exporters: [span_metrics/rollouts]
+    metrics/rollouts:
+      receivers: [span_metrics/rollouts]
+      processors: [transform/one_resource, transform/rollout_name]
+      exporters: [prometheus]
     traces/calls:
       receivers: [otlp]
       processors: [filter/calls, transform/call_labels]

@@ -3,29 +3,30 @@
 groups:
   - name: otel-sandbox
     rules:
-      # It has a value of 0, not none, while calls are made and none of them fails that way.
-      - record: service_name:sandbox_environment_failures:ratio15m
+      # Agents fail calls all day and mend them, so it is rollouts that tell of the environment.
+      # It has a value of 0, not none, while rollouts end and all of them are valid.
+      - record: service_name:sandbox_untrusted_rollouts:ratio1h
         expr: |
           (
-            sum by (service_name) (increase(sandbox_tool_calls_total{origin="environment"}[15m]))
-            or 0 * sum by (service_name) (sandbox_tool_calls_total)
+            sum by (service_name) (increase(sandbox_rollouts_total{verdict=~"invalid|suspect"}[1h]))
+            or 0 * sum by (service_name) (sandbox_rollouts_total)
           )
-          / (sum by (service_name) (increase(sandbox_tool_calls_total[15m])) >= 20)
+          / (sum by (service_name) (increase(sandbox_rollouts_total[1h])) >= 20)
 
       # Above 5%, unless that is less than twice the usual share.
       - alert: SandboxEnvironmentFailuresRising
         expr: |
-          service_name:sandbox_environment_failures:ratio15m > 0.05
+          service_name:sandbox_untrusted_rollouts:ratio1h > 0.05
           unless
-          service_name:sandbox_environment_failures:ratio15m
-            < 2 * avg_over_time(service_name:sandbox_environment_failures:ratio15m[6h] offset 1h)
+          service_name:sandbox_untrusted_rollouts:ratio1h
+            < 2 * avg_over_time(service_name:sandbox_untrusted_rollouts:ratio1h[6h] offset 1h)
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: >-
-            The environment fails {{ $value | humanizePercentage }} of
-            {{ $labels.service_name }}'s tool calls
+            {{ $value | humanizePercentage }} of {{ $labels.service_name }}'s rollouts
+            are invalid or suspect
 
       # The first gap of a kind makes a new series, in which `increase` sees no rise.
       # The reasons that are left out are cuts made on purpose, or lose nothing that is recorded.

@@ -2,30 +2,34 @@
 rule_files: [../../collector-config/prometheus/alerts.yaml]
 
 tests:
-  - name: only a share that is high, new and of enough calls is an alert
+  - name: only a share that is high, new and of enough rollouts is an alert
     interval: 1m
     input_series:
-      - series: sandbox_tool_calls_total{service_name="rising",origin="none"}
-        values: 0+80x200
-      - series: sandbox_tool_calls_total{service_name="rising",origin="environment"}
-        values: _x120 0+20x80
-      - series: sandbox_tool_calls_total{service_name="always bad",origin="none"}
-        values: 0+80x200
-      - series: sandbox_tool_calls_total{service_name="always bad",origin="environment"}
-        values: 0+20x200
-      - series: sandbox_tool_calls_total{service_name="failing tests",origin="workload"}
+      - series: sandbox_rollouts_total{service_name="rising",verdict="valid"}
+        values: 0+8x200
+      - series: sandbox_rollouts_total{service_name="rising",verdict="invalid"}
+        values: _x120 0+1x80
+      - series: sandbox_rollouts_total{service_name="rising",verdict="suspect"}
+        values: _x120 0+1x80
+      - series: sandbox_rollouts_total{service_name="always bad",verdict="valid"}
+        values: 0+8x200
+      - series: sandbox_rollouts_total{service_name="always bad",verdict="invalid"}
+        values: 0+2x200
+      - series: sandbox_rollouts_total{service_name="mended calls",verdict="valid"}
+        values: 0+8x200
+      - series: sandbox_tool_calls_total{service_name="mended calls",origin="environment"}
         values: 0x120 0+100x80
-      - series: sandbox_tool_calls_total{service_name="few calls",origin="environment"}
-        values: 0x120 0+1x80
+      - series: sandbox_rollouts_total{service_name="few",verdict="invalid"}
+        values: 0x120 0+0.25x80
     alert_rule_test:
       - eval_time: 110m
         alertname: SandboxEnvironmentFailuresRising
-      - eval_time: 145m
+      - eval_time: 185m
         alertname: SandboxEnvironmentFailuresRising
         exp_alerts:
           - exp_labels: {service_name: rising, severity: warning}
             exp_annotations:
-              summary: The environment fails 20% of rising's tool calls
+              summary: 20% of rising's rollouts are invalid or suspect
 
   - name: the first gap and each later one is an alert, and a deliberate cut is not
     interval: 1m

@@ -29,7 +29,10 @@ class FailedCall:
         self._clock = time.time_ns() - 10**9
 
     def span(
-        self, attributes: dict[str, str | bool] | None = None, failed: bool = True
+        self,
+        attributes: dict[str, str | bool] | None = None,
+        failed: bool = True,
+        name: str = "execute_tool bash",
     ) -> ExportTraceServiceRequest:
         start, end = self._tick(), self._tick()
         events = {
@@ -37,7 +40,7 @@ class FailedCall:
             "sandbox.output": {"sandbox.stderr.tail": "last words\n"},
         }
         span = Span(
-            name="execute_tool bash",
+            name=name,
             start_time_unix_nano=start,
             end_time_unix_nano=end,
             attributes=_pairs(

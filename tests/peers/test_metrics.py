@@ -24,7 +24,12 @@ def test_the_alert_rules_fire_when_they_should():
     assert verdict.returncode == 0, verdict.stdout + verdict.stderr
 
 
-def test_calls_and_gaps_of_many_sandboxes_count_once_in_few_series_through_an_outage():
+def rollout(verdict, attributes=(), failed=False):
+    named = {"sandbox.rollout.id": "7"} | ({"sandbox.verdict": verdict} if verdict else {})
+    return FailedCall().span(named | dict(attributes), failed, "rollout")
+
+
+def test_rollouts_calls_and_gaps_of_many_sandboxes_count_once_in_few_series_through_an_outage():
     bash = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": "bash"}
     search = {"openinference.span.kind": "TOOL", "tool.name": "search"}
     requests = [
@@ -34,6 +39,12 @@ def test_calls_and_gaps_of_many_sandboxes_count_once_in_few_series_through_an_ou
         FailedCall().span(search | OUT_OF_MEMORY, failed=False),
         FailedCall().span(bash | {"sandbox.resent": True}),
         FailedCall().span(OUT_OF_MEMORY),  # A child's span, which is no call.
+        *(rollout("valid") for _ in range(2)),
+        rollout("valid", {"sandbox.resent": True}),
+        rollout("invalid", OUT_OF_MEMORY, failed=True),
+        rollout("suspect", OUT_OF_MEMORY),
+        rollout(None, failed=True),
+        FailedCall().span({"sandbox.verdict": "valid"}, name="rollout"),  # Another library's.
         FailedCall().exit_event(),
         *reversed([FailedCall().gap("journal_limit") for _ in range(200)]),
         FailedCall().gap("call_limit"),
@@ -64,9 +75,19 @@ def test_calls_and_gaps_of_many_sandboxes_count_once_in_few_series_through_an_ou
         assert set(pool.map(lambda request: send_http(agent.http_url, request), requests)) == {200}
         eventually(lambda: "Will retry" in agent.log(), "a failed attempt")
         sink.start()
-        eventually(lambda: len(list(sink.spans())) >= 9, "the spans")
+        eventually(lambda: len(list(sink.spans())) >= 16, "the spans")
         eventually(lambda: counts("sandbox_tool_calls_total") == expected, "the counts")
         assert counts("sandbox_tool_duration_seconds_count") == expected
+        verdicts = {
+            ("valid", "none"): 2,
+            ("invalid", "out_of_memory"): 1,
+            ("suspect", "out_of_memory"): 1,
+            ("invalid", "unknown"): 1,
+        }
+        eventually(
+            lambda: counts("sandbox_rollouts_total", ["verdict", "reason"]) == verdicts,
+            "the verdicts",
+        )
         assert counts("sandbox_output_gaps_total", ["service_name", "sandbox_gap_reason"]) == {
             ("worker", "journal_limit"): 200,
             ("worker", "call_limit"): 1,
@@ -75,4 +96,4 @@ def test_calls_and_gaps_of_many_sandboxes_count_once_in_few_series_through_an_ou
         [(alert, _)] = eventually(lambda: store.query('ALERTS{alertstate="firing"}'), "an alert")
         assert (alert["alertname"], alert["service_name"]) == ("SandboxOutputLost", "worker")
         stored = [span.attributes for span in sink.spans()]
-    assert not any(attributes.keys() & set(LABELS) for attributes in stored)
+    assert not any(attributes.keys() & {*LABELS, "verdict"} for attributes in stored)

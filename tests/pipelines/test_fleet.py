@@ -25,6 +25,9 @@ sandbox.run(["echo", "all is well"], tool="greet")
 sandbox.run([os.environ["PROGRAM"]], tool="check")
 for _ in range(2):
     sandbox.run(["no-such-program"], tool="build")
+import contextlib
+with contextlib.suppress(ConnectionError), sandbox.rollout("broken"):
+    raise ConnectionRefusedError(111, "Connection refused")
 """
 
 
@@ -129,6 +132,9 @@ def test_the_manuals_queries_lead_from_a_service_to_a_crashs_last_line(box):
             return [(labels["reason"], labels["origin"], int(count)) for labels, count in rows]
 
         eventually(lambda: top_reasons() == top, "the counts")
+        untrusted = "Why rollouts of the last hour cannot be trusted"
+        [(labels, _)] = eventually(lambda: series(untrusted), "the rollout")
+        assert labels == {"verdict": "invalid", "reason": "network"}
         assert box.worker(WORKER, env=env).returncode == 0  # A rate needs a second value.
 
         def timed_tools():
