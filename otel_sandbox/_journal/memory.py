@@ -31,6 +31,7 @@ class MemoryLanes:
         self.run_id = run_id
         self.size = 0
         self.transfers = 0  # how often records have gone on to the disk
+        self.thinnings = 0  # how often the disk has dropped some that a sender may have read ahead
         self._lock = threading.Lock()
         self._waiting: dict[Lane, deque[tuple[int, Packed]]] = {lane: deque() for lane in LANES}
         self._ends = dict.fromkeys(LANES, 0)

@@ -5,7 +5,7 @@ What stays keeps its position in the lane, so cursors and readers are not distur
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from otel_sandbox._journal import frames, payloads
@@ -20,10 +20,17 @@ class Thinned(NamedTuple):
     has_damage: bool  # bytes that could not be read, which are left out too
 
 
-def thin(pieces: Iterable[Frame | Rubble], keep: Worth, delivered: int, size: int) -> Thinned:
+def thin(
+    pieces: Iterable[Frame | Rubble],
+    keep: Worth,
+    delivered: int,
+    size: int,
+    owed: Container[tuple[int, int]],
+) -> Thinned:
     """A segment of `size` bytes, without the records that are worth less than `keep`.
 
-    Those before the offset `delivered` stay, since to count them as missing would be wrong.
+    Those before the offset `delivered` stay, since to count them as missing would be wrong. So do
+    the ends of the spans in `owed`, whose starts lie where they are not thinned.
     """
     resources: dict[int, Attributes] = {}
     kept: list[Frame] = []
@@ -41,7 +48,7 @@ def thin(pieces: Iterable[Frame | Rubble], keep: Worth, delivered: int, size: in
                 has_damage = True
             elif isinstance(record, Span) and not record.end_ns:
                 pass  # No start may outlive its end. The writer repeats those of open spans.
-            elif piece.end <= delivered or (worth_of(record) >= keep and not _is_count(record)):
+            elif piece.end <= delivered or _stays(record, keep, owed):
                 kept.append(piece)
             else:
                 dropped.append(record)
@@ -50,6 +57,7 @@ def thin(pieces: Iterable[Frame | Rubble], keep: Worth, delivered: int, size: in
     return Thinned(data, dropped, has_damage)
 
 
-def _is_count(record: Record) -> bool:
-    """Gaps of earlier losses are added to the new ones, so that they do not pile up."""
-    return isinstance(record, Log) and record.attributes.get(Attr.GAP_REASON) == "journal_limit"
+def _stays(record: Record, keep: Worth, owed: Container[tuple[int, int]]) -> bool:
+    if isinstance(record, Log) and record.attributes.get(Attr.GAP_REASON) == "journal_limit":
+        return False  # Its counts are added to the new ones, so that gaps do not pile up.
+    return worth_of(record) >= keep or (isinstance(record, Span) and record.ids[:2] in owed)

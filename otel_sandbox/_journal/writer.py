@@ -68,6 +68,7 @@ class JournalWriter:
         self._sequence = 1
         # Each open span, with a lower bound on its start record's position, or `_UNWRITTEN`.
         self._open: dict[tuple[int, int], tuple[Span, int]] = {}
+        self._begun_earlier: set[tuple[int, int]] = set()  # spans, in a folder that failed
         self._deleted: Store | None = None
         earlier = self._places.directories
         fault = None
@@ -292,9 +293,11 @@ class JournalWriter:
     def _thin_segment(self, store: Store, segment: Segment, end: int, keep: Worth) -> None:
         self._seal(store, segment.lane, end)
         delivered = acknowledged(store.run)[segment.lane] - segment.base
-        thinned = thin(scan_segment(store.run, segment), keep, delivered, end - segment.base)
+        pieces = scan_segment(store.run, segment)
+        thinned = thin(pieces, keep, delivered, end - segment.base, self._begun_earlier)
         store.lanes[segment.lane].replace(segment, thinned.data)
         if thinned.dropped:
+            self.memory.thinnings += 1
             self._count_over_limit(thinned.dropped)
         if thinned.has_damage:
             self._losses.count_unknown(self._last_resource, time.time_ns(), "journal_corrupt")
@@ -350,6 +353,7 @@ class JournalWriter:
         if self._places.fall_back(fault):
             self._begin_folder()
             waiting = self._batches["spans"]
+            self._begun_earlier.update(self._open, (packed.record.ids[:2] for packed in waiting))
             # So that the new folder, read alone, still says which spans are open.
             self._open = {ids: (span, 0) for ids, (span, _) in self._open.items()}
             waiting.extend(self._pack(span)[0] for span in self.open_spans())

@@ -71,6 +71,7 @@ class LaneSender:
         self._progress = progress
         self._gil_handoff = gil_handoff
         self._pending_by_run: dict[Source, PendingRecords] = {}
+        self._thinnings = 0
         self._backoff = Backoff(random.random)
         self._next_round = 0.0
         self._failing_since = 0.0
@@ -157,6 +158,9 @@ class LaneSender:
     def _round(self, number: int) -> ExportResult | None:
         claimed = self._claims.claim()
         exporter = self.exporter = self.exporter or self._new_exporter()
+        if (memory := self._claims.memory) and memory.thinnings != self._thinnings:
+            self._thinnings = memory.thinnings
+            self._pending_by_run.clear()  # Or records would arrive that a gap counts as missing.
         for run, cursors in claimed.items():
             positions = {lane: cursors.position(lane) for lane in self.lanes}
             pending = self._pending_by_run.get(run)

@@ -1,11 +1,14 @@
 """A journal at its limit: what succeeded goes first, then failures, and verdicts stay."""
 
+import errno
+
 import pytest
 
 import otel_sandbox as sandbox
 from otel_sandbox._journal.cursors import Cursors
 from otel_sandbox._journal.folder import LANES
 from otel_sandbox._journal.reader import Damage, LaneReader, open_spans
+from otel_sandbox._journal.store import LaneFile
 from otel_sandbox._schema import Attr, Event, Lines, Log, Span, SpanEvent, is_tool_call
 from tests.journal.samples import (
     call,
@@ -113,6 +116,23 @@ def test_what_is_delivered_is_not_counted_as_missing(tmp_path):
     sent += [item for reader in readers for item, _ in reader.read()]
 
     assert len(ends(sent)) + counted(sent, Attr.GAP_SPANS) == 400
+
+
+def test_a_span_that_began_in_a_folder_that_failed_keeps_its_end(tmp_path, monkeypatch):
+    def fail(*_):
+        monkeypatch.setattr(LaneFile, "write", working)
+        raise OSError(errno.EIO, "Input/output error")
+
+    working = LaneFile.write
+    with open_writer(tmp_path, journal_limit=LIMIT) as writer:
+        put(writer, early := call(1, "early"))
+        monkeypatch.setattr(LaneFile, "write", fail)
+        put(writer, ended(early))
+        put(writer, later := call(2, "later"))
+        write(writer, range(1, 100))
+
+    assert len(writer.directories) == 2
+    assert open_spans(writer.directories) == [later]
 
 
 def test_a_relay_that_takes_over_a_thinned_journal_goes_on_within_the_limit(tmp_path):

@@ -44,6 +44,38 @@ def test_calls_go_on_in_an_outage_and_the_advised_replay_delivers_just_their_out
     assert len(box.spans("execute_tool t")) == 3
 
 
+@pytest.mark.slow
+def test_after_an_outage_that_fills_the_journal_all_arrives_or_is_counted(box):
+    box.receiver.always(Reply(503))
+    worker = box.script("""
+        for number in range(200):
+            with sandbox.rollout(number):
+                with sandbox.tool_call("good"):
+                    print("fine " * 100)
+                with sandbox.tool_call("bad") as call:
+                    print("wrong " * 200)
+                    call.fail("no")
+            if number == 10:
+                sandbox.flush(0.5)
+        sandbox.flush(0.1)
+        open("full", "w").close()
+        sys.stdin.read()
+    """)
+    process = box.start(worker, {"OTEL_SANDBOX_JOURNAL_LIMIT": "512KiB"})
+    until((box.folder / "full").exists)
+    box.receiver.always(OK)
+    process.communicate()
+    box.settle()
+
+    def counted(name):
+        return sum(gap.attributes.get(name, 0) for gap in box.events("sandbox.output.gap"))
+
+    assert len(box.spans("rollout")) == 200
+    assert len(box.spans("execute_tool bad")) + counted("sandbox.gap.failed") == 200
+    assert len(box.receiver.spans) + counted("sandbox.gap.spans") == 600
+    assert counted("sandbox.gap.spans") > 150
+
+
 def test_replay_closes_the_call_of_a_worker_that_was_killed_with_its_relay(box):
     worker = box.script("""
         with sandbox.tool_call("t"):

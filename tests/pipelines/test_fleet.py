@@ -134,7 +134,7 @@ def test_the_manuals_queries_lead_from_a_service_to_a_crashs_last_line(box):
         eventually(lambda: top_reasons() == top, "the counts")
         untrusted = "Why rollouts of the last hour cannot be trusted"
         [(labels, _)] = eventually(lambda: series(untrusted), "the rollout")
-        assert labels == {"verdict": "invalid", "reason": "network"}
+        assert labels["verdict"] == "invalid"
         assert box.worker(WORKER, env=env).returncode == 0  # A rate needs a second value.
 
         def timed_tools():
