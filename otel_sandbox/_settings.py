@@ -16,6 +16,8 @@ KIB: Final = 1024
 MIB: Final = 1024 * KIB
 FAIL_ON_ANY: Final = ("crash", "timeout", "nonzero")
 _ROLLOUT_CHARS: Final = 256
+# `$(cat patterns.txt)` keeps a byte order mark, and the CR of the last line.
+_BETWEEN_PATTERNS: Final = r"\A\ufeff|\r?\n|\r\Z"
 
 
 class SettingError(ValueError):
@@ -211,8 +213,7 @@ def _show_call_limit(limit: CallLimit) -> str:
 
 
 def _patterns(value: object) -> tuple[str, ...]:
-    # `$(cat patterns.txt)` keeps a byte order mark, and the CR of the last line.
-    patterns = _items(value, r"\A\ufeff|\r?\n|\r\Z")
+    patterns = _items(value, _BETWEEN_PATTERNS)
     if patterns:
         from otel_sandbox import _re2
 
@@ -348,6 +349,9 @@ def load(
         text = environ.get(variable(name), "")
         if name in values or not text.strip():
             continue
+        if name == "redact_patterns" and warn is not None:
+            values[name] = _valid_patterns(text, warn)
+            continue
         try:
             values[name] = parse(name, text, variable(name))
         except SettingError as error:
@@ -355,6 +359,17 @@ def load(
                 raise
             warn(f"{error}; the default is used")
     return Settings(**values)
+
+
+def _valid_patterns(text: str, warn: Callable[[str], None]) -> tuple[str, ...]:
+    """The default is to have none, which would let out what the good ones match."""
+    valid: list[str] = []
+    for pattern in _items(text, _BETWEEN_PATTERNS):
+        try:
+            valid += parse("redact_patterns", pattern, variable("redact_patterns"))
+        except SettingError as error:
+            warn(f"{error}; this pattern is left out")
+    return tuple(valid)
 
 
 def as_environment(settings: Settings, names: Iterable[str]) -> dict[str, str]:

@@ -59,6 +59,13 @@ def test_a_bad_value_names_the_setting_and_its_forms(name, value):
     assert warnings[0].startswith(f"OTEL_SANDBOX_{name.upper()} cannot be")
 
 
+def test_a_bad_pattern_leaves_the_others_in_force():
+    warnings = []
+    settings = load({"OTEL_SANDBOX_REDACT_PATTERNS": "a+\n(?<=b)c\nd*\ne+"}, warn=warnings.append)
+    assert settings.redact_patterns == ("a+", "e+")
+    assert ["'(?<=b)c'" in warnings[0], "'d*'" in warnings[1]] == [True, True]
+
+
 def test_a_keyword_wins_and_an_empty_variable_is_unset():
     environ = {"OTEL_SANDBOX_RETAIN": "nonsense", "OTEL_SANDBOX_STREAMS": " "}
     assert load(environ, {"retain": 5}) == Settings(retain=5)
