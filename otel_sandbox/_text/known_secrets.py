@@ -20,8 +20,13 @@ _BATCH_SIZE: Final = 256 * 1024
 _BATCH_VALUES: Final = 512
 # A URL inside a URL's query is quoted twice.
 _URL_DEPTH: Final = 2
+_ESCAPE_DEPTH: Final = 3
 # The most that one part can take up in a text, since quoting makes three bytes of one.
 LONGEST_MATCH: Final[int] = _LONGEST_PART * 3**_URL_DEPTH
+# Part of a value is a secret from half its length on, but within these bounds for a token.
+_SHORTEST_PIECE: Final = 12
+_LONG_PIECE: Final = 24
+_TOKEN: Final = re.compile(rb"[\w.~+/=-]*")
 _PERCENT_ESCAPE: Final = re.compile(rb"%([0-9A-Fa-f]{2})")
 _NEVER_QUOTED: Final = re.compile(r"[A-Za-z0-9]*")
 
@@ -82,10 +87,19 @@ class KnownSecrets:
         return min(starts, default=len(text))
 
 
+class _Tile(NamedTuple):
+    """A few bytes by which a value is noticed though it is cut short, wrapped or partly masked."""
+
+    value: bytes
+    at: int
+    enough: int  # how much of the value must stand around them
+
+
 class _Sought(NamedTuple):
     words: list[bytes]  # sorted
     short_rows: set[bytes]  # the words that count only at the edge of a line
-    scan: Scan
+    tiles: dict[bytes, _Tile]
+    scan: Scan  # for the words, and then the tiles
 
 
 class _Batch:
@@ -104,12 +118,23 @@ class _Batch:
         )
 
     def find(self, text: bytes) -> list[Span]:
-        words, short_rows, scan = self._sought or self._prepare()
-        return [
-            (start, end)
-            for index, start, end in scan(text)
-            if words[index] not in short_rows or _is_row(text, start, end)
-        ]
+        words, short_rows, tiles, scan = self._sought or self._prepare()
+        spans = []
+        read_to = 0
+        for index, start, end in scan(text):
+            if index < len(words):
+                if words[index] not in short_rows or _is_row(text, start, end):
+                    spans.append((start, end))
+            elif end > read_to:
+                value, at, enough = tiles[text[start:end]]
+                before = text[max(start - min(at, _LONGEST_PART), 0) : start]
+                first = start - _shared(before[::-1], value[at - len(before) : at][::-1])
+                ahead = value[at : at + 2 * _LONGEST_PART]
+                last = start + _shared(text[start : start + len(ahead)], ahead)
+                if last - first >= enough:
+                    first += text.startswith(b" ", first)
+                    spans.append((first, read_to := last))
+        return spans
 
     def unfinished(self, text: bytes) -> int:
         words = (self._sought or self._prepare()).words
@@ -122,27 +147,64 @@ class _Batch:
     def _prepare(self) -> _Sought:
         anywhere: set[bytes] = set()
         short_rows: set[bytes] = set()
+        tiles: dict[bytes, _Tile] = {}
         for value in self.values:
             rows = [row.strip() for row in printable(value).encode().splitlines()]
             for row in rows:
                 if len(rows) == 1 or (len(row) >= SHORTEST_SECRET and not row.startswith(b"-----")):
                     anywhere.update(_parts(row), _parts(row.replace(b" ", b"+")))  # as in a form
+                    tiles.update(_tiles(row))
                 elif 1 < len(row) < SHORTEST_SECRET and any(map(str.isalnum, row.decode())):
                     short_rows.add(row)
             for form in _escaped_forms(value):
                 anywhere.update(_parts(form.encode()))
         words = sorted(anywhere | short_rows)
-        self._sought = _Sought(words, short_rows - anywhere, scanner(words))
+        self._sought = _Sought(words, short_rows - anywhere, tiles, scanner([*words, *tiles]))
         return self._sought
 
 
+def _tiles(value: bytes) -> Iterator[tuple[bytes, _Tile]]:
+    """Any piece that is long enough holds a whole tile. Far into a value there are fewer."""
+    longest = _LONG_PIECE if _TOKEN.fullmatch(value) else _LONGEST_PART
+    enough = max(min(len(value) // 2, longest), _SHORTEST_PIECE)
+    size = enough // 2
+    at = 0
+    while enough < len(value) >= at + size:
+        yield value[at : at + size], _Tile(value, at, enough)
+        at += size if at < _LONGEST_PART else _LONGEST_PART
+
+
+def _shared(one: bytes, other: bytes) -> int:
+    """How many bytes both begin with."""
+    if one == other:
+        return len(one)
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((n for n, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
 def _escaped_forms(value: str) -> set[str]:
-    """The value as it looks in JSON and in a Python `repr`, where that differs."""
-    if re.fullmatch(r"[A-Za-z0-9_.~+/=-]*", value):
+    """The value as it looks in JSON and in a Python `repr`, nested too, where that differs."""
+    if re.fullmatch(r"[A-Za-z0-9_.~+=-]*", value):
         return set()
     import json
 
-    return {json.dumps(value)[1:-1], repr(value)[1:-1]} - {value}
+    in_json = json.dumps(value)[1:-1]
+    forms = {value}
+    if len(value) <= _LONGEST_PART:
+        forms |= {
+            repr(value.encode(errors="replace"))[2:-1],
+            printable(json.dumps(value, ensure_ascii=False)[1:-1]),
+            in_json.replace("/", r"\/"),  # PHP
+            re.sub("[<>&]", lambda sign: rf"\u{ord(sign[0]):04x}", in_json),  # Go
+        }
+    for _ in range(_ESCAPE_DEPTH if len(value) <= _LONGEST_PART else 1):
+        # `repr` escapes an apostrophe only in a text that has both kinds of quote.
+        forms |= {
+            form
+            for x in forms
+            for form in (json.dumps(x)[1:-1], repr(x)[1:-1], repr(f'{x}"')[1:-2])
+        }
+    return forms - {value}
 
 
 def _where_quoted(spans: list[Span], quoted: bytes) -> list[Span]:

@@ -10,22 +10,16 @@ import re
 from collections.abc import Sequence
 from typing import Final
 
-from otel_sandbox._text.secret_formats import NEXT_ARGUMENT, QUOTE, Format, compiled
+from otel_sandbox._text.secret_formats import NEXT_ARGUMENT, PLACEHOLDER, QUOTE, Format, compiled
 
 # As a shell escapes `$`. A backslash is JSON's or repr's in `\n` and its like, and before a quote
 # that no word follows.
 _ESCAPED: Final = r"""\\(?:[^nrtux\s"'`]| |["'](?=\w))"""
-# As in a usage line, a sentence or a template.
-_PLACEHOLDER: Final = (
-    r"(?:(?i:(?:your|my|the)?[_-]?pass(?:word|phrase)?|option|flag|argument|directive|setting"
-    rf"|parameter|and|for|the|with|when)(?=[.,:;]{{0,3}}(?![^\s\"'`\\)\]]|{_ESCAPED}))"
-    r"|\$[A-Za-z_{(]|\\\$(?:[{(]|[A-Z_]{1,80}\b)|\\<[\w-]{1,40}\\>|[<{(\[]|%[s(]|\*\*\*|\.\.\.)"
-)
 _IN_QUOTES: Final = "|".join(
     rf"""(?<={quote})(?:[^{quote}\n\\]|\\[^"'\n]|\\["'](?=\w)){{3,}}""" for quote in "'\""
 )
 _BARE: Final = rf"""(?:[^\s"'`\\]|{_ESCAPED}){{3,}}"""
-_PASSWORD: Final = rf"""(?:{QUOTE})?(?!{_PLACEHOLDER})({_IN_QUOTES}|{_BARE})"""
+_PASSWORD: Final = rf"""(?:{QUOTE})?(?!{PLACEHOLDER})({_IN_QUOTES}|{_BARE})"""
 _NEXT: Final = rf"(?: +|{NEXT_ARGUMENT})"
 _WORD: Final = r"""[^\s"'|;&]{1,200}"""
 _PROGRAM_START: Final = r"""(?:(?<![^\s"'`(\[=;|&])|(?<=bin/)|(?<=\./))"""
@@ -39,7 +33,34 @@ _IN_COMMAND: Final = r"(?:[^\n|;&]|[|;&](?=[^\s|&]))"
 # Options of compilers and of `find`, and Docker's ports.
 _OTHER_OPTION: Final = r"(?:thread|ipe|edantic|rint0?|rune|ath|erm|ort)\b|[\d.]+:\d"
 
+
+def _option(clues: tuple[str, ...], program: str, flag: str) -> Format:
+    """`flag` and its password, anywhere in a command of `program`."""
+    return Format(
+        clues,
+        rf"""{_PROGRAM_START}(?<!name )(?:{program})(?={_NEXT})(?:{_IN_COMMAND}*?[ "']{flag}"""
+        rf"(?!{_OTHER_OPTION})(?:{_NEXT}|=)?(?![-,]|[\d.]+:\d|{QUOTE}[,\])]){_PASSWORD}"
+        rf"|{_IN_COMMAND}*)",
+    )
+
+
 SYNTAXES: Final = (
+    # `login` is Docker's, Podman's, Helm's, Azure's, OpenShift's and others'.
+    _option(("login ", "login'", 'login"', "login\\", "twine"), "login|twine", "-p"),
+    _option(("redis-cli", "valkey-cli"), r"\w+-cli", "-a"),
+    _option(("mongo",), "mongo(?:sh|dump|restore|export|import)?", "-p"),
+    _option(("sqlcmd", "mosquitto_", "ipmitool"), "sqlcmd|mosquitto_[ps]ub|ipmitool", "-P"),
+    _option(("zip -", "unzip"), "(?:un)?zip", "-P"),
+    _option(("7z a ", "7z x ", "7z e ", "7za "), "7za?", r"-p(?=\S)"),
+    _option(("ldap",), "ldap(?:search|add|modify|delete|passwd|whoami)", "-w"),
+    _option(("smbclient",), "smbclient", rf"-U(?:{_NEXT})?[\w.\\/@-]+%"),
+    Format(("-pass pass:", "-passin ", "-passout "), rf"-\w+ pass:{_PASSWORD}"),  # OpenSSL
+    Format(("login ",), rf"login {_WORD} +password {_PASSWORD}(?= *(?:\n|\Z|[\"']))"),  # .netrc
+    Format(  # Piped to a program that reads one
+        ("echo ",),
+        r"echo (?:-n )?(?=[^|\n]{3,200}\| ?(?:sudo -S|[^|\n]{0,200}(?:--password-stdin|chpasswd)))"
+        rf"""(?:["']?[\w-]+:(?=[^|\n]*\|[ a-z]*chpasswd))?{_PASSWORD}""",
+    ),
     Format(
         ("mysql", "mariadb"),
         rf"""{_MYSQL}(?:{_IN_COMMAND}*?[ "']-p(?!{_OTHER_OPTION}|{QUOTE}[,\])]){_PASSWORD}"""
@@ -54,14 +75,8 @@ SYNTAXES: Final = (
         r"""|(?<=["'])(?=\w{10,11} [^\s"']{1,512}(?:["']|\Z)))"""
         rf"(?:requirepass|masterauth)(?:{_NEXT}|=)(?!-){_PASSWORD}",
     ),
-    Format(  # Wi-Fi. In code, `psk=` is followed by a name or a call.
-        ("psk=", "psk ="),
-        rf"(?<![A-Za-z0-9])(?i:psk)(?:=| = ?(?={QUOTE}))(?=[^\n]{{8}})"
-        r"(?![\w.]{0,80}(?:[(\[]|(?i:psk))|[A-Za-z_]{1,40}[._][A-Za-z_.]{1,80}(?![^\s,)])"
-        rf"|[^\s\"'\\]{{1,7}}(?!\S)){_PASSWORD}",
-    ),
     Format(  # A user and a password, as requests, httpx and their like take them
-        ("auth=", "auth =", "auth(", 'auth":', "auth':"),
+        ("auth=", "auth =", "auth(", 'auth":', "auth':", "auth\\"),
         rf"""(?:(?i:(?<!o)auth)["']? ?[=:] ?|(?<=Basic)Auth|(?<=Digest)Auth)\("""
         r"""(?:b?\\?"[^"\n]{0,200}"|b?'[^'\n]{0,200}'|[\w.]{1,80}), ?b?"""
         rf"(?={QUOTE}(?!(?i:basic|digest|bearer|token|oauth2?){QUOTE}))"

@@ -23,9 +23,15 @@ _CONTAINERS: Final = (dict, list, tuple, set, frozenset, Mapping)
 # Spans and events repeat a few short names and values. This many, this long, are remembered.
 _REMEMBERED: Final = 1024
 _REMEMBERED_LENGTH: Final = 128
-# `--flag value` or `name=value`, also inside the script of `sh -c`.
-_NAMED_VALUE: Final = r"(?<![\w.-])(?:(--?\w[\w.-]*)(?:[ \t]|\\\n)+(?!--|[ \t]|\\\n)|([\w.-]+)=)"
-_VALUE: Final = r""""[^"]*"?|'[^']*'?|\S+"""
+# `--flag value`, or `name=value` as a shell's word. A script may hold code: `f(a, token=b)`.
+_NAMED_VALUE: Final = (
+    r"(?<![\w.(,/-])(?:(--?\w[\w.-]*)(?:[ \t]|\\\n)+(?!--|[ \t]|\\\n)|(?<!, )([\w.-]+)=(?!=))"
+)
+_VALUE: Final = (
+    r"""(?:"((?![\s+,)])[^"\n]+)"|'((?![\s+,)])[^'\n]+)'|"""
+    r"""(?!\w+\.[a-z_]+(?!\S))([\w!@#+][^\s"'`,;&|()\[\]]*))"""
+    r"""(?![^\s;&|"']| (?:or|and|if|is) )"""
+)
 _USER_FLAGS: Final = ("-u", "--user", "--proxy-user")  # curl's, which take user:password
 
 
@@ -193,6 +199,8 @@ def _takes_secret(flag: str) -> bool:
 
 
 def _without_named_values(script: str) -> str:
+    from otel_sandbox._text.written_secrets import stands_in
+
     kept = []
     position = 0
     for named in re.finditer(_NAMED_VALUE, script):
@@ -200,6 +208,8 @@ def _without_named_values(script: str) -> str:
         if not is_secret or named.start() < position:
             continue
         if value := re.compile(_VALUE).match(script, named.end()):
-            kept.append(script[position : value.start()])
-            position = value.end()
+            inside, name = value.lastindex or 0, named[1] or named[2]
+            if not stands_in(printable(value[inside]).encode(), name.encode("ascii", "ignore")):
+                kept.append(script[position : value.start(inside)])
+                position = value.end(inside)
     return REDACTED.join([*kept, script[position:]])

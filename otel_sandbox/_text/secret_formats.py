@@ -41,6 +41,18 @@ NEXT_ARGUMENT: Final = rf"{QUOTE}, ?b?{QUOTE}"
 # It does not begin like a variable or a template, and ends where its quotes or its field do.
 VALUE: Final = r"""[^\s"'`\\$<{(\[*%=-][^\s"'`\\]"""
 
+# What stands where a password would: a variable, a template, a mask, a type, or a word of prose.
+PLACEHOLDER: Final = (
+    r"(?:(?i:(?:your|the)?[_-]?pass(?:word|phrase)?|your[_-][a-z_-]+|x{3,}|none|null|nil|undefined"
+    r"|true|false|yes|off|str|string|bytes|bool|boolean|int|any|text|required|optional|missing"
+    r"|invalid|incorrect|unset|empty|hidden|masked|redacted|options?|flag|arguments?|directive"
+    r"|setting|parameters?|and|are|for|not|the|with|when"
+    r"|to|is|or|if|must|can|will|requires|instead|await|object)"
+    r"""(?=[.,:;]{0,3}(?![^\s"'`\\)\]]|\\[^nrtux\s"'`]))"""
+    r"|\\?\$(?:[{(]|(?:[A-Z_\d]{1,80}|[A-Za-z_:]{1,80})(?![\w!@#%^*$]))|\\<[\w-]{1,40}\\>"
+    r"|[<{(\[][A-Za-z_{(%| .}]|%[srv(]|%\w+%|\*\*\*|\.\.\.|\xe2\x80[\xa2\xa6])"
+)
+
 
 def _token(prefixes: str, rest: str) -> Format:
     clues = tuple(prefixes.split())
@@ -99,7 +111,10 @@ LABELLED: Final = (
         r"""([^\s/"<>{$%*][^\s/"<>]*|[$%*][^\s/"<>{(*]{3,})@"""
         rf"|://({_MIXED}[\w-]{{20,200}})(?::|:x-oauth-basic)?@",  # a token in the user's place
     ),
-    Format(("identified by ",), rf"(?i:identified by ){QUOTE}({VALUE}{{7,}})"),  # SQL
+    Format(  # SQL
+        ("identified by ",),
+        rf"(?i:identified by )(?:'|\\?\"(?=[^\"]{{8}}))(?!{PLACEHOLDER})({VALUE}{{2,}})",
+    ),
     Format(
         ("uthorization",),
         rf"(?i:uthorization{IS}(?:bearer|basic|token) {{1,4}})({CREDENTIAL}{{6,}})",
@@ -111,7 +126,10 @@ LABELLED: Final = (
         rf"|[\w.-]*\d{CREDENTIAL}{{7,}})",
     ),
     Format(  # curl's user:password
-        ("-u ", "-u'", '-u"', "--user"),
-        rf"""(?<=[ "'])(?:-u|--user)(?: (?:{QUOTE})?|{NEXT_ARGUMENT})[\w.@-]+:({VALUE}{{7,}})""",
+        ("-u ", "-u'", '-u"', "-u\\", "--user"),
+        rf"""(?<=[ "'])(?:-u|--user)(?: (?:{QUOTE})?|{NEXT_ARGUMENT})"""
+        # Not Docker's user and group.
+        rf"(?!\d+:|([\w-]{{1,7}}):(?:\1|\d{{1,5}}|root|nogroup|users)(?![^\s\"']))"
+        rf"[\w.@-]+:(?!:|{PLACEHOLDER})({VALUE}{{2,}})",
     ),
 )

@@ -10,6 +10,8 @@ from typing import Final
 
 # A shorter value would be found all over ordinary text.
 SHORTEST_SECRET: Final = 8
+# But for one that mixes letters with digits or signs, as `hunter2` does.
+_SHORT_PASSWORD: Final = re.compile(r"(?=.*[A-Za-z])(?=.*[\d!@#$%^&*?])\S{6,7}")
 
 # These count at the end of a word too, as in PGPASSWORD.
 _SECRET_ENDINGS: Final = ("token", "secret", "password", "passwd", "passphrase", "apikey")
@@ -17,14 +19,23 @@ _SECRET_WORDS: Final = frozenset(
     ("auth", "authorization", "cookie", "credential", "credentials", "jwt", "pat", "secrets")
 )
 # Secret in a variable's name, but common in other senses among attributes and flags.
-_VARIABLE_WORDS: Final = frozenset(("key", "keys", "pass", "pwd", "pw", "salt", "webhook"))
-_KINDS_OF_KEY: Final = frozenset(
+_VARIABLE_WORDS: Final = frozenset(("key", "keys", "pass", "psk", "pwd", "pw", "salt", "webhook"))
+KINDS_OF_KEY: Final = frozenset(
     ("access", "account", "api", "encryption", "license", "master", "private", "secret", "signing")
 )
 # As the last word, these make it a setting about a secret: TOKEN_FILE, SSH_AUTH_SOCK.
 _ABOUT_A_SECRET: Final = re.compile(
     "algorithm|backend|dir|domain|enabled|endpoint|file|header|helper|host|id|issuer|method|mode"
-    "|name|path|prefix|provider|region|scheme|sock|socket|store|type|uri|url|user|username"
+    "|model|name|path|prefix|provider|region|scheme|sock|socket|store|type|uri|url|user|username"
+)
+_PASSWORD: Final = re.compile(
+    r"(?:password|passwd|pass_?phrase|secret|(?:\b|_)(?:pwd|psk)|_pw"
+    r"|(?:db|user|admin|root|smtp|mail|ftp|ssh|sql|pg|redis|proxy|auth|wifi|store|key)_?pass"
+    r"|(?:api|secret|secret_access)_?key|(?:access|api|auth|refresh)_?token)$"
+)
+# The working folder, sudo's rule, and switches: `ask_password`, `hasSecret`.
+_NO_PASSWORD: Final = re.compile(
+    r"(?:PWD|NOPASSWD)$|-*(?i:no|is|has|use|ask|show|hide|needs?|requires?)(?:[_-]|[A-Z][a-z])"
 )
 _WORD: Final = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 FILE_PATH: Final = re.compile(r"(?:~|\.\.?)?/[\w/-]*\.[\w./-]+")
@@ -53,7 +64,7 @@ def secrets_in(name: str, value: str, names: Collection[str] = ()) -> list[str]:
     value = value.strip()
     named = [value] if value and name.upper() in map(str.upper, names) else []
     if len(value) < SHORTEST_SECRET:
-        return named
+        return [value] if _SHORT_PASSWORD.fullmatch(value) and is_password(name) else named
     found = []
     if is_secret_variable(name) and not FILE_PATH.fullmatch(value):
         found.append(value)
@@ -70,10 +81,17 @@ def secrets_in(name: str, value: str, names: Collection[str] = ()) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
+def is_password(name: str) -> bool:
+    """Whether this name holds a credential and hardly ever anything else, as `token` may."""
+    is_named = name == "--pass" or _PASSWORD.search("_".join(words_of(name)))
+    return bool(is_named) and not _NO_PASSWORD.match(name)
+
+
+@functools.lru_cache(maxsize=1024)
 def is_secret_key(name: str) -> bool:
     """Whether an attribute or a flag of this name holds a secret: `db.password`, `--api-key`."""
     *_, before, last = "", "", *words_of(name)
-    return _is_secret_word(last) or (last == "key" and before in _KINDS_OF_KEY)
+    return _is_secret_word(last) or (last == "key" and before in KINDS_OF_KEY)
 
 
 @functools.lru_cache(maxsize=1024)

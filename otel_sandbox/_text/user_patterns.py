@@ -6,11 +6,10 @@ match lies, which backtracks and so gets a time limit.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import Final
 
-from otel_sandbox import _re2
+from otel_sandbox import _clock, _re2
 from otel_sandbox._scanner import prefilter
 from otel_sandbox._text.private_keys import Span
 
@@ -34,10 +33,10 @@ class UserPattern:
         if not lines:
             return spans
         allowed = _SECONDS + _SECONDS_PER_LINE * len(lines) + _SECONDS_PER_BYTE * len(text)
-        deadline = time.thread_time() + allowed
+        deadline = _clock.thread_time() + allowed
         for start, end in lines:
             try:
-                spans += self._matches(text[start:end], start, deadline - time.thread_time())
+                spans += self._matches(text[start:end], start, deadline - _clock.thread_time())
             except TimeoutError:
                 spans.append((start, end))
         return spans
