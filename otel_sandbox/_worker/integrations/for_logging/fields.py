@@ -6,13 +6,14 @@ import functools
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from otel_sandbox._protocol import Ids, LoggingRecord
 from otel_sandbox._schema import FATAL, Attr
 from otel_sandbox._text.decode import cut, printable
 from otel_sandbox._worker import state
+from otel_sandbox._worker.integrations.for_logging import masks
 
 # With the attributes, a record must fit a request of 1 MiB, the most that some receivers take.
 _BODY_BYTES: Final = 128 * 1024
@@ -43,8 +44,16 @@ def severity(level: int) -> int:
     return min(max(1 + level // 10 * 4 + min(level % 10, 3), 1), FATAL + 3)
 
 
-def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], bool]:
-    """The record, in fragments if its message is long, and whether all of it is there."""
+def describe(
+    record: logging.LogRecord,
+    ids: Ids,
+    shown: Sequence[tuple[str, bool]] = (),
+    exception: Mapping[str, Any] | None = None,
+) -> tuple[list[LoggingRecord], bool]:
+    """The record, in fragments if its message is long, and whether all of it is there.
+
+    `shown` is for `masks`. `exception` is one that a queue has made part of the message.
+    """
     values = vars(record)
     attributes = {} if _STANDARD.issuperset(values) else _extras(values)
     exc_info: Any = record.exc_info
@@ -52,16 +61,24 @@ def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], 
         body, items = _split_mapping(record.msg)
         exc_info = exc_info or items.pop("exc_info", None)
         attributes |= items
+        # Without a message of its own, the body is our text of the items.
+        message = body if len(items) < len(record.msg) else ""
     else:
-        body = _message(record)
+        body = message = _message(record)
+    if exception:
+        attributes = {**exception, **attributes}
+        body = body.removesuffix(f"\n{exception.get(Attr.EXCEPTION_STACKTRACE)}")
     if exc_info or record.exc_text:
         attributes = _exception(exc_info, record.exc_text) | attributes
     if record.stack_info:
         attributes[Attr.CODE_STACKTRACE] = record.stack_info
+    masked = masks.masked_words(message, attributes, shown) if shown else None
     is_whole = True
     if attributes:
         budget = _Budget()
         attributes, is_whole = budget.attributes(attributes), not budget.has_cut
+    if masked:
+        body, attributes = masks.without(masked, body), masks.without(masked, attributes)
     site = _site(
         record.name,
         record.pathname,
@@ -79,6 +96,10 @@ def describe(record: logging.LogRecord, ids: Ids) -> tuple[list[LoggingRecord], 
         LoggingRecord(ids, site, when + n, level, part.decode(), later if n else attributes | later)
         for n, part in enumerate(parts)
     ], is_whole
+
+
+def exception_of(record: logging.LogRecord) -> dict[str, Any]:
+    return _exception(record.exc_info, record.exc_text)
 
 
 def _extras(values: Mapping[Any, Any]) -> dict[Any, Any]:

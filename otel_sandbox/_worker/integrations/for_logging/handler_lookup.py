@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import logging
+import threading
 import weakref
 from collections.abc import Iterable
 from logging.handlers import MemoryHandler, QueueHandler, QueueListener
@@ -45,6 +46,25 @@ def is_exported(record: logging.LogRecord, handlers: Iterable[logging.Handler]) 
         if behind and any(_exports(h, record) for h in behind) and _accepts(handler, record):
             return True
     return False
+
+
+def may_mask_later(handler: logging.Handler) -> bool:
+    """Whether it holds records for a handler that runs the program's own code on their text."""
+    return isinstance(handler, _HOLDERS) and any(
+        each.filters or is_custom(each) or not type(each).emit.__module__.startswith("logging")
+        for each in _behind(handler)
+    )
+
+
+def is_custom(handler: logging.Handler) -> bool:
+    return type(handler.formatter) not in (logging.Formatter, type(None))
+
+
+def note_running_listeners() -> None:
+    for thread in threading.enumerate():
+        owner = getattr(getattr(thread, "_target", None), "__self__", None)
+        if isinstance(owner, QueueListener):
+            listeners.add(owner)
 
 
 def _behind(handler: QueueHandler | MemoryHandler) -> list[logging.Handler]:

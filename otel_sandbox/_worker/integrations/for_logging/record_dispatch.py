@@ -2,7 +2,8 @@
 
 It is sent with the first bytes that a handler prints for it, or else when the handlers are done. By
 then their filters have run, and a formatter has turned its arguments into text, which we
-reuse: `__str__` runs no more often than without us.
+reuse: `__str__` runs no more often than without us. Where a queue or a buffer keeps it for
+handlers that may mask a secret, it is sent when they have had it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from logging.handlers import MemoryHandler
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Final, TypeVar
 
@@ -24,7 +26,7 @@ from otel_sandbox._schema import Stream
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.calls import ids_of
 from otel_sandbox._worker.faults import contained, signal_handler_codes
-from otel_sandbox._worker.integrations.for_logging import fields, handler_lookup
+from otel_sandbox._worker.integrations.for_logging import fields, handler_lookup, masks
 from otel_sandbox._worker.sdk.exporting import is_exporting
 from otel_sandbox._worker.streams import taps
 
@@ -33,8 +35,12 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# On the copy that crosses a queue, perhaps to another process. Handlers never see it.
+# On the copy that crosses a queue, perhaps to another process. Handlers never see it. It is True,
+# or if the record is still to be sent, what is known only here: its call, its span, its exception.
 _SENT_MARK: Final = "_otel_sandbox_sent"
+_Origin = tuple[int, Ids, dict[str, Any]]
+# The stream offers a longer write in pieces.
+_WHOLE_WRITE: Final = 64 * 1024
 # An argument's `__str__` may log, and that record's arguments may too. This ends the chain.
 MAX_NESTED: Final = 2
 # What a function with one of these names prints is not the record, even if a handler called it.
@@ -86,6 +92,10 @@ class RecordDispatch:
         self._tried = False
         self._describing = False
         self._depth = 0
+        self._handler: logging.Handler | None = None
+        self._formatted = ""
+        self._shown: list[tuple[str, bool]] = []
+        self._logged_in: _Origin | None = None
 
     def __enter__(self) -> RecordDispatch:
         outer = _current.get()
@@ -99,8 +109,12 @@ class RecordDispatch:
 
     def _begin(self) -> None:
         record = self.record
-        if vars(record).pop(_SENT_MARK, False):
+        if (mark := vars(record).pop(_SENT_MARK, None)) is True:
             _note_delivered(record)
+        elif mark:
+            # Another process's call is known here only by its span.
+            self._logged_in = mark if record.process == os.getpid() else (WORKER, *mark[1:])
+            _delivered.pop(id(record), None)
         if self._depth >= MAX_NESTED:
             return
         # A forked child joins the relay here, which must not happen under a handler's lock.
@@ -130,6 +144,7 @@ class RecordDispatch:
 
     def before_handler(self, handler: logging.Handler) -> None:
         """Has the handler's writes offered to us, so that its line is not recorded as well."""
+        self._handler = handler
         if self._session is not None:
             with contained:
                 self._session.taps.listen(_LISTENER, getattr(handler, "stream", None))
@@ -138,17 +153,42 @@ class RecordDispatch:
         """A handler's filters have let it through, perhaps as another record."""
         self.accepted = record
 
+    def note_formatted(self, text: str, is_custom: bool) -> None:
+        self._formatted = text
+        if is_custom or self.record.exc_info or self._logged_in:
+            self._shown.append((text, is_custom))
+
     def send_if_wanted(self) -> None:
         """For a record that no handler printed: it is sent if a root handler would be given it."""
-        if self._session is None or self._delivered or not self._reaches_root:
+        if self._session is None or self._delivered:
             return
-        if self.accepted is not None or handler_lookup.is_unconfigured(self._handlers):
+        if self._logged_in:
+            is_wanted = self.accepted is not None
+        elif not self._reaches_root or self._leave_in_buffer(self._session):
+            is_wanted = False
+        else:
+            is_wanted = self.accepted is not None or handler_lookup.is_unconfigured(self._handlers)
+        if is_wanted:
             self._send(None, b"")
 
-    def send_before_queueing(self, prepared: object) -> None:
+    def _leave_in_buffer(self, session: Session) -> bool:
+        for handler in self._handlers:
+            held = handler.buffer[-1:] if isinstance(handler, MemoryHandler) else ()
+            if self.accepted in held and handler_lookup.may_mask_later(handler):
+                vars(self.accepted)[_SENT_MARK] = (*_place(session), {})
+                return True
+        return False
+
+    def send_before_queueing(self, handler: logging.Handler, prepared: object) -> None:
         """Here the span and the exception are still known, and a crash cannot overtake it."""
+        session, is_record = self._session, isinstance(prepared, logging.LogRecord)
+        if session and is_record and not self._delivered and handler_lookup.may_mask_later(handler):
+            exception = fields.exception_of(self.accepted or self.record)
+            vars(prepared)[_SENT_MARK] = (*_place(session), exception)
+            self._delivered = True
+            return
         self._send(None, b"")
-        if self._delivered and isinstance(prepared, logging.LogRecord):
+        if self._delivered and is_record:
             vars(prepared)[_SENT_MARK] = True
 
     def send_printed(self, stream: Stream, data: bytes) -> bool:
@@ -162,16 +202,16 @@ class RecordDispatch:
         session = self._session
         if session is None or (self._tried and not self._delivered):
             return False
-        call = installed.current_call() if session.calls.count else None
-        key = session.ended_calls.key_in_context() if session.ended_calls else None
-        key = key or (WORKER if call is None else call.key)
+        key, ids, exception = self._logged_in or (*_place(session), None)
         send = session.link.send
         if self._delivered:
             return stream is not None and send(Bridged(key, stream, printed, None), only=stream)
         self._tried = self._describing = True
         try:
-            ids = _span_ids(None if call is None else call.ids)
-            parts, is_whole = fields.describe(self.accepted or self.record, ids)
+            record = self.accepted or self.record
+            if printed and (text := self._reworded(record, printed)):
+                self._shown.append((text, True))
+            parts, is_whole = fields.describe(record, ids, self._shown, exception)
         finally:
             self._describing = False
         if not is_whole:
@@ -183,11 +223,31 @@ class RecordDispatch:
         self._delivered = send(last, only=stream, placed=bool(stream)) and is_whole
         return self._delivered
 
+    def _reworded(self, record: logging.LogRecord, printed: bytes) -> str | None:
+        """What was printed, if a handler or its stream may have masked the formatter's text."""
+        text, formatted = printed.decode(errors="replace"), self._formatted
+        if formatted and (formatted in text or text.rstrip() in formatted):
+            return None
+        message = str(vars(record).get("message", record.msg))
+        # Not if the rest comes in later writes, or rich has wrapped it and taken out its markup.
+        if len(printed) >= _WHOLE_WRITE or text.rstrip().count("\n") < message.rstrip().count("\n"):
+            return None
+        if "\ufffd" in text or any(
+            x.__name__ == "RichHandler" for x in type(self._handler).__mro__
+        ):
+            return None
+        return text if masks.shares_a_word(message, text) else None
 
-def _span_ids(of_call: Ids | None) -> Ids:
+
+def _place(session: Session) -> tuple[int, Ids]:
+    """The key of the call that is logging, and the ids of its span."""
+    call = installed.current_call() if session.calls.count else None
+    key = session.ended_calls.key_in_context() if session.ended_calls else None
     span = trace.get_current_span()
     ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
-    return ids if ids[1] or of_call is None else of_call
+    if call is None:
+        return key or WORKER, ids
+    return key or call.key, ids if ids[1] else call.ids
 
 
 class _Listener:

@@ -25,11 +25,13 @@ def hook_logging(hooks: Hooks, _: ModuleType) -> None:
         (logging.Logger, "callHandlers", _call_handlers),
         (logging.Handler, "handle", _handle),
         (logging.Handler, "filter", _filter),
+        (logging.Handler, "format", _format),
         (logging.handlers.QueueHandler, "prepare", _prepare),
         (logging.handlers.QueueListener, "handle", _handle_from_queue),
         (logging.handlers.QueueListener, "start", _start_listener),
     ):
         hooks.replace(kind, name, functools.partial(_wrapped, wrap))
+    handler_lookup.note_running_listeners()
 
 
 def _wrapped(wrap: Callable[[Any], Any], original: Any) -> Any:
@@ -59,7 +61,11 @@ def _handle(original: Method) -> Method:
         # The record does not come straight from a logger: a `MemoryHandler` may have kept it.
         with record_dispatch.RecordDispatch(record, self) as current:
             current.before_handler(self)
-            return original(self, record)
+            try:
+                return original(self, record)
+            finally:
+                with contained:
+                    current.send_if_wanted()
 
     return handle
 
@@ -75,12 +81,22 @@ def _filter(original: Method) -> Method:
     return filter
 
 
+def _format(original: Method) -> Method:
+    def format(self: logging.Handler, record: logging.LogRecord) -> Any:
+        text = original(self, record)
+        if isinstance(text, str) and (current := record_dispatch.of(record)) is not None:
+            current.note_formatted(text, handler_lookup.is_custom(self))
+        return text
+
+    return format
+
+
 def _prepare(original: Method) -> Method:
     def prepare(self: logging.handlers.QueueHandler, record: logging.LogRecord) -> Any:
         prepared = original(self, record)
         if (current := record_dispatch.of(record)) is not None:
             with contained:
-                current.send_before_queueing(prepared)
+                current.send_before_queueing(self, prepared)
         return prepared
 
     return prepare
@@ -89,9 +105,13 @@ def _prepare(original: Method) -> Method:
 def _handle_from_queue(original: Method) -> Method:
     @record_dispatch.opens_dispatch
     def handle(self: logging.handlers.QueueListener, record: logging.LogRecord) -> Any:
-        handler_lookup.listeners.add(self)  # It may have started before `install`.
-        with record_dispatch.RecordDispatch(record, self):
-            return original(self, record)
+        handler_lookup.listeners.add(self)  # A thread of the program's own may drive it.
+        with record_dispatch.RecordDispatch(record, self) as current:
+            try:
+                return original(self, record)
+            finally:
+                with contained:
+                    current.send_if_wanted()
 
     return handle
 
