@@ -5,7 +5,6 @@ The arguments are versions of Python. By default they are the oldest and the new
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 TARGETS = [
     (python, f"{machine}-{library}")
@@ -17,13 +16,14 @@ TARGETS = [
 
 def problem(python, platform):
     target = ["--only-binary=:all:", f"--python-version={python}", f"--python-platform={platform}"]
-    command = ["uv", "pip", "compile", *target, "--extra=view", "pyproject.toml"]
+    # Without `--python`, uv would download the target's interpreter.
+    resolve = ["uv", "pip", "compile", f"--python={sys.executable}"]
+    command = [*resolve, *target, "--extra=view", "pyproject.toml"]
     done = subprocess.run(command, capture_output=True, text=True)
     return done.returncode and f"Python {python}, {platform}:\n{done.stderr}"
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor(len(TARGETS)) as pool:
-        problems = [text for text in pool.map(lambda target: problem(*target), TARGETS) if text]
+    problems = [text for target in TARGETS if (text := problem(*target))]
     print(*problems, f"{len(TARGETS) - len(problems)} of {len(TARGETS)} targets resolve", sep="\n")
     sys.exit(bool(problems))

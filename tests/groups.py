@@ -1,4 +1,4 @@
-"""Which part of `.ci/run` each test belongs to. `pytest -m '' --part NAME` runs one part.
+"""Which part of `.ci/run` each test belongs to. `pytest -m '' --part=NAME` runs one part.
 
 A group holds the tests of peers that take long to build or to run. `.ci/run` leaves it out while
 its files are as they were when it last passed. To add a group, add it to `GROUPS`.
