@@ -94,6 +94,14 @@ class Grouper:
         self._doubts = 0  # lines after those
         self._titles: list[int] = []  # offsets from the failure's start
 
+    @property
+    def held_lines(self) -> int:
+        return self._held.count(b"\n")
+
+    @property
+    def has_title(self) -> bool:
+        return bool(self._titles) and self._report is not None
+
     def feed(self, text: bytes, now: float) -> list[bytes | Failure]:
         hits = _scan_clues(text)
         if not self._state and not hits:

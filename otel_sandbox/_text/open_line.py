@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from otel_sandbox._text import terminal
 from otel_sandbox._text.decode import character_start, cut, valid_utf8, whole_characters
+from otel_sandbox._text.frames import Frames, is_redrawn
 from otel_sandbox._text.pieces import Fragment
 from otel_sandbox._text.secret_finder import REACH
 from otel_sandbox._text.stream_redactor import StreamRedactor
@@ -22,10 +23,11 @@ def _unfinished(texts: list[bytes]) -> list[Fragment]:
 class OpenLine:
     """Takes a line's raw bytes in parts, and gives clean, redacted fragments of `limit` at most."""
 
-    def __init__(self, limit: int, clean: bool, redactor: StreamRedactor) -> None:
+    def __init__(self, limit: int, clean: bool, redactor: StreamRedactor, frames: Frames) -> None:
         self._limit = limit
         self._clean = clean
         self._redactor = redactor
+        self._frames = frames
         self._raw = b""  # half a character or half an escape sequence
         self._frame = b""  # the current frame's clean text, not yet redacted
         self._ready = b""  # redacted, and waiting to fill a fragment
@@ -48,6 +50,7 @@ class OpenLine:
         self._raw = data[end:]
         fragments = self._extend(data[:end])
         if len(self._frame) > REACH + (0 if self._frame_released else self._limit):
+            fragments += self._end_previous()
             self._release(character_start(self._frame, len(self._frame) - REACH))
             *full, self._ready = cut(self._ready, self._limit) or [b""]
             fragments += _unfinished(full)
@@ -56,12 +59,14 @@ class OpenLine:
     def pause(self) -> list[Fragment]:
         """All that is safe to show now."""
         if self._previous is not None and not self._frame_released:
+            is_bar = is_redrawn(self._previous, self._frame)
+            fragments = [] if is_bar else self._end_previous()
             # The frame stays, so that it is recorded whole if it proves to be the last.
             snapshot = self._redactor.snapshot(self._previous, self._frame)
             if not snapshot.strip() or snapshot == self._snapshot:
-                return []
+                return fragments
             self._snapshot = snapshot
-            return last_fragments(snapshot, self._limit)
+            return fragments + last_fragments(snapshot, self._limit)
         if length := self._redactor.safe_length(self._frame):
             self._release(length)
         ready, self._ready = self._ready, b""
@@ -72,6 +77,7 @@ class OpenLine:
         fragments = self._extend((self._raw + data).removesuffix(b"\r"))
         if self._frame_released:
             return fragments + self._rest(), None
+        fragments += self._end_previous()
         line = self._frame if self._frame.strip() else self._previous or self._frame
         return fragments, None if self._ever_released and not line.strip() else line
 
@@ -86,15 +92,23 @@ class OpenLine:
         fragments = self._rest() if self._frame_released else []
         finished, _, current = later.rpartition(b"\r")
         frames = b"\r".join((self._previous or b"", self._frame, finished))
-        self._previous = terminal.last_frame(frames)
-        self._redactor.overwritten(frames[: max(frames.rfind(self._previous), 0)].strip())
+        *lines, self._previous = self._frames.kept(frames, self._snapshot)
         self._frame = terminal.erased(current)
-        return fragments
+        return fragments + self._as_fragments(lines)
+
+    def _end_previous(self) -> list[Fragment]:
+        """The frame before the current one, unless that shows nothing yet, or redraws it."""
+        if not (self._previous and self._frame.strip()):
+            return []
+        frames, self._previous = self._previous + b"\r" + self._frame, b""
+        return self._as_fragments(self._frames.kept(frames, self._snapshot)[:-1])
+
+    def _as_fragments(self, lines: list[bytes]) -> list[Fragment]:
+        texts = [self._redactor.lines(line + b"\n")[:-1] for line in lines]
+        new = (text for text in texts if text != self._snapshot)
+        return [fragment for text in new for fragment in last_fragments(text, self._limit)]
 
     def _release(self, length: int) -> None:
-        if self._previous:
-            self._redactor.overwritten(self._previous)
-            self._previous = b""
         self._ready += self._redactor.part(self._frame, length)
         self._frame = self._frame[length:]
         self._frame_released = self._ever_released = True

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
+
+OVERWRITTEN: Final = "overwritten"  # the reason of frames that were counted and not kept
 
 
 class Block(NamedTuple):
@@ -13,6 +15,14 @@ class Block(NamedTuple):
     severities: bytes = b""  # one severity number per line, or empty when all are INFO
     partial: bool = False  # holds for every line of the block
     line_end: bool | None = None  # whether a partial record ends its line
+
+    def split(self, cut: int) -> tuple[Block, Block]:
+        """`cut` is just after a line's end."""
+        count = self.text.count(b"\n", 0, cut)
+        return (
+            Block(self.text[:cut], count, self.severities[:count], *self[3:]),
+            Block(self.text[cut:], self.line_count - count, self.severities[count:], *self[3:]),
+        )
 
 
 class Fragment(NamedTuple):

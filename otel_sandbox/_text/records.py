@@ -76,7 +76,6 @@ class Records:
             end = text.index(b"\n", position)
             self._add_block(text[given:position])
             self._add_fragments(last_fragments(text[position:end], limit))
-            self.end_fragments()
             given = position = end + 1
         self._add_block(text[given:])
 
@@ -86,6 +85,13 @@ class Records:
             self._pieces.append(Block(text, count, levels))
 
     def _add_fragments(self, fragments: list[Fragment]) -> None:
+        start = 0
+        for end, fragment in enumerate(fragments, 1):
+            if fragment.line_end or end == len(fragments):
+                self._add_fragments_of_line(fragments[start:end])
+                start = end
+
+    def _add_fragments_of_line(self, fragments: list[Fragment]) -> None:
         # Only the start of a line can state a level, and it holds for all of the line.
         if self._fragment_severity is None:
             stated = severities(fragments[0].text + b"\n", 1) if self._settings.severity else b""
@@ -95,3 +101,5 @@ class Records:
             texts = [fragment.text + b"\n" for fragment in alike]
             block = Block(b"".join(texts), len(texts), level * len(texts), True, line_end)
             self._pieces.append(block)
+        if fragments[-1].line_end:
+            self.end_fragments()

@@ -14,6 +14,7 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._text import terminal
 from otel_sandbox._text.binary import BinaryFilter, has_controls
 from otel_sandbox._text.decode import valid_utf8
+from otel_sandbox._text.frames import Frames
 from otel_sandbox._text.open_line import OpenLine
 from otel_sandbox._text.pieces import Piece, Skipped
 from otel_sandbox._text.records import Records
@@ -43,6 +44,7 @@ class TextStream:
     __slots__ = (
         "_binary",
         "_fed_at",
+        "_frames",
         "_line",
         "_raw",
         "_records",
@@ -56,6 +58,7 @@ class TextStream:
         self._settings = settings
         self._redactor = StreamRedactor(redactor.finder)
         self._records = Records(settings)
+        self._frames = Frames()
         self._binary: BinaryFilter | None = None
         self._line: OpenLine | None = None  # the unterminated line, as far as it was worked on
         self._raw = b""  # and the rest of it
@@ -70,6 +73,11 @@ class TextStream:
         if line is None or failure is None:
             return failure if line is None else line
         return min(line, failure)
+
+    @property
+    def held_lines(self) -> int:
+        """How many whole lines wait to be grouped."""
+        return self._records.grouper.held_lines
 
     def feed(self, data: bytes, now: float) -> list[Piece]:
         if not data:
@@ -112,6 +120,12 @@ class TextStream:
         if self._line_deadline() is not None:
             self._show_line(self._fed_at)
         self._records.end_failure()
+        return [*self._records.take(), *self._frames.take_skipped()]
+
+    def release_failure(self) -> list[Piece]:
+        """Releases a failure that has come as far as its name."""
+        if self._records.grouper.has_title:
+            self._records.end_failure()
         return self._records.take()
 
     def close(self) -> list[Piece]:
@@ -119,7 +133,7 @@ class TextStream:
         self._drain()
         self._end_line(b"", terminated=False)
         self._records.end_failure()
-        return self._records.take()
+        return [*self._records.take(), *self._frames.take_skipped()]
 
     def _line_deadline(self) -> float | None:
         if self._binary is not None and self._binary.skipping:
@@ -175,13 +189,16 @@ class TextStream:
         clean = self._settings.clean
         if end := data.rfind(b"\n") + 1:
             lines = data[:end]
-            text = (
-                terminal.clean_lines(lines) if clean else terminal.without_crlf(valid_utf8(lines))
-            )
+            if clean:
+                text = self._frames.resolve(terminal.without_crlf(terminal.without_escapes(lines)))
+            else:
+                text = terminal.without_crlf(valid_utf8(lines))
             self._records.add_lines(self._redactor.lines(text), self._fed_at)
         if end < len(data):
             if self._line is None:
-                self._line = OpenLine(self._settings.line_limit, clean, self._redactor)
+                self._line = OpenLine(
+                    self._settings.line_limit, clean, self._redactor, self._frames
+                )
             if fragments := self._line.add(data[end:]):
                 self._records.add_fragments(fragments)
                 self._shown_at = self._fed_at

@@ -1,4 +1,4 @@
-"""Removes what is meant for a terminal: escape sequences, overwritten frames, erased text."""
+"""Removes what is meant for a terminal: escape sequences and erased text."""
 
 from __future__ import annotations
 
@@ -30,15 +30,6 @@ _UP_THEN_DOWN: Final = re.compile(rb"(\x1b\[A(?:\x1b\[A)*)(\n*)")
 _BACKSPACES: Final = re.compile("(\b+)")
 
 
-def clean_lines(data: bytes) -> bytes:
-    """Whole lines as valid text, each reduced to its last frame."""
-    text = without_crlf(without_escapes(data))
-    if _RETURN in text or _BACKSPACE in text:
-        lines = text.split(b"\n")
-        text = b"\n".join([last_frame(x) if _RETURN in x or _BACKSPACE in x else x for x in lines])
-    return text
-
-
 def without_crlf(text: bytes) -> bytes:
     return text.replace(b"\r\n", b"\n") if _RETURN in text else text
 
@@ -54,15 +45,6 @@ def without_escapes(data: bytes) -> bytes:
     if _BOM[0] in data:
         data = data.replace(_BOM, b"")
     return valid_utf8(data)
-
-
-def last_frame(line: bytes) -> bytes:
-    """The last frame that shows anything: a bar that wipes itself out still leaves a record."""
-    frames = line.split(b"\r")
-    for frame in reversed(frames):
-        if (shown := erased(frame)).strip():
-            return shown
-    return erased(frames[0])
 
 
 def erased(frame: bytes) -> bytes:

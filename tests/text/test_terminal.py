@@ -6,7 +6,8 @@ import pytest
 from tqdm import tqdm
 
 from otel_sandbox._schema import INFO
-from tests.text.samples import bodies, new_stream, records, run
+from otel_sandbox._text.pieces import Block, Skipped
+from tests.text.samples import bodies, new_stream, private_key, records, run
 
 NOISE = [
     (b"\x1b[1;31mred\x1b[0m \x1b[38:2::1:2:3mtrue\x1b[m\x1b[K", "red true"),
@@ -18,7 +19,7 @@ NOISE = [
     (b"\xef\xbb\xbfmarked", "marked"),
     (b"10%\r20%\r100%", "100%"),
     (b"100%\r      \r", "100%"),
-    (b"one\x1b[2K\x1b[1Gtwo", "two"),
+    (b"1/2\x1b[2K\x1b[1G2/2", "2/2"),
     (b"working -\b\\\b|\bdone", "working done"),
     ("é\bè _\bb\b\b".encode(), "è b"),
     (b"a\tb  \r\r", "a\tb  "),
@@ -44,6 +45,51 @@ def test_a_pause_inside_a_sequence_leaves_no_debris(data, shown):
 def test_crlf_gives_the_same_records_as_lf(clean):
     text = b"one\n\nERROR: two\n"
     assert run(text.replace(b"\n", b"\r\n"), clean=clean) == run(text, clean=clean)
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        ["error: bad checksum", "Fetching 100%"],
+        ["write failed, the disk is 99% full", "Fetching 50%"],
+        ["error in shard 1", "error in shard 2"],
+        ["city,share", "Oslo,10%", "Lima,20%"],
+        ["接続できません", "再試行します"],
+        ["1/2/2026 started", "1/3/2026 stopped"],
+    ],
+)
+def test_text_that_the_next_frame_does_not_redraw_is_kept(kept):
+    data = "\r".join(kept).encode()
+    assert bodies(run(data + b"\n")) == bodies(run(data + b"\r")) == kept
+    stream = new_stream()
+    paused = stream.feed(data + b" ", 0.0) + stream.idle(0.5)
+    assert [body.rstrip() for body in bodies(records(paused))] == kept
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        ["| waiting", "/ waiting", "- waiting"],
+        ["⠋ one.js", "⠙ two.js"],
+        ["a.txt:  10%|#   | errors=0", "b.txt:  90%|### | errors=1"],
+        ["$ l", "$ ls", "$ ls -l"],
+    ],
+)
+def test_what_only_shows_progress_goes_without_a_gap(frames):
+    assert run("\r".join(frames).encode() + b"\n") == [(frames[-1], INFO, False)]
+
+
+def test_frames_that_differ_only_in_their_numbers_are_counted():
+    stream = new_stream()
+    pieces = stream.feed(b"row 1\rrow 2\rrow 3\n", 0.0) + stream.close()
+    assert pieces == [Block(b"row 3\n", 1), Skipped("overwritten", 2, 12)]
+
+
+def test_a_private_key_whose_lines_end_in_carriage_returns_is_redacted():
+    key = private_key()
+    for end in (b"\n", b"\r"):
+        shown = "".join(bodies(run("\r".join(key).encode() + end)))
+        assert "[REDACTED]" in shown and not any(row in shown for row in key[1:-1])
 
 
 def test_with_cleaning_off_escapes_and_frames_stay():
