@@ -36,14 +36,14 @@ def test_head_gap_and_tail_add_up_however_the_lines_come(seed):
         within, beyond = budget.take(Block(b"".join(batch), len(batch)))
         head += within.text if within else b""
         if beyond:
-            last.add("owner", beyond)
+            last.add("owner", beyond, 0)
     last.trim()
-    tail = b"".join(block.text for _, block in last.kept())
+    tail = b"".join(block.text for _, block, _ in last.kept())
     everything, kept = b"".join(lines), head.count(b"\n")
     assert everything.startswith(head) and everything.endswith(tail)
     assert kept == limit.lines or len(head) <= limit.size < len(head) + len(lines[kept])
     assert LAST_BYTES - 210 < len(tail) <= LAST_BYTES
-    assert sum(measure(block)[0] for _, block in last.kept()) == tail.count(b"\n")
+    assert sum(measure(block)[0] for _, block, _ in last.kept()) == tail.count(b"\n")
     assert last.dropped["owner"] == (
         8000 - kept - tail.count(b"\n"),
         len(everything) - len(head + tail),

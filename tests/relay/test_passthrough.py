@@ -7,6 +7,7 @@ import time
 import pytest
 
 from otel_sandbox._relay.output.passthrough import ContainerLog
+from tests.capture.test_worker_death import pid_namespace
 from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, until
 
@@ -64,6 +65,16 @@ def test_the_drain_deadline_ends_the_wait_and_a_paused_reader_still_gets_all(box
     assert len(box.lines()) == 5000
     assert box.events(EXIT)[0].attributes["process.exit.code"] == 3
     assert not box.events("sandbox.output.gap")
+
+
+@pytest.mark.slow
+def test_run_as_pid_1_fails_when_it_must_leave_output_behind(box):
+    argv = [*pid_namespace(), *CLI, "run", "--drain-timeout", "2s", "--", "seq", "50000"]
+    run = box.start(argv)
+    assert run.wait(30) == 1
+    assert b"otel-sandbox: the container log did not take" in run.stderr.read()
+    (gap,) = box.events("sandbox.output.gap")
+    assert run.stdout.read().count(b"\n") + gap.attributes["sandbox.gap.lines"] >= 50000
 
 
 def test_queued_output_drains_before_the_exit_is_reported(box):

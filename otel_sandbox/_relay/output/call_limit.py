@@ -23,15 +23,6 @@ def measure(text: Text) -> tuple[int, int]:
     return text.line_count, len(text.text) - (text.line_count if text.partial else 0)
 
 
-def _split(block: Block, cut: int) -> tuple[Block, Block]:
-    """`cut` is just after a line's end."""
-    count = block.text.count(b"\n", 0, cut)
-    return (
-        Block(block.text[:cut], count, block.severities[:count], *block[3:]),
-        Block(block.text[cut:], block.line_count - count, block.severities[count:], *block[3:]),
-    )
-
-
 class CallBudget:
     """What a call and its children may still record."""
 
@@ -51,7 +42,7 @@ class CallBudget:
             return None, text
         fitting = text.text[: text.text.rfind(b"\n", 0, most_size) + 1]
         cut = len(fitting) - len(fitting.split(b"\n", min(most_lines, len(fitting)))[-1])
-        return _split(text, cut) if cut else (None, text)
+        return text.split(cut) if cut else (None, text)
 
 
 class LastLines(Generic[Source]):
@@ -59,15 +50,15 @@ class LastLines(Generic[Source]):
 
     def __init__(self) -> None:
         self.dropped: dict[Source, tuple[int, int]] = {}
-        self._kept: deque[tuple[Source, Text, int]] = deque()
+        self._kept: deque[tuple[Source, Text, int, int]] = deque()  # with its size and time
         self._size = 0
 
-    def add(self, source: Source, text: Text) -> None:
+    def add(self, source: Source, text: Text, time_ns: int) -> None:
         size = measure(text)[1]
-        self._kept.append((source, text, size))
+        self._kept.append((source, text, size, time_ns))
         self._size += size
         while self._size - self._kept[0][2] >= LAST_BYTES:
-            source, text, size = self._kept.popleft()
+            source, text, size, _ = self._kept.popleft()
             self._size -= size
             self._drop(source, text)
 
@@ -79,12 +70,16 @@ class LastLines(Generic[Source]):
     def trim(self) -> None:
         """Cuts the oldest block to size, which `add` does not spend time on."""
         excess = self._size - LAST_BYTES
-        source, text, _ = self._kept[0]
+        source, text, _, time_ns = self._kept[0]
         if excess > 0 and isinstance(text, Block):
-            head, rest = _split(text, text.text.index(b"\n", excess - 1) + 1)
+            head, rest = text.split(text.text.index(b"\n", excess - 1) + 1)
             if rest.line_count or len(self._kept) > 1:
                 self._drop(source, head)
-                self._kept[0] = (source, rest, 0)
+                self._kept[0] = (source, rest, 0, time_ns + head.line_count)
 
-    def kept(self) -> Iterator[tuple[Source, Text]]:
-        return ((source, text) for source, text, _ in self._kept if measure(text)[0])
+    @property
+    def start_ns(self) -> int:
+        return self._kept[0][3]
+
+    def kept(self) -> Iterator[tuple[Source, Text, int]]:
+        return ((source, text, when) for source, text, _, when in self._kept if measure(text)[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
@@ -12,6 +12,7 @@ from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.output.sample_budget import SampleBudget
+from otel_sandbox._relay.output.timed_text import Origin, TimedText
 from otel_sandbox._schema import (
     INFO,
     SCOPE,
@@ -42,14 +43,8 @@ _BUSY: Final = 0.4
 _CROWD: Final = 32
 MAX_HELD: Final = 4 * 1024 * 1024
 _TURN_TIMEOUT: Final = 3.0
-
-
-class Origin(NamedTuple):
-    """What is known of where bytes came from."""
-
-    stream: Stream
-    attribution: Attribution
-    merged: bool = False  # they may have been written to either stream
+# A writer that goes on with its other stream this long after a traceback has finished that.
+_MOVED_ON_NS: Final = 100_000_000
 
 
 class OwnerContext:
@@ -127,8 +122,7 @@ class Owner:
         self._outer_call: Owner | None = outer._call if outer and not tool else None
         self._budget: CallBudget | None = None
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Origin]]] = {}
-        self._texts: dict[Stream, TextStream] = {}
-        self._origins: dict[Stream, Origin] = {}
+        self._texts: dict[Stream, TimedText] = {}
         self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
@@ -140,62 +134,70 @@ class Owner:
         return self if self.tool else self._outer_call
 
     def feed(self, origin: Origin, data: bytes, time_ns: int) -> None:
-        stream = origin.stream
-        text = self._texts.get(stream)
-        if text is None:
-            if (new_text_stream := self.context.recorder.new_text_stream) is None:
+        stream, recorder = origin.stream, self.context.recorder
+        timed = self._texts.get(stream)
+        if timed is None:
+            if recorder.new_text_stream is None:
                 return
-            text = self._texts[stream] = new_text_stream()
-        elif self._origins[stream].merged and text.deadline is not None:
-            origin = origin._replace(merged=True)  # as is what it holds back
-        self._origins[stream] = origin
+            timed = self._texts[stream] = TimedText(recorder.new_text_stream(), origin, recorder)
+        for other in self._texts.values():
+            if other is not timed and other.is_holding and time_ns > other.fed_ns + _MOVED_ON_NS:
+                self._take(other, other.text.release_failure())
         self.note_activity()
+        text = timed.text
+        timed.will_be_fed(origin, time_ns)
         try:
             self.context.fed_at = time.monotonic()
             pieces = text.feed(data, self.context.fed_at)
         except Exception:
             del self._texts[stream]
-            self._take(stream, [Skipped("fault", data.count(b"\n"), len(data))], time_ns)
+            self._take(timed, [Skipped("fault", data.count(b"\n"), len(data))])
             raise
-        self._take(stream, pieces, time_ns)
-        if text.deadline is not None and self.context.is_crowded(self, len(data)):
-            self.flush()
+        self._take(timed, pieces)
         if text.deadline is not None:
-            self.context.expect(self, text.deadline)
-
-    def release(self, how: Callable[[TextStream], list[Piece]]) -> None:
-        for stream, text in self._texts.items():
-            self._take(stream, how(text), time.time_ns())
+            timed.reserve_times()
+            if self.context.is_crowded(self, len(data)):
+                self.flush()
             if text.deadline is not None:
                 self.context.expect(self, text.deadline)
+
+    def release(self, how: Callable[[TextStream], list[Piece]]) -> None:
+        for timed in self._oldest_first():
+            self._take(timed, how(timed.text))
+            if timed.text.deadline is not None:
+                self.context.expect(self, timed.text.deadline)
+
+    def _oldest_first(self) -> list[TimedText]:
+        return sorted(self._texts.values(), key=lambda timed: timed.fed_ns)
 
     def flush(self) -> None:
         self.release(lambda text: text.flush())
 
-    def end_stream(self, stream: Stream, time_ns: int = 0) -> None:
-        if text := self._texts.pop(stream, None):
-            self._take(stream, text.close(), time_ns or time.time_ns())
+    def end_stream(self, stream: Stream) -> None:
+        if timed := self._texts.pop(stream, None):
+            self._take(timed, timed.text.close())
         self._end_paused_line(stream)
 
     def end_streams(self) -> None:
-        for stream in STREAMS:
-            self.end_stream(stream)
+        for timed in self._oldest_first():
+            self.end_stream(timed.origin.stream)
 
-    def _take(self, stream: Stream, pieces: list[Piece], time_ns: int) -> None:
-        for piece in pieces:
-            origin = self._origins[stream]
+    def _take(self, timed: TimedText, pieces: list[Piece]) -> None:
+        origin, call = timed.origin, self._call
+        for piece, time_ns in timed.with_times(pieces):
             if isinstance(piece, Skipped):
-                self._count(stream, piece.lines, piece.size)
-                self._gap(stream, piece.reason, piece.lines, piece.size)
+                self._count(origin.stream, piece.lines, piece.size)
+                self._gap(origin.stream, piece.reason, piece.lines, piece.size, time_ns)
                 continue
-            self._count(stream, *measure(piece))
-            self._add_whole_lines_to_tails(stream, piece)
-            within, beyond = (piece, None) if self._call is None else self._call._allow(piece)
+            self._count(origin.stream, *measure(piece))
+            self._add_whole_lines_to_tails(origin, piece)
+            within, beyond = (piece, None) if call is None else call._allow(piece)
             if within is not None:
                 self._record(origin, within, time_ns)
-            if beyond is not None and self._call is not None:
-                last = self._call._last_lines.setdefault(stream, LastLines())
-                last.add((self, origin), beyond)
+                time_ns += measure(within)[0] if beyond else 0
+            if beyond is not None and call is not None:
+                last = call._last_lines.setdefault(origin.stream, LastLines())
+                last.add((self, origin), beyond, time_ns)
 
     def _allow(self, text: Text) -> tuple[Text | None, Text | None]:
         if self._budget is None:
@@ -217,11 +219,12 @@ class Owner:
         for owner in self.lineage():
             owner.active_at = now
 
-    def _add_whole_lines_to_tails(self, stream: Stream, text: Text) -> None:
+    def _add_whole_lines_to_tails(self, origin: Origin, text: Text) -> None:
         """Or key lines would have a test's name in one line, and its result in another."""
+        stream = origin.stream
         if isinstance(text, Failure) or not text.partial:
             self._end_paused_line(stream)
-            self.add_to_tails(stream, text)
+            self.add_to_tails(stream, text, origin.merged)
             return
         data = self.context.paused_lines.pop((self, stream), b"") + text.text
         if text.line_end or text.line_count > 1 or len(data) > TAIL_BYTES:
@@ -240,12 +243,9 @@ class Owner:
                 owner._end_paused_line(stream)
         return self._tail
 
-    def add_to_tails(self, stream: Stream, text: Text) -> None:
+    def add_to_tails(self, stream: Stream, text: Text, merged: bool = False) -> None:
         data, is_grouped = piece_text(text), isinstance(text, Failure)
         is_in_call = False
-        may_be_stderr = stream == "stderr" or (
-            stream in self._origins and self._origins[stream].merged
-        )
         for owner in self.lineage():
             # What a call wrote explains the worker's end only as its last words.
             owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
@@ -254,7 +254,7 @@ class Owner:
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
                 owner._lines_after_exception = 0
-            elif may_be_stderr:
+            elif merged or stream == "stderr":
                 owner._lines_after_exception += text.line_count
 
     def _count_sample(self) -> None:
@@ -266,18 +266,15 @@ class Owner:
         recorder, resource = self.context.recorder, self.context.resource
         stream, attribution, merged = origin
         if isinstance(text, Block):
-            first = recorder.stamp(stream, time_ns, text.line_count)
-            place = (resource, self.ids, stream, attribution, self.pid, first)
+            place = (resource, self.ids, stream, attribution, self.pid, time_ns)
             recorder.append(Lines(*place, *text[:4], line_end=text.line_end, merged=merged))
             return
         attributes = line_attributes(stream, attribution, self.pid, False, None, merged)
         attributes |= text.attributes
-        when = recorder.stamp(stream, time_ns, 1)
-        scope = STREAM_SCOPE[stream]
-        recorder.append(Log(resource, self.ids, scope, when, text.severity, text.text, attributes))
+        scope, level = STREAM_SCOPE[stream], text.severity
+        recorder.append(Log(resource, self.ids, scope, time_ns, level, text.text, attributes))
 
-    def _gap(self, stream: Stream, reason: str, lines: int, size: int) -> None:
-        when = self.context.recorder.stamp(stream, time.time_ns(), 1)
+    def _gap(self, stream: Stream, reason: str, lines: int, size: int, when: int) -> None:
         self.log(gap_event(self.context.resource, self.ids, when, reason, lines, size, stream))
 
     def event(
@@ -351,6 +348,6 @@ class Owner:
             stream, last = self._last_lines.popitem()
             last.trim()
             for (owner, _), (lines, size) in last.dropped.items():
-                owner._gap(stream, "call_limit", lines, size)
-            for (owner, origin), text in last.kept():
-                owner._record(origin, text, time.time_ns())
+                owner._gap(stream, "call_limit", lines, size, last.start_ns - 1)
+            for (owner, origin), text, time_ns in last.kept():
+                owner._record(origin, text, time_ns)

@@ -12,8 +12,9 @@ from typing import Any, Final
 from otel_sandbox import _protocol as protocol
 from otel_sandbox._protocol import NO_PASSTHROUGH, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.loop import Flow
-from otel_sandbox._relay.output.owner import Origin, Owner
+from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.output.pipe import Pipe, Pipes, Source, label
+from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.exits import Exits
@@ -163,7 +164,7 @@ class Inbox:
             nonlocal left
             left -= 1
             if not owner.open_pipes:
-                owner.end_stream(stream, frame.time_ns)
+                owner.end_stream(stream)
             if not left:
                 owner.close()
 
@@ -234,7 +235,8 @@ class Inbox:
 
         def delivered() -> bool:
             sent = not message.deliver or self._recorder.deliver(deadline - time.monotonic())
-            return self._pipes.logs.drained(deadline) and sent
+            passed_on = self._pipes.logs.drained(deadline)
+            return passed_on and sent and not any(map(worker.log_error, worker.pipes))
 
         def answer() -> Flow:
             yield caught_up

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._diagnosis.tail import output_of
 from otel_sandbox._protocol import WORKER, Bridged, Frame, LoggingRecord
-from otel_sandbox._relay.output.owner import Origin, Owner
+from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import ERROR, Attr, Attribution, Log, SpanIds, Stream, severity_text
 from otel_sandbox._text.pieces import Skipped
