@@ -17,7 +17,7 @@ from otel_sandbox._schema import STREAM_FD
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, installed, state
-from otel_sandbox._worker.patches import OsFunction, Patches
+from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk.exporting import ExportPlan, plan_exports
 from otel_sandbox._worker.sdk.tool_spans import Predicate, ToolSpanDetector
 from otel_sandbox._worker.sdk.tracing import Tracing
@@ -220,6 +220,7 @@ def _watch_for_secrets(relay: str, settings: Settings) -> None:
 
 def _pass_on_before_abrupt_ends() -> None:
     """These run no exit handler, and whoever started the process may read its output at once."""
+    from otel_sandbox._worker.integrations.hooks import hooked
 
     def wait_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with faults.contained:
@@ -228,7 +229,7 @@ def _pass_on_before_abrupt_ends() -> None:
         return original(*args, **kwargs)
 
     for name in ("_exit", "execv", "execve"):  # The other forms of `exec` call these.
-        _patches.set(os, name, OsFunction(name, wait_first, getattr(os, name)))
+        _patches.set(os, name, hooked(getattr(os, name), wait_first))
 
 
 def _enable_faulthandler() -> None:

@@ -13,8 +13,8 @@ from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.children.held import NO_BACKLOG
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import active
-from otel_sandbox._worker.patches import OsFunction, Patches
+from otel_sandbox._worker.integrations.hooks import active, hooked
+from otel_sandbox._worker.patches import Patches, is_hook
 
 _STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 _patches: Final = Patches()
@@ -68,11 +68,9 @@ def open_and_tap(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 def watch_open() -> None:
     """Only from the first bare descriptor on, so that most workers keep the real `open`."""
-    if enabled() and io.open is builtins.open and not isinstance(io.open, OsFunction):
-        hooked = OsFunction("open", open_and_tap, io.open)
-        hooked.__module__ = "io"
-        _patches.set(io, "open", hooked)
-        _patches.set(builtins, "open", hooked)
+    if enabled() and io.open is builtins.open and not is_hook(io.open):
+        _patches.set(io, "open", hooked(io.open, open_and_tap))
+        _patches.set(builtins, "open", io.open)
 
 
 def disconnect_all() -> None:

@@ -315,11 +315,6 @@ class Taps:
                 if self._has_stopped:
                     tap.stop_diverting()
 
-    def set_diverting(self, diverting: bool) -> None:
-        self.ask_context(diverting)
-        self.await_direct_writes()
-        self.send_pending()
-
     def ask_context(self, asks: bool) -> None:
         """Whether each write's owner is to be resolved."""
         if asks != self._asks_context and not self._has_stopped:
