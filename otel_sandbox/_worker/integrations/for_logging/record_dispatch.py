@@ -113,7 +113,8 @@ class RecordDispatch:
             _note_delivered(record)
         elif mark:
             # Another process's call is known here only by its span.
-            self._logged_in = mark if record.process == os.getpid() else (WORKER, *mark[1:])
+            key = mark[0] if record.process == os.getpid() else WORKER
+            self._logged_in = (key, mark[1], mark[2])
             _delivered.pop(id(record), None)
         if self._depth >= MAX_NESTED:
             return
@@ -137,8 +138,12 @@ class RecordDispatch:
                 self.before_handler(handler)
 
     def __exit__(self, *_: object) -> None:
-        _open.discard(self)
-        _current.reset(self._token)
+        try:
+            with contained:
+                self._send_if_wanted()
+        finally:
+            _open.discard(self)
+            _current.reset(self._token)
         if self._delivered:
             _note_delivered(self.record)
 
@@ -158,7 +163,7 @@ class RecordDispatch:
         if is_custom or self.record.exc_info or self._logged_in:
             self._shown.append((text, is_custom))
 
-    def send_if_wanted(self) -> None:
+    def _send_if_wanted(self) -> None:
         """For a record that no handler printed: it is sent if a root handler would be given it."""
         if self._session is None or self._delivered:
             return

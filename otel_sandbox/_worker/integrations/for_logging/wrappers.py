@@ -41,12 +41,8 @@ def _wrapped(wrap: Callable[[Any], Any], original: Any) -> Any:
 def _call_handlers(original: Method) -> Method:
     @record_dispatch.opens_dispatch
     def call_handlers(self: logging.Logger, record: logging.LogRecord) -> Any:
-        with record_dispatch.RecordDispatch(record, self) as current:
-            try:
-                return original(self, record)
-            finally:
-                with contained:
-                    current.send_if_wanted()
+        with record_dispatch.RecordDispatch(record, self):
+            return original(self, record)
 
     return call_handlers
 
@@ -61,11 +57,7 @@ def _handle(original: Method) -> Method:
         # The record does not come straight from a logger: a `MemoryHandler` may have kept it.
         with record_dispatch.RecordDispatch(record, self) as current:
             current.before_handler(self)
-            try:
-                return original(self, record)
-            finally:
-                with contained:
-                    current.send_if_wanted()
+            return original(self, record)
 
     return handle
 
@@ -106,12 +98,8 @@ def _handle_from_queue(original: Method) -> Method:
     @record_dispatch.opens_dispatch
     def handle(self: logging.handlers.QueueListener, record: logging.LogRecord) -> Any:
         handler_lookup.listeners.add(self)  # A thread of the program's own may drive it.
-        with record_dispatch.RecordDispatch(record, self) as current:
-            try:
-                return original(self, record)
-            finally:
-                with contained:
-                    current.send_if_wanted()
+        with record_dispatch.RecordDispatch(record, self):
+            return original(self, record)
 
     return handle
 
