@@ -24,6 +24,13 @@ _BARE: Final = (
 _SENTENCE: Final = r"[A-Z][a-z]* [A-Za-z' ,-]*[.:!?] ?|[A-Za-z ]* (?:password|must|is|not)\b.*"
 # Of a variable or a type. Its parts have their digits at their ends.
 _NAME: Final = r"_{0,2}[A-Za-z]+\d{0,3}(?:(?:[._]+|::|->|\?\.)[A-Za-z]+\d{0,3})*_{0,2}"
+_TYPE: Final = r"(?![A-Z][a-z]+$)[a-z_.]*(?:[A-Z]{1,4}[a-z][a-z_.\d]+)+(?:[A-Z][a-z]?)?|[A-Z_.\d]+"
+# What a password manager makes has brackets and signs anywhere, and no code is spelled like it.
+_GENERATED: Final = (
+    r"""(?=\S{0,64}?(?:\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}))(?=\S{1,64}?[!@#$%^*?])"""
+    r"""(?!\S{0,64}?(?:\$[{(]|\$[A-Z_]{3}|://|\*\*|\?\.|\.\.\.|&\w+=))"""
+    r"""[^\s"'`\\]{8,64}(?<![,;)])(?!\S)"""
+)
 _EXPRESSION: Final = (
     rf"""&?{_NAME}(?:\)?[(\[]|\{{$|\)\.|\|[A-Za-z]+$)|[A-Z][a-z]+<|[*&!@:][A-Za-z_.]+$|[fr]["']"""
     r"|(?:self|this|cls|args|opts|options|config|settings|os|process|var)\.[a-zA-Z_]"
@@ -62,6 +69,8 @@ def find(
         sign = b"="
     is_assigned = assignment["assigns"] or sign == b"="
     if quote is None:
+        if is_password and is_assigned and (word := compiled(_GENERATED).match(text, start)):
+            return [word.span()]
         span = _bare(text, start, name, sign, lead)
     elif b"\\" in quote or quote[-1] not in b"\"'" or b"(" in sign[1:] or b"[" in sign:
         return []  # A call or a subscript says where the password is: `getenv("PW")`.
@@ -99,7 +108,7 @@ def _bare(text: bytes, start: int, name: bytes, sign: bytes, lead: bytes) -> Spa
         )
         is_written = not (is_name and is_argument)
     else:  # YAML and INI have a line for each, and code has types and variables there
-        is_type = not name.isupper() and not value[1:].islower()
+        is_type = not name.isupper() and compiled(_TYPE).fullmatch(value)
         is_written = bool(
             not value.isdigit()
             and (not is_name or (b":" in sign and not is_type))

@@ -19,6 +19,7 @@ MYSQL_PWD=«root» mysql
 DB_PASS=«letmein»
 DB_PASSWORD="«open the gate»"
 DB_PASSWORD=«x7Kq(2Zp!»
+password: «kQwZtR»
 DB_PASSWORD=«-x7Kq2Zp»
 DB_PASSWORD=«/x7Kq2Zp+aaB»
 DB_PASSWORD=«@dmin123»
@@ -185,6 +186,11 @@ def test_only_what_is_written_as_a_credential_changes():
     for written, expected in map(written_and_expected, SECRETS + ORDINARY):
         assert redacted(written) == expected
         assert redactor.script(written) == expected
+
+
+@pytest.mark.parametrize("value", ["{ej[iU^7Ku;t=AG", "We(E_S0!&z]rc", "<Le;4KKS[d@O-"])
+def test_a_generated_password_may_look_like_code(value):
+    assert redacted(f"DB_PASSWORD={value} run") == f"DB_PASSWORD={GONE} run"
 
 
 def test_a_pause_inside_a_short_password_shows_none_of_it():
