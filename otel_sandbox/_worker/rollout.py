@@ -7,21 +7,28 @@ from types import TracebackType
 from typing import Any, Final
 
 from opentelemetry import context, trace
-from opentelemetry.trace import Link, Span
+from opentelemetry.trace import Link, Span, Status, StatusCode
 
-from otel_sandbox import _settings
-from otel_sandbox._schema import ROLLOUT_PREFIX, Attr
+from otel_sandbox import _clock, _settings
+from otel_sandbox._diagnosis.failure import reported
+from otel_sandbox._diagnosis.outcome import UNTYPED, SpanState
+from otel_sandbox._diagnosis.reasons import check_reason
+from otel_sandbox._diagnosis.spans import failure_attributes
+from otel_sandbox._diagnosis.verdicts import Error, Judge, Judgement, Verdict, error_of, reward_of
+from otel_sandbox._schema import ROLLOUT_PREFIX, ROLLOUT_SPAN, Attr, Attributes, Event, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
-from otel_sandbox._worker import installed, state
-from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT, Call
+from otel_sandbox._worker import installed, judges, state
+from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import inherited_span
-from otel_sandbox._worker.tool_call import record_exception
+from otel_sandbox._worker.tool_call import exception_attributes
 
 # With these, the span stays far below what the mailbox and a receiver take.
 _MAX_KEYWORDS: Final = 64
 _MAX_ITEMS: Final = 16
 _VALUE_BYTES: Final = 512
+_TITLE_BYTES: Final = 1000
 _SCALARS: Final = (str, bool, int, float)
 
 
@@ -43,6 +50,11 @@ class Rollout:
                 )
         self._given = {name: value for name, value in keywords.items() if value is not None}
         self._span: Span | None = None
+        self._judge = Judge()
+        self._has_met_error = False
+        self._error: Error | None = None
+        self._error_type = UNTYPED
+        self._final: Judgement | None = None
 
     @property
     def span(self) -> Span:
@@ -50,6 +62,66 @@ class Rollout:
         if self._span is None:
             raise RuntimeError("the rollout has not started: use it in a `with` statement")
         return self._span
+
+    @property
+    def verdict(self) -> Verdict:
+        """`valid`, `suspect` or `invalid`: whether its result can be trusted, if it ended now."""
+        return self._judgement().verdict
+
+    @property
+    def reason(self) -> str | None:
+        """The reason of the failure that decided the verdict. None while it is valid."""
+        diagnosis = self._judgement().diagnosis
+        return diagnosis and diagnosis.reason
+
+    @property
+    def why(self) -> str:
+        """One sentence that explains the verdict."""
+        return self._judgement().why
+
+    def fail(self, error: BaseException | str, reason: str | None = None) -> None:
+        """Tells of an error that ended the rollout, and that the harness has caught.
+
+        It counts as if it had been raised here. The first error stands.
+        `reason` is a value of `sandbox.failure.reason`. Without it, the error is read.
+        """
+        if not isinstance(error, BaseException | str):
+            raise TypeError(f"error cannot be a {type(error).__name__}: use an exception or a str")
+        check_reason(reason)
+        if self._span is None or self._final is not None:
+            raise RuntimeError("the rollout is not open: call `fail` inside its `with` block")
+        with contained:
+            if isinstance(error, str):
+                self._note_error(state.redactor().text(error), {}, reason)
+            else:
+                self.note_raised(exception_attributes(error), reason)
+
+    def note_raised(self, raised: Attributes, reason: str | None = None) -> None:
+        """`raised` is the redacted attributes of an exception event."""
+        name = str(raised[Attr.EXCEPTION_TYPE]).rpartition(".")[2]
+        message = raised[Attr.EXCEPTION_MESSAGE]
+        self._note_error(f"{name}: {message}" if message else name, raised, reason)
+
+    def _note_error(self, title: str, raised: Attributes, reason: str | None) -> None:
+        if self._has_met_error:
+            return
+        self._has_met_error = True
+        if raised and self.span.is_recording():
+            add_event(self.span, Event.EXCEPTION, raised)
+        if self._reward() is not None:
+            return  # The result stands, whatever happens in teardown.
+        title = shortened(printable(title).strip() or "The rollout failed", _TITLE_BYTES)
+        span = SpanState(True, title, {}, [SpanEvent(Event.EXCEPTION, 0, raised)] * bool(raised))
+        diagnosis = reported(reason, title) if reason else self._judge.diagnose(span)
+        self._error = error_of(span, diagnosis)
+        self._error_type = shortened(str(raised.get(Attr.EXCEPTION_TYPE, UNTYPED)), _VALUE_BYTES)
+
+    def _reward(self) -> float | None:
+        keyword = {ROLLOUT_PREFIX + Attr.REWARD: self._given.get(Attr.REWARD)}
+        return reward_of({**keyword, **(getattr(self.span, "attributes", None) or {})})
+
+    def _judgement(self) -> Judgement:
+        return self._final or self._judge.judge(self._error, self._reward())
 
     def __enter__(self) -> Rollout:
         if self._span is not None:
@@ -71,18 +143,18 @@ class Rollout:
         is_root = not trace.get_current_span().get_span_context().is_valid
         inherited = inherited_span() if is_root else None
         self._span = span = installed.tracer().start_span(
-            "rollout",
+            ROLLOUT_SPAN,
             attributes={**attributes, Attr.ROLLOUT: self._id},
             links=[Link(inherited.get_span_context())] if inherited else None,
+            start_time=_clock.time_ns(),
         )
         if session is not None:
             with contained:
                 session.describe_provider()
                 session.tracing.remember_current(self._around)
                 session.announce(span)
-        context.attach(
-            context.set_value(ROLLOUT_IN_CONTEXT, self._id, trace.set_span_in_context(span))
-        )
+        inside = context.set_value(ROLLOUT_IN_CONTEXT, self._id, trace.set_span_in_context(span))
+        context.attach(judges.enter(self._judge, self._id, span, inside))
 
     def __exit__(
         self,
@@ -99,10 +171,30 @@ class Rollout:
             context.attach(self._around)
         if os.getpid() != self._pid:
             return  # A forked child is leaving its parent's rollout.
-        if error is not None and not isinstance(error, GeneratorExit):
-            with contained:
-                record_exception(Call(self.span, "rollout"), error)
-        self.span.end()
+        judges.leave(self._judge, self._id, self.span)
+        with contained:
+            if error is not None and not isinstance(error, GeneratorExit):
+                self.note_raised(exception_attributes(error))
+        with contained:
+            self._final = self._judgement()
+            self._state(self._final)
+        self.span.end(_clock.time_ns())
+
+    def _state(self, judgement: Judgement) -> None:
+        verdict, why, diagnosis = judgement
+        attributes: dict[str, Any] = {
+            Attr.VERDICT: verdict,
+            Attr.VERDICT_WHY: why,
+            Attr.VERDICT_CALLS: self._judge.calls,
+            Attr.VERDICT_FAILED: self._judge.failed,
+        }
+        if diagnosis is not None:
+            attributes |= diagnosis.attributes()
+        error = self._error if self._error and self._error.kind != "budget" else None
+        if verdict == "invalid" or (error and verdict != "valid"):
+            attributes |= failure_attributes(self._error_type if error else UNTYPED, None)
+            self.span.set_status(Status(StatusCode.ERROR, error.title if error else why))
+        self.span.set_attributes(attributes)
 
     async def __aenter__(self) -> Rollout:
         return self.__enter__()
@@ -128,6 +220,7 @@ def _bounded(value: Any) -> Any:
 def rollout(id: str | int, **attributes: Any) -> Rollout:
     """A span for one attempt at a task. Its calls, children and events carry `id`.
 
-    Each keyword becomes an attribute of the span, under `sandbox.rollout.`.
+    Each keyword becomes an attribute of the span, under `sandbox.rollout.`. Reports show `task`,
+    `attempt` and `reward`.
     """
     return Rollout(id, attributes)

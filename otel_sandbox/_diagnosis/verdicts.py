@@ -1,0 +1,231 @@
+"""Whether a rollout's result can be trusted, by how the rollout ended.
+
+Agents fail calls all day and mend them, so a failure counts only where it was left standing.
+The worker and every reader feed a `Judge`, which holds a bounded number of steps.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable
+from typing import Any, Final, Literal, NamedTuple
+
+from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, diagnose_call, provider_said_gone
+from otel_sandbox._diagnosis.fingerprint import stable
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState
+from otel_sandbox._diagnosis.reasons import UNKNOWN
+from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Attributes
+
+Verdict = Literal["valid", "suspect", "invalid", "unknown"]
+VERDICTS: Final[tuple[Verdict, ...]] = ("valid", "suspect", "invalid", "unknown")
+
+_LIMITS: Final = ("out_of_memory", "disk_full", "process_limit")
+# A broken edit fails every way of running it alike, and is only a wrong answer.
+_WRONG_ANSWERS: Final = ("test_failure", "syntax_error", "compile_error")
+_SAME_WORDS: Final = 3
+_REMEMBERED: Final = 64
+_WHY_CHARS: Final = 300
+
+_BUDGET_TYPE: Final = LazyPattern(
+    r"Context(?:Window|Length|Overflow)|Max(?:Turns|Steps|Tokens|Iterations|Messages)"
+    r"|(?:Token|Cost|Step|Turn|Message|Calls?|Usage|Time|Iteration)Limit|Budget(?:Exceeded|Exhaus)"
+    r"|^(?:Limits?|Time)Exceeded(?:Error)?$|AgentTimeout|OutputLength"
+    r"|GraphRecursion|OverlongPrompt"
+)
+_BUDGET_WORDS: Final = LazyPattern(
+    r"(?i)context[ _](?:window|length|size|limit)|prompt is too long|input is too long"
+    r"|maximum (?:prompt|model|input) length|input token count\b.* exceeds"
+    r"|\bmax(?:imum)?[ _](?:number of )?(?:turns|steps|iterations)\b"
+    r"|\b(?:step|turn|cost|message|iteration) limit\b|\bagent(?: execution)? timed out"
+)
+_RATE_WORDS: Final = LazyPattern(r"(?i)rate.?limit")
+
+
+class Step(NamedTuple):
+    """A call that has ended, or a command outside any call."""
+
+    is_call: bool
+    command: Hashable  # tells it from others; empty if that is not known
+    tool: str = ""
+    failure: Diagnosis | None = None  # also a hidden one
+    words: str = ""  # what it failed with
+    is_gone: bool = False  # the provider raised that its sandbox is gone
+
+
+class Error(NamedTuple):
+    """What ended a rollout."""
+
+    title: str
+    diagnosis: Diagnosis
+    # A budget is the policy's to spend. So is the time, but a bare timeout may be a hung server's.
+    kind: Literal["fatal", "budget", "timeout", "doubtful"] = "fatal"
+
+
+class Judgement(NamedTuple):
+    verdict: Verdict
+    why: str
+    diagnosis: Diagnosis | None = None  # of what decided it, unless it is valid
+
+
+def failed_step(
+    is_call: bool, command: Hashable, tool: str, span: SpanState, failure: Diagnosis
+) -> Step:
+    key_lines = str(span.output.get(Attr.KEY_LINES, ""))
+    words = failure.fingerprint if failure.basis == "output" else stable(key_lines)
+    words = "" if failure.reason in _WRONG_ANSWERS else words
+    return Step(is_call, command, tool, failure, words, is_call and provider_said_gone(span))
+
+
+class Judge:
+    """Takes the steps of one rollout in the order in which they ended."""
+
+    def __init__(self) -> None:
+        self.calls = self.failed = 0
+        self._last_failure: Diagnosis | None = None  # of the last step
+        self._gone: Step | None = None
+        self._limited: dict[Hashable, Step] = {}
+        # Of the failures since the last success:
+        self._streak = 0
+        self._of_environment: Step | None = None
+        self._repeated: Step | None = None
+        self._commands_by_words: dict[str, set[Hashable]] = {}
+        # Commands since the last call that failed for the environment, and were not retried.
+        self._after_calls: dict[Hashable, Step] = {}
+
+    def add(self, step: Step) -> None:
+        key = step.command or step.tool
+        self._last_failure = failure = step.failure
+        if step.is_call:
+            if not self.calls:
+                self._end_streak()  # The harness went on from its setup.
+                self._limited.clear()
+            self.calls += 1
+            self.failed += failure is not None
+            self._after_calls.clear()
+        if failure is None:
+            self._limited.pop(key, None)
+            self._after_calls.pop(key, None)
+        elif failure.reason in _LIMITS:
+            _remember(self._limited, key, step)
+        # Where no call is recognised, the commands are all that the agent did.
+        if step.is_call or not self.calls:
+            self._add_to_streak(step)
+        elif failure is not None and failure.origin == "environment":
+            _remember(self._after_calls, key, step)
+
+    def _add_to_streak(self, step: Step) -> None:
+        if step.failure is None:
+            self._end_streak()
+            return
+        self._streak += 1
+        if step.is_gone:
+            self._gone = self._gone or step
+        if step.failure.origin == "environment":
+            self._of_environment = step
+        if step.words and step.command and self._repeated is None:
+            commands = self._commands_by_words.get(step.words, set()) | {step.command}
+            _remember(self._commands_by_words, step.words, commands)
+            self._repeated = step if len(commands) >= _SAME_WORDS else None
+
+    def _end_streak(self) -> None:
+        self._streak, self._gone, self._of_environment, self._repeated = 0, None, None, None
+        self._commands_by_words.clear()
+
+    def diagnose(self, span: SpanState) -> Diagnosis:
+        """Of the error on a rollout's span, which may only pass on the last step's failure."""
+        return diagnose_call(span, NO_OUTPUT, self._last_failure if span.exception else None)
+
+    def judge(self, error: Error | None, reward: float | None) -> Judgement:
+        """`error` is none that came after the reward."""
+        if error is not None and error.kind == "fatal":
+            return Judgement("invalid", _sentence(error.title), error.diagnosis)
+        if (gone := self._gone) is not None:
+            why = "Its provider said that the sandbox is gone, and no later call succeeded."
+            return Judgement("invalid", why, gone.failure)
+        if reward is not None and reward > 0:
+            return Judgement("valid", f"It earned a reward of {reward:g}.")
+        if suspicion := self._suspicion():
+            step, why = suspicion
+            return Judgement("suspect", why, step.failure)
+        if error is None:
+            return Judgement("valid", "Nothing that failed cut it short.")
+        if error.kind == "budget":
+            return Judgement("valid", _sentence(f"It spent its budget: {error.title}"))
+        why = "A timeout ended it" if error.kind == "timeout" else error.title
+        return Judgement("suspect", _sentence(why), error.diagnosis)
+
+    def _suspicion(self) -> tuple[Step, str] | None:
+        kind = "call" if self.calls else "command"
+        ending = f"Its last {self._streak} {kind}s" if self._streak > 1 else f"Its last {kind}"
+        if step := self._of_environment:
+            return step, f"{ending} failed{', one' * (self._streak > 1)} for {_reason(step)}."
+        if step := self._repeated:
+            return step, f"{ending} failed, and different commands gave the same words."
+        for step in list(self._after_calls.values())[:1]:
+            return step, f"A command after its last call failed for {_reason(step)}."
+        for step in list(self._limited.values())[-1:]:
+            return step, f"A command was stopped by {_reason(step)}, and never succeeded."
+        return None
+
+
+def _remember(known: dict[Any, Any], key: Hashable, value: object) -> None:
+    known[key] = value
+    if len(known) > _REMEMBERED:
+        known.pop(next(iter(known)), None)
+
+
+def _reason(step: Step) -> str:
+    return step.failure.reason if step.failure else UNKNOWN
+
+
+def _sentence(text: str) -> str:
+    line = " ".join(text[: 4 * _WHY_CHARS].split())
+    if len(line) > _WHY_CHARS:
+        return line[: _WHY_CHARS - 1] + "…"
+    return line if line.endswith((".", "!", "?", "…")) else line + "."
+
+
+def error_of(span: SpanState, diagnosis: Diagnosis) -> Error | None:
+    """For a rollout's span whose `error` is the title of what was raised or reported."""
+    title, raised = span.error or "", span.exception
+    type_name = str(raised.get(Attr.EXCEPTION_TYPE, "")).rpartition(".")[2]
+    message = str(raised.get(Attr.EXCEPTION_MESSAGE, "" if raised else title))
+    if any(exit.of_worker for exit in span.exits) or Attr.RECONSTRUCTED in span.attributes:
+        return Error(title, diagnosis)
+    if type_name == "SystemExit" and message in ("", "0", "None"):  # as in `sys.exit(main())`
+        return None
+    if diagnosis.basis == "reported" and diagnosis.reason != UNKNOWN:  # The harness has said why.
+        return Error(title, diagnosis)
+    if is_spent_budget(type_name, message):
+        return Error(title, diagnosis, "budget")
+    is_bare = type_name == "TimeoutError" and not message
+    return Error(title, diagnosis, "timeout" if is_bare else "fatal")
+
+
+def error_of_process(exit: ExitEvent, diagnosis: Diagnosis, *, is_harness: bool) -> Error | None:
+    """For a worker that has failed, where the whole process is the rollout."""
+    title = exit.failure().message
+    if exit.kind != "exited":
+        return Error(title, diagnosis)
+    raised = str(exit.attributes.get(Attr.EXCEPTION_TYPE, "")).rpartition(".")[2]
+    if not (raised and is_harness):
+        return None
+    # The exception is known only from what was printed.
+    return Error(title, diagnosis, "budget" if is_spent_budget(raised, "") else "doubtful")
+
+
+def is_spent_budget(type_name: str, message: str) -> bool:
+    start = message[:2000]
+    if _BUDGET_TYPE.search(type_name):
+        return True
+    return bool(_BUDGET_WORDS.search(start)) and not _RATE_WORDS.search(f"{type_name} {start}")
+
+
+def reward_of(attributes: Attributes) -> float | None:
+    """From a rollout's span. What is no finite number is left out."""
+    for name in (Attr.REWARD, ROLLOUT_PREFIX + Attr.REWARD):
+        value = attributes.get(name)
+        if isinstance(value, int | float) and abs(value) <= sys.float_info.max:
+            return float(value)
+    return None
