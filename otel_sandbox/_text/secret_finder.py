@@ -19,9 +19,8 @@ if TYPE_CHECKING:
 
 # How far a stream looks to either side of a cut. It covers an RSA key of 8,192 bits on one line.
 REACH: Final = 8192
-# The state between lines is that of `private_keys`, and in these bits what a name awaits.
+# The state between lines is that of `private_keys`, and above these bits what a name awaits.
 _NAME_SHIFT: Final = 8
-AFTER_NAME: Final = 3 << _NAME_SHIFT
 
 _CLUES: Final = [(clue.encode(), x) for x in (*TOKENS, *LABELLED, *SYNTAXES) for clue in x.clues]
 _PRIVATE_KEY: Final = len(_CLUES)  # and the clues after it are those of names
@@ -98,7 +97,7 @@ def _find_at_clues(text: bytes, hits: Hits, state: int, depth: int = 0) -> tuple
     if depth < _DEEPEST and b"\\" in text:
         spans, hits = _find_in_strings(text, hits, depth)
     names = []
-    key_state = state & ~AFTER_NAME
+    key_state = state % (1 << _NAME_SHIFT)
     has_key = key_state != private_keys.OUTSIDE
     read_to: dict[str, int] = {}
     for index, start, _ in hits:

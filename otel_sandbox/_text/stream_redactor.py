@@ -7,7 +7,7 @@ from typing import Final
 from otel_sandbox._text import private_keys
 from otel_sandbox._text.decode import character_start
 from otel_sandbox._text.redact import REDACTED, masked
-from otel_sandbox._text.secret_finder import AFTER_NAME, REACH, SecretFinder
+from otel_sandbox._text.secret_finder import REACH, SecretFinder
 
 # Enough of what stands before a secret to hold its label, such as a URL's scheme and user.
 _LABEL: Final = 256
@@ -46,12 +46,6 @@ class StreamRedactor:
         released, self._state = self._release(text + b"\n", len(text))
         self._context, self._cut_in_secret = b"", False
         return released
-
-    def overwritten(self, frames: bytes) -> None:
-        """Takes note of frames that will not be recorded, since one may begin a private key."""
-        if (in_key := self._state & ~AFTER_NAME) or private_keys.CLUE in frames:
-            _, in_key = private_keys.find(frames.replace(b"\r", b"\n"), in_key)
-            self._state = in_key | (self._state & AFTER_NAME)
 
     def snapshot(self, previous: bytes, current: bytes) -> bytes:
         """What is safe of a bar's newest frame, or else the one before. Neither is used up."""

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar
 
 from opentelemetry import trace
 
-from otel_sandbox._protocol import WORKER, Bridged, Ids
+from otel_sandbox._protocol import NO_CALL, WORKER, Bridged, Ids
 from otel_sandbox._schema import Stream
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.calls import ids_of
@@ -251,7 +251,7 @@ def _place(session: Session) -> tuple[int, Ids]:
     span = trace.get_current_span()
     ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
     if call is None:
-        return key or WORKER, ids
+        return key or (NO_CALL if session.is_in_another_rollout() else WORKER), ids
     return key or call.key, ids if ids[1] else call.ids
 
 
