@@ -12,7 +12,7 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
@@ -20,19 +20,12 @@ from typing import TYPE_CHECKING, Any, Final
 import pytest
 
 import otel_sandbox
-from otel_sandbox._diagnosis.commands import command_of
-from otel_sandbox._diagnosis.failure import explain_span
-from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, judge_span
-from otel_sandbox._diagnosis.output_sample import Kept, OutputSample
-from otel_sandbox._schema import (
-    STREAM_FD,
-    STREAM_SCOPE,
-    Attr,
-    Event,
-    Stream,
-    called_tool,
-    is_tool_call,
-)
+from otel_sandbox._schema import STREAM_FD, STREAM_SCOPE, Attr, Event, Stream
+from otel_sandbox.host import Rollout
+from otel_sandbox.host._intake.files import sources_in
+from otel_sandbox.host._store.rollouts import rollouts_in
+from otel_sandbox.host._store.tree import CallTree, Node, ids_of
+from otel_sandbox.host._temporary import TemporaryStore
 
 if TYPE_CHECKING:
     from otel_sandbox import LogItem, SpanItem
@@ -92,29 +85,17 @@ class _Records(abc.ABC):
 class CapturedCall(_Records):
     """One finished tool call, with its children and the calls inside it."""
 
-    def __init__(
-        self, span: SpanItem, logs: list[LogItem], children: Iterable[SpanItem] = ()
-    ) -> None:
+    def __init__(self, span: SpanItem, logs: list[LogItem], node: Node) -> None:
         self.span = span
-        self.name = called_tool(span.name, span.attributes)
-        self.rollout: str = span.attributes.get(Attr.ROLLOUT, "")
-        self.command = command_of(span.attributes, (child.attributes for child in children))
+        self.name, self.rollout, self.command = node.name, node.rollout, node.command
         self._logs = logs
-        error = span.status_message if span.status == "error" else None
-        exits = [
-            ExitEvent(log.attributes, log.time_ns, log.body, log.severity)
-            for log in logs
-            if log.event_name == Event.EXIT
-        ]
-        state = SpanState(True, error, span.attributes, span.events)
-        verdict = judge_span(state, exits)
-        self.failed = verdict.outcome == "failed"
-        self.cause, self.error = verdict.cause, verdict.message
-        self.reason = self.origin = self.fingerprint = self.key_lines = ""
-        if self.failed:
-            diagnosis, self.key_lines = explain_span(state, exits, _sample_of(logs))
-            self.reason, self.origin = diagnosis.reason, diagnosis.origin
-            self.fingerprint = diagnosis.fingerprint
+        self.failed, self.hidden = node.outcome == "failed", node.hidden
+        self.cause, self.error = node.verdict.cause, node.verdict.message
+        self.reason = self.origin = self.basis = self.fingerprint = self.key_lines = ""
+        if node.explained:
+            diagnosis, self.key_lines = node.explained
+            self.reason, self.basis, self.fingerprint = diagnosis
+            self.origin = diagnosis.origin
 
     @property
     def logs(self) -> list[LogItem]:
@@ -124,12 +105,8 @@ class CapturedCall(_Records):
         return f"<call of {self.name!r}: {self.error if self.failed else 'ok'}>"
 
 
-def _sample_of(logs: list[LogItem]) -> Kept:
-    sample = OutputSample()
-    for log in logs:
-        if not log.event_name:
-            sample.add_text("stdout" if log.scope == STREAM_SCOPE["stdout"] else "stderr", log.body)
-    return sample.kept()
+def _start(node: Node) -> int:
+    return node.start_ns
 
 
 class Capture(_Records):
@@ -173,16 +150,31 @@ class Capture(_Records):
     @property
     def calls(self) -> list[CapturedCall]:
         """The tool calls that have ended, in the order in which they began."""
-        spans = sorted(self.spans, key=lambda span: span.start_ns)
-        return [self._call(span, spans) for span in spans if is_tool_call(span.attributes)]
+        spans = {ids_of(span.trace_id, span.span_id): span for span in self.spans}
+        with self._store() as store:
+            nodes = [node for worker in CallTree(store.db).workers for node, _ in worker.walk()]
+        calls = (node for node in nodes if node.kind == "call" and node.ids in spans)
+        return [self._call(spans[node.ids], node) for node in sorted(calls, key=_start)]
 
-    def _call(self, top: SpanItem, by_start: list[SpanItem]) -> CapturedCall:
-        inside = {top.span_id}
-        for span in by_start:
-            if span.parent_span_id in inside:
-                inside.add(span.span_id)
-        children = [span for span in by_start if span.parent_span_id == top.span_id]
-        return CapturedCall(top, [log for log in self._logs if log.span_id in inside], children)
+    def _call(self, span: SpanItem, node: Node) -> CapturedCall:
+        inside = {f"{below.ids.span_id:016x}" for below, _ in node.walk()}
+        return CapturedCall(span, [log for log in self._logs if log.span_id in inside], node)
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        """The rollouts with their verdicts, oldest first."""
+        self._read()
+        with self._store() as store:
+            return list(rollouts_in(store.db))
+
+    @contextlib.contextmanager
+    def _store(self) -> Iterator[TemporaryStore]:
+        problems: list[str] = []
+        with contextlib.closing(TemporaryStore()) as store:
+            store.load(sources_in(self.directory, problems.append), problems.extend)
+            if problems:
+                raise AssertionError(problems[0])
+            yield store
 
     def call(self, name: str) -> CapturedCall:
         """The one finished call of this tool. It fails the test if there is none, or several."""

@@ -18,8 +18,7 @@ _EXAMPLE_CHARS: Final = 320
 # Key lines clip a long message, so only its start is looked for in them.
 _QUOTE_CHARS: Final = 120
 _SAID_CHARS: Final = 4000
-# As in `with rollout(...): sys.exit(main())`.
-_CLEAN_EXITS: Final = ("SystemExit:", "SystemExit: 0", "SystemExit: None")
+_ABOUT_A_CHILD: Final = ("CalledProcessError", "TimeoutExpired")
 # Before Linux 6.15, a worker's parent may be the only one to learn how it ended.
 _ANY_SIGNAL: Final = "unknown"
 # Only the time then ties a shell's 128+n to the worker, and not to a program that ran after it.
@@ -43,9 +42,12 @@ class Place(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A failed call, rollout or worker, or a crashed child. Several may tell of one failure."""
+    """A failed call, rollout or worker, a crashed child, or a failed command outside any call.
 
-    kind: Literal["call", "process", "worker", "rollout"]
+    Several may tell of one failure.
+    """
+
+    kind: Literal["call", "process", "command", "worker", "rollout"]
     place: Place
     cause: str
     message: str
@@ -61,6 +63,8 @@ class Failure(NamedTuple):
     exception_line: str = ""  # the start of the line that ends its traceback
     worker_signal: str = ""  # that killed its worker
     passed_on: str = ""  # the signal that a wrapper's exit code stands for
+    basis: str = ""
+    hidden: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,8 @@ class FailureGroup:
     rollouts: list[str]  # sorted
     example: str  # one key line, of the latest
     new: bool = False  # a baseline lacks it
+    basis: str = ""  # of the latest
+    hidden: bool = False  # every one of them is
 
 
 def rollout_of(*candidates: Attributes) -> str:
@@ -116,18 +122,9 @@ def of_call(
         _start(f"{exception}: {raised.get(Attr.EXCEPTION_MESSAGE, '')}") if raised else "",
         next((_signal(exit) for exit in span.exits if exit.of_worker), ""),
         str(own_exit.get(Attr.LIKELY_SIGNAL, "")),
+        diagnosis.basis,
+        verdict.outcome != "failed",
     )
-
-
-def of_rollout(
-    place: Place, span: SpanState, verdict: Verdict, diagnosis: Diagnosis, key_lines: str
-) -> Failure | None:
-    """For a failed rollout. None unless an exception ended it: a death is the worker's failure."""
-    raised = any(event.name == Event.EXCEPTION for event in span.events)
-    if not raised or any(exit.of_worker for exit in span.exits):
-        return None
-    failure = of_call(place, span, verdict, diagnosis, key_lines)._replace(kind="rollout")
-    return None if failure.exception_line in _CLEAN_EXITS else failure
 
 
 def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str) -> Failure:
@@ -148,13 +145,14 @@ def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str)
         is_process=True,
         worker_signal=_signal(exit) if exit.of_worker else "",
         passed_on=str(exit.attributes.get(Attr.LIKELY_SIGNAL, "")) if exit.of_worker else "",
+        basis=diagnosis.basis,
     )
 
 
 def repeats(failure: Failure, call: Failure) -> bool:
     """Whether `failure` is only another sign of the failure of `call`, and so does not count."""
     here, there = failure.place, call.place
-    if failure == call or not _overlap(here, there):
+    if failure == call or failure.kind == "command" or not _overlap(here, there):
         return False
     same_trace, same_worker = here.trace_id == there.trace_id, here.worker == there.worker
     if same_worker and _passes_on(failure, call) and call.kind in ("call", failure.kind):
@@ -163,6 +161,8 @@ def repeats(failure: Failure, call: Failure) -> bool:
         return _ended_rollout(call, failure)
     if call.kind == "rollout":
         return failure.kind == "worker" and same_worker and _was_ended_by(failure, call)
+    if call.kind == "command" and failure.kind == "worker":
+        return same_worker and failure.exception in _ABOUT_A_CHILD
     if call.kind != "call":
         return False
     same_death = same_worker and any(pid in call.deaths for pid in failure.deaths)
@@ -194,8 +194,11 @@ def grouped(failures: Iterable[Failure]) -> list[FailureGroup]:
     latest: dict[str, Failure] = {}
     tools: dict[str, set[str]] = {}
     rollouts: dict[str, set[str]] = {}
+    in_the_open: set[str] = set()
     for failure in failures:
         key = failure.fingerprint
+        if not failure.hidden:
+            in_the_open.add(key)
         counts[key] += 1
         latest[key] = max(latest.get(key, failure), failure, key=lambda f: time_of(f.place))
         tools.setdefault(key, set()).add(failure.place.tool)
@@ -209,6 +212,8 @@ def grouped(failures: Iterable[Failure]) -> list[FailureGroup]:
             sorted(tools[key] - {""}),
             sorted(rollouts[key]),
             latest[key].example,
+            basis=latest[key].basis,
+            hidden=key not in in_the_open,
         )
         for key in sorted(counts, key=lambda key: (-counts[key], key))
     ]
@@ -231,8 +236,8 @@ def _ended_rollout(other: Failure, rollout: Failure) -> bool:
     """Whether the rollout's exception is that of a call or a child, which then counts instead."""
     here, there = rollout.place, other.place
     is_its_own = (here.trace_id, here.rollout) == (there.trace_id, there.rollout)
-    if other.kind == "process":
-        return is_its_own and rollout.exception == "CalledProcessError"
+    if other.kind in ("process", "command"):
+        return is_its_own and rollout.exception in _ABOUT_A_CHILD
     if other.kind != "call":
         return False
     if other.is_process and here.worker == there.worker and not is_its_own:

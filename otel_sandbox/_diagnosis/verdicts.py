@@ -20,6 +20,10 @@ from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Attributes
 Verdict = Literal["valid", "suspect", "invalid", "unknown"]
 VERDICTS: Final[tuple[Verdict, ...]] = ("valid", "suspect", "invalid", "unknown")
 
+# What one task lacks may be the agent's mistake. What several do is the image's.
+LACKS_IN_IMAGE: Final = ("command_not_found", "missing_module")
+SEVERAL_TASKS: Final = 2
+
 _LIMITS: Final = ("out_of_memory", "disk_full", "process_limit")
 # A broken edit fails every way of running it alike, and is only a wrong answer.
 _WRONG_ANSWERS: Final = ("test_failure", "syntax_error", "compile_error")

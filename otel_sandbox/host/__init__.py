@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from otel_sandbox._diagnosis.groups import FailureGroup
 from otel_sandbox.host._follow import Follower
-from otel_sandbox.host._model import Call, Completeness, Record, Worker
+from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
 from otel_sandbox.host._store.database import DatabaseError
 from otel_sandbox.host._web.access import Tokens
 
@@ -42,6 +42,7 @@ __all__ = [
     "Follower",
     "Receiver",
     "Record",
+    "Rollout",
     "Tokens",
     "Worker",
 ]

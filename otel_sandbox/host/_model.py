@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from otel_sandbox._diagnosis.outcome import Outcome
+from otel_sandbox._diagnosis.verdicts import Verdict
 from otel_sandbox._schema import Attributes, Stream
 
 
@@ -29,6 +30,28 @@ class Call:
     key_lines: str = field(default="", repr=False)
     rollout: str = ""  # empty if it is in none
     command: str = ""  # empty if none was recorded
+    basis: str = ""  # of its reason
+    hidden: bool = (
+        False  # It has a reason though its outcome is "ok": its output ends in a failure.
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """One attempt at a task, and whether its result can be trusted."""
+
+    id: str
+    task: str | None
+    verdict: Verdict
+    rerun: bool  # it is invalid or suspect, and no later attempt is valid
+    reason: str | None  # of the failure that decided the verdict
+    basis: str | None
+    why: str
+    reward: float | None
+    calls: int
+    failed: int
+    trace_id: str | None  # None for one that has no span
+    span_id: str | None
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,12 +22,13 @@ from otel_sandbox._schema import Attr, Stream
 from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._forward import Forwarder
 from otel_sandbox.host._intake.files import Inputs
-from otel_sandbox.host._model import Call, Completeness, Record, Worker
+from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
 from otel_sandbox.host._store import queries as queries
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.failures import counted_failures
 from otel_sandbox.host._store.output import Output, read_all
 from otel_sandbox.host._store.queries import Filter
+from otel_sandbox.host._store.rollouts import rollouts_in
 from otel_sandbox.host._store.trim import checked_limit
 from otel_sandbox.host._store.writer import Writer
 from otel_sandbox.host._transcript import transcript
@@ -139,6 +140,11 @@ class Receiver:
         with self._reading() as db:
             rows = queries.call_rows(db, only.checked())
         return [queries.call_from(row) for row in reversed(rows)]
+
+    def rollouts(self) -> list[Rollout]:
+        """Rollouts with their verdicts, oldest first."""
+        with self._reading() as db:
+            return list(rollouts_in(db))
 
     def failures(self) -> list[FailureGroup]:
         """Failures by fingerprint, the largest group first. Each failure counts once."""

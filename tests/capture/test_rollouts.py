@@ -78,6 +78,10 @@ def test_keywords_are_attributes(ran):
         "tags": ["a", "1"],
         "api_key": "[REDACTED]",
         "seed": str(2**80),
+        "sandbox.verdict": "valid",
+        "sandbox.verdict.why": "Nothing that failed cut it short.",
+        "sandbox.verdict.calls": 1,
+        "sandbox.verdict.failed": 0,
     }
 
 

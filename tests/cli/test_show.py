@@ -177,7 +177,9 @@ def test_a_command_stands_for_its_worker(show):
 def test_workers_are_apart(show):
     other = {Attr.SERVICE_NAME: "helper", Attr.INSTANCE_ID: "two"}
     death = exit_event(DEATH, 41, signal="SIGSEGV")._replace(resource=other)
-    records = [lines("fine"), exit_event("Done.", 7, code=0), lines("dying", resource=other), death]
+    done = exit_event("Done.", 7, code=0)
+    death.attributes[Attr.EXIT_OF_WORKER] = done.attributes[Attr.EXIT_OF_WORKER] = True
+    records = [lines("fine"), done, lines("dying", resource=other), death]
     workers = show("--json", records=records)["workers"]
     assert outcomes(workers) == {"agent": "ok", "helper": "failed"}
     assert [line["text"] for worker in workers for line in worker["last_lines"]] == ["dying"]
@@ -310,7 +312,7 @@ def test_what_cannot_be_shown_gets_one_line(tmp_path, capsys):
         return line
 
     assert complaint() == f"otel-sandbox: there is no journal in {tmp_path}"
-    [marker] = write_run(tmp_path, *STORY).glob("*.v2")
+    [marker] = write_run(tmp_path, *STORY).glob("*.v3")
     assert "has no call 'missing'" in complaint("--call", "missing")
-    marker.rename(marker.with_suffix(".v3"))
-    assert "format version 3" in complaint()
+    marker.rename(marker.with_suffix(".v4"))
+    assert "format version 4" in complaint()

@@ -117,8 +117,10 @@ def test_the_text_fits_a_screen_and_keeps_a_small_new_group(summary, run, tmp_pa
     folder, _, groups = run
     touched = sum(group.count for group in groups if group.origin == "environment")
     page = summary(folder / "kept").out
-    assert f"The environment failed in {touched} of 200 rollouts" in page
-    assert all(group.example in page and group.rollouts[0] in page for group in groups)
+    assert page.startswith(f"200 rollouts · {200 - touched} valid · {touched} suspect\nTo rerun: ")
+    for group in groups:
+        assert f"{group.reason} {group.count}" in page
+        assert group.origin != "environment" or group.example in page
 
     save_journal(failing(300, "x: Permission denied", "t" * 500, "y" * 500), tmp_path)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
@@ -196,7 +198,7 @@ def test_with_no_source_it_reads_where_runs_are_kept(summary, tmp_path, monkeypa
     save_journal(roll_out(0), tmp_path)
     (tmp_path / "results.json").write_text('{"score": 1}')
     printed = summary()
-    assert printed[:2] == (0, "1 rollout · 2 calls · no failures\n")
+    assert printed[:2] == (0, "1 rollout · 1 valid\n2 calls · no failures\n")
     assert "skipped 1 file" in printed.err
 
 

@@ -34,7 +34,7 @@ def test_nine_kinds_of_failure_in_200_rollouts_give_nine_groups(receiver):
         (g.fingerprint, g.count, g.count, g.count) for g in groups
     ]
     of_environment = sum(g.count for g in groups if g.origin == "environment")
-    assert api(receiver, "status")["rollouts"]["of_environment"] == of_environment > 0
+    assert api(receiver, "status")["rollouts"]["verdicts"]["suspect"] == of_environment > 0
     for group in groups:
         calls = receiver.calls(fingerprint=group.fingerprint)
         assert sorted(call.rollout for call in calls) == group.rollouts
@@ -157,7 +157,7 @@ def test_the_count_does_not_depend_on_the_order_of_arrival(receiver, sandbox, se
         sandbox.send(receiver, [record])
     assert counted(receiver) == [("r", "call", "inner", "disk_full")]
     status = api(receiver, "status")
-    assert status["rollouts"] == {"total": 1, "failed": 1, "of_environment": 1, "named": True}
+    assert status["rollouts"] == {"total": 1, "verdicts": {"unknown": 1}, "named": True}
     assert status["calls"] == {"failed": 2, "ok": 2}
 
 

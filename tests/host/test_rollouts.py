@@ -51,9 +51,11 @@ def test_a_rollout_counts_with_no_calls_and_fails_once_outside_them(box, tmp_pat
             groups = receiver.failures()
             assert len(groups) == len(expected)
             assert {group.reason: (group.count, group.rollouts) for group in groups} == expected
-            names = {rollout["name"] for rollout in api(receiver, "rollouts")["rollouts"]}
-            assert names == {"idle", "setup", "call", "child", "last", "command"}
+            assert {rollout.id: rollout.verdict for rollout in receiver.rollouts()} == {
+                **dict.fromkeys(("setup", "call", "child", "last"), "invalid"),
+                **dict.fromkeys(("idle", "command"), "valid"),
+            }
             assert api(receiver, "status")["rollouts"]["total"] == 6
     text = box.command("summary", box.journals).stdout.decode()
-    assert text.startswith("6 rollouts · 1 call · 4 failures in 4 groups\n")
-    assert "To rerun: last, setup\n" in text
+    assert text.startswith("6 rollouts · 2 valid · 4 invalid\nTo rerun: setup, call, child, last\n")
+    assert "\n1 call · 4 failures in 4 groups\n" in text

@@ -13,7 +13,6 @@ from otel_sandbox._cli.show.as_json import as_json
 from otel_sandbox._cli.show.as_text import write_report
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
-from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._diagnosis.fragments import LineJoiner
 from otel_sandbox._diagnosis.tail import Output
 from otel_sandbox._journal.errors import JournalError
@@ -22,6 +21,7 @@ from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import find_runs
 from otel_sandbox._schema import CONTAINER_LOG, Attr, Event, Log, Span
+from otel_sandbox.host._store.tree import Node
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,11 +89,16 @@ def _chosen(report: RunReport, arguments: argparse.Namespace) -> set[Node]:
 
 def _has_failed(node: Node) -> bool:
     """Itself, or as a child process of something that did, whose output it may explain."""
-    while node.outcome != "failed" and node.kind == "process" and node.parent is not None:
+    while not _is_failure(node) and node.kind == "process" and node.parent is not None:
         node = node.parent
         if node.kind == "worker":
             return False
-    return node.outcome == "failed"
+    return _is_failure(node)
+
+
+def _is_failure(node: Node) -> bool:
+    is_doubted = node.judged is not None and node.judged.verdict in ("suspect", "invalid")
+    return node.outcome == "failed" or node.hidden or is_doubted
 
 
 def _write_output(report: RunReport, arguments: argparse.Namespace) -> None:
@@ -110,7 +115,7 @@ def _write_output(report: RunReport, arguments: argparse.Namespace) -> None:
         if isinstance(item, Span):
             continue
         record = item.gap if isinstance(item, Damage) else item
-        owner = report.tree.owner(record.ids, record.resource, record.time_ns)
+        owner = report.owner(record)
         if chosen is not None and owner not in chosen and not isinstance(item, Damage):
             continue
         write(joiner.add(record))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Container
 from typing import Any
 
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._diagnosis import hangs
-from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._journal.items import hex_id, plain
 from otel_sandbox._schema import Attr
+from otel_sandbox.host._store.tree import Node
 
 
 def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
@@ -26,6 +27,7 @@ def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
             name: [_node(report, node) for node in nodes if node.kind == kind]
             for name, kind in lists.items()
         },
+        "rollouts": [dataclasses.asdict(rollout) for rollout in report.rollouts],
         "gaps": [
             {
                 "span_id": hex_id(gap.node.ids.span_id, 16) or None,
@@ -59,6 +61,7 @@ def _node(report: RunReport, node: Node) -> dict[str, Any]:
         "origin": diagnosis and diagnosis.origin,
         "basis": diagnosis and diagnosis.basis,
         "fingerprint": diagnosis and diagnosis.fingerprint,
+        "hidden": node.hidden,
         "key_lines": key_lines or None,
         "error_type": node.attributes.get(Attr.ERROR_TYPE),
         "call_id": node.attributes.get(Attr.CALL_ID),

@@ -22,12 +22,13 @@ from otel_sandbox._console import (
     escaped,
     size,
 )
-from otel_sandbox._diagnosis.call_tree import Node
 from otel_sandbox._diagnosis.last_lines import Line, choose
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import DAMAGE_WORDS
 from otel_sandbox._schema import Attr
+from otel_sandbox.host import Rollout
+from otel_sandbox.host._store.tree import Node
 
 _MARKS: Final = {
     "ok": ("✓", GREEN),
@@ -63,6 +64,13 @@ def _describe_gap(gap: Gap) -> str:
     if gap.is_recorded:
         fate = "Recorded, but not passed on to the container log"
     return f"{fate}: {', '.join(amounts) or 'an unknown amount'}"
+
+
+def _rollout_facts(rollout: Rollout | None) -> list[str]:
+    if rollout is None:
+        return []
+    reward = "" if rollout.reward is None else f"reward {rollout.reward:g}"
+    return [rollout.task or "", rollout.verdict * (rollout.verdict != "unknown"), reward]
 
 
 class _Page:
@@ -121,7 +129,8 @@ class _Page:
 
     def _row(self, row: _Row, width: int) -> None:
         node, terminal = row.node, self._terminal
-        mark, colour = _MARKS[node.outcome]
+        is_doubted = node.hidden or (node.judged and node.judged.verdict == "suspect")
+        mark, colour = ("!", YELLOW) if is_doubted else _MARKS[node.outcome]
         name = escaped(node.name)
         padding = " " * (width - len(row.branch) - len(name))
         end_ns = self._now if node.outcome == "running" else node.end_ns
@@ -133,6 +142,8 @@ class _Page:
             f"pid {node.pid}" if node.pid is not None and node.kind != "call" else "",
             str(node.attributes.get(Attr.CALL_ID, "")),
             node.rollout if node.parent and node.rollout != node.parent.rollout else "",
+            *_rollout_facts(node.judged),
+            "hidden failure" * node.hidden,
             "after its call had ended" if node.outcome == "failed" and node.outlived_call else "",
         ]
         notes = terminal.glyphs(" · ", DIM).join(
@@ -153,9 +164,12 @@ class _Page:
             line = node.command.strip().partition("\n")[0][:_COMMAND_CHARS]
             cut = self._terminal.glyphs("…", DIM) if line != node.command.strip() else ""
             yield paint(f"$ {escaped(line)}", DIM) + cut
+        if node.judged and node.judged.verdict == "suspect":
+            yield paint(escaped(node.judged.why), YELLOW)
         message = node.verdict.message if node.outcome == "failed" or node.exit else ""
         is_said_below = bool(message) and self._is_said_below(node)
-        if node.outcome != "ok" and not is_said_below:
+        is_said_below |= node.hidden and any(child.hidden for child in node.children)
+        if (node.outcome != "ok" or node.hidden) and not is_said_below:
             yield from (paint(escaped(line), RED) for line in message.split("\n") if line)
             diagnosis, _ = self._report.explain(node)
             if diagnosis is not None and diagnosis.reason != UNKNOWN:
@@ -168,7 +182,7 @@ class _Page:
             yield paint(_describe_gap(gap), YELLOW)
         most = _BRIEF_LINES if is_said_below or node.outcome == "running" else _FAILED_LINES
         lines = self._report.last_lines(node)
-        if node.outcome == "failed" and not is_said_below and len(lines) > most:
+        if (node.outcome == "failed" or node.hidden) and not is_said_below and len(lines) > most:
             streams = {text: stream for stream, text in lines}
             chosen = self._report.key_lines(node, _KEY_LINES)
             yield from self._ruled(Line(streams.get(text), text) for text in chosen)
@@ -232,8 +246,11 @@ class _Page:
         for outcome in ("failed", "running"):
             if count := calls.count(outcome):
                 totals.append(terminal.paint(f"{count:,} {outcome}", _MARKS[outcome][1]))
-        if all(node.outcome != "failed" for node in nodes):
-            totals.append("no failures")
+        if hidden := sum(node.hidden for node in nodes if node.kind == "call"):
+            totals.append(terminal.paint(counted(hidden, "hidden failure"), YELLOW))
+        lacks_spans = any(gap.spans for gap in report.gaps.values())
+        if all(node.outcome != "failed" and not node.hidden for node in nodes):
+            totals.append("no failures" + " in what was kept" * lacks_spans)
         totals.append(counted(sum(node.records for node in nodes), "line"))
         if lost := sum(gap.lines for gap in report.gaps.values() if not gap.is_recorded):
             totals.append(terminal.paint(f"{lost:,} more not kept", YELLOW))

@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from otel_sandbox._diagnosis.call_tree import CallTree, Node
+from otel_sandbox import host
 from otel_sandbox._diagnosis.failure import KEY_LINES_CHARS, Diagnosis, explain_exit, explain_span
 from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.last_lines import Line
 from otel_sandbox._diagnosis.output_sample import Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
 from otel_sandbox._diagnosis.snapshot import Snapshot, parse
-from otel_sandbox._diagnosis.tail import Tail, output_of, tail_lines
+from otel_sandbox._diagnosis.tail import Output, Tail, output_of, tail_lines
+from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of, was_exporter_off
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
-from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import (
     CONTAINER_LOG,
     Attr,
     Attributes,
     Event,
+    Lines,
     Log,
     Record,
-    Span,
 )
+from otel_sandbox.host._store.batch import origin_of
+from otel_sandbox.host._store.records import events_named
+from otel_sandbox.host._store.rollouts import rollouts_in
+from otel_sandbox.host._store.tree import CallTree, Node
+from otel_sandbox.host._temporary import TemporaryStore
 
 # A long tail holds a whole crash dump, and a sample. Thousands of calls cannot each have one.
 _LONG_TAIL: Final = 16 * 1024
@@ -63,11 +69,11 @@ class RunReport:
         self.parts = parts_of(run)
         self.run_id = run_id_of(run)
         self.state = state_of(self.parts[-1])
-        self.tree = CallTree()
-        self.start_ns = self.end_ns = 0
+        self._resource: Attributes | None = None
+        self._instance = ""
         self.gaps: dict[tuple[Node, str], Gap] = {}
         self.unreadable: dict[tuple[Lane, str], Unreadable] = {}
-        self._stalls: dict[tuple[int, int], Attributes] = {}  # by the ids of the call
+        self._stalls: dict[Node, Attributes] = {}
         self._read_nodes()
 
     def items(self, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
@@ -90,29 +96,28 @@ class RunReport:
         return Backlog(0 if logs_off else logs, 0 if spans_off else spans)
 
     def _read_nodes(self) -> None:
-        # Events are read first: while a run is live, each then finds the span that it lies on.
-        events = []
-        for item in self.items(["events"]):
-            if isinstance(item, Log) and item.event_name in (
-                Event.EXIT,
-                Event.CAPTURE_END,
-                Event.GAP,
-            ):
-                events.append(item)
-            elif isinstance(item, Log) and item.event_name == Event.SNAPSHOT:
-                self._stalls[item.ids[:2]] = item.attributes
-            self._note(item)
-        for item in self.items(["spans"]):
-            if isinstance(item, Span):
-                self.tree.add(item)
-            self._note(item)
-        for span in closing_spans(self.parts[0]):
-            self.tree.add(span)
-        ends = (event for event in events if event.event_name != Event.GAP)
-        self.tree.link([*ends, *missing_ends(self.parts[0])])
-        for event in events:
-            if event.event_name == Event.GAP:
+        def refuse(problems: list[str]) -> None:
+            if len(problems) > len(store.damage):  # Damage is shown beside what is intact.
+                raise JournalError(problems[-1])
+
+        with closing(TemporaryStore()) as store:
+            store.load(self.parts[:1], refuse)
+            self.tree = CallTree(store.db)
+            self.rollouts = list(rollouts_in(store.db))
+            query = "SELECT min(first_ns), max(last_ns) FROM workers"
+            self.start_ns, self.end_ns = (each or 0 for each in store.db.execute(query).fetchone())
+            for event in events_named(store.db, Event.SNAPSHOT):
+                self._stalls[self.tree.owner_of(event)] = event.attributes
+            for event in events_named(store.db, Event.GAP):
                 self._count_gap(event)
+        for damage in store.damage:
+            key = (damage.lane, damage.reason)
+            self.unreadable.setdefault(key, Unreadable(*key)).size += damage.size
+
+    def owner(self, record: Output | Lines | Log) -> Node:
+        if record.resource is not self._resource:
+            self._resource, self._instance = record.resource, origin_of(record.resource).instance
+        return self.tree.owner(record.ids, self._instance)
 
     def read_output(self, *, with_descendants: bool) -> None:
         """Counts each node's lines, and keeps the last ones of those that did not end well.
@@ -121,10 +126,11 @@ class RunReport:
         """
         tails = 0
         for item in self.items(["lines"]):
-            self._note(item)
             if (output := output_of(item)) is None:
                 continue
-            owner = self.tree.owner(output.ids, output.resource, output.time_ns)
+            self.start_ns = min(self.start_ns or output.time_ns, output.time_ns)
+            self.end_ns = max(self.end_ns, output.time_ns)
+            owner = self.owner(output)
             owner.records += output.records
             for node in _quoted_on(owner, with_descendants):
                 if node.tail is None:
@@ -145,10 +151,12 @@ class RunReport:
 
     def explain(self, node: Node) -> tuple[Diagnosis | None, str]:
         """Why it failed, and its key lines."""
-        if node.outcome != "failed":
+        if node.explained and (node.outcome == "failed" or node.hidden):
+            return node.explained
+        if node.outcome != "failed" and not node.hidden:
             return None, ""
         kept = node.tail.kept() if node.tail else None
-        if node.exit is not None and (node.span is None or node.span.error is None):
+        if node.exit and not node.hidden and (node.span is None or node.span.error is None):
             return explain_exit(node.exit, kept)
         if node.span is None:
             return None, ""
@@ -167,14 +175,14 @@ class RunReport:
         """The latest: from when a child was stopped, or else from when the call stalled."""
         events = reversed(node.span.events) if node.span else ()
         stopped = next((e.attributes for e in events if e.name == Event.SNAPSHOT), None)
-        attributes = stopped or self._stalls.get(node.ids[:2])
+        attributes = stopped or self._stalls.get(node)
         return parse(attributes) if attributes else None
 
     def ambiguous_lines(self, node: Node) -> list[Line]:
         return tail_lines(node.output, ambiguous=True)
 
-    def _count_gap(self, event: Log) -> None:
-        node = self.tree.owner(event.ids, event.resource, event.time_ns)
+    def _count_gap(self, event: host.Record) -> None:
+        node = self.tree.owner_of(event)
         reason = str(event.attributes.get(Attr.GAP_REASON, "unknown"))
         gap = self.gaps.setdefault((node, reason), Gap(node, reason))
         node.has_gap |= not gap.is_recorded
@@ -182,23 +190,14 @@ class RunReport:
         gap.size += event.attributes.get(Attr.GAP_BYTES, 0)
         gap.spans += event.attributes.get(Attr.GAP_SPANS, 0)
 
-    def _note(self, item: Record | Damage) -> None:
-        if isinstance(item, Damage):
-            key = (item.lane, item.reason)
-            self.unreadable.setdefault(key, Unreadable(*key)).size += item.size
-            return
-        first, last = (item.start_ns, item.end_ns) if isinstance(item, Span) else (item.time_ns, 0)
-        self.start_ns = min(self.start_ns or first, first)
-        self.end_ns = max(self.end_ns, first, last)
-
 
 def _quoted_on(owner: Node, with_descendants: bool) -> Iterator[Node]:
     is_in_call = False
     for node in owner.lineage():
         if is_in_call and node.kind != "call":
             continue  # What a call wrote is not the worker's.
-        if node.outcome != "ok":
+        if is_quoted := node.outcome != "ok" or node.hidden:
             yield node
-        if not with_descendants and (node.outcome != "ok" or node.kind == "call"):
+        if not with_descendants and (is_quoted or node.kind == "call"):
             return
         is_in_call |= node.kind == "call"

@@ -1,25 +1,32 @@
-"""A run's summary on one screen."""
+"""A run's summary on one screen: the verdicts, their causes, the image, and other failures."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Final
 
-from otel_sandbox._cli.summary.totals import Totals
+from otel_sandbox._cli.summary.totals import Cause, Names, Totals
 from otel_sandbox._console import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Terminal, counted, escaped
 from otel_sandbox._diagnosis.groups import FailureGroup
+from otel_sandbox._diagnosis.verdicts import VERDICTS
 from otel_sandbox._settings import variable
 
 _ENVIRONMENT: Final = "environment"
 _COLOURS: Final = {_ENVIRONMENT: YELLOW, "workload": RED}
+_VERDICT_COLOURS: Final = {"valid": GREEN, "suspect": YELLOW, "invalid": RED, "unknown": CYAN}
+_NO_CALLS: Final = (
+    "No tool call was recognised, so only commands and exits are reported.",
+    "Mark calls with sandbox.tool_call(), or see whether `otel-sandbox doctor` lists your harness.",
+)
 _GONE_NAMED: Final = 3
 _TOOLS_CHARS: Final = 30
 _DOT: Final = " · "
 
 
-def write_summary(totals: Totals, terminal: Terminal, columns: int, rows: int) -> None:
-    for line in _Screen(totals, terminal, columns).lines(rows):
+def write_summary(totals: Totals, terminal: Terminal, columns: int, rows: int, wide: int) -> None:
+    """`wide` is the room for the rollouts to rerun."""
+    for line in _Screen(totals, terminal, columns).lines(rows, wide):
         terminal.line(line)
 
 
@@ -32,41 +39,96 @@ class _Screen:
         self._gone = [group for group in before if group.fingerprint not in present]
         self._indent = len(f"{max((g.count for g in totals.groups), default=0):,}") + 2
 
-    def lines(self, rows: int) -> list[str]:
-        groups = self._totals.groups
-        head = [*self._heading(), *self._origins(), *self._comparison()]
-        if not groups:
-            return head
+    def lines(self, rows: int, wide: int) -> list[str]:
+        totals = self._totals
+        verdicts = list(self._verdicts(wide))
+        counts = [*self._counts(), *self._origins(), *self._comparison()]
+        if not totals.groups:
+            return [*verdicts, *self._causes(rows - len(verdicts) - len(counts)), *counts]
         foot = []
-        if not self._totals.commands:
+        if not totals.commands:
             advice = f"No command was recorded: set {variable('command_args')}=true to see them."
             foot.append(self._terminal.paint(advice, DIM))
-        # One line parts the groups from the head, and one tells of those that do not fit.
-        shown = self._fitting(rows - len(head) - len(foot) - 2)
-        if rest := [group for group in groups if group.fingerprint not in shown]:
+        # Two blank lines part the counts from the rest, and one line tells of what does not fit.
+        rows -= len(verdicts) + len(counts) + len(foot) + 3
+        causes = self._causes(rows * 2 // 3 if len(totals.causes) > 3 else rows // 2)
+        rows -= len(causes)
+        lacking = [group for group in totals.groups if group.fingerprint in totals.missing]
+        lacking.sort(key=lambda group: -totals.missing[group.fingerprint])
+        in_image = self._fitting(lacking, rows // 2, brief=True)
+        image = [line for group in lacking for line in in_image.get(group.fingerprint, ())]
+        if image:
+            image = ["", self._terminal.paint("Check the image", BOLD), *image]
+        others = [group for group in totals.groups if group.fingerprint not in in_image]
+        shown = self._fitting(others, rows - len(image))
+        if rest := [group for group in others if group.fingerprint not in shown]:
             amount = counted(sum(group.count for group in rest), "failure")
             new = sum(group.new for group in rest)
             more = counted(len(rest), "more group") + f" ({new:,} new)" * bool(new)
             foot.insert(0, self._terminal.glyphs(f"… and {amount} in {more}: add --json", DIM))
-        body = (line for group in groups for line in shown.get(group.fingerprint, ()))
-        return [*head, "", *body, *foot]
+        by_reason: Counter[str] = Counter()
+        for group in totals.groups:
+            by_reason[group.reason] += group.count
+        others.sort(key=lambda group: (-by_reason[group.reason], group.reason))
+        body = [line for group in others for line in shown.get(group.fingerprint, ())]
+        return [*verdicts, *causes, *image, "", *counts, *[""] * bool(body), *body, *foot]
 
-    def _heading(self) -> Iterator[str]:
+    def _verdicts(self, wide: int) -> Iterator[str]:
+        totals, paint = self._totals, self._terminal.paint
+        facts = [paint(counted(totals.rollouts, "rollout"), BOLD)]
+        for verdict in filter(totals.verdicts.get, VERDICTS):
+            facts.append(
+                paint(f"{totals.verdicts[verdict]:,} {verdict}", _VERDICT_COLOURS[verdict])
+            )
+        yield self._terminal.glyphs(_DOT, DIM).join(facts)
+        if totals.mean_reward is not None:
+            valid = totals.mean_valid_reward
+            of_valid = "" if valid is None else f", {valid:.3g} over the valid"
+            yield f"Mean reward: {totals.mean_reward:.3g} over all{of_valid}"
+        if totals.to_rerun.total:
+            label, hint = "To rerun: ", " (see --csv --rollouts)"
+            yield label + self._listed(totals.to_rerun, wide - len(label), hint)
+
+    def _causes(self, rows: int) -> list[str]:
+        causes = self._totals.causes
+        lines = [""] * bool(causes)
+        for index, cause in enumerate(causes):
+            its = list(self._cause(cause))
+            if len(lines) + len(its) + (cause is not causes[-1]) > rows:
+                reasons: Counter[str] = Counter()
+                for other in causes[index:]:
+                    reasons[other.reason] += other.rollouts.total
+                label = self._terminal.glyphs(f"… and {reasons.total():,} more: ")
+                listed = self._listed(_counts_of(reasons), self._columns - len(label))
+                return [*lines, self._terminal.paint(label + listed, DIM)]
+            lines += its
+        return lines
+
+    def _cause(self, cause: Cause) -> Iterator[str]:
+        terminal, verdict = self._terminal, f"{cause.rollouts.total:,} {cause.verdict}"
+        reason = self._clipped(cause.reason, _TOOLS_CHARS)
+        room = self._columns - len(verdict + reason) - 2 * len(_DOT)
+        facts = [terminal.paint(verdict, BOLD, _VERDICT_COLOURS[cause.verdict]), reason]
+        facts.append(terminal.paint(self._listed(cause.rollouts, room), DIM))
+        yield terminal.glyphs(_DOT, DIM).join(facts)
+        if cause.verdict == "suspect" or not cause.example:
+            yield f"  {self._clipped(cause.why, self._columns - 2)}"
+        if cause.example:
+            yield f"  {terminal.glyphs('┃', DIM)} {self._clipped(cause.example, self._columns - 4)}"
+
+    def _counts(self) -> Iterator[str]:
         totals = self._totals
         failures = f"{counted(totals.failed, 'failure')} in {counted(len(totals.groups), 'group')}"
-        facts = [counted(totals.rollouts, "rollout"), counted(totals.calls, "call")]
-        facts.append(failures if totals.groups else "no failures")
+        if not totals.groups:
+            is_whole = totals.calls and not (totals.dropped.spans or totals.dropped.failed)
+            failures = "no failures" if is_whole else "no failure among what was seen"
+        facts = [counted(totals.calls, "call"), failures]
+        if totals.dropped.failed:
+            facts.append(f"{totals.dropped.failed:,} more were dropped")
         yield self._terminal.glyphs(_DOT.join(facts), BOLD)
-        touched = {r for g in totals.groups if g.origin == _ENVIRONMENT for r in g.rollouts}
-        if touched:
-            share = _percent(len(touched), totals.rollouts)
-            amount = f"{len(touched):,} of {counted(totals.rollouts, 'rollout')} ({share})"
-            yield self._terminal.paint(f"The environment failed in {amount}.", YELLOW)
-            label, hint = "To rerun: ", " (see --csv)"
-            names = self._listed(sorted(touched), self._columns - len(label), hint)
-            yield label + names
-        elif totals.groups:
-            yield "No failure points to the environment."
+        if not totals.calls and not totals.dropped.spans:
+            for advice in _NO_CALLS:
+                yield self._terminal.paint(advice, YELLOW)
 
     def _origins(self) -> Iterator[str]:
         """A reason's failures may be spread over many small groups."""
@@ -76,8 +138,7 @@ class _Screen:
         width = len(f"{self._totals.failed:,}")
         for origin in filter(reasons.__contains__, (*_COLOURS, "unknown")):
             label = f"  {origin:<{len(_ENVIRONMENT)}} {reasons[origin].total():>{width},}  "
-            each = [f"{reason} {count:,}" for reason, count in reasons[origin].most_common()]
-            listed = self._listed(each, self._columns - len(label))
+            listed = self._listed(_counts_of(reasons[origin]), self._columns - len(label))
             yield self._terminal.paint(label, _COLOURS.get(origin, CYAN)) + listed
 
     def _comparison(self) -> Iterator[str]:
@@ -97,29 +158,33 @@ class _Screen:
             return "new" * group.new
         return "more" if group.count > before else "fewer"
 
-    def _fitting(self, rows: int) -> dict[str, list[str]]:
+    def _fitting(
+        self, groups: list[FailureGroup], rows: int, *, brief: bool = False
+    ) -> dict[str, list[str]]:
         """The largest groups and the new ones take turns, so that a small new one is seen."""
-        groups = self._totals.groups[:rows]
-        new = [group for group in self._totals.groups if group.new][:rows]
-        turns = sorted((*enumerate(new), *enumerate(groups)), key=lambda turn: turn[0])
+        new = [group for group in groups if group.new][:rows]
+        turns = sorted((*enumerate(new), *enumerate(groups[:rows])), key=lambda turn: turn[0])
         shown: dict[str, list[str]] = {}
         for _, group in turns:
             if group.fingerprint not in shown:
-                lines = list(self._group(group))
+                lines = list(self._group(group, brief))
                 if (rows := rows - len(lines)) < 0:
                     break
                 shown[group.fingerprint] = lines
         return shown
 
-    def _group(self, group: FailureGroup) -> Iterator[str]:
+    def _group(self, group: FailureGroup, brief: bool) -> Iterator[str]:
         terminal, margin = self._terminal, " " * self._indent
         room = self._columns - self._indent
         change = self._change(group)
         if change in ("more", "fewer"):
             change += f" (was {self._before[group.fingerprint]:,})"
         origin = f" ({group.origin})" * (group.origin in _COLOURS)
+        if brief:
+            origin = f" in {counted(self._totals.missing[group.fingerprint], 'task')}"
         styled = [
             (self._clipped(group.reason + origin, room), _COLOURS.get(group.origin, CYAN)),
+            ("hidden" * group.hidden, YELLOW),
             (change, BOLD),
         ]
         room_for_tools = room - sum(len(text) + len(_DOT) for text, _ in styled if text)
@@ -131,18 +196,19 @@ class _Screen:
             styled.append((self._listed(group.rollouts, left), DIM))
         facts = terminal.glyphs(_DOT, DIM).join(terminal.paint(*each) for each in styled if each[0])
         yield terminal.paint(f"{group.count:>{self._indent - 2},}", BOLD) + f"  {facts}"
-        if command := self._totals.commands.get(group.fingerprint):
+        if not brief and (command := self._totals.commands.get(group.fingerprint)):
             yield f"{margin}$ {self._clipped(command.strip(), room - 2)}"
         yield f"{margin}{terminal.glyphs('┃', DIM)} {self._clipped(group.example, room - 2)}"
         if not fit_beside:
             yield margin + terminal.paint(self._listed(group.rollouts, room), DIM)
 
-    def _listed(self, names: Sequence[str], room: int, hint: str = "") -> str:
+    def _listed(self, names: Names | list[str], room: int, hint: str = "") -> str:
         """As many as fit and at least one, then how many more there are, and then `hint`."""
+        first, total = names if isinstance(names, Names) else (names, len(names))
         text = rest = ""
-        for count, name in enumerate(names, 1):
+        for count, name in enumerate(first, 1):
             longer = f"{text}, {escaped(name)}" if text else escaped(name)
-            its_rest = f" +{len(names) - count:,}{hint}" * (count < len(names))
+            its_rest = f" +{total - count:,}{hint}" * (count < total)
             if text and len(longer + its_rest) > room:
                 break
             text, rest = longer, its_rest
@@ -153,7 +219,5 @@ class _Screen:
         return text if len(text) <= room else text[: max(room - 1, 0)] + self._terminal.glyphs("…")
 
 
-def _percent(part: int, whole: int) -> str:
-    """Rounding never turns a few into none, or most into all."""
-    percent = round(100 * part / whole)
-    return "<1%" if percent == 0 else ">99%" if percent == 100 and part < whole else f"{percent}%"
+def _counts_of(reasons: Counter[str]) -> list[str]:
+    return [f"{reason} {count:,}" for reason, count in reasons.most_common()]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 import sqlite3
 import stat
-import tempfile
-import threading
+import zlib
 from collections.abc import Sequence
 from contextlib import closing
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import Final
 
@@ -16,11 +16,11 @@ from otel_sandbox._cli.summary.notices import Notices
 from otel_sandbox._console import counted
 from otel_sandbox._journal.folder import is_run
 from otel_sandbox._settings import MIB
-from otel_sandbox.host._intake.files import EXPORT_SUFFIXES, Inputs, sources_in
-from otel_sandbox.host._store.database import APPLICATION_ID, DatabaseError, reading
+from otel_sandbox.host._intake.files import is_export_name, open_export, sources_in
+from otel_sandbox.host._store.database import APPLICATION_ID, DatabaseError
 from otel_sandbox.host._store.read_only import read_only
 from otel_sandbox.host._store.tally import Tally
-from otel_sandbox.host._store.writer import Writer
+from otel_sandbox.host._temporary import TemporaryStore
 
 _SQLITE: Final = b"SQLite format 3\0"
 _APPLICATION_ID_BYTES: Final = slice(68, 72)
@@ -29,9 +29,9 @@ _OTLP_KEY: Final = re.compile(rb'"resource_?(?:logs|spans|metrics)"', re.IGNOREC
 _SEARCHED_BYTES: Final = 2 * MIB
 # A file with such a name is meant to be a source, whatever it holds.
 _OUR_NAME: Final = re.compile(r"view\.db|[0-9a-z]{16}-(?:logs|traces)\.jsonl")
-_SOURCE_SUFFIXES: Final = (*EXPORT_SUFFIXES, ".db", ".sqlite", ".sqlite3")
+# One with such a name may be, so it is not passed over in silence.
+_LIKELY_NAME: Final = re.compile(r"\.(?:jsonl?|ndjson|db|sqlite3?)(?!-wal$|-shm$|-journal$)\b")
 _SKIPPED_NAMED: Final = 3
-_NO_SIZE_LIMIT: Final = 2**62
 
 
 class Sources:
@@ -61,13 +61,13 @@ class Sources:
         """One of these folders should hold a source. A harness's own files may lie beside it."""
         found, skipped = False, []
         for folder in folders:
-            for path in sources_in(folder, self._notices.problem, suffixes=("",)):
+            for path in sources_in(folder, self._notices.problem, lambda _: True):
                 if path.is_dir() and is_run(path):
                     self._recordings.setdefault(path.resolve(), path)
                     found = True
                 elif path.is_file() and self._add_file(path, bool(_OUR_NAME.fullmatch(path.name))):
                     found = True
-                elif path.name.endswith(_SOURCE_SUFFIXES):
+                elif _LIKELY_NAME.search(path.name):
                     skipped.append(str(path))
         if skipped:
             names = ", ".join(skipped[:_SKIPPED_NAMED]) + ", ..." * (len(skipped) > _SKIPPED_NAMED)
@@ -81,12 +81,15 @@ class Sources:
 
     def _add_file(self, path: Path, is_expected: bool) -> bool:
         """Returns whether it is a source, or should have been one."""
-        may_be_export = is_expected or path.name.endswith(EXPORT_SUFFIXES)
+        may_be_export = is_expected or is_export_name(path.name)
         try:
-            with path.open("rb") as file:
+            with open_export(path) if may_be_export else path.open("rb") as file:
                 start = file.read(_SEARCHED_BYTES if may_be_export else _APPLICATION_ID_BYTES.stop)
+        except (EOFError, BadGzipFile, zlib.error):
+            self._recordings.setdefault(path.resolve(), path)  # What can be read of it counts.
+            return True
         except OSError as error:
-            if is_expected := is_expected or path.name.endswith(_SOURCE_SUFFIXES):
+            if is_expected := is_expected or bool(_LIKELY_NAME.search(path.name)):
                 self._notices.problem(f"cannot read {path}: {error.strerror}")
             return is_expected
         if start.startswith(_SQLITE):
@@ -127,20 +130,19 @@ class Sources:
 
     def _read_recordings(self, tally: Tally) -> bool:
         """They go through a store of their own, so that the view's rules decide what failed."""
-        sources, sound = self._recordings.values(), 0
+        sources = list(self._recordings.values())
+        sound: list[bool] = []
 
         def words() -> str:
-            return f"Reading journals and exports: {done:,} of {len(sources):,}"
+            return f"Reading journals and exports: {len(sound):,} of {len(sources):,}"
 
-        with tempfile.TemporaryDirectory(prefix="otel-sandbox-summary-") as folder:
-            database, done = Path(folder, "store.db"), 0
-            with self._notices.progress(words):
-                with closing(Writer(database, _NO_SIZE_LIMIT)) as writer:
-                    for problems in Inputs(database, writer, threading.Event()).read_once(sources):
-                        done, sound = done + 1, sound + (not problems)
-                        if problems:
-                            more = f" (and {len(problems) - 1:,} more)" * (len(problems) > 1)
-                            self._notices.problem(problems[0] + more)
-                with reading(database) as store:
-                    tally.add(store)
-                    return bool(sound or store.execute("SELECT 1 FROM workers").fetchone())
+        def done(problems: list[str]) -> None:
+            sound.append(not problems)
+            if problems:
+                more = f" (and {len(problems) - 1:,} more)" * (len(problems) > 1)
+                self._notices.problem(problems[0] + more)
+
+        with self._notices.progress(words), closing(TemporaryStore(brief=True)) as store:
+            store.load(sources, done)
+            tally.add(store.db)
+            return any(sound) or bool(store.db.execute("SELECT 1 FROM workers").fetchone())

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import gzip
 import hashlib
 import json
 import os
+import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, Final
+from typing import BinaryIO, Final, cast
 
 from otel_sandbox._console import size as size_words
 from otel_sandbox._journal.errors import JournalError
@@ -21,11 +23,10 @@ from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_i
 from otel_sandbox._journal.reader import DAMAGE_WORDS, Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
-from otel_sandbox._schema import Attr, Attributes, Lines, Log, Record, record_uid
+from otel_sandbox._schema import Attributes, Lines, Record
 from otel_sandbox._settings import MIB
-from otel_sandbox.host._intake import from_json
 from otel_sandbox.host._intake.json_text import documents
-from otel_sandbox.host._store.batch import Batch, MalformedError, Origin, TooLargeError, origin_of
+from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError, origin_of
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.writer import Bookmark, Writer
 
@@ -33,7 +34,9 @@ _RECORDS_PER_BATCH: Final = 10_000
 _TEXT_PER_BATCH: Final = 4 * MIB
 # An unfinished last line in a file that changed this recently is not an error yet.
 _WRITING_SECONDS: Final = 2.0
-EXPORT_SUFFIXES: Final = (".jsonl", ".json")
+# Also as logrotate leaves it.
+_EXPORT_NAME: Final = re.compile(r".*\.jsonl?(?:[.-]\d[\d._T-]*)?(?:\.gz)?", re.DOTALL)
+_GZIP: Final = b"\x1f\x8b"
 # Full of JSON that is no export.
 _SKIPPED_FOLDERS: Final = frozenset((".git", ".venv", "node_modules"))
 # Of a file, this much before the bookmark must be unchanged for reading to go on from there.
@@ -50,8 +53,18 @@ class Progress:
         self.problems: dict[Path, list[str]] = {}  # by the path that was given
 
 
+def is_export_name(name: str) -> bool:
+    return bool(_EXPORT_NAME.fullmatch(name))
+
+
+def open_export(path: Path) -> BinaryIO:
+    with path.open("rb") as file:
+        is_zipped = file.read(len(_GZIP)) == _GZIP
+    return cast(BinaryIO, gzip.open(path)) if is_zipped else path.open("rb")
+
+
 def sources_in(
-    path: Path, complain: Callable[[str], None], suffixes: tuple[str, ...] = EXPORT_SUFFIXES
+    path: Path, complain: Callable[[str], None], takes: Callable[[str], bool] = is_export_name
 ) -> list[Path]:
     """The runs and exported files at `path`, or at any depth below it."""
     if path.is_file() or is_run(path):
@@ -70,7 +83,7 @@ def sources_in(
         if is_new and is_journal:
             found.append(Path(folder))
         elif is_new:
-            found += (Path(folder, name) for name in sorted(files) if name.endswith(suffixes))
+            found += (Path(folder, name) for name in sorted(files) if takes(name))
     return found
 
 
@@ -92,7 +105,7 @@ class Inputs:
         if not sources and not problems:
             problems.append(f"there is no journal or exported file in {path}")
         elif sources == [path]:
-            with _noting_faults(path, problems):
+            with noting_faults(path, problems):
                 if path.is_file() and not path.stat().st_size:
                     problems.append(f"{path} is empty")
         standing = problems.copy()
@@ -115,22 +128,9 @@ class Inputs:
                 self.progress.problems = self.progress.problems | {path: standing}
         return problems
 
-    def read_once(self, sources: Iterable[Path]) -> Iterator[list[str]]:
-        """For a reader that will not look again. Gives the problems of each source in turn."""
-        for source in sources:
-            problems: list[str] = []
-            with _noting_faults(source, problems):
-                if source.is_file():
-                    self._read_file(source, problems, once=True)
-                else:
-                    self._read_run(source, problems, once=True)
-            self._wait(_MAX_PENDING)
-            yield problems
-        self._wait(0)
-
     def _read_source(self, source: Path, progress: tuple[int, int]) -> list[str]:
         problems: list[str] = []
-        with _noting_faults(source, problems):
+        with noting_faults(source, problems):
             is_file = source.is_file()
             state = _file_state(source) if is_file else _run_state(source)
             if self._seen.get(source) == state:
@@ -138,7 +138,7 @@ class Inputs:
             # What only grows is followed, and is no load.
             self.progress.loading = self.progress.loading if source in self._seen else progress
             # The page tells of a journal's damage where it is, as a gap.
-            if self._read_file(source, problems) if is_file else self._read_run(source, []):
+            if self._read_file(source, problems) if is_file else self._read_run(source):
                 self._seen[source] = state
         self._problems[source] = problems
         return problems
@@ -159,13 +159,13 @@ class Inputs:
             self._pending[source].result()
         self._pending[source] = self._writer.submit(lambda: batch, bookmark, bulky=True)
 
-    def _read_run(self, run: Path, damage: list[str], once: bool = False) -> bool:
+    def _read_run(self, run: Path) -> bool:
         """Returns whether it reached the end."""
         for part in parts_of(run):
             run_id = run_id_of(part)
             name = f"run {run_id} {part.resolve()}"
-            positions = {} if once else json.loads(self._place(name) or "{}")
-            for batch in _batches(part, run_id, positions, damage):
+            positions = json.loads(self._place(name) or "{}")
+            for batch in _batches(part, run_id, positions):
                 self._store(run, batch, Bookmark(name, json.dumps(positions)))
                 if self._closing.is_set():
                     return False
@@ -173,51 +173,70 @@ class Inputs:
         if missing:
             batch = Batch()
             for record in missing:
-                _add(batch, origin_of(record.resource), run_id_of(run), record)
+                batch.add_record(origin_of(record.resource), run_id_of(run), record)
             self._store(run, batch)
         return True
 
-    def _read_file(self, path: Path, problems: list[str], once: bool = False) -> bool:
+    def _read_file(self, path: Path, problems: list[str]) -> bool:
         """Returns whether it reached the end."""
-        is_fresh = not once and time.time() - path.stat().st_mtime < _WRITING_SECONDS
-        with path.open("rb") as file:
+        is_fresh = time.time() - path.stat().st_mtime < _WRITING_SECONDS
+        with open_export(path) as file:
             # Known by its first document, so one that was replaced is read from its start.
             first = b"".join(document.text for document in islice(documents(file), 1))
             name = f"file {hashlib.sha256(first.strip()).hexdigest()} {path.resolve()}"
-            bookmarked = None if once else self._place(name)
+            bookmarked = self._place(name)
             offset, number, *checksum = json.loads(bookmarked or "[0, 0]")
             # A later export of the same run begins alike, and differs further on.
             if checksum and checksum != [_checksum(file, offset)]:
                 offset = number = 0
             file.seek(offset)
-            for document in documents(file):
-                if self._closing.is_set():
+            for batch, lines in _decoded(file, path, problems, number, is_fresh):
+                if batch is None or self._closing.is_set():
                     return False
-                where = f"{path}, line {number + 1}"
-                number += document.line_breaks
-                try:
-                    batch = from_json.decode_exported(document.text)
-                except (MalformedError, TooLargeError) as error:
-                    if document.is_last and is_fresh:
-                        return False  # its writer may be in the middle of it
-                    guess = "; the file may be cut short" * document.is_last
-                    problems.append(f"{where}: {error}{guess}")
-                    if document.is_last:
-                        break
-                else:
-                    if batch.rejected:
-                        problems.append(f"{where}: {batch.rejected} left out: {batch.rejection}")
-                    place = [file.tell(), number, _checksum(file, file.tell())]
-                    self._store(path, batch, Bookmark(name, json.dumps(place)))
+                place = [file.tell(), lines, _checksum(file, file.tell())]
+                self._store(path, batch, Bookmark(name, json.dumps(place)))
         return True
 
 
+def export_batches(path: Path, problems: list[str]) -> Iterator[Batch]:
+    """For a reader that will not look again."""
+    with open_export(path) as file:
+        yield from (batch for batch, _ in _decoded(file, path, problems) if batch is not None)
+
+
+def _decoded(
+    file: BinaryIO, path: Path, problems: list[str], number: int = 0, is_fresh: bool = False
+) -> Iterator[tuple[Batch | None, int]]:
+    """Each with the number of lines read. None for a last one that may still be being written."""
+    from otel_sandbox.host._intake import from_json  # with protobuf, which journals do not need
+
+    for document in documents(file):
+        where = f"{path}, line {number + 1}"
+        number += document.line_breaks
+        try:
+            batch = from_json.decode_exported(document.text)
+        except (MalformedError, TooLargeError) as error:
+            if document.is_last and is_fresh:
+                yield None, number
+            else:
+                guess = "; the file may be cut short" * document.is_last
+                problems.append(f"{where}: {error}{guess}")
+            if document.is_last:
+                return
+        else:
+            if batch.rejected:
+                problems.append(f"{where}: {batch.rejected} left out: {batch.rejection}")
+            yield batch, number
+
+
 @contextmanager
-def _noting_faults(source: Path, problems: list[str]) -> Iterator[None]:
+def noting_faults(source: Path, problems: list[str]) -> Iterator[None]:
     try:
         yield
     except JournalError as error:
         problems.append(str(error))
+    except (EOFError, gzip.BadGzipFile, zlib.error):
+        problems.append(f"cannot unpack all of {source}: it is cut short or damaged")
     except OSError as error:
         problems.append(f"cannot read {source}: {error.strerror}")
 
@@ -237,9 +256,12 @@ def _checksum(file: BinaryIO, end: int) -> int:
     return zlib.crc32(os.pread(file.fileno(), size, end - size))
 
 
-def _batches(
-    part: Path, run_id: str, positions: dict[str, int], damage: list[str]
-) -> Iterator[Batch]:
+def damage_words(part: Path, damage: Damage) -> str:
+    amount = f"{size_words(damage.size)} of {damage.lane}"
+    return f"{part}: journal {DAMAGE_WORDS[damage.reason]}: {amount}"
+
+
+def _batches(part: Path, run_id: str, positions: dict[str, int]) -> Iterator[Batch]:
     """`positions` is after each batch at the time that it is given."""
     batch, records, size = Batch(), 0, 0
     resource: Attributes = {}
@@ -247,12 +269,10 @@ def _batches(
     for entry in merge([LaneReader(part, lane, positions.get(lane, 0)) for lane in LANES]):
         record = entry.item
         if isinstance(record, Damage):
-            amount = f"{size_words(record.size)} of {record.lane}"
-            damage.append(f"{part}: journal {DAMAGE_WORDS[record.reason]}: {amount}")
             record = record.gap
         if record.resource is not resource:  # A lane's records of one worker share the object.
             resource, origin = record.resource, origin_of(record.resource)
-        _add(batch, origin, run_id, record)
+        batch.add_record(origin, run_id, record)
         records += record.line_count if isinstance(record, Lines) else 1
         size += entry.position - positions.get(entry.lane, 0)
         positions[entry.lane] = entry.position
@@ -261,13 +281,3 @@ def _batches(
             batch, records, size = Batch(), 0, 0
     if records:
         yield batch
-
-
-def _add(batch: Batch, origin: Origin, run_id: str, record: Record) -> None:
-    if isinstance(record, Lines):
-        batch.add_lines(origin, run_id, record)
-    elif isinstance(record, Log):
-        attributes = {**record.attributes, Attr.UID: record_uid(run_id, record.sequence)}
-        batch.add_log(origin, record._replace(attributes=attributes))
-    elif record.ids.trace_id and record.ids.span_id:
-        batch.add_span(origin, record)

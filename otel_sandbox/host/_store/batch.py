@@ -19,9 +19,11 @@ from otel_sandbox._schema import (
     Attributes,
     Lines,
     Log,
+    Record,
     Span,
     SpanIds,
     line_attributes,
+    record_uid,
 )
 
 MAX_INTEGER: Final = 2**63 - 1  # SQLite's; OTLP's times are unsigned
@@ -159,6 +161,17 @@ class Batch:
                 zip(severities, text(block.text).split("\n"), strict=False)
             )
         )
+
+    def add_record(self, origin: Origin, run: str, record: Record) -> None:
+        """Adds one of a journal's."""
+        if isinstance(record, Span):
+            if record.ids.trace_id and record.ids.span_id:
+                self.spans.append((origin, record))
+        elif isinstance(record, Lines):
+            self.add_lines(origin, run, record)
+        else:
+            attributes = {**record.attributes, Attr.UID: record_uid(run, record.sequence)}
+            self.add_log(origin, record._replace(attributes=attributes))
 
     def add_span(self, origin: Origin, span: Span) -> None:
         if not span.ids.trace_id or not span.ids.span_id:

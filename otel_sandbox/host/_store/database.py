@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Final
 
-FORMAT: Final = 2
+FORMAT: Final = 3
 APPLICATION_ID: Final = int.from_bytes(b"otsv", "big")
 # Long enough for another view of the same file to finish a transaction.
 _BUSY_SECONDS: Final = 30.0

@@ -9,12 +9,15 @@ from itertools import chain
 from operator import itemgetter
 from typing import Final
 
-from otel_sandbox._schema import Attr, Event
+from otel_sandbox._schema import ROLLOUT_SPAN, Attr, Event, Span
 from otel_sandbox.host._store.batch import Batch, Origin, Row, Source, instant, label
 from otel_sandbox.host._store.database import EACH, each
 from otel_sandbox.host._store.lines import join_fragments
 from otel_sandbox.host._store.outcomes import judged_by_lines, settle
+from otel_sandbox.host._store.plain_calls import insert_plain, sort_out
+from otel_sandbox.host._store.rollouts import Placer
 from otel_sandbox.host._store.spans import Tree
+from otel_sandbox.host._store.verdicts import settle_rollouts
 
 # Few, large statements: each one gives up the GIL, and a busy program is slow to give it back.
 # Few sizes, because SQLite compiles each of them.
@@ -39,7 +42,10 @@ KEPT_EVENTS: Final = (
 class Ingestion:
     """The work of one transaction: `add` each batch, then `finish`."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: sqlite3.Connection, *, brief: bool = False) -> None:
+        """`brief`: of a call in which nothing went wrong, only what counts and verdicts need."""
+        self._brief = brief
+        self._placer = Placer(db)
         db.execute("UPDATE progress SET revision = revision + 1")
         (self._revision,) = db.execute("SELECT revision FROM progress").fetchone()
         self._db = db
@@ -48,10 +54,7 @@ class Ingestion:
         self._unsettled_workers: set[int] = set()
 
     def add(self, batch: Batch) -> None:
-        for origin, span in batch.spans:
-            worker = self._worker(origin)
-            self._tree.put(span, worker)
-            self._heard(worker, instant(span.start_ns), instant(span.end_ns or span.start_ns))
+        self._add_spans(batch.spans)
         values: list[tuple[object, ...]] = []
         for source, rows in batch.rows.items():
             keys = self._source(source, Row(*rows[0]))
@@ -62,12 +65,48 @@ class Ingestion:
         self._insert(values)
         self._count_after(last)
 
+    def _add_spans(self, spans: list[tuple[Origin, Span]]) -> None:
+        heard: dict[Origin, list[int]] = {}
+        for origin, span in spans:
+            heard.setdefault(origin, []).extend((span.start_ns, span.end_ns or span.start_ns))
+        for origin, times in heard.items():
+            self._heard(self._worker(origin), instant(min(times)), instant(max(times)))
+        above, plain, rest = sort_out(self._db, spans)
+        for origin, span in above:
+            self._tree.put(span, self._worker(origin))
+        self._register_rollouts()
+        insert_plain(self._db, self._placer, self._workers, plain, self._revision, self._brief)
+        for origin, span in rest:
+            self._tree.put(span, self._worker(origin))
+
+    def _register_rollouts(self) -> None:
+        query = f"SELECT * FROM spans WHERE id IN {EACH}"
+        for span in self._db.execute(query, (each(self._tree.rollouts),)).fetchall():
+            self._tree.unsettled.update(self._placer.register(span))
+        self._tree.rollouts.clear()
+
+    def revisit_all(self) -> None:
+        """For a store whose format has changed."""
+        self._db.execute(
+            f"""UPDATE spans SET rollout = json_extract(attributes, '$."{Attr.ROLLOUT}"')"""
+            " WHERE name = ? AND tool IS NULL AND rollout IS NULL",
+            (ROLLOUT_SPAN,),
+        )
+        for key, is_rollout in self._db.execute(
+            "SELECT id, tool IS NULL AND rollout IS NOT NULL FROM spans"
+        ):
+            self._tree.unsettled.add(key)
+            self._tree.rollouts += [key] * is_rollout
+        self._register_rollouts()
+        self._unsettled_workers.update(key for (key,) in self._db.execute("SELECT id FROM workers"))
+
     def finish(self) -> None:
         # A worker that has ended may have begun another call since.
         query = f"SELECT id FROM workers WHERE exited AND id IN {EACH}"
         for (worker,) in self._db.execute(query, (each(self._workers.values()),)):
             self._unsettled_workers.add(worker)
-        settle(self._db, self._tree.unsettled, self._unsettled_workers)
+        settle(self._db, self._placer, self._tree.unsettled, self._unsettled_workers)
+        settle_rollouts(self._db, self._placer.unsettled)
 
     def _worker(self, origin: Origin) -> int:
         if origin not in self._workers:

@@ -1,11 +1,11 @@
-"""Writes down the verdicts on the calls and workers that new spans and events bear on."""
+"""Writes down the outcomes of the calls, commands and workers that new spans and events bear on."""
 
 from __future__ import annotations
 
 import json
 import sqlite3
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import groups
 from otel_sandbox._diagnosis.commands import command_of
@@ -24,38 +24,55 @@ from otel_sandbox.host._store.batch import label, text
 from otel_sandbox.host._store.database import EACH, each
 from otel_sandbox.host._store.failures import Subject, put_failure
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output
+from otel_sandbox.host._store.rollouts import Placer
 from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing
 
 # Another library's status message can hold a whole log.
 _MESSAGE_CHARS: Final = 16 * 1024
-# Calls and failures add their rollouts themselves. This is for one that has neither.
-_ADD_ROLLOUT: Final = "INSERT OR IGNORE INTO rollout_totals (name, start_ns) VALUES (?, ?)"
 _EXITS: Final = (
     "SELECT records.id, time_ns, severity, body, records.attributes, span, sources.worker"
     " FROM sources JOIN records ON source = sources.id WHERE sources.worker = ? AND event = ?"
 )
 
 
-def settle(db: sqlite3.Connection, spans: Iterable[int], workers: Iterable[int]) -> None:
+class OwnEnd(NamedTuple):
+    """The event that says how a worker ended."""
+
+    exit: ExitEvent
+    span: int | None
+    record: int
+
+
+def settle(
+    db: sqlite3.Connection, placer: Placer, spans: Iterable[int], workers: Iterable[int]
+) -> None:
     """`workers` have a new exit or end of capture, or have ended and sent more."""
-    calls, rollouts = set(), []
+    calls, commands = set(), []
     changed: dict[int, list[int]] = {worker: [] for worker in workers}
     with_exits = set(changed)
-    for span, call, worker, is_rollout in db.execute(
-        f"SELECT id, {CALL_OF_SPAN}, worker, tool IS NULL AND rollout IS NOT NULL"
+    for span, call, worker, may_be_command in db.execute(
+        f"SELECT id, {CALL_OF_SPAN}, worker, tool IS NULL AND (rollout_key IS NOT NULL"
+        f" OR owner IS NULL AND instr(attributes, '{Attr.EXECUTABLE}'))"
         f" FROM spans WHERE id IN {EACH}",
         (each(spans),),
     ).fetchall():
         calls.add(call)
-        if is_rollout:
-            rollouts.append(span)
+        if may_be_command:
+            commands.append(span)
         changed.setdefault(worker, []).append(span)
     for call in sorted(calls - {None}):
-        _settle_call(db, call)
-    for rollout in rollouts:
-        _settle_rollout(db, rollout)
+        _settle_call(db, placer, call)
     for worker, its_spans in changed.items():
-        _settle_worker(db, worker, its_spans, worker in with_exits)
+        commands += _settle_worker(db, placer, worker, its_spans, worker in with_exits)
+    has_calls = db.execute("SELECT 1 FROM call_totals").fetchone() is not None
+    for command in dict.fromkeys(commands):
+        _settle_command(db, placer, command, has_calls)
+    for (probe,) in db.execute(
+        "SELECT subject FROM failures WHERE kind = 'command' AND ? AND subject NOT IN"
+        " (SELECT decided_by FROM rollouts WHERE decided_by IS NOT NULL)",
+        (has_calls,),
+    ).fetchall():
+        put_failure(db, Subject("command", probe, 0, None), None)
 
 
 def judged_by_lines(db: sqlite3.Connection, spans: str) -> set[int]:
@@ -110,12 +127,17 @@ def _bounded(verdict: Verdict) -> Verdict:
     return verdict._replace(message=whole[: _MESSAGE_CHARS - 1] + "…" if is_long else whole)
 
 
-def _settle_call(db: sqlite3.Connection, key: int) -> None:
-    call = db.execute(
-        "SELECT spans.*, exited, instance, resource FROM spans JOIN workers ON workers.id = worker"
-        " WHERE spans.id = ?",
+def _span_and_worker(db: sqlite3.Connection, key: int) -> sqlite3.Row:
+    row: sqlite3.Row = db.execute(
+        "SELECT spans.*, exited, exit_span, instance, resource, workers.outcome AS workers_outcome"
+        " FROM spans JOIN workers ON workers.id = worker WHERE spans.id = ?",
         (key,),
     ).fetchone()
+    return row
+
+
+def _settle_call(db: sqlite3.Connection, placer: Placer, key: int) -> None:
+    call = _span_and_worker(db, key)
     # A child whose owner is only assumed is no evidence against the call.
     below = db.execute(
         "SELECT id, tool, attributes, events FROM spans WHERE owner = ? AND standing > ?"
@@ -126,61 +148,95 @@ def _settle_call(db: sqlite3.Connection, key: int) -> None:
     state, exits = span_state(call), exits_on(db, [call, *children])
     verdict = _bounded(judge_span(state, exits, gone=call["exited"]))
     command = command_of(state.attributes, (json.loads(span["attributes"]) for span in children))
-    rollout = _rollout(state.attributes, call)
-    why, failure = ("", "", "", ""), None
-    if verdict.outcome == "failed":
-        diagnosis, key_lines = _explain_call(db, key, state, exits)
-        why = (diagnosis.reason, diagnosis.origin, diagnosis.fingerprint, text(key_lines))
-        ids = (call["trace_id"], call["span_id"], _calls_around(db, call["owner"]))
+    rollout, rollout_key = _place(placer, call, state.attributes)
+    explained = failure = None
+    if verdict.outcome == "failed" or Attr.HIDDEN in state.attributes:
+        explained = _explain_call(db, key, state, exits)
+        ids = (call["trace_id"], call["span_id"], calls_around(db, call["owner"]))
         times = (call["start_ns"], call["end_ns"] or NOT_ENDED)
         place = Place(call["instance"], rollout, call["tool"], *ids, *times)
-        failure = groups.of_call(place, state, verdict, diagnosis, key_lines)
-    db.execute(
-        "UPDATE spans SET outcome = ?, cause = ?, explanation = ?, reason = ?, origin = ?,"
-        " fingerprint = ?, key_lines = ?, rollout = ?, command = ? WHERE id = ?",
-        (*verdict, *why, rollout, command, key),
-    )
-    if failure or call["outcome"] == "failed":
+        failure = groups.of_call(place, state, verdict, *explained)
+    _write(db, key, verdict, explained, command, rollout, rollout_key)
+    if failure or call["reason"]:
         put_failure(db, Subject("call", key, call["worker"], key), failure)
     if call["outcome"] is None and len(children) < len(below):
         # Calls further down have now got one more around them.
         for (inner,) in db.execute(
             f"SELECT id FROM spans WHERE id IN ({SPANS_OF_CALL})"
-            " AND +outcome = 'failed' AND id != ?",
+            " AND +reason != '' AND tool IS NOT NULL AND id != ?",
             (key, key),
         ).fetchall():
-            _settle_call(db, inner)
+            _settle_call(db, placer, inner)
 
 
-def _settle_rollout(db: sqlite3.Connection, key: int) -> None:
-    span = db.execute(
-        "SELECT spans.*, instance FROM spans JOIN workers ON workers.id = worker"
-        " WHERE spans.id = ?",
-        (key,),
-    ).fetchone()
-    state, failure = span_state(span), None
-    verdict = _bounded(judge_span(state, [], gone=False))
-    if verdict.outcome == "failed" and span["end_ns"]:
-        diagnosis, key_lines = explain_span(state, [])
-        ids = (span["trace_id"], span["span_id"], _calls_around(db, span["owner"]))
-        place = Place(span["instance"], span["rollout"], "", *ids, span["start_ns"], span["end_ns"])
-        failure = groups.of_rollout(place, state, verdict, _labelled(diagnosis), key_lines)
-    put_failure(db, Subject("rollout", key, span["worker"], key), failure)
-    db.execute(_ADD_ROLLOUT, (span["rollout"], span["start_ns"]))
+def _settle_command(db: sqlite3.Connection, placer: Placer, key: int, has_calls: bool) -> None:
+    """A process outside any call: the harness's own, or the command under `run`.
+
+    Its failure counts in a run that has no calls. It also does where it decides a verdict.
+    """
+    span = _span_and_worker(db, key)
+    subject = Subject("command", key, span["worker"], key)
+    if span["owner"] is not None:  # Its call has arrived since.
+        placer.unsettled.add(span["rollout_key"])
+        db.execute("UPDATE spans SET rollout_key = NULL WHERE id = ?", (key,))
+        put_failure(db, subject, None)
+        return
+    state, exits = span_state(span), exits_on(db, [span])
+    verdict = _bounded(judge_span(state, exits, gone=span["exited"]))
+    has_failed = verdict.outcome == "failed" or Attr.HIDDEN in state.attributes
+    explained = _explain_call(db, key, state, exits) if has_failed else None
+    _, rollout_key = _place(placer, span, state.attributes)
+    _write(db, key, verdict, explained, command_of(state.attributes), None, rollout_key)
+    if has_failed and not has_calls:
+        put_failure(db, subject, command_failure(db, key))
 
 
-def _settle_command(db: sqlite3.Connection, worker: sqlite3.Row, own: sqlite3.Row) -> None:
-    """A command under `run` may make no calls. It still stands for a rollout."""
-    name = _rollout(_exit(own).attributes, worker)
+def command_failure(db: sqlite3.Connection, key: int) -> Failure | None:
+    """None where it is told of as a crash or as its worker's end, or was stopped on purpose."""
+    span = _span_and_worker(db, key)
+    state = span_state(span)
+    is_worker = span["exit_span"] == span["id"] and span["workers_outcome"] == "failed"
+    by_itself = all(e.kind in ("exited", "timeout", "spawn_failed") for e in state.exits)
+    if is_worker or not by_itself or Attr.RECONSTRUCTED in state.attributes:
+        return None
+    ids, times = (span["trace_id"], span["span_id"], ()), (span["start_ns"], span["end_ns"])
+    name, _ = rollout_name(state.attributes, span["resource"], span["instance"])
+    place = Place(span["instance"], name, "", *ids, *times)
+    verdict = Verdict(span["outcome"], span["cause"], span["explanation"])
+    failure = groups.of_call(place, state, verdict, diagnosis_from(span), span["key_lines"])
+    return failure._replace(kind="command")
+
+
+def _place(placer: Placer, span: sqlite3.Row, attributes: Attributes) -> tuple[str, int]:
+    name, is_named = rollout_name(attributes, span["resource"], span["instance"])
+    if span["rollout_key"] is not None:
+        placer.unsettled.add(span["rollout_key"])
+    where = (span["worker"], span["trace_id"], span["parent_id"], span["start_ns"])
+    return name, placer.place(name, is_named, *where)
+
+
+def _write(
+    db: sqlite3.Connection,
+    key: int,
+    verdict: Verdict,
+    explained: tuple[Diagnosis, str] | None,
+    command: str,
+    rollout: str | None,
+    rollout_key: int,
+) -> None:
+    diagnosis, key_lines = explained or (None, "")
+    why = (*diagnosis, diagnosis.origin) if diagnosis else ("",) * 4
+    is_hidden = bool(diagnosis) and verdict.outcome != "failed"
     db.execute(
-        "DELETE FROM rollout_totals WHERE name = ? AND calls + failures = 0"
-        " AND NOT EXISTS (SELECT 1 FROM spans WHERE rollout = rollout_totals.name)",
-        (name,),
+        "UPDATE spans SET outcome = ?, cause = ?, explanation = ?, reason = ?, basis = ?,"
+        " fingerprint = ?, origin = ?, key_lines = ?, hidden = ?, command = ?, rollout = ?,"
+        " rollout_key = ? WHERE id = ?",
+        (*verdict, *why, text(key_lines), is_hidden, command, rollout, rollout_key, key),
     )
-    has_calls = "SELECT 1 FROM spans WHERE worker = ? AND tool IS NOT NULL"
-    span = db.execute("SELECT start_ns FROM spans WHERE id = ?", (own["span"],)).fetchone()
-    if span and not db.execute(has_calls, (worker["id"],)).fetchone():
-        db.execute(_ADD_ROLLOUT, (name, span["start_ns"]))
+
+
+def diagnosis_from(span: sqlite3.Row) -> Diagnosis:
+    return Diagnosis(span["reason"], span["basis"], span["fingerprint"])
 
 
 def _explain_call(
@@ -188,22 +244,25 @@ def _explain_call(
 ) -> tuple[Diagnosis, str]:
     is_stated = stated_diagnosis(state.attributes) is not None
     if is_stated and (stated := explain_span(state, exits))[1]:
-        return _labelled(stated[0]), stated[1]
+        return labelled(stated[0]), stated[1]
     diagnosis, key_lines = explain_span(state, exits, Output.of_span(db, key).kept())
-    return _labelled(diagnosis), key_lines
+    return labelled(diagnosis), key_lines
 
 
-def _labelled(diagnosis: Diagnosis) -> Diagnosis:
+def labelled(diagnosis: Diagnosis) -> Diagnosis:
     """A sender can state anything, and these are repeated in indexes and answers."""
     return Diagnosis(*map(label, diagnosis))
 
 
-def _rollout(attributes: Attributes, worker: sqlite3.Row) -> str:
-    named = rollout_of(attributes) or rollout_of(json.loads(worker["resource"]))
-    return label(named) or str(worker["instance"])
+def rollout_name(attributes: Attributes, resource: str, instance: str) -> tuple[str, bool]:
+    """And whether it is a rollout's own. Otherwise the worker's id stands in."""
+    named = rollout_of(attributes) or (
+        Attr.ROLLOUT in resource and rollout_of(json.loads(resource))
+    )
+    return label(named or instance), bool(named)
 
 
-def _calls_around(db: sqlite3.Connection, innermost: int | None) -> list[str]:
+def calls_around(db: sqlite3.Connection, innermost: int | None) -> list[str]:
     if innermost is None:
         return []
     query = (
@@ -213,69 +272,95 @@ def _calls_around(db: sqlite3.Connection, innermost: int | None) -> list[str]:
     return [span_id for (span_id,) in db.execute(query, (innermost,))]
 
 
-def _settle_worker(db: sqlite3.Connection, key: int, changed: list[int], has_news: bool) -> None:
+def _settle_worker(
+    db: sqlite3.Connection, placer: Placer, key: int, changed: list[int], has_news: bool
+) -> list[int]:
+    """Returns the commands to judge again."""
     # A worker may have had thousands of children, so only what could change the verdict is read.
     worker = db.execute("SELECT * FROM workers WHERE id = ?", (key,)).fetchone()
-    spans = each({*changed, worker["exit_span"]} - {None})
-    exits = db.execute(
-        f"{_EXITS} AND span IS NULL UNION ALL {_EXITS} AND span IN {EACH} ORDER BY time_ns",
-        (key, Event.EXIT, key, Event.EXIT, spans),
-    ).fetchall()
+    exits = _exits(db, key, {*changed, worker["exit_span"]} - {None})
     own = _own_end(db, key, exits)
-    verdict = _bounded(judge_exit(_exit(own))) if own else Verdict("running")
+    verdict = _bounded(judge_exit(own.exit)) if own else Verdict("running")
     db.execute(
         "UPDATE workers SET exited = ?, exit_span = ?, outcome = ?, explanation = ? WHERE id = ?",
-        (own is not None, own["span"] if own else None, verdict.outcome, verdict.message, key),
+        (own is not None, own.span if own else None, verdict.outcome, verdict.message, key),
     )
     # These are the calls whose outcome turns on whether the worker is still there.
     for (call,) in db.execute(
         "SELECT id FROM spans WHERE worker = ? AND outcome = ? AND tool IS NOT NULL",
         (key, "running" if own else "unknown"),
     ).fetchall():
-        _settle_call(db, call)
-    if own and verdict.outcome == "failed" and _exit(own).of_worker:
-        put_failure(db, Subject("worker", key, key, own["span"]), _of_exit(db, worker, own))
+        _settle_call(db, placer, call)
+    if own and verdict.outcome == "failed" and own.exit.of_worker:
+        failure = _of_exit(db, worker, own.exit, own.span)
+        put_failure(db, Subject("worker", key, key, own.span), failure)
+        name = failure.place.rollout  # It may have no call to make a rollout of it.
+        placer.place(name, name != worker["instance"], key, "", "", own.exit.time_ns)
     elif worker["outcome"] == "failed":
         put_failure(db, Subject("worker", key, key, None), None)
-    if own and own["span"] is not None and verdict.outcome != "failed":
-        _settle_command(db, worker, own)
     for row in exits:
-        is_due = row is not own and (has_news or row["span"] is not None)
-        if is_due and row["severity"] != INFO and _exit(row).crashed:
-            put_failure(
-                db, Subject("process", row["id"], key, row["span"]), _of_exit(db, worker, row)
-            )
+        is_due = not (own and own.record == row["id"]) and (has_news or row["span"] is not None)
+        if is_due and row["severity"] != INFO and (exit := _exit(row)).crashed:
+            subject = Subject("process", row["id"], key, row["span"])
+            put_failure(db, subject, _of_exit(db, worker, exit, row["span"]))
+    if not (own or worker["exited"]):
+        return []
+    query = "SELECT id FROM rollouts WHERE worker = ? AND (span IS NULL OR end_ns IS NULL)"
+    placer.unsettled.update(rollout for (rollout,) in db.execute(query, (key,)))
+    query = "SELECT id FROM spans WHERE id = ? AND tool IS NULL AND rollout_key IS NOT NULL"
+    return [command for (command,) in db.execute(query, (own and own.span,))]
 
 
-def _own_end(db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]) -> sqlite3.Row | None:
+def _exits(db: sqlite3.Connection, worker: int, spans: Iterable[int]) -> list[sqlite3.Row]:
+    return db.execute(
+        f"{_EXITS} AND span IS NULL UNION ALL {_EXITS} AND span IN {EACH} ORDER BY time_ns",
+        (worker, Event.EXIT, worker, Event.EXIT, each(spans)),
+    ).fetchall()
+
+
+def own_end(db: sqlite3.Connection, worker: int) -> OwnEnd | None:
+    """Of a worker that has been judged."""
+    (span,) = db.execute("SELECT exit_span FROM workers WHERE id = ?", (worker,)).fetchone()
+    return _own_end(db, worker, _exits(db, worker, [span] if span else []))
+
+
+def _own_end(db: sqlite3.Connection, worker: int, exits: list[sqlite3.Row]) -> OwnEnd | None:
     query = "SELECT coalesce(max(start_ns), 0) FROM spans WHERE worker = ? AND tool IS NOT NULL"
     ends = [row for row in exits if _exit(row).of_worker]
     ends += db.execute(_EXITS, (worker, Event.CAPTURE_END))
     if ends and (end := worker_end(map(_exit, ends), db.execute(query, (worker,)).fetchone()[0])):
-        return next(row for row in ends if _exit(row) == end)
+        return next(OwnEnd(end, row["span"], row["id"]) for row in ends if _exit(row) == end)
     return None
 
 
-def _of_exit(db: sqlite3.Connection, worker: sqlite3.Row, row: sqlite3.Row) -> Failure:
-    exit = _exit(row)
+def explain_worker(db: sqlite3.Connection, worker: int, exit: ExitEvent) -> tuple[Diagnosis, str]:
+    kept = Output.of_worker(db, worker).kept(stated_diagnosis(exit.attributes) is None)
+    diagnosis, key_lines = explain_exit(exit, kept)
+    return labelled(diagnosis), key_lines
+
+
+def _of_exit(
+    db: sqlite3.Connection, worker: sqlite3.Row, exit: ExitEvent, span_key: int | None
+) -> Failure:
     span = db.execute(
-        f"SELECT *, {CALL_OF_SPAN} AS call FROM spans WHERE id = ?", (row["span"],)
+        f"SELECT *, {CALL_OF_SPAN} AS call FROM spans WHERE id = ?", (span_key,)
     ).fetchone()
-    around = _calls_around(db, span["call"]) if span and span["standing"] > Standing.CHILD else []
-    ids, times, kept = ("", ""), (0, exit.time_ns), None
-    is_whole = stated_diagnosis(exit.attributes) is None
+    around = calls_around(db, span["call"]) if span and span["standing"] > Standing.CHILD else []
+    ids, times = ("", ""), (0, exit.time_ns)
     if exit.of_worker:
-        kept = Output.of_worker(db, worker["id"]).kept(is_whole)
+        diagnosis, key_lines = explain_worker(db, worker["id"], exit)
     elif span is None:
         times = (exit.time_ns, exit.time_ns)
+        diagnosis, key_lines = explain_exit(exit)
     else:
         # The relay records an exit later than the worker sees it, so the span's end is the time.
         # The span is the child's own, or for a session that of the call that was using it.
         ids = (span["trace_id"], span["span_id"])
         times = (min(span["start_ns"], exit.time_ns), span["end_ns"] or exit.time_ns)
-        kept = Output.of_span(db, span["id"]).kept(is_whole)
-    diagnosis, key_lines = explain_exit(exit, kept)
+        kept = Output.of_span(db, span["id"]).kept(stated_diagnosis(exit.attributes) is None)
+        diagnosis, key_lines = explain_exit(exit, kept)
     marked = {**(json.loads(span["attributes"]) if span else {}), **exit.attributes}
     tool = label(exit.attributes.get(Attr.TOOL_NAME, ""))
-    place = Place(worker["instance"], _rollout(marked, worker), tool, *ids, around, *times)
-    return groups.of_exit(place, exit, _labelled(diagnosis), key_lines)
+    name, _ = rollout_name(marked, worker["resource"], worker["instance"])
+    place = Place(worker["instance"], name, tool, *ids, around, *times)
+    return groups.of_exit(place, exit, labelled(diagnosis), key_lines)

@@ -35,7 +35,7 @@ SPANS_OF_CALL: Final = (
 )
 _BLANK_LINES: Final = 8  # that may end an output, and are passed over
 _READ_ALL_PAGE: Final = 2000
-_LINES_TO_JUDGE: Final = 50_000
+LINES_TO_JUDGE: Final = 50_000
 _GAPS: Final = 20
 _SOURCE_COLUMNS: Final = "sources.id, run, span, event, stream, received, removed, joined"
 
@@ -134,7 +134,7 @@ class Output:
 
         That is done again as lines arrive, so only the end is read until all of them have.
         """
-        limit = _LINES_TO_JUDGE if whole and self.completeness().closed else _READ_ALL_PAGE
+        limit = LINES_TO_JUDGE if whole and self.completeness().closed else _READ_ALL_PAGE
         sample = OutputSample()
         for record in reversed(self.page(limit, backwards=True).records):
             if not record.event:

@@ -21,7 +21,7 @@ SPANS: Final = (
 _WORKER_ID: Final = "(SELECT id FROM workers WHERE instance = ?)"
 WORKERS_WITH_PART: Final = "SELECT id FROM workers WHERE instr(casefold(instance), casefold(?))"
 ROLLOUTS_WITH_PART: Final = (
-    "SELECT name FROM rollout_totals WHERE instr(casefold(name), casefold(?))"
+    "SELECT DISTINCT name FROM rollouts WHERE instr(casefold(name), casefold(?))"
 )
 _CALLS_OF_WORKER: Final = (
     "(SELECT count(*) FROM spans WHERE worker = workers.id AND spans.tool IS NOT NULL {})"
@@ -59,6 +59,8 @@ class Filter(NamedTuple):
     reason: str | None = None
     origin: str | None = None
     fingerprint: str | None = None
+    rollout_key: str | None = None
+    verdict: str | None = None
 
     def checked(self) -> Filter:
         for name, valid in (("outcome", OUTCOMES), ("stream", STREAMS)):
@@ -82,6 +84,7 @@ def call_forms(table: str) -> dict[str, str]:
         "outcome": f"{table}.outcome = ?",
         "cause": f"{table}.cause = ?",
         "rollout": f"{table}.rollout = ?",
+        "rollout_key": f"{table}.rollout_key = ?",
         "rollout_part": f"{table}.rollout IN ({ROLLOUTS_WITH_PART})",
     }
 
@@ -112,6 +115,8 @@ def call_from(row: sqlite3.Row) -> Call:
         row["key_lines"],
         rollout_of(attributes, {Attr.ROLLOUT: row["workers_rollout"]}),
         row["command"],
+        row["basis"],
+        bool(row["hidden"]),
     )
 
 

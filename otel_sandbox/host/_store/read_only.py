@@ -20,6 +20,7 @@ def read_only(path: Path) -> Iterator[sqlite3.Connection]:
     is_in_use = any(Path(f"{real}-{side}").exists() for side in ("wal", "journal"))
     uri = f"{real.as_uri()}?{'mode=ro' if is_in_use else 'immutable=1'}"
     with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as db:
+        db.row_factory = sqlite3.Row
         db.execute("BEGIN")
         version = check_format(db, path)
         # SQLite notices pages that are missing, but reads the rest of a cut one as zeros.

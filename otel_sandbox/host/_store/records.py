@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._schema import Attr, record_uid
@@ -15,6 +15,7 @@ from otel_sandbox.host._store.lines import GOES_ON, LINE, MERGED
 # Records larger than this are fetched one by one, and a page ends once it holds this much of them.
 _SMALL_RECORD: Final = 4096
 _PAGE_CHARACTERS: Final = 2 * 2**20
+_EVENTS: Final = 5000
 _HIDDEN_GROUPS: Final = ("code", "thread", "process", "exception", "sandbox")
 
 
@@ -101,6 +102,20 @@ def _sources(db: sqlite3.Connection, keys: set[int]) -> dict[int, list[Any]]:
         (each(keys),),
     ).fetchone()
     return {key: source for key, *source in json.loads(packed)}
+
+
+def events_named(
+    db: sqlite3.Connection, name: str, spans: Iterable[int] | None = None
+) -> Iterator[Record]:
+    """In order of arrival: all, or those on these spans."""
+    on_spans = f"AND span IN {EACH}" * (spans is not None)
+    where = f"source IN (SELECT id FROM sources WHERE event = ? {on_spans}) AND id > ?"
+    chosen = [name] if spans is None else [name, each(spans)]
+    page = Page([], more=True)
+    while page.more:
+        after = page.records[-1].number if page.records else 0
+        page = read_page(db, where, [*chosen, after], "id", False, _EVENTS, spans is not None)
+        yield from page.records
 
 
 def newest_number(db: sqlite3.Connection) -> int:

@@ -7,7 +7,6 @@ import sqlite3
 from enum import IntEnum
 from typing import Final
 
-from otel_sandbox._diagnosis.groups import rollout_of
 from otel_sandbox._schema import (
     STATUS_ERROR,
     Attr,
@@ -15,13 +14,13 @@ from otel_sandbox._schema import (
     Span,
     SpanIds,
     called_tool,
+    is_rollout,
     is_tool_call,
 )
 from otel_sandbox.host._store.batch import instant, label, text, to_json
 
 # A span's row and index entries, apart from its attributes and events.
-_SPAN_OVERHEAD: Final = 480
-_ROLLOUT_SPAN: Final = "rollout"
+SPAN_OVERHEAD: Final = 480
 
 # For a row of `spans`: the call that it is, or that it is under.
 CALL_OF_SPAN: Final = "CASE WHEN spans.tool IS NULL THEN spans.owner ELSE spans.id END"
@@ -50,6 +49,7 @@ class Tree:
         self._db = db
         self._revision = revision
         self.unsettled: set[int] = set()  # spans whose call must be judged again
+        self.rollouts: list[int] = []  # the spans of those that have begun or ended
 
     def mention(self, ids: SpanIds, worker: int, time_ns: int) -> int:
         key = (f"{ids.trace_id:032x}", f"{ids.span_id:016x}")
@@ -61,7 +61,7 @@ class Tree:
         added = self._db.execute(
             "INSERT INTO spans (trace_id, span_id, worker, standing, start_ns, touched, size)"
             " VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (*key, worker, Standing.MENTIONED, time_ns, self._revision, _SPAN_OVERHEAD),
+            (*key, worker, Standing.MENTIONED, time_ns, self._revision, SPAN_OVERHEAD),
         )
         return added.lastrowid or 0
 
@@ -100,12 +100,14 @@ class Tree:
                 text(span.status_message) if span.status == STATUS_ERROR else None,
                 attributes,
                 events,
-                _SPAN_OVERHEAD + len(attributes) + len(events) + len(span.status_message),
+                SPAN_OVERHEAD + len(attributes) + len(events) + len(span.status_message),
                 key,
             ),
         )
-        if span.name == _ROLLOUT_SPAN and not is_call and (name := rollout_of(span.attributes)):
-            self._db.execute("UPDATE spans SET rollout = ? WHERE id = ?", (label(name), key))
+        if is_rollout(span.name, span.attributes) and not is_call:
+            name = label(span.attributes[Attr.ROLLOUT])
+            self._db.execute("UPDATE spans SET rollout = ? WHERE id = ?", (name, key))
+            self.rollouts.append(key)
         self._link(key)
 
     def _raise(self, span: int, standing: Standing) -> bool:

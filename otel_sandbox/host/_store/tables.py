@@ -230,3 +230,96 @@ WHEN new.calls + new.failures = 0 BEGIN
     DELETE FROM rollout_totals WHERE name = new.name;
 END;
 """
+
+# `summary` makes a table like it, for the rollouts of several stores.
+ROLLOUTS: Final = """
+CREATE TABLE rollouts (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL,
+    is_named INTEGER NOT NULL DEFAULT 1,  -- or else a worker's id stands in
+    span INTEGER UNIQUE,
+    trace_id TEXT NOT NULL DEFAULT '',
+    span_id TEXT NOT NULL DEFAULT '',
+    worker INTEGER NOT NULL,
+    task TEXT NOT NULL DEFAULT '',
+    attempt TEXT NOT NULL DEFAULT '',
+    variant TEXT NOT NULL DEFAULT '{}',  -- its model and epoch
+    start_ns INTEGER NOT NULL,
+    last_ns INTEGER NOT NULL DEFAULT 0,  -- with no span: when its latest call began
+    end_ns INTEGER,
+    verdict TEXT NOT NULL DEFAULT 'unknown',
+    why TEXT NOT NULL DEFAULT '',
+    reason TEXT NOT NULL DEFAULT '',
+    basis TEXT NOT NULL DEFAULT '',
+    fingerprint TEXT NOT NULL DEFAULT '',
+    example TEXT NOT NULL DEFAULT '',
+    decided_by INTEGER,  -- the span of a call or a command
+    reward REAL,
+    calls INTEGER NOT NULL DEFAULT 0,  -- in the store
+    failed INTEGER NOT NULL DEFAULT 0,
+    stated_calls INTEGER NOT NULL DEFAULT 0,  -- by its span
+    stated_failed INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX rollouts_by_name ON rollouts (name, start_ns);
+CREATE INDEX rollouts_by_verdict ON rollouts (is_named, verdict, start_ns, reward);
+"""
+
+TO_FORMAT_3: Final = f"""
+DROP TRIGGER call_changed;
+DROP TRIGGER call_removed;
+DROP TRIGGER failure_added;
+DROP TRIGGER failure_removed;
+DROP TABLE rollout_totals;
+{ROLLOUTS}
+CREATE UNIQUE INDEX rollouts_without_span ON rollouts (name) WHERE span IS NULL;
+CREATE INDEX rollouts_by_worker ON rollouts (worker);
+
+-- A command outside any call is judged too, and has these and the columns of format 2.
+ALTER TABLE spans ADD basis TEXT NOT NULL DEFAULT '';
+ALTER TABLE spans ADD hidden INTEGER NOT NULL DEFAULT 0;  -- its outcome is then 'ok'
+ALTER TABLE spans ADD rollout_key INTEGER;
+CREATE INDEX spans_by_rollout_key ON spans (rollout_key, end_ns) WHERE rollout_key IS NOT NULL;
+CREATE INDEX sources_of_gaps ON sources (run) WHERE event = 'sandbox.output.gap';
+
+CREATE TRIGGER call_added AFTER INSERT ON spans WHEN new.tool IS NOT NULL BEGIN
+    INSERT INTO call_totals VALUES (new.outcome, new.tool, 1)
+        ON CONFLICT (outcome, tool) DO UPDATE SET count = count + 1;
+    UPDATE rollouts SET calls = calls + 1 WHERE id = new.rollout_key;
+END;
+CREATE TRIGGER call_changed AFTER UPDATE OF tool, outcome, rollout ON spans
+WHEN new.tool IS NOT NULL AND new.rollout IS NOT NULL AND new.outcome IS NOT NULL
+    AND (old.tool, old.outcome, old.rollout) IS NOT (new.tool, new.outcome, new.rollout)
+BEGIN
+    INSERT INTO call_totals VALUES (new.outcome, new.tool, 1)
+        ON CONFLICT (outcome, tool) DO UPDATE SET count = count + 1;
+    UPDATE call_totals SET count = count - 1
+        WHERE outcome = old.outcome AND tool = old.tool AND old.rollout IS NOT NULL;
+END;
+CREATE TRIGGER call_placed AFTER UPDATE OF tool, rollout_key, reason ON spans
+WHEN (old.tool, old.rollout_key, old.reason) IS NOT (new.tool, new.rollout_key, new.reason)
+BEGIN
+    UPDATE rollouts SET calls = calls - 1, failed = failed - (old.reason != '')
+        WHERE id = old.rollout_key AND old.tool IS NOT NULL;
+    UPDATE rollouts SET calls = calls + 1, failed = failed + (new.reason != '')
+        WHERE id = new.rollout_key AND new.tool IS NOT NULL;
+END;
+CREATE TRIGGER call_removed AFTER DELETE ON spans WHEN old.tool IS NOT NULL BEGIN
+    UPDATE call_totals SET count = count - 1 WHERE outcome = old.outcome AND tool = old.tool;
+    UPDATE rollouts SET calls = calls - 1, failed = failed - (old.reason != '')
+        WHERE id = old.rollout_key;
+END;
+CREATE TRIGGER failure_added AFTER INSERT ON failures WHEN new.counted BEGIN
+    INSERT INTO group_totals VALUES (new.fingerprint, new.reason, new.origin, 1, 1)
+        ON CONFLICT (fingerprint) DO UPDATE
+        SET count = count + 1, rollouts = rollouts + 1 - EXISTS (
+            SELECT 1 FROM failures WHERE counted AND rollout = new.rollout
+                AND fingerprint = new.fingerprint AND id != new.id);
+END;
+CREATE TRIGGER failure_removed AFTER DELETE ON failures WHEN old.counted BEGIN
+    UPDATE group_totals SET count = count - 1, rollouts = rollouts - 1 + EXISTS (
+        SELECT 1 FROM failures WHERE counted AND rollout = old.rollout
+            AND fingerprint = old.fingerprint
+    ) WHERE fingerprint = old.fingerprint;
+    DELETE FROM group_totals WHERE fingerprint = old.fingerprint AND NOT count;
+END;
+"""

@@ -1,73 +1,109 @@
-"""The calls and failures of several stores, each held once however many of them have it."""
+"""The rollouts, calls and failures of several stores, each held once however many have it."""
 
 from __future__ import annotations
 
 import json
 import sqlite3
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.groups import Failure, time_of
+from otel_sandbox._schema import Attr, Event
+from otel_sandbox.host._store import tables
 from otel_sandbox.host._store.failures import failure_from
+from otel_sandbox.host._store.output import is_loss
+from otel_sandbox.host._store.records import events_named
 
-_TABLES: Final = """
-PRAGMA synchronous = OFF;
+_TABLES: Final = f"""
 CREATE TABLE calls (id TEXT PRIMARY KEY) WITHOUT ROWID;
-CREATE TABLE rollouts (name TEXT PRIMARY KEY) WITHOUT ROWID;
-CREATE TABLE failures (id TEXT PRIMARY KEY, counted, time_ns, details, command);
+CREATE TABLE failures (id TEXT PRIMARY KEY, counted, time_ns, details, command, task);
 CREATE INDEX failures_by_time ON failures (time_ns, id) WHERE counted;
+CREATE TABLE gaps (id TEXT PRIMARY KEY, lines, spans, failed);
+{tables.ROLLOUTS}
+CREATE UNIQUE INDEX rollouts_by_identity ON rollouts (name, trace_id, span_id);
 """
 # A store with only a part of a run may not know that a failure repeats another, or has ended.
 _ADD_FAILURE: Final = (
-    "INSERT INTO failures VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
+    "INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
     " SET counted = min(counted, excluded.counted), time_ns = max(time_ns, excluded.time_ns),"
     " details = CASE WHEN excluded.time_ns > time_ns THEN excluded.details ELSE details END,"
     " command = coalesce(nullif(command, ''), excluded.command)"
 )
+_OF_ONE_STORE: Final = ("id", "span", "decided_by")
+
+
+class Counted(NamedTuple):
+    failure: Failure
+    command: str
+    task: str  # of its rollout
+
+
+class Dropped(NamedTuple):
+    """What the gaps count."""
+
+    lines: int
+    spans: int
+    failed: int  # calls
 
 
 class Tally:
-    """It lies in a file, so that memory does not grow with the run."""
+    """It spills to a temporary file, so that memory does not grow with the run."""
 
-    def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path)
-        self._db.executescript(_TABLES)
+    def __init__(self) -> None:
+        self.db = sqlite3.connect("")
+        self.db.row_factory = sqlite3.Row
+        self.db.executescript(_TABLES)
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
     def add(self, store: sqlite3.Connection) -> None:
         """All of the store, or nothing if it proves damaged."""
         calls = store.execute("SELECT trace_id || span_id FROM spans WHERE tool IS NOT NULL")
-        rollouts = store.execute("SELECT name FROM rollout_totals")
-        with self._db as db:
+        with self.db as db:
             db.executemany("INSERT OR IGNORE INTO calls VALUES (?)", calls)
-            db.executemany("INSERT OR IGNORE INTO rollouts VALUES (?)", rollouts)
             db.executemany(_ADD_FAILURE, _failures(store))
+            db.executemany("INSERT OR IGNORE INTO gaps VALUES (?, ?, ?, ?)", _gaps(store))
+            self._add_rollouts(store)
+
+    def _add_rollouts(self, store: sqlite3.Connection) -> None:
+        """Of two accounts of one rollout, the one that has seen more stands."""
+        columns = store.execute("SELECT name FROM pragma_table_info('rollouts')")
+        names = [name for (name,) in columns if name not in _OF_ONE_STORE]
+        self.db.executemany(
+            f"INSERT INTO rollouts ({', '.join(names)}) VALUES ({', '.join('?' * len(names))})"
+            " ON CONFLICT (name, trace_id, span_id) DO UPDATE SET"
+            f" {', '.join(f'{name} = excluded.{name}' for name in names)}"
+            " WHERE (excluded.verdict != 'unknown', excluded.calls)"
+            " > (verdict != 'unknown', calls)",
+            store.execute(f"SELECT {', '.join(names)} FROM rollouts"),
+        )
 
     def count_calls(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM calls").fetchone()[0])
+        return int(self.db.execute("SELECT count(*) FROM calls").fetchone()[0])
 
-    def count_rollouts(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM rollouts").fetchone()[0])
+    def dropped(self) -> Dropped:
+        query = "SELECT total(lines), total(spans), total(failed) FROM gaps"
+        return Dropped(*map(int, self.db.execute(query).fetchone()))
 
-    def failures(self) -> Iterator[tuple[Failure, str]]:
-        """Those that count, oldest first, each with its command."""
-        query = "SELECT details, command FROM failures WHERE counted ORDER BY time_ns, id"
-        for details, command in self._db.execute(query):
-            yield failure_from(details), command
+    def failures(self) -> Iterator[Counted]:
+        """Those that count, oldest first."""
+        query = "SELECT details, command, task FROM failures WHERE counted ORDER BY time_ns, id"
+        for details, command, task in self.db.execute(query):
+            yield Counted(failure_from(details), command, task)
 
 
-def _failures(store: sqlite3.Connection) -> Iterator[tuple[str, int, int, str, str]]:
-    for counted, details, command, attributes in store.execute(
-        "SELECT counted, details, command, attributes FROM failures"
-        " LEFT JOIN spans ON spans.id = span"
+def _failures(store: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
+    for counted, details, command, attributes, task in store.execute(
+        "SELECT counted, details, command, attributes, coalesce(task, '') FROM failures"
+        " LEFT JOIN spans ON spans.id = failures.span"
+        " LEFT JOIN rollouts ON rollouts.id = rollout_key"
     ):
         failure = failure_from(details)
         command = command or command_of(json.loads(attributes or "{}"))
-        yield _identity(failure), counted, time_of(failure.place), details, command
+        time_ns = time_of(failure.place)
+        yield _identity(failure), counted, time_ns, details, command, task
 
 
 def _identity(failure: Failure) -> str:
@@ -75,3 +111,10 @@ def _identity(failure: Failure) -> str:
     if failure.kind != "worker" and place.span_id:
         return f"{failure.kind} {place.trace_id} {place.span_id}"
     return f"{failure.kind} {place.worker} {place.end_ns} {' '.join(failure.deaths)}"
+
+
+def _gaps(store: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
+    for gap in events_named(store, Event.GAP):
+        if is_loss(gap.attributes):
+            counts = map(gap.attributes.get, (Attr.GAP_LINES, Attr.GAP_SPANS, Attr.GAP_FAILED))
+            yield gap.uid, *(count if type(count) is int else 0 for count in counts)

@@ -175,11 +175,10 @@ def _remove(db: sqlite3.Connection, spans: str, sources: str) -> None:
     )
     (failures,) = db.execute(f"SELECT total(counted) {gone}", (spans,)).fetchone()
     db.execute(f"DELETE {gone}", (spans,))
-    # A rollout with no calls goes with its own span, or with its command's.
     db.execute(
-        "DELETE FROM rollout_totals WHERE calls + failures = 0"
-        " AND NOT EXISTS (SELECT 1 FROM spans WHERE rollout = rollout_totals.name)"
-        " AND start_ns NOT IN (SELECT start_ns FROM workers JOIN spans ON spans.id = exit_span)"
+        "DELETE FROM rollouts WHERE NOT EXISTS (SELECT 1 FROM spans WHERE id = span)"
+        " AND NOT EXISTS (SELECT 1 FROM spans WHERE rollout_key = rollouts.id)"
+        " AND NOT EXISTS (SELECT 1 FROM failures WHERE counted AND rollout = rollouts.name)"
     )
     db.execute(
         "UPDATE progress SET removed_lines = removed_lines + ?, removed_calls = removed_calls + ?,"

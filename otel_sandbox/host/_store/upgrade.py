@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import sqlite3
 from pathlib import Path
+from typing import Final
 
-from otel_sandbox._schema import Attr, Event
+from otel_sandbox._schema import Attr
 from otel_sandbox.host._store import tables
 from otel_sandbox.host._store.batch import MAX_INTEGER
 from otel_sandbox.host._store.database import (
@@ -16,8 +17,10 @@ from otel_sandbox.host._store.database import (
     check_format,
     connect,
 )
+from otel_sandbox.host._store.ingest import Ingestion
 from otel_sandbox.host._store.lines import join_fragments
-from otel_sandbox.host._store.outcomes import settle
+
+_TEMPORARY_CACHE_KIB: Final = 16 * 1024
 
 
 def open_for_writing(path: Path) -> sqlite3.Connection:
@@ -34,6 +37,16 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
             raise
     except (OSError, sqlite3.Error) as error:
         raise DatabaseError(f"cannot use {path} as the view's database: {error}") from error
+    return db
+
+
+def open_temporary() -> sqlite3.Connection:
+    """A store with no name, which SQLite keeps in memory while it is small, and then in TMPDIR."""
+    db = sqlite3.connect("", isolation_level=None)
+    db.row_factory = sqlite3.Row
+    db.execute("PRAGMA journal_mode = OFF")
+    db.execute(f"PRAGMA cache_size = -{_TEMPORARY_CACHE_KIB}")
+    _upgrade(db, 0)
     return db
 
 
@@ -58,6 +71,9 @@ def _upgrade(db: sqlite3.Connection, version: int) -> None:
     if version < 2:
         _run(db, tables.TO_FORMAT_2)
         _fill_format_2(db)
+    if version < 3:
+        _run(db, tables.TO_FORMAT_3)
+        _judge_again(db)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {FORMAT}")
 
@@ -73,7 +89,7 @@ def _run(db: sqlite3.Connection, script: str) -> None:
 
 
 def _fill_format_2(db: sqlite3.Connection) -> None:
-    """Works out what format 1 did not store: whole lines, rollouts, commands and reasons."""
+    """Works out what format 1 did not store: whole lines, and the totals of calls."""
     for source in db.execute(
         "SELECT * FROM sources WHERE instr(attributes, ?)", (Attr.PARTIAL,)
     ).fetchall():
@@ -82,13 +98,10 @@ def _fill_format_2(db: sqlite3.Connection) -> None:
         "UPDATE spans SET rollout = (SELECT instance FROM workers WHERE id = worker)"
         " WHERE tool IS NOT NULL"
     )
-    spans = db.execute(
-        "SELECT id FROM spans WHERE outcome = 'failed'"
-        " OR instr(attributes, ?) OR instr(attributes, ?)"
-        " UNION SELECT span FROM sources WHERE event = ? AND span IS NOT NULL AND EXISTS"
-        " (SELECT 1 FROM records WHERE source = sources.id AND instr(attributes, ?))",
-        (Attr.COMMAND_ARGS, Attr.ROLLOUT, Event.EXIT, Attr.EXIT_SIGNAL),
-    ).fetchall()
-    workers = db.execute("SELECT id FROM workers").fetchall()
-    settle(db, (key for (key,) in spans), (key for (key,) in workers))
-    db.execute("UPDATE progress SET revision = revision + 1")
+
+
+def _judge_again(db: sqlite3.Connection) -> None:
+    """Works out what earlier formats did not store: rollouts, verdicts, reasons and commands."""
+    ingestion = Ingestion(db)
+    ingestion.revisit_all()
+    ingestion.finish()

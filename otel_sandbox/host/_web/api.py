@@ -54,7 +54,7 @@ class Api:
             "workers": lambda db, q: documents.worker_list(db, _filter(db, q), _limit(q)),
             "worker": lambda db, q: details.worker(db, q.get("worker", "")),
             "rollouts": lambda db, q: documents.rollout_list(db, _filter(db, q), _limit(q)),
-            "rollout": lambda db, q: details.rollout(db, q.get("rollout", "")),
+            "rollout": lambda db, q: details.rollout(db, q.get("rollout", ""), q.get("span", "")),
             "found": lambda db, q: documents.found_by_text(db, _filter(db, q), _needle(q)),
             "line": _line,
             "output": _output,
@@ -166,7 +166,7 @@ def _filter(db: sqlite3.Connection, query: _Query) -> Filter:
     # What was typed is an id if there is one like it, and else a part of one in any letter case.
     for name, table, column in (
         ("worker", "workers", "instance"),
-        ("rollout", "rollout_totals", "name"),
+        ("rollout", "rollouts", "name"),
     ):
         if (typed := getattr(only, name)) is not None:
             query_for_id = f"SELECT {column} FROM {table} WHERE {column} IN (?, ?) ORDER BY 1 DESC"

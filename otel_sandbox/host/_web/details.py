@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterator
 from typing import Final
 
 from otel_sandbox._diagnosis import hangs, snapshot
-from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Event
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.links import line_key, quoted_text
-from otel_sandbox.host._store.outcomes import exits_on
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output, tails_of
 from otel_sandbox.host._store.queries import SPANS, call_from, span_row, worker_row
-from otel_sandbox.host._store.spans import Standing, span_events
-from otel_sandbox.host._web.documents import Document, later_deaths, values, worker_summary
+from otel_sandbox.host._store.rollouts import RERUN
+from otel_sandbox.host._store.spans import span_events
+from otel_sandbox.host._store.tree import CallTree, Node, ids_of
+from otel_sandbox.host._web.documents import (
+    Document,
+    later_deaths,
+    rollout_summary,
+    values,
+    worker_summary,
+)
 from otel_sandbox.host._web.overview import instance
 
 _TIMELINE: Final = 200
@@ -43,10 +48,7 @@ def call(db: sqlite3.Connection, trace_id: str, span_id: str) -> Document:
         "key_lines": _key_lines(row["key_lines"]),
         "alike": next((count for (count,) in alike), 0),
         "outer": outer and {key: outer[key] for key in ("trace_id", "span_id", "tool")},
-        "children": [
-            _child(db, span, row) | {"depth": depth}
-            for span, depth in _in_tree_order(row, below[:_TIMELINE])
-        ],
+        "children": _children(db, row, below[:_TIMELINE]),
         "more_children": len(below) > _TIMELINE,
         "later_deaths": later_deaths(db, row),
         "snapshot": _snapshot([row, *below], output),
@@ -60,44 +62,34 @@ def _key_lines(chosen: str) -> list[Document]:
     return [{"text": line, "quoted": quoted_text(line)} for line in chosen.split("\n") if chosen]
 
 
-def _in_tree_order(
-    root: sqlite3.Row, spans: list[sqlite3.Row]
-) -> Iterator[tuple[sqlite3.Row, int]]:
-    """Each with its depth, after its parent. One whose parent is not listed goes under its call."""
-    listed = {span["span_id"]: span["id"] for span in (root, *spans)}
-    under: dict[int, list[sqlite3.Row]] = {}
-    for span in sorted(spans, key=lambda span: -span["start_ns"]):
-        owner = span["owner"] if span["owner"] in listed.values() else root["id"]
-        under.setdefault(listed.get(span["parent_id"], owner), []).append(span)
-    stack = [(span, 1) for span in under.pop(root["id"], ())]
-    while stack:
-        span, depth = stack.pop()
-        yield span, depth
-        stack += [(child, depth + 1) for child in under.pop(span["id"], ())]
+def _children(
+    db: sqlite3.Connection, call: sqlite3.Row, below: list[sqlite3.Row]
+) -> list[Document]:
+    tree = CallTree(db, [call, *below])
+    top = tree.owner(ids_of(call["trace_id"], call["span_id"]), call["instance"])
+    for stray in [node for worker in tree.workers for node in worker.children if node is not top]:
+        top.children.append(stray)  # Its parent is not listed.
+    return [
+        _child(node, top) | {"depth": depth}
+        for node, depth in top.walk()
+        if depth and node.span is not None
+    ]
 
 
-def _child(db: sqlite3.Connection, span: sqlite3.Row, call: sqlite3.Row) -> Document:
-    exits = exits_on(db, [span]) if span["tool"] is None else []
-    end: ExitEvent | None = exits[-1] if exits else None
-    name = span["tool"] or span["name"] or (end and end.attributes.get(Attr.EXECUTABLE))
-    failed = span["error"] is not None or span["outcome"] == "failed" or (end and not end.clean)
-    end_ns = span["end_ns"] or (end and end.time_ns)
-    is_late = bool(call["end_ns"] and end_ns and call["end_ns"] < end_ns)
-    # A session's span is under the call that started it, and its exit on the call that it failed.
-    attributes = json.loads(span["attributes"])
-    if is_late and not end and Attr.PID in attributes and Attr.RECONSTRUCTED not in attributes:
-        failed = False
+def _child(node: Node, call: Node) -> Document:
+    end = node.exit
+    name = node.name or (end and end.attributes.get(Attr.EXECUTABLE))
     return {
-        "span_id": span["span_id"],
+        "span_id": f"{node.ids.span_id:016x}",
         "name": str(name or "a child process"),
-        "is_call": span["tool"] is not None,
-        "assumed": span["standing"] == Standing.CHILD,
-        "start_ns": span["start_ns"],
-        "end_ns": end_ns,
-        "outcome": "failed" if failed else "ok" if end_ns else "running",
-        "cause": end.cause if end else span["cause"],
+        "is_call": node.kind == "call",
+        "assumed": node.is_assumed,
+        "start_ns": node.start_ns,
+        "end_ns": node.end_ns or None,
+        "outcome": node.outcome,
+        "cause": end.cause if end else node.verdict.cause,
         "crashed": bool(end and end.crashed),
-        "after_call": bool(failed and end and is_late),
+        "after_call": bool(node.outcome == "failed" and end and 0 < call.end_ns < node.end_ns),
         **{
             label: value
             for label, key in _EXIT_FIGURES.items()
@@ -151,25 +143,28 @@ def worker(db: sqlite3.Connection, name: str) -> Document:
     }
 
 
-def rollout(db: sqlite3.Connection, name: str) -> Document:
-    totals = db.execute("SELECT * FROM rollout_totals WHERE name = ?", (name,)).fetchone()
-    own = db.execute(
-        "SELECT * FROM spans WHERE rollout = ? AND tool IS NULL ORDER BY start_ns DESC LIMIT ?",
-        (name, _LISTED),
-    ).fetchall()
-    if totals is None and not own:
+def rollout(db: sqlite3.Connection, name: str, span_id: str) -> Document:
+    """Without `span_id`, the latest of that name."""
+    row = db.execute(
+        f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE name = ? AND ? IN ('', span_id)"
+        " ORDER BY start_ns DESC LIMIT 1",
+        (name, span_id),
+    ).fetchone()
+    if row is None:
         raise LookupError("this rollout has not arrived, or it was removed to make room")
+    own = db.execute("SELECT * FROM spans WHERE id = ?", (row["span"],)).fetchone()
     workers = db.execute(
-        "SELECT instance FROM workers WHERE id IN (SELECT worker FROM spans WHERE rollout = :name"
-        " UNION SELECT worker FROM failures WHERE counted AND rollout = :name) LIMIT :limit",
-        {"name": name, "limit": _LISTED},
+        "SELECT instance FROM workers WHERE id IN"
+        " (SELECT worker FROM spans WHERE rollout_key = :id UNION SELECT :worker) LIMIT :limit",
+        {**row, "limit": _LISTED},
     )
-    attributes = json.loads(own[0]["attributes"]) if own else {}
-    return {
-        **(totals or {"name": name, "calls": 0, "failures": 0, "start_ns": own[0]["start_ns"]}),
+    (failures,) = db.execute(
+        "SELECT count(*) FROM failures WHERE counted AND rollout = ?", (name,)
+    ).fetchone()
+    attributes = json.loads(own["attributes"]) if own else {}
+    return rollout_summary(db, row) | {
+        "failures": failures,
         "workers": [worker for (worker,) in workers],
-        "attempts": len(own),
-        "error": own[0]["error"] if own else None,
         "keywords": {
             key.removeprefix(ROLLOUT_PREFIX): value
             for key, value in attributes.items()

@@ -8,13 +8,14 @@ from dataclasses import fields
 from typing import Any, Final
 
 from otel_sandbox._schema import Attr, Event
-from otel_sandbox.host._model import Call, Completeness, Record, Worker
+from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
 from otel_sandbox.host._store import queries
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.links import calls_of, line_key
 from otel_sandbox.host._store.output import Output, is_loss
 from otel_sandbox.host._store.queries import Filter, call_from, worker_from
 from otel_sandbox.host._store.records import is_shown
+from otel_sandbox.host._store.rollouts import IS_LISTED, RERUN, rollout_from, rollout_label
 from otel_sandbox.host._transcript import full_text
 
 Document = dict[str, Any]
@@ -37,7 +38,7 @@ def call_list(db: sqlite3.Connection, only: Filter, limit: int, oldest_first: bo
 def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
     """`line` is the one that says why it failed, or the last that a running call has written."""
     line = ""
-    if row["outcome"] == "failed":
+    if row["reason"]:
         query = "SELECT details FROM failures WHERE kind = 'call' AND subject = ?"
         line = failure_from(db.execute(query, (row["id"],)).fetchone()["details"]).example
     elif row["outcome"] == "running":
@@ -80,34 +81,34 @@ def worker_summary(row: sqlite3.Row) -> Document:
 
 
 def rollout_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
-    """Those that the environment failed come first: they are the ones to run again."""
+    """Those whose result cannot be trusted come first."""
     has_failure = "EXISTS (SELECT 1 FROM failures WHERE counted AND rollout = name AND {} = ?)"
     forms, parameters = only.conditions(
         rollout="name = ?",
         rollout_part=f"name IN ({queries.ROLLOUTS_WITH_PART})",
+        verdict="verdict = ?",
         **{name: has_failure.format(name) for name in ("reason", "origin", "fingerprint")},
     )
-    chosen = f"FROM rollout_totals WHERE {' AND '.join(forms) or 1}"
+    where = " AND ".join([IS_LISTED, *forms])
+    order = "verdict = 'invalid' DESC, verdict = 'suspect' DESC, failed > 0 DESC, start_ns DESC"
     rows = db.execute(
-        f"SELECT * {chosen} ORDER BY of_environment > 0 DESC, failures > 0 DESC, start_ns DESC"
-        " LIMIT ?",
+        f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE id IN"
+        f" (SELECT id FROM rollouts WHERE {where} ORDER BY {order} LIMIT ?) ORDER BY {order}",
         (*parameters, limit + 1),
     ).fetchall()
-    total, failed = db.execute(
-        f"SELECT count(*), total(failures > 0) {chosen}", parameters
-    ).fetchone()
-    reasons = (
-        "SELECT reason, origin, count(*) AS count FROM failures WHERE counted AND rollout = ?"
-        " GROUP BY 1, 2 ORDER BY origin, 3 DESC"
+    counts = db.execute(
+        f"SELECT verdict, count(*) FROM rollouts WHERE {where} GROUP BY 1", parameters
     )
     return {
-        "rollouts": [
-            {**row, "reasons": [*map(dict, db.execute(reasons, (row["name"],)))]}
-            for row in rows[:limit]
-        ],
+        "rollouts": [rollout_summary(db, row) for row in rows[:limit]],
         "more": len(rows) > limit,
-        "counts": {"failed": int(failed), "ok": total - int(failed)},
+        "counts": dict(map(tuple, counts)),
     }
+
+
+def rollout_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
+    more = {"key": row["id"], "label": rollout_label(db, row), "start_ns": row["start_ns"]}
+    return values(rollout_from(row)) | more | {"example": row["example"]}
 
 
 def found_by_text(db: sqlite3.Connection, only: Filter, needle: str) -> Document:
@@ -185,5 +186,5 @@ def _headline(record: Record) -> str:
     return next(naming, lines[0])
 
 
-def values(record: Call | Worker | Completeness, *without: str) -> Document:
+def values(record: Call | Rollout | Worker | Completeness, *without: str) -> Document:
     return {f.name: getattr(record, f.name) for f in fields(record) if f.name not in without}

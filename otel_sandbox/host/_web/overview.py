@@ -11,6 +11,7 @@ from typing import Final
 from otel_sandbox._diagnosis.groups import time_of
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.queries import ROLLOUTS_WITH_PART, Filter, count_calls
+from otel_sandbox.host._store.rollouts import IS_LISTED
 from otel_sandbox.host._store.spans import CALL_OF_SPAN
 from otel_sandbox.host._web.documents import BRIEF, Document
 
@@ -23,13 +24,10 @@ _PER_SLICE: Final = 20
 
 
 def status(db: sqlite3.Connection) -> Document:
-    rollouts = db.execute(
-        "SELECT count(*) AS total, count(nullif(failures, 0)) AS failed,"
-        " count(nullif(of_environment, 0)) AS of_environment FROM rollout_totals"
-    ).fetchone()
+    verdicts = db.execute(f"SELECT verdict, count(*) FROM rollouts WHERE {IS_LISTED} GROUP BY 1")
+    counts = dict(map(tuple, verdicts))
     (workers, are_named) = db.execute(
-        "SELECT count(*), EXISTS (SELECT 1 FROM rollout_totals"
-        " WHERE name NOT IN (SELECT instance FROM workers)) FROM workers"
+        "SELECT count(*), EXISTS (SELECT 1 FROM rollouts WHERE is_named) FROM workers"
     ).fetchone()
     reasons = db.execute(
         "SELECT reason, origin, sum(count) AS count FROM group_totals GROUP BY 1, 2"
@@ -42,7 +40,7 @@ def status(db: sqlite3.Connection) -> Document:
     return {
         "calls": count_calls(db, Filter()),
         "workers": workers,
-        "rollouts": {**rollouts, "named": bool(are_named)},
+        "rollouts": {"total": sum(counts.values()), "verdicts": counts, "named": bool(are_named)},
         "reasons": [*map(dict, reasons)],
         "tools": [tool for (tool,) in tools],
         "removed": {**removed},

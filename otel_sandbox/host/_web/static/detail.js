@@ -10,6 +10,7 @@ import {
   failureList,
   growingList,
   reasonBadge,
+  verdictBadge,
   workerBadge,
   workerName,
 } from "./parts.js";
@@ -52,16 +53,19 @@ export function worker([id], parameters) {
   };
 }
 
-export function rollout([id]) {
+export function rollout([id], { span }) {
   const head = region("div.summary", drawRollout);
   const failures = growingList("instances", (data) => failureList(data, false), { rollout: id }, 5);
-  const calls = growingList("calls", callsHere, { rollout: id, oldest_first: 1 }, 200);
+  const only = { oldest_first: 1 };
+  const calls = growingList("calls", callsHere, only, 200);
   const failureSection = h("section", { hidden: true }, h("h2", "Failures, newest first"), failures);
   return {
     title: shortId(id),
     element: h("div", head, failureSection, h("section", h("h2", "Calls, in order"), calls)),
     async update() {
-      const [found] = await Promise.all([get("rollout", { rollout: id }), failures.update(), calls.update()]);
+      const found = await get("rollout", { rollout: id, span });
+      only.rollout_key = found.key;
+      await Promise.all([failures.update(), calls.update()]);
       head.show(found);
       failureSection.hidden = !found.failures;
     },
@@ -162,25 +166,24 @@ function drawWorker(worker) {
   ];
 }
 
-function drawRollout({ name, calls, failures, start_ns, workers, attempts, keywords, error }) {
-  const otherwise = error === null ? badge("neutral", "no failures") : badge("failed", "ended with an error");
+function drawRollout({ id, label, verdict, why, reward, calls, start_ns, workers, keywords }) {
   const settings = Object.entries(keywords).map(([key, value]) =>
     h("code", `${key}=${JSON.stringify(value)}`),
   );
   return [
     h(
       "div.title",
-      h("h1", name, " ", failures ? badge("failed", count(failures, "failure")) : otherwise),
+      h("h1", label, " ", verdictBadge(verdict)),
       h(
         "p.meta",
         count(calls, "call"),
-        attempts > 1 && ` in ${attempts} attempts`,
+        reward !== null && ` · reward ${reward}`,
         [" · ", moment(start_ns)],
         workers.map((id, i) => [i ? ", " : " · on ", h("a", { href: workerLink(id) }, workerName(id))]),
-        [" · ", h("a", { href: pageLink(["output"], { rollout: name }) }, "all its output")],
+        [" · ", h("a", { href: pageLink(["output"], { rollout: id }) }, "all its output")],
       ),
     ),
     settings.length > 0 && h("p.names.meta", settings),
-    error && h("p.cause.failed", error),
+    verdict !== "valid" && h(`p.cause.${verdict === "invalid" ? "failed" : "unknown"}`, why),
   ];
 }

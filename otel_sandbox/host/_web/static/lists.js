@@ -3,6 +3,7 @@
 import { h, region } from "./dom.js";
 import {
   OUTCOMES,
+  VERDICTS,
   callList,
   controls,
   growingList,
@@ -59,10 +60,9 @@ export function workers(_, filters) {
 }
 
 export function rollouts(_, filters) {
-  const names = { failed: "with failures", ok: "without" };
   const list = growingList(
     "rollouts",
-    (data) => [tally(data.counts, "rollout", names), rolloutList(data)],
+    (data) => [tally(data.counts, "rollout", {}, VERDICTS), rolloutList(data)],
     filters,
   );
   const make = controls(filters, list.update);
@@ -71,6 +71,7 @@ export function rollouts(_, filters) {
     "div.bar",
     h("h1", "Rollouts"),
     make.chip("fingerprint"),
+    make.choice("verdict", "All verdicts", VERDICTS),
     make.choice("origin", "All origins", ["environment", "workload", "unknown"]),
     reasons,
     make.text("rollout", "Rollout"),

@@ -3,6 +3,7 @@
 import { h, region } from "./dom.js";
 import { clipped, count, moment, number, sum } from "./format.js";
 import {
+  VERDICTS,
   callList,
   controls,
   failureList,
@@ -54,7 +55,7 @@ export function overview(_, filters) {
         showsLatest && latest.update(),
       ]);
       headline.show(status);
-      origins.show({ reasons: status.reasons, rollouts: status.rollouts, workers: status.workers });
+      origins.show({ reasons: status.reasons });
       reasons.offer(reasonsIn(status));
       tools.offer(status.tools);
       failures.hidden = !hasFailures;
@@ -103,9 +104,13 @@ function drawHeadline(status) {
     ]);
   const none = removed.failures ? "No failure is left" : loading ? "No failures so far" : "No failures";
   const title = failures
-    ? `${count(failures, "failure")} in ${number(rollouts.failed)} of ${everyone(status)}`
+    ? `${count(failures, "failure")} in ${everyone(status)}`
     : `${none} in ${everyone(status)}`;
-  return h("div.title", h("h1", title), h("p.meta", count(sum(Object.values(calls)), "tool call"), tally));
+  const verdicts = VERDICTS.filter((verdict) => rollouts.verdicts[verdict]).map((verdict) => [
+    h("a", { href: pageLink(["rollouts"], { verdict }) }, `${number(rollouts.verdicts[verdict])} ${verdict}`),
+    " · ",
+  ]);
+  return h("div.title", h("h1", title), h("p.meta", verdicts, count(sum(Object.values(calls)), "tool call"), tally));
 }
 
 function drawOrigins(status, filters) {
@@ -114,16 +119,12 @@ function drawOrigins(status, filters) {
       status.reasons.filter((why) => tone(why.origin) === tone(origin)).map(({ count }) => count),
     );
     const chosen = filters.origin === origin;
-    const touched =
-      origin === "environment" &&
-      total > 0 &&
-      `in ${number(status.rollouts.of_environment)} of ${everyone(status)}`;
     return h(
       `a.origin-total.${total ? tone(origin) : "neutral"}`,
       { href: pageLink([""], { origin: !chosen && origin }), ariaCurrent: chosen ? "true" : null },
       h("span.count", number(total)),
       h("b", name),
-      h("span.meta", touched || meaning),
+      h("span.meta", meaning),
     );
   });
 }

@@ -11,6 +11,10 @@ const ID_LETTERS = 120;
 
 export const OUTCOMES = ["failed", "running", "ok", "unknown"];
 
+export const VERDICTS = ["valid", "suspect", "invalid", "unknown"];
+const VERDICT_TONES = { valid: "ok", suspect: "unknown", invalid: "failed", unknown: "neutral" };
+
+export const verdictBadge = (verdict) => h(`span.badge.${VERDICT_TONES[verdict]}`, verdict);
 export const badge = (outcome, cause) => h(`span.badge.${outcome}`, cause || outcome);
 /** An id wraps and is not cut, since the part that tells it from the others may be anywhere. */
 export const workerName = (id) => h("span.worker", { title: id }, clipped(shortId(id), ID_LETTERS));
@@ -39,8 +43,8 @@ export function row(href, ...cells) {
 }
 
 /** "120 calls · 12 failed · 108 ok" */
-export function tally(counts, noun, names = {}) {
-  const parts = OUTCOMES.filter((outcome) => counts[outcome]).map(
+export function tally(counts, noun, names = {}, kinds = OUTCOMES) {
+  const parts = kinds.filter((outcome) => counts[outcome]).map(
     (outcome) => ` · ${number(counts[outcome])} ${names[outcome] ?? outcome}`,
   );
   return h("p.meta.tally", count(sum(Object.values(counts)), noun), parts);
@@ -136,14 +140,12 @@ export function rolloutList({ rollouts }) {
   if (!rollouts.length) return h("p.none", "No rollouts.");
   return list(
     "rollouts",
-    ["Rollout", "Failures", "Calls", "Started"],
-    rollouts.map(({ name, reasons, calls, start_ns }) =>
+    ["Rollout", "Verdict", "Calls", "Started"],
+    rollouts.map(({ id, label, span_id, verdict, why, reward, calls, start_ns }) =>
       row(
-        rolloutLink(name),
-        h("b", workerName(name)),
-        reasons.length
-          ? reasons.map((why) => reasonBadge(why, why.count > 1 && ` ×${why.count}`))
-          : h("span.meta", "none"),
+        rolloutLink(id, span_id),
+        h("b", workerName(label)),
+        [verdictBadge(verdict), " ", verdict === "valid" ? reward !== null && `reward ${reward}` : why],
         number(calls),
         moment(start_ns),
       ),

@@ -43,7 +43,7 @@ export function pageLink(parts, parameters = {}) {
 
 export const callLink = (call, more) => pageLink(["call", call.trace_id, call.span_id], more);
 export const workerLink = (worker, more) => pageLink(["worker", worker], more);
-export const rolloutLink = (rollout) => pageLink(["rollout", rollout]);
+export const rolloutLink = (rollout, span) => pageLink(["rollout", rollout], { span });
 export const groupLink = (fingerprint, more) => pageLink(["failure", fingerprint], more);
 
 export function currentRoute() {

@@ -1,0 +1,216 @@
+"""Writes down the verdicts on rollouts, once their calls and workers have been judged."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterable
+from typing import Final
+
+from otel_sandbox._diagnosis import groups
+from otel_sandbox._diagnosis.failure import Diagnosis, explain_span, stated_diagnosis
+from otel_sandbox._diagnosis.groups import Place
+from otel_sandbox._diagnosis.outcome import SpanState, judge_span
+from otel_sandbox._diagnosis.shell import is_answer
+from otel_sandbox._diagnosis.verdicts import (
+    VERDICTS,
+    Error,
+    Judge,
+    Judgement,
+    Step,
+    error_of,
+    error_of_process,
+    failed_step,
+    reward_of,
+)
+from otel_sandbox._schema import Attr, Event
+from otel_sandbox.host._store.batch import MAX_INTEGER, label
+from otel_sandbox.host._store.failures import Subject, failure_from, put_failure
+from otel_sandbox.host._store.outcomes import (
+    OwnEnd,
+    calls_around,
+    command_failure,
+    diagnosis_from,
+    explain_worker,
+    labelled,
+    own_end,
+    span_state,
+)
+
+_RUNNING: Final = Judgement("unknown", "It is still running.")
+_NO_END: Final = Judgement("unknown", "Its end is not in the records.")
+_THINNED: Final = Judgement("unknown", "Some of its calls are not in the records.")
+
+
+def settle_rollouts(db: sqlite3.Connection, keys: Iterable[int]) -> None:
+    for key in sorted(keys):
+        row = db.execute(
+            "SELECT rollouts.*, exited, instance, last_ns_of_worker FROM rollouts JOIN"
+            " (SELECT id, exited, instance, last_ns AS last_ns_of_worker FROM workers) AS workers"
+            " ON workers.id = worker WHERE rollouts.id = ?",
+            (key,),
+        ).fetchone()
+        if row is None:
+            continue
+        if row["span"] is None:
+            _settle_by_worker(db, row)
+        elif span := db.execute("SELECT * FROM spans WHERE id = ?", (row["span"],)).fetchone():
+            _settle_by_span(db, row, span)
+
+
+def _settle_by_span(db: sqlite3.Connection, row: sqlite3.Row, span: sqlite3.Row) -> None:
+    state = span_state(span)
+    attributes, reward = state.attributes, reward_of(state.attributes)
+    calls, failed = (_count(attributes.get(n)) for n in (Attr.VERDICT_CALLS, Attr.VERDICT_FAILED))
+    db.execute(
+        "UPDATE rollouts SET reward = ?, stated_calls = ?, stated_failed = ? WHERE id = ?",
+        (reward, calls, failed, row["id"]),
+    )
+    if not state.ended:
+        _write(db, row, _NO_END if row["exited"] else _RUNNING)
+        return
+    error = _settle_error(db, row, span, state)
+    stated = attributes.get(Attr.VERDICT)
+    # The worker saw every call of its own, also those that a full journal has dropped.
+    if stated in VERDICTS and Attr.VERDICT_WHY in attributes and calls >= row["calls"]:
+        diagnosis = stated_diagnosis(attributes) if stated != "valid" else None
+        why = label(attributes[Attr.VERDICT_WHY])
+        _write(db, row, Judgement(stated, why, diagnosis and labelled(diagnosis)))
+        return
+    # Before spans had verdicts, an exception could only come after a reward that they have.
+    is_after_reward = state.error is None or (stated is None and reward is not None)
+    _write(db, row, _fed(db, row).judge(None if is_after_reward else error, reward))
+
+
+def _settle_error(
+    db: sqlite3.Connection, row: sqlite3.Row, span: sqlite3.Row, state: SpanState
+) -> Error | None:
+    """The rollout's own error, which counts as a failure also where it came after the reward."""
+    error = failure = None
+    if state.error is not None or state.exception:
+        if state.error is None:  # What the span states is then of a call.
+            state = state._replace(error="", attributes={})
+        outcome = judge_span(state)
+        diagnosis, key_lines = explain_span(state)
+        diagnosis = labelled(diagnosis)
+        error = error_of(state._replace(error=outcome.message), diagnosis)
+        # A death is the worker's failure.
+        if error and error.kind != "budget" and Attr.RECONSTRUCTED not in state.attributes:
+            ids = (span["trace_id"], span["span_id"], calls_around(db, span["owner"]))
+            place = Place(row["instance"], row["name"], "", *ids, span["start_ns"], span["end_ns"])
+            failure = groups.of_call(place, state, outcome, diagnosis, key_lines)
+            failure = failure._replace(kind="rollout")
+    put_failure(db, Subject("rollout", span["id"], span["worker"], span["id"]), failure)
+    return error
+
+
+def _settle_by_worker(db: sqlite3.Connection, row: sqlite3.Row) -> None:
+    """A rollout with no span ends with its last worker."""
+    steps = "SELECT 1 FROM spans WHERE rollout_key = :id"
+    has_span = "SELECT 1 FROM rollouts WHERE name = :name AND span IS NOT NULL"
+    is_named = "SELECT 1 FROM failures WHERE worker = :worker AND rollout = :name"
+    if db.execute(
+        f"DELETE FROM rollouts WHERE id = :id AND NOT EXISTS ({steps})"
+        f" AND (EXISTS ({has_span}) OR NOT EXISTS ({is_named}))",
+        {**row},
+    ).rowcount:
+        return
+    if not row["exited"]:
+        _write(db, row, _RUNNING)
+        return
+    db.execute("UPDATE rollouts SET end_ns = ? WHERE id = ?", (row["last_ns_of_worker"], row["id"]))
+    error = None
+    if (end := own_end(db, row["worker"])) and not end.exit.clean and not _is_a_call(db, end.span):
+        diagnosis, _ = explain_worker(db, row["worker"], end.exit)
+        error = error_of_process(end.exit, diagnosis, is_harness=bool(row["calls"]))
+    judgement = _fed(db, row).judge(error, None)
+    if judgement.verdict != "invalid" and _has_lost_spans(db, row["worker"]):
+        judgement = _THINNED
+    elif judgement.verdict != "invalid" and row["is_named"] and _awaits_its_span(db, row, end):
+        judgement = _NO_END
+    _write(db, row, judgement)
+
+
+def _is_a_call(db: sqlite3.Connection, span: int | None) -> bool:
+    """Under `run --tool`, the worker's end is only that of one call."""
+    query = "SELECT attributes FROM spans WHERE id = ? AND tool IS NOT NULL"
+    found = db.execute(query, (span,)).fetchone()
+    return bool(found) and f'"{Attr.PID}"' in found[0] and Attr.RECONSTRUCTED not in found[0]
+
+
+def _awaits_its_span(db: sqlite3.Connection, row: sqlite3.Row, end: OwnEnd | None) -> bool:
+    """Unless the whole worker has the id, it came from a span that is missing."""
+    if end is not None and label(end.exit.attributes.get(Attr.ROLLOUT)) == row["name"]:
+        return False
+    query = (
+        "SELECT 1 FROM spans WHERE rollout_key = :id AND parent_id IS NOT NULL AND NOT EXISTS"
+        " (SELECT 1 FROM spans AS above WHERE trace_id = spans.trace_id"
+        " AND span_id = spans.parent_id AND name != '') AND NOT EXISTS"
+        f" (SELECT 1 FROM workers WHERE id = :worker AND instr(resource, '{Attr.ROLLOUT}'))"
+    )
+    return bool(db.execute(query, {**row}).fetchone())
+
+
+def _has_lost_spans(db: sqlite3.Connection, worker: int) -> bool:
+    query = (
+        f"SELECT 1 FROM sources JOIN records ON source = sources.id WHERE event = '{Event.GAP}'"
+        " AND sources.run IN (SELECT run FROM sources WHERE worker = ?)"
+        " AND instr(records.attributes, ?)"
+    )
+    return bool(db.execute(query, (worker, Attr.GAP_SPANS)).fetchone())
+
+
+def _fed(db: sqlite3.Connection, row: sqlite3.Row) -> Judge:
+    judge = Judge()
+    for span in db.execute(
+        "SELECT * FROM spans WHERE rollout_key = ? AND end_ns IS NOT NULL ORDER BY end_ns, id",
+        (row["id"],),
+    ):
+        is_call, command = span["tool"] is not None, span["command"]
+        name = span["tool"] if is_call else span["name"]
+        if span["reason"] and not _only_answered(span):
+            judge.add(failed_step(is_call, command, name, span_state(span), diagnosis_from(span)))
+        else:
+            judge.add(Step(is_call, command, name))
+    return judge
+
+
+def _only_answered(span: sqlite3.Row) -> bool:
+    """Earlier releases took a `grep` that found nothing for a failure."""
+    code = span["cause"].removeprefix("exit ")
+    return (
+        span["reason"] == "unknown" and code.isdecimal() and is_answer(span["command"], int(code))
+    )
+
+
+def _write(db: sqlite3.Connection, row: sqlite3.Row, judgement: Judgement) -> None:
+    reason, basis, fingerprint = judgement.diagnosis or Diagnosis("", "", "")
+    decider = db.execute(
+        "SELECT * FROM spans WHERE rollout_key = ? AND +fingerprint = nullif(?, '')"
+        " ORDER BY end_ns DESC LIMIT 1",
+        (row["id"], fingerprint),
+    ).fetchone()
+    decided_by = decider and decider["id"]
+    if row["decided_by"] not in (None, decided_by):
+        put_failure(db, Subject("command", row["decided_by"], row["worker"], None), None)
+    if decider and decider["tool"] is None:
+        subject = Subject("command", decided_by, decider["worker"], decided_by)
+        put_failure(db, subject, command_failure(db, decided_by))
+    found = (
+        fingerprint
+        and db.execute(
+            "SELECT details FROM failures WHERE span IN (:decided_by, :span)"
+            " UNION ALL SELECT details FROM failures WHERE kind = 'worker' AND subject = :worker"
+            " AND fingerprint = :fingerprint",
+            {**row, "decided_by": decided_by, "fingerprint": fingerprint},
+        ).fetchone()
+    )
+    example = failure_from(found["details"]).example if found else ""
+    db.execute(
+        "UPDATE rollouts SET verdict = ?, why = ?, reason = ?, basis = ?, fingerprint = ?,"
+        " example = ?, decided_by = ? WHERE id = ?",
+        (*judgement[:2], reason, basis, fingerprint, example, decided_by, row["id"]),
+    )
+
+
+def _count(value: object) -> int:
+    return value if type(value) is int and 0 <= value <= MAX_INTEGER else 0
