@@ -86,6 +86,7 @@ class Judge:
 
     def __init__(self) -> None:
         self.calls = self.failed = 0
+        self.is_aside = 0  # above 0 while the harness runs helpers of its own, or tears down
         self._last_failure: Diagnosis | None = None  # of the last step
         self._gone: Step | None = None
         self._limited: dict[Hashable, Step] = {}
@@ -100,6 +101,8 @@ class Judge:
     def add(self, step: Step) -> None:
         key = step.command or step.tool
         self._last_failure = failure = step.failure
+        if self.is_aside and not step.is_call:
+            return
         if step.is_call:
             if not self.calls:
                 self._end_streak()  # The harness went on from its setup.

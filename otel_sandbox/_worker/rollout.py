@@ -30,6 +30,7 @@ _MAX_ITEMS: Final = 16
 _VALUE_BYTES: Final = 512
 _TITLE_BYTES: Final = 1000
 _SCALARS: Final = (str, bool, int, float)
+_IN_CONTEXT: Final = context.create_key("otel_sandbox.open_rollout")
 
 
 class Rollout:
@@ -50,8 +51,7 @@ class Rollout:
                 )
         self._given = {name: value for name, value in keywords.items() if value is not None}
         self._span: Span | None = None
-        self._judge = Judge()
-        self._has_met_error = False
+        self.judge = Judge()
         self._error: Error | None = None
         self._error_type = UNTYPED
         self._final: Judgement | None = None
@@ -103,17 +103,17 @@ class Rollout:
         self._note_error(f"{name}: {message}" if message else name, raised, reason)
 
     def _note_error(self, title: str, raised: Attributes, reason: str | None) -> None:
-        if self._has_met_error:
+        # A spent budget gives way: the grader may still fail.
+        if self._error is not None and self._error.kind == "fatal":
             return
-        self._has_met_error = True
         if raised and self.span.is_recording():
             add_event(self.span, Event.EXCEPTION, raised)
         if self._reward() is not None:
             return  # The result stands, whatever happens in teardown.
         title = shortened(printable(title).strip() or "The rollout failed", _TITLE_BYTES)
         span = SpanState(True, title, {}, [SpanEvent(Event.EXCEPTION, 0, raised)] * bool(raised))
-        diagnosis = reported(reason, title) if reason else self._judge.diagnose(span)
-        self._error = error_of(span, diagnosis)
+        diagnosis = reported(reason, title) if reason else self.judge.diagnose(span)
+        self._error = error_of(span, diagnosis) or self._error
         self._error_type = shortened(str(raised.get(Attr.EXCEPTION_TYPE, UNTYPED)), _VALUE_BYTES)
 
     def _reward(self) -> float | None:
@@ -121,7 +121,7 @@ class Rollout:
         return reward_of({**keyword, **(getattr(self.span, "attributes", None) or {})})
 
     def _judgement(self) -> Judgement:
-        return self._final or self._judge.judge(self._error, self._reward())
+        return self._final or self.judge.judge(self._error, self._reward())
 
     def __enter__(self) -> Rollout:
         if self._span is not None:
@@ -154,7 +154,8 @@ class Rollout:
                 session.tracing.remember_current(self._around)
                 session.announce(span)
         inside = context.set_value(ROLLOUT_IN_CONTEXT, self._id, trace.set_span_in_context(span))
-        context.attach(judges.enter(self._judge, self._id, span, inside))
+        inside = context.set_value(_IN_CONTEXT, self, inside)
+        context.attach(judges.enter(self.judge, self._id, span, inside))
 
     def __exit__(
         self,
@@ -171,7 +172,7 @@ class Rollout:
             context.attach(self._around)
         if os.getpid() != self._pid:
             return  # A forked child is leaving its parent's rollout.
-        judges.leave(self._judge, self._id, self.span)
+        judges.leave(self.judge, self._id, self.span)
         with contained:
             if error is not None and not isinstance(error, GeneratorExit):
                 self.note_raised(exception_attributes(error))
@@ -185,8 +186,8 @@ class Rollout:
         attributes: dict[str, Any] = {
             Attr.VERDICT: verdict,
             Attr.VERDICT_WHY: why,
-            Attr.VERDICT_CALLS: self._judge.calls,
-            Attr.VERDICT_FAILED: self._judge.failed,
+            Attr.VERDICT_CALLS: self.judge.calls,
+            Attr.VERDICT_FAILED: self.judge.failed,
         }
         if diagnosis is not None:
             attributes |= diagnosis.attributes()
@@ -206,6 +207,14 @@ class Rollout:
         traceback: TracebackType | None,
     ) -> None:
         self.__exit__(kind, error, traceback)
+
+
+def current() -> Rollout | None:
+    """The innermost rollout of this context, if it is open in this process."""
+    found = context.get_value(_IN_CONTEXT)
+    if isinstance(found, Rollout) and found._final is None and found._pid == os.getpid():
+        return found
+    return None
 
 
 def _bounded(value: Any) -> Any:
