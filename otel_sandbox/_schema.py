@@ -92,6 +92,7 @@ class Attr:
     GAP_LINES: Final = "sandbox.gap.lines"
     GAP_REASON: Final = "sandbox.gap.reason"
     GAP_SPANS: Final = "sandbox.gap.spans"
+    HEADLINE: Final = "sandbox.output.headline"
     HIDDEN: Final = "sandbox.failure.hidden"
     INSTANCE_ID: Final = "service.instance.id"
     IOSTREAM: Final = "log.iostream"
