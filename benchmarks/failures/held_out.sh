@@ -8,7 +8,7 @@ mocha
 echo 'require("node:test")("reads config", () => require("fs").readFileSync("absent.json"))' > a.test.js
 node --test
 
-## pytest-in-make: test_failure
+## pytest-in-make: missing_module
 printf 'def test_import():\n    import absent_extra\n' > test_extra.py
 printf 'check:\n\tpython -m pytest --tb=native\n' > Makefile
 make check

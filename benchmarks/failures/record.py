@@ -18,6 +18,14 @@ _HEADER = re.compile(r"^## (\S+): (\w+)\n", re.MULTILINE)
 _PRELUDE = """
 ulimit -c 0
 as_nobody() { setpriv --reuid=65534 --regid=65534 --clear-groups "$@"; }
+refuse() {  # runs a command with the address of a server that answers with this status
+  python -c 'import http.server as h, subprocess, sys, threading
+class Refuses(h.BaseHTTPRequestHandler):
+    def do_GET(self): self.send_response_only(int(sys.argv[1])); self.end_headers()
+server = h.HTTPServer(("127.0.0.1", 0), Refuses)
+threading.Thread(target=server.serve_forever, daemon=True).start()
+sys.exit(subprocess.call(f"{sys.argv[2]} http://127.0.0.1:{server.server_port}", shell=True))' "$@"
+}
 maven_project() {
   mkdir -p src/main/java src/test/java
   echo '<project><modelVersion>4.0.0</modelVersion><groupId>shop</groupId>

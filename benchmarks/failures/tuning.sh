@@ -12,7 +12,7 @@ def test_total():
 EOF
 python -m pytest -v
 
-## pytest-other-test: test_failure
+## pytest-other-test: network
 printf 'import socket\ndef test_ping():\n    socket.socket().connect(("127.0.0.1", %s))\n' $PORT > test_net.py
 python -m pytest -q
 
@@ -320,3 +320,16 @@ python -c 'import subprocess; subprocess.run(["false"], check=True)'
 ## gcc-no-main: compile_error
 echo 'int total; ' > a.c; echo 'int total = 1; int main(void) {}' > b.c
 gcc -fno-common a.c b.c
+
+## urllib-too-many-requests: rate_limit
+refuse 429 "python -c 'import sys, urllib.request; urllib.request.urlopen(sys.argv[1])'"
+
+## openai-server-error: network
+refuse 500 "python -c 'import sys, openai
+openai.OpenAI(base_url=sys.argv[1], api_key=\"none\", max_retries=0).models.list()'"
+
+## swerex-not-started: sandbox_unavailable
+python -c 'from swerex.deployment.local import LocalDeployment; LocalDeployment().runtime'
+
+## script-own-check: test_failure
+echo "total: $N"; [ "$N" = 0 ] || { echo 'FAIL: the total is not 0'; exit 1; }

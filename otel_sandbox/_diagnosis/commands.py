@@ -16,7 +16,7 @@ def command_of(span: Attributes, children: Iterable[Attributes] = ()) -> str:
     if command := _stated(span):
         return command
     known = [child for child in children if _stated(child)]
-    failed = (child for child in known if Attr.ERROR_TYPE in child)
+    failed = (child for child in known if Attr.ERROR_TYPE in child or Attr.HIDDEN in child)
     return _stated(next(failed, known[-1])) if known else ""
 
 

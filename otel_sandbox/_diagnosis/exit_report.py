@@ -33,6 +33,7 @@ _DETAIL_CHARS: Final = 120
 _SURVIVORS_NAMED: Final = 3
 UNHANDLED: Final = "unhandled"  # the `detail` of an end by a SIGTERM that met no handler
 _IDLE: Final = "idle"  # the `detail` of an orderly end
+ANSWER: Final = "answer"  # the `detail` of an exit code that only says "no"
 
 
 def from_wait_status(
@@ -133,16 +134,17 @@ def as_orderly(exit: ProcessExit) -> ProcessExit:
     """For a worker that had no work. SIGTERM is then only how a service is told to stop.
 
     A server such as uvicorn shuts down and raises the signal again, so its status is never 0.
+    SIGPIPE is how `head` says that it has read enough.
     """
     if exit.cause not in ("signaled", "exited") or exit.oom_suspected or exit.detail == UNHANDLED:
         return exit
-    if signal.SIGTERM in (exit.signal, likely_signal(exit)):
+    if (exit.signal or likely_signal(exit)) in (signal.SIGTERM, signal.SIGPIPE):
         return exit._replace(detail=_IDLE, exception_type=None)
     return exit
 
 
 def is_abnormal(exit: ProcessExit) -> bool:
-    return exit.detail != _IDLE and (exit.cause != "exited" or bool(exit.code))
+    return exit.detail not in (_IDLE, ANSWER) and (exit.cause != "exited" or bool(exit.code))
 
 
 def with_exception(exit: ProcessExit, exception_type: str | None) -> ProcessExit:
@@ -233,7 +235,8 @@ def _how_it_ended(exit: ProcessExit) -> str:
     detail = _shortened(exit.detail, _DETAIL_CHARS)
     aside = f" ({detail})" if detail else ""
     if exit.detail == _IDLE:
-        return "was stopped by SIGTERM, with no call open"
+        number = exit.signal or likely_signal(exit) or signal.SIGTERM
+        return f"was stopped by {signal_name(number)}, with no call open"
     ending = _ending(exit)
     then = f" and {ending}" if ending else ""
     match exit.cause:

@@ -11,10 +11,10 @@ from otel_sandbox._diagnosis import hangs, providers, snapshot
 from otel_sandbox._diagnosis.fingerprint import fingerprint, signature, stable
 from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
-from otel_sandbox._diagnosis.output_reason import find_evidence
-from otel_sandbox._diagnosis.output_sample import Kept, kept_of
+from otel_sandbox._diagnosis.output_reason import Evidence, find_evidence
+from otel_sandbox._diagnosis.output_sample import CUT, Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
-from otel_sandbox._diagnosis.reasons import ORIGINS, UNKNOWN
+from otel_sandbox._diagnosis.reasons import ORIGINS, UNKNOWN, rule_for
 from otel_sandbox._diagnosis.system_reasons import signal_of, system_hint, system_reason
 from otel_sandbox._diagnosis.tail import split_tail
 from otel_sandbox._schema import STREAMS, Attr, Attributes, Event
@@ -23,6 +23,7 @@ KEY_LINES_CHARS: Final = 2000
 
 # These exceptions only pass on that a child or an inner call has failed.
 _MESSENGERS: Final = ("CalledProcessError", "ToolError", "ToolDied", "ToolTimeout")
+_REPEATS: Final = r" \[(?:at least )?\d+ (?:times|like this)\]$"
 
 
 class Digest(NamedTuple):
@@ -31,7 +32,9 @@ class Digest(NamedTuple):
     key_lines: str = ""
     reason: str = UNKNOWN
     signature: str = ""
+    headline: str = ""  # the one line that explains it
     hang: str = ""  # the gist of the snapshot that was taken before it was stopped
+    program: str = ""  # the one that a shell ran, which says more than the shell's name
 
 
 class Diagnosis(NamedTuple):
@@ -61,7 +64,7 @@ def digest(kept: Kept) -> Digest:
     chosen = key_lines(reading, KEY_LINES_CHARS)
     if (evidence := find_evidence(reading)) is None:
         return Digest(chosen)
-    return Digest(chosen, evidence.reason, signature(reading, evidence))
+    return Digest(chosen, evidence.reason, signature(reading, evidence), _headline(evidence))
 
 
 def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = "") -> Diagnosis:
@@ -73,14 +76,19 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
     # A runtime that cannot allocate aborts itself, and only its words tell that from a crash.
     gave_up = signal in ("SIGABRT", "SIGTRAP") and output.reason == "out_of_memory"
     if (reason is None and output.reason != UNKNOWN) or (reason == "crash" and gave_up):
-        return _from_output(output)
+        return from_output(output)
     reason = reason or system_hint(exit) or UNKNOWN
-    cause, program = str(exit.get(Attr.EXIT_CAUSE)), stable(str(exit.get(Attr.EXECUTABLE, "")))
+    cause = str(exit.get(Attr.EXIT_CAUSE))
+    program = stable(str(exit.get(Attr.EXECUTABLE, "")))
+    if output.program and reason in ("timeout", UNKNOWN):
+        program = stable(output.program)
     # What a process printed last before it was stopped or lost is chance.
     if output.signature and reason == output.reason and cause in ("exited", "signaled"):
         parts = [output.signature]
     elif reason == "timeout" and output.hang:
-        parts = [stable(output.hang)]
+        # A snapshot names only the interpreter, or the client of a command that runs elsewhere.
+        says_all = not output.program or output.hang.startswith(f"{output.program} ")
+        parts = [stable(output.hang), *([] if says_all else [program])]
     elif reason == UNKNOWN:
         parts = [program, cause, str(exit.get(Attr.EXIT_CODE, ""))]
     else:  # Which signal ends a timeout depends on how fast the process obeyed the first.
@@ -92,9 +100,12 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
 def diagnose_exception(type_name: str, message: str, traceback: str = "") -> Diagnosis:
     """The texts are redacted."""
     title = f"{type_name}: {message}" if message else type_name
-    for text in filter(None, (traceback, title.partition("\n")[0])):
+    first_line = title.partition("\n")[0]
+    # What follows a provider's complaint is the log of a build, with that build's own errors.
+    is_providers = providers.SANDBOX_UNAVAILABLE.search(first_line) and "\n" in title
+    for text in filter(None, ("" if is_providers else traceback, first_line)):
         if (said := digest(kept_of({"stderr": text}))).reason != UNKNOWN:
-            return _from_output(said)
+            return from_output(said)
     return Diagnosis("exception", "output", fingerprint("exception", stable(title)))
 
 
@@ -126,7 +137,7 @@ def diagnose_call(span: SpanState, output: Digest, below: Diagnosis | None) -> D
     status = NO_OUTPUT if is_ours else digest(kept_of({"stderr": message}))
     for said in (output, status):
         if said.reason != UNKNOWN:
-            return _from_output(said)
+            return from_output(said)
     return reported(UNKNOWN, message or output.signature, below.fingerprint if below else "")
 
 
@@ -179,15 +190,29 @@ def explain_exit(exit: ExitEvent, kept: Kept | None = None) -> tuple[Diagnosis, 
     return diagnosis or diagnose_exit(exit.attributes, output, exit.sentence), output.key_lines
 
 
-def headline(chosen: str) -> str:
-    """The one of these key lines that stands for the failure, or "" if there are none."""
-    evidence = find_evidence(Reading(kept_of({"stderr": chosen})))
-    if evidence is None:
-        return ""
-    tests = (
-        row for row in evidence.rows if row.kind == "test" and evidence.reason == "test_failure"
-    )
-    return max(tests, key=lambda row: " - " in row.text, default=evidence.row).text.strip()
+def headline(chosen: str, reason: str = "") -> str:
+    """The one of these key lines that explains the failure, or "" if there are none.
+
+    `reason` is the failure's, if it is known: key lines are less than it was read from.
+    """
+    # What was left out between them says nothing of how far the program went on.
+    lines = (re.sub(_REPEATS, "", line) for line in chosen.split("\n") if line != CUT)
+    evidence = find_evidence(Reading(kept_of({"stderr": "\n".join(lines)})))
+    return "" if evidence is None else _headline(evidence, reason)
+
+
+def _headline(evidence: Evidence, reason: str = "") -> str:
+    rows, row = evidence.rows, evidence.row
+    if reason not in ("", UNKNOWN, "exception", evidence.reason):
+        told = (r for r in reversed(rows) if (rule := rule_for(r.text)) and rule.reason == reason)
+        row = next(told, row)
+    elif evidence.reason == "test_failure":
+        tests = (r for r in rows if r.kind == "test")
+        raised = (r for r in reversed(rows) if r.kind in ("exception", "assertion"))
+        row = max(tests, key=lambda r: " - " in r.text, default=None) or next(raised, row)
+    following = rows[evidence.at + 1 : evidence.at + 2] if row is evidence.row else []
+    is_title = row.text.endswith(":") and evidence.reason == UNKNOWN
+    return " ".join(r.text.strip() for r in (row, *following * is_title))
 
 
 def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> Diagnosis:
@@ -204,5 +229,5 @@ def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> D
     return diagnose_call(span, output, of(last) if last and not last.clean else None)
 
 
-def _from_output(output: Digest) -> Diagnosis:
+def from_output(output: Digest) -> Diagnosis:
     return Diagnosis(output.reason, "output", fingerprint(output.reason, output.signature))

@@ -101,7 +101,7 @@ _SHAPES: Final[tuple[tuple[Kind, str], ...]] = (
         rf"|ERROR)\b|\berror(?:\[\w+\]:| TS\d)"
         rf"|\[ERROR\] \S+:\[\d+,|^\s*\S+\.go:\d+:\d+: |^e: "
         rf"|undefined reference to|multiple definition of"
-        rf"|^\s+\d+:\d+ +error |{_SOURCE}:\d+:\d+: [A-Z]+\d+ ",
+        rf"|^\s+\d+:\d+ +error |{_SOURCE}:\d+:\d+: [A-Z]+\d+:? ",
     ),
     (
         "assertion",

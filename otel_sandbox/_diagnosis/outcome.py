@@ -53,18 +53,22 @@ class ExitEvent(NamedTuple):
     def clean(self) -> bool:
         if self.kind == "unknown":
             return self.severity == INFO  # It shut down in good order, and its code is not known.
-        return self.orderly or (self.kind == "exited" and not self.attributes.get(Attr.EXIT_CODE))
+        is_well = not self.attributes.get(Attr.EXIT_CODE) or self.severity == INFO  # or an answer
+        return self.orderly or (self.kind == "exited" and is_well)
 
     @property
     def orderly(self) -> bool:
-        """Whether SIGTERM ended a worker and cut nothing short: see `exit_report.as_orderly`."""
+        """Whether a signal ended a worker and cut nothing short: see `exit_report.as_orderly`."""
         return bool(self.attributes.get(Attr.EXIT_ORDERLY))
 
     @property
     def crashed(self) -> bool:
         """A crash fails the call that is open around it, whatever that call's library says."""
+        passes_on_oom = self.attributes.get(Attr.LIKELY_SIGNAL) == "SIGKILL" and bool(
+            self.attributes.get(Attr.OOM_SUSPECTED)
+        )
         return (
-            self.kind in ("signaled", "oom")
+            (self.kind in ("signaled", "oom") or (self.kind == "exited" and passes_on_oom))
             and self.attributes.get(Attr.EXIT_SIGNAL) != "SIGPIPE"
             and not self.attributes.get(Attr.KILLED_BY_WORKER)
             and not self.orderly
@@ -72,7 +76,7 @@ class ExitEvent(NamedTuple):
 
     def fails_call(self, fail_on: Collection[str]) -> bool:
         """Whether it fails the program's own call around it, by the setting FAIL_ON."""
-        if self.kind == "exited":
+        if self.kind == "exited" and not self.crashed:
             return "nonzero" in fail_on and not self.clean
         return self.crashed or (self.kind == "timeout" and "timeout" in fail_on)
 

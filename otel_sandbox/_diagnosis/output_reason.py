@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis import reasons
-from otel_sandbox._diagnosis.line_kinds import EXCEPTION
+from otel_sandbox._diagnosis import failed_tests, reasons
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
+from otel_sandbox._diagnosis.line_kinds import EXCEPTION, focused
 from otel_sandbox._diagnosis.reading import Reading, Row
 from otel_sandbox._diagnosis.stacks_in_output import python_frames
 
@@ -19,7 +20,9 @@ _STDIO_BUFFER: Final = 8192
 
 # Node lists an error's properties below it, and they say less than its own line.
 _PROPERTY: Final = r"  (?:code|errno): '\w+',?$"
-_ALARMS: Final = ("crash", "test", "summary", "diagnostic", "exception", "error", "trouble")
+_EVENT: Final = LazyPattern(r'\{(?:"\w+": ?[^{,]{1,80}, ?){0,4}"(?:type|event)": ?"')
+_EVENT_WORDS: Final = r'"(?:subtype|result|error|message|reason|content)": ?"((?:[^"\\]|\\.)+)'
+ALARMS: Final = ("crash", "test", "summary", "diagnostic", "exception", "error", "trouble")
 
 
 class Evidence(NamedTuple):
@@ -36,34 +39,51 @@ def find_evidence(reading: Reading) -> Evidence | None:
     """None if nothing was printed. Where no rule fits, it is the last line that looks wrong."""
     # Which of two streams was read first is chance, so their order must not decide.
     streams = sorted(reading.streams, key=lambda rows: _stream(reading, rows) != "stderr")
+    streams = [_from_last_event(reading, rows) for rows in streams]
     endings = [(rows, list(_ending(reading, rows))) for rows in streams]
-    ran_tests = not any(
-        "unittest.loader._FailedTest" in row.text for rows in streams for row in rows
-    )
-    for rows, ending in endings:
-        if (
-            ran_tests
-            and (at := next((n for n in ending if _tests_failed(rows[n])), None)) is not None
-        ):
-            return Evidence("test_failure", rows, at)
+    ran_tests = failed_tests.any_ran(streams)
+    for rows, ending in endings if ran_tests else ():
+        if (at := next((n for n in ending if _tests_failed(rows[n])), None)) is not None:
+            return _of_test_run(rows, at)
     found = [evidence for rows, ending in endings if (evidence := _of_ending(rows, ending))]
     if found:
         return min(found, key=lambda e: e.row.kind not in ("exception", "crash", "diagnostic"))
     last = [Evidence(reasons.UNKNOWN, rows, at) for rows, ending in endings for at in ending]
     # A compiler and a test runner go on after an error, and fail for it at their end.
-    if any(e.row.kind in (*_ALARMS, "warning") for e in last):
+    if not ran_tests or any(e.row.kind in (*ALARMS, "warning") for e in last):
         for rows in streams:
             for at, row in enumerate(rows):
                 if ran_tests and row.kind in ("test", "summary") and _tests_failed(row):
-                    return Evidence("test_failure", rows, at)
+                    return _of_test_run(rows, at)
+        for rows in () if ran_tests else streams:  # Pages of warnings may follow the error.
+            errors = [at for at, row in enumerate(rows) if _is_raised(row) or row.kind == "error"]
+            if evidence := _of_ending(rows, errors[::-1]):
+                return evidence
         if first := next(filter(None, map(_first_diagnostic, streams)), None):
             return first
     return min(last, key=_vagueness, default=None)
 
 
+def _of_test_run(rows: list[Row], at: int) -> Evidence:
+    reason, at = failed_tests.outage(rows) or ("test_failure", at)
+    return Evidence(reason, rows, at)
+
+
+def _from_last_event(reading: Reading, rows: list[Row]) -> list[Row]:
+    """In a stream of JSON events, as an agent's command prints, the earlier ones are its past."""
+    lines = [reading.lines[row.position].text for row in rows]
+    events = [at for at, line in enumerate(lines) if _EVENT.match(line)]
+    if not events or len(events) < min(2, len(rows)):
+        return rows
+    at = events[-1]
+    # The rest of an event is ids, times and costs.
+    words = ": ".join(dict.fromkeys(re.findall(_EVENT_WORDS, lines[at])))
+    return [rows[at]._replace(text=focused(words) or rows[at].text, kind="error"), *rows[at + 1 :]]
+
+
 def _vagueness(evidence: Evidence) -> int:
     is_wrapper = re.search(r"^g?make\S*: \*\*\*|^npm (?:error|ERR!)|[Ee]xit", evidence.row.text)
-    return 2 if evidence.row.kind not in _ALARMS else int(bool(is_wrapper))
+    return 2 if evidence.row.kind not in ALARMS else int(bool(is_wrapper))
 
 
 def _stream(reading: Reading, rows: list[Row]) -> str:
@@ -71,7 +91,7 @@ def _stream(reading: Reading, rows: list[Row]) -> str:
 
 
 def _tests_failed(row: Row) -> bool:
-    return not row.is_source and bool(re.search(reasons.TESTS_FAILED.pattern, row.text))
+    return not row.is_source and reasons.tests_failed(row.text)
 
 
 def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
@@ -86,7 +106,8 @@ def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
     ordinary = counted = 0
     for at in reversed(range(len(rows))):
         row = rows[at]
-        if row.kind != "frame" and not row.is_source:
+        is_repeat = at + 1 < len(rows) and row.text == rows[at + 1].text
+        if row.kind != "frame" and not row.is_source and not is_repeat:
             yield at
             counted += 1
             is_detail = row.text[0].isspace() and row.kind == "plain"
@@ -129,8 +150,11 @@ def _rule_at(rows: list[Row], at: int) -> reasons.Rule | None:
 
 
 def _is_raised(row: Row) -> bool:
-    """pytest marks with an "E" the exception that kept it from collecting a file."""
-    is_marked = row.text.startswith("E   ") and EXCEPTION.match(row.text, len("E   "))
+    """pytest marks with an "E" the exception that ended a collection or a fixture."""
+    mark = re.match(r"E {3,}", row.text)
+    is_marked = mark and (
+        EXCEPTION.match(row.text, mark.end()) or re.match(r"E +[\w.]+Warning: ", row.text)
+    )
     return row.kind == "exception" or bool(is_marked or reasons.RUBY_BUG.search(row.text))
 
 

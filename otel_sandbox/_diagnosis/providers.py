@@ -79,7 +79,7 @@ RATE_LIMIT: Final = (
 MODEL_OUTAGE: Final = (
     r"\b(?:Error code|API Error): (?:5\d\d\b|Connection error)|\boverloaded_error\b"
     r"|(?<!werkzeug\.exceptions\.)\b(?:InternalServer|ServiceUnavailable|BadGateway|Overloaded"
-    r"|APITimeout|RemoteProtocol)Error(?::|$|>)|\blitellm\.(?:exceptions\.)?Timeout\b"
+    r"|APITimeout|RemoteProtocol)Error(?::|$|>)|\blitellm\.(?:exceptions\.)?(?:Timeout|APIError)\b"
     r"|\bhttp(?:x|core)\d?\.(?:Read|Write|Proxy)Error\b|genai\.errors\.ServerError"
     r"|\b5\d\d\b.* url:? '?\S+/(?:completions|messages|responses|generate)\b"
 )

@@ -46,7 +46,8 @@ TESTS_FAILED: Final = Rule(
     r"|--- FAIL: |^FAIL\s+\S+\s+[\d.]+s$|test result: FAILED|^[#\u2139] fail [1-9]|\d FAILED TEST"
     r"|Tests run: .*(?:Failures|Errors): [1-9]|tests? completed, [1-9]|There were failing tests"
     r"|\b[1-9]\d* tests? failed|\d (?:examples?|assertions), [1-9]\d* failures?|^Result: FAIL"
-    r"|^Failed! +- Failed:|^FAILURES!|\*\*\*Test Failed\*\*\*",
+    r"|^Failed! +- Failed:|^FAILURES!|\*\*\*Test Failed\*\*\*"
+    r"|tests finished: .*[1-9]\d* (?:failed|exceptions)",
 )
 COMPILER_GAVE_UP: Final = Rule(
     "compile_error",
@@ -143,7 +144,8 @@ RULES: Final = (
     Rule(
         "syntax_error",
         r"\b(?:Syntax|Indentation|Tab)Error\b(?!.*JSON)|(?i:\bsyntax error\b)|Parse error: "
-        r"|unexpected EOF while looking for|\*\*\* missing separator",
+        r"|unexpected EOF while looking for|\*\*\* missing separator"
+        r"|^sed: -e expression #|^[ef]?grep: (?:Unmatched|Invalid (?:reg|prec))|regex parse error",
     ),
     Rule(
         "crash",
@@ -171,6 +173,10 @@ RULES: Final = (
     COMPILER_GAVE_UP,
     # The child's own words come before its parent's complaint.
     Rule("exception", r"CalledProcessError|Error: Command failed.*\n", yields=True),
+    # A script's own check.
+    Rule(
+        "test_failure", r"^\W{0,3}(?:FAIL(?:ED|URE)?[:\]]|FAIL$|(?i:tests? failed\b))", yields=True
+    ),
     UNCAUGHT,
 )
 # These types mean a mistake in the program, whatever their message quotes.
@@ -186,6 +192,10 @@ RUBY_BUG: Final = LazyPattern(
 )
 # What an assertion compared is data, whatever error it names.
 _COMPARED: Final = LazyPattern(r"\s*(?:left|right|[Ee]xpected|[Aa]ctual|Received) *:")
+
+
+def tests_failed(line: str) -> bool:
+    return bool(re.search(TESTS_FAILED.pattern, line))
 
 
 def rule_for(line: str, following: str = "") -> Rule | None:

@@ -47,7 +47,7 @@ _ANSWERING_FORMS: Final = LazyPattern(
 # What these print is a file's text, whatever it says.
 _READERS: Final = _SEARCHES | _names(
     "cat tac head tail sed awk nl less more cut sort uniq tr strings zcat bat jq yq diff xxd od"
-    " find journalctl dmesg history man tmux screen"
+    " curl find journalctl dmesg history man tmux screen"
 )
 _READING_FORMS: Final = LazyPattern(
     r"git (?:-C \S+ |--\S+ )*(?:show|log|diff|grep|blame|cat-file|stash show)\b"
@@ -90,7 +90,9 @@ class Step(NamedTuple):
 
     @property
     def is_script(self) -> bool:
-        return self.program in SHELLS or self.program.endswith((".sh", ".bash"))
+        if self.program in SHELLS:  # Without a script, it is a session.
+            return self.joint == "|" or any(word[:1] != "-" for word in self.arguments)
+        return self.program.endswith((".sh", ".bash"))
 
 
 class Shape(NamedTuple):
@@ -123,6 +125,10 @@ class Shape(NamedTuple):
         return False
 
     @property
+    def has_question(self) -> bool:
+        return any(step.answers for step in self.steps)
+
+    @property
     def drops_status(self) -> bool:
         """Whether it exits with 0 even if the last program that it runs, or any tool, fails."""
         for step in reversed(self.steps):
@@ -136,13 +142,15 @@ class Shape(NamedTuple):
     def shows_a_file(self) -> bool:
         """Other than one that a program has just written, as in `make > log; tail log`."""
         written = {step.writes for step in self.steps if step.runs}
-        return any(
-            step.reads
-            and (step.joint != "|" or step.under_xargs)
-            and not step.writes
-            and not written.intersection(step.arguments)
-            for step in self.steps
-        )
+        shown = False
+        for step in self.steps:
+            if step.joint != "|" and shown:
+                break
+            if step.writes or step.runs or step.text.startswith("sed -i"):
+                shown = False
+            elif step.reads and (step.joint != "|" or step.under_xargs):
+                shown = not written.intersection(step.arguments)
+        return shown
 
     @property
     def program(self) -> str:

@@ -70,6 +70,11 @@ def failure_attributes(error_type: str, last_exit: ExitEvent | None) -> dict[str
     return {Attr.ERROR_TYPE: error_type, Attr.CAUSE: cause_of(error_type, last_exit)}
 
 
+def hidden_attributes(diagnosis: Diagnosis, cause: str) -> dict[str, Any]:
+    """Of a span that has a failure, though its status says none."""
+    return {**diagnosis.attributes(), Attr.CAUSE: cause, Attr.HIDDEN: True}
+
+
 def wants_tail(span_output: str, *, failed: bool) -> bool:
     """By the setting SPAN_OUTPUT."""
     return span_output == "all" or (failed and span_output == "failed")
@@ -78,7 +83,8 @@ def wants_tail(span_output: str, *, failed: bool) -> bool:
 def output_ending(tail: Attributes | None, output: Digest, *, in_attribute: bool) -> Ending:
     """What a span gets of its output. `in_attribute` is the setting SPAN_OUTPUT_ATTRIBUTES."""
     chosen = {Attr.KEY_LINES: output.key_lines} if output.key_lines else {}
-    events: list[tuple[str, Attributes]] = [(Event.OUTPUT, {**tail, **chosen})] if tail else []
+    said = {**chosen, Attr.HEADLINE: output.headline} if chosen else {}
+    events: list[tuple[str, Attributes]] = [(Event.OUTPUT, {**tail, **said})] if tail else []
     return Ending(chosen if in_attribute else {}, events, None)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.pieces import Block, Failure, Piece
+from otel_sandbox._text.pieces import OVERWRITTEN, Block, Failure, Piece
 
 if TYPE_CHECKING:
     from otel_sandbox._text.redact import Redactor
@@ -17,6 +17,8 @@ def piece_text(piece: Piece) -> bytes:
         return piece.text
     if isinstance(piece, Failure):
         return piece.text.encode() + b"\n"
+    if piece.reason == OVERWRITTEN:  # It is counted at the end, and must not pass for last words.
+        return b""
     return f"[{piece.size} bytes of {piece.reason} output]\n".encode()
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import signal
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Final, Protocol
 
 from opentelemetry import context, trace
@@ -22,12 +23,12 @@ from otel_sandbox._diagnosis.failure import (
     stated_diagnosis,
 )
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
-from otel_sandbox._diagnosis.spans import failure_attributes
+from otel_sandbox._diagnosis.spans import failure_attributes, hidden_attributes
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._protocol import WORKER, Ids, Switch
 from otel_sandbox._schema import Attr, Event, ProcessExit, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
-from otel_sandbox._worker import state
+from otel_sandbox._worker import judges, state
 from otel_sandbox._worker.faults import contained
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
@@ -76,6 +77,10 @@ class Call:
         self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
         self._below: Diagnosis | None = None  # of its last child or inner call, if that failed
         self._is_diagnosed = False
+        self.is_own = False  # opened by `tool_call`, and not another library's span
+        self.hidden: dict[str, Any] = {}  # the attributes of a failure that its status may not show
+        self._hidden_until_next = False  # it holds only if no other command follows
+        self.ran: Hashable = ()  # the argv of its last child, which tells its command from others
         self._oom_kills: int | None = None  # the counter as the call opened
         with contained:
             self._oom_ledger = shared_ledger()
@@ -111,8 +116,29 @@ class Call:
     def note_exit(self, exit: ProcessExit, diagnosis: Diagnosis | None = None) -> None:
         call: Call | None = self
         while call is not None:
+            if call._hidden_until_next:
+                call.hidden, call._hidden_until_next = {}, False
             call.last_exit, call = exit, call.outer
         self._note_below(diagnosis)
+        if diagnosis is not None and not self.hidden:
+            self._note_hidden(exit, diagnosis)
+
+    def _note_hidden(self, exit: ProcessExit, diagnosis: Diagnosis) -> None:
+        """A library says OK of any tool that returns, so there its last command has a say."""
+        is_abnormal = exit_report.is_abnormal(exit)
+        was_dismissed = exit.killed_by_worker or exit.signal == signal.SIGPIPE
+        is_routine = exit.cause in ("cancelled", "unknown") or (
+            was_dismissed and exit.cause != "timeout"
+        )
+        if not is_abnormal or not (self.is_own or is_routine):
+            cause = ExitEvent(exit_report.attributes(exit)).cause
+            self.hidden, self._hidden_until_next = hidden_attributes(diagnosis, cause), is_abnormal
+            if line := (getattr(self.span, "attributes", None) or {}).get(Attr.COMMAND_LINE):
+                self.hidden[Attr.COMMAND_LINE] = line  # and not that of a later command
+
+    @property
+    def shows_failure(self) -> bool:
+        return self.failed or bool(self.hidden) or has_error_status(self.span)
 
     def _note_below(self, diagnosis: Diagnosis | None) -> None:
         call: Call | None = self
@@ -163,7 +189,10 @@ class Call:
 
     def diagnose(self, output: Digest = NO_OUTPUT) -> None:
         """As a failed call closes, when its exception and its last output are known."""
-        if self._is_diagnosed or not (self.span.is_recording() and has_error_status(self.span)):
+        if self._is_diagnosed or not self.span.is_recording():
+            return
+        if not has_error_status(self.span):
+            self.span.set_attributes(self.hidden)
             return
         span: Any = self.span
         if diagnosis := stated_diagnosis(getattr(span, "attributes", None) or {}):
@@ -173,6 +202,10 @@ class Call:
             if self._suspects_oom and diagnosis.reason in ("unknown", "killed"):
                 diagnosis = diagnose_exit({Attr.OOM_SUSPECTED: True})
             self._state(diagnosis)
+
+    def tell_rollout(self) -> None:
+        """Once, just before its span ends."""
+        judges.note_step(self.span, self.rollout, self.tool, self.ran, is_call=True)
 
     def _state(self, diagnosis: Diagnosis) -> None:
         self._is_diagnosed = True

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
@@ -37,10 +38,11 @@ _WORD_TYPES: Final = (str, bytes, os.PathLike)
 
 
 class Command(NamedTuple):
-    """Redacted and bounded. A script has no one executable."""
+    """Its line is redacted and bounded. A script has no one executable."""
 
     line: str = ""
     executable: str = "command"
+    whole: str | Sequence[str] = ""  # as it was given: never shown, and only read for its shape
 
     @staticmethod
     def check(command: object) -> None:
@@ -57,9 +59,10 @@ class Command(NamedTuple):
             return cls()
         if isinstance(command, _WORD_TYPES):
             script = state.redactor().script(*_bounded([command]))
-            return cls(shortened(script, _COMMAND_BYTES))
+            return cls(shortened(script, _COMMAND_BYTES), whole=os.fsdecode(command))
         words = state.redactor().arguments(_bounded(command))
-        return cls(shortened(shlex.join(words), _COMMAND_BYTES), *words[:1])
+        line = shortened(shlex.join(words), _COMMAND_BYTES)
+        return cls(line, *words[:1])._replace(whole=[*map(os.fsdecode, command)])
 
     def show_on(self, call: Call) -> None:
         """A call has its latest command, or the one that failed it."""
@@ -140,23 +143,25 @@ def reported_child(
     """A child's span with no process behind it. Its end fails `call` only as FAIL_ON says."""
     child = ChildTelemetry(command.executable, (), None, (), False, call=call, start_ns=start_ns)
     child.show_command(command.line)
+    child.meaning = ExitMeaning(command.whole)
     return child
 
 
 def record_text(child: ChildTelemetry, stream: Stream, text: Text) -> None:
     for data in _pieces(text):
+        child.meaning.note_output(stream, data)
         child.record(stream, data)
 
 
 def record(call: Call, command: Command, report: Report) -> None:
     command.show_on(call)
-    child, had_failed = reported_child(call, command), call.failed
+    child, had_failed = reported_child(call, command), call.shows_failure
     for stream, text in report.output.items():
         record_text(child, stream, text)
     if child.session is None:  # Otherwise the relay keeps the tail and the key lines.
         child.own_sample = sample = functools.cache(lambda: _sample(report))
     fail_if_abnormal(call, child.ended(report.exit._replace(executable=child.executable)))
-    if child.session is None and call.failed and not had_failed and call.span.is_recording():
+    if child.session is None and call.shows_failure and not had_failed and call.span.is_recording():
         tails = {name: text for name, text in output_attributes(_tail(report)).items() if text}
         wanted = state.settings().span_output != "none"
         add_output(call.span, tails if wanted else None, digest(sample()))

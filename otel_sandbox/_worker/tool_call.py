@@ -94,7 +94,8 @@ class ToolCall:
     ) -> None:
         """Records a command that ran out of sight: in a container, over RPC, in a remote sandbox.
 
-        It becomes a child of this call. A non-zero code, a signal or a timeout fails the call.
+        It becomes a child of this call. A signal, a timeout or a non-zero code fails the call,
+        unless the code only answers "no", as that of `grep` does.
         """
         call, recording = self._entered(), None
         with faults.contained:
@@ -155,6 +156,7 @@ class ToolCall:
             name, parent, attributes=attributes, start_time=_clock.time_ns()
         )
         self._call = call = Call(span, tool, rollout)
+        call.is_own = True
         self._around = context.get_current()
         inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
         inside = context.set_value(_WITNESS, witness := _Witness(), inside)
@@ -226,6 +228,7 @@ def _close(session: Session | None, call: Call, error: BaseException | None) -> 
         elif session is None:
             call.look_for_oom()
             call.diagnose()
+        call.tell_rollout()
     except Exception as fault:
         faults.report_fault(fault)
     call.span.end(_clock.time_ns())

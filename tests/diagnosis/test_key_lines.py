@@ -119,7 +119,8 @@ def test_lines_in_any_order_never_raise():
             for line in lines[start : start + dice.randrange(5)]:
                 sample.add_text(dice.choice(["stdout", "stderr", LOGGED]), line.text)
         assert len(key_lines(Reading(sample.kept()), 150)) <= 150
-        assert headline(found := digest(sample.kept()).key_lines)[:100] in found
+        found = digest(sample.kept()).key_lines
+        assert headline(found).partition(": ")[0][:100] in found
 
 
 def test_one_line_stands_for_the_failure():

@@ -12,9 +12,17 @@ from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, spans
-from otel_sandbox._diagnosis.failure import Diagnosis, digest, stated_diagnosis
+from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
+from otel_sandbox._diagnosis.failure import (
+    NO_OUTPUT,
+    Diagnosis,
+    digest,
+    from_output,
+    stated_diagnosis,
+)
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
+from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._schema import (
     ERROR,
     STREAMS,
@@ -28,7 +36,7 @@ from otel_sandbox._schema import (
 )
 from otel_sandbox._settings import FAIL_ON_ANY
 from otel_sandbox._text.decode import printable
-from otel_sandbox._worker import installed, state
+from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import Call, current_rollout, ids_of
 from otel_sandbox._worker.children import environment, observer
 from otel_sandbox._worker.faults import contained
@@ -75,7 +83,13 @@ class ChildTelemetry:
         self.tail: Attributes = {}  # once it has ended abnormally
         self._in_calls_tail = True
         self._tool = self.call.tool if self.call else ""
-        arguments = _arguments(argv, env) if self._settings.command_args else ()
+        words = _words(argv)
+        self._argv = tuple(words)
+        if self.call is not None:
+            self.call.ran = self._argv
+        self.meaning = ExitMeaning((self._observer and self._observer.command_line) or words)
+        self.takes_answers = True  # False where any exit code but 0 raises
+        arguments = _redacted(words, env) if self._settings.command_args else ()
         attributes = spans.process_attributes(self.executable, arguments)
         attributes |= rollout_attributes(self._rollout)
         self._span: trace.Span = trace.INVALID_SPAN
@@ -216,23 +230,31 @@ class ChildTelemetry:
         try:
             if exit.pid is None and self.session is not None:
                 self.session.announce(self._span)
-            failed, tail, kept = exit_report.is_abnormal(exit), None, Kept()
-            wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
+            exit, may_hide = self._read_exit_code(exit)
+            failed, tail, kept = may_hide or exit_report.is_abnormal(exit), None, Kept()
             if (
                 (channel := self._guest or self.channel) is not None
                 and (self._has_output or self._guest)
                 and (exit.pid or exit.reported)
-                and (failed or wants_tail)
+                and (failed or self._settings.span_output == "all")
             ):
                 tail, raised, kept = channel.tail(failed=failed and self.own_sample is None)
                 exit = exit_report.with_exception(exit, raised)
                 self.tail = tail
             output = digest(self.own_sample() if failed and self.own_sample else kept)
-            output = output._replace(hang=self.hang)
+            hides = may_hide and output.reason != UNKNOWN
+            if may_hide and not hides:
+                failed, output = False, NO_OUTPUT
+            if failed:
+                output = output._replace(hang=self.hang, program=self.meaning.shape.program)
+            wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
             in_attribute = self._settings.span_output_attributes
             ending = spans.process_ending(
                 exit, self._tool, tail if wants_tail else None, output, in_attribute=in_attribute
             )
+            if hides:
+                hidden = spans.hidden_attributes(from_output(output), "exit 0")
+                ending = ending._replace(attributes={**ending.attributes, **hidden})
             self.diagnosis = stated_diagnosis(ending.attributes)
             self._apply(ending, exit)
             if self._observer is not None:
@@ -240,6 +262,18 @@ class ChildTelemetry:
             return exit
         finally:
             self.close(exit)
+
+    def _read_exit_code(self, exit: ProcessExit) -> tuple[ProcessExit, bool]:
+        """`exit`, marked if it is an answer, and whether its output ends as a failure's does."""
+        if exit.cause != "exited" or exit.oom_suspected or self._guest is not None:
+            return exit, False
+        if self.fds and self.channel is not None and self.meaning.depends_on_output(exit.code):
+            tails = self.channel.tail().attributes  # Only the relay sees what a child inherits.
+            for stream in STREAMS:
+                self.meaning.note_output(stream, str(tails.get(Attr.TAIL[stream], "")).encode())
+        if exit.code and self.takes_answers and self.meaning.is_answer(exit.code):
+            return exit._replace(detail=exit_report.ANSWER), False
+        return exit, self.meaning.hides_failure(exit.code)
 
     def _apply(self, ending: spans.Ending, exit: ProcessExit) -> None:
         # A session's span is under the call that started it, which is not the one that it died in.
@@ -268,9 +302,10 @@ class ChildTelemetry:
     def close(self, exit: ProcessExit | None = None) -> None:
         self.closed = True
         if self.channel is not None:
-            self.channel.close(
-                exit, self._tool, self.diagnosis and self.diagnosis.attributes(), self._guest
-            )
+            failure = self.diagnosis if exit and exit_report.is_abnormal(exit) else None
+            self.channel.close(exit, self._tool, failure and failure.attributes(), self._guest)
+        if self.started_in is None and not self._pooled:
+            judges.note_step(self._span, self._rollout, self.executable, self._argv, is_call=False)
         self._span.end(self.ended_ns or _clock.time_ns())
 
 
@@ -324,7 +359,10 @@ def name_of(executable: str, env: object) -> str:
     return spans.process_name(executable)
 
 
-def _arguments(argv: Sequence[Any], env: object) -> list[str]:
+def _words(argv: Sequence[Any]) -> list[str]:
     kinds = (str, bytes, os.PathLike)
-    words = [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
+    return [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
+
+
+def _redacted(words: list[str], env: object) -> list[str]:
     return [*map(printable, redactor_with(env).arguments(words))]

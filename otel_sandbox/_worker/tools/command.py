@@ -143,6 +143,7 @@ class _Running:
         tool = name_of(path, command.env) if command.tool is None else command.tool
         with tool_call(tool, call_id=command.call_id) as call:
             child = Child(path, self._argv, fds=(), env=command.env)
+            child.telemetry.takes_answers = not command.check
             call.span.set_attribute(Attr.EXECUTABLE, child.executable)
             with SupervisedChild(tool, child, command.limits, command.max_output) as supervised:
                 with pipes.starting:
@@ -203,7 +204,7 @@ class _Running:
 
     def _result(self, supervised: SupervisedChild) -> Result:
         exit, error = supervised.exit, None
-        if exit_report.is_abnormal(exit):
+        if exit.code or exit_report.is_abnormal(exit):  # also an answer, which fails no span
             error = supervised.failure(kind_of_error(exit))
             error.__cause__ = self._start_error
         stdout, stderr = (self._decoded(supervised.output[stream].content()) for stream in STREAMS)

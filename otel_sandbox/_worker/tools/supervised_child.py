@@ -18,6 +18,7 @@ from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._text.pieces import Failure
 from otel_sandbox._text.tail import finished_pieces, piece_text
 from otel_sandbox._worker import state
+from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import redactor_with
 from otel_sandbox._worker.faults import contained
@@ -55,6 +56,7 @@ class SupervisedChild:
     def keep(self, stream: Stream, data: bytes) -> None:
         self.output[stream].add(data)
         self._sample.add(stream, data)
+        self.child.telemetry.meaning.note_output(stream, data)
 
     def _clean_sample(self) -> Kept:
         if self._kept is None:
@@ -135,6 +137,9 @@ class SupervisedChild:
                 self.child.telemetry.stream_failed(*self.supervision.read_error)
         self.exit = self.child.report(self.supervision.exit)
         self.child.telemetry.own_sample = None  # or the two would keep each other's output alive
+        if (call := self.child.telemetry.call) is not None and call.hidden:
+            with contained:
+                self._show_output(call)
         for source in still_open:
             if source.name in STREAMS:
                 self.take_over_pipe(source.name, source.pipe)
@@ -161,13 +166,16 @@ class SupervisedChild:
         self, message: str = "", error_type: str = "", diagnosis: Diagnosis | None = None
     ) -> None:
         call = self.child.telemetry.call
-        if call is None:
+        if call is None or self.exit.detail == exit_report.ANSWER:
             return
         call.fail(
             message or exit_report.sentence(self.exit, self.tool),
             error_type or ExitEvent(exit_report.attributes(self.exit)).error_type,
             diagnosis=diagnosis,
         )
+        self._show_output(call)
+
+    def _show_output(self, call: Call) -> None:
         # With a relay, the call gets its tail from there as it closes.
         if self.child.telemetry.session is None and call.span.is_recording():
             tails = {k: v for k, v in output_attributes(self._tail(TAIL_BYTES)).items() if v}
