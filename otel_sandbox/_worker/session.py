@@ -40,7 +40,6 @@ from otel_sandbox._worker.calls import (
     OpenCalls,
     call_in_context,
     current_rollout,
-    has_error_status,
 )
 from otel_sandbox._worker.ended_calls import EndedCalls
 from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
@@ -175,7 +174,7 @@ class Session:
         self.taps.flush()
         call.catch_up()
         call.look_for_oom()
-        failed = call.failed or has_error_status(call.span)
+        failed = call.shows_failure
         call.dismiss_watchers(failed=failed)
         wanted = spans.wants_tail(self.settings.span_output, failed=failed)
         closed = OwnerClosed(call.key)

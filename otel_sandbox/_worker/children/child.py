@@ -296,6 +296,8 @@ class Child:
         is_routine = not in_use and exit.killed_by_worker and self._stopping.stop is None
         if exit_report.is_abnormal(exit) and not is_routine:
             self.reads.failed()
+        else:
+            self.reads.ended_well(exit.code)
         self.reads.flush()
 
     def _tell_watchers(self, exit: ProcessExit) -> None:

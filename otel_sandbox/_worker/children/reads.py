@@ -149,6 +149,7 @@ class ChildReads:
         if self._is_ignored():
             pieces.clear()
         elif pieces:
+            self._telemetry.meaning.note_output(stream, *pieces)
             self._current.take(stream, pieces)
 
     def _take_backlogs(self) -> None:
@@ -168,6 +169,13 @@ class ChildReads:
         with self._lock:
             self._take_backlogs()
             self._current.want(*STREAMS)
+
+    def ended_well(self, code: int | None) -> None:
+        """What it wrote is wanted all the same if that shows a failure."""
+        with self._lock:
+            self._take_backlogs()
+            if self._telemetry.meaning.hides_failure(code):
+                self._current.want(*STREAMS)
 
     def serve(self, call: Call | None) -> None:
         """What follows is `call`'s, or with None the child's own."""
