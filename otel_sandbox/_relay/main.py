@@ -48,7 +48,8 @@ def serve(store: Store, passthrough_reason: str | None) -> None:
 def _finish(relay: Relay, address: Address, pruning: threading.Thread) -> None:
     """Each step is guarded: after an exception the keeper would start a relay that has no work."""
     guard, logs, sender = relay.loop.guard, relay.logs, relay.recorder.sender
-    deadline, exit_timeout = relay.drain_deadline(), relay.settings.exit_timeout
+    deadline = time.monotonic() + relay.settings.drain_timeout
+    exit_timeout = relay.settings.exit_timeout
     with guard():
         relay.acceptor.close()
         if not address.path.startswith("\0"):

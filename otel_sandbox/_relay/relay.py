@@ -33,6 +33,8 @@ _FRAMES_A_TURN: Final = 500
 # little it reads.
 _GATHER: Final = 0.001
 _TRICKLE: Final = 16 * 1024
+# At a container log that nobody writes to any more, and whose reader has paused.
+_LOOK_AGAIN: Final = 1.0
 
 
 class Relay:
@@ -128,10 +130,7 @@ class Relay:
                 if log not in used and log.empty:
                     self.logs.let_go(log)
                 elif log not in used:
-                    self.loop.start(self.logs.drain(self.drain_deadline(), [log]))
-
-    def drain_deadline(self) -> float:
-        return time.monotonic() + self.settings.drain_timeout
+                    self.loop.start(self.logs.drain(time.monotonic() + _LOOK_AGAIN, [log]))
 
     def _read_failed(self, owner: Owner, body: str, attributes: Attributes) -> None:
         owner.event(Event.STREAM_ERROR, ERROR, body, attributes)

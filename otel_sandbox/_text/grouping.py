@@ -81,11 +81,14 @@ class Grouper:
         "_state",
         "_sure",
         "_titles",
+        "is_merged",
         "opened_at",
     )
 
     def __init__(self) -> None:
         self.opened_at: float | None = None  # when the oldest line that it holds came
+        # Both streams in one: what follows a last traceback is then stdout's buffer, and no note.
+        self.is_merged = False
         self._held = b""
         self._state = ""
         self._margin: Margin | None = None
@@ -201,7 +204,7 @@ class Grouper:
             count = python_notes.continuation(
                 bare(text[:size]),
                 [*map(bare, lines)] if margin else lines,
-                has_paused,
+                has_paused and not self.is_merged,
                 _starts_failure,
             )
             size += sum(map(len, lines[:count]))

@@ -79,6 +79,10 @@ class TextStream:
         """How many whole lines wait to be grouped."""
         return self._records.grouper.held_lines
 
+    def set_merged(self, is_merged: bool) -> None:
+        """Whether the bytes are those of stdout and stderr together."""
+        self._records.grouper.is_merged = is_merged
+
     def feed(self, data: bytes, now: float) -> list[Piece]:
         if not data:
             return []

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 
 import pytest
 
@@ -76,3 +77,11 @@ def test_run_keeps_the_order_in_the_records_too(box):
     assert done.stdout == subprocess.check_output(SHELL, shell=True, stderr=subprocess.STDOUT)
     assert box.text() == done.stdout.decode().splitlines()
     assert all(record.attributes[MERGED] for record in box.lines())
+
+
+def test_buffered_stdout_does_not_pass_for_the_end_of_a_tracebacks_message(box):
+    child = [sys.executable, "-c", "print('result'); raise ValueError('bad')"]
+    box.worker(f"import subprocess; subprocess.run({child})", stderr=subprocess.STDOUT)
+    (failure,) = [record for record in box.lines() if record.body.startswith("Traceback")]
+    assert failure.attributes["exception.message"] == "bad"
+    assert "result" in box.text()

@@ -23,6 +23,7 @@ PROGRAM = """
         async with sandbox.rollout({other!r}):
             await opened.wait()
             print("curl: (6) Could not resolve host: example.org", file=sys.stderr)
+            logging.error("[Errno 111] Connection refused")
             print("retrying")
             os.write(1, b"raw\\n")
             written.set()
@@ -42,4 +43,4 @@ def test_it_stays_the_workers(box, other):
     (retrying,) = [record for record in box.lines() if record.body == "retrying"]
     assert retrying.attributes["sandbox.attribution"] == "worker"
     assert call.attributes["sandbox.failure.reason"] != "network"
-    assert "resolve" not in str(event(call, "sandbox.output"))
+    assert event(call, "sandbox.output")["sandbox.stderr.tail"] == ""

@@ -162,6 +162,7 @@ def test_a_last_line_that_a_full_disk_refuses_fails_the_exit_and_is_recorded(box
     with open("/dev/full", "wb") as full:
         done = box.run(argv, {"PYTHONUNBUFFERED": "1" * (how == "unbuffered")}, stdout=full)
     assert (done.returncode, box.text("stdout")) == (status, ["kept"])
+    assert b"taps.py" not in done.stderr
     assert box.events("sandbox.output.gap")[0].attributes["sandbox.gap.bytes"] == 5
 
 

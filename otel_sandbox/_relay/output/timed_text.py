@@ -42,6 +42,7 @@ class TimedText:
             if self.origin.merged and self.text.deadline is not None:
                 origin = origin._replace(merged=True)  # as the text is that it holds
         self.origin, self.fed_ns = origin, time_ns
+        self.text.set_merged(origin.merged)
 
     def reserve_times(self) -> None:
         """For what the last bytes have added to the text that is held."""

@@ -24,7 +24,7 @@ from otel_sandbox import _clock
 from otel_sandbox._protocol import WORKER
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
-from otel_sandbox._worker.patches import Patches
+from otel_sandbox._worker.patches import Patches, hide_our_frames
 from otel_sandbox._worker.streams.descriptor import is_relay_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
 
@@ -97,16 +97,21 @@ class _Tap:
             size = self._on_write(data)
             if number := self._attachment.log_error(self._stream):
                 self._fail(number)
-        except OSError:
+        except OSError as error:
             self._has_raised = True
+            hide_our_frames(error)
             raise
         return size
 
     def _on_flush(self) -> None:
         """The interpreter's last flush comes here too, and its failure sets the exit status."""
-        self._flush_all()
-        if (number := self._attachment.log_error(self._stream)) and not self._has_raised:
-            self._fail(number)
+        try:
+            self._flush_all()
+            if (number := self._attachment.log_error(self._stream)) and not self._has_raised:
+                self._fail(number)
+        except OSError as error:
+            hide_our_frames(error)
+            raise
 
     def _fail(self, number: int) -> None:
         """The relay's write has failed, a moment after the program's seemed to succeed."""
