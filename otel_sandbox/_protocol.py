@@ -398,6 +398,8 @@ MAX_FDS: Final = 6
 REPLY: Final = struct.Struct("<QI")  # request, size
 # A restarted relay replies to this request, which nobody made, so that workers ask again.
 RESTARTED: Final = 0
+# The request of an `AskTail` that nobody waits for. The relay adds the answer to the span.
+FOR_THE_SPAN: Final = -1
 
 
 def send_packet(connection: _socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:

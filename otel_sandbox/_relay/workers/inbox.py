@@ -18,6 +18,7 @@ from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.exits import Exits
+from otel_sandbox._relay.workers.late_tails import LateTails
 from otel_sandbox._relay.workers.logging_records import LoggingRecords
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import Log, SpanIds, Stream
@@ -37,6 +38,7 @@ class Inbox:
         self._loop, self._recorder = pipes.loop, pipes.recorder
         self._destinations, self._accept_workers = destinations, accept_workers
         self._bridged = LoggingRecords(worker)
+        self._late_tails = LateTails(worker.spans.see)
         worker.connection.on_pipes = self._pipes_arrived
         for pipe in worker.pipes.values():
             pipe.gather_marks, pipe.mailbox = self.receive, worker.mailbox
@@ -78,7 +80,7 @@ class Inbox:
     def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
         worker = self._worker
         span = protocol.unpack_span(message.span, worker.context.resource)
-        worker.spans.see(span)
+        self._late_tails.see(span)
         worker.stalls.see(span, worker.base)
 
     def _call_opened(self, message: protocol.CallOpened, frame: Frame) -> None:
@@ -204,12 +206,20 @@ class Inbox:
         self._loop.guarded(self._accept_workers)
         owner, caught_up = worker.owner(message.key), worker.caught_up(frame, patient=False)
 
+        if message.request == protocol.FOR_THE_SPAN and owner is worker.ambiguous:
+            return
+        if message.request == protocol.FOR_THE_SPAN and message.key in worker.spans.open:
+            self._late_tails.expect(message.key)
+
         def answer() -> Flow:
             yield caught_up
             if owner is worker.ambiguous:
                 worker.connection.reply(message.request, None)
                 return
             owner.end_streams() if message.last else owner.flush()
+            if message.request == protocol.FOR_THE_SPAN:
+                self._late_tails.add(message.key, owner.tail(), owner.kept())
+                return
             self._recorder.commit()
             # The worker reads the sample itself: here that would hold up every other call.
             kept = tuple(owner.kept()) if message.failed else ()
