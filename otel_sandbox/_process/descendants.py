@@ -62,10 +62,18 @@ class Marks(NamedTuple):
         return self.text.encode() in proc.read(f"/proc/{pid}/environ", _ENVIRONMENT_BYTES)
 
 
-class _Reading(NamedTuple):
-    table: list[Stat]
-    expires: float
-    reader: int  # the pid that it was made for
+class _Reading:
+    """The process table, indexed, since hundreds of children may each look for their own in it."""
+
+    def __init__(self, table: list[Stat], began: float, reader: int) -> None:
+        self.began = began
+        self.reader = reader  # the pid that it was made for
+        self.by_identity = {(stat.pid, stat.started): stat for stat in table}
+        self.by_parent: dict[int, list[Stat]] = {}
+        self.by_session: dict[int, list[Stat]] = {}
+        for stat in table:
+            self.by_parent.setdefault(stat.parent, []).append(stat)
+            self.by_session.setdefault(stat.session, []).append(stat)
 
 
 class Descendants:
@@ -78,6 +86,7 @@ class Descendants:
     ) -> None:
         """A `leader` leads a session, or did. Once it `is_reaped`, its pid may be a stranger's."""
         self.cpu_time = 0.0  # the most that they have been seen to have used together
+        self.are_gone = False  # at the last full look
         self._pid, self._marks, self._is_leader = pid, marks, leader
         self._sessions = {pid} if leader else set()
         self._made_at = _clock.monotonic()
@@ -97,19 +106,19 @@ class Descendants:
         if not proc.is_ours():
             return []
         table = self._table(deadline)
-        below: dict[int, list[Stat]] = {}
-        for stat in table:
-            below.setdefault(stat.parent, []).append(stat)
+        below, in_session = table.by_parent, table.by_session
         if _clock.monotonic() < deadline:  # An empty session's number is free for a stranger.
-            self._sessions &= {stat.session for stat in table}
+            self._sessions &= in_session.keys()
         found: dict[int, Stat] = {}
-        stack = [
+        stack = [table.by_identity[key] for key in self._known if key in table.by_identity]
+        stack += [stat for session in self._sessions for stat in in_session.get(session, ())]
+        stack += [
             stat
-            for stat in reversed(table)
-            if (stat.pid, stat.started) in self._known
-            or stat.session in self._sessions
-            or (_clock.monotonic() < deadline and self._is_marked_orphan(stat))
+            for reaper in self._reapers
+            for stat in below.get(reaper, ())
+            if _clock.monotonic() < deadline and self._is_marked_orphan(stat)
         ]
+        stack.sort(key=lambda stat: (stat.pid < self._pid, stat.pid), reverse=True)
         while stack:
             stat = stack.pop()
             if stat.pid in found or stat.name in _OURS:
@@ -119,31 +128,32 @@ class Descendants:
             # Nobody can join a session, so one that a descendant began holds only descendants.
             if stat.session not in self._sessions and stat.session not in self._shared:
                 self._sessions.add(stat.session)
-                stack += [other for other in table if other.session == stat.session]
+                stack += in_session[stat.session]
         self._known = {(stat.pid, stat.started) for stat in found.values()}
         self.cpu_time = max(self.cpu_time, sum(stat.cpu_time for stat in found.values()))
-        return [stat for stat in found.values() if not stat.ended]
+        live = [stat for stat in found.values() if not stat.ended]
+        self.are_gone = not live and deadline == math.inf
+        return live
 
-    def _table(self, deadline: float) -> list[Stat]:
+    def _table(self, deadline: float) -> _Reading:
         """When many children time out together, one reading of /proc serves them all."""
         latest, began = Descendants._latest, _clock.monotonic()
-        is_fresh = latest.reader != self._pid and began < latest.expires
+        is_fresh = latest.reader != self._pid and 0 <= began - latest.began < _SHARED_SECONDS
         # A reading that is older than the child would say that nothing lives.
-        if is_fresh and (latest.expires > self._made_at + _SHARED_SECONDS or self._root_in(latest)):
-            return latest.table
-        table = _process_table(self._pid, deadline)
+        if is_fresh and (latest.began > self._made_at or self._root_in(latest)):
+            return latest
+        reading = _Reading(_process_table(self._pid, deadline), began, self._pid)
         if _clock.monotonic() < deadline:
-            Descendants._latest = _Reading(table, began + _SHARED_SECONDS, self._pid)
-        return table
+            Descendants._latest = reading
+        return reading
 
     def _root_in(self, reading: _Reading) -> bool:
-        root = self._root and (self._pid, self._root.started)
-        return any((stat.pid, stat.started) == root for stat in reading.table)
+        return self._root is not None and (self._pid, self._root.started) in reading.by_identity
 
     def _is_marked_orphan(self, stat: Stat) -> bool:
         """A mark is not enough: a server may pass a client's environment to what it starts."""
         is_older = self._root is not None and stat.started < self._root.started
-        if is_older or stat.parent not in self._reapers or stat.pid in self._above:
+        if is_older or stat.pid in self._above:
             return False
         if self._is_leader and stat.session in self._shared:
             return False

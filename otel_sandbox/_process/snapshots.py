@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Final
@@ -20,6 +21,7 @@ from otel_sandbox._process.waits import Waits, wait_by_state
 _FIND_TIME: Final = 0.04
 _WAITS_TIME: Final = 0.06
 _STACKS_TIME: Final = 0.8
+_READER_START: Final = 0.1  # It is seldom ready sooner.
 POLL: Final = 0.005
 
 _MAX_PROCESSES: Final = 32
@@ -33,22 +35,27 @@ class PendingSnapshot:
     """The processes are read at once. Their stacks take longer, and are read in the background."""
 
     def __init__(
-        self, trigger: Trigger, find: Callable[[float], Sequence[Stat]], silent_for: float | None
+        self,
+        trigger: Trigger,
+        find: Callable[[float], Sequence[Stat]],
+        silent_for: float | None,
+        limit: float = math.inf,
     ) -> None:
-        """`find` gets a deadline, and gives the live processes."""
+        """`find` gets a deadline, and gives the live processes. `limit` is in seconds."""
         began = _clock.monotonic()
-        self.live = live = find(began + _FIND_TIME)
+        self.live = live = find(began + min(_FIND_TIME, limit))
+        waits_until = began + min(_WAITS_TIME, limit)
         listed = live[:_MAX_PROCESSES]
         outputs = {proc.link(f"/proc/{stat.pid}/fd/1") for stat in listed}
-        sockets = Sockets(began + _WAITS_TIME)
+        sockets = Sockets(waits_until)
         processes = tuple(
-            _process(stat, Waits(stat.pid, sockets, outputs), began + _WAITS_TIME)
-            for stat in listed
+            _process(stat, Waits(stat.pid, sockets, outputs), waits_until) for stat in listed
         )
         silent_for = None if silent_for is None else round(silent_for, 3)
         self._snapshot = Snapshot(trigger, processes, silent_for, len(live) - len(listed))
         by_interest = dict.fromkeys(p.pid for p in (*hangs.culprits(self._snapshot), *processes))
-        self._stacks = StackReader([*by_interest], began + _STACKS_TIME)
+        pids = [*by_interest] if limit > _READER_START else []
+        self._stacks = StackReader(pids, began + min(_STACKS_TIME, limit))
 
     def is_ready(self) -> bool:
         return self._stacks.is_done()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` would try to make enums of handlers
 import contextlib
 import errno
 import os
@@ -44,7 +45,7 @@ def _is_the_programs(error: Exception) -> bool:
 
 def signal_handler_codes() -> set[object]:
     codes = set()
-    for handler in filter(callable, map(signal.getsignal, _SIGNALS)):
+    for handler in filter(callable, map(_signal.getsignal, _SIGNALS)):
         function: Any = getattr(handler, "func", handler)  # of a `functools.partial`
         codes.add(getattr(function, "__code__", None) or getattr(function.__call__, "__code__", 0))
     return codes

@@ -257,18 +257,22 @@ class Child:
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
-        deadline = _clock.monotonic() + _DYING_TIMEOUT
+        with loop_budget.spending(_DYING_TIMEOUT if patient else 0) as seconds:
+            exit = self._await_end(_clock.monotonic() + seconds)
+        return exit and self.report(exit)
+
+    def _await_end(self, deadline: float) -> ProcessExit | None:
         while self._reported is None:
             if (exit := self._look()) is not None and exit.cause != "unknown":
-                return self.report(exit)
-            if not patient or _clock.monotonic() > deadline:
+                return exit
+            if _clock.monotonic() >= deadline:
                 return None
             if exit is not None:  # Whoever has reaped it needs only a moment to say how it ended.
                 deadline = min(deadline, _clock.monotonic() + 0.005)
             elif not (signal.SIGKILL in self._stopping.signals or watch.is_ending(self.pid)):
                 return None
             green_threads.pause(0.0005)
-        return self.report(self._reported)
+        return self._reported
 
     def report(self, exit: ProcessExit) -> ProcessExit:
         """Once. Whoever comes second waits until the first has finished."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from collections.abc import Collection, Mapping
 from typing import Any, Final
@@ -14,12 +15,15 @@ from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
-from otel_sandbox._worker import state
+from otel_sandbox._worker import loop_budget, state
 from otel_sandbox._worker.calls import new_key
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, redactor_with
 from otel_sandbox._worker.faults import contained
 
 _MAX_SURVIVORS: Final = 32
+# Of an event loop's budget, in seconds: what a snapshot leaves, and what it needs to be of use.
+_FOR_TAILS: Final = 0.05
+_LEAST_TIME: Final = 0.02
 # Of the setting STALL: how far the relay's idea of the last output may lag.
 _TELL_SHARE: Final = 0.05
 
@@ -48,8 +52,10 @@ class Evidence:
 
     def begin_snapshot(self, trigger: Trigger, descendants: Descendants) -> None:
         """For a caller that will stop all the `descendants`, once `snapshot_is_taken`."""
-        self._stops_all = True
-        self._begin(trigger, descendants, _clock.monotonic() - self._heard_at)
+        self._stops_all, self._descendants = True, descendants
+        with loop_budget.spending(math.inf, spare=_FOR_TAILS) as seconds:
+            if seconds > _LEAST_TIME:  # Here the stacks hold nothing up, so they get their time.
+                self._begin(trigger, descendants, _clock.monotonic() - self._heard_at)
 
     def snapshot_is_taken(self, *, at_once: bool = False) -> bool:
         """Never blocks. `at_once` gives up the stacks that have not come."""
@@ -63,13 +69,17 @@ class Evidence:
 
     def take_snapshot(self, trigger: Trigger, pid: int, *, is_read: bool) -> None:
         """Before the program's own signal. `is_read`: the worker holds a pipe of its output."""
-        try:
-            with contained:
-                self._begin(trigger, Descendants(pid, self.marks), self._silent_for(is_read))
-                if self._pending is not None:
-                    self._pending.wait()
-        finally:
-            self.snapshot_is_taken(at_once=True)
+        with loop_budget.spending(math.inf, spare=_FOR_TAILS) as seconds:
+            if seconds <= _LEAST_TIME:
+                return
+            try:
+                with contained:
+                    self._descendants = Descendants(pid, self.marks)
+                    self._begin(trigger, self._descendants, self._silent_for(is_read), seconds)
+                    if self._pending is not None:
+                        self._pending.wait()
+            finally:
+                self.snapshot_is_taken(at_once=True)
 
     def _silent_for(self, is_read: bool) -> float | None:
         silences = [_clock.monotonic() - self._heard_at] if is_read else []
@@ -79,10 +89,15 @@ class Evidence:
             silences.append(inherited)
         return min(silences, default=None)
 
-    def _begin(self, trigger: Trigger, descendants: Descendants, silent_for: float | None) -> None:
-        self._descendants = descendants
+    def _begin(
+        self,
+        trigger: Trigger,
+        descendants: Descendants,
+        silent_for: float | None,
+        limit: float = math.inf,
+    ) -> None:
         with contained:
-            self._pending = snapshots.PendingSnapshot(trigger, descendants.find, silent_for)
+            self._pending = snapshots.PendingSnapshot(trigger, descendants.find, silent_for, limit)
             self._seen = self._pending.live
 
     def _record(self, pending: snapshots.PendingSnapshot) -> None:
@@ -116,6 +131,8 @@ class Evidence:
     def _survivors(self, exit: ProcessExit) -> tuple[str, ...]:
         # A session may have outlived the signal that its snapshot was taken for.
         if self._descendants is None or exit.cause not in ("timeout", "cancelled"):
+            return ()
+        if self._descendants.are_gone:
             return ()
         left = self._descendants.find() if self._stops_all else [*filter(is_running_on, self._seen)]
         redact = redactor_with(self._env).text

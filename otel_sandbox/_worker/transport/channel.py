@@ -12,7 +12,9 @@ from opentelemetry.trace import Span
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis.output_sample import Kept
+from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._protocol import (
+    FOR_THE_SPAN,
     WORKER,
     Active,
     AskSilence,
@@ -39,14 +41,13 @@ from otel_sandbox._schema import (
     gap_event,
     rollout_attributes,
 )
+from otel_sandbox._worker import loop_budget
 from otel_sandbox._worker.calls import Call, new_key
 from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.streams.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.link import Link
 
-# The variable is for tests: on a loaded machine, a tail may rightly be given up on.
-_TAIL_WAIT: Final = float(os.environ.get("_OTEL_SANDBOX_TAIL_WAIT") or 0.25)
 _SILENCE_WAIT: Final = 0.015  # a signal is waiting
 _PIECE: Final = 256 * 1024
 
@@ -60,7 +61,8 @@ class OutputTail(NamedTuple):
 def ask_tail(link: Link, key: int, *, last: bool = False, failed: bool = False) -> OutputTail:
     """`last` says that the owner will write no more, so an unfinished line is whole."""
     question = functools.partial(AskTail, key=key, last=last, failed=failed)
-    if (reply := link.ask(question, _TAIL_WAIT, urgent=True)) is None:
+    if (reply := link.ask_briefly(question, loop_budget.PATIENCE)) is None:
+        link.send(question(FOR_THE_SPAN))
         return OutputTail({Attr.TAIL_MISSING: True}, None)
     attributes, exception_type, kept = reply
     return OutputTail(attributes, exception_type, Kept(*kept))
@@ -94,6 +96,7 @@ class Channel:
         self._closed = False
         self._pid = 0
         self.was_collected = False
+        self._lacks_tail = False
         ours, merged = attachment.streams_of(fds)
         streams = tuple(stream for stream in STREAMS if stream in ours.values())
         self._stray = bool(streams) and not self._open_pipes(streams)
@@ -206,6 +209,7 @@ class Channel:
     def tail(self, *, failed: bool = False) -> OutputTail:
         # Collected bytes have no end of file to say that their last line is whole.
         tail = ask_tail(self._link, self.key, last=self.was_collected, failed=failed)
+        self._lacks_tail = Attr.TAIL_MISSING in tail.attributes
         return tail._replace(kept=tail.kept._replace(in_order=not self.was_collected))
 
     def close(
@@ -223,6 +227,8 @@ class Channel:
             return
         self._closed = True
         self.close_write_ends()
+        if failure and failure[Attr.REASON] == UNKNOWN and (guest or self)._lacks_tail:
+            failure = None  # The relay has the output, and works it out.
         ended = (
             () if exit is None else (ProcessEnded((guest or self).key, tuple(exit), tool, failure),)
         )

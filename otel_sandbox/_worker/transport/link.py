@@ -44,7 +44,7 @@ from otel_sandbox._protocol import (
     Switch,
 )
 from otel_sandbox._schema import Stream
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import green_threads, loop_budget
 from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.streams.descriptor import Descriptor
 
@@ -258,11 +258,22 @@ class Link:
         """
         self.send(Reassigned(key, owner, stream, self._cells[UNCONFIRMED[stream]]))
         timeout = _STALLED_TIMEOUT if stream in self.stalled_streams() else _TIMEOUT
-        if wait and not self.ask(functools.partial(AskCaughtUp, stream), timeout, urgent=True):
+        if wait and not self.ask_briefly(functools.partial(AskCaughtUp, stream), timeout):
             with self.lock:
                 self._cells[UNCONFIRMED[stream]] += 1
 
-    def ask(self, question: Callable[[int], Message], timeout: float, urgent: bool = False) -> Any:
+    def ask_briefly(self, question: Callable[[int], Message], timeout: float) -> Any:
+        """An urgent question that, on an event loop's thread, keeps within the loop's budget."""
+        with loop_budget.spending(_BOOT_TIMEOUT + timeout) as left:
+            return self.ask(question, min(timeout, left), True, left) if left else None
+
+    def ask(
+        self,
+        question: Callable[[int], Message],
+        timeout: float,
+        urgent: bool = False,
+        if_booting: float = _BOOT_TIMEOUT,
+    ) -> Any:
         """The relay's reply to `question(request)`, or None if none comes in time.
 
         An `urgent` question waits longer while the relay boots, and not at all if the relay has
@@ -273,9 +284,7 @@ class Link:
         try:
             with self.lock:
                 is_stuck = self._cells[TAIL] == self._stuck_at and timeout <= self._stuck_for
-                if self.closed or (urgent and is_stuck):
-                    return None
-                if not self.send(question(request)):
+                if (urgent and is_stuck) or not self.send(question(request)):
                     return None
                 self._wake()
                 asked_at, relay = self._cells[HEAD], self._relays_seen
@@ -283,8 +292,8 @@ class Link:
             deadline = started + timeout
             while not reply and not self.closed:
                 now = _clock.monotonic()
-                if urgent and not self._cells[READY] and now < started + _BOOT_TIMEOUT:
-                    deadline = now + timeout
+                if urgent and not self._cells[READY]:
+                    deadline = max(deadline, min(now + timeout, started + if_booting))
                 if now >= deadline:
                     self._stuck_at = self._cells[TAIL] if self._cells[TAIL] < asked_at else -1
                     self._stuck_for = timeout

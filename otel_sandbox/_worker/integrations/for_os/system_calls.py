@@ -89,6 +89,9 @@ def _note_signal(target: object, number: object) -> None:
             if (child := unreported.get(target)) is not None:
                 child.note_signal(number)
             return
+        if (leader := unreported.get(-target)) is not None and leader.is_supervised:
+            leader.note_signal(number)  # It has a session of its own, which no other child is in.
+            return
         for pid, child in list(unreported.items()):
             with contextlib.suppress(OSError):
                 if target == -1 or os.getpgid(pid) == (-target or os.getpgrp()):

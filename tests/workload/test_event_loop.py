@@ -1,0 +1,93 @@
+"""Our waits on an event loop's thread share one budget, and a failure's reason outlasts it."""
+
+import pytest
+
+from tests.support.sandbox import EXIT, TAIL_WAIT, event, until
+
+# Time passes only while stacks are waited for, so the machine's speed plays no part.
+SLOW_STACKS = """
+import asyncio, subprocess, trio
+from otel_sandbox import _clock
+from otel_sandbox._process import snapshots
+now = [_clock.monotonic()]
+_clock.monotonic = lambda: now[0]
+snapshots.PendingSnapshot.wait = lambda _: now.insert(0, now[0] + 0.25)
+
+def time_out(tool):
+    for _ in range(4):
+        with sandbox.tool_call(tool), subprocess.Popen(["sleep", "60"], stdout=-3, stderr=-3) as p:
+            try:
+                p.wait(0)
+            except subprocess.TimeoutExpired:
+                p.kill()
+
+async def on_loop(tool):
+    now.insert(0, now[0] + 60)
+    time_out(tool)
+
+time_out("thread")
+asyncio.run(on_loop("asyncio"))
+trio.run(on_loop, "trio")
+"""
+
+
+@pytest.mark.slow
+def test_a_burst_of_timeouts_on_a_loop_gets_one_slow_snapshot(box):
+    done = box.worker(SLOW_STACKS, env={TAIL_WAIT: ""})
+    assert (done.returncode, done.stderr) == (0, b"")
+    for tool, expected in {"thread": 4, "asyncio": 1, "trio": 1}.items():
+        names = [e.name for call in box.spans(f"execute_tool {tool}") for e in call.events]
+        assert names.count("sandbox.process.snapshot") == expected
+    assert [child.attributes["sandbox.failure.reason"] for child in box.spans("sleep")] == [
+        "timeout"
+    ] * 12
+
+
+BURST = """
+import asyncio, contextlib, subprocess
+async def printed():
+    with sandbox.tool_call("printed") as call:
+        print("OSError: [Errno 28] No space left on device", file=sys.stderr)
+        call.fail("no")
+async def child(tool, **options):
+    with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call(tool):
+        script = "echo 'ModuleNotFoundError: No module named yaml' >&2; exit 1"
+        subprocess.run(["sh", "-c", script], check=True, **options)
+async def burst():
+    for _ in range(3):
+        await asyncio.gather(printed(), child("inherited"), child("piped", capture_output=True))
+sandbox.flush(30)
+print("ready", flush=True)
+sys.stdin.readline()
+asyncio.run(burst())
+open("done", "w").close()
+"""
+
+
+@pytest.mark.slow
+def test_the_relay_adds_the_tail_and_the_reason_that_were_not_waited_for(box):
+    worker = box.start(box.script(BURST), {TAIL_WAIT: ""})
+    worker.stdout.readline()
+    relay = box.relay()
+    relay.suspend()
+    try:
+        worker.stdin.write(b"\n")
+        worker.stdin.flush()
+        until((box.folder / "done").exists)
+    finally:
+        relay.resume()
+    worker.communicate()
+    box.settle()
+    module = "missing_module", "No module named yaml"
+    for name, count, (reason, words) in [
+        ("execute_tool printed", 3, ("disk_full", "No space left")),
+        ("execute_tool inherited", 3, module),
+        ("execute_tool piped", 3, module),
+        ("sh", 6, module),
+    ]:
+        spans = box.spans(name)
+        assert [span.attributes["sandbox.failure.reason"] for span in spans] == [reason] * count
+        for span in spans:
+            assert words in event(span, "sandbox.output")["sandbox.stderr.tail"]
+    reasons = [exit.attributes.get("sandbox.failure.reason") for exit in box.events(EXIT)]
+    assert reasons.count("missing_module") == 6
