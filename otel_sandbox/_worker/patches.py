@@ -78,7 +78,7 @@ class _Module:
 
 def _like_original(target: object, name: str, hook: Any) -> Any:
     """Gives a hook the kind, the name and the module of the function that it replaces."""
-    if not isinstance(target, ModuleType | type) or isinstance(hook, _Builtin | OsFunction):
+    if not isinstance(target, ModuleType | type) or isinstance(hook, _Builtin):
         return hook
     original = getattr(target, name, None)
     if isinstance(target, ModuleType) and isinstance(original, BuiltinFunctionType):
@@ -115,24 +115,3 @@ class Patches:
     def undo(self) -> None:
         while self._undoers:
             self._undoers.pop()()
-
-
-class OsFunction:
-    """Takes the place of a function of `os`: like a builtin, it pickles and is never bound."""
-
-    def __init__(self, name: str, hook: Callable[..., Any], original: Any) -> None:
-        self._original = original
-        functools.update_wrapper(self, self._original, updated=())
-        self.__module__ = "os"
-        self._name = name
-        self._hook = hook
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return self._hook(self._original, *args, **kwargs)
-        except BaseException as error:
-            hide_our_frames(error)
-            raise
-
-    def __reduce__(self) -> str:
-        return self._name
