@@ -27,7 +27,6 @@ def unpatched(module: str, name: str) -> Any:
     return getattr(import_module(module), name)
 
 
-sleep: Final = _clock.sleep
 poll: Final = unpatched("select", "poll")
 
 

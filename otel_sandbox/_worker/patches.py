@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, ModuleType
 from typing import Any, Final
 
 _ABSENT: Final = object()
+_KEEP_ORIGINALS: Final = ("posix", "os", "gevent", "eventlet", "otel_sandbox")
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -108,6 +110,15 @@ class Patches:
 
         self.on_undo(restore)
         setattr(target, name, value)
+
+    def set_with_copies(self, target: object, name: str, value: Any) -> None:
+        """Also where `from os import NAME` has run already, as it has at the top of a program."""
+        original = getattr(target, name)
+        self.set(target, name, value)
+        for module in list(sys.modules.values()) if target is os else ():
+            has_copy = type(module) is ModuleType and vars(module).get(name) is original
+            if has_copy and module.__name__.partition(".")[0] not in _KEEP_ORIGINALS:
+                self.set(module, name, getattr(os, name))
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undoers.append(action)

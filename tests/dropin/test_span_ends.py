@@ -1,13 +1,17 @@
-"""We see the end of every span that the relay was told of, so it closes none as a failure."""
+"""The relay closes no span as a failure merely because it was not told of its end."""
 
 from tests.children.scenario import scenario
 
 ran = scenario(
     """
+    from opentelemetry import trace
     from opentelemetry.sdk.trace import TracerProvider
 
     with TracerProvider().get_tracer("vendor").start_as_current_span("turn"):
         with sandbox.tool_call("search"):
+            pass
+    with trace.use_span(TracerProvider().get_tracer("vendor").start_span("never ended")):
+        with sandbox.tool_call("list"):
             pass
     with sandbox.rollout("large") as rollout:
         rollout.span.set_attribute("prompt", "word " * 400_000)
@@ -19,12 +23,12 @@ ran = scenario(
 
 
 def test_another_providers_span_is_left_to_that_provider(ran):
-    assert ran.spans("turn") == []
+    assert ran.spans("turn") == ran.spans("never ended") == []
     assert ran.call("search").parent_id
 
 
 def test_a_span_with_megabytes_on_it_is_cut_and_does_not_fail(ran):
-    assert [span.status_code for span in ran.receiver.spans] == [0, 0, 0]
+    assert [span.status_code for span in ran.receiver.spans] == [0, 0, 0, 0]
     call = ran.call("screenshot")
     assert call.attributes["result"].startswith("pixel pixel")
     assert ran.text(span=call) == ["taken"]

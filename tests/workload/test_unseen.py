@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.children.scenario import ERROR, child_of, scenario
+from tests.children.scenario import ERROR, child_of, exit_of, scenario
 
 hooked = scenario(
     """
     import asyncio, builtins, inspect, io, multiprocessing.pool, pickle, pty
+    from os import kill
     from opentelemetry import trace
 
     places = [os, io, builtins, pty, subprocess, subprocess.Popen, asyncio.tasks, trace,
@@ -32,6 +33,8 @@ hooked = scenario(
     note("shows", [key[1] for key, f in changed.items() if looks(f) != looked[key]])
     note("refused", os.system in refused)
     note("pickled", pickle.dumps(os.system, 0).decode())
+    with sandbox.tool_call("stops"), subprocess.Popen(["sleep", "60"]) as child:
+        kill(child.pid, signal.SIGKILL)
 
     sandbox.uninstall()
     os.system = lambda command: "guarded"
@@ -51,6 +54,11 @@ def test_guards_against_os_system_still_hold(hooked):
     assert hooked.notes["refused"]
     assert "cposix\nsystem\n" in hooked.notes["pickled"]
     assert hooked.notes["guard"] == "guarded"
+
+
+def test_a_name_that_was_imported_from_os_before_install_is_hooked_too(hooked):
+    assert exit_of(hooked, child_of(hooked, "stops"))["killed_by_worker"]
+    assert hooked.call("stops").status_code != ERROR
 
 
 def test_no_thread_outlives_the_wait_for_a_child(box):

@@ -12,6 +12,7 @@ from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import (
     INFO,
+    SCOPE,
     Attr,
     Attributes,
     Event,
@@ -86,9 +87,12 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
     """Innermost first. Without an `exit`, the process lives on and has only stopped capture."""
     now, settings = time.time_ns(), worker.context.recorder.settings
     speaker, last_words = worker.sole_call or worker.base, None
+    ended_well = exit is not None and (exit.code == 0 or exit.detail == ORDERLY)
     while worker.spans.open:
         span_id, span = worker.spans.open.popitem()
-        if exit is None:
+        # The application left a span of its own open as it ended well. That is no failure.
+        is_left_open = ended_well and span.scope != SCOPE and span_id not in worker.owners
+        if exit is None or is_left_open:
             attributes = {**span.attributes, Attr.RECONSTRUCTED: True}
             worker.spans.end(span._replace(end_ns=now, attributes=attributes))
             continue

@@ -131,7 +131,7 @@ class _Installer:
             hooks = Hooks()
             hook(hooks, module)
             for owner, name, value in hooks.replacements:
-                self._patches.set(owner, name, value)
+                self._patches.set_with_copies(owner, name, value)
         except Exception as error:
             already_told = self._removed
             self.remove()

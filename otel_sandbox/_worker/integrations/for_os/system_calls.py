@@ -37,11 +37,6 @@ def hook_os(hooks: Hooks, module: ModuleType) -> None:
         hooks.wrap(module, name, hook)
 
 
-def hook_pty(hooks: Hooks, module: ModuleType) -> None:
-    """It keeps its own reference, which `pty.spawn` uses."""
-    hooks.wrap(module, "waitpid", _wait)
-
-
 def _waitpid(
     original: Any,
     *args: Any,
