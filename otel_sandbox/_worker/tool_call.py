@@ -284,7 +284,7 @@ def record_raised(call: Call, name: str, message: str, stack: str) -> None:
     """For an exception that a harness has caught, and tells of in words."""
     call.catch_up(failing=True)
     call.fail(f"{name}: {message}" if message else name, name)
-    add_event(call.span, Event.EXCEPTION, _redacted(printable(name), message, stack))
+    add_event(call.span, Event.EXCEPTION, redacted_exception(printable(name), message, stack))
 
 
 def exception_attributes(error: BaseException) -> dict[str, str]:
@@ -292,7 +292,7 @@ def exception_attributes(error: BaseException) -> dict[str, str]:
     stack = "".join(traceback.format_exception(error))
     if (inner := inner_error(error)) is not error:  # The last error in a stack gives the reason.
         stack += "\nThe first error of that group:\n\n" + "".join(traceback.format_exception(inner))
-    return _redacted(*_described(inner), stack)
+    return redacted_exception(*_described(inner), stack)
 
 
 def inner_error(error: BaseException) -> BaseException:
@@ -313,7 +313,7 @@ def _described(error: BaseException) -> tuple[str, str]:
         return name, ""
 
 
-def _redacted(name: str, message: str, stack: str) -> dict[str, str]:
+def redacted_exception(name: str, message: str, stack: str) -> dict[str, str]:
     redact = state.redactor().text
     stack = printable(redact(stack))
     if len(stack) > _EXCEPTION_CHARS:  # Its start tells a later cut that the end matters.

@@ -2,12 +2,14 @@ import asyncio
 import errno
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 import otel_sandbox as sandbox
 from otel_sandbox import _clock
 from otel_sandbox._process.watch import has_ended
+from otel_sandbox._worker.tools import supervision
 from tests.support.sandbox import until
 
 pytestmark = pytest.mark.usefixtures("no_leaks")
@@ -27,8 +29,9 @@ def sh(request, any_system):
 @pytest.fixture
 def clock(monkeypatch):
     """Lets a test bring a time limit about once the child is ready, however slow the machine."""
-    real, skipped = _clock.monotonic, []
-    monkeypatch.setattr(_clock, "monotonic", lambda: real() + sum(skipped))
+    skipped = []
+    ahead = SimpleNamespace(monotonic=lambda: _clock.monotonic() + sum(skipped), sleep=_clock.sleep)
+    monkeypatch.setattr(supervision, "_clock", ahead)
     return skipped.append
 
 
