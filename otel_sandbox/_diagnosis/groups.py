@@ -114,7 +114,9 @@ def of_call(
         diagnosis.reason,
         diagnosis.origin,
         diagnosis.fingerprint,
-        _example(diagnosis, "" if is_own_error else key_lines, stuck or verdict.message),
+        _example(
+            diagnosis, "" if is_own_error else key_lines, stuck or verdict.message, span.output
+        ),
         [_pid(exit) for exit in span.exits if _pid(exit) and (exit.crashed or exit.of_worker)],
         exception,
         key_lines if is_process else traceback[-_SAID_CHARS:],
@@ -138,7 +140,7 @@ def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str)
         diagnosis.reason,
         diagnosis.origin,
         diagnosis.fingerprint,
-        _example(diagnosis, key_lines, verdict.message),
+        _example(diagnosis, key_lines, verdict.message, {}),
         [_pid(exit)] if _pid(exit) else [],
         _short_name(exit.attributes),
         key_lines,
@@ -275,10 +277,13 @@ def _start(message: str) -> str:
     return message.strip().partition("\n")[0][:_QUOTE_CHARS].strip()
 
 
-def _example(diagnosis: Diagnosis, key_lines: str, message: str) -> str:
+def _example(diagnosis: Diagnosis, key_lines: str, message: str, output: Attributes) -> str:
     # What a process printed last before the system stopped it is chance.
     is_chance = diagnosis.basis == "system" and diagnosis.reason not in ("crash", "unknown")
-    line = "" if is_chance or diagnosis.basis == "reported" else _headline(key_lines)
+    line = ""
+    if key_lines and not is_chance and diagnosis.basis != "reported":
+        stated = output.get(Attr.HEADLINE)
+        line = _headline(key_lines, diagnosis.reason) if stated is None else str(stated)
     line = line or " ".join(message[: 2 * _EXAMPLE_CHARS].split())
     return line if len(line) <= _EXAMPLE_CHARS else line[: _EXAMPLE_CHARS - 1] + "…"
 

@@ -105,7 +105,7 @@ class MemoryLanes:
 
 
 class MemoryReader:
-    """As a `LaneReader` with `owed_only`."""
+    """As a `LaneReader` that skips what is not to be sent."""
 
     def __init__(self, memory: MemoryLanes, lane: Lane) -> None:
         self._memory = memory

@@ -17,8 +17,10 @@ from typing import Any, Final
 from otel_sandbox._journal import frames
 from otel_sandbox._journal.folder import Lane
 from otel_sandbox._schema import (
+    Attr,
     Attributes,
     Attribution,
+    Event,
     Lines,
     Log,
     Record,
@@ -48,6 +50,14 @@ _ATTRIBUTIONS: Final[tuple[Attribution, ...]] = (
 # `partial` and `line_end` are stored as their index here. Format 1 has only the first two.
 _PARTS: Final = ((False, None), (True, None), (True, False), (True, True))
 _PLAIN: Final = frozenset({str, int, bool, type(None)})
+
+_NO_END: Final = b'},0,0,"",['  # after its attributes: the end, the status and its message
+_TOOL: Final = f'"{Attr.TOOL_NAME}":'.encode()
+_PROCESS: Final = f'"{Attr.EXECUTABLE}":'.encode()
+_ROUTINE: Final = tuple(f',"{name}"]'.encode() for name in (Event.CLOSED, Event.CALL_RUNNING))
+_CODE_0: Final = f'"{Attr.EXIT_CODE}":0'.encode()
+_EXITED: Final = f'"{Attr.EXIT_CAUSE}":"exited"'.encode()
+_OF_WORKER: Final = f'"{Attr.EXIT_OF_WORKER}":'.encode()
 
 _to_json: Final = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _scan_json: Final = json.JSONDecoder().raw_decode
@@ -85,6 +95,28 @@ def decode(frame: frames.Frame, resource: Attributes) -> Record | None:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError, struct.error):
         pass
     return None
+
+
+# These three look at the bytes, which is many times faster than decoding. A quote in a string is
+# escaped, so no text can pass for a part of the structure.
+
+
+def peek_span(frame: frames.Frame) -> tuple[bytes, bool]:
+    """What tells it from other spans, and whether it is the start of a call or a process."""
+    payload = frame.payload or b""
+    key = payload[: payload.find(b",", payload.find(b",") + 1)]
+    return key, _NO_END in payload and (_TOOL in payload or _PROCESS in payload)
+
+
+def is_routine_event(frame: frames.Frame) -> bool:
+    """Whether it only counts a span's lines, or says that a call is running."""
+    return (frame.payload or b"").endswith(_ROUTINE)
+
+
+def is_clean_exit(frame: frames.Frame) -> bool:
+    """Whether it tells of a child that exited with 0."""
+    payload = frame.payload or b""
+    return _CODE_0 in payload and _EXITED in payload and _OF_WORKER not in payload
 
 
 def encode_resource(resource: Attributes) -> tuple[int, bytes]:

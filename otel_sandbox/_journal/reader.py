@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 import math
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
@@ -94,13 +94,18 @@ class LaneReader:
     """Reads one lane as it grows. It holds a file only while a `read` is under way.
 
     `position` is after the last item given. Set it to read from somewhere else.
-    `owed_only` passes over the spans that are not to be sent, without decoding them.
+    It passes over the intact frames that `skips` names, without decoding them.
     """
 
     def __init__(
-        self, run: Path, lane: Lane, position: int = 0, *, owed_only: bool = False
+        self,
+        run: Path,
+        lane: Lane,
+        position: int = 0,
+        *,
+        skips: Callable[[Frame], bool] | None = None,
     ) -> None:
-        self._owed_only = owed_only
+        self._skips = skips
         self.run = run
         self.run_id = run_id_of(run)
         self.lane = lane
@@ -138,7 +143,7 @@ class LaneReader:
             if piece.resource_key not in self._resources:
                 self._remember(piece.resource_key, payloads.decode_resource(piece.payload))
             return None
-        if self._owed_only and not piece.records and piece.payload is not None:
+        if self._skips and piece.payload is not None and self._skips(piece):
             return None
         resource = self._resources.get(piece.resource_key)
         if resource is None:
@@ -222,6 +227,33 @@ def merge(readers: Iterable[LaneReader]) -> Iterator[Entry]:
 def read_run(run: Path, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
     """All that one folder holds, in the order of writing. A span's start may come twice."""
     return (entry.item for entry in merge([LaneReader(run, lane) for lane in lanes]))
+
+
+def read_outline(run: Path, *, with_clean_exits: bool) -> Iterator[Record | Damage]:
+    """What one folder holds but for its lines, their counts, and the starts of ended calls.
+
+    All damage is told of. The starts of calls and processes that are still open come last.
+    """
+    starts: set[bytes] = set()
+
+    def is_start(frame: Frame) -> bool:
+        key, is_open_step = payloads.peek_span(frame)
+        (starts.add if is_open_step else starts.discard)(key)
+        return is_open_step
+
+    def is_routine(frame: Frame) -> bool:
+        return payloads.is_routine_event(frame) or (
+            not with_clean_exits and payloads.is_clean_exit(frame)
+        )
+
+    skips = {"lines": lambda _: True, "events": is_routine, "spans": is_start}
+    readers = {lane: LaneReader(run, lane, skips=skips[lane]) for lane in LANES}
+    yield from (entry.item for entry in merge(readers.values()))
+    if starts:
+        again = LaneReader(run, "spans", skips=lambda f: payloads.peek_span(f)[0] not in starts)
+        spans = (item for item, _ in again.read(readers["spans"].position))
+        # A start is repeated as it changes, and the last one says the most.
+        yield from {span.ids: span for span in spans if isinstance(span, Span)}.values()
 
 
 def open_spans(parts: Iterable[Path]) -> list[Span]:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from otel_sandbox._journal.folder import Lane, run_id_of
+from otel_sandbox._journal.frames import Frame
 from otel_sandbox._journal.memory import MemoryLanes, MemoryReader
 from otel_sandbox._journal.reader import Damage, LaneReader
 from otel_sandbox._schema import Lines, Log, Record
@@ -27,7 +28,7 @@ class BacklogReader:
             self._readers = [MemoryReader(run, lane) for lane in positions]
         else:
             self.run_id = run_id_of(run)
-            self._readers = [LaneReader(run, lane, owed_only=True) for lane in positions]
+            self._readers = [LaneReader(run, lane, skips=_is_not_owed) for lane in positions]
 
     def read(self) -> Generator[Record | Damage]:
         """Each item written so far. Call again for more."""
@@ -47,3 +48,7 @@ class BacklogReader:
 
 def _time(read: _Read) -> int:
     return read[1].time_ns if isinstance(read[1], Lines | Log) else 0
+
+
+def _is_not_owed(frame: Frame) -> bool:
+    return not frame.records

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from types import TracebackType
 from typing import Any, Final
@@ -51,7 +52,6 @@ class Rollout:
                 )
         self._given = {name: value for name, value in keywords.items() if value is not None}
         self._span: Span | None = None
-        self.judge = Judge()
         self._error: Error | None = None
         self._error_type = UNTYPED
         self._final: Judgement | None = None
@@ -62,6 +62,10 @@ class Rollout:
         if self._span is None:
             raise RuntimeError("the rollout has not started: use it in a `with` statement")
         return self._span
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        return Judge()
 
     @property
     def verdict(self) -> Verdict:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox._journal.folder import run_id_of
-from otel_sandbox._journal.reader import Damage, read_run
+from otel_sandbox._journal.reader import Damage, read_outline, read_run
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, Lines, Log, Record, Span
@@ -68,7 +68,7 @@ class TemporaryStore:
     def _read_outline(self, run: Path, problems: list[str]) -> None:
         run_id, workers, ended = run_id_of(run), set(), set()
         for part in parts_of(run):
-            for item in read_run(part):
+            for item in read_outline(part, with_clean_exits=not self._brief):
                 if isinstance(item, Damage):
                     self.damage.append(item)
                     problems.append(damage_words(part, item))

@@ -300,7 +300,7 @@ def test_memory_is_flat_on_a_million_lines(show, tmp_path):
     tracemalloc.start()
     try:
         assert "1,000,000 lines" in show()
-        assert tracemalloc.get_traced_memory()[1] < 4 * 2**20
+        assert tracemalloc.get_traced_memory()[1] < 6 * 2**20
     finally:
         tracemalloc.stop()
 

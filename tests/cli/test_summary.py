@@ -120,7 +120,7 @@ def test_the_text_fits_a_screen_and_keeps_a_small_new_group(summary, run, tmp_pa
     assert page.startswith(f"200 rollouts · {200 - touched} valid · {touched} suspect\nTo rerun: ")
     for group in groups:
         assert f"{group.reason} {group.count}" in page
-        assert group.origin != "environment" or group.example in page
+        assert group.origin != "environment" or f"suspect · {group.reason} · " in page
 
     save_journal(failing(300, "x: Permission denied", "t" * 500, "y" * 500), tmp_path)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
@@ -235,3 +235,49 @@ def test_a_terminal_is_shown_progress_which_is_then_erased(monkeypatch):
             shown += screen.read(100)
         monkeypatch.undo()
     assert shown.startswith(b"\r\x1b[K3 of 9 (0 s)")
+
+
+def test_gzipped_and_rotated_exports_are_read_and_others_are_named(summary, tmp_path):
+    for number, suffix in enumerate([".gz", ".1", ".2.gz", "-20270102", ".zst"]):
+        for path in save_export(roll_out(number, "network"), tmp_path):
+            pack = gzip.compress if suffix.endswith(".gz") else bytes
+            path.with_name(path.name + suffix).write_bytes(pack(path.read_bytes()))
+            path.unlink()
+    printed = summary("--json", tmp_path)
+    assert (printed.status, printed.groups()["network"]["count"]) == (0, 4)
+    assert "skipped 2 files" in printed.err
+
+    cut = next(tmp_path.glob("*traces.jsonl.gz"))
+    os.truncate(cut, cut.stat().st_size // 2)
+    printed = summary("--json", tmp_path)
+    assert (printed.status, f"{cut}: it is cut short" in printed.err) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_full_journal_keeps_every_verdict_and_says_what_it_dropped(summary, box):
+    box.worker(
+        """
+        for number in range(600):
+            with sandbox.rollout(number), sandbox.tool_call("t") as call:
+                print(f"line {number} " * 400)
+                if number % 3 == 0:
+                    call.fail("no room", reason="disk_full")
+        """,
+        env={"OTEL_SANDBOX_JOURNAL_LIMIT": "1MiB"}
+        | {"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"},
+    )
+    printed = summary("--json", box.journals)
+    document = json.loads(printed.out)
+    assert [r["verdict"] for r in document["rollouts"]] == ["suspect", "valid", "valid"] * 200
+    assert document["failed"] + document["dropped"]["failed"] == 200
+    assert (printed.status, "were dropped" in printed.err) == (1, True)
+
+
+def test_with_no_call_it_says_so_and_reports_the_commands(summary, box):
+    box.worker(
+        "import subprocess; subprocess.run('acme-build', shell=True); subprocess.run('true')"
+    )
+    text = summary(box.journals).out
+    assert "No tool call was recognised" in text
+    assert "0 calls · 1 failure in 1 group" in text
+    assert "acme-build: not found" in text

@@ -71,7 +71,12 @@ def _settle_by_span(db: sqlite3.Connection, row: sqlite3.Row, span: sqlite3.Row)
     error = _settle_error(db, row, span, state)
     stated = attributes.get(Attr.VERDICT)
     # The worker saw every call of its own, also those that a full journal has dropped.
-    if stated in VERDICTS and Attr.VERDICT_WHY in attributes and calls >= row["calls"]:
+    is_informed = calls >= row["calls"] and Attr.VERDICT_WHY in attributes
+    if (
+        is_informed
+        and stated in VERDICTS
+        and not (stated == "valid" and _ends_badly(db, row, calls))
+    ):
         diagnosis = stated_diagnosis(attributes) if stated != "valid" else None
         why = label(attributes[Attr.VERDICT_WHY])
         _write(db, row, Judgement(stated, why, diagnosis and labelled(diagnosis)))
@@ -79,6 +84,16 @@ def _settle_by_span(db: sqlite3.Connection, row: sqlite3.Row, span: sqlite3.Row)
     # Before spans had verdicts, an exception could only come after a reward that they have.
     is_after_reward = state.error is None or (stated is None and reward is not None)
     _write(db, row, _fed(db, row).judge(None if is_after_reward else error, reward))
+
+
+def _ends_badly(db: sqlite3.Connection, row: sqlite3.Row, calls: int) -> bool:
+    """A busy event loop does not wait for a call's output, and the relay then adds the reason."""
+    last = db.execute(
+        "SELECT origin FROM spans WHERE rollout_key = ? AND tool IS NOT NULL"
+        " ORDER BY end_ns DESC LIMIT 1",
+        (row["id"],),
+    ).fetchone()
+    return calls == row["calls"] and last is not None and last["origin"] == "environment"
 
 
 def _settle_error(
