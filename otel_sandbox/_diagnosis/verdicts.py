@@ -112,7 +112,7 @@ class Judge:
             self._after_calls.clear()
         if failure is None:
             self._limited.pop(key, None)
-            self._after_calls.pop(key, None)
+            self._after_calls.pop(step.command or None, None)
         elif failure.reason in _LIMITS:
             _remember(self._limited, key, step)
         # Where no call is recognised, the commands are all that the agent did.

@@ -52,6 +52,7 @@ class Rollout:
                 )
         self._given = {name: value for name, value in keywords.items() if value is not None}
         self._span: Span | None = None
+        self._was_left_by_error = False
         self._error: Error | None = None
         self._error_type = UNTYPED
         self._final: Judgement | None = None
@@ -92,6 +93,8 @@ class Rollout:
         if not isinstance(error, BaseException | str):
             raise TypeError(f"error cannot be a {type(error).__name__}: use an exception or a str")
         check_reason(reason)
+        if self._was_left_by_error:
+            return  # The handler around its block tells of what it knows already.
         if self._span is None or self._final is not None:
             raise RuntimeError("the rollout is not open: call `fail` inside its `with` block")
         with contained:
@@ -176,6 +179,7 @@ class Rollout:
             context.attach(self._around)
         if os.getpid() != self._pid:
             return  # A forked child is leaving its parent's rollout.
+        self._was_left_by_error = error is not None
         judges.leave(self.judge, self._id, self.span)
         with contained:
             if error is not None and not isinstance(error, GeneratorExit):

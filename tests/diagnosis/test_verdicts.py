@@ -209,6 +209,12 @@ def test_a_wrong_argument_to_fail_raises():
     assert (rollout.verdict, rollout.why) == ("invalid", "The rollout failed.")
     with pytest.raises(RuntimeError, match="not open"):
         rollout.fail("late")
+    try:
+        with sandbox.rollout("r") as rollout:
+            raise KeyError
+    except KeyError as error:
+        rollout.fail(error)
+    assert rollout.why == "KeyError."
 
 
 @pytest.mark.parametrize(
