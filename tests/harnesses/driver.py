@@ -4,7 +4,9 @@ A program writes what the harness has handed its model to `seen.json`.
 """
 
 import contextlib
+import functools
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -33,12 +35,21 @@ class Run(Capture):
     def __init__(self, box, result):
         super().__init__(box.journals)
         self._began = True
+        self._journals = box.journals
         self.result = result
         self.seen = (box.folder / "seen.json").read_bytes()
         self.notes = json.loads(self.seen)
 
     def of(self, rollout):
         return [call for call in self.calls if call.rollout == rollout]
+
+    def summary(self, *flags):
+        argv = [sys.executable, "-m", "otel_sandbox", "summary", *flags, self._journals]
+        return subprocess.run(argv, capture_output=True, text=True).stdout
+
+    @functools.cached_property
+    def verdicts(self):
+        return json.loads(self.summary("--json"))["rollouts"]
 
     def children(self, call):
         return [span for span in self.spans if span.parent_span_id == call.span.span_id]

@@ -25,3 +25,10 @@ def test_each_tool_use(ran, rollout):
         ran.assert_once(call, f"{words} in {rollout}")
         assert call.span.attributes["gen_ai.tool.call.id"] == f"{rollout}-{call.name}"
     assert sum(f"logged in {rollout}" in log.body for log in calls[0].logs) == 1
+
+
+def test_each_agents_termination_gives_its_verdict(ran):
+    planner, coder = [row for row in ran.verdicts if row["id"] == "graph"]
+    assert (planner["verdict"], planner["reason"], planner["rerun"]) == ("invalid", "network", True)
+    assert (coder["task"], coder["verdict"]) == ("coder", "valid")
+    assert "budget" in coder["why"]

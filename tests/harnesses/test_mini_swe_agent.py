@@ -35,6 +35,12 @@ def test_output_that_a_child_carried_in_another_form_is_recorded(ran):
     assert len(call.exits) == 1
 
 
+def test_output_that_only_resembles_a_helpers_is_recorded(ran):
+    wanted = ["assert 3 == 4", "7", "失败", "lost the job"]
+    for call, line in zip(ran.of("queued"), wanted, strict=True):
+        assert line in call.stdout
+
+
 def test_inside_the_programs_own_call_fail_on_decides(ran):
     (call,) = ran.of("glued")
     assert (call.name, call.failed, call.command) == ("own", False, "echo inside; exit 3")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import re
 from types import ModuleType
 from typing import Any, Final
 
@@ -13,6 +14,8 @@ from otel_sandbox._worker.integrations.harness import Execution, sample, tool_us
 from otel_sandbox._worker.integrations.hooks import Hooks, parameters, require
 
 _NAME: Final = "grapharc"
+_BUDGETS: Final = {"max_iterations": "MaxIterations", "budget_exhausted": "BudgetExceeded"}
+_REPR: Final = re.compile(r"""(\w+)\((['"]?)(.*)\2\)""", re.DOTALL)
 # `Harness.call` is not told the model's id for a call, nor `_kill` the limit that has passed.
 _call_id: Final = contextvars.ContextVar[object]("otel_sandbox.grapharc.id", default=None)
 _limit: Final = contextvars.ContextVar[float | None]("otel_sandbox.grapharc.limit", default=None)
@@ -24,7 +27,7 @@ def _hook_harness(hooks: Hooks, module: ModuleType) -> None:
 
 def _hook_agent(hooks: Hooks, module: ModuleType) -> None:
     agent = require(module, "AgentNode")
-    hooks.wrap(agent, "run", _run, bind=["ctx"])
+    hooks.wrap(agent, "run", _run, bind=["self", "ctx"])
     hooks.wrap(agent, "_execute", _execute, bind=["call"])
 
 
@@ -44,8 +47,20 @@ HOOKS: Final = {
 
 
 def _run(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with sample(getattr(arguments["ctx"], "run_id", None)):
-        return proceed()
+    """The agents of one graph share its id, so each is a task: none is a retry of another."""
+    node = getattr(arguments["self"], "name", None)
+    with sample(getattr(arguments["ctx"], "run_id", None), task=node) as ending:
+        result = proceed()
+        with contained:
+            reason = result.termination_reason.value
+            ending.set_status(reason)
+            if reason in _BUDGETS:
+                ending.raised(_BUDGETS[reason], result.note)
+            elif reason == "error" and (caught := _REPR.fullmatch(result.note)):
+                ending.raised(caught[1], caught[3])
+            elif reason == "error":
+                ending.fail(result.note)
+        return result
 
 
 def _execute(proceed: Any, arguments: dict[str, Any]) -> Any:

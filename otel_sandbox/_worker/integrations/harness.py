@@ -1,19 +1,19 @@
-"""What the harnesses' integrations share: a call for a tool use, and a command inside it."""
+"""What the harnesses' integrations share: a rollout, a call for a tool use, and its command."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-import time
 from collections.abc import Iterator
 from typing import Any, Final, Literal
 
 from opentelemetry import context
 
+from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.outcome import ExitEvent
-from otel_sandbox._schema import STREAMS, ProcessExit
+from otel_sandbox._schema import ROLLOUT_PREFIX, STREAMS, Attr, ProcessExit
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT, Call, current_rollout
 from otel_sandbox._worker.children import observer, reads
@@ -28,9 +28,13 @@ from otel_sandbox._worker.reported import (
     reported_child,
 )
 from otel_sandbox._worker.rollout import Rollout
-from otel_sandbox._worker.tool_call import Expected, ToolCall
+from otel_sandbox._worker.rollout import current as open_rollout
+from otel_sandbox._worker.tool_call import Expected, ToolCall, redacted_exception
 
 _NAME_CHARS: Final = 256  # A model may make up a tool's name, or its id.
+_COMPARED_CHARS: Final = 1000  # of the end of a command's output, with what its children printed
+# What a harness's decoding may have dropped from a line, or put in.
+_UNSURE: Final = re.compile(r"\\x[0-9a-f]{2}|[\s\ufffd\ud800-\udfff]")
 
 
 @contextlib.contextmanager
@@ -54,19 +58,67 @@ def tool_use(
         yield call
 
 
-def sample(
-    id: object, *, is_own: bool = False, **attributes: Any
-) -> contextlib.AbstractContextManager[object]:
-    """A rollout, unless the program has opened one. Without an `id`, one is made up.
+class Ending:
+    """Tells a rollout, if there is one, how the harness says that it has ended."""
+
+    def __init__(self, rollout: Rollout | None) -> None:
+        self._rollout = rollout
+
+    @classmethod
+    def of_open_rollout(cls) -> Ending:
+        """An agent that runs inside a call is a tool, and its end is not the rollout's."""
+        return cls(None if installed.current_call() else open_rollout())
+
+    def fail(self, error: BaseException | str, reason: str | None = None) -> None:
+        if self._rollout is not None and self._rollout.span.is_recording():
+            with contained:
+                self._rollout.fail(error, reason)
+
+    def raised(self, name: str, message: str = "", stack: str = "") -> None:
+        """For an error or a spent budget that is known only in words. Its name tells which."""
+        if self._rollout is not None:
+            with contained:
+                self._rollout.note_raised(redacted_exception(name, message, stack))
+
+    def set_status(self, status: object) -> None:
+        """The harness's own word for the end."""
+        if self._rollout is not None and isinstance(status, str):
+            with contained:
+                word = state.redactor().text(status)[:_NAME_CHARS]
+                self._rollout.span.set_attribute(ROLLOUT_PREFIX + "exit_status", word)
+
+    def set_reward(self, reward: float) -> None:
+        if self._rollout is not None:
+            self._rollout.span.set_attribute(Attr.REWARD, reward)
+
+    def set_aside(self, is_aside: bool) -> None:
+        """While the harness runs helpers of its own, whose failure it raises or goes on from.
+
+        They have no say in the verdict. Each True is undone by one False.
+        """
+        if self._rollout is not None:
+            self._rollout.judge.is_aside += 1 if is_aside else -1
+
+
+@contextlib.contextmanager
+def sample(id: object, *, is_own: bool = False, **attributes: Any) -> Iterator[Ending]:
+    """Opens a rollout, or gives the one that the program has. Without an `id`, one is made up.
 
     `is_own`: the program cannot open one around this sample alone, so its rollout does not count.
     """
     name = "" if id is None else str(id).strip()
     is_inside = context.get_value(ROLLOUT_IN_CONTEXT) if name else current_rollout()
+    rollout = None
     if is_own or not is_inside:
         with contained:
-            return Rollout(name or os.urandom(8).hex(), attributes)
-    return contextlib.nullcontext()
+            rollout = Rollout(name or os.urandom(8).hex(), attributes)
+    with rollout or contextlib.nullcontext():
+        ending = Ending(rollout) if rollout else Ending.of_open_rollout()
+        try:
+            yield ending
+        except Exception as error:
+            ending.fail(error)  # The program may catch it inside its rollout.
+            raise
 
 
 class Execution:
@@ -89,7 +141,7 @@ class Execution:
             self._command = Command.of(command)
         line = self._command.line if piped == "all" else ""
         self._observer = observer.Observer(line, observer.current.get())
-        self._start_ns = time.time_ns()
+        self._start_ns = _clock.time_ns()
         self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Execution:
@@ -149,11 +201,19 @@ class Execution:
         return child.ended(report.exit._replace(executable=child.executable))
 
     def _was_seen(self, text: Text) -> bool:
-        """By its last word, since the harness has decoded the text, and may have cut its start."""
-        end = text[-256:]
-        data = end.encode(errors="replace") if isinstance(end, str) else bytes(end)
-        words = re.findall(rb"[A-Za-z0-9]+", re.sub(rb"\\x..", b" ", data)) or [b""]
-        return any(words[-1] in recent for recent in self._observer.recent.values())
+        """Whether its children have printed each of its last lines. It may have joined streams."""
+        seen = {line for recent in self._observer.recent.values() for line in _lines(recent)}
+        lines = _lines(text[-_COMPARED_CHARS:])
+        if len(text) > _COMPARED_CHARS and lines:
+            cut = lines.pop(0)
+            if not any(line.endswith(cut) for line in seen):
+                return False
+        return seen.issuperset(lines)
+
+
+def _lines(text: Text) -> list[str]:
+    decoded = text if isinstance(text, str) else str(text, errors="ignore")
+    return [bare for line in decoded.splitlines() if (bare := _UNSURE.sub("", line))]
 
 
 def _agree(watched: ProcessExit, told: ProcessExit) -> bool:

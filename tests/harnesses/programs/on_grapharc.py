@@ -56,6 +56,11 @@ class Model(GenericFakeChatModel):
         return self
 
 
+def unreachable():
+    raise ConnectionRefusedError(111, "Connection refused")
+    yield
+
+
 def attempt(name):
     registry = ToolRegistry()
     for tool in TOOLS:
@@ -74,3 +79,11 @@ def attempt(name):
 
 with ThreadPoolExecutor() as pool:
     save(dict(zip(ROLLOUTS, pool.map(attempt, ROLLOUTS), strict=True)))
+
+# Two agents of one graph. The first cannot reach its model, and the second has no turns left.
+harness = Harness(ToolRegistry(), PermissionPolicy(default=Decision.ALLOW))
+for node, budget in (("planner", Budget()), ("coder", Budget(max_iterations=1))):
+    meter = BudgetMeter(budget)
+    meter.charge_iteration()
+    agent = AgentNode(Model(messages=unreachable()), harness, name=node)
+    agent.run("go", RunContext(run_id="graph", graph="ends", meter=meter))

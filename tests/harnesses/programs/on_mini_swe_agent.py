@@ -62,6 +62,14 @@ class Encoding(Faraway):
         return {"output": base64.b64decode(carried).decode(), "returncode": 0, "exception_info": ""}
 
 
+class Queueing(Faraway):
+    """Its child only hands in the command, and prints what the output's end is a part of."""
+
+    def execute(self, action):
+        subprocess.run(["echo", "queued as job 4217"], capture_output=True)
+        return {"output": action["command"], "returncode": 1, "exception_info": ""}
+
+
 class Agent(DefaultAgent):
     def execute_actions(self, message):
         if config := getattr(self.env, "config", None):
@@ -96,6 +104,11 @@ with ThreadPoolExecutor(len(names)) as pool:
 with sandbox.rollout("encoded"):
     model = DeterministicModel(outputs=[make_output("", [{"command": "echo decoded"}])])
     Agent(model, Encoding(), system_template="", instance_template="").step()
+
+with sandbox.rollout("queued"):
+    texts = ("assert 3 == 4\n", "7", "失败\n", "lost the job\nqueued as job 4217\n")
+    model = DeterministicModel(outputs=[make_output("", [{"command": text} for text in texts])])
+    Agent(model, Queueing(), system_template="", instance_template="").step()
 
 with sandbox.rollout("glued"), sandbox.tool_call("own"):
     LocalEnvironment().execute({"command": "echo inside; exit 3"})
