@@ -92,7 +92,9 @@ class ExitMeaning:
         evidence = find_evidence(Reading(kept_of({"stderr": said}))) if said else None
         if evidence is None or _READER_LEFT.search(evidence.row.text):
             return False
-        return evidence.reason != reasons.UNKNOWN or evidence.row.kind in ALARMS
+        if evidence.reason != reasons.UNKNOWN or evidence.row.kind in ALARMS:
+            return True
+        return self.shape.answers_in_silence and evidence.row.kind != "warning"
 
     def _ends_in_failure(self, text: str) -> bool:
         steps = self.shape.steps

@@ -212,7 +212,7 @@ def _headline(evidence: Evidence, reason: str = "") -> str:
         row = max(tests, key=lambda r: " - " in r.text, default=None) or next(raised, row)
     following = rows[evidence.at + 1 : evidence.at + 2] if row is evidence.row else []
     is_title = row.text.endswith(":") and evidence.reason == UNKNOWN
-    return " ".join(r.text.strip() for r in (row, *following * is_title))
+    return " ".join(r.text.strip(" \t|") for r in (row, *following * is_title))
 
 
 def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> Diagnosis:

@@ -129,6 +129,15 @@ class Shape(NamedTuple):
         return any(step.answers for step in self.steps)
 
     @property
+    def answers_in_silence(self) -> bool:
+        """Whether it is one search or test, whose "no" comes with no output at all."""
+        first, *piped = [step for step in self.steps if step.program != "cd"]
+        last = piped[-1] if piped else first
+        counts = any(re.match(r"-[a-zA-Z]*[cL]|--count|--files-w", word) for word in last.arguments)
+        is_one = all(step.joint == "|" and not step.runs for step in piped) and not first.runs
+        return is_one and not counts and last.program in (*_SEARCHES, "test", "[", "[[")
+
+    @property
     def drops_status(self) -> bool:
         """Whether it exits with 0 even if the last program that it runs, or any tool, fails."""
         for step in reversed(self.steps):

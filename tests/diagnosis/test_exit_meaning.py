@@ -56,7 +56,7 @@ def test_an_answer(command, code, output):
         ("cat x | grep y", 1, "cat: x: No such file or directory\n"),
         ("python a.py | grep y", 1, TRACEBACK),
         ("grep y a", 1, "Error response from daemon: container 4be1 is not running\n"),
-        ("grep y a", 1, "rpc error: the machine has gone away\n"),
+        ("grep y a", 1, "the machine has gone away\n"),
         ("grep y a && ./check", 1, ""),
         ("grep -q y a || exit 1", 1, ""),
         ("bin/test core", 1, ""),

@@ -1,4 +1,5 @@
 import pickle
+import sys
 
 import pytest
 
@@ -47,3 +48,11 @@ def test_each_stream_that_has_output_is_quoted():
     assert error.explain() == "It failed.\nLast lines of stdout:\n2 tests failed"
     text = sandbox.ToolError("It failed.", stdout="2 tests failed", stderr=LINES).explain(300)
     assert ":\n2 tests failed\n" in text and text.endswith("line 999")
+
+
+@pytest.mark.parametrize("after", ["", "atexit.register(print, 'bye', file=sys.stderr)"])
+def test_a_long_word_does_not_push_out_the_error(after):
+    code = "import atexit, sys\n{}\nraise ValueError('bad reply ' + '1,' * 50_000)"
+    error = sandbox.run([sys.executable, "-c", code.format(after)]).error
+    assert "ValueError: bad reply 1,1," in error.explain(600)
+    assert "ValueError: bad reply 1,1," in error.stderr

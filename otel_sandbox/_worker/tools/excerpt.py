@@ -43,6 +43,11 @@ class Excerpt:
             end = b"".join((b"." + end).split(maxsplit=1)[1:])
         return end
 
+    @property
+    def lost_a_long_word(self) -> bool:
+        """Whether most of `last_words` went with the word that was cut."""
+        return self._size > LAST_BYTES and len(self.last_words()) < LAST_BYTES // 2
+
 
 def _without_first_fragment(data: bytes) -> bytes:
     return data[:3].lstrip(bytes(range(0x80, 0xC0))) + data[3:]

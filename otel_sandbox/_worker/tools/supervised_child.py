@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from collections.abc import Callable
@@ -49,6 +50,7 @@ class SupervisedChild:
         self._child_ends: list[io.FileIO] = []
         self._worker_ends: list[io.FileIO] = []
         self._start_failed = False
+        self._tie = contextlib.ExitStack()
         self._sample = RawSample(state.settings())
         self._kept: Kept | None = None
         child.telemetry.own_sample = self._clean_sample
@@ -99,6 +101,7 @@ class SupervisedChild:
         self._worker_ends.clear()
         while self._child_ends:
             pipes.close(self._child_ends.pop())
+        pipes.tie_to_worker(pid, self._tie)  # Nobody would be left to keep its timeout.
         ask = None if popen is None else lambda: None
         with contained:
             self.child.started(pid, attended=True, ask=ask)
@@ -131,7 +134,8 @@ class SupervisedChild:
             if error is not None and not self._start_failed:
                 self.failed_to_start(error)
             return
-        still_open = self.supervision.close()
+        with self._tie:
+            still_open = self.supervision.close()
         with contained:
             if self.supervision.read_error is not None:
                 self.child.telemetry.stream_failed(*self.supervision.read_error)
@@ -221,6 +225,10 @@ class SupervisedChild:
     def _tail(self, limit: int) -> Tail:
         tail, redactor = Tail(limit, sampled=False), redactor_with(self.child.env)
         for stream, excerpt in self.output.items():
+            if excerpt.lost_a_long_word:  # The sample has its start, and what came before it.
+                runs = self._clean_sample().runs
+                tail.add(stream, b"".join(text for name, *_, text in runs if name == stream))
+                continue
             data = self.tidy(excerpt.last_words())
             for piece in finished_pieces(data, state.settings(), redactor) if data else ():
                 tail.add(stream, piece_text(piece), isinstance(piece, Failure))
