@@ -28,7 +28,9 @@ def any_ran(streams: list[list[Row]]) -> bool:
 
 def outage(rows: list[Row]) -> tuple[str, int] | None:
     """The one reason of the environment that every failure has, and a row that gives it."""
-    raised, under_test, test = [], {}, -1
+    raised: list[tuple[str, int]] = []
+    under_test: dict[int, tuple[str, int]] = {}  # for runners that print no exception
+    test = -1
     for at, row in enumerate(rows):
         test = at if row.kind == "test" else test
         if row.is_source or row.kind in ("frame", "warning", "passed", "summary"):
