@@ -125,11 +125,10 @@ def test_killing_the_supervisor_kills_the_command_and_fails_its_span(box):
 
 @pytest.mark.slow
 def test_the_command_gets_sigpipe_when_its_reader_goes(box):
-    done = box.run(
-        ["sh", "-c", '"$@" | head -1', "sh", *RUN, "yes"], {"OTEL_LOGS_EXPORTER": "none"}
-    )
-    assert done.stdout == b"y\n"
-    assert event(box.span("yes"), EXIT)["sandbox.exit.signal"] == "SIGPIPE"
+    script = '{ "$@"; echo $? >&2; } | head -1'
+    done = box.run(["sh", "-c", script, "sh", *RUN, "yes"], {"OTEL_LOGS_EXPORTER": "none"})
+    assert (done.stdout, done.stderr) == (b"y\n", b"141\n")
+    assert box.span("yes").status_code != 2
 
 
 def test_a_background_process_holds_only_the_streams_that_it_has_open(box):
