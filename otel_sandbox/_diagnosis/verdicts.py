@@ -37,11 +37,16 @@ _BUDGET_TYPE: Final = LazyPattern(
     r"|^(?:Limits?|Time)Exceeded(?:Error)?$|AgentTimeout|OutputLength"
     r"|GraphRecursion|OverlongPrompt"
 )
+# A failed launch quotes its command, where a budget is only set. So it must be said to be spent.
+_BUDGET: Final = (
+    r"(?:context[ _](?:window|length|size|limit)|max(?:imum)?[ _](?:number of )?"
+    r"(?:turns|steps|iterations)|(?:step|turn|cost|message|iteration) limit"
+    r"|(?:prompt|model|input) length|input token count)(?![\"']?[=:])"
+)
+_SPENT: Final = r"(?:exceed|reach|\bhit\b|too (?:long|large)|longer than|overflow|ran out)"
 _BUDGET_WORDS: Final = LazyPattern(
-    r"(?i)context[ _](?:window|length|size|limit)|prompt is too long|input is too long"
-    r"|maximum (?:prompt|model|input) length|input token count\b.* exceeds"
-    r"|\bmax(?:imum)?[ _](?:number of )?(?:turns|steps|iterations)\b"
-    r"|\b(?:step|turn|cost|message|iteration) limit\b|\bagent(?: execution)? timed out"
+    rf"(?i){_BUDGET}.{{0,60}}{_SPENT}|{_SPENT}.{{0,60}}{_BUDGET}|maximum (?:context|prompt) length"
+    r"|(?:prompt|input) is too long|error_max_turns|\bagent(?: execution)? timed out"
 )
 _RATE_WORDS: Final = LazyPattern(r"(?i)rate.?limit")
 

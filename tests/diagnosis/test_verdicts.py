@@ -229,6 +229,8 @@ def test_a_wrong_argument_to_fail_raises():
         ("LimitExceededException", "Too many requests", False),
         ("OutputLimitExceededError", "", False),
         ("APITimeoutError", "Request timed out.", False),
+        ("RuntimeError", "Command failed (exit 127): MAX_ITERATIONS=50 agent --max_turns 9", False),
+        ("RuntimeError", "Cost limit of $3.00 exceeded", True),
         ("RuntimeError", "context deadline exceeded", False),
     ],
 )
