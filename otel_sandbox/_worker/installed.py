@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -50,6 +51,11 @@ def session() -> Session | None:
             else:
                 current.join = join
     return current.session
+
+
+def watches_children() -> bool:
+    """Not those that a finalizer starts as the interpreter ends, when nothing can be imported."""
+    return not sys.is_finalizing() and session() is not None
 
 
 def _not_yet() -> None:

@@ -79,6 +79,19 @@ def test_no_thread_outlives_the_wait_for_a_child(box):
     assert done.stdout == b"{1}\n"
 
 
+def test_a_finalizer_can_start_children_as_the_interpreter_ends(box):
+    done = box.worker("""
+        import subprocess
+        class Container:
+            def __del__(self, start=subprocess.Popen, system=os.system):
+                start("echo stopped", shell=True).wait()
+                system("echo removed")
+        container = Container()
+    """)
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"stopped\nremoved\n", b"")
+    assert box.text() == ["stopped", "removed"]
+
+
 mocked = scenario(
     """
     import contextlib, freezegun, time_machine

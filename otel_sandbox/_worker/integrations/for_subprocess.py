@@ -99,7 +99,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
         arguments["args"] = list(arguments["args"])
     if not getattr(popen, "unwatched", False):
         with contained:
-            if installed.session() is not None:
+            if installed.watches_children():
                 child = open_child(arguments)
                 _connect_pipes(child, arguments)
                 redirect(child, arguments)

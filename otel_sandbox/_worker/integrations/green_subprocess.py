@@ -52,7 +52,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
     if not getattr(popen, "unwatched", False):
         popen.unwatched = True  # for the hooks on its base class
         with contained:
-            if installed.session() is not None:
+            if installed.watches_children():
                 child = open_child(arguments)
                 for fd, endpoint in _endpoints(popen).items():
                     wiring.connect(child, fd, endpoint)

@@ -34,7 +34,7 @@ def fork(original: Any) -> Any:
 def forkpty(original: Any) -> Any:
     child = None
     with contained:
-        if installed.session() is not None:
+        if installed.watches_children():
             name = mmap.mmap(-1, _NAME_BYTES)
             child = Child(sys.executable or "python", fds=())
     if child is None:
@@ -71,7 +71,7 @@ def posix_spawn(original: Any, *args: Any, **options: Any) -> Any:
         actions = options.get("file_actions") or ()
         is_valid = isinstance(argv, list | tuple) and isinstance(actions, list | tuple)
         with contained:
-            if is_valid and isinstance(path, _PATH_TYPES) and installed.session() is not None:
+            if is_valid and isinstance(path, _PATH_TYPES) and installed.watches_children():
                 child = Child(os.fsdecode(path), argv, env=env)
                 wiring.connect_given(child, _duplicated(actions))
                 # Ours come first, so that the program's act on them as on what is inherited.

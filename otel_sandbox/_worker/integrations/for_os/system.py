@@ -30,11 +30,7 @@ def system(original: Any, *args: Any, **kwargs: Any) -> Any:
     if is_real and len(args) + len(kwargs) == 1 and isinstance(command, str | bytes | os.PathLike):
         argv = [b"sh", b"-c", os.fsencode(command)]
         with contained:
-            if (
-                b"\0" not in argv[-1]
-                and installed.session() is not None
-                and _keyboard() is not None
-            ):
+            if b"\0" not in argv[-1] and installed.watches_children() and _keyboard() is not None:
                 child = Child(_SHELL, argv)
     if child is None:
         return original(*args, **kwargs)

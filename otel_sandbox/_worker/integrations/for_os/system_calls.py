@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import os
 import posix
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -41,7 +42,10 @@ def _waitpid(
     original: Any,
     *args: Any,
     _unreported: dict[int, Child] = unreported,  # the globals may be gone at shutdown
+    _is_finalizing: Callable[[], bool] = sys.is_finalizing,
 ) -> Any:
+    if _is_finalizing():  # `wait4` would import a module.
+        return original(*args)
     if not _unreported or original is not posix.waitpid or len(args) != 2:
         return _wait(original, *args) if _unreported else original(*args)
     pid, options = args
