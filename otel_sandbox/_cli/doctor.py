@@ -117,9 +117,10 @@ def _checks(
             yield _Check("warn", "settings", f"{name} is not a setting; is {meant[0]} meant?")
     for warning in dict.fromkeys(w for to in endpoints if not to.off for w in to.warnings):
         yield _Check("warn", "settings", warning)
-    for mistake in registry.unknown_names(settings.disable):
+    integrations = registry.entries()
+    for mistake in registry.unknown_names(settings.disable, integrations):
         yield _Check("FAIL", "settings", mistake)
-    for integration in registry.INTEGRATIONS:
+    for integration in integrations:
         yield _check_integration(integration, settings)
     if RELAY_VARIABLE not in os.environ and (problem := init_warning()):
         yield _Check("warn", "container", problem)
@@ -129,11 +130,18 @@ def _checks(
     yield from map(_check_endpoint, endpoints)
 
 
-def _check_integration(integration: registry.Integration, settings: Settings) -> _Check:
+def _check_integration(integration: registry.Entry, settings: Settings) -> _Check:
     subject = f"integration {integration.name}"
-    if registry.is_disabled(integration, settings):
+    is_disabled = registry.is_disabled(integration, settings)
+    if is_disabled and not integration.library:  # Another package's is then not even imported.
+        return _Check("off", subject, "disabled")
+    try:
+        integration = integration.resolved()
+    except (Exception, SystemExit) as error:
+        return _Check("FAIL", subject, integration.explain(error))
+    if is_disabled:
         return _Check("off", subject, f"disabled. Not seen: {integration.unseen}")
-    if find_spec(integration.library) is None:
+    if find_spec(integration.library.partition(".")[0]) is None:
         return _Check("off", subject, "not installed")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # What a library says as it is imported is no finding.

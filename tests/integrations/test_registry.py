@@ -121,7 +121,7 @@ def test_disabling_names_a_typing_error_and_heeds_the_rest(box):
 def test_doctor_gives_each_state(box):
     code = """
         from otel_sandbox._worker.integrations import registry
-        registry.INTEGRATIONS += (registry.Integration("absent", "no_such_library", "1", "it"),)
+        registry.INTEGRATIONS += (registry.Entry("absent", "no_such_library", "1", "it"),)
         import runpy
         sys.argv[1:] = ["doctor"]
         runpy.run_module("otel_sandbox", run_name="__main__")

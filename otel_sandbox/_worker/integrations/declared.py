@@ -1,0 +1,170 @@
+"""`Integration`: the functions that it asks to wrap, and the patches that those become."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Final, NamedTuple, TypeVar
+
+from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.integrations.guard import Owner, guarded
+from otel_sandbox._worker.integrations.hooks import Function, Hooks, ShapeError, parameters, require
+
+Hook = TypeVar("Hook", bound=Function)
+
+_INIT_SUBCLASS: Final = "__init_subclass__"
+
+
+class _Request(NamedTuple):
+    module: str
+    name: str
+    hook: Function | None = None  # None only requires that the name is there.
+    bind: Sequence[str] = ()
+    subclasses: bool = False
+    optional: bool = False
+
+
+class Integration:
+    """The hooks for one library. They are put in place as the program imports its modules.
+
+    `library` is its top-level module. `tested_with` is a version, and `unseen` says what is lost
+    without the integration, as in "its tool calls". Both are for `doctor` and for the one message
+    of an integration that is skipped.
+    """
+
+    def __init__(self, *, library: str, tested_with: str, unseen: str) -> None:
+        if not isinstance(library, str) or not all(map(str.isidentifier, library.split("."))):
+            raise ValueError(f"library cannot be {library!r}: use the name that is imported")
+        self.library = library
+        self.tested_with = tested_with
+        self.unseen = unseen
+        self._requests: list[_Request] = []
+
+    def wrap(
+        self,
+        module: str,
+        name: str,
+        *,
+        bind: Sequence[str] = (),
+        subclasses: bool = False,
+        optional: bool = False,
+    ) -> Callable[[Hook], Hook]:
+        """Decorates `hook(proceed, arguments)`, which then stands around each call of a function.
+
+        `name` is a function of `module`, or `Class.method`. The hook of an async function is async
+        too, and awaits `proceed()`. `arguments` is a dict by name, with `self` and the defaults.
+        `proceed()` calls the function with what that dict then holds, and the hook returns its
+        result. `bind` names the parameters that the hook reads, so that they are checked first.
+
+        An abstract method is wrapped in each subclass, present or future. `subclasses` asks that
+        for another method. If an `optional` function or its module is missing, the rest still fits.
+
+        Whatever the hook does, the function runs once, and its exception reaches the program. So
+        does its result, unless the hook returns another. A hook that raises, or that never calls
+        `proceed`, ends its integration, with one message.
+        """
+        if isinstance(bind, str):
+            raise TypeError(f"bind cannot be {bind!r}: use a list of names")
+
+        def decorate(hook: Hook) -> Hook:
+            self._requests.append(_Request(module, name, hook, tuple(bind), subclasses, optional))
+            return hook
+
+        return decorate
+
+    def require(self, module: str, *names: str) -> None:
+        """Says that the integration fits only if `module` has these, which its hooks use."""
+        self._requests += [_Request(module, name) for name in names]
+
+
+def hooks_of(
+    integration: Integration, owner: Owner
+) -> dict[str, Callable[[Hooks, ModuleType], None]]:
+    """In the form of a `HOOKS`."""
+
+    def patch(requests: list[_Request], hooks: Hooks, module: ModuleType) -> None:
+        for request in requests:
+            _patch(request, owner, hooks, module)
+
+    by_module: dict[str, list[_Request]] = {}
+    for request in integration._requests:
+        by_module.setdefault(request.module, []).append(request)
+    return {name: functools.partial(patch, requests) for name, requests in by_module.items()}
+
+
+def optional_modules(integration: Integration) -> set[str]:
+    requests = integration._requests
+    return {each.module for each in requests} - {r.module for r in requests if not r.optional}
+
+
+def _patch(request: _Request, owner: Owner, hooks: Hooks, module: ModuleType) -> None:
+    *path, name = request.name.split(".")
+    try:
+        holder = functools.reduce(require, path, module)
+        found = require(holder, name)
+    except ShapeError:
+        if request.optional:
+            return
+        raise
+    if request.hook is None:
+        return
+    if not callable(found) or isinstance(found, type):
+        raise ShapeError(f"{request.name} is not a function")
+    known = parameters(holder, name, *request.bind)
+    # Two hooks of one integration may ask for one function.
+    asked = (value for where, what, value in hooks.replacements if (where, what) == (holder, name))
+    original = [inspect.getattr_static(holder, name, found), *asked][-1]
+    hooks.replacements.append((holder, name, _wrapped(request, owner, original, known)))
+    is_abstract = getattr(found, "__isabstractmethod__", False)
+    if isinstance(holder, type) and (request.subclasses or is_abstract):
+        _patch_subclasses(request, owner, hooks, holder, known)
+
+
+def _wrapped(request: _Request, owner: Owner, member: Any, known: list[inspect.Parameter]) -> Any:
+    """`known` serves for an override that has other names, or only `*args`."""
+    assert request.hook is not None
+    is_method = isinstance(member, staticmethod | classmethod)
+    function = member.__func__ if is_method else member
+    is_async = inspect.iscoroutinefunction(request.hook)
+    if is_async != any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function)))):
+        raise ShapeError(f"{request.name} is {'not ' * is_async}async")
+    own = inspect.signature(function).parameters
+    signature = list(own.values()) if own.keys() >= set(request.bind) else known
+    wrapper = guarded(owner, request.hook, function, signature, request.bind)
+    return type(member)(wrapper) if is_method else wrapper
+
+
+def _patch_subclasses(
+    request: _Request, owner: Owner, hooks: Hooks, base: type, known: list[inspect.Parameter]
+) -> None:
+    name = request.name.rpartition(".")[2]
+
+    def patch(kind: type, put: Callable[[object, str, object], None]) -> None:
+        # What it inherits from the family is wrapped there. A mixin's is not.
+        definer = next(each for each in kind.__mro__ if name in vars(each))
+        member = vars(definer)[name]
+        is_function = inspect.isfunction(getattr(member, "__func__", member))
+        if is_function and (definer is kind or base not in definer.__mro__):
+            try:
+                put(kind, name, _wrapped(request, owner, member, known))
+            except ShapeError as error:
+                owner.warn(f"leaves out {kind.__name__}, whose {error}")
+
+    family: list[type] = type.__subclasses__(base)
+    for kind in family:
+        children: list[type] = type.__subclasses__(kind)
+        family += [each for each in children if each not in family]
+        patch(kind, lambda *replacement: hooks.replacements.append(replacement))
+
+    asked = (new for at, what, new in hooks.replacements if (at, what) == (base, _INIT_SUBCLASS))
+    before: Any = [vars(base).get(_INIT_SUBCLASS), *asked][-1]
+
+    def init_subclass(kind: type, /, **keywords: Any) -> None:
+        inherited: Any = super(base, kind)
+        (before.__get__(None, kind) if before else inherited.__init_subclass__)(**keywords)
+        with contained:
+            patch(kind, owner.patch)
+
+    hooks.replacements.append((base, _INIT_SUBCLASS, classmethod(init_subclass)))
