@@ -65,12 +65,14 @@ class Attr:
     BASIS: Final = "sandbox.failure.basis"
     CALL_ID: Final = "gen_ai.tool.call.id"
     CAUSE: Final = "sandbox.failure.cause"
+    CLIENT: Final = "sandbox.client"
     CODE_FILE: Final = "code.file.path"
     CODE_FUNCTION: Final = "code.function.name"
     CODE_LINE: Final = "code.line.number"
     CODE_STACKTRACE: Final = "code.stacktrace"
     COMMAND_ARGS: Final = "process.command_args"
     COMMAND_LINE: Final = "process.command_line"
+    CONTAINER_GONE: Final = "sandbox.exit.container_gone"
     CORE_DUMPED: Final = "sandbox.exit.core_dumped"
     CPU_TIME: Final = "sandbox.exit.cpu_time"
     ERRNO: Final = "sandbox.stream.errno"
@@ -93,6 +95,7 @@ class Attr:
     GAP_REASON: Final = "sandbox.gap.reason"
     GAP_SPANS: Final = "sandbox.gap.spans"
     HEADLINE: Final = "sandbox.output.headline"
+    HELPER: Final = "sandbox.helper"
     HIDDEN: Final = "sandbox.failure.hidden"
     INSTANCE_ID: Final = "service.instance.id"
     IOSTREAM: Final = "log.iostream"
@@ -276,6 +279,8 @@ class ProcessExit(NamedTuple):
     limit: str = ""  # the one that it met, such as "pids.max=64" or "RLIMIT_CPU=10"
     survivors: tuple[str, ...] = ()  # descendants that outlived its timeout, as "sleep (pid 42)"
     reported: bool = False  # by the caller, of a command that ran where we cannot see it
+    container_gone: bool = False  # by its engine's word
+    may_run_on: bool = False  # only its client was stopped
 
 
 def line_attributes(

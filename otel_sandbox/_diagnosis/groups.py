@@ -102,10 +102,9 @@ def of_call(
     exception = _short_name(raised or own_exit)
     is_own_error = bool(raised) and verdict.cause == exception and diagnosis.reason == "exception"
     # Where a call was stuck says more than that it timed out.
-    shots = (e.attributes for e in reversed(span.events) if e.name == Event.SNAPSHOT)
-    stuck = (
-        str(next(shots, {}).get(Attr.SNAPSHOT_SUMMARY, "")) if verdict.cause == "timeout" else ""
-    )
+    stuck = ""
+    if verdict.cause == "timeout":
+        stuck = str(snapshot_of(span, verdict.message).get(Attr.SNAPSHOT_SUMMARY, ""))
     return Failure(
         "call",
         place,
@@ -127,6 +126,13 @@ def of_call(
         diagnosis.basis,
         verdict.outcome != "failed",
     )
+
+
+def snapshot_of(span: SpanState, message: str) -> Attributes:
+    """The one that its failure's message tells of, or else the latest. Empty if it has none."""
+    shots = [event.attributes for event in span.events if event.name == Event.SNAPSHOT]
+    named = (s for s in shots if (said := s.get(Attr.SNAPSHOT_SUMMARY)) and str(said) in message)
+    return next(named, shots[-1] if shots else {})
 
 
 def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str) -> Failure:

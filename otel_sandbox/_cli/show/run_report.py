@@ -10,6 +10,7 @@ from typing import Final
 
 from otel_sandbox import host
 from otel_sandbox._diagnosis.failure import KEY_LINES_CHARS, Diagnosis, explain_exit, explain_span
+from otel_sandbox._diagnosis.groups import snapshot_of
 from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.last_lines import Line
 from otel_sandbox._diagnosis.output_sample import Kept, kept_of
@@ -172,9 +173,8 @@ class RunReport:
         return key_lines(Reading(kept), KEY_LINES_CHARS, most).splitlines()
 
     def snapshot(self, node: Node) -> Snapshot | None:
-        """The latest: from when a child was stopped, or else from when the call stalled."""
-        events = reversed(node.span.events) if node.span else ()
-        stopped = next((e.attributes for e in events if e.name == Event.SNAPSHOT), None)
+        """From when a child was stopped, or else from when the call stalled."""
+        stopped = snapshot_of(node.span, node.verdict.message) if node.span else None
         attributes = stopped or self._stalls.get(node)
         return parse(attributes) if attributes else None
 
