@@ -142,11 +142,13 @@ class ExitMeaning:
     def _is_failure(self, rows: list[Row], at: int) -> bool:
         row = rows[at]
         has_stack = any(r.kind == "frame" for r in rows[at:]) or bool(python_frames(rows, at))
-        if row.kind == "exception":  # Without a stack, the program may have caught and printed it.
+        if row.kind == "exception":
+            if has_stack or rows[at - 1].text.startswith("Traceback ("):
+                return not _caught(rows, at)
+            # The program may have caught and printed it, but what it lacks is missing all the same.
             is_cut = re.fullmatch(r"tail -(?:n ?)?1", self.shape.steps[-1].text)
-            return bool(is_cut and EXCEPTION.match(row.text)) or (
-                has_stack and not _caught(rows, at)
-            )
+            is_lacking = re.search("No module named|cannot open shared object", row.text)
+            return bool((is_cut or is_lacking) and EXCEPTION.match(row.text))
         if row.kind in ("crash", "diagnostic") or (row.kind == "error" and has_stack):
             return True
         speakers = tuple(f"{step.program}: " for step in self.shape.steps if step.runs)

@@ -124,11 +124,12 @@ def test_killing_the_supervisor_kills_the_command_and_fails_its_span(box):
 
 
 @pytest.mark.slow
-def test_the_command_gets_sigpipe_when_its_reader_goes(box):
-    script = '{ "$@"; echo $? >&2; } | head -1'
-    done = box.run(["sh", "-c", script, "sh", *RUN, "yes"], {"OTEL_LOGS_EXPORTER": "none"})
-    assert (done.stdout, done.stderr) == (b"y\n", b"141\n")
-    assert box.span("yes").status_code != 2
+@pytest.mark.parametrize("as_tool", [[], ["--tool", "yes"]])
+def test_the_command_gets_sigpipe_when_its_reader_goes(box, as_tool):
+    script, argv = '{ "$@"; echo $? >&2; } | head -1', [*CLI, "run", *as_tool, "--", "yes"]
+    done = box.run(["sh", "-c", script, "sh", *argv], {"OTEL_LOGS_EXPORTER": "none"})
+    assert (done.stdout, done.stderr.split()[-1]) == (b"y\n", b"141")
+    assert [span.status_code for span in box.receiver.spans] == [0]
 
 
 def test_a_background_process_holds_only_the_streams_that_it_has_open(box):

@@ -7,6 +7,7 @@ step of an end has its own guard: a fault costs that step's records, and the lat
 from __future__ import annotations
 
 import functools
+import signal
 import time
 from collections.abc import Callable
 from typing import Final
@@ -23,7 +24,7 @@ from otel_sandbox._relay.workers.recent_exits import RecentExits
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.reporters import Reporters
 from otel_sandbox._relay.workers.worker import Worker
-from otel_sandbox._schema import STREAMS, ProcessExit
+from otel_sandbox._schema import STREAMS, Attr, ProcessExit
 
 _POLL_WITHOUT_PIDFD: Final = 0.1
 # A parent knows more about a death than we can learn, and reports it within a second.
@@ -306,8 +307,10 @@ class Exits:
 
 def _unless_busy(exit: ProcessExit, *workers: Worker) -> ProcessExit:
     """The exit as an orderly one, if it can be that and none of these workers has work."""
-    is_busy = any(exit_report.has_work(worker.spans.open.values()) for worker in workers)
-    return exit if is_busy else exit_report.as_orderly(exit)
+    open_spans = [span for worker in workers for span in worker.spans.open.values()]
+    if exit.signal == signal.SIGPIPE:  # Under `run --tool` the command is a call, which it spares.
+        open_spans = [span for span in open_spans if Attr.EXECUTABLE not in span.attributes]
+    return exit if exit_report.has_work(open_spans) else exit_report.as_orderly(exit)
 
 
 def _claim(worker: Worker) -> bool:
