@@ -163,7 +163,7 @@ class Judge:
         if error is None:
             return Judgement("valid", "Nothing that failed cut it short.")
         if error.kind == "budget":
-            return Judgement("valid", _sentence(f"It spent its budget: {error.title}"))
+            return Judgement("valid", _sentence(f"It spent its budget ({error.title})"))
         why = "A timeout ended it" if error.kind == "timeout" else error.title
         return Judgement("suspect", _sentence(why), error.diagnosis)
 
@@ -171,13 +171,13 @@ class Judge:
         kind = "call" if self.calls else "command"
         ending = f"Its last {self._streak} {kind}s" if self._streak > 1 else f"Its last {kind}"
         if step := self._of_environment:
-            return step, f"{ending} failed{', one' * (self._streak > 1)} for {_reason(step)}."
+            return step, f"{ending} failed{', one' * (self._streak > 1)} with {_reason(step)}."
         if step := self._repeated:
             return step, f"{ending} failed, and different commands gave the same words."
         for step in list(self._after_calls.values())[:1]:
-            return step, f"A command after its last call failed for {_reason(step)}."
+            return step, f"A command after its last call failed with {_reason(step)}."
         for step in list(self._limited.values())[-1:]:
-            return step, f"A command was stopped by {_reason(step)}, and never succeeded."
+            return step, f"A command failed with {_reason(step)}, and never succeeded."
         return None
 
 
@@ -188,7 +188,7 @@ def _remember(known: dict[Any, Any], key: Hashable, value: object) -> None:
 
 
 def _reason(step: Step) -> str:
-    return step.failure.reason if step.failure else UNKNOWN
+    return f"the reason {step.failure.reason if step.failure else UNKNOWN}"
 
 
 def _sentence(text: str) -> str:

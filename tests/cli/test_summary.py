@@ -131,7 +131,7 @@ def test_the_text_fits_a_screen_and_keeps_a_small_new_group(summary, run, tmp_pa
     assert len(screen.splitlines()) < 24
     assert max(map(len, screen.splitlines())) <= 80
     assert "denied (environment) · new" in screen
-    assert "more groups: add --json" in screen
+    assert "more groups: see `view`, or add --csv" in screen
 
 
 def test_a_workloads_text_is_no_formula_and_no_control_code(summary, tmp_path):

@@ -84,7 +84,8 @@ def ends_on_the_image(_):
 
 @ending("suspect", "missing_module")
 def hides_it_behind_a_pipe(_):
-    bash("python a.py 2>&1 | tail", f"Traceback (most recent call last):\n{NO_MODULE}", code=0)
+    stack = 'Traceback (most recent call last):\n  File "a.py", line 1, in <module>\n'
+    bash("python a.py 2>&1 | tail", stack + NO_MODULE, code=0)
 
 
 @ending("valid")

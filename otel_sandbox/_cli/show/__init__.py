@@ -84,7 +84,16 @@ def _chosen(report: RunReport, arguments: argparse.Namespace) -> set[Node]:
         if not named:
             raise CommandError(f"run {escaped(report.run_id)} has no call {wanted!r}")
         nodes = [below for node in named for below, _ in node.walk()]
+    if wanted is None and not (arguments.json or arguments.output):
+        nodes = [node for node in nodes if not _is_folded(node)]
     return {node for node in nodes if not arguments.failed or _has_failed(node)}
+
+
+def _is_folded(node: Node) -> bool:
+    """A provider's own command matters only where it explains the failure around it."""
+    if Attr.HELPER not in node.attributes:
+        return False
+    return not (node.outcome == "failed" and node.parent and _is_failure(node.parent))
 
 
 def _has_failed(node: Node) -> bool:

@@ -28,7 +28,7 @@ from otel_sandbox.host._store.rollouts import rollouts_in
 from otel_sandbox.host._store.tally import Tally
 
 # Columns and rows: of a file or a pipe, and the least that a terminal is taken to have.
-_PAGE: Final = (120, 40)
+_PAGE: Final = (120, 60)
 _SMALLEST_SCREEN: Final = (80, 24)
 _PIPED_RERUN_CHARS: Final = 2000
 

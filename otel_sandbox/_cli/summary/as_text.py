@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import Final
@@ -33,6 +34,7 @@ def write_summary(totals: Totals, terminal: Terminal, columns: int, rows: int, w
 class _Screen:
     def __init__(self, totals: Totals, terminal: Terminal, columns: int) -> None:
         self._totals, self._terminal, self._columns = totals, terminal, columns
+        self._shown_causes: list[Cause] = []
         before = totals.baseline.groups if totals.baseline else []
         self._before = {group.fingerprint: group.count for group in before}
         present = {group.fingerprint for group in totals.groups}
@@ -46,7 +48,7 @@ class _Screen:
         if not totals.groups:
             return [*verdicts, *self._causes(rows - len(verdicts) - len(counts)), *counts]
         foot = []
-        if not totals.commands:
+        if not totals.commands and any(group.tools for group in totals.groups):
             advice = f"No command was recorded: set {variable('command_args')}=true to see them."
             foot.append(self._terminal.paint(advice, DIM))
         # Two blank lines part the counts from the rest, and one line tells of what does not fit.
@@ -59,13 +61,21 @@ class _Screen:
         image = [line for group in lacking for line in in_image.get(group.fingerprint, ())]
         if image:
             image = ["", self._terminal.paint("Check the image", BOLD), *image]
-        others = [group for group in totals.groups if group.fingerprint not in in_image]
-        shown = self._fitting(others, rows - len(image))
+        told = {(cause.example, cause.rollouts.total) for cause in self._shown_causes}
+        others = [
+            group
+            for group in totals.groups
+            if group.fingerprint not in in_image
+            and (self._change(group) or (group.example, group.count) not in told)
+        ]
+        shown = self._fitting(_each_reason_first(others), rows - len(image))
         if rest := [group for group in others if group.fingerprint not in shown]:
             amount = counted(sum(group.count for group in rest), "failure")
             new = sum(group.new for group in rest)
             more = counted(len(rest), "more group") + f" ({new:,} new)" * bool(new)
-            foot.insert(0, self._terminal.glyphs(f"… and {amount} in {more}: add --json", DIM))
+            foot.insert(
+                0, self._terminal.glyphs(f"… and {amount} in {more}: see `view`, or add --csv", DIM)
+            )
         by_reason: Counter[str] = Counter()
         for group in totals.groups:
             by_reason[group.reason] += group.count
@@ -102,6 +112,7 @@ class _Screen:
                 listed = self._listed(_counts_of(reasons), self._columns - len(label))
                 return [*lines, self._terminal.paint(label + listed, DIM)]
             lines += its
+            self._shown_causes.append(cause)
         return lines
 
     def _cause(self, cause: Cause) -> Iterator[str]:
@@ -114,7 +125,7 @@ class _Screen:
         if cause.verdict == "suspect" or not cause.example:
             yield f"  {self._clipped(cause.why, self._columns - 2)}"
         if cause.example:
-            yield f"  {terminal.glyphs('┃', DIM)} {self._clipped(cause.example, self._columns - 4)}"
+            yield f"  {terminal.glyphs('┃', DIM)} {self._ends(cause.example, self._columns - 4)}"
 
     def _counts(self) -> Iterator[str]:
         totals = self._totals
@@ -126,7 +137,8 @@ class _Screen:
         if totals.dropped.failed:
             facts.append(f"{totals.dropped.failed:,} more were dropped")
         yield self._terminal.glyphs(_DOT.join(facts), BOLD)
-        if not totals.calls and not totals.dropped.spans:
+        is_explained = totals.dropped.spans or 0 < totals.verdicts["invalid"] == totals.rollouts
+        if not totals.calls and not is_explained:
             for advice in _NO_CALLS:
                 yield self._terminal.paint(advice, YELLOW)
 
@@ -198,7 +210,7 @@ class _Screen:
         yield terminal.paint(f"{group.count:>{self._indent - 2},}", BOLD) + f"  {facts}"
         if not brief and (command := self._totals.commands.get(group.fingerprint)):
             yield f"{margin}$ {self._clipped(command.strip(), room - 2)}"
-        yield f"{margin}{terminal.glyphs('┃', DIM)} {self._clipped(group.example, room - 2)}"
+        yield f"{margin}{terminal.glyphs('┃', DIM)} {self._ends(group.example, room - 2)}"
         if not fit_beside:
             yield margin + terminal.paint(self._listed(group.rollouts, room), DIM)
 
@@ -217,6 +229,22 @@ class _Screen:
     def _clipped(self, text: str, room: int) -> str:
         text = escaped(text).replace("\t", " ")
         return text if len(text) <= room else text[: max(room - 1, 0)] + self._terminal.glyphs("…")
+
+    def _ends(self, text: str, room: int) -> str:
+        """An error often ends with its cause, so it loses its middle."""
+        whole, end = self._clipped(text, sys.maxsize), room // 3
+        return whole if len(whole) <= room else self._clipped(whole, room - end) + whole[-end:]
+
+
+def _each_reason_first(groups: list[FailureGroup]) -> list[FailureGroup]:
+    """The largest group of each reason, then the second largest, and so on."""
+    ranks: Counter[str] = Counter()
+
+    def rank(group: FailureGroup) -> int:
+        ranks[group.reason] += 1
+        return ranks[group.reason]
+
+    return sorted(groups, key=rank)
 
 
 def _counts_of(reasons: Counter[str]) -> list[str]:

@@ -29,6 +29,12 @@ from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing
 
 # Another library's status message can hold a whole log.
 _MESSAGE_CHARS: Final = 16 * 1024
+# Failed commands that decide no verdict, in a run that has calls, or beside its rollouts.
+_PROBES: Final = (
+    "SELECT subject FROM failures JOIN spans ON spans.id = subject JOIN rollouts"
+    " ON rollouts.id = rollout_key WHERE kind = 'command' AND (NOT is_named AND EXISTS"
+    " (SELECT 1 FROM rollouts WHERE is_named) OR ? AND decided_by IS NOT subject)"
+)
 _EXITS: Final = (
     "SELECT records.id, time_ns, severity, body, records.attributes, span, sources.worker"
     " FROM sources JOIN records ON source = sources.id WHERE sources.worker = ? AND event = ?"
@@ -67,11 +73,7 @@ def settle(
     has_calls = db.execute("SELECT 1 FROM call_totals").fetchone() is not None
     for command in dict.fromkeys(commands):
         _settle_command(db, placer, command, has_calls)
-    for (probe,) in db.execute(
-        "SELECT subject FROM failures WHERE kind = 'command' AND ? AND subject NOT IN"
-        " (SELECT decided_by FROM rollouts WHERE decided_by IS NOT NULL)",
-        (has_calls,),
-    ).fetchall():
+    for (probe,) in db.execute(_PROBES, (has_calls,)).fetchall():
         put_failure(db, Subject("command", probe, 0, None), None)
 
 
@@ -187,7 +189,7 @@ def _settle_command(db: sqlite3.Connection, placer: Placer, key: int, has_calls:
     explained = _explain_call(db, key, state, exits) if has_failed else None
     _, rollout_key = _place(placer, span, state.attributes)
     _write(db, key, verdict, explained, command_of(state.attributes), None, rollout_key)
-    if has_failed and not has_calls:
+    if has_failed and not has_calls and Attr.HELPER not in state.attributes:
         put_failure(db, subject, command_failure(db, key))
 
 

@@ -35,6 +35,7 @@ from otel_sandbox.host._store.outcomes import (
     own_end,
     span_state,
 )
+from otel_sandbox.host._store.rollouts import IS_LISTED
 
 _RUNNING: Final = Judgement("unknown", "It is still running.")
 _NO_END: Final = Judgement("unknown", "Its end is not in the records.")
@@ -182,6 +183,8 @@ def _fed(db: sqlite3.Connection, row: sqlite3.Row) -> Judge:
     ):
         is_call, command = span["tool"] is not None, span["command"]
         name = span["tool"] if is_call else span["name"]
+        if not is_call and f'"{Attr.HELPER}"' in span["attributes"]:
+            continue
         if span["reason"] and not _only_answered(span):
             judge.add(failed_step(is_call, command, name, span_state(span), diagnosis_from(span)))
         else:
@@ -207,13 +210,15 @@ def _write(db: sqlite3.Connection, row: sqlite3.Row, judgement: Judgement) -> No
     decided_by = decider and decider["id"]
     if row["decided_by"] not in (None, decided_by):
         put_failure(db, Subject("command", row["decided_by"], row["worker"], None), None)
-    if decider and decider["tool"] is None:
+    is_listed = f"SELECT 1 FROM rollouts WHERE id = ? AND {IS_LISTED}"
+    if decider and decider["tool"] is None and db.execute(is_listed, (row["id"],)).fetchone():
         subject = Subject("command", decided_by, decider["worker"], decided_by)
         put_failure(db, subject, command_failure(db, decided_by))
     found = (
         fingerprint
         and db.execute(
-            "SELECT details FROM failures WHERE span IN (:decided_by, :span)"
+            "SELECT details FROM failures WHERE span = :decided_by"
+            " UNION ALL SELECT details FROM failures WHERE span = :span"
             " UNION ALL SELECT details FROM failures WHERE kind = 'worker' AND subject = :worker"
             " AND fingerprint = :fingerprint",
             {**row, "decided_by": decided_by, "fingerprint": fingerprint},
