@@ -41,6 +41,11 @@ def test_a_submission_that_is_lost_is_no_result(ran):
     assert row["verdict"] == "invalid"
 
 
+def test_a_providers_error_inside_a_result_is_its_word(ran):
+    (row,) = [row for row in ran.verdicts if row["id"] == "expired"]
+    assert (row["verdict"], row["reason"]) == ("invalid", "sandbox_unavailable")
+
+
 def test_a_plain_runs_error_reaches_its_rollout_unless_the_agent_is_a_tool(ran):
     plain, own, delegates = ran.verdicts[-3:]
     assert (plain["verdict"], plain["reason"]) == ("invalid", "network")

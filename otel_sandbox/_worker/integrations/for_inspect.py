@@ -102,7 +102,8 @@ def _hook_tools(hooks: Hooks, module: ModuleType) -> None:
 
 def _hook_sandboxes(hooks: Hooks, module: ModuleType) -> None:
     proxy = require(module, "SandboxEnvironmentProxy")  # It stands before every provider.
-    require(proxy, "_events_enabled")
+    if "_events" not in proxy.__init__.__code__.co_names:  # a flag, up to 0.3.285
+        require(proxy, "_events_enabled")
     hooks.wrap(proxy, "exec", _exec, bind=["self", "cmd"])
     hooks.wrap(proxy, "read_file", _unrecorded)
     hooks.wrap(proxy, "write_file", _unrecorded)
@@ -197,9 +198,9 @@ async def _call_tool(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 
 async def _exec(proceed: Any, arguments: dict[str, Any]) -> Any:
-    command = arguments["cmd"]
+    command, proxy = arguments["cmd"], arguments["self"]
     # What Inspect keeps out of its own log is polling, whose output is a protocol.
-    if not arguments["self"]._events_enabled():
+    if not (proxy._events_enabled() if hasattr(proxy, "_events_enabled") else proxy._events):
         return await _unrecorded(proceed)
     is_probe = _is_probing()
     with (

@@ -68,6 +68,10 @@ HOOKS: Final[dict[str, Callable[[Hooks, ModuleType], None]]] = {
     f"minisweagent.environments.{module}": functools.partial(_hook_environment, name)
     for module, name in _ENVIRONMENTS.items()
 }
+OPTIONAL: Final = (  # Earlier releases lack them.
+    "minisweagent.run.benchmarks.programbench",
+    "minisweagent.environments.extra.contree",
+)
 
 
 class _Progress:

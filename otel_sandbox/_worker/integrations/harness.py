@@ -70,7 +70,7 @@ class Ending:
         return cls(None if installed.current_call() else open_rollout())
 
     def fail(self, error: BaseException | str, reason: str | None = None) -> None:
-        if self._rollout is not None and self._rollout.span.is_recording():
+        if self._rollout is not None:
             with contained:
                 self._rollout.fail(error, reason)
 

@@ -62,11 +62,21 @@ for runner in (swebench, programbench):
 save(progress._instances_by_exit_status)
 
 
-def run(name):
+class Expired(LocalEnvironment):
+    """As the library's remote environments do, it puts its provider's error in the result."""
+
+    def execute(self, action):
+        extra = {"exception_type": "SandboxNotFoundError", "exception": "Sandbox sb-1 not found"}
+        return {"output": "", "returncode": -1, "exception_info": "", "extra": extra}
+
+
+def run(name, environment=LocalEnvironment):
     with contextlib.suppress(ConnectionError):
-        DefaultAgent(Model(**model(name)), LocalEnvironment(), **TEMPLATES).run()
+        DefaultAgent(Model(**model(name)), environment(), **TEMPLATES, step_limit=2).run()
 
 
+with sandbox.rollout("expired"):
+    run("submits", Expired)
 run("down")
 with sandbox.rollout("own"):
     run("down")
