@@ -18,6 +18,10 @@ _REQUIREMENTS = {
     "jupyter": ["jupyter_client==8.10.*", "ipykernel==7.4.*"],
     "agentix": ["agentixx==0.2.6"],
     "grapharc": ["grapharc==0.1.7"],
+    "harbor": ["harbor==0.26.0"],
+    "verifiers": ["verifiers==0.4.0", "mcp==2.0.0", "httpx2", "tenacity"],
+    "verifiers-0.1": ["verifiers==0.1.14"],
+    "e2b": ["e2b==2.68.0"],
 }
 
 

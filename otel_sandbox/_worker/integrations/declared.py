@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.guard import Owner, guarded
@@ -23,7 +23,7 @@ class _Request(NamedTuple):
     hook: Function | None = None  # None only requires that the name is there.
     bind: Sequence[str] = ()
     subclasses: bool = False
-    optional: bool = False
+    optional: bool | Literal["module"] = False
 
 
 class Integration:
@@ -49,7 +49,7 @@ class Integration:
         *,
         bind: Sequence[str] = (),
         subclasses: bool = False,
-        optional: bool = False,
+        optional: bool | Literal["module"] = False,
     ) -> Callable[[Hook], Hook]:
         """Decorates `hook(proceed, arguments)`, which then stands around each call of a function.
 
@@ -60,6 +60,7 @@ class Integration:
 
         An abstract method is wrapped in each subclass, present or future. `subclasses` asks that
         for another method. If an `optional` function or its module is missing, the rest still fits.
+        With "module", only the whole module may be missing.
 
         Whatever the hook does, the function runs once, and its exception reaches the program. So
         does its result, unless the hook returns another. A hook that raises, or that never calls
@@ -105,7 +106,7 @@ def _patch(request: _Request, owner: Owner, hooks: Hooks, module: ModuleType) ->
         holder = functools.reduce(require, path, module)
         found = require(holder, name)
     except ShapeError:
-        if request.optional:
+        if request.optional is True:
             return
         raise
     if request.hook is None:

@@ -15,7 +15,7 @@ from typing import Any, Final, Generic, NoReturn, Protocol, TypeVar
 
 from otel_sandbox._diagnosis.own_faults import describe_fault
 from otel_sandbox._worker import faults
-from otel_sandbox._worker.integrations.hooks import Function, _by_name, hooked
+from otel_sandbox._worker.integrations.hooks import Function, by_name, hooked
 
 T = TypeVar("T")
 
@@ -163,8 +163,8 @@ def guarded(
         return await function()
 
     is_async = inspect.iscoroutinefunction(hook)
-    by_name = _by_name(original, known, needed, call_async if is_async else call)
-    return hooked(original, by_name, is_async=is_async)
+    bound = by_name(original, known, needed, call_async if is_async else call)
+    return hooked(original, bound, is_async=is_async)
 
 
 class Shielded(Generic[T]):

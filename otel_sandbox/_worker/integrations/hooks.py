@@ -44,7 +44,7 @@ class Hooks:
             layers = (original, inspect.unwrap(original))
             if is_async != any(map(inspect.iscoroutinefunction, layers)):
                 raise ShapeError(f"{_label(owner)}.{name} is {'not ' * is_async}async")
-            call = _by_name(original, parameters(owner, name, *bind), bind, hook) if bind else hook
+            call = by_name(original, parameters(owner, name, *bind), bind, hook) if bind else hook
             return hooked(original, call, is_async=is_async)
 
         self.replace(owner, name, make)
@@ -90,7 +90,7 @@ def parameters(owner: object, name: str, *needed: str) -> list[inspect.Parameter
     return list(found.values())
 
 
-def _by_name(
+def by_name(
     original: Function, known: list[inspect.Parameter], needed: Sequence[str], hook: Function
 ) -> Function:
     """Not `Signature.bind`, which would work all this out again at each call."""

@@ -97,6 +97,9 @@ INTEGRATIONS: Final = (
     Entry("jupyter", "jupyter_client", "jupyter_client 8.10", "its cells"),
     Entry("agentix", "agentix", "Agentix 0.2.6", "its worker and its remote calls"),
     Entry("grapharc", "grapharc", "GraphARC 0.1.7", "its runs and tool calls"),
+    _public("harbor", "harbor"),
+    _public("verifiers", "verifiers"),
+    _public("e2b", "e2b"),
 )
 
 
@@ -235,7 +238,8 @@ class _Installer:
 def _hooks(entry: Entry, installer: _Installer) -> tuple[Mapping[str, _Hook], Collection[str]]:
     """By module, and the modules that may be missing."""
     if entry.declared is None:
-        return import_module(f"{__package__}.for_{entry.name}").HOOKS, ()
+        module = import_module(f"{__package__}.for_{entry.name}")
+        return module.HOOKS, getattr(module, "OPTIONAL", ())
     from otel_sandbox._worker.integrations.declared import hooks_of, optional_modules
 
     return hooks_of(entry.declared, installer), optional_modules(entry.declared)
