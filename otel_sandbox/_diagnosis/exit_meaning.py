@@ -54,10 +54,11 @@ _READER_LEFT: Final = LazyPattern(r"Broken ?[Pp]ipe|\bEPIPE\b")
 class ExitMeaning:
     """Of one command."""
 
-    def __init__(self, command: str | Sequence[str] = ()) -> None:
+    def __init__(self, command: str | Sequence[str] = (), *, may_lack_code: bool = False) -> None:
         self.shape = Shape.of(command) if command else Shape()
         self._drops_status = self.shape.drops_status
-        self._may_mislead = self._drops_status or self.shape.has_question
+        self._may_lack_code = may_lack_code  # A harness may tell only what it printed.
+        self._may_mislead = may_lack_code or self._drops_status or self.shape.has_question
         self._ends: dict[str, bytes] = {}
 
     def note_output(self, stream: str, *pieces: bytes) -> None:
@@ -75,7 +76,8 @@ class ExitMeaning:
         return self.shape.may_answer(code) and not any(map(self._complains, self._texts()))
 
     def hides_failure(self, code: int | None) -> bool:
-        return code == 0 and self._drops_status and any(map(self._ends_in_failure, self._texts()))
+        is_dropped = self._may_lack_code if code is None else code == 0 and self._drops_status
+        return is_dropped and any(map(self._ends_in_failure, self._texts()))
 
     def _texts(self) -> Iterator[str]:
         return filter(None, (end.decode(errors="replace").rstrip() for end in self._ends.values()))
