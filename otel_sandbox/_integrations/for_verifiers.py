@@ -12,6 +12,7 @@ import contextvars
 import functools
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -28,6 +29,7 @@ _wrap: Final = functools.partial(integration.wrap, optional="module")  # Each is
 
 _ROLLOUT: Final = "verifiers.v1.rollout"
 _RUNTIME: Final = "verifiers.v1.runtimes.base"
+_CRASHED: Final = re.compile(r"harness \S+ exited (?:-(?:4|6|7|8|11)|13[24569]):")
 _BUDGETS: Final = {
     "agent_timeout": "AgentTimeoutError",
     "max_turns": "MaxTurns",
@@ -198,6 +200,8 @@ def _reason(error: BaseException) -> str | None:
     status = getattr(error, "status_code", 0) if "ProviderError" in kinds else 0
     if "SandboxError" in kinds:
         return None if str(error).startswith(("read ", "write ")) else "sandbox_unavailable"
+    if "HarnessError" in kinds and _CRASHED.match(str(error)):
+        return "crash"
     if status == 429:
         return "rate_limit"
     return "network" if status >= 500 or kinds & {"InterceptionError", "TunnelError"} else None
