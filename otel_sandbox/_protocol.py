@@ -91,6 +91,7 @@ class Hello(NamedTuple):
     cgroup_counts: tuple[int, ...] = ()  # as capture began: the fields of `Counts`
     merged: bool = False  # fds 1 and 2 share the pipe of "stdout"
     ends_relay: bool = False  # its container may end with it
+    span_output_attributes: bool = True  # its setting, for the spans that the relay completes
 
 
 class ProviderFound(NamedTuple):
