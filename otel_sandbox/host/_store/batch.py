@@ -13,10 +13,12 @@ from typing import Final, NamedTuple
 from otel_sandbox._schema import (
     COUNTER_DIGITS,
     INFO,
+    SCOPE,
     STREAM_SCOPE,
     STREAMS,
     Attr,
     Attributes,
+    Event,
     Lines,
     Log,
     Record,
@@ -42,6 +44,16 @@ _SCOPE_STREAM: Final = {scope: stream for stream, scope in STREAM_SCOPE.items()}
 _SHARED: Final = frozenset(
     (Attr.IOSTREAM, Attr.ATTRIBUTION, Attr.PID, Attr.PARTIAL, Attr.LINE_END, Attr.MERGED)
 )
+# The first of these attributes that an event has says which event it is.
+_TELLS_EVENT: Final = {
+    Attr.GAP_REASON: Event.GAP,
+    Attr.SNAPSHOT_TRIGGER: Event.SNAPSHOT,
+    Attr.ERRNO: Event.STREAM_ERROR,
+    Attr.OOM_GROUP: Event.CGROUP,
+    **dict.fromkeys(Attr.LINES.values(), Event.CLOSED),
+    Attr.EXIT_OF_WORKER: Event.EXIT,
+    Attr.IOSTREAM: Event.HELD_OPEN,
+}
 _COMPACT: Final = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 
 
@@ -119,7 +131,7 @@ class Batch:
         """Adds a record whose uid, if it has one, is among its attributes."""
         own = dict(log.attributes)
         uid = text(own.pop(Attr.UID, ""))
-        event = label(log.event_name or own.pop("event.name", ""))
+        event = label(log.event_name or _lost_event_name(log, own))
         named = own.get(Attr.IOSTREAM)
         stream = "" if event else _SCOPE_STREAM.get(log.scope, named if named in STREAMS else "")
         shared = {key: own.pop(key) for key in sorted(_SHARED & own.keys())} if stream else {}
@@ -177,6 +189,21 @@ class Batch:
         if not span.ids.trace_id or not span.ids.span_id:
             raise MalformedError("a span has no valid trace id or span id")
         self.spans.append((origin, span))
+
+
+def _lost_event_name(log: Log, attributes: dict[str, object]) -> object:
+    """Forwarders that are older than the field drop it, or move it to an attribute."""
+    if moved := attributes.pop("otel.event.name", "") or attributes.pop("event.name", ""):
+        return moved
+    if log.scope != SCOPE or Attr.CODE_LINE in attributes:  # A logger may have our name.
+        return ""
+    if told := next((event for name, event in _TELLS_EVENT.items() if name in attributes), ""):
+        return told
+    if not log.ids.span_id:
+        return Event.CAPTURE_END
+    if Attr.EXIT_CAUSE in attributes:
+        return Event.EXIT
+    return Event.CALL_RUNNING if Attr.TOOL_NAME in attributes else ""
 
 
 def origin_of(resource: Attributes) -> Origin:
