@@ -97,6 +97,7 @@ class Attr:
     HEADLINE: Final = "sandbox.output.headline"
     HELPER: Final = "sandbox.helper"
     HIDDEN: Final = "sandbox.failure.hidden"
+    INPUT: Final = "input.value"
     INSTANCE_ID: Final = "service.instance.id"
     IOSTREAM: Final = "log.iostream"
     KEY_LINES: Final = "sandbox.output.key_lines"
@@ -110,6 +111,7 @@ class Attr:
     OOM_SUSPECTED: Final = "sandbox.exit.oom_suspected"
     OPERATION: Final = "gen_ai.operation.name"
     ORIGIN: Final = "sandbox.failure.origin"
+    OUTPUT: Final = "output.value"
     PARTIAL: Final = "sandbox.partial"
     PEAK_MEMORY: Final = "sandbox.exit.peak_memory"
     PID: Final = "process.pid"
@@ -144,6 +146,11 @@ class Attr:
 
 ROLLOUT_PREFIX: Final = "sandbox.rollout."  # of the attributes that a rollout's keywords become
 ROLLOUT_SPAN: Final = "rollout"
+# Langfuse's SDK, and other filters, keep only the spans that have such attributes.
+ROLLOUT_MARKERS: Final[Mapping[str, str]] = {
+    Attr.OPERATION: "invoke_workflow",
+    "openinference.span.kind": "CHAIN",
+}
 EXECUTE_TOOL: Final = "execute_tool"
 # Any one of these attributes, with this value, makes a span a tool call.
 TOOL_MARKERS: Final[Mapping[str, str]] = {
@@ -152,6 +159,27 @@ TOOL_MARKERS: Final[Mapping[str, str]] = {
     "traceloop.span.kind": "tool",
 }
 TOOL_NAMES: Final = (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name")  # the first that is set
+# Where libraries put a tool's arguments, and its result.
+INPUT_ATTRIBUTES: Final = (
+    "gen_ai.tool.call.arguments",
+    Attr.INPUT,
+    "lmnr.span.input",
+    "traceloop.entity.input",
+    "tool_arguments",
+    "gcp.vertex.agent.tool_call_args",
+    "langfuse.observation.input",
+    "mlflow.spanInputs",
+)
+OUTPUT_ATTRIBUTES: Final = (
+    "gen_ai.tool.call.result",
+    Attr.OUTPUT,
+    "lmnr.span.output",
+    "traceloop.entity.output",
+    "tool_response",
+    "gcp.vertex.agent.tool_response",
+    "langfuse.observation.output",
+    "mlflow.spanOutputs",
+)
 
 
 class SpanIds(NamedTuple):

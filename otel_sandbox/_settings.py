@@ -42,7 +42,7 @@ class Settings(NamedTuple):
     call_limit: CallLimit = CallLimit(16 * MIB, 200_000)
     line_limit: int = 64 * KIB
     span_output: Literal["failed", "all", "none"] = "failed"
-    span_output_attributes: bool = False
+    span_output_attributes: bool = True
     piped: Literal["failed", "all", "none"] = "failed"
     command_args: bool = False
     stall: float = 60.0  # infinite if it is off
@@ -258,7 +258,7 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
     # A record must fit a request of 1 MiB, which is the most that some receivers take.
     "line_limit": (_size(least=16, most=512 * KIB), "longer lines become fragments"),
     "span_output": (_WHEN, "which spans get the tail of their output"),
-    "span_output_attributes": (_SWITCH, "also put a failed span's key lines in an attribute"),
+    "span_output_attributes": (_SWITCH, "fill the input and output panes of trace UIs"),
     "piped": (_WHEN, "when the output that a caller collects from a child is recorded"),
     "command_args": (_SWITCH, "record the arguments of commands"),
     "stall": (
@@ -358,6 +358,8 @@ def load(
             if warn is None:
                 raise
             warn(f"{error}; the default is used")
+    if values.get("span_output") == "none":  # Who keeps output out of spans means all of it.
+        values.setdefault("span_output_attributes", False)
     return Settings(**values)
 
 

@@ -62,6 +62,9 @@ NO_OUTPUT: Final = Digest()
 def digest(kept: Kept) -> Digest:
     reading = Reading(kept)
     chosen = key_lines(reading, KEY_LINES_CHARS)
+    # Backends count bytes. Choosing again keeps the best lines, which a cut would not.
+    while (size := len(chosen.encode(errors="replace"))) > KEY_LINES_CHARS:
+        chosen = key_lines(reading, len(chosen) * KEY_LINES_CHARS // size)
     if (evidence := find_evidence(reading)) is None:
         return Digest(chosen)
     return Digest(chosen, evidence.reason, signature(reading, evidence), _headline(evidence))

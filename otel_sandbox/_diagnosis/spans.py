@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._diagnosis import exit_report, limits
+from otel_sandbox._diagnosis import exit_report, limits, panes
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, Digest, diagnose_exit
 from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
 from otel_sandbox._schema import (
@@ -23,6 +23,7 @@ from otel_sandbox._schema import (
     Span,
     SpanEvent,
     is_rollout,
+    is_tool_call,
 )
 
 ABANDONED: Final = "The worker and its relay ended together, and the cause is unknown."
@@ -126,11 +127,12 @@ def reconstruct(
     tool: str = "",
     is_child: bool = False,
     cgroup: Attributes | None = None,
+    last_child: Attributes | None = None,
 ) -> Span:
     """Closes a span that a worker's `exit` left open. None means that the relay died with it.
 
     `output` is the span's own. The worker's `last_words` give one death one fingerprint.
-    For `cgroup`, see `_abandonment`.
+    For `cgroup`, see `_abandonment`. `last_child` may know the command of a call.
     """
     if exit is None:
         message, event = _abandonment(cgroup)
@@ -151,6 +153,9 @@ def reconstruct(
     if ExitEvent(event).orderly:  # Only children were open, and none of them has failed.
         ending = Ending({Attr.RECONSTRUCTED: True}, [], None)
     ended = ending.applied_to(span, end_ns)
+    has_panes = is_tool_call(span.attributes) or is_rollout(span.name, span.attributes)
+    if in_attribute and has_panes and ending.error:
+        ended = panes.added_to(ended, last_child)
     # A span that was not sampled is kept to be read, and nobody sends it.
     return ended._replace(exported_by_application=not span.ids.flags & SAMPLED)
 

@@ -155,13 +155,16 @@ def _close(
         if is_tool_call(span.attributes)
     }
     parents: dict[_Key, _Key] = {}
+    last_child: dict[_Key, Attributes] = {}
     last_ns = 0
     for item in (item for part in parts for item in read_run(part)):
         if isinstance(item, Damage):
             continue
         last_ns = max(last_ns, _last_ns(item))
         if isinstance(item, Span):
-            parents[item.ids[:2]] = (item.ids.trace_id, item.parent_id)
+            parents[item.ids[:2]] = parent = (item.ids.trace_id, item.parent_id)
+            if parent in own:
+                last_child[parent] = item.attributes
         if (output := output_of(item)) is None:
             continue
         tails = [own[key] for key in _lineage(output.ids[:2], parents) if key in own]
@@ -178,9 +181,16 @@ def _close(
     def closed(span: Span) -> Span:
         tail, (_, ambiguous) = own[span.ids[:2]], shared.get(span.ids[:2], (0, None))
         shown = output_attributes(tail, ambiguous) if with_output else None
-        output = digest(tail.kept())
+        output, child = digest(tail.kept()), last_child.get(span.ids[:2])
         return reconstruct(
-            span, last_ns, None, shown, output, in_attribute=in_attribute, cgroup=cgroup
+            span,
+            last_ns,
+            None,
+            shown,
+            output,
+            in_attribute=in_attribute,
+            cgroup=cgroup,
+            last_child=child,
         )
 
     return [*map(closed, reversed(spans))]

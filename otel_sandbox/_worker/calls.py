@@ -12,7 +12,7 @@ from typing import Any, Final, Protocol
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, Status, StatusCode
 
-from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis import exit_report, panes
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
     Diagnosis,
@@ -26,10 +26,11 @@ from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes, hidden_attributes
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._protocol import WORKER, Ids, Switch
-from otel_sandbox._schema import Attr, Event, ProcessExit, SpanEvent
+from otel_sandbox._schema import Attr, Attributes, Event, ProcessExit, SpanEvent
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import judges, state
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.sdk import private
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
 ROLLOUT_IN_CONTEXT: Final = context.create_key("otel_sandbox.rollout")
@@ -81,6 +82,9 @@ class Call:
         self.hidden: dict[str, Any] = {}  # the attributes of a failure that its status may not show
         self._hidden_until_next = False  # it holds only if no other command follows
         self.ran: Hashable = ()  # the argv of its last child, which tells its command from others
+        self.failed_child: Attributes | None = None  # its span's, which may hold the command
+        self._codes: dict[Hashable, int | None] = {}  # of two of its commands at most
+        self._codes_are_told = False
         self._oom_kills: int | None = None  # the counter as the call opened
         with contained:
             self._oom_ledger = shared_ledger()
@@ -122,6 +126,15 @@ class Call:
         self._note_below(diagnosis)
         if diagnosis is not None and not self.hidden:
             self._note_hidden(exit, diagnosis)
+
+    def note_command(self, command: Hashable, code: int | None, *, is_told: bool) -> None:
+        """Once a caller has told of a command, the children beside it were only its means."""
+        if is_told and not self._codes_are_told:
+            self._codes, self._codes_are_told = {}, True
+        if is_told == self._codes_are_told and len(self._codes) < 2:
+            self._codes[command] = code
+        if self.outer is not None:
+            self.outer.note_command(command, code, is_told=is_told)
 
     def _note_hidden(self, exit: ProcessExit, diagnosis: Diagnosis) -> None:
         """A library says OK of any tool that returns, so there its last command has a say."""
@@ -203,8 +216,16 @@ class Call:
                 diagnosis = diagnose_exit({Attr.OOM_SUSPECTED: True})
             self._state(diagnosis)
 
-    def tell_rollout(self) -> None:
-        """Once, just before its span ends."""
+    def finish(self) -> None:
+        """Once, just before its span ends, when its library has set all that it will."""
+        if len(self._codes) == 1 and self.span.is_recording():
+            _, code = self._codes.popitem()
+            if code is not None and Attr.EXIT_CODE not in private.span_attributes(self.span):
+                self.span.set_attribute(Attr.EXIT_CODE, code)
+        has_failed = (self._is_diagnosed or self.hidden) and self.span.is_recording()
+        if has_failed and state.settings().span_output_attributes:
+            attributes = private.span_attributes(self.span)
+            self.span.set_attributes(panes.of_failure(attributes, self.failed_child))
         judges.note_step(self.span, self.rollout, self.tool, self.ran, is_call=True)
 
     def _state(self, diagnosis: Diagnosis) -> None:

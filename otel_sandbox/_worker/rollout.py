@@ -11,16 +11,26 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Link, Span, Status, StatusCode
 
 from otel_sandbox import _clock, _settings
+from otel_sandbox._diagnosis import panes
 from otel_sandbox._diagnosis.failure import reported
 from otel_sandbox._diagnosis.outcome import UNTYPED, SpanState
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._diagnosis.spans import failure_attributes
 from otel_sandbox._diagnosis.verdicts import Error, Judge, Judgement, Verdict, error_of, reward_of
-from otel_sandbox._schema import ROLLOUT_PREFIX, ROLLOUT_SPAN, Attr, Attributes, Event, SpanEvent
+from otel_sandbox._schema import (
+    ROLLOUT_MARKERS,
+    ROLLOUT_PREFIX,
+    ROLLOUT_SPAN,
+    Attr,
+    Attributes,
+    Event,
+    SpanEvent,
+)
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import inherited_span
 from otel_sandbox._worker.tool_call import exception_attributes
@@ -151,7 +161,7 @@ class Rollout:
         inherited = inherited_span() if is_root else None
         self._span = span = installed.tracer().start_span(
             ROLLOUT_SPAN,
-            attributes={**attributes, Attr.ROLLOUT: self._id},
+            attributes={**attributes, **ROLLOUT_MARKERS, Attr.ROLLOUT: self._id},
             links=[Link(inherited.get_span_context())] if inherited else None,
             start_time=_clock.time_ns(),
         )
@@ -204,6 +214,8 @@ class Rollout:
             attributes |= failure_attributes(self._error_type if error else UNTYPED, None)
             self.span.set_status(Status(StatusCode.ERROR, error.title if error else why))
         self.span.set_attributes(attributes)
+        if self.span.is_recording() and state.settings().span_output_attributes:
+            self.span.set_attributes(panes.of_rollout(private.span_attributes(self.span), why))
 
     async def __aenter__(self) -> Rollout:
         return self.__enter__()

@@ -228,7 +228,7 @@ def _close(session: Session | None, call: Call, error: BaseException | None) -> 
         elif session is None:
             call.look_for_oom()
             call.diagnose()
-        call.tell_rollout()
+        call.finish()
     except Exception as fault:
         faults.report_fault(fault)
     call.span.end(_clock.time_ns())

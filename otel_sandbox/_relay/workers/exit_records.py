@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 from typing import Final
 
-from otel_sandbox._diagnosis import exit_report, spans
+from otel_sandbox._diagnosis import exit_report, panes, spans
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, digest
 from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.workers.worker import Worker
@@ -113,6 +113,7 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
             in_attribute=settings.span_output_attributes,
             tool=owner.tool,
             is_child=is_child,
+            last_child=worker.spans.last_child.get(span_id),
         )
         worker.spans.end(ended)
 
@@ -130,4 +131,7 @@ def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int,
         digest(command.kept()) if failed else NO_OUTPUT,
         in_attribute=settings.span_output_attributes,
     )
-    supervisor.spans.see(ending.applied_to(span, now))
+    span = ending.applied_to(span, now)
+    supervisor.spans.see(
+        panes.added_to(span) if failed and settings.span_output_attributes else span
+    )

@@ -38,7 +38,9 @@ class Inbox:
         self._loop, self._recorder = pipes.loop, pipes.recorder
         self._destinations, self._accept_workers = destinations, accept_workers
         self._bridged = LoggingRecords(worker)
-        self._late_tails = LateTails(worker.spans.see)
+        self._late_tails = LateTails(
+            worker.spans.see, in_attribute=self._recorder.settings.span_output_attributes
+        )
         worker.connection.on_pipes = self._pipes_arrived
         for pipe in worker.pipes.values():
             pipe.gather_marks, pipe.mailbox = self.receive, worker.mailbox

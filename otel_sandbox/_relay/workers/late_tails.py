@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from otel_sandbox._diagnosis import panes
 from otel_sandbox._diagnosis.failure import explain_span
 from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.reasons import UNKNOWN
-from otel_sandbox._schema import STATUS_ERROR, Attr, Attributes, Event, Span
+from otel_sandbox._schema import STATUS_ERROR, Attr, Attributes, Event, Span, is_tool_call
 
 
 class LateTails:
     """The tail must wait for the span's last output, so either may come first."""
 
-    def __init__(self, record: Callable[[Span], None]) -> None:
+    def __init__(self, record: Callable[[Span], None], *, in_attribute: bool) -> None:
+        """`in_attribute` is the setting SPAN_OUTPUT_ATTRIBUTES."""
+        self._in_attribute = in_attribute
         self._record = record
         self._tails: dict[int, tuple[Attributes, Kept] | None] = {}  # None: on its way
         self._ended: dict[int, Span] = {}
@@ -36,11 +39,11 @@ class LateTails:
             self._ended[span_id] = span
         else:
             del self._tails[span_id]
-            self._record(_completed(span, *found))
+            self._record(_completed(span, *found, self._in_attribute))
 
 
-def _completed(span: Span, tail: Attributes, kept: Kept) -> Span:
-    if span.status == STATUS_ERROR:
+def _completed(span: Span, tail: Attributes, kept: Kept, in_attribute: bool) -> Span:
+    if span.status == STATUS_ERROR or Attr.HIDDEN in span.attributes:
         attributes = dict(span.attributes)
         if attributes.get(Attr.REASON) == UNKNOWN:
             del attributes[Attr.REASON]
@@ -48,6 +51,9 @@ def _completed(span: Span, tail: Attributes, kept: Kept) -> Span:
         diagnosis, key_lines = explain_span(state, kept=kept)
         span = span._replace(attributes=attributes | diagnosis.attributes())
         tail = {**tail, Attr.KEY_LINES: key_lines} if key_lines else tail
+        if key_lines and in_attribute:
+            span = span._replace(attributes={**span.attributes, Attr.KEY_LINES: key_lines})
+            span = panes.added_to(span) if is_tool_call(span.attributes) else span
     events = (
         event._replace(attributes=tail)
         if event.name == Event.OUTPUT and Attr.TAIL_MISSING in event.attributes

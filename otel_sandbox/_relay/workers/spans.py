@@ -7,7 +7,7 @@ from collections import deque
 
 from otel_sandbox._diagnosis.spans import MAX_QUEUED, resent
 from otel_sandbox._relay.output.recorder import Recorder
-from otel_sandbox._schema import SAMPLED, Span, SpanEvent
+from otel_sandbox._schema import SAMPLED, Attributes, Span, SpanEvent
 
 
 class Spans:
@@ -15,6 +15,7 @@ class Spans:
         """`inherited` has the open spans that an earlier relay knew, of whichever worker."""
         self.resend_window = 0.0
         self.open: dict[int, Span] = {}
+        self.last_child: dict[int, Attributes] = {}  # of each open span
         self._recorder = recorder
         self._inherited = inherited
         self._recent: deque[Span] = deque(maxlen=MAX_QUEUED)
@@ -22,6 +23,8 @@ class Spans:
 
     def see(self, span: Span) -> None:
         span_id = span.ids.span_id
+        if span.parent_id in self.open:
+            self.last_child[span.parent_id] = span.attributes
         if not span.end_ns:
             self.open[span_id] = span
             self._recorder.span(span)
@@ -40,6 +43,7 @@ class Spans:
             self._added_events.setdefault(span_id, []).append(event)
 
     def end(self, span: Span) -> None:
+        self.last_child.pop(span.ids.span_id, None)
         if added := self._added_events.pop(span.ids.span_id, None):
             span = span._replace(events=(*span.events, *added))
         if not span.ids.flags & SAMPLED:

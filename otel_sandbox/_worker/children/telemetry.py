@@ -40,6 +40,7 @@ from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import Call, current_rollout, ids_of
 from otel_sandbox._worker.children import environment, observer
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.span_events import add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
@@ -283,7 +284,7 @@ class ChildTelemetry:
             return  # This is how `with Pool()` ends its workers every time.
         self._span.set_attributes(ending.attributes)
         if self.call is not None:
-            self.call.note_exit(exit, self.diagnosis)
+            self._tell_call(self.call, exit)
         if ending.error is None:
             return
         self._span.set_status(Status(StatusCode.ERROR, ending.error))
@@ -292,6 +293,14 @@ class ChildTelemetry:
             add_event(self.call.span, Event.EXIT, event.attributes)
             if event.fails_call(self._fail_on(self.call)):
                 self.call.fail(ending.error, event.error_type)
+
+    def _tell_call(self, call: Call, exit: ProcessExit) -> None:
+        if self.diagnosis and not call.failed and self._span.is_recording():
+            call.failed_child = private.span_attributes(self._span)
+        call.note_exit(exit, self.diagnosis)
+        if (self._argv or exit.reported) and self._guest is None:  # no function, and no session
+            is_told = exit.reported or self._observer is not None
+            call.note_command(self._observer or self._span, exit.code, is_told=is_told)
 
     def _fail_on(self, call: Call) -> Collection[str]:
         if self._observer is not None and self._observer.is_open:

@@ -121,7 +121,7 @@ class _EndHook:
                 self._span.set_attribute(Attr.ERROR_TYPE, self._error_type)
             if self._call.open_in is not None:
                 self._session.close_call(self._call)
-            self._call.tell_rollout()
+            self._call.finish()
         finally:
             with _counting:
                 self._session.calls.adopted -= 1

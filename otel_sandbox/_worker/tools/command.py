@@ -151,8 +151,6 @@ class _Running:
                 yield supervised
             for stream in STREAMS:
                 self._tell(stream, b"", final=True)
-            if supervised.exit.code is not None:
-                call.span.set_attribute(Attr.EXIT_CODE, supervised.exit.code)
             self.result = self._result(supervised)
             if command.check and self.result.error is not None:
                 raise self.result.error
