@@ -31,6 +31,7 @@ from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import judges, state
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
+from otel_sandbox._worker.sdk.span_events import add_attributes
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
 ROLLOUT_IN_CONTEXT: Final = context.create_key("otel_sandbox.rollout")
@@ -225,7 +226,7 @@ class Call:
         has_failed = (self._is_diagnosed or self.hidden) and self.span.is_recording()
         if has_failed and state.settings().span_output_attributes:
             attributes = private.span_attributes(self.span)
-            self.span.set_attributes(panes.of_failure(attributes, self.failed_child))
+            add_attributes(self.span, panes.of_failure(attributes, self.failed_child))
         judges.note_step(self.span, self.rollout, self.tool, self.ran, is_call=True)
 
     def _state(self, diagnosis: Diagnosis) -> None:

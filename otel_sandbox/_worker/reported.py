@@ -143,7 +143,7 @@ def reported_child(
     """A child's span with no process behind it. Its end fails `call` only as FAIL_ON says."""
     child = ChildTelemetry(command.executable, (), None, (), False, call=call, start_ns=start_ns)
     child.show_command(command.line)
-    child.meaning = ExitMeaning(command.whole)
+    child.meaning = ExitMeaning(command.whole, may_lack_code=True)
     return child
 
 

@@ -31,7 +31,7 @@ from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
-from otel_sandbox._worker.sdk.span_events import add_event
+from otel_sandbox._worker.sdk.span_events import add_attributes, add_event
 from otel_sandbox._worker.sdk.tracing import inherited_span
 from otel_sandbox._worker.tool_call import exception_attributes
 
@@ -215,7 +215,7 @@ class Rollout:
             self.span.set_status(Status(StatusCode.ERROR, error.title if error else why))
         self.span.set_attributes(attributes)
         if self.span.is_recording() and state.settings().span_output_attributes:
-            self.span.set_attributes(panes.of_rollout(private.span_attributes(self.span), why))
+            add_attributes(self.span, panes.of_rollout(private.span_attributes(self.span), why))
 
     async def __aenter__(self) -> Rollout:
         return self.__enter__()

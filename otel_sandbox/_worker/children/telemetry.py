@@ -41,7 +41,7 @@ from otel_sandbox._worker.calls import Call, current_rollout, ids_of
 from otel_sandbox._worker.children import environment, observer
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
-from otel_sandbox._worker.sdk.span_events import add_event
+from otel_sandbox._worker.sdk.span_events import add_attributes, add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
 
@@ -254,7 +254,8 @@ class ChildTelemetry:
                 exit, self._tool, tail if wants_tail else None, output, in_attribute=in_attribute
             )
             if hides:
-                hidden = spans.hidden_attributes(from_output(output), "exit 0")
+                cause = "exit 0" if exit.code == 0 else "no exit code"
+                hidden = spans.hidden_attributes(from_output(output), cause)
                 ending = ending._replace(attributes={**ending.attributes, **hidden})
             self.diagnosis = stated_diagnosis(ending.attributes)
             self._apply(ending, exit)
@@ -282,7 +283,7 @@ class ChildTelemetry:
             add_event(self._span, name, attributes)
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.
-        self._span.set_attributes(ending.attributes)
+        add_attributes(self._span, ending.attributes)
         if self.call is not None:
             self._tell_call(self.call, exit)
         if ending.error is None:

@@ -50,6 +50,10 @@ def event_length_limit(span: Any) -> int | None:
     return getattr(getattr(span, "_limits", None), "max_attribute_length", None)
 
 
+def span_length_limit(span: Any) -> int | None:
+    return getattr(getattr(span, "_limits", None), "max_span_attribute_length", None)
+
+
 def is_made_by(span: Any, provider: Any) -> bool:
     processor = getattr(provider, "_active_span_processor", None)
     return processor is None or getattr(span, "_span_processor", processor) is processor

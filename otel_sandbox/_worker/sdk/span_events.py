@@ -1,4 +1,4 @@
-"""Adds events, whose attributes may be longer than the SDK allows."""
+"""Adds events and attributes, whose values may be longer than the SDK allows."""
 
 from __future__ import annotations
 
@@ -18,10 +18,15 @@ def add_event(span: Span, name: str, attributes: Attributes) -> None:
     span.add_event(name, limited(attributes, private.event_length_limit(span)), _clock.time_ns())
 
 
+def add_attributes(span: Span, attributes: Attributes) -> None:
+    """Cuts them first: the SDK would print a warning, which would pass for the call's output."""
+    span.set_attributes(limited(attributes, private.span_length_limit(span)))
+
+
 def add_output(span: Span, tail: Attributes | None, output: Digest) -> None:
     """A call's `sandbox.output` event, and its key lines wherever the settings want them."""
     in_attribute = state.settings().span_output_attributes
     ending = spans.output_ending(tail, output, in_attribute=in_attribute)
-    span.set_attributes(ending.attributes)
+    add_attributes(span, ending.attributes)
     for name, attributes in ending.events:
         add_event(span, name, attributes)
