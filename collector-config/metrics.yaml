@@ -10,6 +10,10 @@ receivers:
         endpoint: ${env:COLLECTOR_HTTP_ADDRESS:-127.0.0.1:4318}
       grpc:
         endpoint: ${env:COLLECTOR_GRPC_ADDRESS:-127.0.0.1:4317}
+  otlp/gaps:
+    protocols:
+      http:
+        endpoint: ${env:COLLECTOR_GAPS_ADDRESS:-127.0.0.1:8890}
 
 processors:
   filter/rollouts:
@@ -72,6 +76,12 @@ processors:
       - set(span.attributes["origin"], span.attributes["sandbox.failure.origin"])
         where span.attributes["sandbox.failure.origin"] != nil
 
+  # By an attribute, since a forwarder may have dropped the event's name.
+  filter/gaps:
+    error_mode: ignore
+    log_conditions:
+      - log.attributes["sandbox.gap.reason"] == nil
+
   # Each sandbox has a resource of its own, and would otherwise get series of its own.
   transform/one_resource:
     error_mode: ignore
@@ -120,8 +130,6 @@ connectors:
     logs:
       sandbox.output.gaps:
         description: Stretches of output, or spans, that were not kept.
-        conditions:
-          - log.event_name == "sandbox.output.gap"
         attributes:
           - key: service.name
             default_value: unknown_service
@@ -133,7 +141,12 @@ exporters:
     without_scope_info: true
     # Gaps are rare, and their counter is forgotten after this long without one.
     metric_expiration: 24h
-    # One at a time, or additions of gaps are lost. Deprecated in 0.166, but the exporter has no lock.
+
+  # The Prometheus exporter adds without a lock, and would lose gaps that come in the same instant.
+  # So their counts pass through this queue, and come back one request at a time.
+  otlp_http/gaps:
+    endpoint: http://${env:COLLECTOR_GAPS_ADDRESS:-127.0.0.1:8890}
+    compression: none
     sending_queue:
       num_consumers: 1
       queue_size: 100000
@@ -158,10 +171,14 @@ service:
       exporters: [prometheus]
     logs/gaps:
       receivers: [otlp]
+      processors: [filter/gaps]
       exporters: [count/gaps]
     metrics/gaps:
       receivers: [count/gaps]
       processors: [transform/one_resource, transform/add_up]
+      exporters: [otlp_http/gaps]
+    metrics/gaps_in_turn:
+      receivers: [otlp/gaps]
       exporters: [prometheus]
   telemetry:
     metrics:

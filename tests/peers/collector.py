@@ -27,7 +27,7 @@ class Collector(Server):
     def __init__(
         self, configs: list[Path], folder: Path, ports: list[int], variables: dict[str, str]
     ) -> None:
-        http_port, grpc_port, prometheus_port = ports
+        http_port, grpc_port, prometheus_port, gaps_port = ports
         self.prometheus_address = f"127.0.0.1:{prometheus_port}"
         self.http_url = f"http://127.0.0.1:{http_port}"
         self.grpc_url = f"http://127.0.0.1:{grpc_port}"
@@ -41,6 +41,7 @@ class Collector(Server):
                 "COLLECTOR_HTTP_ADDRESS": f"127.0.0.1:{http_port}",
                 "COLLECTOR_GRPC_ADDRESS": f"127.0.0.1:{grpc_port}",
                 "COLLECTOR_PROMETHEUS_ADDRESS": self.prometheus_address,
+                "COLLECTOR_GAPS_ADDRESS": f"127.0.0.1:{gaps_port}",
                 "COLLECTOR_DIR": str(self.directory),
             },
         )
@@ -61,7 +62,7 @@ def collector(*configs: str | Path, **variables: str) -> Iterator[Collector]:
     """
     paths = [CONFIGS / config for config in configs or ["local.yaml"]]
     with scratch_folder("collector") as folder, ExitStack() as stack:
-        ports = [stack.enter_context(reserved_port()) for _ in range(3)]
+        ports = [stack.enter_context(reserved_port()) for _ in range(4)]
         yield stack.enter_context(Collector(paths, folder, ports, variables))
 
 

@@ -88,10 +88,9 @@ def test_rollouts_calls_and_gaps_of_many_sandboxes_count_once_in_few_series_thro
             lambda: counts("sandbox_rollouts_total", ["verdict", "reason"]) == verdicts,
             "the verdicts",
         )
-        assert counts("sandbox_output_gaps_total", ["service_name", "sandbox_gap_reason"]) == {
-            ("worker", "journal_limit"): 200,
-            ("worker", "call_limit"): 1,
-        }
+        gaps = {("worker", "journal_limit"): 200, ("worker", "call_limit"): 1}
+        labels = ["service_name", "sandbox_gap_reason"]
+        eventually(lambda: counts("sandbox_output_gaps_total", labels) == gaps, "the gaps")
         assert store.query('{exported_instance!=""}') == []
         [(alert, _)] = eventually(lambda: store.query('ALERTS{alertstate="firing"}'), "an alert")
         assert (alert["alertname"], alert["service_name"]) == ("SandboxOutputLost", "worker")
