@@ -43,7 +43,7 @@ def measure(calls: int) -> float:
             view = views[f"{size:,} calls"] = stack.enter_context(started_view())
             began = time.perf_counter()
             expected = fill(view, size // _CALLS_PER_ROLLOUT)
-            found = sum(group["count"] for group in api(view, "failures")["groups"])
+            found = sum(reason["count"] for reason in api(view, "reasons")["reasons"])
             print(
                 f"{size:,} calls, {found:,} failures: stored in {time.perf_counter() - began:.0f} s"
             )
@@ -51,8 +51,8 @@ def measure(calls: int) -> float:
                 raise Lost(f"{expected:,} failures were sent, and the page has {found:,}")
 
         def by_requests(view: View) -> None:
-            for name in ("revision", "status", "failures"):
-                api(view, name)
+            for name in ("revision", "status", "verdicts", "causes", "lacking", "reasons"):
+                api(view, name, limit=6)
 
         ratio = compare_openings("the first page, requests alone", views, by_requests)
         if find_chromium() is None:
@@ -62,7 +62,8 @@ def measure(calls: int) -> float:
         def in_browser(view: View) -> None:
             page.goto("about:blank")
             page.goto(f"http://127.0.0.1:{view.port}/")
-            while not page.locator(".group").first.is_visible():
+            # The verdicts are drawn when every part of the page has come.
+            while not page.locator(".scores").is_visible():
                 time.sleep(0.005)
 
         return compare_openings("the first page, in Chromium", views, in_browser)

@@ -14,7 +14,7 @@ PICTURE = Path(__file__).resolve().parents[2] / "docs" / "images" / "view.png"
 WORKERS = 2
 
 WORKER = r"""
-import contextlib, json, pathlib, random, sys
+import contextlib, pathlib, random, sys
 import otel_sandbox as sandbox
 
 sandbox.install()
@@ -32,19 +32,23 @@ FAULTS = [
     (5, "bash", "python -c 'import scipy_stubs'"),
     (3, "write_file", "cp test_merge.py /dev/full"),
     (2, "run_model", "python -c 'import ctypes; ctypes.string_at(0)'"),
-    (2, "bash", "python train.py"),
+    (1, "bash", "python train.py"),
     (2, "bash", "ripgrep --files"),
     (22, "bash", "true"),
 ]
 
 for number in range(45):
     task = chance.choice(["django__django", "sympy__sympy", "astropy__astropy"])
-    with sandbox.rollout(f"{task}-{11000 + 91 * number + worker}-attempt-1", model="policy-7"):
+    name = f"{task}-{11000 + 91 * number + worker}"
+    with contextlib.suppress(OSError), sandbox.rollout(name, model="policy-7") as rollout:
         sandbox.run(["ls"], tool="bash")
-        with contextlib.suppress(ValueError), sandbox.tool_call("read_task"):
-            json.loads('{"id": 1, "files": [' if chance.random() < 0.03 else "{}")
+        if chance.random() < 0.04:
+            raise ConnectionResetError(104, "Connection reset by peer")
         [(_, tool, command)] = chance.choices(FAULTS, [weight for weight, *_ in FAULTS])
         sandbox.run(["bash", "-c", command], tool=tool, timeout=2 if "train" in command else 60)
+        if tool != "write_file":
+            sandbox.run(["ls"], tool="bash")
+        rollout.span.set_attribute("reward", float(tool == "bash" and chance.random() < 0.8))
 """
 
 
@@ -67,9 +71,9 @@ def fill(receiver):
 
 def take(receiver):
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 760})
+        page = browser.new_page(viewport={"width": 1180, "height": 900})
         page.goto(receiver.url())
-        page.wait_for_selector(".group")
+        page.wait_for_selector(".scores")
         page.screenshot(path=PICTURE)
 
 

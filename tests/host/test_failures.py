@@ -11,6 +11,7 @@ from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.queries import Filter
 from otel_sandbox.host._web import overview
+from otel_sandbox.host._web.documents import Window
 from tests.host.runs import KINDS, nine_kinds, roll_out
 from tests.host.sending import api
 
@@ -34,7 +35,7 @@ def test_nine_kinds_of_failure_in_200_rollouts_give_nine_groups(receiver):
         (g.fingerprint, g.count, g.count, g.count) for g in groups
     ]
     of_environment = sum(g.count for g in groups if g.origin == "environment")
-    assert api(receiver, "status")["rollouts"]["verdicts"]["suspect"] == of_environment > 0
+    assert api(receiver, "verdicts")["verdicts"]["suspect"] == of_environment > 0
     for group in groups:
         calls = receiver.calls(fingerprint=group.fingerprint)
         assert sorted(call.rollout for call in calls) == group.rollouts
@@ -157,7 +158,7 @@ def test_the_count_does_not_depend_on_the_order_of_arrival(receiver, sandbox, se
         sandbox.send(receiver, [record])
     assert counted(receiver) == [("r", "call", "inner", "disk_full")]
     status = api(receiver, "status")
-    assert status["rollouts"] == {"total": 1, "verdicts": {"unknown": 1}, "named": True}
+    assert api(receiver, "verdicts")["verdicts"] == {"unknown": 1}
     assert status["calls"] == {"failed": 2, "ok": 2}
 
 
@@ -168,7 +169,11 @@ def test_the_first_page_reads_no_more_for_more_calls(receiver, tmp_path):
         with reading(tmp_path / "view.db") as db:
             db.set_progress_handler(lambda: steps.append(1), 10)
             overview.status(db)
-            overview.groups(db, Filter(), 50)
+            overview.verdicts(db)
+            overview.causes(db, Window(6))
+            overview.lacking(db, Window(6))
+            overview.reasons(db, Filter())
+            overview.groups(db, Filter(), Window(50))
         return len(steps)
 
     assert steps_after(2) * 1.3 > steps_after(300)

@@ -27,8 +27,8 @@ def test_the_first_page_leads_to_a_real_crashs_last_line(page, box, receiver):
     """
     for name in ("rollout-1", "rollout-2"):
         box.worker(code, env=receiver.environment(name))
-    expect(page.locator("h1")).to_have_text("2 failures in 2 of 2 workers")
-    expect(page.locator(".group")).to_contain_text(re.compile("2.crashbuildSIGSEGV"))
+    expect(page.locator(".failures h2")).to_have_text("2 failures in 1 group")
+    expect(page.locator(".by-reason")).to_contain_text(re.compile("2crash.*buildSIGSEGV"))
     expect(page.locator(".group pre")).to_have_text("bad pointer")
 
     page.locator(".group .lead").click()
@@ -75,9 +75,9 @@ def test_the_tail_follows_unless_the_reader_has_scrolled_up(page, receiver, sand
     page.keyboard.press("g")
     expect(page.get_by_text("old 0")).to_be_in_viewport()
     sandbox.lines(NO_SPAN, "new 2")
-    sandbox.call(sandbox.begin(), error="makes the update visible")
-    sandbox.send(receiver)
-    expect(page.locator("#failure-count")).to_have_text("1")
+    with page.expect_response("**/api/status"):
+        sandbox.send(receiver)
+    page.wait_for_event("response", lambda response: response.url.endswith("/revision"))
     expect(page.get_by_text("old 0")).to_be_in_viewport()
     page.keyboard.press("G")
     expect(page.get_by_text("new 2")).to_be_in_viewport()
@@ -177,7 +177,7 @@ def test_hostile_text_stays_text_on_every_page(page, receiver):
 
     page.goto(receiver.url())
     check(".group")
-    page.locator(".lead").click()
+    page.locator(".group .lead").click()
     check(".instances")
     page.locator("a.row").first.click()
     check(".timeline")
@@ -197,9 +197,11 @@ def test_the_keyboard_reaches_each_failure_and_the_download(page, receiver, sand
     sandbox.send(receiver)
     page.goto(receiver.url())
     expect(page.locator(".group")).to_have_count(2)
-    for key in ("j", "j", "k", "Enter"):
+    for key in ("j", "j", "j", "k", "Enter"):
         page.keyboard.press(key)
     expect(page.locator(".instances a.row")).to_have_count(1)
+    page.keyboard.press("2")
+    expect(page.locator(".calls a.row")).to_have_count(2)
     page.keyboard.press("n")
     expect(page.locator("h1")).to_have_text("second SIGABRT")
     page.keyboard.press("n")
@@ -231,7 +233,7 @@ def test_no_page_is_wider_than_a_phone(page, receiver):
     pages = {f"{receiver.url()}#/{n}": s for n, s in (("", ".group"), ("output", ".origin"))}
     pages |= {f"{receiver.url()}#/{name}": f".{name}" for name in ("calls", "workers", "rollouts")}
     pages[f"{receiver.url()}#/failure/{receiver.failures()[0].fingerprint}"] = ".instances"
-    pages[f"{receiver.url()}#/rollout/{'w' * 200}"] = ".instances"
+    pages[f"{receiver.url()}#/rollout/{'w' * 200}"] = ".step"
     pages[receiver.url(receiver.calls()[0])] = ".timeline"
     pages[receiver.url(receiver.workers()[0])] = ".calls"
     for url, selector in pages.items():

@@ -10,39 +10,9 @@ from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Stack, Wa
 from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
 from otel_sandbox.host import Receiver
 from tests.host.browser import texts
-from tests.host.runs import nine_kinds
 from tests.host.sending import Sandbox
 
 pytestmark = pytest.mark.peer
-
-
-def test_nine_groups_lead_to_their_rollouts_and_calls(page, receiver):
-    sandboxes, expected = nine_kinds()
-    for sandbox in sandboxes:
-        sandbox.send(receiver)
-    groups, failures = receiver.failures(), sum(map(len, expected.values()))
-    page.goto(receiver.url())
-    expect(page.locator("h1")).to_have_text(f"{failures} failures in {failures} of 200 rollouts")
-    expect(page.locator(".group .reason")).to_have_text([group.reason for group in groups])
-    counts = [len(expected[group.reason]) for group in groups]
-    expect(page.locator(".group .count")).to_have_text([re.compile(f"^{n}.$") for n in counts])
-    expect(page.locator(".group .touched b")).to_have_text([f"{n} rollouts" for n in counts])
-    page.locator(".origin-total", has_text="Environment").click()
-    of_environment = [group.reason for group in groups if group.origin == "environment"]
-    expect(page.locator(".group .reason")).to_have_text(of_environment)
-    page.get_by_label("reason").select_option("network")
-    expect(page.locator(".group pre")).to_have_text([re.compile("Connection refused")])
-
-    page.locator(".lead").click()
-    names = page.locator(".instances .worker")
-    expect(names).to_have_count(len(expected["network"]))
-    assert sorted(names.all_text_contents()) == expected["network"]
-    page.locator(".instances a.row").first.click()
-    page.locator(".meta .rollout").click()
-    rows = [re.compile(text) for text in ("cat 0.py", "cat 1.py", "Connection refused")]
-    expect(page.locator(".calls a.row")).to_have_text(rows)
-    page.goto(f"{receiver.url()}#/calls?rollout={expected['network'][0]}&reason=network")
-    expect(page.locator(".tally")).to_have_text("1 call · 1 failed")
 
 
 def test_a_call_shows_its_command_and_each_key_line_leads_into_the_output(page, box, receiver):
@@ -90,7 +60,7 @@ def test_an_exception_that_ends_its_worker_is_one_failure_with_its_whole_message
     """
     box.command("run", "--", *box.script(code), env=receiver.environment())
     page.goto(receiver.url())
-    expect(page.locator("h1")).to_have_text("1 failure in 1 of 1 worker")
+    expect(page.locator(".failures h2")).to_have_text("1 failure in 1 group")
     page.goto(receiver.url(receiver.calls()[0]))
     expect(page.locator(".cause")).to_contain_text("host")
     assert page.locator(".cause").inner_text().endswith("\n2 checks failed:\n- port\n- host")
@@ -123,7 +93,7 @@ def test_the_timeline_is_in_tree_order_with_the_failing_child_in_view(page, rece
         sandbox.exit(
             child, **({"cause": "signaled", "signal": 11} if number == 12 else {"code": 0})
         )
-        sandbox.span(child, f"child {number}", lint)
+        sandbox.span(child, f"child {number}", lint, attributes={Attr.EXECUTABLE: "python"})
     sandbox.call(lint, "lint", parent=ci, error="crashed")
     sandbox.call(docs, "docs", parent=ci)
     sandbox.call(ci, "ci")
@@ -132,6 +102,9 @@ def test_the_timeline_is_in_tree_order_with_the_failing_child_in_view(page, rece
     children = [f"child {number}" for number in range(30)]
     expect(page.locator(".child .name")).to_have_text(["ci", "lint", *children, "docs"])
     expect(page.get_by_text("child 12", exact=True)).to_be_in_viewport()
+    for name in page.locator(".child .name").all():
+        pane, row = page.locator(".timeline").bounding_box(), name.bounding_box()
+        assert not row["y"] < pane["y"] < row["y"] + row["height"]
 
 
 def test_a_child_that_died_later_is_shown_under_a_call_that_stays_ok(page, receiver, sandbox):
@@ -145,7 +118,7 @@ def test_a_child_that_died_later_is_shown_under_a_call_that_stays_ok(page, recei
     sandbox.send(receiver)
     page.goto(receiver.url())
     expect(page.locator(".group")).to_contain_text("serve a child, after the call had ended")
-    page.locator(".lead").click()
+    page.locator(".group .lead").click()
     page.locator(".instances a.row").click()
     expect(page.locator("h1")).to_have_text("serve ok")
     expect(page.locator(".later")).to_contain_text("A child died 2.0 s after this call had ended.")
@@ -180,8 +153,11 @@ def test_the_count_of_missing_lines_leads_to_the_gap(page, receiver, sandbox):
     sandbox.call(ids)
     sandbox.send(receiver)
     page.goto(receiver.url(receiver.calls()[0]))
-    page.get_by_role("link", name="278,155 lines missing").click()
-    expect(page.locator(".gap")).to_be_in_viewport()
+    for _ in range(2):
+        page.get_by_role("link", name="278,155 lines missing").click()
+        expect(page.locator(".gap")).to_be_in_viewport()
+        page.keyboard.press("G")
+        expect(page.locator(".gap")).to_have_count(0)
 
 
 def test_open_folds_stay_when_a_running_call_fails(page, receiver, sandbox):
@@ -195,3 +171,97 @@ def test_open_folds_stay_when_a_running_call_fails(page, receiver, sandbox):
     sandbox.send(receiver)
     expect(page.get_by_text("Traceback of the call")).to_be_visible()
     expect(page.locator(".summary details[open] summary")).to_have_text(["Attributes"])
+
+
+def test_the_snapshot_that_is_shown_is_that_of_the_failure(page, box, receiver):
+    code = """
+        import contextlib, subprocess
+
+        def time_out(*command):
+            subprocess.run(command, timeout=0.3)
+
+        with contextlib.suppress(subprocess.TimeoutExpired), sandbox.tool_call("two"):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                time_out("sleep", "30")
+            time_out("tail", "-f", "/dev/null")
+        with contextlib.suppress(subprocess.TimeoutExpired), sandbox.tool_call("cleans"):
+            try:
+                time_out("sleep", "30")
+            finally:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    time_out("tail", "-f", "/dev/null")
+        with contextlib.suppress(KeyError), sandbox.tool_call("raises"):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                time_out("sleep", "30")
+            raise KeyError("result")
+    """
+    box.worker(code, env=receiver.environment())
+    for call in receiver.calls():
+        page.goto(receiver.url(call))
+        expect(page.locator("h1")).to_contain_text(call.tool)
+        named = re.findall("sleep|tail", call.explanation)[:1]
+        assert bool(named) == (call.tool != "raises"), call
+        expect(page.locator("details[open] .process .what b")).to_have_text(named)
+        expect(page.locator("summary", has_text="Where it was")).to_have_count(len(named))
+        expect(page.locator("summary", has_text="A snapshot at")).to_have_count(1)
+
+
+def test_a_key_line_is_in_view_at_once_and_leads_to_its_own_place(page, box, receiver):
+    code = r"""
+        error = "ConnectionResetError: [Errno 104] Connection reset by peer\n"
+        for tool, text in {
+            "twice": error + "".join(f"step {n}\n" for n in range(3000)) + error,
+            "short": "".join(f"{n}\n" for n in range(100)) + error,
+        }.items():
+            with sandbox.tool_call(tool) as call:
+                call.record(command="job", stderr=text, exit_code=1)
+    """
+    box.worker(code, env=receiver.environment())
+    for call, before in zip(receiver.calls(), ("step 2999", "99"), strict=True):
+        page.goto(receiver.url(call))
+        expect(page.locator("h1")).to_contain_text(call.tool)
+        expect(page.locator(".explains")).to_contain_text("ConnectionResetError")
+        expect(page.locator(".explains")).to_be_in_viewport()
+        page.locator(".explains").click()
+        expect(page.locator(".line:has(+ .chosen) .text")).to_have_text(before)
+
+
+def test_one_output_has_one_reason_however_its_child_was_run(page, box, receiver):
+    code = """
+        import contextlib, subprocess
+
+        script = "echo 'curl: (7) Connection refused' >&2;"
+        script += "for n in $(seq 100); do echo $n; sleep 0.02; done; exit 1"
+        with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call("plain"):
+            subprocess.run(["sh", "-c", script], check=True)
+        sandbox.run(["sh", "-c", script], tool="ours")
+    """
+    box.worker(code, env=receiver.environment())
+    page.goto(receiver.url())
+    expect(page.locator(".by-reason > summary .count")).to_have_text(["2"])
+    expect(page.locator(".by-reason > summary .reason")).to_have_text(["unknown"])
+
+
+def test_a_full_store_keeps_the_newest_and_what_is_open_and_its_counts_add_up(page, box, tmp_path):
+    code = """
+        for number in range(300):
+            with sandbox.tool_call(f"step {number}"):
+                print("a\\nb\\nc\\nd\\ne")
+    """
+    waiting, limit = Sandbox("waiting"), 256 * 1024
+    with Receiver(db=tmp_path / "full.db", size_limit=limit) as receiver:
+        waiting.running(waiting.begin(), "silent")
+        waiting.send(receiver)
+        box.worker(code, env=receiver.environment("busy"))
+        files = (tmp_path / "full.db", tmp_path / "full.db-wal")
+        assert sum(file.stat().st_size for file in files) < 1.2 * limit
+        kept = receiver.calls(worker="busy")
+        assert kept[-1].tool == "step 299"
+        page.goto(receiver.url())
+        expect(page.locator(".now a.row")).to_contain_text("silent")
+        expect(page.locator(".removed")).to_contain_text(f" {300 - len(kept)} calls. No failure")
+        for of in (*receiver.workers(), kept[0], kept[-1]):
+            page.goto("about:blank")
+            page.goto(receiver.url(of))
+            expect(page.locator(".completeness")).to_contain_text("line")
+            expect(page.locator(".completeness")).not_to_contain_text("missing")

@@ -129,6 +129,7 @@ def test_a_fleets_folder_loads_and_what_cannot_be_read_is_named(page, box, recei
     fleet.mkdir()
     (fleet / "cut.jsonl").write_text('{"resourceLogs": [{"sco')
     (fleet / "foreign.json").write_text('{"name": "left-pad"}\n')
+    (fleet / "agent.jsonl").write_text('{"role": "user"}\n' * 500)
     os.utime(fleet / "cut.jsonl", (1, 1))
     receiver.load(fleet)
     page.goto(receiver.url())
@@ -138,9 +139,9 @@ def test_a_fleets_folder_loads_and_what_cannot_be_read_is_named(page, box, recei
         env = quiet | {"OTEL_SANDBOX_DIR": str(fleet / name / "journal")}
         box.command("run", "--tool", "t", "--", "false", env=env)
     receiver.load(fleet)
-    expect(page.locator("h1")).to_have_text("2 failures in 2 of 2 workers")
+    expect(page.locator(".failures h2")).to_have_text("2 failures in 1 group")
     expect(page.locator(".problems li")).to_have_text(
-        [re.compile("cut.jsonl"), re.compile("foreign.json")]
+        [re.compile("cut.jsonl"), re.compile("skipped 2 files.*agent.jsonl.*foreign.json")]
     )
 
 
@@ -160,3 +161,33 @@ def test_the_token_form_says_what_is_wrong_and_keeps_a_good_token(page):
         expect(page.locator("h1")).to_have_text("Nothing has arrived yet")
         page.goto(f"{receiver.endpoint}/#/calls?token=stale")
         expect(page.locator(".tally")).to_have_text("0 calls")
+
+
+def test_a_search_forgives_spaces_case_and_accents_and_its_hit_is_shown(page, receiver, sandbox):
+    long = f"{'x' * 20_000} Maßstab {'y' * 20_000}"
+    sandbox.lines(NO_SPAN, "Die Straße", "cafe\u0301 noir", "thé vert", "GROSS", "the end", long)
+    sandbox.send(receiver)
+    page.goto(f"{receiver.url()}#/output")
+    for needle, hit in {
+        "the end ": "the end",
+        "STRASSE": "Straße",
+        "café": "cafe\u0301",
+        "THE\u0301": "thé",
+        "groß": "GROSS",
+        "massstab": "Maßstab",
+    }.items():
+        page.get_by_label("Search the text").fill(needle)
+        expect(page.locator("mark")).to_have_text([hit])
+    page.locator(".origin").click()
+    expect(page.locator(".chosen mark")).to_be_in_viewport()
+
+
+def test_ids_that_begin_alike_have_names_that_differ_and_filters_use_the_rows_words(page, receiver):
+    for number in range(3):
+        sandbox = Sandbox(f"01a2d5b4-7c1e-7abc-8def-0123456789a{number}")
+        sandbox.own_exit(code=0)
+        sandbox.send(receiver)
+    page.goto(f"{receiver.url()}#/workers")
+    page.get_by_label("outcome").select_option(label="exited")
+    expect(page.locator(".row .badge")).to_have_text(["exited"] * 3)
+    assert len(set(page.locator(".row .worker").all_text_contents())) == 3

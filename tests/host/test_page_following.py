@@ -143,3 +143,45 @@ def test_a_long_load_shows_its_progress(page, receiver, tmp_path):
     expect(page.locator("h1")).to_have_text("Loading…")
     receiver.load(tmp_path)
     expect(page.locator(".loading")).to_have_count(0)
+
+
+@pytest.mark.parametrize("route", ["output", "output?tool=t", "output?worker=w1"])
+def test_a_paused_pane_shows_each_line_once(page, receiver, sandbox, route):
+    Sandbox("other").send(receiver, [Sandbox("other").lines(NO_SPAN, "elsewhere")])
+    ids = sandbox.begin()
+    sandbox.running(ids, "t")
+    sandbox.lines(ids, *map(str, range(45)))
+    sandbox.lines(ids, "first half, ", line_end=False)
+    sandbox.send(receiver)
+    page.goto(f"{receiver.url()}#/{route}")
+    expect(texts(page).last).to_have_text("first half, ")
+    scroll(page, 0)
+    expect(page.locator(".paused")).to_be_visible()
+    sandbox.lines(ids, "between", stream="stderr")
+    sandbox.send(receiver)
+    expect(texts(page).last).to_have_text("between")
+    sandbox.lines(ids, "second half", line_end=True)
+    sandbox.send(receiver)
+    expect(texts(page).last).to_have_text("first half, second half")
+    late, end = sandbox.lines(ids, "last words"), sandbox.exit(ids, "signaled", signal=11)
+    sandbox.send(receiver, [end])
+    expect(texts(page).last).to_have_text(end.body)
+    sandbox.send(receiver, [late])
+    ending = ["44", "between", "first half, second half", "last words", end.body]
+    until(lambda: texts(page).all_text_contents()[-5:] == ending, "each line once")
+    expect(page.locator(".paused")).to_be_visible()
+
+
+def test_a_real_floods_exit_comes_after_its_last_lines(page, box, receiver):
+    code = """
+        import subprocess
+        with sandbox.tool_call("flood"):
+            subprocess.run(["sh", "-c", "seq 60000; kill -SEGV $$"])
+    """
+    Sandbox("other").send(receiver, [Sandbox("other").lines(NO_SPAN, "elsewhere")])
+    box.worker(code, env=receiver.environment() | {"OTEL_SANDBOX_CALL_LIMIT": "128KiB"})
+    for url in (receiver.url(receiver.calls()[0]), f"{receiver.url()}#/output"):
+        page.goto("about:blank")
+        page.goto(url)
+        expect(texts(page).last).to_contain_text("SIGSEGV")
+        expect(texts(page).nth(-2)).to_have_text("60000")

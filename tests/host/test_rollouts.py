@@ -2,9 +2,9 @@
 
 import pytest
 
-from otel_sandbox._schema import Attr
 from otel_sandbox.host import Receiver
-from tests.host.sending import Sandbox, api
+from tests.host.runs import roll_out, rollout_name
+from tests.host.sending import api
 
 JOURNAL_ONLY = {"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"}
 DRIVER = """
@@ -23,15 +23,17 @@ DRIVER = """
 """
 
 
-def test_rollouts_with_no_calls_leave_a_full_store_with_their_spans():
+@pytest.mark.slow
+def test_verdicts_outlast_their_calls_and_what_goes_is_counted():
     with Receiver(size_limit="256KiB") as receiver:
-        for number in range(30):
-            sandbox = Sandbox(f"worker-{number}")
-            marks = {Attr.ROLLOUT: f"r{number}", "padding": "x" * 10_000}
-            sandbox.span(sandbox.begin(), "rollout", attributes=marks)
-            sandbox.send(receiver)
-        status = api(receiver, "status")
-    assert 0 < status["rollouts"]["total"] == status["workers"] < 30
+        for number in range(160):
+            roll_out(number, "network", healthy_calls=3).send(receiver)
+        kept, status = receiver.rollouts(), api(receiver, "status")
+    assert 2 * sum(status["calls"].values()) / 4 < len(kept) < 160
+    assert len(kept) + status["removed"]["rollouts"] == 160
+    assert status["workers"] + status["removed"]["workers"] == 160
+    assert {(rollout.verdict, rollout.calls) for rollout in kept} == {("suspect", 4)}
+    assert kept[-1].id == rollout_name(159)
 
 
 @pytest.mark.slow
@@ -55,7 +57,7 @@ def test_a_rollout_counts_with_no_calls_and_fails_once_outside_them(box, tmp_pat
                 **dict.fromkeys(("setup", "call", "child", "last"), "invalid"),
                 **dict.fromkeys(("idle", "command"), "valid"),
             }
-            assert api(receiver, "status")["rollouts"]["total"] == 6
+            assert api(receiver, "verdicts")["verdicts"] == {"invalid": 4, "valid": 2}
     text = box.command("summary", box.journals).stdout.decode()
     assert text.startswith("6 rollouts · 2 valid · 4 invalid\nTo rerun: setup, call, child, last\n")
     assert "\n1 call · 4 failures in 4 groups\n" in text

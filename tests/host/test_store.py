@@ -344,8 +344,7 @@ def test_spans_and_workers_stay_within_the_limit_too(tmp_path):
             for _ in range(10):
                 sandbox.crash()
             sandbox.send(receiver)
-        names = [worker.id for worker in receiver.workers()]
-        assert "w0" not in names
+        assert receiver.calls(worker="w0") == []
         assert [call.cause for call in receiver.calls(worker="w19")] == ["SIGSEGV"] * 10
     assert (tmp_path / "view.db").stat().st_size < limit * 1.1
 
@@ -373,13 +372,15 @@ def test_failures_outlast_healthy_workers_and_what_was_removed_is_counted(tmp_pa
             "lines": 10 + 41 * 170 - sum(receiver.completeness(call).lines for call in kept),
             "workers": 41 - len(receiver.workers()),
             "failures": 0,
+            "rollouts": 0,
         }
         assert api(receiver, "worker", worker="w1")["removed_calls"] == 17
 
 
-def test_a_limit_too_small_to_hold_anything_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"cannot be '64KiB'.* 256KiB"):
-        Receiver(db=tmp_path / "view.db", size_limit="64KiB")
+@pytest.mark.parametrize("size", ["64KiB", "1k", "much"])
+def test_a_limit_too_small_to_hold_anything_is_refused(tmp_path, size):
+    with pytest.raises(ValueError, match=f"cannot be '{size}'.* at least 256KiB$"):
+        Receiver(db=tmp_path / "view.db", size_limit=size)
     assert not (tmp_path / "view.db").exists()
 
 

@@ -15,8 +15,14 @@ from typing import Final
 from otel_sandbox._cli.summary.notices import Notices
 from otel_sandbox._console import counted
 from otel_sandbox._journal.folder import is_run
-from otel_sandbox._settings import MIB
-from otel_sandbox.host._intake.files import is_export_name, open_export, sources_in
+from otel_sandbox.host._intake.files import (
+    SEARCHED_BYTES,
+    is_export,
+    is_export_name,
+    open_export,
+    skipped_words,
+    sources_in,
+)
 from otel_sandbox.host._store.database import APPLICATION_ID, DatabaseError
 from otel_sandbox.host._store.read_only import read_only
 from otel_sandbox.host._store.tally import Tally
@@ -24,14 +30,10 @@ from otel_sandbox.host._temporary import TemporaryStore
 
 _SQLITE: Final = b"SQLite format 3\0"
 _APPLICATION_ID_BYTES: Final = slice(68, 72)
-_OTLP_KEY: Final = re.compile(rb'"resource_?(?:logs|spans|metrics)"', re.IGNORECASE)
-# More than a line of an export, so one whose start was cut off is still known.
-_SEARCHED_BYTES: Final = 2 * MIB
 # A file with such a name is meant to be a source, whatever it holds.
 _OUR_NAME: Final = re.compile(r"view\.db|[0-9a-z]{16}-(?:logs|traces)\.jsonl")
 # One with such a name may be, so it is not passed over in silence.
 _LIKELY_NAME: Final = re.compile(r"\.(?:jsonl?|ndjson|db|sqlite3?)(?!-wal$|-shm$|-journal$)\b")
-_SKIPPED_NAMED: Final = 3
 
 
 class Sources:
@@ -70,11 +72,7 @@ class Sources:
                 elif _LIKELY_NAME.search(path.name):
                     skipped.append(str(path))
         if skipped:
-            names = ", ".join(skipped[:_SKIPPED_NAMED]) + ", ..." * (len(skipped) > _SKIPPED_NAMED)
-            amount = counted(len(skipped), "file")
-            self._notices.note(
-                f"skipped {amount}, neither OTLP JSON nor a view's database: {names}"
-            )
+            self._notices.note(skipped_words(skipped, "neither OTLP JSON nor a view's database"))
         if not found:
             where = " or ".join(map(str, folders))
             self._notices.problem(f"there is no journal, export or view database in {where}")
@@ -84,7 +82,7 @@ class Sources:
         may_be_export = is_expected or is_export_name(path.name)
         try:
             with open_export(path) if may_be_export else path.open("rb") as file:
-                start = file.read(_SEARCHED_BYTES if may_be_export else _APPLICATION_ID_BYTES.stop)
+                start = file.read(SEARCHED_BYTES if may_be_export else _APPLICATION_ID_BYTES.stop)
         except (EOFError, BadGzipFile, zlib.error):
             self._recordings.setdefault(path.resolve(), path)  # What can be read of it counts.
             return True
@@ -96,7 +94,7 @@ class Sources:
             if is_expected or int.from_bytes(start[_APPLICATION_ID_BYTES], "big") == APPLICATION_ID:
                 self._databases.setdefault(path.resolve(), path)
                 return True
-        elif may_be_export and _OTLP_KEY.search(start):
+        elif may_be_export and is_export(start):
             self._recordings.setdefault(path.resolve(), path)
             return True
         elif is_expected:

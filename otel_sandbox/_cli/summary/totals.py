@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.groups import Failure, FailureGroup, grouped
-from otel_sandbox._diagnosis.verdicts import LACKS_IN_IMAGE, SEVERAL_TASKS
-from otel_sandbox.host._store.rollouts import IS_LISTED, ROLLOUTS, rollout_label
+from otel_sandbox.host._store import findings
+from otel_sandbox.host._store.rollouts import rollout_label
 from otel_sandbox.host._store.tally import Dropped, Tally
 
 # No line of text has room for more.
@@ -37,6 +37,7 @@ class Totals:
     verdicts: Counter[str]
     mean_reward: float | None
     mean_valid_reward: float | None
+    rewarded: int
     to_rerun: Names
     causes: list[Cause]
     groups: list[FailureGroup]
@@ -50,59 +51,42 @@ class Totals:
         return self.verdicts.total()
 
     @property
+    def replaced(self) -> int:
+        """Those that need no rerun, since a later attempt is valid."""
+        return self.verdicts["invalid"] + self.verdicts["suspect"] - self.to_rerun.total
+
+    @property
     def failed(self) -> int:
         return sum(group.count for group in self.groups)
 
 
 def totals_of(tally: Tally, baseline: Totals | None = None) -> Totals:
     commands: dict[str, str] = {}
-    tasks: dict[str, set[tuple[str, str]]] = {}
 
     def failures() -> Iterator[Failure]:
-        for failure, command, task in tally.failures():
+        for failure, command, _ in tally.failures():
             if command:
                 commands[failure.fingerprint] = command
-            if failure.reason in LACKS_IN_IMAGE:
-                tasks.setdefault(failure.fingerprint, set()).add((failure.place.rollout, task))
             yield failure
 
     groups = grouped(failures())
     if baseline is not None:
         known = {group.fingerprint for group in baseline.groups}
         groups = [replace(group, new=group.fingerprint not in known) for group in groups]
-    listed = f"FROM rollouts WHERE {IS_LISTED}"
-    verdicts = tally.db.execute(f"SELECT verdict, count(*) {listed} GROUP BY 1")
-    of_all, of_valid = tally.db.execute(
-        f"SELECT avg(reward), avg(CASE verdict WHEN 'valid' THEN reward END) {listed}"
-    ).fetchone()
+    causes = findings.causes(tally.db)
+
+    def names(total: int, cause: findings.Cause | None = None) -> Names:
+        rows = findings.to_rerun(tally.db, _NAMED, cause)
+        return Names([rollout_label(tally.db, row) for row in rows], total)
+
     return Totals(
         tally.count_calls(),
-        Counter(dict(map(tuple, verdicts))),
-        of_all,
-        of_valid,
-        *_to_rerun(tally),
+        *findings.scores(tally.db),
+        names(sum(cause.total for cause in causes)),
+        [Cause(c.verdict, c.reason, c.why, c.example, names(c.total, c)) for c in causes],
         groups,
-        {key: len(some) for key, some in tasks.items() if len(some) >= SEVERAL_TASKS},
+        findings.lacking(tally.db, "task"),
         commands,
         tally.dropped(),
         baseline,
     )
-
-
-def _to_rerun(tally: Tally) -> tuple[Names, list[Cause]]:
-    everyone = Names([], 0)
-    causes: dict[tuple[str, str], Cause] = {}
-    for row in tally.db.execute(f"{ROLLOUTS} AND rerun ORDER BY verdict, start_ns, name"):
-        key = (row["verdict"], row["fingerprint"])
-        facts = (row[name] for name in ("verdict", "reason", "why", "example"))
-        cause = causes.get(key) or Cause._make((*facts, Names([], 0)))
-        label = rollout_label(tally.db, row) if cause.rollouts.total < _NAMED else ""
-        everyone = _with(everyone, label)
-        causes[key] = cause._replace(rollouts=_with(cause.rollouts, label))
-    return everyone, sorted(causes.values(), key=lambda c: (c.verdict, -c.rollouts.total))
-
-
-def _with(names: Names, label: str) -> Names:
-    if names.total < _NAMED:
-        names.first.append(label)
-    return names._replace(total=names.total + 1)

@@ -10,13 +10,14 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, Final, cast
 
+from otel_sandbox._console import counted
 from otel_sandbox._console import size as size_words
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_id_of
@@ -36,6 +37,10 @@ _TEXT_PER_BATCH: Final = 4 * MIB
 _WRITING_SECONDS: Final = 2.0
 # Also as logrotate leaves it.
 _EXPORT_NAME: Final = re.compile(r".*\.jsonl?(?:[.-]\d[\d._T-]*)?(?:\.gz)?", re.DOTALL)
+_OTLP_KEY: Final = re.compile(rb'"resource_?(?:logs|spans|metrics)"', re.IGNORECASE)
+# More than a line of an export, so one whose start was cut off is still known.
+SEARCHED_BYTES: Final = 2 * MIB
+_SKIPPED_NAMED: Final = 3
 _GZIP: Final = b"\x1f\x8b"
 # Full of JSON that is no export.
 _SKIPPED_FOLDERS: Final = frozenset((".git", ".venv", "node_modules"))
@@ -55,6 +60,16 @@ class Progress:
 
 def is_export_name(name: str) -> bool:
     return bool(_EXPORT_NAME.fullmatch(name))
+
+
+def is_export(start: bytes) -> bool:
+    """By a file's first `SEARCHED_BYTES`."""
+    return bool(_OTLP_KEY.search(start))
+
+
+def skipped_words(paths: Sequence[object], why: str) -> str:
+    names = ", ".join(map(str, paths[:_SKIPPED_NAMED])) + ", ..." * (len(paths) > _SKIPPED_NAMED)
+    return f"skipped {counted(len(paths), 'file')}, {why}: {names}"
 
 
 def open_export(path: Path) -> BinaryIO:
@@ -96,6 +111,7 @@ class Inputs:
         self._lock = threading.Lock()
         self._seen: dict[Path, object] = {}  # what each looked like when it was read to its end
         self._problems: dict[Path, list[str]] = {}  # of each, for as long as they hold
+        self._foreign: set[Path] = set()  # other programs' files
         self._pending: dict[Path, Future[None]] = {}
 
     def read(self, path: Path) -> list[str]:
@@ -110,14 +126,19 @@ class Inputs:
                     problems.append(f"{path} is empty")
         standing = problems.copy()
         with self._lock:
+            were_foreign = self._foreign.copy()
             try:
                 for done, source in enumerate(sources):
                     if self._closing.is_set():
                         break
                     problems += self._read_source(source, (done, len(sources)))
-                    standing += self._problems.get(source, ())
+                    if its := self._problems.get(source):
+                        standing.append(its[0] + f" (and {len(its) - 1:,} more)" * (len(its) > 1))
                     self._wait(_MAX_PENDING)
                 self._wait(0)
+                if foreign := [source for source in sources if source in self._foreign]:
+                    standing.append(skipped_words(foreign, "not OTLP JSON"))
+                    problems += standing[-1:] * (not were_foreign.issuperset(foreign))
             finally:
                 # After a fault, what is still pending is looked at again next time.
                 for source, stored in self._pending.items():
@@ -180,6 +201,10 @@ class Inputs:
     def _read_file(self, path: Path, problems: list[str]) -> bool:
         """Returns whether it reached the end."""
         is_fresh = time.time() - path.stat().st_mtime < _WRITING_SECONDS
+        self._foreign.discard(path)
+        if _is_foreign(path):
+            self._foreign.add(path)
+            return True
         with open_export(path) as file:
             # Known by its first document, so one that was replaced is read from its start.
             first = b"".join(document.text for document in islice(documents(file), 1))
@@ -196,6 +221,14 @@ class Inputs:
                 place = [file.tell(), lines, _checksum(file, file.tell())]
                 self._store(path, batch, Bookmark(name, json.dumps(place)))
         return True
+
+
+def _is_foreign(path: Path) -> bool:
+    """Not one that is cut short, even before its first key."""
+    with suppress(EOFError, gzip.BadGzipFile, zlib.error), open_export(path) as file:
+        start = file.read(SEARCHED_BYTES)
+        return not is_export(start) and not re.fullmatch(rb'[\s{]*("\w*)?', start)
+    return False
 
 
 def export_batches(path: Path, problems: list[str]) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -24,6 +25,11 @@ class DatabaseError(RuntimeError):
 
 def each(ids: Iterable[int]) -> str:
     return json.dumps(sorted(ids))
+
+
+def folded(text: object) -> str:
+    """Equal for texts that differ only in letter case, or in how their accents are encoded."""
+    return unicodedata.normalize("NFD", str(text).casefold())
 
 
 def check_format(db: sqlite3.Connection, path: Path) -> int:
@@ -54,7 +60,7 @@ def open_for_reading(path: Path) -> sqlite3.Connection:
     db = connect(path)
     db.execute("PRAGMA query_only = ON")
     # SQLite's own `lower` knows ASCII letters only.
-    db.create_function("casefold", 1, str.casefold, deterministic=True)
+    db.create_function("casefold", 1, folded, deterministic=True)
     return db
 
 

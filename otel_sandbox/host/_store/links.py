@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sqlite3
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 from otel_sandbox._diagnosis.output_sample import CUT
@@ -20,6 +20,7 @@ from otel_sandbox.host._store.spans import CALL_OF_SPAN
 _TIME_KEY: Final = re.compile(r"([0-9]{1,19})\.[0-9a-f]{8}")
 _REPEATS: Final = re.compile(r" \[(?:at least )?\d+ (?:times|like this)\]$")
 _CANDIDATES: Final = 200
+_FOLLOWING: Final = 12
 
 
 def line_key(record: Record) -> str:
@@ -66,10 +67,27 @@ def quoted_text(key_line: str) -> str:
     return max(_REPEATS.sub("", key_line).split(CUT), key=len).strip()
 
 
-def by_key_line(output: Output, quoted: str) -> int | None:
-    found = output.page(_CANDIDATES, needle=quoted).records
+def by_key_line(output: Output, quoted: str, following: Sequence[str] = ()) -> int | None:
+    """Its text may occur often. Its own place is the last before the key lines that follow it."""
+    anchor = None
+    for later in reversed([*filter(None, map(quoted_text, following))][:_FOLLOWING]):
+        anchor = _last_with(output, later, anchor) or anchor
+    found = _last_with(output, quoted, anchor) or _last_with(output, quoted, None)
+    return found.number if found else None
+
+
+def _last_with(output: Output, quoted: str, before: Record | None) -> Record | None:
+    is_several = before is not None and "\n" in before.body  # such as a traceback
+    number = before.number if before else None
+    found = output.page(_CANDIDATES, number, True, is_several, needle=quoted).records
     whole = (r for r in found if quoted in map(str.strip, r.body.split("\n")))
-    return next(whole, found[0]).number if found else None
+    return next(whole, found[0]) if found else None
+
+
+def since_joined(db: sqlite3.Connection, numbers: Iterable[int]) -> list[int]:
+    """Those of these unfinished lines whose text is now in a later record."""
+    query = f"SELECT id FROM records WHERE id IN {EACH} AND part = {MERGED}"
+    return [number for (number,) in db.execute(query, (each(numbers),))]
 
 
 def calls_of(db: sqlite3.Connection, numbers: Iterable[int]) -> dict[int, dict[str, str]]:

@@ -54,8 +54,8 @@ def search(
         condition, patterns = containing(needle)
         where.append(condition)
         parameters += patterns
-    if only == Filter() and not needle:
-        return _with_events_in_place(db, " AND ".join(where), limit, beyond, backwards)
+    if not needle:
+        return _with_events_in_place(db, " AND ".join(where), parameters, limit, beyond, backwards)
     return _by_arrival(db, " AND ".join(where), parameters, limit, beyond, backwards)
 
 
@@ -73,23 +73,34 @@ def _by_arrival(
 
 
 def _with_events_in_place(
-    db: sqlite3.Connection, where: str, limit: int, beyond: int | None, backwards: bool
+    db: sqlite3.Connection,
+    where: str,
+    parameters: Sequence[object],
+    limit: int,
+    beyond: int | None,
+    backwards: bool,
 ) -> Page:
     """A sandbox sends an exit ahead of a flood of lines. It is shown after the last of them."""
+
+    def shown_after(event: int) -> int | None:
+        line = _overtaken_line(db, event)
+        query = f"SELECT 1 FROM records WHERE id = ? AND {where}"
+        return line if line and db.execute(query, (line, *parameters)).fetchone() else None
+
     if beyond is not None:
-        beyond = _overtaken_line(db, beyond) or beyond
-    page = _by_arrival(db, where, (), limit, beyond, backwards)
+        beyond = shown_after(beyond) or beyond
+    page = _by_arrival(db, where, parameters, limit, beyond, backwards)
     records = []
     for record in page.records:
         if record.event:
-            records += [] if _overtaken_line(db, record.number) else [record]
+            records += [] if shown_after(record.number) else [record]
             continue
         following = takewhile(lambda row: row["event"], _neighbours(db, record.number, after=True))
         early = [row["id"] for row in following if row["id"] < record.number]
         together = [record]
         if early:
-            moved = f"id IN {EACH} AND {where}"
-            together += read_page(db, moved, [each(early)], "position", False, _REACH).records
+            moved = (f"id IN {EACH} AND {where}", [each(early), *parameters])
+            together += read_page(db, *moved, "position", False, _REACH).records
         records += reversed(together) if backwards else together
     return Page(records, page.more)
 

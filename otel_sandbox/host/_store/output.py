@@ -153,11 +153,6 @@ class Output:
             self._db, f"source IN {EACH}", [keys], "time_ns", True, limit, True
         ).records
 
-    @property
-    def removed(self) -> int:
-        """How many of its lines were removed to make room."""
-        return sum(source["removed"] for source in self._sources if source["stream"])
-
     def last_words(self, count: int) -> list[Record]:
         """The last records of each stream that are not blank, in order."""
         found = (record for stream in STREAMS for record in self._last_said(stream, count))
@@ -168,6 +163,10 @@ class Output:
         return [record for record in found if record.body.strip()][:count]
 
     def completeness(self) -> Completeness:
+        return self.account()[0]
+
+    def account(self) -> tuple[Completeness, int]:
+        """And how many of the lines that it lacks were removed to make room."""
         received: Counter[object] = Counter()
         for source in self._sources:
             if source["stream"]:
@@ -187,12 +186,27 @@ class Output:
         absent = sum(max(promised[w] - received[w], dropped[w]) for w in writers)
         joined = sum(source["joined"] for source in self._sources)
         counted = all(w in promised and promised[w] >= received[w] for w in writers)
-        return Completeness(
-            lines=received.total() - joined - self.removed,
-            missing=absent + self.removed,
+        removed = sum(source["removed"] for source in self._sources if source["stream"])
+        completeness = Completeness(
+            lines=received.total() - joined - removed,
+            missing=absent + removed,
             closed=counted and not self._span_awaits_more(heard=bool(writers)),
             uncounted_gap=uncounted,
         )
+        unexplained = promised - received - dropped
+        if unexplained:
+            removed += sum(unexplained[writer] for writer in self._writers_removed_before())
+        return completeness, removed
+
+    def _writers_removed_before(self) -> set[object]:
+        """A count may arrive after its lines were removed, together with all record of them."""
+        rows = self._db.execute(
+            "SELECT span, run FROM sources JOIN workers ON workers.id = sources.worker"
+            f" LEFT JOIN spans ON spans.id = span WHERE sources.id IN {EACH} AND removed_ns"
+            " AND (end_ns IS NULL OR start_ns <= removed_ns)",
+            (each(source["id"] for source in self._sources),),
+        )
+        return set(map(tuple, rows))
 
     def _span_awaits_more(self, heard: bool) -> bool:
         """A span can overtake all of its lines, and then only its tail tells of them."""

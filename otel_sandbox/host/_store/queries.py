@@ -61,6 +61,8 @@ class Filter(NamedTuple):
     fingerprint: str | None = None
     rollout_key: str | None = None
     verdict: str | None = None
+    decided: str | None = None  # of rollouts to rerun, the fingerprint of what decided that
+    upto: str | None = None  # the last id of a list's table, so that it stands still for a reader
 
     def checked(self) -> Filter:
         for name, valid in (("outcome", OUTCOMES), ("stream", STREAMS)):
@@ -94,6 +96,10 @@ def worker_forms(column: str) -> dict[str, str]:
         "worker": f"{column} = {_WORKER_ID}",
         "worker_part": f"{column} IN ({WORKERS_WITH_PART})",
     }
+
+
+def up_to(table: str) -> str:
+    return f"+{table}.id <= cast(? AS INTEGER)"
 
 
 def call_from(row: sqlite3.Row) -> Call:
@@ -136,21 +142,42 @@ def worker_from(row: sqlite3.Row) -> Worker:
 
 
 def _calls_where(only: Filter) -> tuple[str, list[object]]:
-    where, parameters = only.conditions(**worker_forms("worker"), **call_forms("spans"))
+    where, parameters = only.conditions(
+        **worker_forms("worker"), **call_forms("spans"), upto=up_to("spans")
+    )
     return " AND ".join(["spans.tool IS NOT NULL", *where]), parameters
 
 
 def call_rows(
-    db: sqlite3.Connection, only: Filter, limit: int = -1, oldest_first: bool = False
+    db: sqlite3.Connection,
+    only: Filter,
+    limit: int = -1,
+    offset: int = 0,
+    oldest_first: bool = False,
 ) -> list[sqlite3.Row]:
     where, parameters = _calls_where(only)
     direction = "ASC" if oldest_first else "DESC"
     order = f"ORDER BY start_ns {direction}, spans.id {direction}"
     # Only ids are sorted, and not whole rows.
-    chosen = f"SELECT id FROM spans WHERE {where} {order} LIMIT ?"
+    chosen = f"SELECT id FROM spans WHERE {where} {order} LIMIT ? OFFSET ?"
     return db.execute(
-        f"{SPANS} WHERE spans.id IN ({chosen}) {order}", (*parameters, limit)
+        f"{SPANS} WHERE spans.id IN ({chosen}) {order}", (*parameters, limit, offset)
     ).fetchall()
+
+
+def failure_beside(
+    db: sqlite3.Connection, only: Filter, call: sqlite3.Row | None, later: bool
+) -> sqlite3.Row | None:
+    """The next call that failed, also where that is hidden. After the last comes the first."""
+    where, parameters = _calls_where(only)
+    sign, direction = (">", "ASC") if later else ("<", "DESC")
+    found: sqlite3.Row | None = db.execute(
+        f"SELECT trace_id, span_id FROM spans WHERE {where} AND reason != ''"
+        f" ORDER BY (start_ns, id) {sign} (?, ?) DESC,"
+        f" start_ns {direction}, id {direction} LIMIT 1",
+        (*parameters, call and call["start_ns"], call and call["id"]),
+    ).fetchone()
+    return found
 
 
 def count_calls(db: sqlite3.Connection, only: Filter) -> dict[str, int]:
@@ -169,7 +196,7 @@ def calls_with_text(
 ) -> list[sqlite3.Row]:
     """Those whose own page shows this text, apart from their output. Newest first."""
     where, parameters = _calls_where(only)
-    matches, pattern = matching(needle)
+    holds, patterns = matching(needle)
     texts = (
         "tool",
         "cause",
@@ -181,14 +208,14 @@ def calls_with_text(
         "trace_id",
         "span_id",
     )
-    has_text = [f"spans.{column} {matches}" for column in texts]
+    has_text = [holds(f"spans.{column}") for column in texts]
     has_text += [
-        f"EXISTS (SELECT 1 FROM json_each(attributes) WHERE value {matches})",
-        f"events != '[]' AND EXISTS (SELECT 1 FROM json_tree(events) WHERE atom {matches})",
+        f"EXISTS (SELECT 1 FROM json_each(attributes) WHERE {holds('value')})",
+        f"events != '[]' AND EXISTS (SELECT 1 FROM json_tree(events) WHERE {holds('atom')})",
     ]
     return db.execute(
         f"{SPANS} WHERE {where} AND ({' OR '.join(has_text)}) ORDER BY start_ns DESC LIMIT ?",
-        (*parameters, *[pattern] * len(has_text), limit),
+        (*parameters, *patterns * len(has_text), limit),
     ).fetchall()
 
 
@@ -202,17 +229,19 @@ def span_row(db: sqlite3.Connection, trace_id: str, span_id: str) -> sqlite3.Row
 
 def _workers_where(only: Filter) -> tuple[str, list[object]]:
     where, parameters = only.conditions(
-        **worker_forms("id"), outcome="outcome = ?", cause=f"{_CAUSE} = ?"
+        **worker_forms("id"), outcome="outcome = ?", cause=f"{_CAUSE} = ?", upto=up_to("workers")
     )
     return " AND ".join(where) or "1", parameters
 
 
-def worker_rows(db: sqlite3.Connection, only: Filter, limit: int = -1) -> list[sqlite3.Row]:
+def worker_rows(
+    db: sqlite3.Connection, only: Filter, limit: int = -1, offset: int = 0
+) -> list[sqlite3.Row]:
     """Those with failures first, then those still running, then the most recent."""
     where, parameters = _workers_where(only)
-    chosen = f"SELECT id FROM workers WHERE {where} {_WORKER_ORDER} LIMIT ?"
+    chosen = f"SELECT id FROM workers WHERE {where} {_WORKER_ORDER} LIMIT ? OFFSET ?"
     query = f"{_WORKERS} WHERE id IN ({chosen}) {_WORKER_ORDER}"
-    return db.execute(query, (*parameters, limit)).fetchall()
+    return db.execute(query, (*parameters, limit, offset)).fetchall()
 
 
 def count_workers(db: sqlite3.Connection, only: Filter) -> dict[str, int]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._schema import Attr, record_uid
 from otel_sandbox.host._model import Record
-from otel_sandbox.host._store.database import EACH, each
+from otel_sandbox.host._store.database import EACH, each, folded
 from otel_sandbox.host._store.lines import GOES_ON, LINE, MERGED
 
 # Records larger than this are fetched one by one, and a page ends once it holds this much of them.
@@ -129,31 +129,27 @@ def is_shown(attribute: str) -> bool:
 
 def containing(needle: str) -> tuple[str, list[str]]:
     """A condition on all that the page shows of a record, and its parameters."""
-    matches, pattern = matching(needle)
+    holds, patterns = matching(needle)
     group = "substr(key, 1, instr(key, '.') - 1)"
     shown = f"{group} NOT IN {_HIDDEN_GROUPS} OR key = '{Attr.EXCEPTION_STACKTRACE}'"
+    in_pair, in_label = map(holds, ("key || '=' || value", "coalesce(nullif(event, ''), scope)"))
     condition = (
-        f"({LINE} {matches} OR attributes IS NOT NULL AND EXISTS (SELECT 1 FROM"
-        f" json_each(records.attributes) WHERE ({shown}) AND key || '=' || value {matches})"
+        f"({holds(LINE)} OR attributes IS NOT NULL AND EXISTS (SELECT 1 FROM"
+        f" json_each(records.attributes) WHERE ({shown}) AND {in_pair})"
         " AND (SELECT event FROM sources WHERE id = source) NOT LIKE 'sandbox.%'"
         " OR source IN (SELECT id FROM sources WHERE stream = '' AND event NOT LIKE 'sandbox.%'"
-        f" AND coalesce(nullif(event, ''), scope) {matches}))"
+        f" AND {in_label}))"
     )
-    return condition, [pattern] * 3
+    return condition, patterns * 3
 
 
-def matching(needle: str) -> tuple[str, str]:
-    """SQL that follows a text and tells if it holds `needle` in any case; and its parameter."""
-    if needle.isascii():
-        escaped = "".join(f"\\{c}" if c in "\\%_" else c for c in needle)
-        return "LIKE ? ESCAPE '\\'", f"%{escaped}%"
-    # LIKE is faster, but knows the cases of ASCII letters only.
-    return "GLOB ?", f"*{''.join(map(_either_case, needle))}*"
-
-
-def _either_case(character: str) -> str:
-    upper = character.upper()
-    # The last is the form at the end of a word, which Greek's sigma has.
-    cases = (character, character.lower(), upper, upper.lower(), f"a{upper}".lower()[1:])
-    forms = {form for form in cases if len(form) == 1}
-    return f"[{''.join(sorted(forms))}]" if len(forms) > 1 or character in "*?[" else character
+def matching(needle: str) -> tuple[Callable[[str], str], list[str]]:
+    """A maker of SQL that tells if a text holds `needle` in any case, and its parameters."""
+    needle = folded(needle)
+    escaped = "".join(f"\\{c}" if c in "\\%_" else c for c in needle)
+    like = "{0} LIKE ? ESCAPE '\\'"
+    # LIKE is fast, but knows the cases of ASCII letters only, and not that "ss" may be one letter.
+    if needle.isascii() and "ss" not in needle:
+        return like.format, [f"%{escaped}%"]
+    beyond_ascii = "length({0}) < length(cast({0} AS BLOB)) AND instr(casefold({0}), ?)"
+    return f"({like} OR {beyond_ascii})".format, [f"%{escaped}%", needle]

@@ -30,6 +30,14 @@ RERUN: Final = (
 ROLLOUTS: Final = f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE {IS_LISTED}"
 
 
+def listed(db: sqlite3.Connection) -> str:
+    """`IS_LISTED` as it stands now, in a form that an index can serve."""
+    (are_named,) = db.execute(
+        "SELECT EXISTS (SELECT 1 FROM rollouts WHERE is_named = 1)"
+    ).fetchone()
+    return f"is_named = {are_named}"
+
+
 class Placer:
     """Finds the rollouts of one transaction's calls, and collects those to judge again."""
 
@@ -178,4 +186,4 @@ def rollout_label(db: sqlite3.Connection, row: sqlite3.Row) -> str:
     if len(namesakes) > 1:
         position = [other["id"] for other in namesakes].index(row["id"]) + 1
         details.append(f"attempt {row['attempt'] or position}")
-    return f"{row['name']} ({', '.join(details)})" if details else str(row["name"])
+    return f"{row['name']} ({'; '.join(details)})" if details else str(row["name"])

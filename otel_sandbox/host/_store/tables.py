@@ -262,6 +262,8 @@ CREATE TABLE rollouts (
 );
 CREATE INDEX rollouts_by_name ON rollouts (name, start_ns);
 CREATE INDEX rollouts_by_verdict ON rollouts (is_named, verdict, start_ns, reward);
+CREATE INDEX rollouts_by_cause ON rollouts (is_named, verdict, fingerprint, start_ns)
+    WHERE verdict IN ('invalid', 'suspect');
 """
 
 TO_FORMAT_3: Final = f"""
@@ -280,6 +282,13 @@ ALTER TABLE spans ADD hidden INTEGER NOT NULL DEFAULT 0;  -- its outcome is then
 ALTER TABLE spans ADD rollout_key INTEGER;
 CREATE INDEX spans_by_rollout_key ON spans (rollout_key, end_ns) WHERE rollout_key IS NOT NULL;
 CREATE INDEX sources_of_gaps ON sources (run) WHERE event = 'sandbox.output.gap';
+DROP INDEX spans_by_age;
+CREATE INDEX spans_by_age ON spans (worker, end_ns, size);
+CREATE INDEX failures_by_reason ON failures (reason, fingerprint, rollout, span) WHERE counted;
+
+ALTER TABLE progress ADD removed_rollouts INTEGER NOT NULL DEFAULT 0;
+-- The time of the latest span that was removed to make room.
+ALTER TABLE workers ADD removed_ns INTEGER NOT NULL DEFAULT 0;
 
 CREATE TRIGGER call_added AFTER INSERT ON spans WHEN new.tool IS NOT NULL BEGIN
     INSERT INTO call_totals VALUES (new.outcome, new.tool, 1)

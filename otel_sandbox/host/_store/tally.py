@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.groups import Failure, time_of
@@ -17,7 +17,9 @@ from otel_sandbox.host._store.records import events_named
 
 _TABLES: Final = f"""
 CREATE TABLE calls (id TEXT PRIMARY KEY) WITHOUT ROWID;
-CREATE TABLE failures (id TEXT PRIMARY KEY, counted, time_ns, details, command, task);
+CREATE TABLE failures (
+    id TEXT PRIMARY KEY, counted, time_ns, details, command, task, rollout, reason, fingerprint
+);
 CREATE INDEX failures_by_time ON failures (time_ns, id) WHERE counted;
 CREATE TABLE gaps (id TEXT PRIMARY KEY, lines, spans, failed);
 {tables.ROLLOUTS}
@@ -25,10 +27,12 @@ CREATE UNIQUE INDEX rollouts_by_identity ON rollouts (name, trace_id, span_id);
 """
 # A store with only a part of a run may not know that a failure repeats another, or has ended.
 _ADD_FAILURE: Final = (
-    "INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
+    "INSERT INTO failures VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE"
     " SET counted = min(counted, excluded.counted), time_ns = max(time_ns, excluded.time_ns),"
-    " details = CASE WHEN excluded.time_ns > time_ns THEN excluded.details ELSE details END,"
     " command = coalesce(nullif(command, ''), excluded.command)"
+) + "".join(
+    f", {name} = CASE WHEN excluded.time_ns > time_ns THEN excluded.{name} ELSE {name} END"
+    for name in ("details", "reason", "fingerprint")
 )
 _OF_ONE_STORE: Final = ("id", "span", "decided_by")
 
@@ -94,6 +98,11 @@ class Tally:
             yield Counted(failure_from(details), command, task)
 
 
+def dropped_in(store: sqlite3.Connection) -> Dropped:
+    counts = [gap[1:] for gap in _gaps(store)]
+    return Dropped(*map(sum, zip((0, 0, 0), *counts, strict=True)))
+
+
 def _failures(store: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
     for counted, details, command, attributes, task in store.execute(
         "SELECT counted, details, command, attributes, coalesce(task, '') FROM failures"
@@ -103,7 +112,8 @@ def _failures(store: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
         failure = failure_from(details)
         command = command or command_of(json.loads(attributes or "{}"))
         time_ns = time_of(failure.place)
-        yield _identity(failure), counted, time_ns, details, command, task
+        group = (failure.place.rollout, failure.reason, failure.fingerprint)
+        yield _identity(failure), counted, time_ns, details, command, task, *group
 
 
 def _identity(failure: Failure) -> str:
@@ -113,7 +123,7 @@ def _identity(failure: Failure) -> str:
     return f"{failure.kind} {place.worker} {place.end_ns} {' '.join(failure.deaths)}"
 
 
-def _gaps(store: sqlite3.Connection) -> Iterator[tuple[object, ...]]:
+def _gaps(store: sqlite3.Connection) -> Iterator[tuple[Any, ...]]:
     for gap in events_named(store, Event.GAP):
         if is_loss(gap.attributes):
             counts = map(gap.attributes.get, (Attr.GAP_LINES, Attr.GAP_SPANS, Attr.GAP_FAILED))

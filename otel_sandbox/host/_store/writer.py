@@ -12,7 +12,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox.host._store.batch import Batch
 from otel_sandbox.host._store.ingest import Ingestion
-from otel_sandbox.host._store.trim import shrink_file, trim
+from otel_sandbox.host._store.trim import fit_pages, shrink_files, trim
 from otel_sandbox.host._store.upgrade import open_for_writing
 
 # Requests that wait together share a commit, and so the cost of its flush to disk.
@@ -40,6 +40,8 @@ class Writer:
 
     def __init__(self, path: Path, size_limit: int) -> None:
         self._db = open_for_writing(path)
+        fit_pages(self._db, size_limit)
+        self._log = Path(f"{path.resolve()}-wal")
         self._size_limit = size_limit
         self._small: deque[_Job] = deque()
         self._bulky: deque[_Job] = deque()
@@ -102,7 +104,7 @@ class Writer:
                     self._db.execute("INSERT OR REPLACE INTO bookmarks VALUES (?, ?)", job.bookmark)
             ingestion.finish()
             trim(self._db, self._size_limit)
-        shrink_file(self._db, self._size_limit)
+        shrink_files(self._db, self._log, self._size_limit)
 
 
 def _decode_next(jobs: deque[_Job]) -> list[tuple[_Job, Batch]]:

@@ -15,14 +15,16 @@ from aiohttp import web
 
 from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import refusal
-from otel_sandbox.host._store import links
+from otel_sandbox.host._model import Record
+from otel_sandbox.host._store import links, queries
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.live import search
 from otel_sandbox.host._store.output import Output, read_all
 from otel_sandbox.host._store.queries import Filter, span_row, worker_row
+from otel_sandbox.host._store.records import Page
 from otel_sandbox.host._transcript import transcript
-from otel_sandbox.host._web import details, documents, overview
-from otel_sandbox.host._web.documents import Document
+from otel_sandbox.host._web import details, documents, overview, story
+from otel_sandbox.host._web.documents import Document, Window
 
 _Query = Mapping[str, str]
 _Reader = Callable[[sqlite3.Connection, _Query], Document]
@@ -45,16 +47,25 @@ class Api:
         readers: dict[str, _Reader] = {
             "revision": self._revision,
             "status": lambda db, _: overview.status(db) | {"needs_token": self._needs_token},
-            "failures": lambda db, q: overview.groups(db, _filter(db, q), _limit(q, _GROUPS)),
-            "instances": lambda db, q: overview.instances(db, _filter(db, q), _limit(q)),
+            "verdicts": lambda db, _: overview.verdicts(db),
+            "causes": lambda db, q: overview.causes(db, _window(q)),
+            "rerun": lambda db, _: overview.to_rerun(db),
+            "lacking": lambda db, q: overview.lacking(db, _window(q)),
+            "reasons": lambda db, q: overview.reasons(db, _filter(db, q)),
+            "failures": lambda db, q: overview.groups(db, _filter(db, q), _window(q, _GROUPS)),
+            "instances": lambda db, q: overview.instances(db, _filter(db, q), _window(q)),
             "calls": lambda db, q: documents.call_list(
-                db, _filter(db, q), _limit(q), "oldest_first" in q
+                db, _filter(db, q), _window(q), q.get("order") == "oldest"
             ),
             "call": lambda db, q: details.call(db, q.get("trace", ""), q.get("span", "")),
-            "workers": lambda db, q: documents.worker_list(db, _filter(db, q), _limit(q)),
+            "next": _next_failure,
+            "workers": lambda db, q: documents.worker_list(db, _filter(db, q), _window(q)),
             "worker": lambda db, q: details.worker(db, q.get("worker", "")),
-            "rollouts": lambda db, q: documents.rollout_list(db, _filter(db, q), _limit(q)),
-            "rollout": lambda db, q: details.rollout(db, q.get("rollout", ""), q.get("span", "")),
+            "rollouts": lambda db, q: documents.rollout_list(db, _filter(db, q), _window(q)),
+            "rollout": lambda db, q: story.rollout(db, _rollout(db, q)),
+            "steps": lambda db, q: story.steps(
+                db, _rollout(db, q), _limit(q), _number(q, "offset")
+            ),
             "found": lambda db, q: documents.found_by_text(db, _filter(db, q), _needle(q)),
             "line": _line,
             "output": _output,
@@ -93,11 +104,12 @@ class Api:
         query = request.query
         try:
             lines = read_all(self._database, lambda db: _find(db, query), _streams(query))
+            lines = self._matching_lines(query) if "live" in query else lines
             pieces = transcript(lines, rule="────")
             chunk = await asyncio.to_thread(_next_chunk, pieces)
         except (LookupError, ValueError) as error:
             return _complaint(request, error)
-        name = re.sub(r"[^A-Za-z0-9_-]", "_", query.get("span") or query["worker"])[:64]
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", query.get("span") or query.get("worker", "all"))[:64]
         response = web.StreamResponse(
             headers={
                 "Content-Type": "text/plain; charset=utf-8",
@@ -112,6 +124,14 @@ class Api:
         except ConnectionError:
             pass  # the download was cancelled
         return response
+
+    def _matching_lines(self, query: _Query) -> Iterator[Record]:
+        page, beyond = Page([], more=True), None
+        while page.more:
+            with reading(self._database) as db:
+                page = search(db, _filter(db, query), _needle(query), MAX_ROWS, beyond, False)
+            beyond = page.records[-1].number if page.records else beyond
+            yield from page.records
 
 
 def _complaint(request: web.Request, error: Exception) -> web.Response:
@@ -128,13 +148,33 @@ def _line(db: sqlite3.Connection, query: _Query) -> Document:
     if "key" in query:
         number = links.by_key(db, query["key"])
     elif "text" in query:
-        number = links.by_key_line(output, query["text"])
+        number = links.by_key_line(output, query["text"], _key_lines_after(db, query))
     else:
         number = links.shown_at(db, _number(query, "number") or 0)
     call = links.calls_of(db, [number]).get(number) if number else None
     # A number means another line in another store, so it is not followed elsewhere.
     is_here = bool(number and output.holds(number))
     return {"number": number if is_here else None, "call": call if "key" in query else None}
+
+
+def _key_lines_after(db: sqlite3.Connection, query: _Query) -> list[str]:
+    if (index := _number(query, "index")) is None:
+        return []
+    if query.get("span"):
+        lines = span_row(db, query.get("trace", ""), query["span"])["key_lines"].split("\n")
+    else:
+        lines = [line["text"] for line in details.worker(db, query["worker"])["key_lines"]]
+    return list(lines[index + 1 :])
+
+
+def _next_failure(db: sqlite3.Connection, query: _Query) -> Document:
+    call = span_row(db, query.get("trace", ""), query["span"]) if "span" in query else None
+    found = queries.failure_beside(db, _filter(db, query), call, "later" in query)
+    return {"call": found and {**found}}
+
+
+def _rollout(db: sqlite3.Connection, query: _Query) -> sqlite3.Row:
+    return story.rollout_row(db, query.get("rollout", ""), query.get("span", ""))
 
 
 def _output(db: sqlite3.Connection, query: _Query) -> Document:
@@ -146,13 +186,23 @@ def _output(db: sqlite3.Connection, query: _Query) -> Document:
         streams=_streams(query),
         needle=_needle(query),
     )
-    return {"records": documents.record_list(db, page.records, _needle(query)), "more": page.more}
+    return _records(db, query, page)
 
 
 def _search(db: sqlite3.Connection, query: _Query) -> Document:
     beyond, backwards = _number(query, "beyond"), "backwards" in query
     page = search(db, _filter(db, query), _needle(query), _limit(query), beyond, backwards)
-    return {"records": documents.record_list(db, page.records, _needle(query)), "more": page.more}
+    return _records(db, query, page)
+
+
+def _records(db: sqlite3.Connection, query: _Query, page: Page) -> Document:
+    """`hit` is kept in a line that is shortened. `unfinished` are lines that the reader has."""
+    unfinished = map(int, re.findall(r"[0-9]{1,18}", query.get("unfinished", "")))
+    return {
+        "records": documents.record_list(db, page.records, _needle(query) or query.get("hit", "")),
+        "more": page.more,
+        "joined": links.since_joined(db, unfinished),
+    }
 
 
 def _find(db: sqlite3.Connection, query: _Query) -> Output:
@@ -183,7 +233,11 @@ def _streams(query: _Query) -> list[str]:
 
 def _needle(query: _Query) -> str:
     # The store holds a NUL as these four characters.
-    return query.get("q", "").replace("\0", "\\x00")
+    return query.get("q", "").strip().replace("\0", "\\x00")
+
+
+def _window(query: _Query, default: int = _DEFAULT_ROWS) -> Window:
+    return Window(_limit(query, default), _number(query, "offset") or 0)
 
 
 def _limit(query: _Query, default: int = _DEFAULT_ROWS) -> int:

@@ -1,24 +1,25 @@
-"""The pages of one call, one worker and one rollout, as JSON values."""
+"""The pages of one call and of one worker, as JSON values."""
 
 from __future__ import annotations
 
 import json
 import sqlite3
+from collections.abc import Iterable
 from typing import Final
 
 from otel_sandbox._diagnosis import hangs, snapshot
-from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Event
+from otel_sandbox._schema import Attr, Attributes, Event
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.links import line_key, quoted_text
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output, tails_of
 from otel_sandbox.host._store.queries import SPANS, call_from, span_row, worker_row
-from otel_sandbox.host._store.rollouts import RERUN
 from otel_sandbox.host._store.spans import span_events
 from otel_sandbox.host._store.tree import CallTree, Node, ids_of
 from otel_sandbox.host._web.documents import (
     Document,
+    explaining_line,
     later_deaths,
-    rollout_summary,
+    rollout_link,
     values,
     worker_summary,
 )
@@ -26,6 +27,7 @@ from otel_sandbox.host._web.overview import instance
 
 _TIMELINE: Final = 200
 _LISTED: Final = 50
+_SNAPSHOTS: Final = 20
 _EXIT_FIGURES: Final = {"pid": Attr.PID, "memory": Attr.PEAK_MEMORY, "cpu": Attr.CPU_TIME}
 
 
@@ -39,27 +41,53 @@ def call(db: sqlite3.Connection, trace_id: str, span_id: str) -> Document:
         (row["id"], row["id"], _TIMELINE + 1),
     ).fetchall()
     outer = db.execute(f"{SPANS} WHERE spans.id = ?", (row["owner"],)).fetchone()
-    raised = span_events(row, Event.EXCEPTION)
+    rollout = db.execute(
+        "SELECT * FROM rollouts WHERE id = ? AND is_named", (row["rollout_key"],)
+    ).fetchone()
     output = Output.of_span(db, row["id"])
     alike = db.execute(
         "SELECT count FROM group_totals WHERE fingerprint = ?", (row["fingerprint"],)
     )
     return values(call_from(row)) | {
-        "key_lines": _key_lines(row["key_lines"]),
+        "key_lines": key_lines(row["key_lines"], explaining_line(db, row)),
+        "in_rollout": rollout and rollout_link(db, rollout),
         "alike": next((count for (count,) in alike), 0),
         "outer": outer and {key: outer[key] for key in ("trace_id", "span_id", "tool")},
         "children": _children(db, row, below[:_TIMELINE]),
         "more_children": len(below) > _TIMELINE,
         "later_deaths": later_deaths(db, row),
-        "snapshot": _snapshot([row, *below], output),
-        "traceback": str(raised[-1].get(Attr.EXCEPTION_STACKTRACE, "")) if raised else "",
+        "snapshots": _snapshots_of_call(row, below, output),
+        "traceback": traceback_of(row),
         "tails": [tail._asdict() for tail in tails_of(row)],
         "completeness": _completeness(output),
     }
 
 
-def _key_lines(chosen: str) -> list[Document]:
-    return [{"text": line, "quoted": quoted_text(line)} for line in chosen.split("\n") if chosen]
+def traceback_of(span: sqlite3.Row) -> str:
+    raised = span_events(span, Event.EXCEPTION)
+    return str(raised[-1].get(Attr.EXCEPTION_STACKTRACE, "")) if raised else ""
+
+
+def key_lines(chosen: str, example: str) -> list[Document]:
+    """One is marked as explaining the failure: that of `example`, or else the last."""
+    lines = chosen.split("\n") if chosen else []
+    quotes = [*map(quoted_text, lines)]
+    best = max(
+        range(len(lines)),
+        key=lambda i: (quotes[i] != "", _shared_start(quotes[i], example), i),
+        default=None,
+    )
+    return [
+        {"text": line, "quoted": quotes[index], "explains": index == best}
+        for index, line in enumerate(lines)
+    ]
+
+
+def _shared_start(quote: str, example: str) -> int:
+    """An example may be clipped, or go on into the next line."""
+    example = example.removesuffix("…")
+    is_same = quote.startswith(example) or example.startswith(quote)
+    return min(len(quote), len(example)) * is_same
 
 
 def _children(
@@ -84,6 +112,7 @@ def _child(node: Node, call: Node) -> Document:
         "name": str(name or "a child process"),
         "is_call": node.kind == "call",
         "assumed": node.is_assumed,
+        "helper": bool(node.attributes.get(Attr.HELPER)),
         "start_ns": node.start_ns,
         "end_ns": node.end_ns or None,
         "outcome": node.outcome,
@@ -98,16 +127,39 @@ def _child(node: Node, call: Node) -> Document:
     }
 
 
-def _snapshot(spans: list[sqlite3.Row], output: Output) -> Document | None:
-    """The latest of the call, or of anything below it."""
-    taken = [(record.time_ns, record.attributes) for record in output.snapshots(1)]
-    for span in spans:
+def _snapshots_of_call(
+    call: sqlite3.Row, below: list[sqlite3.Row], output: Output
+) -> list[Document]:
+    taken = logged_snapshots(output)
+    for span in (call, *below):
         events = json.loads(span["events"])
         taken += [(time, values) for name, time, values in events if name == Event.SNAPSHOT]
-    if not taken:
-        return None
-    time_ns, attributes = max(taken, key=lambda pair: pair[0])
-    shot = snapshot.parse(attributes)
+    shots = snapshots(taken)
+    message = call["explanation"]
+    # A timeout that the call went on from, or a silence that ended, is not where it failed.
+    stopped = [shot for shot in shots if shot["trigger"] != "stall"]
+    candidates = [s for s in stopped if any(f"(pid {p['pid']})" in message for p in s["processes"])]
+    if call["reason"] in ("timeout", "cancelled"):
+        named = [s for s in stopped if any(p["name"] in message for p in s["processes"][:1])]
+        candidates = candidates or named or stopped or shots
+    elif call["end_ns"] is None or Attr.RECONSTRUCTED in json.loads(call["attributes"]):
+        candidates = candidates or [shot for shot in shots if shot["trigger"] == "stall"]
+    for shot in candidates[:1]:
+        shot["decisive"] = True
+    return sorted(shots, key=lambda shot: "decisive" not in shot)[:_SNAPSHOTS]
+
+
+def logged_snapshots(output: Output) -> list[tuple[int, Attributes]]:
+    return [(record.time_ns, record.attributes) for record in output.snapshots(_SNAPSHOTS)]
+
+
+def snapshots(taken: Iterable[tuple[int, Attributes]]) -> list[Document]:
+    """The latest first, and each once, though a child's is on its call too."""
+    distinct = {snapshot.parse(attributes): time_ns for time_ns, attributes in taken}
+    return [_snapshot(*pair) for pair in sorted(distinct.items(), key=lambda pair: -pair[1])]
+
+
+def _snapshot(shot: snapshot.Snapshot, time_ns: int) -> Document:
     stuck = {process.pid for process in hangs.culprits(shot)}
     return {
         "time_ns": time_ns,
@@ -134,46 +186,18 @@ def worker(db: sqlite3.Connection, name: str) -> Document:
         " ORDER BY kind = 'worker' DESC, time_ns LIMIT ?",
         (row["id"], _LISTED),
     ).fetchall()
-    said = failure_from(failures[0]["details"]).said if failures else ""
+    first = failure_from(failures[0]["details"]) if failures else None
+    output = Output.of_worker(db, row["id"])
     return worker_summary(row) | {
         "resource": json.loads(row["resource"]),
         "failures": [instance(db, failure["id"]) for failure in failures],
-        "key_lines": _key_lines(said),
-        "completeness": _completeness(Output.of_worker(db, row["id"])),
-    }
-
-
-def rollout(db: sqlite3.Connection, name: str, span_id: str) -> Document:
-    """Without `span_id`, the latest of that name."""
-    row = db.execute(
-        f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE name = ? AND ? IN ('', span_id)"
-        " ORDER BY start_ns DESC LIMIT 1",
-        (name, span_id),
-    ).fetchone()
-    if row is None:
-        raise LookupError("this rollout has not arrived, or it was removed to make room")
-    own = db.execute("SELECT * FROM spans WHERE id = ?", (row["span"],)).fetchone()
-    workers = db.execute(
-        "SELECT instance FROM workers WHERE id IN"
-        " (SELECT worker FROM spans WHERE rollout_key = :id UNION SELECT :worker) LIMIT :limit",
-        {**row, "limit": _LISTED},
-    )
-    (failures,) = db.execute(
-        "SELECT count(*) FROM failures WHERE counted AND rollout = ?", (name,)
-    ).fetchone()
-    attributes = json.loads(own["attributes"]) if own else {}
-    return rollout_summary(db, row) | {
-        "failures": failures,
-        "workers": [worker for (worker,) in workers],
-        "keywords": {
-            key.removeprefix(ROLLOUT_PREFIX): value
-            for key, value in attributes.items()
-            if key.startswith(ROLLOUT_PREFIX) and key != Attr.ROLLOUT
-        },
+        "key_lines": key_lines(first.said, first.example) if first else [],
+        "snapshots": snapshots(logged_snapshots(output)),
+        "completeness": _completeness(output),
     }
 
 
 def _completeness(output: Output) -> Document:
-    found, gap = output.completeness(), output.first_gap()
-    more = {"complete": found.complete, "removed": output.removed, "gap": gap and line_key(gap)}
+    (found, removed), gap = output.account(), output.first_gap()
+    more = {"complete": found.complete, "removed": removed, "gap": gap and line_key(gap)}
     return values(found) | more

@@ -2,45 +2,74 @@
 
 from __future__ import annotations
 
-import re
 import sqlite3
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, Final
+from typing import Any, Final, NamedTuple, TypeVar
 
+from otel_sandbox._diagnosis.failure import headline
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
 from otel_sandbox.host._store import queries
+from otel_sandbox.host._store.database import folded
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.links import calls_of, line_key
 from otel_sandbox.host._store.output import Output, is_loss
 from otel_sandbox.host._store.queries import Filter, call_from, worker_from
 from otel_sandbox.host._store.records import is_shown
-from otel_sandbox.host._store.rollouts import IS_LISTED, RERUN, rollout_from, rollout_label
+from otel_sandbox.host._store.rollouts import RERUN, listed, rollout_from, rollout_label
 from otel_sandbox.host._transcript import full_text
 
 Document = dict[str, Any]
+_T = TypeVar("_T")
 
 # The page is for reading. The download has the rest.
 _SHOWN_CHARACTERS: Final = 16_384
 BRIEF: Final = 300  # characters
 _FOUND: Final = 20
 
+# For a row of `failures`. NULL where only the rollout's name is known.
+_ROLLOUT_OF_FAILURE: Final = (
+    "coalesce((SELECT rollout_key FROM spans WHERE id = failures.span),"
+    " (SELECT id FROM rollouts AS own WHERE own.span = failures.span))"
+)
 
-def call_list(db: sqlite3.Connection, only: Filter, limit: int, oldest_first: bool) -> Document:
-    rows = queries.call_rows(db, only, limit + 1, oldest_first)
-    return {
-        "calls": [call_summary(db, row) for row in rows[:limit]],
-        "more": len(rows) > limit,
-        "counts": queries.count_calls(db, only),
-    }
+
+class Window(NamedTuple):
+    """The part of a list that is asked for."""
+
+    limit: int
+    offset: int = 0
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """For LIMIT and OFFSET. One row more tells whether the list goes on."""
+        return self.limit + 1, self.offset
+
+    def of(self, name: str, rows: list[_T], draw: Callable[[_T], Document]) -> Document:
+        shown = [*map(draw, rows[: self.limit])]
+        return {name: shown, "more": len(rows) > self.limit, "offset": self.offset}
+
+
+def newest(db: sqlite3.Connection, table: str) -> Document:
+    """What the page gives back as `upto`."""
+    return {"newest": db.execute(f"SELECT max(id) FROM {table}").fetchone()[0]}
+
+
+def call_list(db: sqlite3.Connection, only: Filter, window: Window, oldest_first: bool) -> Document:
+    rows = queries.call_rows(db, only, *window.bounds, oldest_first)
+    counts = {"counts": queries.count_calls(db, only._replace(upto=None))}
+    return (
+        window.of("calls", rows, lambda row: call_summary(db, row)) | counts | newest(db, "spans")
+    )
 
 
 def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
     """`line` is the one that says why it failed, or the last that a running call has written."""
     line = ""
     if row["reason"]:
-        query = "SELECT details FROM failures WHERE kind = 'call' AND subject = ?"
-        line = failure_from(db.execute(query, (row["id"],)).fetchone()["details"]).example
+        line = explaining_line(db, row)
     elif row["outcome"] == "running":
         words = Output.of_span(db, row["id"]).last_words(1)
         line = _headline(words[-1])[:BRIEF] if words else ""
@@ -51,6 +80,12 @@ def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
         "line": line,
         "later_deaths": later_deaths(db, row),
     }
+
+
+def explaining_line(db: sqlite3.Connection, span: sqlite3.Row) -> str:
+    query = "SELECT details FROM failures WHERE kind IN ('call', 'command') AND subject = ?"
+    found = db.execute(query, (span["id"],)).fetchone()
+    return failure_from(found["details"]).example if found else headline(span["key_lines"])
 
 
 def later_deaths(db: sqlite3.Connection, call: sqlite3.Row) -> list[Document]:
@@ -66,13 +101,10 @@ def later_deaths(db: sqlite3.Connection, call: sqlite3.Row) -> list[Document]:
     ]
 
 
-def worker_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
-    rows = queries.worker_rows(db, only, limit + 1)
-    return {
-        "workers": [worker_summary(row) for row in rows[:limit]],
-        "more": len(rows) > limit,
-        "counts": queries.count_workers(db, only),
-    }
+def worker_list(db: sqlite3.Connection, only: Filter, window: Window) -> Document:
+    rows = queries.worker_rows(db, only, *window.bounds)
+    counts = {"counts": queries.count_workers(db, only._replace(upto=None))}
+    return window.of("workers", rows, worker_summary) | counts | newest(db, "workers")
 
 
 def worker_summary(row: sqlite3.Row) -> Document:
@@ -80,35 +112,51 @@ def worker_summary(row: sqlite3.Row) -> Document:
     return values(worker_from(row), "resource") | own
 
 
-def rollout_list(db: sqlite3.Connection, only: Filter, limit: int) -> Document:
+def rollout_list(db: sqlite3.Connection, only: Filter, window: Window) -> Document:
     """Those whose result cannot be trusted come first."""
-    has_failure = "EXISTS (SELECT 1 FROM failures WHERE counted AND rollout = name AND {} = ?)"
+    where, parameters = _rollouts_where(db, only)
+    order = "verdict = 'invalid' DESC, verdict = 'suspect' DESC, start_ns DESC, id"
+    rows = db.execute(
+        f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE id IN (SELECT id FROM rollouts"
+        f" WHERE {where} ORDER BY {order} LIMIT ? OFFSET ?) ORDER BY {order}",
+        (*parameters, *window.bounds),
+    ).fetchall()
+    where, parameters = _rollouts_where(db, only._replace(upto=None))
+    query = f"SELECT verdict, count(*) FROM rollouts WHERE {where} GROUP BY 1"
+    counts = {"counts": dict(map(tuple, db.execute(query, parameters)))}
+    found = window.of("rollouts", rows, lambda row: rollout_summary(db, row))
+    return found | counts | newest(db, "rollouts")
+
+
+def _rollouts_where(db: sqlite3.Connection, only: Filter) -> tuple[str, list[object]]:
     forms, parameters = only.conditions(
         rollout="name = ?",
         rollout_part=f"name IN ({queries.ROLLOUTS_WITH_PART})",
         verdict="verdict = ?",
-        **{name: has_failure.format(name) for name in ("reason", "origin", "fingerprint")},
+        decided=f"fingerprint = ? AND {RERUN}",
+        upto=queries.up_to("rollouts"),
     )
-    where = " AND ".join([IS_LISTED, *forms])
-    order = "verdict = 'invalid' DESC, verdict = 'suspect' DESC, failed > 0 DESC, start_ns DESC"
-    rows = db.execute(
-        f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE id IN"
-        f" (SELECT id FROM rollouts WHERE {where} ORDER BY {order} LIMIT ?) ORDER BY {order}",
-        (*parameters, limit + 1),
-    ).fetchall()
-    counts = db.execute(
-        f"SELECT verdict, count(*) FROM rollouts WHERE {where} GROUP BY 1", parameters
-    )
-    return {
-        "rollouts": [rollout_summary(db, row) for row in rows[:limit]],
-        "more": len(rows) > limit,
-        "counts": dict(map(tuple, counts)),
-    }
+    names = ("reason", "origin", "fingerprint", "tool")
+    of_failure, more = only.conditions(**{name: f"+failures.{name} = ?" for name in names})
+    if of_failure:
+        forms.append(
+            "EXISTS (SELECT 1 FROM failures WHERE counted AND rollout = rollouts.name"
+            f" AND {' AND '.join(of_failure)}"
+            f" AND coalesce({_ROLLOUT_OF_FAILURE}, rollouts.id) = rollouts.id)"
+        )
+    return " AND ".join([listed(db), *forms]), parameters + more
 
 
 def rollout_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
-    more = {"key": row["id"], "label": rollout_label(db, row), "start_ns": row["start_ns"]}
-    return values(rollout_from(row)) | more | {"example": row["example"]}
+    query = "SELECT 1 FROM workers WHERE id = ? AND NOT exited"
+    is_running = row["end_ns"] is None and db.execute(query, (row["worker"],)).fetchone()
+    own = {name: row[name] for name in ("start_ns", "end_ns", "example", "fingerprint")}
+    return values(rollout_from(row)) | rollout_link(db, row) | own | {"running": bool(is_running)}
+
+
+def rollout_link(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
+    """Enough to name it, and to lead to its page."""
+    return {"id": row["name"], "span_id": row["span_id"], "label": rollout_label(db, row)}
 
 
 def found_by_text(db: sqlite3.Connection, only: Filter, needle: str) -> Document:
@@ -162,13 +210,12 @@ def _shortened(text: str, needle: str, room: int, where: str = "") -> str:
         return text
     reach = room // 2
     kept = [(0, reach), (len(text) - reach, len(text))]
-    if needle and (match := re.search(re.escape(needle), text, re.IGNORECASE)):
+    if needle and (at := folded(text).find(folded(needle))) >= 0:
+        # Folding changes the length of some letters.
+        hit = bisect_left(range(len(text)), at, key=lambda end: len(folded(text[:end])))
         reach = min(room // 3, BRIEF)
-        kept = [
-            (0, reach),
-            (match.start() - reach, match.end() + reach),
-            (len(text) - reach, len(text)),
-        ]
+        around = (hit - reach, hit + len(folded(needle)) + reach)
+        kept = [(0, reach), around, (len(text) - reach, len(text))]
     pieces, position = [], 0
     for start, end in sorted(kept):
         if start > position:

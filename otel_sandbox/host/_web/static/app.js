@@ -1,13 +1,16 @@
 // Shows the page that the address names, and keeps it current.
 
-import { call, rollout, worker } from "./detail.js";
-import { fill, linkTo, region } from "./dom.js";
-import { number, sum, tick } from "./format.js";
-import { onKey } from "./keys.js";
+import { call, worker } from "./detail.js";
+import { fill, region } from "./dom.js";
+import { failure } from "./failures.js";
+import { tick } from "./format.js";
+import { noteWalk, onKey } from "./keys.js";
 import { calls, output, rollouts, workers } from "./lists.js";
 import { drawNotices } from "./notices.js";
-import { failure, overview } from "./overview.js";
-import { currentRoute, get, note, offerToken, pageLink, remember } from "./server.js";
+import { overview } from "./overview.js";
+import { notePlace, restorePlace } from "./place.js";
+import { currentRoute, get, offerToken, pageLink, remember } from "./server.js";
+import { rollout } from "./story.js";
 import { tokenForm, whatIsWrong } from "./token.js";
 
 const PAGES = new Map(Object.entries({ call, calls, failure, output, rollout, rollouts, worker, workers }));
@@ -70,26 +73,30 @@ async function keepCurrent(page, wrongToken) {
 }
 
 async function update(page, status) {
-  const failures = sum(status.reasons.map(({ count }) => count));
-  Object.assign(find("#failure-count"), { hidden: !failures, textContent: number(failures) });
   const { loading, problems, problem_count, removed } = status;
   notices.show({ loading, problems, problem_count, removed });
   await page.update(status);
   if (page !== shown) return;
   document.title = `${page.title} · otel-sandbox`;
-  if (!placed) restorePlace();
-}
-
-function restorePlace() {
-  const { top, focus } = history.state ?? {};
-  if (top !== undefined) scrollTo(0, top);
-  if (focus) linkTo(focus, find("main"))?.focus({ preventScroll: true });
+  if (placed) return;
+  if (history.state?.top === undefined) page.opened?.();
+  else restorePlace();
   placed = true;
 }
 
-function notePlace() {
-  const link = document.activeElement?.closest("main a");
-  if (placed) note({ top: scrollY, ...(link && { focus: link.href }) });
+function keepPlace(clicked) {
+  if (placed) notePlace(clicked);
+}
+
+function onClick(event) {
+  const link = event.target.closest("a");
+  noteWalk(shown);
+  keepPlace(link);
+  // The browser does nothing for a link to where it is, though the reader may have scrolled away.
+  if (link?.href !== location.href || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.replaceState(null, "");
+  openPage();
 }
 
 function report(error) {
@@ -137,14 +144,17 @@ let noteTimer;
 for (const event of ["scroll", "focusin"]) {
   addEventListener(event, () => {
     clearTimeout(noteTimer);
-    noteTimer = setTimeout(notePlace, SCROLL_PAUSE_MS);
-  });
+    noteTimer = setTimeout(keepPlace, SCROLL_PAUSE_MS);
+  }, { capture: true });
 }
-addEventListener("click", notePlace, { capture: true });
-addEventListener("beforeunload", notePlace);
+addEventListener("click", onClick, { capture: true });
+addEventListener("beforeunload", () => keepPlace());
 history.scrollRestoration = "manual";
 
-addEventListener("keydown", onKey);
+addEventListener("keydown", (event) => {
+  noteWalk(shown);
+  onKey(event);
+});
 addEventListener("hashchange", openPage);
 addEventListener("unhandledrejection", (event) => {
   if (event.reason.fromRequest) event.preventDefault();

@@ -1,23 +1,12 @@
-// The pages of one call, one worker and one rollout.
+// The pages of one call and of one worker.
 
 import { fold, h, region } from "./dom.js";
 import { clipped, count, duration, moment, shortId, took } from "./format.js";
+import { growingList } from "./growing.js";
 import { outputPane } from "./pane.js";
-import {
-  badge,
-  callList,
-  facts,
-  failureList,
-  growingList,
-  reasonBadge,
-  verdictBadge,
-  workerBadge,
-  workerName,
-} from "./parts.js";
-import { drawSnapshot, showFailingChild, timeline } from "./processes.js";
+import { callBadge, callList, facts, failureList, reasonBadge, workerBadge, workerName } from "./parts.js";
+import { drawSnapshots, showFailingChild, timeline } from "./processes.js";
 import { callLink, get, groupLink, pageLink, rolloutLink, workerLink } from "./server.js";
-
-const callsHere = (data) => callList(data, false);
 
 export function call([trace, span], parameters) {
   const head = region("div.summary", drawCall);
@@ -30,7 +19,10 @@ export function call([trace, span], parameters) {
       page.title = `${found.tool}: ${found.cause || found.outcome}`;
       head.show(found);
       // Once for each new failure, so that a reader who scrolls the timeline is left in peace.
-      if (cause !== (cause = `${found.cause} ${found.later_deaths.length}`)) showFailingChild(head);
+      if (cause !== (cause = `${found.cause} ${found.later_deaths.length} ${found.key_lines.length}`)) {
+        showFailingChild(head);
+        showExplainingLine(head);
+      }
       await pane.update(found);
     },
   };
@@ -43,6 +35,8 @@ export function worker([id], parameters) {
   const pane = outputPane("Output outside calls", { worker: id }, parameters, "None has arrived.");
   return {
     title: shortId(id),
+    walks: { worker: id },
+    opened: () => showExplainingLine(head),
     element: h("div.fills", head, calls, pane.parts),
     async update() {
       const [found] = await Promise.all([get("worker", { worker: id }), calls.update()]);
@@ -53,23 +47,10 @@ export function worker([id], parameters) {
   };
 }
 
-export function rollout([id], { span }) {
-  const head = region("div.summary", drawRollout);
-  const failures = growingList("instances", (data) => failureList(data, false), { rollout: id }, 5);
-  const only = { oldest_first: 1 };
-  const calls = growingList("calls", callsHere, only, 200);
-  const failureSection = h("section", { hidden: true }, h("h2", "Failures, newest first"), failures);
-  return {
-    title: shortId(id),
-    element: h("div", head, failureSection, h("section", h("h2", "Calls, in order"), calls)),
-    async update() {
-      const found = await get("rollout", { rollout: id, span });
-      only.rollout_key = found.key;
-      await Promise.all([failures.update(), calls.update()]);
-      head.show(found);
-      failureSection.hidden = !found.failures;
-    },
-  };
+function showExplainingLine(within) {
+  const line = within.querySelector(".explains");
+  const box = line?.parentElement;
+  if (box) box.scrollTop = line.offsetTop - (box.clientHeight - line.offsetHeight) / 2;
 }
 
 function drawCall(call) {
@@ -78,14 +59,13 @@ function drawCall(call) {
   return [
     h(
       "div.title",
-      h("h1", clipped(call.tool, 120), " ", badge(call.outcome, call.cause)),
+      h("h1", clipped(call.tool, 120), " ", callBadge(call)),
       h(
         "p.meta",
-        call.rollout &&
-          call.rollout !== call.worker && [
-            h("a", { href: rolloutLink(call.rollout) }, h("span.rollout", call.rollout)),
-            " · on ",
-          ],
+        call.in_rollout && [
+          h("a", { href: rolloutLink(call.in_rollout) }, h("span.rollout", shortId(call.in_rollout.label))),
+          " · on ",
+        ],
         h("a", { href: workerLink(call.worker) }, workerName(call.worker)),
         outer && [" · inside ", h("a", { href: callLink(outer) }, clipped(outer.tool))],
         [" · ", moment(call.start_ns)],
@@ -94,6 +74,7 @@ function drawCall(call) {
     ),
     call.command && h("pre.command", { dataset: { name: "command" } }, h("span.prompt", "$ "), call.command),
     call.explanation && h(`p.cause.${call.outcome}`, { dataset: { name: "cause" } }, call.explanation),
+    call.hidden && h("p.cause.unknown", "It ended well, but its output ends in a failure."),
     call.reason && drawReason(call, call.alike),
     call.later_deaths.map(({ message, time_ns }) =>
       h(
@@ -102,9 +83,9 @@ function drawCall(call) {
         message,
       ),
     ),
-    hasKeyLines && drawKeyLines(call.key_lines, (find) => callLink(call, { find })),
-    call.snapshot && drawSnapshot(call.snapshot, call.outcome !== "ok"),
-    call.children.length > 0 && timeline(call),
+    hasKeyLines && drawKeyLines(call.key_lines, (at) => callLink(call, at)),
+    drawSnapshots(call.snapshots, false),
+    timeline(call),
     call.tails
       .filter((tail) => !(tail.sure && completeness.complete))
       .map((tail) => drawTail(tail, !tail.sure || !(completeness.lines || hasKeyLines))),
@@ -126,8 +107,10 @@ function drawReason(why, alike) {
 }
 
 function drawKeyLines(lines, link) {
-  const rows = lines.map(({ text, quoted }) =>
-    quoted ? h("a", { href: link(quoted), title: "Show in the output" }, text) : h("span.cut", text || " "),
+  const rows = lines.map(({ text, quoted, explains }, index) =>
+    quoted
+      ? h(explains ? "a.explains" : "a", { href: link({ find: quoted, index }), title: "Show in the output" }, text)
+      : h("span.cut", text || " "),
   );
   return h("div.key-lines", h("h2", "Key lines"), h("pre", { dataset: { name: "key lines" } }, rows));
 }
@@ -160,30 +143,9 @@ function drawWorker(worker) {
     own && drawReason(failure),
     own &&
       worker.key_lines.length > 0 &&
-      drawKeyLines(worker.key_lines, (find) => workerLink(worker.id, { find })),
+      drawKeyLines(worker.key_lines, (at) => workerLink(worker.id, at)),
     worker.failures.length > own && failureList({ failures: worker.failures.slice(own) }, false),
+    drawSnapshots(worker.snapshots, worker.outcome !== "ok"),
     h("div.folds", facts("Resource", worker.resource)),
-  ];
-}
-
-function drawRollout({ id, label, verdict, why, reward, calls, start_ns, workers, keywords }) {
-  const settings = Object.entries(keywords).map(([key, value]) =>
-    h("code", `${key}=${JSON.stringify(value)}`),
-  );
-  return [
-    h(
-      "div.title",
-      h("h1", label, " ", verdictBadge(verdict)),
-      h(
-        "p.meta",
-        count(calls, "call"),
-        reward !== null && ` · reward ${reward}`,
-        [" · ", moment(start_ns)],
-        workers.map((id, i) => [i ? ", " : " · on ", h("a", { href: workerLink(id) }, workerName(id))]),
-        [" · ", h("a", { href: pageLink(["output"], { rollout: id }) }, "all its output")],
-      ),
-    ),
-    settings.length > 0 && h("p.names.meta", settings),
-    verdict !== "valid" && h(`p.cause.${verdict === "invalid" ? "failed" : "unknown"}`, why),
   ];
 }

@@ -48,8 +48,9 @@ export function bytes(n) {
   return n < 2 ** 30 ? `${Math.round(n / 2 ** 20)} MiB` : `${(n / 2 ** 30).toFixed(1)} GiB`;
 }
 
-/** A generated id by its first group, as git shortens a hash. A chosen name stays whole. */
-export const shortId = (id) => (/^[0-9a-f]{8}-?[0-9a-f-]{24,27}$/.test(id) ? id.slice(0, 8) : id);
+/** A generated id by its two ends, since either may be a time or a host. A chosen name stays whole. */
+export const shortId = (id) =>
+  /^[0-9a-f]{8}-?[0-9a-f-]{24,27}$/.test(id) ? `${id.slice(0, 8)}…${id.slice(-6)}` : id;
 
 /** A name of any length, with its middle left out. Names differ at their ends. */
 export function clipped(name, most = 60) {

@@ -1,33 +1,44 @@
 // The keyboard. A control with `data-key` is pressed by that key.
 
+import { firstInView, isInView } from "./dom.js";
 import { callLink, currentRoute, get } from "./server.js";
 
-const ROWS = "main a.lead, main a.row, main a.origin, main .terminal summary";
+const ROWS = "main a.lead, main a.row, main summary.lead, main a.origin, main .terminal summary";
+const WALKED = "walked";
 
 function moveFocus(step) {
-  const rows = [...document.querySelectorAll(ROWS)].filter((row) => row.offsetParent);
+  const rows = [...document.querySelectorAll(ROWS)].filter((row) => row.checkVisibility());
   const index = rows.indexOf(document.activeElement);
-  (index < 0 ? rows.at(step > 0 ? 0 : -1) : rows[index + step])?.focus();
+  if (index >= 0 && isInView(rows[index])) return rows[index + step]?.focus();
+  const ordered = step > 0 ? rows : rows.reverse();
+  (firstInView(ordered) ?? ordered[0])?.focus();
 }
 
-async function openFailure(step) {
-  const { calls } = await get("calls", { outcome: "failed", limit: 500 });
-  const index = calls.findIndex((call) => call.span_id === currentRoute().parts[2]);
-  const call = index < 0 ? calls[0] : calls.at((index + step) % calls.length);
+/** A page's `walks` are the filters of its calls. A call's page goes on with the page before it. */
+export function noteWalk(page) {
+  if (currentRoute().parts[0] !== "call") sessionStorage.setItem(WALKED, JSON.stringify(page?.walks ?? {}));
+}
+
+async function openFailure(forwards) {
+  const [name, trace, span] = currentRoute().parts;
+  const filters = JSON.parse(sessionStorage.getItem(WALKED)) ?? {};
+  const later = forwards === (filters.order === "oldest");
+  const { call } = await get("next", { ...filters, ...(name === "call" && { trace, span }), later });
   if (call) location.hash = callLink(call);
 }
 
 const ACTIONS = {
   j: () => moveFocus(1),
   k: () => moveFocus(-1),
-  n: () => openFailure(1),
-  p: () => openFailure(-1),
+  n: () => openFailure(true),
+  p: () => openFailure(false),
   u: () => history.back(),
   "/": () => (document.querySelector("[name=q]") ?? document.querySelector("#search")).select(),
 };
 
 export function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (document.querySelector("dialog[open]") && event.key !== "?") return;
   if (event.target.matches("input, select")) {
     if (event.key === "Escape") {
       event.preventDefault();

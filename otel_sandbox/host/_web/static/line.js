@@ -1,6 +1,6 @@
 // One record as a row of the terminal.
 
-import { h, marked } from "./dom.js";
+import { folded, h, marked } from "./dom.js";
 import { clipped, clock, count } from "./format.js";
 import { workerName } from "./parts.js";
 import { callLink, workerLink } from "./server.js";
@@ -13,7 +13,7 @@ export function line(record, { needle, withOrigin }) {
   const tone = record.severity >= ERROR ? "error" : record.severity >= WARN ? "warning" : "";
   const kind = record.stream ?? (record.event ? "event" : "log");
   const gap = record.gap ? "gap" : "";
-  const at = { line: record.key };
+  const at = { line: record.key, hit: needle };
   const href = record.call ? callLink(record.call, at) : workerLink(record.worker, at);
   const time = clock(record.time_ns, true);
   return h(
@@ -52,7 +52,7 @@ function text(record, kind, needle) {
     const partial = record.partial && h("span.partial", { title: "No line end here" });
     return [heading, body, extras, partial];
   }
-  const has = (text) => text.toLowerCase().includes(needle.toLowerCase());
+  const has = (text) => folded(text).includes(folded(needle.trim()));
   const size = h("span.size", count(record.body.trimEnd().split("\n").length, "line"));
   return h(
     "details",

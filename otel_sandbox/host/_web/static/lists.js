@@ -1,19 +1,20 @@
 // The pages that list calls, workers, rollouts and all output, with their filters.
 
 import { h, region } from "./dom.js";
+import { growingList } from "./growing.js";
 import {
   OUTCOMES,
   VERDICTS,
+  WORKER_WORDS,
   callList,
   controls,
-  growingList,
   reasonsIn,
   rolloutList,
   tally,
   workerList,
   workerName,
 } from "./parts.js";
-import { get, rolloutLink, workerLink } from "./server.js";
+import { download, get, rolloutLink, workerLink } from "./server.js";
 import { Terminal, jumpButtons } from "./terminal.js";
 
 export function calls(_, filters) {
@@ -29,9 +30,11 @@ export function calls(_, filters) {
     tools,
     make.text("rollout", "Rollout"),
     make.text("worker", "Worker"),
+    make.choice("order", "Newest first", ["oldest"], { oldest: "Oldest first" }),
   );
   return {
     title: "Calls",
+    walks: filters,
     element: h("div", bar, list),
     update(status) {
       tools.offer(status.tools);
@@ -42,10 +45,9 @@ export function calls(_, filters) {
 }
 
 export function workers(_, filters) {
-  const names = { ok: "exited", unknown: "ended" };
   const list = growingList(
     "workers",
-    (data) => [tally(data.counts, "worker", names), workerList(data)],
+    (data) => [tally(data.counts, "worker", WORKER_WORDS), workerList(data)],
     filters,
   );
   const make = controls(filters, list.update);
@@ -53,7 +55,7 @@ export function workers(_, filters) {
     "div.bar",
     h("h1", "Workers"),
     make.chip("cause"),
-    make.choice("outcome", "All outcomes", OUTCOMES),
+    make.choice("outcome", "All outcomes", OUTCOMES, WORKER_WORDS),
     make.text("worker", "Worker"),
   );
   return { title: "Workers", element: h("div", bar, list), update: list.update };
@@ -70,7 +72,7 @@ export function rollouts(_, filters) {
   const bar = h(
     "div.bar",
     h("h1", "Rollouts"),
-    make.chip("fingerprint"),
+    ["decided", "fingerprint", "tool"].map(make.chip),
     make.choice("verdict", "All verdicts", VERDICTS),
     make.choice("origin", "All origins", ["environment", "workload", "unknown"]),
     reasons,
@@ -107,10 +109,12 @@ export function output(_, filters) {
     make.choice("stream", "All streams", ["stdout", "stderr"]),
     make.choice("outcome", "All outcomes", OUTCOMES),
     reasons,
-    jumpButtons(terminal),
+    make.chip("rollout_key"),
+    jumpButtons(terminal, () => download({ ...filters, live: 1 })),
   );
   return {
     title: "Live output",
+    walks: filters,
     element: h("div.fills", bar, found, terminal.element),
     update(status) {
       tools.offer(status.tools);
@@ -137,7 +141,7 @@ function drawFound(found) {
       ids.map((id) => h("a", { href: link(id) }, workerName(id))),
     );
   return [
-    names("Rollouts", found.rollouts, rolloutLink),
+    names("Rollouts", found.rollouts, (id) => rolloutLink({ id })),
     names("Workers", found.workers, workerLink),
     found.calls.length > 0 && [h("p.meta", "Calls whose page has this text"), callList(found)],
     found.more && h("p.meta", "More match. Narrow the search to see them."),

@@ -1,228 +1,196 @@
-// The first page, which has the failures by fingerprint, and the page of one such group.
+// The first page: which results to trust, why not the others, what to mend, and then the failures.
 
 import { h, region } from "./dom.js";
-import { clipped, count, moment, number, sum } from "./format.js";
-import {
-  VERDICTS,
-  callList,
-  controls,
-  failureList,
-  growingList,
-  placeOf,
-  reasonBadge,
-  reasonsIn,
-  tone,
-  workerName,
-} from "./parts.js";
-import { get, groupLink, pageLink } from "./server.js";
+import { failuresByReason } from "./failures.js";
+import { count, number, sum } from "./format.js";
+import { growingList } from "./growing.js";
+import { VERDICTS, callList, hiddenBadge, reasonBadge, verdictTone, workerName } from "./parts.js";
+import { get, groupLink, pageLink, rolloutLink, save } from "./server.js";
 
-const GROUPS_AT_FIRST = 50;
-const TOOLS_NAMED = 3;
-const ORIGINS = {
-  environment: ["Environment", "a limit, the network, or something missing"],
-  workload: ["Workload", "its own code or tests"],
-  unknown: ["Unknown origin", "timeouts, kills, and the rest"],
+const CARDS_AT_FIRST = 6;
+const CALLS_AT_FIRST = 10;
+const MEANINGS = {
+  valid: "The result stands",
+  suspect: "The result is in doubt",
+  invalid: "There is no usable result",
+  unknown: "Running, or its end is not here",
 };
 
 export function overview(_, filters) {
   const headline = region("div", drawHeadline);
-  const origins = region("div.origins", (status) => drawOrigins(status, filters));
-  const groups = growingList("failures", (data) => drawGroups(data, filters), filters, GROUPS_AT_FIRST);
-  const make = controls(filters, groups.update);
-  const [reasons, tools] = [make.choice("reason", "All reasons"), make.choice("tool", "All tools")];
-  const bar = h(
-    "div.bar",
-    h("h2", "By fingerprint, most frequent first"),
-    make.chip("origin"),
-    reasons,
-    tools,
-    make.text("rollout", "Rollout"),
-  );
-  const failures = h("div", { hidden: true }, origins, h("section", bar, groups));
-  const running = growingList("calls", callList, { outcome: "running" }, 10);
-  const latest = growingList("calls", callList, {}, 10);
-  const runningSection = h("section", { hidden: true }, h("h2", "Running now"), running);
-  const latestSection = h("section", { hidden: true }, h("h2", "Latest calls"), latest);
+  const causes = growingList("causes", drawCauses, {}, CARDS_AT_FIRST);
+  const lacking = growingList("lacking", drawLacking, {}, CARDS_AT_FIRST);
+  const running = growingList("calls", callList, { outcome: "running" }, CALLS_AT_FIRST, "running");
+  const latest = growingList("calls", callList, {}, CALLS_AT_FIRST);
+  const failures = failuresByReason(filters);
+  const toRerun = h("span.meta");
+  const section = (name, title, more, list) =>
+    h(`section.${name}`, { hidden: true }, h("div.bar", h("div.heading", h("h2", title), more[0]), more.slice(1)), list);
+  const sections = {
+    causes: section("rerun", "To rerun", [toRerun, ...rerunButtons()], causes),
+    lacking: section("image", "Check the image", [h("span.meta", "missing in several tasks")], lacking),
+    failures: failures.element,
+    running: section("now", "Running now", [], running),
+    latest: section("latest", "Latest calls", [], latest),
+  };
   return {
-    title: "Failures",
-    element: h("div", headline, failures, runningSection, latestSection),
+    title: "Overview",
+    walks: filters,
+    element: h("div", headline, Object.values(sections)),
     async update(status) {
       const hasFailures = status.reasons.length > 0;
       const showsLatest = !hasFailures && !status.calls.running && Object.keys(status.calls).length > 0;
-      await Promise.all([
-        groups.update(),
+      const [scores, { total }, missing] = await Promise.all([
+        get("verdicts"),
+        causes.update(),
+        lacking.update(),
+        failures.update(status),
         status.calls.running && running.update(),
         showsLatest && latest.update(),
       ]);
-      headline.show(status);
-      origins.show({ reasons: status.reasons });
-      reasons.offer(reasonsIn(status));
-      tools.offer(status.tools);
-      failures.hidden = !hasFailures;
-      runningSection.hidden = !status.calls.running;
-      latestSection.hidden = !showsLatest;
+      headline.show({ ...status, ...scores });
+      const replaced = (scores.verdicts.invalid ?? 0) + (scores.verdicts.suspect ?? 0) - total;
+      const retried = replaced > 0 ? ` · ${number(replaced)} replaced by a valid attempt` : "";
+      toRerun.textContent = count(total, "rollout") + retried;
+      sections.causes.hidden = !total && !retried;
+      sections.lacking.hidden = !missing.lacking.length;
+      sections.failures.hidden = !hasFailures;
+      sections.running.hidden = !status.calls.running;
+      sections.latest.hidden = !showsLatest;
     },
   };
 }
 
-export function failure([fingerprint], filters) {
-  const only = { ...filters, fingerprint };
-  const head = region("div.summary", (data) => drawGroupPage(data, fingerprint));
-  const instances = growingList("instances", (data) => data.failures.length > 0 && failureList(data), only);
-  const update = async () => {
-    const [found] = await Promise.all([get("failures", only), instances.update()]);
-    head.show(found);
-    page.title = found.groups[0]?.reason ?? "Failure";
-  };
-  const make = controls(only, update);
-  const bar = h(
-    "div.bar",
-    h("h2", "Each time, newest first"),
-    make.chip("tool"),
-    make.text("rollout", "Rollout"),
-  );
-  const page = { element: h("div", head, h("section", bar, instances)), update };
-  return page;
+function rerunButtons() {
+  const said = h("span.meta", { role: "status" });
+  async function copyIds() {
+    const ids = [...new Set((await get("rerun")).rollouts.map(({ id }) => id))];
+    await copy(ids.join("\n"));
+    said.textContent = `Copied ${count(ids.length, "id")}`;
+  }
+  async function download() {
+    const lines = (await get("rerun")).rollouts.map((rollout) => `${JSON.stringify(rollout)}\n`);
+    save(new Blob(lines), "rerun.jsonl");
+  }
+  return [
+    said,
+    h("button", { onclick: copyIds, title: "All of them, one a line" }, "Copy ids"),
+    h("button", { onclick: download, dataset: { key: "d" }, title: "With tasks and reasons (d)" }, "Download"),
+  ];
 }
 
-/** Where no rollout has an id, each worker stands for one. */
-const everyone = ({ rollouts, workers }) =>
-  rollouts.named ? count(rollouts.total, "rollout") : count(workers, "worker");
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // A page that comes from another machine over plain HTTP has only the old way.
+  const put = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  addEventListener("copy", put, { once: true });
+  document.execCommand("copy");
+}
 
 function drawHeadline(status) {
-  const { calls, workers, rollouts, reasons, removed, loading } = status;
+  const { calls, workers, verdicts, named, reasons, removed, loading, dropped } = status;
   if (!workers && loading) return h("div.welcome", h("h1", "Loading…"));
   if (!workers && status.problem_count)
     return h("div.welcome", h("h1", "Nothing could be loaded"), h("p", "The reason is above."));
   if (!workers && !removed.workers) return welcome(status.needs_token);
-  const failures = sum(reasons.map(({ count }) => count));
-  const tally = ["failed", "running", "ok", "unknown"]
+  const [rollouts, allCalls] = [verdicts, calls].map((counts) => sum(Object.values(counts)));
+  const tally = ["failed", "running", "unknown"]
     .filter((outcome) => calls[outcome])
     .map((outcome) => [
       " · ",
       h("a", { href: pageLink(["calls"], { outcome }) }, `${number(calls[outcome])} ${outcome}`),
     ]);
-  const none = removed.failures ? "No failure is left" : loading ? "No failures so far" : "No failures";
-  const title = failures
-    ? `${count(failures, "failure")} in ${everyone(status)}`
-    : `${none} in ${everyone(status)}`;
-  const verdicts = VERDICTS.filter((verdict) => rollouts.verdicts[verdict]).map((verdict) => [
-    h("a", { href: pageLink(["rollouts"], { verdict }) }, `${number(rollouts.verdicts[verdict])} ${verdict}`),
-    " · ",
-  ]);
-  return h("div.title", h("h1", title), h("p.meta", verdicts, count(sum(Object.values(calls)), "tool call"), tally));
-}
-
-function drawOrigins(status, filters) {
-  return Object.entries(ORIGINS).map(([origin, [name, meaning]]) => {
-    const total = sum(
-      status.reasons.filter((why) => tone(why.origin) === tone(origin)).map(({ count }) => count),
-    );
-    const chosen = filters.origin === origin;
-    return h(
-      `a.origin-total.${total ? tone(origin) : "neutral"}`,
-      { href: pageLink([""], { origin: !chosen && origin }), ariaCurrent: chosen ? "true" : null },
-      h("span.count", number(total)),
-      h("b", name),
-      h("span.meta", meaning),
-    );
-  });
-}
-
-function drawGroups({ groups, first_ns, last_ns }, { rollout, tool }) {
-  if (!groups.length) return h("p.none", "No failure matches.");
-  const axis = h("div.axis", moment(first_ns), moment(last_ns));
-  return h(
-    "div.groups",
-    h(
-      "div.group-head",
-      h("span", "Count"),
-      h("span", "Reason, tool and key line"),
-      h("span", "Rollouts"),
-      axis,
-    ),
-    groups.map((group) => drawGroup(group, groupLink(group.fingerprint, { rollout, tool }))),
-  );
-}
-
-function drawGroup(group, href) {
-  const { latest, rollouts } = group;
-  return h(
-    `article.group.${tone(group.origin)}`,
-    h(
-      "a.lead",
-      { href },
-      h("span.count", `${number(group.count)}×`),
-      h(
-        "div.why",
-        h(
-          "div.what",
-          reasonBadge(group),
-          where(group),
-          latest.cause !== group.reason && h("span.meta", latest.cause),
-        ),
-        h("pre", latest.line),
-      ),
-      h(
-        "div.touched",
-        h("b", count(rollouts, "rollout")),
-        h("div.meta", workerName(latest.rollout), rollouts > 1 && ` and ${number(rollouts - 1)} more`),
-      ),
-      h("div.when", strip(group), h("span.meta", period(group))),
-    ),
-  );
-}
-
-function where({ tools, latest }) {
-  if (tools.length < 2) return h("h3", placeOf(latest));
-  const more = tools.length > TOOLS_NAMED && ` and ${count(tools.length - TOOLS_NAMED, "other")}`;
-  return h(
-    "h3",
-    tools.slice(0, TOOLS_NAMED).map((tool, i) => [i > 0 && ", ", clipped(tool, 40)]),
-    more,
-  );
-}
-
-function period({ first_ns, latest }) {
-  const [first, last] = [moment(first_ns), moment(latest.time_ns)];
-  return first.textContent === last.textContent ? last : [first, " to ", last];
-}
-
-/** When the group's failures occurred, between the first and the last of all failures. */
-function strip({ slices }) {
-  const most = Math.max(...slices, 3);
-  const bars = slices.map((n) => {
-    const bar = h("span");
-    bar.style.height = n ? `${Math.max((100 * n) / most, 25)}%` : "0";
-    return bar;
-  });
-  return h("div.strip", { role: "img", ariaLabel: "When they occurred" }, bars);
-}
-
-function drawGroupPage({ groups: [group], first_ns, last_ns }, fingerprint) {
-  if (!group) return h("p.none", "No failure here has this fingerprint.");
-  const rollouts = h(
-    "a",
-    { href: pageLink(["rollouts"], { fingerprint }) },
-    count(group.rollouts, "rollout"),
-  );
+  const isWhole = allCalls && !(loading || removed.failures || dropped.spans || dropped.failed || status.problem_count);
+  const lacks = (dropped.spans || dropped.failed) > 0;
   return [
     h(
       "div.title",
-      h("h1", count(group.count, "failure"), " ", reasonBadge(group)),
+      h("h1", rollouts ? count(rollouts, "rollout") : count(workers, "worker")),
       h(
         "p.meta",
-        `Origin: ${group.origin} · in `,
-        rollouts,
-        " · ",
-        period(group),
-        " · fingerprint ",
-        h("code", fingerprint),
+        h("a", { href: pageLink(["calls"]) }, count(allCalls, "call")),
+        tally,
+        !reasons.length && (isWhole ? " · no failures" : " · no failure among what was seen"),
+        rollouts > 0 && !named && " · each worker counts as one rollout",
       ),
     ),
-    h(`pre.example.${tone(group.origin)}`, group.latest.line),
-    h(`div.when.whole.${tone(group.origin)}`, strip(group), h("div.axis", moment(first_ns), moment(last_ns))),
+    lacks &&
+      h(
+        "p.notice.gone",
+        `Sandboxes dropped ${count(dropped.spans, "span")}, with ${count(dropped.failed, "failed call")}.`,
+        " Those are not counted here.",
+      ),
+    rollouts > 0 && drawScores(status, rollouts),
   ];
+}
+
+function drawScores({ verdicts, mean_reward, mean_valid_reward, rewarded }, total) {
+  const tiles = VERDICTS.filter((verdict) => verdicts[verdict] || verdict !== "unknown").map((verdict) =>
+    h(
+      `a.score.${verdicts[verdict] ? verdictTone({ verdict }) : "neutral"}`,
+      { href: pageLink(["rollouts"], { verdict }) },
+      h("span.figure", h("span.count", number(verdicts[verdict] ?? 0)), " ", h("b", verdict)),
+      h("span.meta", MEANINGS[verdict]),
+    ),
+  );
+  const mean = (reward) => String(Number(reward.toPrecision(3)));
+  const reward =
+    mean_reward !== null &&
+    h(
+      "div.score.mean",
+      h("span.figure", h("span.count", mean(mean_reward)), " ", h("b", "mean reward")),
+      h("span.meta", mean_valid_reward === null ? "None is valid" : `${mean(mean_valid_reward)} over the valid`),
+      rewarded < total && h("span.meta", `${number(total - rewarded)} with no reward left out`),
+    );
+  const shares = VERDICTS.filter((verdict) => verdicts[verdict]).map((verdict) => {
+    const share = h(`span.${verdictTone({ verdict })}`);
+    share.style.flexGrow = (100 * verdicts[verdict]) / total;
+    return share;
+  });
+  return h("div.scores", h("div.tiles", tiles, reward), h("div.shares", { ariaHidden: "true" }, shares));
+}
+
+function drawCauses({ causes }) {
+  return causes.length > 0 && h("div.cards", causes.map(drawCause));
+}
+
+function drawCause({ verdict, fingerprint, reason, why, example, total, first }) {
+  const all = pageLink(["rollouts"], { verdict, decided: fingerprint });
+  const names = first.map((rollout) => h("a", { href: rolloutLink(rollout) }, workerName(rollout.label)));
+  const more = total > first.length && h("a", { href: all }, `and ${number(total - first.length)} more`);
+  return h(
+    `article.card.${verdictTone({ verdict })}`,
+    h(
+      "a.lead",
+      { href: total > 1 ? all : rolloutLink(first[0]) },
+      h("span.count", number(total)),
+      h(
+        "div.why",
+        h("div.what", h("b.word", verdict), h("code", reason), !(example && why.startsWith(example)) && h("span", why)),
+        example && h("pre", example),
+      ),
+    ),
+    h("p.names", names, more),
+  );
+}
+
+function drawLacking({ lacking }) {
+  const cards = lacking.map((lack) =>
+    h(
+      "article.card.environment",
+      h(
+        "a.lead",
+        { href: groupLink(lack.fingerprint) },
+        h("span.count", number(lack.tasks), h("small", "tasks")),
+        h("div.why", h("pre", lack.line)),
+        h("div.what", hiddenBadge(lack), reasonBadge(lack)),
+      ),
+    ),
+  );
+  return h("div.cards", cards);
 }
 
 function welcome(needsToken) {

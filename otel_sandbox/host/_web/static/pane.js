@@ -6,11 +6,11 @@ import { badge, controls } from "./parts.js";
 import { callLink, currentRoute, download, get, pageLink } from "./server.js";
 import { Terminal, jumpButtons } from "./terminal.js";
 
-export function outputPane(title, owner, { q, stream, at, line, find }, whenEmpty) {
-  const filters = { ...owner, q, stream };
+export function outputPane(title, owner, { q, stream, at, line, find, index, hit }, whenEmpty) {
+  const filters = { ...owner, q, stream, hit: hit ?? find };
   const terminal = new Terminal("output", filters);
   const notice = h("p.notice.gone", { hidden: true, role: "status" });
-  let wanted = line ? { key: line } : find ? { text: find } : at ? { number: at } : null;
+  let wanted = line ? { key: line } : find ? { text: find, index } : at ? { number: at } : null;
   let removed = 0;
   let opened = false;
 
@@ -33,16 +33,17 @@ export function outputPane(title, owner, { q, stream, at, line, find }, whenEmpt
   async function followLink() {
     const { number, call } = await get("line", { ...owner, ...wanted });
     if (!terminal.element.isConnected) return;
-    if (!number && call) return location.replace(callLink(call, { line }));
+    if (!number && call) return location.replace(callLink(call, { line, hit }));
     if (!number)
       say("The line of this link is not here. It was removed, has not arrived, or is in another store.");
     if (!number || opened) return terminal.update();
     opened = true;
+    if (find) wanted = null;
     say(
       at &&
         "This older kind of link counts lines as they arrived. If the store was rebuilt since, it may mark another line.",
     );
-    await terminal.toRecord(number, find);
+    await terminal.toRecord(number, filters.hit);
     terminal.element.scrollIntoView({ block: "nearest" });
   }
 
@@ -53,8 +54,7 @@ export function outputPane(title, owner, { q, stream, at, line, find }, whenEmpt
     h("div.heading", h("h2", title), state),
     make.text("q", "Search this output"),
     make.choice("stream", "All streams", ["stdout", "stderr"]),
-    jumpButtons(terminal),
-    h("button", { dataset: { key: "d" }, title: "As text (d)", onclick: save }, "Download"),
+    jumpButtons(terminal, save),
   );
   return {
     parts: [bar, notice, terminal.element],
@@ -70,13 +70,12 @@ export function outputPane(title, owner, { q, stream, at, line, find }, whenEmpt
 function drawCompleteness({ lines, missing, removed, gap, uncounted_gap, complete, running }) {
   const total = h("span.meta", count(lines, "line"));
   if (missing || uncounted_gap) {
-    const some = missing ? `${uncounted_gap ? "at least " : ""}${count(missing, "line")}` : "lines";
-    const mark = badge(
-      "unknown",
-      `${some} ${missing && missing === removed ? "removed to make room" : "missing"}`,
-    );
+    const lost = missing - removed;
+    const some = lost ? `${uncounted_gap ? "at least " : ""}${count(lost, "line")}` : "lines";
+    const mark = (lost > 0 || uncounted_gap) && badge("unknown", `${some} missing`);
+    const made = removed > 0 && badge("neutral", `${count(removed, "line")} removed to make room`);
     const href = pageLink(currentRoute().parts, { line: gap });
-    return [total, gap ? h("a", { href, title: "Show the gap" }, mark) : mark];
+    return [total, mark && gap ? h("a", { href, title: "Show the gap" }, mark) : mark, made];
   }
   if (running) return [total, badge("running", "live")];
   if (!complete) return [total, badge("unknown", "more may come")];

@@ -1,21 +1,26 @@
 // Pieces that several pages share.
 
-import { fill, fold, h, region } from "./dom.js";
+import { fill, fold, h } from "./dom.js";
 import { clipped, count, moment, number, shortId, sum, took } from "./format.js";
-import { callLink, get, note, remember, rolloutLink, workerLink } from "./server.js";
+import { callLink, remember, rolloutLink, workerLink } from "./server.js";
 
-const ROWS_AT_FIRST = 100;
-const MOST_ROWS = 5000;
 const TYPING_PAUSE_MS = 200;
 const ID_LETTERS = 120;
+const CHIP_WORDS = { decided: "to rerun, for one cause", rollout_key: "one attempt" };
 
 export const OUTCOMES = ["failed", "running", "ok", "unknown"];
 
 export const VERDICTS = ["valid", "suspect", "invalid", "unknown"];
 const VERDICT_TONES = { valid: "ok", suspect: "unknown", invalid: "failed", unknown: "neutral" };
 
-export const verdictBadge = (verdict) => h(`span.badge.${VERDICT_TONES[verdict]}`, verdict);
+export const WORKER_WORDS = { ok: "exited", unknown: "ended" };
+
+export const verdictTone = ({ verdict, running }) => (running ? "running" : VERDICT_TONES[verdict]);
+export const verdictBadge = (rollout) => badge(verdictTone(rollout), rollout.running ? "running" : rollout.verdict);
 export const badge = (outcome, cause) => h(`span.badge.${outcome}`, cause || outcome);
+export const hiddenBadge = ({ hidden }) =>
+  hidden && h("span.badge.unknown", { title: "It ended well, but its output ends in a failure" }, "hidden failure");
+export const callBadge = (call) => hiddenBadge(call) || badge(call.outcome, call.cause);
 /** An id wraps and is not cut, since the part that tells it from the others may be anywhere. */
 export const workerName = (id) => h("span.worker", { title: id }, clipped(shortId(id), ID_LETTERS));
 export const toolName = (tool) => h("b.tool", clipped(tool));
@@ -61,18 +66,17 @@ function aboutCall({ command, line, explanation, reason, origin, later_deaths })
   ];
 }
 
-/** `where` is false on the page of a rollout or a worker, which names it once. */
-export function callList({ calls }, where = true) {
+export function callList({ calls }) {
   if (!calls.length) return h("p.none", "No calls.");
   return list(
-    where ? "calls" : "calls.here",
-    ["Outcome", "Tool", where ? "Rollout or worker" : "", "Command, and why it failed", "Started", "Took"],
+    "calls",
+    ["Outcome", "Tool", "Rollout or worker", "Command, and why it failed", "Started", "Took"],
     calls.map((call) =>
       row(
         callLink(call),
-        badge(call.outcome, call.cause),
+        callBadge(call),
         toolName(call.tool),
-        where && workerName(call.rollout || call.worker),
+        workerName(call.rollout || call.worker),
         aboutCall(call),
         moment(call.start_ns),
         took(call),
@@ -81,14 +85,24 @@ export function callList({ calls }, where = true) {
   );
 }
 
+const OUTSIDE_CALLS = {
+  process: "a child, outside any call",
+  command: "a command, outside any call",
+  rollout: "the rollout, outside any call",
+  worker: "the worker, outside any call",
+};
+
 /** Where a failure was, if it was not simply a call's. */
 export function placeOf({ kind, tool, after_call }) {
   if (after_call) return [toolName(tool), " ", h("i", "a child, after the call had ended")];
   if (kind === "call") return toolName(tool);
-  return h("i", kind === "process" ? "a child, outside any call" : "outside any call");
+  return h("i", OUTSIDE_CALLS[kind]);
 }
 
-export const failureLink = ({ call, worker }) => (call ? callLink(call) : workerLink(worker));
+function failureLink({ kind, call, worker, rollout, span_id }) {
+  if (kind === "rollout") return rolloutLink({ id: rollout, span_id });
+  return call ? callLink(call) : workerLink(worker);
+}
 
 export function failureList({ failures }, where = true) {
   return list(
@@ -99,7 +113,7 @@ export function failureList({ failures }, where = true) {
         failureLink(failure),
         where ? workerName(failure.rollout) : reasonBadge(failure),
         placeOf(failure),
-        badge("failed", failure.cause),
+        hiddenBadge(failure) || badge("failed", failure.cause),
         [commandLine(failure.command), h("div", h("code", failure.line))],
         moment(failure.time_ns),
       ),
@@ -108,7 +122,7 @@ export function failureList({ failures }, where = true) {
 }
 
 export function workerBadge({ outcome, cause }) {
-  const label = { ok: "exited", failed: cause || "failed", unknown: "ended" }[outcome];
+  const label = outcome === "failed" ? cause : WORKER_WORDS[outcome];
   return badge(outcome === "unknown" ? "neutral" : outcome, label);
 }
 
@@ -140,73 +154,39 @@ export function rolloutList({ rollouts }) {
   if (!rollouts.length) return h("p.none", "No rollouts.");
   return list(
     "rollouts",
-    ["Rollout", "Verdict", "Calls", "Started"],
-    rollouts.map(({ id, label, span_id, verdict, why, reward, calls, start_ns }) =>
+    ["Verdict", "Rollout", "Why", "Reward", "Calls", "Started"],
+    rollouts.map((rollout) =>
       row(
-        rolloutLink(id, span_id),
-        h("b", workerName(label)),
-        [verdictBadge(verdict), " ", verdict === "valid" ? reward !== null && `reward ${reward}` : why],
-        number(calls),
-        moment(start_ns),
+        rolloutLink(rollout),
+        verdictBadge(rollout),
+        h("b", workerName(rollout.label)),
+        [
+          h(rollout.verdict === "valid" ? "div.meta" : "div", rollout.why),
+          !rollout.why.startsWith(rollout.example) && h("div.meta", h("code", rollout.example)),
+        ],
+        rollout.reward !== null && h("span.reward", String(Number(rollout.reward.toPrecision(3)))),
+        [h("span.total", number(rollout.calls)), rollout.failed > 0 && h("span.meta", `${number(rollout.failed)} failed`)],
+        moment(rollout.start_ns),
       ),
     ),
   );
-}
-
-/** A list from the endpoint `name` that grows on request. `filters` may change between updates. */
-export function growingList(name, draw, filters, atFirst = ROWS_AT_FIRST) {
-  const noted = `rows of ${name}`;
-  let limit = history.state?.[noted] ?? atFirst;
-  let asked = 0;
-  let shownFor;
-  const more = () => {
-    limit = Math.min(limit * 4, MOST_ROWS);
-    note({ [noted]: limit });
-    element.update();
-  };
-  const element = region("div", (data) =>
-    data
-      ? [
-          draw(data),
-          data.more &&
-            (limit < MOST_ROWS
-              ? h("button.more", { onclick: more }, "Show more")
-              : h("p.none", "There are more. Narrow the filters to see them.")),
-        ]
-      : h("p.none", "Waiting for the view to answer."),
-  );
-  element.update = async () => {
-    const [mine, wanted] = [++asked, JSON.stringify(filters)];
-    try {
-      const data = await get(name, { ...filters, limit });
-      if (mine !== asked) return data;
-      shownFor = wanted;
-      element.show(data);
-      return data;
-    } catch (error) {
-      // The rows of other filters would pass for the answer.
-      if (mine === asked && wanted !== shownFor) element.show(null);
-      throw error;
-    }
-  };
-  return element;
 }
 
 /** Controls that keep `filters` and the page's address up to date, and then call `changed`. */
 export function controls(filters, changed) {
   const set = (name, value) => {
     filters[name] = value;
-    remember({ [name]: value, at: "", line: "", find: "" });
+    remember({ [name]: value, at: "", line: "", find: "", index: "", hit: "" });
     changed();
   };
   return {
-    choice(name, all, values = []) {
+    choice(name, all, values = [], words = {}) {
       const select = h("select", { name, ariaLabel: name, onchange: () => set(name, select.value) });
       let offered;
       select.offer = (values) => {
         const choices = [...new Set([...values, filters[name]].filter(Boolean))];
         if (offered === (offered = JSON.stringify(choices))) return;
-        const options = choices.map((value) => h("option", { value }, clipped(value)));
+        const options = choices.map((value) => h("option", { value }, clipped(words[value] ?? value)));
         fill(select, h("option", { value: "" }, all), options);
         select.value = filters[name] ?? "";
       };
@@ -223,13 +203,30 @@ export function controls(filters, changed) {
       };
       return input;
     },
+    /** Buttons of which at most one is pressed, each with a count. */
+    toggles(name, words) {
+      const buttons = Object.entries(words).map(([value, word]) =>
+        h(`button.${tone(value)}`, { value, onclick: () => press(value) }, word, " ", h("b")),
+      );
+      const mark = () => buttons.forEach((button) => (button.ariaPressed = filters[name] === button.value));
+      const press = (value) => {
+        set(name, filters[name] === value ? "" : value);
+        mark();
+      };
+      mark();
+      const count = (of) => buttons.forEach((button) => fill(button.lastChild, number(of(button.value))));
+      return Object.assign(h("div.toggles", { role: "group", ariaLabel: name }, buttons), { count });
+    },
     /** A filter that only a link sets. */
     chip(name) {
       const remove = () => {
+        const controls = [...chip.parentElement.querySelectorAll("button, select, input")];
+        controls[controls.indexOf(chip) + 1]?.focus();
         chip.remove();
         set(name, "");
       };
-      const chip = h("button", { onclick: remove, title: "Remove" }, `${name}: ${filters[name]} ×`);
+      const words = CHIP_WORDS[name] ?? `${name}: ${filters[name]}`;
+      const chip = h("button.chip", { onclick: remove, title: "Remove" }, `${words} ×`);
       return filters[name] && chip;
     },
   };

@@ -16,7 +16,19 @@ function indented(element, depth) {
   return element;
 }
 
+/** A provider's helpers are folded away, unless one has failed the call. */
 export function timeline(call) {
+  const isFolded = (child) => child.helper && !(child.outcome === "failed" && call.reason);
+  const helpers = call.children.filter(isFolded);
+  const others = call.children.filter((child) => !isFolded(child));
+  const title = `${count(helpers.length, "helper command")} of the provider`;
+  return [
+    others.length > 0 && drawTimeline({ ...call, children: others }, "timeline"),
+    helpers.length > 0 && fold("helpers", false, title, drawTimeline({ ...call, children: helpers }, "helpers' times")),
+  ];
+}
+
+function drawTimeline(call, name) {
   const spans = [{ ...call, name: call.tool, depth: 0 }, ...call.children];
   const endOf = (span) => span.end_ns ?? (call.outcome === "running" ? now() : span.start_ns);
   const start = Math.min(...spans.map((span) => span.start_ns));
@@ -42,13 +54,15 @@ export function timeline(call) {
     );
   });
   const more = call.more_children && h("p.none", "There are more. Those that failed were chosen first.");
-  return h("div.timeline", { dataset: { name: "timeline" } }, rows, more);
+  return h("div.framed", h("div.timeline", { dataset: { name } }, rows, more));
 }
 
 export function showFailingChild(within) {
   const name = within.querySelector(".decisive .name");
   const pane = name?.closest(".timeline");
-  if (pane) pane.scrollTop = name.offsetTop - pane.clientHeight / 2;
+  if (!pane) return;
+  const tops = [...pane.querySelectorAll(".name")].map((row) => row.offsetTop);
+  pane.scrollTop = tops.find((top) => top >= name.offsetTop - pane.clientHeight / 2) - tops[0];
 }
 
 function ending({ cause, pid, memory, cpu, assumed, after_call }) {
@@ -62,10 +76,18 @@ function ending({ cause, pid, memory, cpu, assumed, after_call }) {
   return [cause && h("b", cause, " "), h("span.figures", notes.filter(Boolean).join(" · "))];
 }
 
-export function drawSnapshot({ trigger, time_ns, sentence, processes, omitted }, open) {
-  const title = [h("b", "Where it was"), ` ${TRIGGERS.get(trigger) ?? ""}, at `, moment(time_ns)];
+/** That of the failure comes first. Where none is marked so, `opensLatest` takes the latest for it. */
+export function drawSnapshots(snapshots, opensLatest) {
+  return snapshots.map((snapshot, index) => drawSnapshot(snapshot, snapshot.decisive || (opensLatest && !index)));
+}
+
+function drawSnapshot({ trigger, time_ns, sentence, processes, omitted }, isDecisive) {
+  const title = isDecisive
+    ? [h("b", "Where it was"), ` ${TRIGGERS.get(trigger) ?? ""}, at `, moment(time_ns)]
+    : ["A snapshot at ", moment(time_ns), `: ${sentence}`];
   const more = omitted > 0 && h("p.meta", `${omitted} more are not listed.`);
-  return fold("snapshot", open, title, h("div.snapshot", h("p", sentence), processes.map(drawProcess), more));
+  const content = h("div.snapshot", h("p", sentence), processes.map(drawProcess), more);
+  return fold(`snapshot ${time_ns}`, isDecisive, title, content);
 }
 
 function drawProcess({ pid, name, depth, activity, cpu_time, memory, stuck, stacks }) {

@@ -30,9 +30,11 @@ export async function offerToken(token) {
 
 export async function download(parameters) {
   const response = await request("download", parameters);
-  const link = document.createElement("a");
-  link.download = response.headers.get("Content-Disposition").split('"')[1];
-  link.href = URL.createObjectURL(await response.blob());
+  save(await response.blob(), response.headers.get("Content-Disposition").split('"')[1]);
+}
+
+export function save(blob, name) {
+  const link = Object.assign(document.createElement("a"), { download: name, href: URL.createObjectURL(blob) });
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
@@ -43,7 +45,7 @@ export function pageLink(parts, parameters = {}) {
 
 export const callLink = (call, more) => pageLink(["call", call.trace_id, call.span_id], more);
 export const workerLink = (worker, more) => pageLink(["worker", worker], more);
-export const rolloutLink = (rollout, span) => pageLink(["rollout", rollout], { span });
+export const rolloutLink = ({ id, span_id }) => pageLink(["rollout", id], { span: span_id });
 export const groupLink = (fingerprint, more) => pageLink(["failure", fingerprint], more);
 
 export function currentRoute() {

@@ -1,6 +1,6 @@
 // A window onto an output of any length. It loads more as it scrolls, and follows the end.
 
-import { fill, h } from "./dom.js";
+import { fill, firstInView, h } from "./dom.js";
 import { line } from "./line.js";
 import { get } from "./server.js";
 
@@ -9,6 +9,8 @@ const PAGE = 200;
 const MOST_ROWS = 1500;
 const LOAD_MARGIN_PX = 400;
 const AT_END_PX = 24;
+// Of the last rows, this many may be events that have overtaken their lines.
+const UNSETTLED_ROWS = 50;
 
 export class Terminal {
   whenEmpty = "";
@@ -29,11 +31,16 @@ export class Terminal {
   #shownFor; // the filters that the rows are for
   #queue = Promise.resolve();
   #extending = false;
+  #left = history.state?.places?.terminal; // where the reader was, on coming back
 
   /** `filters` go to the endpoint, and may change before a call of `toEnd`. */
   constructor(endpoint, filters) {
     Object.assign(this, { endpoint, filters });
-    this.element = h("div.window", this.#pane, this.#resume);
+    this.element = h("div.window", { dataset: { place: "terminal" } }, this.#pane, this.#resume);
+    this.element.place = (clicked) => {
+      const row = clicked?.closest(".line") ?? (!this.#following && firstInView([...this.#rows.children]));
+      return row ? { number: row.record.number, top: row.offsetTop - this.#pane.scrollTop } : null;
+    };
     this.#pane.onscroll = () => this.#scrolled();
     const resized = new ResizeObserver(
       () => this.#readerHasLeft() || (this.#following && this.#scrollToEnd()),
@@ -64,24 +71,33 @@ export class Terminal {
   /** `needle` is marked in it, since one record can be a whole traceback. */
   toRecord(number, needle) {
     return this.#next(async () => {
-      const before = await this.#fetch({ beyond: number, backwards: 1 });
-      const after = await this.#fetch({ beyond: number, inclusive: 1 });
-      this.#replace([...before.records.reverse(), ...after.records], before.more, after.more);
-      const found = [...this.#rows.children].find((row) => row.record.number === number);
+      const found = await this.#loadAround(number);
       if (!found) return;
       const chosen = this.#line(found.record, needle);
       found.replaceWith(chosen);
       chosen.classList.add("chosen");
       chosen.querySelector("details")?.setAttribute("open", "");
       this.#changed();
-      const target = chosen.querySelector(".folded mark") ?? chosen;
+      const target = chosen.querySelector(".folded mark") ?? chosen.querySelector("mark") ?? chosen;
       this.#pauseAt(target.offsetTop - this.#pane.clientHeight / 3);
     });
+  }
+
+  /** Returns the row of that record, if it is still there. */
+  async #loadAround(number) {
+    this.#left = null;
+    const before = await this.#fetch({ beyond: number, backwards: 1 });
+    const after = await this.#fetch({ beyond: before.records[0]?.number });
+    this.#replace([...before.records.reverse(), ...after.records], before.more, after.more);
+    return [...this.#rows.children].find((row) => row.record.number === number);
   }
 
   /** The store has changed. A reader who has scrolled up is left in peace. */
   update() {
     return this.#next(async () => {
+      const left = this.#left;
+      const row = left && (await this.#loadAround(left.number));
+      if (row) return this.#pauseAt(row.offsetTop - left.top);
       this.#readerHasLeft();
       if (this.#following || this.#shownFor !== JSON.stringify(this.filters)) return this.#loadEnd();
       this.#later = true;
@@ -208,13 +224,19 @@ export class Terminal {
         this.#later = true;
       }
     } else if (this.#later && this.#distanceToEnd() < LOAD_MARGIN_PX) {
-      // A last line with no end yet comes again, with the rest of it.
-      const unfinished = rows.lastChild?.record.partial && rows.childElementCount > 1 ? rows.lastChild : null;
+      const last = [...rows.children].slice(-UNSETTLED_ROWS);
+      const settled = last.findLast(({ record }) => record.stream && !record.partial) ?? last[0]?.previousSibling;
+      const unfinished = [...rows.children].filter(({ record }) => record.partial).slice(-PAGE);
       const page = await this.#fetch({
-        beyond: (unfinished?.previousSibling ?? rows.lastChild)?.record.number,
+        beyond: settled?.record.number,
+        unfinished: unfinished.map(({ record }) => record.number).join(),
       });
-      unfinished?.remove();
+      // What comes again, or has become part of a longer line, leaves its old place.
+      const replaced = new Set([...page.joined, ...page.records.map(({ number }) => number)]);
+      const top = this.#pane.scrollTop;
+      for (const row of [...rows.children]) if (replaced.has(row.record.number)) row.remove();
       rows.append(...page.records.map((record) => this.#line(record)));
+      this.#scrollTo(top);
       this.#later = page.more;
       this.#holdingStill(rows.lastChild, () => {
         while (rows.childElementCount > MOST_ROWS) {
@@ -234,8 +256,12 @@ export class Terminal {
   }
 }
 
-export function jumpButtons(terminal) {
+export function jumpButtons(terminal, download) {
   const button = (key, label, jump) =>
     h("button", { dataset: { key }, title: `${label} (${key})`, onclick: jump }, label);
-  return [button("g", "Start", () => terminal.toStart()), button("G", "End", () => terminal.toEnd())];
+  return [
+    button("g", "Start", () => terminal.toStart()),
+    button("G", "End", () => terminal.toEnd()),
+    button("d", "Download", download),
+  ];
 }
