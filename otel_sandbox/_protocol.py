@@ -133,6 +133,7 @@ class ChildOpened(NamedTuple):
 class ChildStarted(NamedTuple):
     key: int
     pid: int
+    is_client: bool = False  # of a command that runs elsewhere, whose pid this is not
 
 
 class OwnerOpened(NamedTuple):

@@ -33,6 +33,7 @@ _DETAIL_CHARS: Final = 120
 _SURVIVORS_NAMED: Final = 3
 UNHANDLED: Final = "unhandled"  # the `detail` of an end by a SIGTERM that met no handler
 _IDLE: Final = "idle"  # the `detail` of an orderly end
+DISMISSED: Final = "dismissed"  # the `detail` of a command elsewhere that was no longer needed
 ANSWER: Final = "answer"  # the `detail` of an exit code that only says "no"
 
 
@@ -181,6 +182,7 @@ def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
         Attr.CPU_TIME: exit.cpu_time,
         Attr.OOM_SUSPECTED: exit.oom_suspected or None,
         Attr.KILLED_BY_WORKER: exit.killed_by_worker or None,
+        Attr.CONTAINER_GONE: exit.container_gone or None,
         Attr.LIMIT: on_one_line(exit.limit) or None,
         Attr.SURVIVORS: tuple(exit.survivors) or None,
         Attr.EXIT_ORDERLY: exit.detail == _IDLE or None,
@@ -215,6 +217,8 @@ def tool_label(tool: str) -> str:
 def predicate(exit: ProcessExit) -> str:
     clauses = [
         _how_it_ended(exit),
+        "its container is gone" * exit.container_gone,
+        "only its client was stopped, so it may still be running" * exit.may_run_on,
         "an out-of-memory kill is suspected" * exit.oom_suspected,
         _shortened(limits.words(exit.limit), _NAME_CHARS),
         _still_running(exit.survivors),
@@ -237,6 +241,8 @@ def _how_it_ended(exit: ProcessExit) -> str:
     if exit.detail == _IDLE:
         number = exit.signal or likely_signal(exit) or signal.SIGTERM
         return f"was stopped by {signal_name(number)}, with no call open"
+    if exit.detail == DISMISSED:
+        return "was stopped by the worker, with no call using it"
     ending = _ending(exit)
     then = f" and {ending}" if ending else ""
     match exit.cause:

@@ -15,6 +15,7 @@ _WORDS: Final = {
     "stopped": ("stopped by a signal", ""),
     "computing": ("computing", ""),
     "disk": ("waiting for a disk or a file system", ""),
+    "elsewhere": ("waiting for a command that runs elsewhere", ""),
     "terminal": ("waiting for input from a terminal", ""),
     "connect": ("waiting for a socket to connect", " to {}"),
     "socket": ("waiting on a socket", " to {}"),

@@ -25,7 +25,7 @@ class Wait(NamedTuple):
     """What a thread is doing. An empty `kind` means that the system does not show it."""
 
     # computing, stdin, terminal, socket, connect, accept, pipe, full_pipe, lock, file_lock, sleep,
-    # child, signal, events, disk or stopped
+    # child, signal, events, disk, stopped, or elsewhere for a client such as `docker exec`
     kind: str = ""
     target: str = ""  # a socket's `address:port`, or a file's path
 

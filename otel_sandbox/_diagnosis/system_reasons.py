@@ -43,6 +43,8 @@ def system_reason(exit: Attributes, sentence: str = "") -> str | None:
         return reason
     if is_likely_timeout(str(exit.get(Attr.EXECUTABLE)), exit.get(Attr.EXIT_CODE)):
         return "timeout"
+    if exit.get(Attr.CONTAINER_GONE) and not (exit.get(Attr.OOM_SUSPECTED) and signal):
+        return "sandbox_unavailable"
     if cause == "spawn_failed":
         reason = next((r for e, r in _BY_SPAWN_ERRNO.items() if f"{e}: " in sentence), None)
         lacks_folder = reason == "command_not_found" and "working directory" in sentence

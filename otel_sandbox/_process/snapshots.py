@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Final
 
 from otel_sandbox import _clock
-from otel_sandbox._diagnosis import hangs
+from otel_sandbox._diagnosis import clients, hangs
 from otel_sandbox._diagnosis.exit_report import on_one_line
-from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger
+from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger, Wait
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._process.sockets import Sockets
@@ -82,7 +82,9 @@ def fit(text: str, redact: Callable[[str], str]) -> str:
 
 def _process(stat: Stat, waits: Waits, deadline: float) -> Process:
     main, others = wait_by_state(stat), {}
-    if _clock.monotonic() < deadline:
+    if _is_client(stat):
+        main = Wait("elsewhere")
+    elif _clock.monotonic() < deadline:
         main = waits.of(stat.pid)
         for thread in proc.numbers_in(f"/proc/{stat.pid}/task")[:_MAX_THREADS]:
             if thread != stat.pid and _clock.monotonic() < deadline:
@@ -92,6 +94,15 @@ def _process(stat: Stat, waits: Waits, deadline: float) -> Process:
     return Process(
         stat.pid, stat.parent, name_of(stat), state, stat.cpu_time, stat.memory, main, other_waits
     )
+
+
+def _is_client(stat: Stat) -> bool:
+    if stat.name not in clients.PROGRAMS or stat.state != "S":
+        return False
+    words = [*map(os.fsdecode, proc.read(f"/proc/{stat.pid}/cmdline").split(b"\0")[:-1])]
+    # Before a script's own name stand its interpreter, and that one's option.
+    found = (clients.parse(words[start:]) for start in range(3))
+    return any(client and client.runs_command for client in found)
 
 
 def name_of(stat: Stat) -> str:

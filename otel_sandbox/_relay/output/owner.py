@@ -110,6 +110,7 @@ class Owner:
         self.ids = ids
         self.attribution = attribution
         self.pid = pid
+        self.is_client = False  # its lines are those of a command elsewhere
         self.tool = tool
         self.rollout: str = rollout or (outer.rollout if outer else "")
         self.opened_ns = 0
@@ -127,6 +128,10 @@ class Owner:
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
         self._lines_after_exception = 0
+
+    @property
+    def _writer(self) -> int:
+        return 0 if self.is_client else self.pid
 
     @property
     def _call(self) -> Owner | None:
@@ -266,10 +271,10 @@ class Owner:
         recorder, resource = self.context.recorder, self.context.resource
         stream, attribution, merged = origin
         if isinstance(text, Block):
-            place = (resource, self.ids, stream, attribution, self.pid, time_ns)
+            place = (resource, self.ids, stream, attribution, self._writer, time_ns)
             recorder.append(Lines(*place, *text[:4], line_end=text.line_end, merged=merged))
             return
-        attributes = line_attributes(stream, attribution, self.pid, False, None, merged)
+        attributes = line_attributes(stream, attribution, self._writer, False, None, merged)
         attributes |= text.attributes
         scope, level = STREAM_SCOPE[stream], text.severity
         recorder.append(Log(resource, self.ids, scope, time_ns, level, text.text, attributes))

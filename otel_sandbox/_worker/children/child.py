@@ -13,7 +13,7 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import memory, watch
 from otel_sandbox._schema import ProcessExit, Stream
-from otel_sandbox._worker import green_threads, loop_budget
+from otel_sandbox._worker import green_threads, installed, loop_budget
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import environment, retention
 from otel_sandbox._worker.children.endpoints import Endpoint
@@ -54,6 +54,7 @@ class Child:
         fds: Sequence[int] = (1, 2),
         *,
         env: Mapping[Any, Any] | None = None,
+        cwd: object = None,
         pooled: bool = False,
     ) -> None:
         """`fds` are those that it would inherit, and `env` is the caller's, if it gave one.
@@ -73,7 +74,7 @@ class Child:
         self._last_user: Call | None = None  # see `end_belongs_to`
         self._was_waited_for = False
         self._told_of_holder = False
-        self._worker_pid = os.getpid()
+        self._worker_pid, self._starter = os.getpid(), threading.get_ident()
         self.ending: ProcessExit | None = None
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
@@ -194,7 +195,11 @@ class Child:
 
     def note_write(self) -> None:
         self._is_session = True
-        if (call := working_call()) is not None and call is not self.telemetry.call:
+        if (call := working_call()) is None or call is self.telemetry.call:
+            return
+        # A thread that has started a session, and has no context, is at work of its own with it.
+        is_starter = threading.get_ident() == self._starter
+        if not is_starter or installed.current_call() or call.may_own_this_thread():
             self.use(call)
 
     def end_belongs_to(self, call: Call) -> None:

@@ -11,12 +11,18 @@ _RECENT_BYTES: Final = 4096
 
 
 class Observer:
-    def __init__(self, command_line: str, outer: Observer | None) -> None:
-        """`outer` is there when one harness runs its command through another."""
+    def __init__(self, command_line: str, outer: Observer | None, *, is_local: bool = True) -> None:
+        """`outer` is there when one harness runs its command through another.
+
+        `is_local`: a child may be the command, or its client.
+        """
         self.command_line = command_line
+        self.is_local = is_local
+        self.clients: list[Any] = []  # each a `Child` whose end may have to wait for its engine
         self.is_open = True
         self.recent: dict[Stream, bytes] = {}  # the end of what has been recorded
         self.last: tuple[Any, ProcessExit] | None = None  # a `ChildTelemetry`, and its end
+        self.explained: ProcessExit | None = None  # the last end that an engine has explained
         self._outer = outer
 
     def recorded(self, stream: Stream, data: bytes) -> None:
@@ -28,6 +34,8 @@ class Observer:
     def ended(self, child: Any, exit: ProcessExit) -> None:
         if self.is_open:
             self.last = child, exit
+            if exit.reported and (exit.oom_suspected or exit.container_gone):
+                self.explained = exit
         if self._outer is not None:
             self._outer.ended(child, exit)
 

@@ -16,6 +16,7 @@ from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children import environment, wiring
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.unwatched import start_unwatched as start_unwatched
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_os.spawn import starting
 from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
@@ -50,18 +51,6 @@ class _Spawn(threading.local):
 
 _spawn: Final = _Spawn()
 _HAS_FORK_EXEC: Final = hasattr(subprocess, "_fork_exec")  # from Python 3.11
-
-
-def start_unwatched(*args: Any, **options: Any) -> subprocess.Popen[bytes]:
-    """Only starts the process, which the caller then reaps and reports."""
-    process: subprocess.Popen[bytes] = _unwatched(subprocess.Popen)(*args, **options)
-    return process
-
-
-@functools.cache
-def _unwatched(popen: type) -> type:
-    """Of the class that is in use now. gevent's patching breaks the standard one."""
-    return type("Unwatched", (popen,), {"unwatched": True, "__del__": lambda _: None})
 
 
 def _hook_subprocess(hooks: Hooks, module: ModuleType) -> None:
@@ -137,7 +126,7 @@ def open_child(arguments: dict[str, Any]) -> Child:
     path = arguments["executable"] or (argv[0] if argv else "")
     fds = [fd if arguments[name] == -1 else arguments[name] for fd, name in _OUTPUTS.items()]
     executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
-    return Child(executable, argv, fds, env=arguments["env"])
+    return Child(executable, argv, fds, env=arguments["env"], cwd=arguments.get("cwd"))
 
 
 def _connect_pipes(child: Child, arguments: dict[str, Any]) -> None:

@@ -106,7 +106,7 @@ def _open_child(argv: Sequence[Any], options: dict[str, Any]) -> Child:
     path = options.get("executable") or argv[0]
     outputs = [chosen[fd] for fd in (1, 2) if chosen.get(fd, -1) >= 0]
     executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
-    child = Child(executable, argv, outputs, env=options.get("env"))
+    child = Child(executable, argv, outputs, env=options.get("env"), cwd=options.get("cwd"))
     wiring.connect_given(child, chosen)
     for fd in (1, 2):
         if (own := child.telemetry.fds.get(chosen.get(fd, -1))) is not None:

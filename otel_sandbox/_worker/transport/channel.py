@@ -141,11 +141,11 @@ class Channel:
         while self._write_ends:
             self._write_ends.popitem()[1].close()
 
-    def started(self, pid: int, span: Span) -> None:
+    def started(self, pid: int, span: Span, *, is_client: bool = False) -> None:
         """From now on the relay leaves this process's exit event to `close`."""
         self.close_write_ends()
-        self._pid = pid
-        self._announce(span, ChildStarted(self.key, pid))
+        self._pid = 0 if is_client else pid
+        self._announce(span, ChildStarted(self.key, pid, is_client))
 
     def collected(self, stream: Stream, data: bytes) -> None:
         """Records bytes that the caller has read from the child, without passing them through."""

@@ -1,0 +1,186 @@
+"""Command lines such as `docker exec` and `ssh`, whose process only stands for a command elsewhere.
+
+Its pid, its CPU time, what it waits for and the signal that ends it say nothing of that command.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple
+
+from otel_sandbox._diagnosis.exit_report import SHELLS
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
+from otel_sandbox._diagnosis.shell import Shape
+
+_ENGINES: Final = ("docker", "podman", "nerdctl", "docker-compose", "podman-compose")
+_CLUSTERS: Final = ("kubectl", "oc", "lxc", "incus")
+PROGRAMS: Final = frozenset((*_ENGINES, *_CLUSTERS, "ssh"))
+_STOPS: Final = ("kill", "stop", "rm", "down")
+
+# An engine has hundreds of options whose value is the next word, and few others.
+_ENGINE_SWITCH: Final = LazyPattern(
+    r"-[ditTPqD]*(?:[^-ditTPqD].+)?$"
+    r"|--(?:debug|tls|tlsverify|remote|compatibility|dry-run|all-resources|verbose"
+    r"|detach|interactive|tty|no-(?!proxy)\S+|privileged|rm|rmi|init|read-only|publish-all|quiet\S*"
+    r"|oom-kill-disable|sig-proxy|disable-content-trust|use-\S+|build|service-ports|replace"
+    r"|remove-orphans|env-host|rootfs)$"
+)
+_DETACHED: Final = LazyPattern(r"-[itTPq]*d|--detach$")
+_CLUSTER_SWITCH: Final = LazyPattern(
+    r"-[itqT]*(?:[^-itqT].+)?$|--(?:stdin|tty|quiet|insecure-\S+|force-\S+|disable-\S+)$"
+)
+_SSH_WITH_VALUE: Final = LazyPattern(r"-[46AaCfGgKkMNnqsTtVvXxYy]*[BbcDEeFIiJLlmOoPpQRSWw]$")
+_SCRIPT: Final = LazyPattern(rf"[\s(]*(?:timeout \d+ |exec |sudo )?(?:{'|'.join(PROGRAMS)}) ")
+_SECONDS: Final = LazyPattern(r"(\d+(?:\.\d+)?)s?$")
+
+
+class Client(NamedTuple):
+    program: str
+    verb: str  # "exec" and "run" run a command. The others are about containers or images.
+    # The words before the verb, with which the same engine can be asked. Empty if it cannot be.
+    engine: Sequence[str] = ()
+    compose: Sequence[str] = ()  # the same for Compose, whose `target` is a service
+    target: str = ""  # a container, a service or a pod
+    image: str = ""
+    command: Sequence[str] = ()  # for a verb that stops containers, these are their names
+    container: str = ""  # in a pod
+    time_limit: float | None = None  # see `without_timeout`
+
+    @property
+    def runs_command(self) -> bool:
+        return self.verb in ("exec", "run")
+
+    @property
+    def is_cluster(self) -> bool:
+        return self.program in _CLUSTERS
+
+    @property
+    def name(self) -> str:
+        """The command's program. An image's own command is known only by the image."""
+        if self.program == "ssh":
+            return Shape.of(self.command).program.partition(" ")[0] or "command"
+        return self.command[0] if self.command else (self.image or self.target).partition("@")[0]
+
+    def is_own_code(self, code: int | None) -> bool:
+        """Whether the client exits with this where it has failed itself."""
+        return code == (255 if self.program == "ssh" else 125 if self.verb == "run" else -1)
+
+    @property
+    def is_stop(self) -> bool:
+        return self.verb in _STOPS
+
+    def stops(self, other: Client) -> bool:
+        """Whether it tells the engine to end the container of `other`."""
+        if not self.is_stop or self.compose != other.compose:
+            return False
+        return other.target in self.command or bool(self.compose and self.verb == "down")
+
+    def without_timeout(self) -> Client:
+        """A provider puts timeout(1) before the command, since killing a client stops nothing."""
+        if self.command and self.command[0].rpartition("/")[2] == "timeout":
+            _, rest = _options(self.command[1:], lambda word: word in ("-k", "-s"))
+            if len(rest) > 1 and (limit := _SECONDS.match(rest[0])):
+                return self._replace(command=rest[1:], time_limit=float(limit[1]))
+        return self
+
+
+def parse(words: Sequence[str]) -> Client | None:
+    """None for any other program."""
+    program = words[0].rpartition("/")[2] if words else ""
+    if program in SHELLS and len(words) == 3 and words[1] == "-c" and _SCRIPT.match(words[2]):
+        return _in_script(words[2])
+    if program == "sudo":  # which we do not run on our own
+        client = parse(_options(words[1:], lambda word: word in ("-u", "-g"))[1])
+        return client and client._replace(engine=())
+    if program not in PROGRAMS:
+        return None
+    if program == "ssh":
+        return _ssh(words)
+    return (_cluster if program in _CLUSTERS else _engine)(program, words)
+
+
+def _in_script(script: str) -> Client | None:
+    """The shell of `shell=True` is a client too, if that is all that it runs."""
+    if not (steps := Shape.of(script).steps):
+        return None
+    lexer = shlex.shlex(script, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        words = [*lexer]
+    except ValueError:  # a quote in a comment or a here-document
+        return None
+    is_simple = "\n" not in script or len(steps) == 1
+    is_simple &= not any(word.strip("();|&") == "" for word in words if word)
+    if is_simple:
+        client = parse(words[words[0] == "exec" :])
+        names = "".join((*client.engine, *client.compose, client.target)) if client else ""
+        return client._replace(engine=()) if client and set(names) & set("$`~") else client
+    clients = [parse([step.program, *step.arguments]) for step in steps]
+    return clients[0] if all(each and not each.runs_command for each in clients) else None
+
+
+def _options(
+    words: Sequence[str], takes_value: Callable[[str], object]
+) -> tuple[dict[str, str], Sequence[str]]:
+    """Those at the start, and the words after them."""
+    options, at = {}, 0
+    while at < len(words) and words[at].startswith("-"):
+        name, has_value, value = words[at].partition("=")
+        at += 1
+        if name == "--":
+            break
+        if not has_value and takes_value(name) and at < len(words):
+            value, at = words[at], at + 1
+        options[name] = value
+    return options, words[at:]
+
+
+def _engine(program: str, words: Sequence[str]) -> Client:
+    def split(rest: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
+        return _options(rest, lambda word: not _ENGINE_SWITCH.match(word))
+
+    rest = split(words[1:])[1]
+    engine: Sequence[str] = words[: len(words) - len(rest)]
+    compose: Sequence[str] = ()
+    if program.endswith("-compose"):
+        engine, compose = [program.removesuffix("-compose")], engine
+    elif rest and rest[0] in ("compose", "container"):
+        is_compose, rest = rest[0] == "compose", split(rest[1:])[1]
+        compose = words[: len(words) - len(rest)] if is_compose else ()
+    client = Client(program, rest[0] if rest else "", tuple(engine), tuple(compose))
+    if not client.runs_command:
+        return client._replace(command=rest[1:])
+    options, rest = split(rest[1:])
+    if not rest or any(map(_DETACHED.match, options)):
+        return client._replace(verb="start")
+    command = [*filter(None, [options.get("--entrypoint")]), *rest[1:]]
+    if client.verb == "exec" or compose:
+        return client._replace(target=rest[0], command=command)
+    return client._replace(target=options.get("--name", ""), image=rest[0], command=command)
+
+
+def _cluster(program: str, words: Sequence[str]) -> Client:
+    end = words.index("--") if "--" in words else len(words)
+    options: dict[str, str] = {}
+    names: list[str] = []
+    rest = words[1:end]
+    while rest:  # Options may stand anywhere.
+        more, rest = _options(rest, lambda word: not _CLUSTER_SWITCH.match(word))
+        options, names, rest = options | more, [*names, *rest[:1]], rest[1:]
+    if len(names) != 2 or names[0] not in ("exec", "run") or not words[end + 1 :]:
+        return Client(program, "other")
+    container = options.pop("-c", "") or options.pop("--container", "")
+    passed_on = (
+        f"{name}={value}" if value else name
+        for name, value in options.items()
+        if value or name.startswith(("-n", "--insecure"))
+    )
+    engine = (words[0], *passed_on) if program in ("kubectl", "oc") and names[0] == "exec" else ()
+    return Client(program, "exec", engine, (), names[1], "", words[end + 1 :], container)
+
+
+def _ssh(words: Sequence[str]) -> Client | None:
+    rest = _options(words[1:], _SSH_WITH_VALUE.match)[1]
+    script = " ".join(_options(rest[1:], _SSH_WITH_VALUE.match)[1])
+    return Client("ssh", "exec", target=rest[0], command=("sh", "-c", script)) if script else None

@@ -1,0 +1,83 @@
+import shlex
+
+import pytest
+
+from otel_sandbox._diagnosis import containers
+from otel_sandbox._diagnosis.clients import parse
+from otel_sandbox._diagnosis.containers import Finding
+
+
+@pytest.mark.parametrize(
+    ("line", "target", "name", "engine"),
+    [
+        ("docker exec -it -w /a -eA=1 --user=me box make -j", "box", "make", "docker"),
+        ("/bin/docker -H tcp://h container exec box ls", "box", "ls", "/bin/docker -H tcp://h"),
+        (
+            "docker --tls compose -p p -f c.yaml exec -T web bash -c x",
+            "web",
+            "bash",
+            "docker --tls",
+        ),
+        ("docker-compose -f c.yaml run --rm --no-deps web pytest", "web", "pytest", "docker"),
+        ("podman run --rm -p 1:2 --name n --pull never img sh", "n", "sh", "podman"),
+        ("docker run --entrypoint python img -V", "", "python", "docker"),
+        ("docker run -v a:b --init img:1", "", "img:1", "docker"),
+        ("sudo -u me docker exec box ls", "box", "ls", ""),
+        ("/bin/sh -c 'docker exec box sh -c \"a; b\" 2>&1'", "box", "sh", "docker"),
+        ("sh -c 'docker exec -w/d $BOX ls'", "$BOX", "ls", ""),
+        ("kubectl -n ns exec -it pod -c main -- ls -l", "pod", "ls", "kubectl -n=ns"),
+        ("ssh -p 22 -tt -oA=b me@host -i key 'cd /a && make'", "me@host", "make", ""),
+    ],
+)
+def test_a_client_and_its_command(line, target, name, engine):
+    client = parse(shlex.split(line))
+    assert client.runs_command
+    assert (client.target, client.name, " ".join(client.engine)) == (target, name, engine)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("docker", "docker exec", "docker run -itd img sleep 9", "docker exec --detach box ls"),
+        *("docker compose -p run up", "docker cp a box:b", "kubectl get pods", "docker -H"),
+        "sh -c '(timeout 60 docker stop box || docker rm -f box) >/dev/null 2>&1 &'",
+    ],
+)
+def test_an_engines_own_command(line):
+    assert not parse(shlex.split(line)).runs_command
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["", "sudo", "ssh -N host", "echo docker exec a b", "sh -c 'docker exec box cat a | make'"],
+)
+def test_no_client(line):
+    assert parse(shlex.split(line)) is None
+
+
+def events(**times):
+    actor = {"Attributes": {"exitCode": "137"}}
+    return [{"Action": a, "timeNano": t * 10**9, "Actor": actor} for a, t in times.items()]
+
+
+@pytest.mark.parametrize("skew", [0, 3600, -900])
+@pytest.mark.parametrize(
+    ("is_running", "times", "expected"),
+    [
+        (True, {"oom": 1009, "exec_die": 1010}, Finding(False, True)),
+        (True, {"oom": 999, "exec_die": 1010}, Finding(False, False)),  # an earlier command's
+        (False, {"oom": 1009, "die": 1010}, Finding(True, True)),
+        (False, {"oom": 1005, "kill": 1009, "die": 1010}, Finding(True, False)),
+        (True, {}, Finding(False, True)),  # An engine without events has only its flag.
+    ],
+)
+def test_whose_oom_kill_it_was(is_running, times, expected, skew):
+    inspected = {"State": {"Running": is_running, "OOMKilled": True}}
+    assert containers.of_container(inspected, events(**times), 1000 + skew, 1010 + skew) == expected
+
+
+@pytest.mark.parametrize(("began", "expected"), [(50, Finding(True, True)), (70, Finding())])
+def test_a_pod_whose_container_has_restarted(began, expected):
+    end = {"terminated": {"reason": "OOMKilled", "finishedAt": "1970-01-01T00:01:00Z"}}
+    pod = {"status": {"containerStatuses": [{"state": {"running": {}}, "lastState": end}]}}
+    assert containers.of_pod(pod, "", began) == expected
