@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.platforms.guest import KERNEL_FLAG
+from tests.platforms.qemu import KERNEL_FLAG
 from tests.support.receiver import OK, Reply
 from tests.support.sandbox import CLI, EXIT, event, until
 
