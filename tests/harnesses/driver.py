@@ -26,6 +26,7 @@ MARKS = [pytest.mark.peer, pytest.mark.timeout(900)]
 _JOURNAL_ONLY = SimpleNamespace(
     environ={"OTEL_LOGS_EXPORTER": "none", "OTEL_TRACES_EXPORTER": "none"}
 )
+QUIET_MINI = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_SILENT_STARTUP": "1"}
 INSTALL = [sys.executable, "-m", "otel_sandbox", "run", "--install", "--"]
 
 

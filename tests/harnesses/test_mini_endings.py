@@ -1,13 +1,9 @@
 import pytest
 
-from tests.harnesses.driver import MARKS, driven
+from tests.harnesses.driver import MARKS, QUIET_MINI, driven
 
 pytestmark = MARKS
-ran = driven(
-    "mini-swe-agent",
-    "on_mini_endings.py",
-    env={"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_SILENT_STARTUP": "1"},
-)
+ran = driven("mini-swe-agent", "on_mini_endings.py", env=QUIET_MINI)
 
 
 def test_the_runners_progress_is_the_same(ran):

@@ -1,13 +1,9 @@
 import pytest
 
-from tests.harnesses.driver import MARKS, ROLLOUTS, assert_four_ends, driven
+from tests.harnesses.driver import MARKS, QUIET_MINI, ROLLOUTS, assert_four_ends, driven
 
 pytestmark = MARKS
-ran = driven(
-    "mini-swe-agent",
-    "on_mini_swe_agent.py",
-    env={"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_SILENT_STARTUP": "1"},
-)
+ran = driven("mini-swe-agent", "on_mini_swe_agent.py", env=QUIET_MINI)
 
 
 def test_the_model_is_handed_the_same(ran):
