@@ -120,6 +120,7 @@ class Attr:
     RESENT: Final = "sandbox.resent"
     REWARD: Final = "reward"
     ROLLOUT: Final = "sandbox.rollout.id"
+    TURN_OF: Final = "sandbox.turn_of"  # on another library's span of an agent's run: the rollout
     SERVICE_NAME: Final = "service.name"
     SNAPSHOT_OMITTED: Final = "sandbox.snapshot.omitted"
     SNAPSHOT_PROCESSES: Final = "sandbox.snapshot.processes"
@@ -157,7 +158,14 @@ TOOL_MARKERS: Final[Mapping[str, str]] = {
     Attr.OPERATION: EXECUTE_TOOL,
     "openinference.span.kind": "TOOL",
     "traceloop.span.kind": "tool",
+    "lmnr.span.type": "TOOL",
 }
+# What other libraries name a rollout by.
+CONVERSATION_IDS: Final = (
+    "gen_ai.conversation.id",
+    "session.id",
+    "lmnr.association.properties.session_id",
+)
 TOOL_NAMES: Final = (Attr.TOOL_NAME, "tool.name", "traceloop.entity.name")  # the first that is set
 # Where libraries put a tool's arguments, and its result.
 INPUT_ATTRIBUTES: Final = (

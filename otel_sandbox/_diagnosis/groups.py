@@ -103,7 +103,7 @@ def of_call(
     is_own_error = bool(raised) and verdict.cause == exception and diagnosis.reason == "exception"
     # Where a call was stuck says more than that it timed out.
     stuck = ""
-    if verdict.cause == "timeout":
+    if "timeout" in (verdict.cause, diagnosis.reason):
         stuck = str(snapshot_of(span, verdict.message).get(Attr.SNAPSHOT_SUMMARY, ""))
     return Failure(
         "call",

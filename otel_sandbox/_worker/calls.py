@@ -82,6 +82,8 @@ class Call:
         self.is_own = False  # opened by `tool_call`, and not another library's span
         self.hidden: dict[str, Any] = {}  # the attributes of a failure that its status may not show
         self._hidden_until_next = False  # it holds only if no other command follows
+        # The tails and the digest of a command that only its library's span has told of.
+        self.told_output: tuple[Attributes, Digest] | None = None
         self.ran: Hashable = ()  # the argv of its last child, which tells its command from others
         self.failed_child: Attributes | None = None  # its span's, which may hold the command
         self._codes: dict[Hashable, int | None] = {}  # of two of its commands at most
@@ -212,7 +214,7 @@ class Call:
         if diagnosis := stated_diagnosis(getattr(span, "attributes", None) or {}):
             self._state(diagnosis)
         else:
-            diagnosis = diagnose_call(_redacted_state(span), output, self._below)
+            diagnosis = diagnose_call(redacted_state(span), output, self._below)
             if self._suspects_oom and diagnosis.reason in ("unknown", "killed"):
                 diagnosis = diagnose_exit({Attr.OOM_SUSPECTED: True})
             self._state(diagnosis)
@@ -236,7 +238,7 @@ class Call:
             self.outer._note_below(diagnosis)
 
 
-def _redacted_state(span: Any) -> SpanState:
+def redacted_state(span: Any) -> SpanState:
     """Another library's span holds its exception and its status as they were raised."""
     redactor = state.redactor()
     raised = [event for event in getattr(span, "events", ()) if event.name == Event.EXCEPTION]

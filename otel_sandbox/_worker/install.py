@@ -64,6 +64,15 @@ def install_automatically(logger_provider: Any) -> None:
     _install(None, logger_provider, None, {}, automatic=True)
 
 
+def install_for_run() -> None:
+    """Under `run --install`, where nobody may have thought of a tracer provider."""
+    install()
+    with installed.lock, faults.contained:
+        current = installed.installation
+        if current and current.session and not current.tracing.supplies:
+            current.tracing.supply(_patches)
+
+
 def _install(
     tracer_provider: TracerProvider | None,
     logger_provider: Any,

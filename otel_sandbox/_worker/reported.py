@@ -16,7 +16,7 @@ from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import Tail, output_attributes
-from otel_sandbox._schema import Attr, ProcessExit, Stream
+from otel_sandbox._schema import Attr, Attributes, ProcessExit, Stream
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._text.pieces import Failure
 from otel_sandbox._text.tail import finished_pieces, piece_text
@@ -159,12 +159,11 @@ def record(call: Call, command: Command, report: Report) -> None:
     for stream, text in report.output.items():
         record_text(child, stream, text)
     if child.session is None:  # Otherwise the relay keeps the tail and the key lines.
-        child.own_sample = sample = functools.cache(lambda: _sample(report))
+        child.own_sample = sample = functools.cache(lambda: sample_of(report))
     fail_if_abnormal(call, child.ended(report.exit._replace(executable=child.executable)))
     if child.session is None and call.shows_failure and not had_failed and call.span.is_recording():
-        tails = {name: text for name, text in output_attributes(_tail(report)).items() if text}
         wanted = state.settings().span_output != "none"
-        add_output(call.span, tails if wanted else None, digest(sample()))
+        add_output(call.span, tails_of(report) if wanted else None, digest(sample()))
 
 
 def fail_if_abnormal(call: Call, exit: ProcessExit) -> None:
@@ -180,7 +179,7 @@ def _pieces(text: Text) -> Iterator[bytes]:
         yield piece.encode(errors="backslashreplace") if isinstance(piece, str) else bytes(piece)
 
 
-def _sample(report: Report) -> Kept:
+def sample_of(report: Report) -> Kept:
     sample = RawSample(state.settings())
     for stream, text in report.output.items():
         for data in _pieces(text):
@@ -188,7 +187,7 @@ def _sample(report: Report) -> Kept:
     return sample.kept(state.redactor())
 
 
-def _tail(report: Report) -> Tail:
+def tails_of(report: Report) -> Attributes:
     tail = Tail(sampled=False)
     for stream, text in report.output.items():
         excerpt = Excerpt(0)
@@ -196,4 +195,4 @@ def _tail(report: Report) -> Tail:
             excerpt.add(data)
         for piece in finished_pieces(excerpt.last_words(), state.settings(), state.redactor()):
             tail.add(stream, piece_text(piece), isinstance(piece, Failure))
-    return tail
+    return {name: text for name, text in output_attributes(tail).items() if text}

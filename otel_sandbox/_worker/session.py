@@ -196,8 +196,8 @@ class Session:
             tail = ask_tail(self.link, call.key, last=True, failed=failed)
         finally:
             self.link.send(closed)
-        output = digest(tail.kept)
-        add_output(call.span, tail.attributes if wanted else None, output)
+        tails, output = call.told_output or (tail.attributes, digest(tail.kept))
+        add_output(call.span, tails if wanted else None, output)
         call.diagnose(output)
 
     def count_strays(self, change: int) -> None:

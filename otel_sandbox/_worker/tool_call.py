@@ -148,7 +148,10 @@ class ToolCall:
         tool = printable(self._name)
         parent = parent_context()
         attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
-        attributes |= rollout_attributes(rollout := current_rollout(parent))
+        rollout = current_rollout(parent)
+        if not rollout and (around := installed.current_call()) is not None:
+            rollout = around.rollout  # Another library's call has its conversation's.
+        attributes |= rollout_attributes(rollout)
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
         name = f"{EXECUTE_TOOL} {tool}"

@@ -146,7 +146,8 @@ class RunReport:
         kept = node.tail.lines() if node.tail else []
         is_holed = node.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
         is_shown_below = any(below.tail for below, depth in node.walk() if depth)
-        if node.outcome != "ok" and (is_holed or not (kept or is_shown_below)):
+        has_failed = node.outcome != "ok" or node.hidden
+        if has_failed and (is_holed or not (kept or is_shown_below)):
             return tail_lines(node.output) or kept
         return kept
 

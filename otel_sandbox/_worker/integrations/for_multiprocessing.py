@@ -50,6 +50,13 @@ if secrets_go_to:
     os.putenv = putenv_and_tell
 if dumps_on_crash and not faulthandler.is_enabled():
     faulthandler.enable(2)
+if installs:
+    try:
+        from otel_sandbox._worker.install import install_for_run
+    except ImportError:  # `set_executable` has named another Python.
+        pass
+    else:
+        install_for_run()
 """
 
 
@@ -211,6 +218,7 @@ class _ChildSetup:
             "variables": self._telemetry.trace_variables(),
             "secrets_go_to": _secrets_go_to(),
             "stdout_is_captured": 1 in self._telemetry.fds,
+            "installs": bool(installed.installation and installed.installation.tracing.supplies),
             "dumps_on_crash": 2 in self._telemetry.fds,
         }
         return exec, (_CHILD_SETUP, names)

@@ -99,6 +99,8 @@ INTEGRATIONS: Final = (
     Entry("grapharc", "grapharc", "GraphARC 0.1.7", "its runs and tool calls"),
     _public("harbor", "harbor"),
     _public("verifiers", "verifiers"),
+    _public("openhands", "openhands.sdk"),
+    _public("openinference", "openinference.instrumentation.langchain"),
     _public("e2b", "e2b"),
 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import StatusCode
@@ -13,12 +13,13 @@ from opentelemetry.trace import StatusCode
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, called_tool
 from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed
-from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT, Call, current_rollout, has_error_status
+from otel_sandbox._worker.calls import Call, has_error_status
+from otel_sandbox._worker.sdk import conversations
+from otel_sandbox._worker.sdk.span_events import add_output
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
 
-_MAX_DEPTH: Final = 64
 _counting = threading.RLock()
 
 
@@ -39,36 +40,27 @@ def adopt(
     span: Any, parent: context.Context | None, attributes: Mapping[str, Any], *, marked: bool
 ) -> None:
     """Opens a call on an SDK span, and closes it as the span ends."""
-    # Some libraries mark a span as a tool's only after setting its status. That tool is done.
-    if not span.is_recording() or span.status.status_code is not StatusCode.UNSET:
+    if not span.is_recording() or (session := installed.session()) is None:
         return
-    session = installed.session()
-    if session is None:
-        return
+    from otel_sandbox._worker.sdk import told_commands
+
     call = Call(span, printable(called_tool(span.name, attributes) or "tool"))
     _EndHook(call, session)
-    if rollout := _rollout_of(span, parent, session):
-        call.rollout = rollout
-        span.set_attribute(Attr.ROLLOUT, rollout)
     if not marked:  # The journal's readers and trace UIs know a tool call by these.
         span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
     if parent is None and (above := session.tracing.open_parent(span)) is not None:
         parent = trace.set_span_in_context(above)
     session.tracing.remember_current(parent or context.get_current())
+    if rollout := conversations.rollout_of(span, parent, session.tracing.open_parent):
+        call.rollout = rollout
+        span.set_attribute(Attr.ROLLOUT, rollout)
+    with faults.contained:
+        told_commands.show_command(call)
     session.refresh(span)
-    session.open_call(call, installed.current_call(parent))
-
-
-def _rollout_of(span: Any, parent: context.Context | None, session: Session) -> str:
-    """A library may start its span in another thread, from a context that has only the parent."""
-    if context.get_value(ROLLOUT_IN_CONTEXT, parent):
-        return current_rollout(parent)
-    for _ in range(_MAX_DEPTH):
-        if (span := session.tracing.open_parent(span)) is None:
-            break
-        if rollout := getattr(span, "attributes", {}).get(Attr.ROLLOUT):
-            return str(rollout)
-    return current_rollout()
+    if span.status.status_code is StatusCode.UNSET:
+        session.open_call(call, installed.current_call(parent))
+    else:  # Some libraries mark a span as a tool's only after setting its status. That one is done.
+        session.announce(span)
 
 
 class _EndHook:
@@ -119,9 +111,29 @@ class _EndHook:
         try:
             if self._error_type is not None:
                 self._span.set_attribute(Attr.ERROR_TYPE, self._error_type)
+            with faults.contained:
+                self._read_span()
             if self._call.open_in is not None:
                 self._session.close_call(self._call)
+            else:
+                self._call.diagnose()
+                if self._call.told_output is not None:
+                    tails, output = self._call.told_output
+                    wanted = self._session.settings.span_output != "none"
+                    add_output(self._span, tails if wanted else None, output)
             self._call.finish()
         finally:
             with _counting:
                 self._session.calls.adopted -= 1
+
+    def _read_span(self) -> None:
+        """Most libraries set the arguments, and some the conversation, after the span's start."""
+        from otel_sandbox._worker.sdk import told_commands
+
+        call, tracing = self._call, self._session.tracing
+        if not call.rollout and (rollout := conversations.named_on(self._span)):
+            call.rollout = rollout
+            self._span.set_attribute(Attr.ROLLOUT, rollout)
+        call.catch_up()
+        is_supplied = not tracing.exported_by_application(self._span)
+        told_commands.read_result(call, told_commands.show_command(call, may_be_childs=is_supplied))

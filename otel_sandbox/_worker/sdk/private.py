@@ -9,6 +9,7 @@ from typing import Any, Final
 from opentelemetry import context, trace
 from opentelemetry.version import __version__ as api_version
 
+from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
 
 # The SDK sets this key around every call of an exporter. Without it, our own key still covers the
@@ -29,6 +30,25 @@ def on_global_provider(patches: Patches, callback: Callable[[], None]) -> None:
             callback()
 
         patches.set(trace, "_set_tracer_provider", set_and_tell)
+
+
+def stand_in_for_no_provider(
+    patches: Patches, get_tracer: Callable[[str, str | None], trace.Tracer]
+) -> None:
+    """The API's tracers then use `get_tracer`'s for as long as there is no global provider."""
+    original = vars(trace.ProxyTracer).get("_tracer")
+    if not isinstance(original, property):
+        return
+
+    def tracer(proxy: Any) -> Any:
+        found = original.__get__(proxy)
+        if isinstance(found, trace.NoOpTracer) and not may_have_global_provider():
+            with faults.contained:
+                name = proxy._instrumenting_module_name
+                return get_tracer(name, proxy._instrumenting_library_version)
+        return found
+
+    patches.set(trace.ProxyTracer, "_tracer", property(tracer))
 
 
 def may_have_global_provider() -> bool:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Final
 
 from opentelemetry import context
 
-from otel_sandbox._schema import SCOPE, TOOL_MARKERS
+from otel_sandbox._schema import EXECUTE_TOOL, SCOPE, TOOL_MARKERS
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.patches import Patches
-from otel_sandbox._worker.sdk import private
+from otel_sandbox._worker.sdk import conversations, private
 from otel_sandbox._worker.sdk.adoption import adopt, is_adopted
 
 Predicate = Callable[[Any], object]
 _MARKERS: Final = tuple(TOOL_MARKERS.items())
+_NAME_START: Final = f"{EXECUTE_TOOL} "
+_MERGED: Final = "execute_tool (merged)"  # Google ADK's summary of calls that have ended
 
 
 class ToolSpanDetector:
@@ -31,19 +32,20 @@ class ToolSpanDetector:
         self._is_watched = is_watched
 
     def provider_found(self) -> None:
-        self._watch_attributes()
         if session := installed.live_session():
             session.describe_provider()
+
+    def span_ending(self, span: Any) -> None:
+        session = installed.live_session()
+        if session and conversations.is_ending(span, session.tracing.open_parent):
+            session.announce(span)
 
     def span_ended(self, span: Any) -> None:
         if session := installed.live_session():
             session.span_ended(span)
 
-    def _watch_attributes(self) -> None:
+    def sdk_found(self, sdk: Any) -> None:
         """Some libraries mark a span after its start, and no processor hears of that."""
-        sdk = sys.modules.get("opentelemetry.sdk.trace")
-        if sdk is None:
-            return
         set_one, set_many = sdk.Span.set_attribute, sdk.Span.set_attributes
 
         @functools.wraps(set_one)
@@ -73,12 +75,13 @@ class ToolSpanDetector:
         """Every span of the application comes here, and most are no tools."""
         attributes = private.span_attributes(span)
         marked = _has_marker(attributes)
-        if not marked and self._predicate is None:
+        by_name = str(span.name).startswith(_NAME_START)
+        if not (marked or by_name or self._predicate) or span.name == _MERGED:
             return
         scope = span.instrumentation_scope
         if (scope is not None and scope.name == SCOPE) or is_adopted(span):
             return
-        if marked or self._is_named(span):
+        if marked or by_name or self._is_named(span):
             adopt(span, parent, attributes, marked=marked)
 
     def _is_named(self, span: Any) -> bool:

@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 import threading
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from opentelemetry import context, trace
@@ -63,8 +64,10 @@ def _extract(traceparent: str, tracestate: str) -> Span | None:
 
 
 class SpanListener(Protocol):
+    def sdk_found(self, sdk: ModuleType) -> None: ...
     def provider_found(self) -> None: ...
     def span_started(self, span: Span, parent: context.Context | None) -> None: ...
+    def span_ending(self, span: Span) -> None: ...
     def span_ended(self, span: ReadableSpan) -> None: ...
 
 
@@ -80,6 +83,7 @@ class Tracing:
         self._forked_ns = 0
         self._patches: Patches | None = None  # while installed
         self._is_watching = False
+        self.supplies = False  # a provider to a program that has none
 
     def install(self, patches: Patches, listener: SpanListener) -> None:
         self.listener = listener
@@ -88,6 +92,23 @@ class Tracing:
         # A provider that is set later must be known before its first span, to adopt that span.
         if self._application is None:
             private.on_global_provider(patches, self._attach_global)
+
+    def supply(self, patches: Patches) -> None:
+        """Until the program sets a provider, its tracers are the private provider's.
+
+        The global provider stays unset, so the program finds none and sets its own as it would.
+        """
+        from otel_sandbox._worker.integrations.after_import import AfterImport
+
+        def watch(_: object) -> None:
+            with faults.contained, self._lock:
+                self._watch_spans()
+
+        self.supplies = True
+        private.stand_in_for_no_provider(patches, _private_tracer)
+        imports = AfterImport()
+        patches.on_undo(imports.remove)
+        imports.add("opentelemetry.sdk.trace", watch)
 
     def uninstall(self) -> None:
         self._patches = None
@@ -119,14 +140,19 @@ class Tracing:
         @functools.wraps(sdk_start)
         def start(span: Any, *args: Any, **kwargs: Any) -> None:
             sdk_start(span, *args, **kwargs)
-            if self._application is not None and self._patches is not None:
+            if (self._application is not None or self.supplies) and self._patches is not None:
                 with faults.contained:
-                    if private.is_made_by(span, self._sdk_provider):
+                    # An instrumentation may have been handed a provider that is not the global one.
+                    if self._application is None or private.is_made_by(span, self._sdk_provider):
                         self.remember(span)
                         self.listener.span_started(span, kwargs.get("parent_context"))
 
         @functools.wraps(sdk_end)
         def end(span: Any, *args: Any, **kwargs: Any) -> None:
+            if self._patches is not None and self._open:
+                with faults.contained:
+                    if self.is_open(span):
+                        self.listener.span_ending(span)
             try:
                 sdk_end(span, *args, **kwargs)
             finally:  # A processor of the application's may have raised.
@@ -137,6 +163,7 @@ class Tracing:
 
         self._patches.set(sdk.Span, "start", start)
         self._patches.set(sdk.Span, "end", end)
+        self.listener.sdk_found(sdk)
 
     @property
     def _sdk_provider(self) -> Any:
@@ -150,7 +177,7 @@ class Tracing:
         if self._application is None and private.may_have_global_provider():
             self._attach_global()
         if self._tracer is None:
-            fallback = _private_tracer()
+            fallback = _private_tracer(SCOPE, __version__)
             with self._lock:
                 self._watch_spans()
                 self._tracer = self._tracer or fallback
@@ -163,6 +190,10 @@ class Tracing:
         scope = span.instrumentation_scope
         is_ours = scope is not None and scope.name == SCOPE
         is_workers = is_ours or span.resource is getattr(self._sdk_provider, "resource", None)
+        if not is_ours and not self.exported_by_application(span):
+            from otel_sandbox._worker.sdk.supplied import without_content
+
+            span, is_workers = without_content(span), True
         resource = None if is_workers else dict(span.resource.attributes)
         is_whole = span.end_time and (is_ours or not exported_by_application)
         size = _DELIVERED_BYTES if is_whole else _STAND_IN_BYTES
@@ -219,9 +250,14 @@ def _start_of(span: Span) -> int:
     return getattr(span, "start_time", None) or 0
 
 
+@functools.lru_cache(maxsize=256)
+def _private_tracer(name: str, version: str | None) -> Tracer:
+    return _private_provider().get_tracer(name, version)
+
+
 @functools.cache
 @mistyped_limits_hidden()
-def _private_tracer() -> Tracer:
+def _private_provider() -> trace.TracerProvider:
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.id_generator import IdGenerator
@@ -235,9 +271,8 @@ def _private_tracer() -> Tracer:
         def generate_trace_id(self) -> int:
             return int.from_bytes(os.urandom(16), "big") or 1
 
-    provider = TracerProvider(
+    return TracerProvider(
         resource=Resource({_PRIVATE_MARK: True}),
         shutdown_on_exit=False,
         id_generator=SystemIds(),
     )
-    return provider.get_tracer(SCOPE, __version__)

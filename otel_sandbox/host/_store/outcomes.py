@@ -66,6 +66,7 @@ def settle(
         if may_be_command:
             commands.append(span)
         changed.setdefault(worker, []).append(span)
+    _place_turns(db, placer, [span for its_spans in changed.values() for span in its_spans])
     for call in sorted(calls - {None}):
         _settle_call(db, placer, call)
     for worker, its_spans in changed.items():
@@ -75,6 +76,23 @@ def settle(
         _settle_command(db, placer, command, has_calls)
     for (probe,) in db.execute(_PROBES, (has_calls,)).fetchall():
         put_failure(db, Subject("command", probe, 0, None), None)
+
+
+def _place_turns(db: sqlite3.Connection, placer: Placer, spans: list[int]) -> None:
+    """A conversation has no span of its own. Its row names that of its latest turn."""
+    for span in db.execute(
+        f"SELECT * FROM spans WHERE id IN {EACH} AND tool IS NULL AND instr(attributes, ?)",
+        (each(spans), f'"{Attr.TURN_OF}"'),
+    ).fetchall():
+        if name := label(span_state(span).attributes.get(Attr.TURN_OF)):
+            where = (span["worker"], span["trace_id"], span["parent_id"], span["start_ns"])
+            db.execute(
+                "UPDATE rollouts SET trace_id = :trace_id, span_id = :span_id"
+                " WHERE id = :key AND span IS NULL AND NOT EXISTS (SELECT 1 FROM spans"
+                " WHERE trace_id = rollouts.trace_id AND span_id = rollouts.span_id"
+                " AND coalesce(end_ns, 9e999) > coalesce(:end_ns, 9e999))",
+                {**span, "key": placer.place(name, True, *where)},
+            )
 
 
 def judged_by_lines(db: sqlite3.Connection, spans: str) -> set[int]:
@@ -210,6 +228,8 @@ def command_failure(db: sqlite3.Connection, key: int) -> Failure | None:
 
 
 def _place(placer: Placer, span: sqlite3.Row, attributes: Attributes) -> tuple[str, int]:
+    if not attributes and span["rollout"] not in (None, span["instance"]):
+        attributes = {Attr.ROLLOUT: span["rollout"]}  # It was stored in brief.
     name, is_named = rollout_name(attributes, span["resource"], span["instance"])
     if span["rollout_key"] is not None:
         placer.unsettled.add(span["rollout_key"])

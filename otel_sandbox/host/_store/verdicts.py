@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterable
-from typing import Final
+from typing import Any, Final
 
 from otel_sandbox._diagnosis import groups
 from otel_sandbox._diagnosis.failure import Diagnosis, explain_span, stated_diagnosis
@@ -53,7 +53,8 @@ def settle_rollouts(db: sqlite3.Connection, keys: Iterable[int]) -> None:
         if row is None:
             continue
         if row["span"] is None:
-            _settle_by_worker(db, row)
+            if not _settle_by_turn(db, row):
+                _settle_by_worker(db, row)
         elif span := db.execute("SELECT * FROM spans WHERE id = ?", (row["span"],)).fetchone():
             _settle_by_span(db, row, span)
 
@@ -119,13 +120,30 @@ def _settle_error(
     return error
 
 
+def _settle_by_turn(db: sqlite3.Connection, row: sqlite3.Row) -> bool:
+    """A conversation ends as its latest turn does, whatever becomes of its worker later."""
+    turn = db.execute(
+        "SELECT * FROM spans WHERE trace_id = :trace_id AND span_id = :span_id"
+        " AND end_ns >= :last_ns",
+        {**row},
+    ).fetchone()
+    if turn is None or Attr.RECONSTRUCTED in (state := span_state(turn)).attributes:
+        return False
+    db.execute("UPDATE rollouts SET end_ns = ? WHERE id = ?", (turn["end_ns"], row["id"]))
+    error = None if state.error is None else _settle_error(db, row, turn, state)
+    judgement = _fed(db, row).judge(error, None)
+    is_thinned = judgement.verdict != "invalid" and _has_lost_spans(db, row["worker"])
+    _write(db, {**row, "span": turn["id"]}, _THINNED if is_thinned else judgement)
+    return True
+
+
 def _settle_by_worker(db: sqlite3.Connection, row: sqlite3.Row) -> None:
     """A rollout with no span ends with its last worker."""
     steps = "SELECT 1 FROM spans WHERE rollout_key = :id"
     has_span = "SELECT 1 FROM rollouts WHERE name = :name AND span IS NOT NULL"
     is_named = "SELECT 1 FROM failures WHERE worker = :worker AND rollout = :name"
     if db.execute(
-        f"DELETE FROM rollouts WHERE id = :id AND NOT EXISTS ({steps})"
+        f"DELETE FROM rollouts WHERE id = :id AND span_id = '' AND NOT EXISTS ({steps})"
         f" AND (EXISTS ({has_span}) OR NOT EXISTS ({is_named}))",
         {**row},
     ).rowcount:
@@ -200,7 +218,7 @@ def _only_answered(span: sqlite3.Row) -> bool:
     )
 
 
-def _write(db: sqlite3.Connection, row: sqlite3.Row, judgement: Judgement) -> None:
+def _write(db: sqlite3.Connection, row: sqlite3.Row | dict[str, Any], judgement: Judgement) -> None:
     reason, basis, fingerprint = judgement.diagnosis or Diagnosis("", "", "")
     decider = db.execute(
         "SELECT * FROM spans WHERE rollout_key = ? AND +fingerprint = nullif(?, '')"

@@ -41,7 +41,7 @@ def _stay_across_exec(socket_name: str) -> None:
 def _install() -> str:
     """Why it could not, or nothing."""
     try:
-        from otel_sandbox import install
+        from otel_sandbox._worker.install import install_for_run
     except (ImportError, SyntaxError) as error:
         import faulthandler
 
@@ -51,7 +51,7 @@ def _install() -> str:
         if hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(line_buffering=True)
         return f"{sys.executable} cannot import otel_sandbox ({error})"
-    install()
+    install_for_run()
     return ""
 
 

@@ -1,0 +1,145 @@
+"""The command in a tool span's arguments, and how it ended by the span's result.
+
+Frameworks wrap both in JSON of their own, or in a sentence. The shapes are read, and no framework.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, NamedTuple
+
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
+from otel_sandbox._schema import INPUT_ATTRIBUTES, OUTPUT_ATTRIBUTES, Attr, Event
+from otel_sandbox._worker.sdk import private
+
+# Where the conventions had them before: an event, and its attribute.
+_ARGUMENTS_EVENT: Final = ("gen_ai.tool.message", "content")
+_RESULT_EVENT: Final = ("gen_ai.choice", "message")
+
+_COMMAND_KEYS: Final = ("command", "cmd", "script", "commands")
+_AROUND_ARGUMENTS: Final = ("", "kwargs", "action", "args", "arguments", "input", "inputs")
+_CODE_KEYS: Final = ("exit_code", "exitCode", "returncode", "return_code", "exit_status")
+_AROUND_RESULT: Final = ("", "text", "content", "result", "response", "return_value")
+_STDERR_KEYS: Final = ("stderr", "error")
+_MAX_VALUES: Final = 1000
+_EDGE_CHARS: Final = 300
+
+_SAYS_CODE: Final = (
+    r"\[?(?:exit[ _](?:code|status)|return ?code|(?:process|command) (?:exited|failed|succeeded|"
+    r"finished) with (?:exit )?(?:code|status))[:=]? ?(-?\d{1,3})\.?\]?"
+)
+_CODE_AT_START: Final = LazyPattern(
+    rf"(?i)(?:(?:chunk id|wall time): .*\n)*(?:error: )?{_SAYS_CODE}(?:\n(?:Output:\n)?|\Z)"
+)
+_CODE_AT_END: Final = LazyPattern(rf"(?im)(?:^{_SAYS_CODE}\s*)+\Z")
+_TIMED_OUT: Final = LazyPattern(r"(?i)\W*(?:error: |the )?(?:command|execution) timed out\b")
+_STOPPED: Final = (None, -1, -9, -15, 124, 137, 143)
+
+
+class Result(NamedTuple):
+    stdout: str
+    stderr: str
+    exit_code: int | None
+    timed_out: bool
+
+
+def command_in(span: Any) -> str | list[str] | None:
+    """A script, or a program and its arguments."""
+    for _, value in _values(
+        _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT), _AROUND_ARGUMENTS, True
+    ):
+        # Beside a path, a command is an editor's: "view", or "create".
+        if not isinstance(value, Mapping) or "path" in value:
+            continue
+        for key in _COMMAND_KEYS:
+            found = value.get(key)
+            if found and isinstance(found, str):
+                return found
+            if found and isinstance(found, list) and all(isinstance(w, str) for w in found):
+                return "\n".join(found) if key == "commands" else found
+    return None
+
+
+def result_in(span: Any, *, has_command: bool) -> Result | None:
+    """None unless it says how a command ended. Only a command's tool is taken at its words."""
+    content = _content(span, OUTPUT_ATTRIBUTES, _RESULT_EVENT)
+    if content is None:
+        raised = (event.attributes for event in span.events if event.name == Event.EXCEPTION)
+        content = next(raised, {}).get(Attr.EXCEPTION_MESSAGE) or span.status.description
+    codes: list[int] = []
+    stdout, stderr, timed_out, says_timed_out = [], [], False, False
+    for key, value in _values(content, _AROUND_RESULT, False):
+        if key in _CODE_KEYS and type(value) is int and value.bit_length() < 32:
+            codes.append(value)
+        elif key in ("timed_out", "timeout"):
+            timed_out |= value is True
+        elif isinstance(value, str):
+            if key in _AROUND_RESULT or key in ("stdout", "output", *_STDERR_KEYS):
+                (stderr if key in _STDERR_KEYS else stdout).append(value)
+            if key != "stdout" and _TIMED_OUT.match(value):
+                says_timed_out = True
+    text, said = _without_codes("\n".join(stdout))
+    # The command may have printed such a sentence itself, so the tool's 0 prevails.
+    code = codes[0] if codes else min(said, key=abs, default=None) if has_command else None
+    if has_command and code in _STOPPED:
+        timed_out |= says_timed_out or bool(code and _TIMED_OUT.match(text))
+    if code is None and not (timed_out and has_command):
+        return None
+    return Result(re.sub(r"(?m)^\[stderr\] ", "", text), "\n".join(stderr), code, timed_out)
+
+
+def has_arguments(span: Any) -> bool:
+    return _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT) is not None
+
+
+def _without_codes(text: str) -> tuple[str, list[int]]:
+    codes = []
+    if last := _CODE_AT_END.search(text[-_EDGE_CHARS:]):
+        codes.append(int(last[1]))
+        text = text.removesuffix(last[0])
+    if first := _CODE_AT_START.match(text[:_EDGE_CHARS]):
+        codes.append(int(first[1]))
+        text = text[first.end() :]
+    return text, codes
+
+
+def _content(span: Any, names: tuple[str, ...], in_event: tuple[str, str]) -> object:
+    attributes = private.span_attributes(span)
+    for name in names:
+        if (found := attributes.get(name)) not in (None, "{}"):
+            return found
+    return next((e.attributes.get(in_event[1]) for e in span.events if e.name == in_event[0]), None)
+
+
+def _values(
+    content: object, wrappers: tuple[str, ...], only_wrappers: bool
+) -> Iterator[tuple[str, object]]:
+    """Each value and its key, outermost first. JSON in a wrapper's text comes after all else."""
+    ready: deque[tuple[str, object]] = deque([("", content)])
+    inside_text: deque[tuple[str, object]] = deque()
+    for _ in range(_MAX_VALUES):
+        if not (ready or inside_text):
+            return
+        key, value = (ready or inside_text).popleft()
+        if only_wrappers and key not in wrappers:
+            continue
+        if isinstance(value, str) and key in wrappers and (parsed := _parsed(value)) is not None:
+            inside_text.append((key, parsed))
+            continue
+        yield key, value
+        if isinstance(value, Mapping):
+            ready.extend(item for item, _ in zip(value.items(), range(_MAX_VALUES), strict=False))
+        elif isinstance(value, list | tuple):
+            ready.extend((key, item) for item in value[:_MAX_VALUES])
+
+
+def _parsed(text: str) -> object:
+    if not text.startswith(("{", "[", '"')):
+        return None
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
