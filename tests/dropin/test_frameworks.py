@@ -70,7 +70,7 @@ ADOPTED = [
     ("openai-agents", "otel"),
     ("openai-agents", "openinference"),
     ("langgraph", "otel"),
-    ("langgraph", "marked"),
+    ("langgraph", "openinference"),
     ("langgraph", "marked and current"),
 ]
 
@@ -91,13 +91,6 @@ def test_the_workers_death_closes_the_frameworks_span(box, framework, instrument
     assert call.attributes["sandbox.reconstructed"] and "SIGKILL" in call.status_message
     assert "from the tool" in event(call, "sandbox.output")["sandbox.stdout.tail"]
     assert call.parent_id in {span.span_id for span in box.receiver.spans}
-
-
-def test_a_span_that_is_marked_only_at_its_end_leaves_the_output_to_the_worker(box):
-    call = run_agent(box, "langgraph", "openinference", "crash")
-    assert (call.status_code, call.events, box.text(span=call)) == (1, [], [])
-    assert box.text() == ["from the tool", "from the child"]
-    assert box.span("sh").status_code == FAILED
 
 
 NOISE = """echo '{"jsonrpc": "2.0", "id": 2, "result": 7}'; seq 20000; printf 'no line end'"""
