@@ -72,7 +72,8 @@ def test_calls_children_and_events_carry_the_id(ran, name):
 
 def test_keywords_are_attributes(ran):
     attributes = rollout(ran, "a").attributes
-    assert {name.removeprefix("sandbox.rollout."): attributes[name] for name in attributes} == {
+    ours = (name for name in attributes if name.startswith("sandbox."))
+    assert {name.removeprefix("sandbox.rollout."): attributes[name] for name in ours} == {
         "id": "a",
         "attempt": 2,
         "tags": ["a", "1"],

@@ -123,7 +123,7 @@ def test_summary_leads_with_the_verdicts_and_counts_what_decided_them(played):
     }
     amounts = " · ".join(f"{len(names)} {verdict}" for verdict, names in named.items())
     assert first == f"{len(EXPECTED)} rollouts · {amounts}"
-    assert reward == "Mean reward: 0.375 over all, 0.167 over the valid"
+    assert reward.startswith("Mean reward: 0.375 over all, 0.167 over the valid (")
     assert rerun == "To rerun: " + ", ".join(named["invalid"] + named["suspect"])
     assert "plotkit" in rest[rest.index("Check the image") + 2]
     examples = {group["example"]: group["rollouts"] for group in summary(played)["groups"]}

@@ -94,10 +94,14 @@ class _Screen:
         if totals.mean_reward is not None:
             valid = totals.mean_valid_reward
             of_valid = "" if valid is None else f", {valid:.3g} over the valid"
-            yield f"Mean reward: {totals.mean_reward:.3g} over all{of_valid}"
+            lacking = totals.rollouts - totals.rewarded
+            left_out = f" ({lacking:,} with no reward left out)" * bool(lacking)
+            yield f"Mean reward: {totals.mean_reward:.3g} over all{of_valid}{left_out}"
         if totals.to_rerun.total:
             label, hint = "To rerun: ", " (see --csv --rollouts)"
             yield label + self._listed(totals.to_rerun, wide - len(label), hint)
+        if totals.replaced:
+            yield f"Replaced by a later valid attempt: {totals.replaced:,}"
 
     def _causes(self, rows: int) -> list[str]:
         causes = self._totals.causes
