@@ -19,7 +19,7 @@ _INIT_SUBCLASS: Final = "__init_subclass__"
 
 class _Request(NamedTuple):
     module: str
-    name: str
+    name: str  # Without one, `hook` is a check of the module.
     hook: Function | None = None  # None only requires that the name is there.
     bind: Sequence[str] = ()
     subclasses: bool = False
@@ -79,6 +79,10 @@ class Integration:
         """Says that the integration fits only if `module` has these, which its hooks use."""
         self._requests += [_Request(module, name) for name in names]
 
+    def check(self, module: str, check: Callable[[ModuleType], object]) -> None:
+        """Says that the integration does not fit if `check` raises for that module."""
+        self._requests.append(_Request(module, "", check, optional=True))
+
 
 def hooks_of(
     integration: Integration, owner: Owner
@@ -101,6 +105,9 @@ def optional_modules(integration: Integration) -> set[str]:
 
 
 def _patch(request: _Request, owner: Owner, hooks: Hooks, module: ModuleType) -> None:
+    if request.hook and not request.name:
+        request.hook(module)
+        return
     *path, name = request.name.split(".")
     try:
         holder = functools.reduce(require, path, module)

@@ -92,11 +92,11 @@ INTEGRATIONS: Final = (
     Entry("threads", "concurrent.futures.thread", _PYTHON, "which call a thread pool's job is for"),
     Entry("logging", "logging", _PYTHON, "log records, but for the lines that they print"),
     Entry("inspect", "inspect_ai", "Inspect 0.3.298", "its samples, tool calls and `exec`"),
-    Entry("minisweagent", "minisweagent", "mini-swe-agent 2.4.6", "its runs and actions"),
-    Entry("swerex", "swerex", "SWE-ReX 1.4.0", "its actions and commands"),
+    _public("minisweagent", "minisweagent"),
+    _public("swerex", "swerex"),
     Entry("jupyter", "jupyter_client", "jupyter_client 8.10", "its cells"),
     Entry("agentix", "agentix", "Agentix 0.2.6", "its worker and its remote calls"),
-    Entry("grapharc", "grapharc", "GraphARC 0.1.7", "its runs and tool calls"),
+    _public("grapharc", "grapharc"),
     _public("harbor", "harbor"),
     _public("verifiers", "verifiers"),
     _public("openhands", "openhands.sdk"),
@@ -240,8 +240,7 @@ class _Installer:
 def _hooks(entry: Entry, installer: _Installer) -> tuple[Mapping[str, _Hook], Collection[str]]:
     """By module, and the modules that may be missing."""
     if entry.declared is None:
-        module = import_module(f"{__package__}.for_{entry.name}")
-        return module.HOOKS, getattr(module, "OPTIONAL", ())
+        return import_module(f"{__package__}.for_{entry.name}").HOOKS, ()
     from otel_sandbox._worker.integrations.declared import hooks_of, optional_modules
 
     return hooks_of(entry.declared, installer), optional_modules(entry.declared)

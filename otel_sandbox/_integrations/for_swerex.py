@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import ast
-import functools
+import contextlib
 import re
 import sys
 import weakref
-from types import ModuleType
 from typing import Any, Final
 
-from otel_sandbox._worker.children import reads
-from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.harness import Execution, tool_use
-from otel_sandbox._worker.integrations.hooks import Hooks, require
+from otel_sandbox.integration import Integration, command, helpers, tool_use
 
-_NAME: Final = "swerex"
+integration = Integration(
+    library="swerex", tested_with="SWE-ReX 1.4.0", unseen="its actions and commands"
+)
+
 _LOCAL: Final = "swerex.runtime.local"
 _recorded: Final[weakref.WeakKeyDictionary[Any, str]] = weakref.WeakKeyDictionary()
 # With `check`, the code and the output reach the caller only inside the exception's message. A
@@ -25,26 +24,8 @@ _FAILED: Final = re.compile(
 )
 
 
-def _hook_runtime(name: str, hooks: Hooks, module: ModuleType) -> None:
-    runtime = require(module, name)
-    hooks.wrap(runtime, "create_session", _create_session, bind=["self"])
-    hooks.wrap(runtime, "run_in_session", _run_in_session, bind=["self", "action"])
-    hooks.wrap(runtime, "execute", _execute, bind=["command"])
-
-
-def _hook_local(hooks: Hooks, module: ModuleType) -> None:
-    require(module, "_strip_control_chars")
-    _hook_runtime("LocalRuntime", hooks, module)
-
-
-HOOKS: Final = {
-    _LOCAL: _hook_local,
-    "swerex.runtime.remote": functools.partial(_hook_runtime, "RemoteRuntime"),
-}
-
-
 async def _create_session(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with reads.recorded("none"):  # The terminal also carries prompts, and markers for exit codes.
+    with helpers():  # The terminal also carries prompts, and markers for exit codes.
         return await proceed()
 
 
@@ -52,38 +33,43 @@ async def _run_in_session(proceed: Any, arguments: dict[str, Any]) -> Any:
     action = arguments["action"]
     session = getattr(arguments["self"], "sessions", {}).get(action.session)  # if it is local
     with (
-        tool_use(_NAME, action.action_type),
-        Execution(_NAME, getattr(action, "command", None), piped="none") as execution,
+        tool_use(action.action_type),
+        command(getattr(action, "command", None), remote=True) as running,
     ):
         try:
             observation = await proceed()
         except Exception as error:
-            with contained:
-                result = _result_in(error)
-                if session and (isinstance(error, TimeoutError) or type(error).__name__ == "EOF"):
-                    result["stdout"] = _so_far(session)
-                if result:
-                    is_kept = "timed_out" in result
-                    result["stdout"] = _new_part(session, result.get("stdout"), is_kept=is_kept)
-                    execution.report(**result)
+            result = _result_in(error)
+            if session and (isinstance(error, TimeoutError) or type(error).__name__ == "EOF"):
+                result["stdout"] = _so_far(session)
+            if result:
+                is_kept = "timed_out" in result
+                result["stdout"] = _new_part(session, result.get("stdout"), is_kept=is_kept)
+                running.report(**result)
             raise
         output = _new_part(session, observation.output, is_kept=False)
-        execution.report(stdout=output, exit_code=observation.exit_code)
+        running.report(stdout=output, exit_code=observation.exit_code)
         return observation
 
 
 async def _execute(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with tool_use(_NAME, "execute"), Execution(_NAME, arguments["command"].command) as execution:
+    with tool_use("execute"), command(arguments["command"].command) as running:
         try:
             response = await proceed()
         except Exception as error:
-            with contained:
-                if result := _result_in(error):
-                    execution.report(**result)
+            if result := _result_in(error):
+                running.report(**result)
             raise
         stdout, stderr = response.stdout, response.stderr
-        execution.report(stdout=stdout, stderr=stderr, exit_code=response.exit_code)
+        running.report(stdout=stdout, stderr=stderr, exit_code=response.exit_code)
         return response
+
+
+integration.require(_LOCAL, "_strip_control_chars")
+for _module, _kind in ((_LOCAL, "LocalRuntime"), ("swerex.runtime.remote", "RemoteRuntime")):
+    integration.wrap(_module, f"{_kind}.create_session")(_create_session)
+    integration.wrap(_module, f"{_kind}.run_in_session", bind=["action"])(_run_in_session)
+    integration.wrap(_module, f"{_kind}.execute", bind=["command"])(_execute)
 
 
 def _result_in(error: Exception) -> dict[str, Any]:
@@ -91,8 +77,9 @@ def _result_in(error: Exception) -> dict[str, Any]:
     if isinstance(error, TimeoutError):
         return {"timed_out": True}
     if type(error).__name__ == "NonZeroExitCodeError" and (found := _FAILED.search(str(error))):
-        stdout, stderr = (ast.literal_eval(text or "None") for text in found.groups()[1:])
-        return {"stdout": stdout, "stderr": stderr, "exit_code": int(found[1])}
+        with contextlib.suppress(ValueError, SyntaxError):
+            stdout, stderr = (ast.literal_eval(text or "None") for text in found.groups()[1:])
+            return {"stdout": stdout, "stderr": stderr, "exit_code": int(found[1])}
     return {}
 
 
