@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.sandbox import until
+from tests.support.sandbox import TAIL_WAIT, until
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +103,12 @@ def test_they_can_be_switched_off(box, setting):
     assert "error: " not in str([span.attributes for span in box.receiver.spans])
 
 
+def test_a_worker_that_joins_a_relay_keeps_its_own_setting(box):
+    code = "\n    sandbox.install(span_output_attributes=False)" + CRASH.format(end=DIES)
+    box.command("run", "--", *box.script(code, install=False))
+    assert panes(box.call("cut")) == panes(box.span("rollout")) == (None, None)
+
+
 @pytest.mark.parametrize("closer", ["relay", "replay"])
 def test_a_call_that_its_workers_death_cut_short(box, closer):
     worker = box.start(box.script(CRASH.format(end="input()")))
@@ -126,3 +132,25 @@ def test_the_command_under_run(box):
     box.command("run", "--tool", "lint", "--", "sh", "-c", script, env=env)
     given, got = panes(box.call("lint"))
     assert given.startswith("sh -c ") and got == "no such rule"
+
+
+def test_key_lines_that_the_worker_could_not_wait_for(box):
+    code = """
+        with sandbox.tool_call("late") as call:
+            open("opened", "w").close()
+            input()
+            print("error: no table")
+            call.fail("It failed.")
+        open("closed", "w").close()
+    """
+    worker = box.start(box.script(code), env={TAIL_WAIT: "0.05"})
+    until((box.folder / "opened").exists)
+    relay = box.relay()
+    relay.suspend()
+    worker.stdin.write(b"\n")
+    worker.stdin.flush()
+    until((box.folder / "closed").exists)
+    relay.resume()
+    worker.communicate()
+    box.settle()
+    assert panes(box.call("late")) == (None, "error: no table")

@@ -4,7 +4,7 @@ import sys
 import time
 import unittest
 
-from tests.peers import collector, jaeger, phoenix, prometheus, victorialogs
+from tests.peers import collector, jaeger, mlflow, phoenix, prometheus, victorialogs
 
 _BUILDS = {
     "collector": collector.build,
@@ -12,6 +12,7 @@ _BUILDS = {
     "victorialogs": victorialogs.build,
     "prometheus": prometheus.build,
     "phoenix": phoenix.build,
+    "mlflow": mlflow.build,
 }
 
 

@@ -3,8 +3,10 @@
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from tests.peers.cache import unavailable
 
@@ -17,6 +19,39 @@ with socket.socket() as handle:
 print("ready", flush=True)
 sys.stdin.read()
 """
+_GET = "import sys; from tests.peers.queries import get; sys.stdout.write(get(sys.argv[1]))"
+
+
+class Enclosed:
+    """A server whose URLs work only inside its namespace: start workloads and browsers there."""
+
+    port: int  # Every port is free in a new namespace.
+    health: str
+
+    def __init__(self, enter: list[str]) -> None:
+        self.enter = enter  # The words to put before a command, for callers that need `Popen`.
+        self.url = f"http://127.0.0.1:{self.port}"  # The pages and OTLP/HTTP. It takes no logs.
+
+    def run(self, argv: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
+        """`subprocess.run` inside the namespace, by default with its output captured as text."""
+        options = {"capture_output": True, "text": True, "timeout": 120, **options}
+        return subprocess.run([*self.enter, *argv], **options)
+
+    def get(self, path: str) -> str:
+        answer = self._get(path)
+        if answer.returncode != 0:
+            raise RuntimeError(f"{path} gave no answer:\n{answer.stderr}")
+        return answer.stdout
+
+    def is_ready(self) -> bool:
+        # Starting Python at every poll would slow the start, so first read the socket table.
+        if f":{self.port:04X} " not in self.run(["cat", "/proc/net/tcp"]).stdout:
+            return False
+        return self._get(self.health).returncode == 0
+
+    def _get(self, path: str) -> subprocess.CompletedProcess[str]:
+        argv = [sys.executable, "-X", "utf8", "-c", _GET, self.url + path]
+        return self.run(argv, cwd=Path(__file__).parents[2], encoding="utf-8")
 
 
 @contextmanager

@@ -1,17 +1,14 @@
 """Arize Phoenix. Its gRPC port binds every address, so it runs in a loopback-only namespace."""
 
 import json
-import subprocess
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 from tests.peers.environments import environment
-from tests.peers.namespace import loopback_namespace
+from tests.peers.namespace import Enclosed, loopback_namespace
 from tests.peers.server import Server, scratch_folder
 
 _REQUIREMENTS = [
@@ -20,7 +17,6 @@ _REQUIREMENTS = [
     "opentelemetry-exporter-otlp<1.46",
 ]
 
-# Every port is free in a new namespace.
 _PORT, _GRPC_PORT = 6006, 6007
 
 _SETTINGS = {
@@ -34,24 +30,13 @@ _SETTINGS = {
     "PHOENIX_ALLOWED_SANDBOX_PROVIDERS": "NONE",
 }
 
-_GET = "import sys; from tests.peers.queries import get; sys.stdout.write(get(sys.argv[1]))"
-
 
 def build() -> Path:
     return environment("phoenix", _REQUIREMENTS).with_name("phoenix")
 
 
-@dataclass(frozen=True)
-class Phoenix:
-    """Its URLs work only inside the namespace: start workloads and browsers with `run`."""
-
-    enter: list[str]  # The words to put before a command, for callers that need `Popen`.
-    url: str = f"http://127.0.0.1:{_PORT}"  # The pages and OTLP/HTTP. It takes no logs.
-
-    def run(self, argv: Sequence[str | Path], **options: Any) -> subprocess.CompletedProcess[str]:
-        """`subprocess.run` inside the namespace, by default with its output captured as text."""
-        options = {"capture_output": True, "text": True, "timeout": 120, **options}
-        return subprocess.run([*self.enter, *argv], **options)
+class Phoenix(Enclosed):
+    port, health = _PORT, "/healthz"
 
     def span_page(self, span_id: str) -> str:
         return f"{self.url}/redirects/spans/{span_id}"
@@ -60,24 +45,11 @@ class Phoenix:
         """The default project's spans so far, as Phoenix's REST API gives them."""
         spans, page = [], {"limit": 1000}
         while True:
-            answer = self._get(f"/v1/projects/default/spans?{urlencode(page)}")
-            if answer.returncode != 0:
-                raise RuntimeError(f"Phoenix gave no spans:\n{answer.stderr}")
-            found = json.loads(answer.stdout or "{}")
+            found = json.loads(self.get(f"/v1/projects/default/spans?{urlencode(page)}") or "{}")
             spans += found.get("data", ())
             if not found.get("next_cursor"):
                 return spans
             page["cursor"] = found["next_cursor"]
-
-    def is_ready(self) -> bool:
-        # Starting Python at every poll would slow Phoenix's start, so first read the socket table.
-        if f":{_PORT:04X} " not in self.run(["cat", "/proc/net/tcp"]).stdout:
-            return False
-        return self._get("/healthz").returncode == 0
-
-    def _get(self, path: str) -> subprocess.CompletedProcess[str]:
-        argv = [sys.executable, "-X", "utf8", "-c", _GET, self.url + path]
-        return self.run(argv, cwd=Path(__file__).parents[2], encoding="utf-8")
 
 
 @contextmanager

@@ -8,7 +8,14 @@ import pytest
 from tests.peers import FIRST_BUILD_TIMEOUT
 from tests.peers.phoenix import phoenix
 from tests.peers.polling import eventually
-from tests.pipelines.workloads import ASSERTION, failing_c_program, sending_to
+from tests.pipelines.workloads import (
+    ASSERTION,
+    LACKING,
+    LACKING_COMMAND,
+    SUSPECT_ROLLOUT,
+    failing_c_program,
+    sending_to,
+)
 from tests.support.sandbox import EXIT, ROOT
 
 pytestmark = [pytest.mark.peer, pytest.mark.timeout(FIRST_BUILD_TIMEOUT)]
@@ -31,7 +38,7 @@ def arrived(peer, name):
     return span
 
 
-def test_a_crash_is_a_failed_tool_with_its_stderr_tail(box, peer, tmp_path):
+def test_a_crash_is_a_failed_tool_with_its_stderr_tail(box, peer):
     env = sending_to(peer.url, OTEL_LOGS_EXPORTER="none", PROGRAM=failing_c_program(box.folder))
     done = box.run([*peer.enter, *box.script(WORKER)], env=env)
     assert done.returncode == 0
@@ -43,12 +50,21 @@ def test_a_crash_is_a_failed_tool_with_its_stderr_tail(box, peer, tmp_path):
     assert "SIGABRT" in call["status_message"]
     assert events[EXIT]["sandbox.exit.signal"] == "SIGABRT"
     assert ASSERTION in events["sandbox.output"]["sandbox.stderr.tail"]
+    assert ASSERTION in call["attributes"]["output.value"]
+
+
+def test_the_page_of_a_failed_call_shows_its_command_and_key_lines(box, peer, tmp_path):
+    env = sending_to(peer.url, OTEL_LOGS_EXPORTER="none")
+    box.run([*peer.enter, *box.script(SUSPECT_ROLLOUT)], env=env)
+    rollout, call = arrived(peer, "rollout"), arrived(peer, "execute_tool bash")
+    assert rollout["span_kind"] == "CHAIN"
+    assert rollout["attributes"]["output.value"].startswith("suspect: ")
 
     # PHOENIX_SCREENSHOT=docs/images/phoenix.png renews the manual's picture.
     picture = os.environ.get("PHOENIX_SCREENSHOT", tmp_path / "phoenix.png")
     url = peer.span_page(call["context"]["span_id"])
-    browse = [sys.executable, "-m", "tests.pipelines.phoenix_page", url, ASSERTION, picture]
-    seen = peer.run(browse, cwd=ROOT, timeout=600)
+    browse = [sys.executable, "-m", "tests.pipelines.phoenix_page", url, picture]
+    seen = peer.run([*browse, LACKING_COMMAND, LACKING], cwd=ROOT, timeout=600)
     assert seen.returncode == 0, seen.stderr
 
 

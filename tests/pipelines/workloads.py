@@ -28,6 +28,25 @@ with sandbox.tool_call("load_index"):
     ctypes.string_at(0)
 """
 
+LACKING_COMMAND = "python -m pytest tests/test_parser.py"
+LACKING = "ModuleNotFoundError: No module named 'lxml'"
+_PYTEST_SAYS = f"""\
+=================== test session starts ====================
+collected 0 items / 1 error
+__________ ERROR collecting tests/test_parser.py ___________
+tests/test_parser.py:3: in <module>
+    import lxml
+E   {LACKING}
+===================== 1 error in 0.08s =====================
+"""
+SUSPECT_ROLLOUT = f"""
+with sandbox.rollout("parser-17"):
+    with sandbox.tool_call("read_file"):
+        pass
+    with sandbox.tool_call("bash") as call:
+        call.record(command={LACKING_COMMAND!r}, stdout={_PYTEST_SAYS!r}, exit_code=2)
+"""
+
 
 def failing_c_program(folder):
     """It prints `ROWS` on stdout and `COMPLAINTS` on stderr, and dies of SIGABRT."""

@@ -110,7 +110,7 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
             tail,
             digest(owner.kept()),
             last_words=last_words,
-            in_attribute=settings.span_output_attributes,
+            in_attribute=worker.hello.span_output_attributes,
             tool=owner.tool,
             is_child=is_child,
             last_child=worker.spans.last_child.get(span_id),

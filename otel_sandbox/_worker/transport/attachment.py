@@ -154,6 +154,7 @@ class Attachment:
             redirected=tuple(self._redirected),
             supervises=self._supervises,
             merged=self.merged,
+            span_output_attributes=self._settings.span_output_attributes,
         )
 
     @contextlib.contextmanager
