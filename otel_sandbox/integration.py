@@ -99,6 +99,12 @@ class Sample:
     def __init__(self, ending: harness.Ending) -> None:
         self._ending = ending
 
+    @property
+    def span(self) -> Span:
+        """The rollout's span, for further results."""
+        rollout = self._ending._rollout
+        return rollout.span if rollout else INVALID_SPAN
+
     def fail(self, error: BaseException | str, reason: str | None = None) -> None:
         """Tells of an error that ended it, and that the harness has caught. The first one stands.
 

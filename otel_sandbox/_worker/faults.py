@@ -32,13 +32,13 @@ def warn(message: str) -> None:
             os.write(2, f"otel-sandbox: {message}\n".encode(errors="backslashreplace"))
 
 
-def raise_if_the_programs(error: Exception) -> None:
+def raise_if_the_programs(error: BaseException) -> None:
     """Raises it again if it came from a signal handler of the program, such as for a timeout."""
-    if _is_the_programs(error):
+    if is_the_programs(error):
         raise error
 
 
-def _is_the_programs(error: Exception) -> bool:
+def is_the_programs(error: BaseException) -> bool:
     codes = signal_handler_codes()
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
@@ -74,7 +74,7 @@ class _Contained:
     ) -> bool:
         # Raised again from here, it would be in a reference cycle with its frames. A call that it
         # cut short would then stay open until the garbage collector ran.
-        if not isinstance(error, Exception) or _is_the_programs(error):
+        if not isinstance(error, Exception) or is_the_programs(error):
             return False
         report_fault(error)
         return True

@@ -191,3 +191,66 @@ def test_one_that_cannot_load_is_skipped_alone_and_doctor_says_so(box):
         assert f"FAIL  integration {name}: {why}" in doctor
     assert "ok    integration tiny: fits (tested with 1.2)" in doctor
     assert "off   integration unwanted: disabled" in doctor
+
+
+def test_values_of_any_size_or_shape_are_no_error(box):
+    hooks = """
+@integration.wrap("tiny", "odd", bind=["words", "reward"])
+def odd(proceed, arguments):
+    value = arguments.pop("reward")
+    with sample(arguments["words"][0], task=value, shapes=[value, 1]) as rollout:
+        with tool_use(value, value), command(value) as running:
+            running.report(stdout=value, stderr=value, exit_code=value)
+        with tool_use("caught") as call:
+            call.raised("ModuleNotFoundError", value, "No module named 'absent'")
+        rollout.set_status(value)
+        rollout.set_reward(value)
+        proceed()
+"""
+    env = installed(box, HEAD + hooks)
+    with (box.folder / "site/tiny.py").open("a") as harness:
+        harness.write("def odd(*words, reward): return words, reward\n")
+    code = """
+        import tiny
+        values = [None, 0.5, float("nan"), 10**30, "x" * 10**6, b"\\xff", {1: []}, [[]], object()]
+        for number, value in enumerate(values):
+            assert tiny.odd(number, reward=value) == ((number,), value)
+    """
+    result = box.worker(code, env=env)
+    assert (result.returncode, messages(result)) == (0, [])
+    rollouts = [span for span in box.receiver.spans if "sandbox.verdict" in span.attributes]
+    rewards = [span.attributes.get("reward") for span in rollouts]
+    assert rewards == [None, 0.5, None, 1e30, *[None] * 5]
+    assert [span.status_code for span in box.spans("execute_tool caught")] == [2] * 9
+
+
+def test_a_rollout_has_the_error_that_its_harness_caught_and_no_word_of_helpers(box):
+    hooks = """
+from otel_sandbox.integration import helpers
+
+@integration.wrap("tiny", "attempt", bind=["name"])
+def attempt(proceed, arguments):
+    import tiny
+    with sample(arguments["name"]) as rollout:
+        result = proceed()
+        with helpers():
+            tiny.Environment().execute("clean up")
+        if "error" in result:
+            rollout.fail(result["error"])
+        rollout.set_reward(result.get("reward"))
+        return result
+"""
+    code = """
+        import tiny
+        tiny.attempt("good", lambda: tiny.Environment().execute("work") and 1)
+        tiny.attempt("bad", lambda: tiny.Environment().execute("break"))
+    """
+    result = box.worker(code, env=installed(box, HEAD + HOOKS + hooks))
+    assert (result.returncode, messages(result)) == (0, [])
+    ends = [
+        (span.attributes["sandbox.verdict"], span.attributes.get("reward"), span.status_message)
+        for span in box.receiver.spans
+        if "sandbox.verdict" in span.attributes
+    ]
+    assert ends == [("valid", 1, ""), ("invalid", None, "LookupError: the harness's own")]
+    assert (len(box.spans("execute_tool bash")), box.text("stdout")) == (2, ["ran work"])

@@ -121,6 +121,8 @@ def _patch(request: _Request, owner: Owner, hooks: Hooks, module: ModuleType) ->
     if not callable(found) or isinstance(found, type):
         raise ShapeError(f"{request.name} is not a function")
     known = parameters(holder, name, *request.bind)
+    if known and known[-1].kind is known[-1].VAR_KEYWORD and known[-1].name in request.bind:
+        raise ShapeError(f"**{known[-1].name} cannot be bound: its items are among the arguments")
     # Two hooks of one integration may ask for one function.
     asked = (value for where, what, value in hooks.replacements if (where, what) == (holder, name))
     original = [inspect.getattr_static(holder, name, found), *asked][-1]

@@ -34,8 +34,12 @@ class Owner(Protocol):
 class _Run:
     """One call of a wrapped function."""
 
-    def __init__(self, owner: Owner, hook: Function, original: Function, subject: int) -> None:
-        self.owner, self.hook, self.original, self.subject = owner, hook, original, subject
+    def __init__(
+        self, owner: Owner, hook: Function, original: Function, arguments: dict[str, Any]
+    ) -> None:
+        self.owner, self.hook, self.original = owner, hook, original
+        self.subject = 0  # the id of its first argument
+        self._arguments, self._given = arguments, dict(arguments)
         self.has_started = self.is_in_library = False
         self.result: Any = None
         self.error: BaseException | None = None
@@ -55,6 +59,7 @@ class _Run:
 
     def __enter__(self) -> None:
         self.has_started = self.is_in_library = True
+        self._arguments.update(self._given | self._arguments)  # The hook may have popped one.
 
     def __exit__(self, _: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self.is_in_library = False
@@ -65,7 +70,7 @@ class _Run:
         """A cancellation, or a signal handler's exception, is the program's wherever it strikes."""
         if error is self.error or not isinstance(error, Exception | SystemExit):
             return False
-        return not faults._is_the_programs(error)  # type: ignore[arg-type]
+        return not faults.is_the_programs(error)
 
     def hook_raised(self, error: BaseException) -> bool:
         """Whether the error stops here."""
@@ -87,8 +92,14 @@ class _Run:
             BaseException.__setattr__(error, "__context__", context)
             del error, trace, context  # or they would be in a cycle with this frame
 
+    def give_up(self) -> None:
+        """The hook has ended without `proceed`, so the function is to run as it was called."""
+        self.owner.skip("did not call `proceed`")
+        self._arguments.update(self._given)
+
     def forget(self) -> None:
         """A task that began in the function keeps this in its context."""
+        self.has_started, self._arguments, self._given = True, {}, {}
         self.result = self.error = None
         self._as_raised, self.is_in_library = (None, None), True
 
@@ -116,17 +127,14 @@ def guarded(
         # An override that calls `super()` is one use of the method.
         if owner.is_removed or (outer and is_again and outer.original is not original):
             return None
-        return _Run(owner, hook, original, subject)
-
-    def fall_back(run: _Run, arguments: dict[str, Any], given: dict[str, Any]) -> None:
-        run.owner.skip("did not call `proceed`")
-        arguments.clear()
-        arguments.update(given)
+        run = _Run(owner, hook, original, arguments)
+        run.subject = subject
+        return run
 
     def call(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         if (run := begin(arguments)) is None:
             return function()
-        given, returned, token = dict(arguments), None, _current.set(run)
+        returned, token = None, _current.set(run)
         try:
             try:
                 returned = hook(lambda: run.proceed(function), arguments)
@@ -135,16 +143,16 @@ def guarded(
                     raise
             if run.has_started:
                 return run.outcome(returned)
+            run.give_up()
         finally:
             run.forget()
             _current.reset(token)
-        fall_back(run, arguments, given)
         return function()
 
     async def call_async(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         if (run := begin(arguments)) is None:
             return await function()
-        given, returned, token = dict(arguments), None, _current.set(run)
+        returned, token = None, _current.set(run)
         try:
             try:
                 returned = await hook(lambda: run.proceed_async(function), arguments)
@@ -153,13 +161,13 @@ def guarded(
                     raise
             if run.has_started:
                 return run.outcome(returned)
+            run.give_up()
         finally:
             run.forget()
             with contextlib.suppress(ValueError):  # The collector closes it in another context.
                 _current.reset(token)
         if inspect.iscoroutine(returned):  # `return proceed()`
             returned.close()
-        fall_back(run, arguments, given)
         return await function()
 
     is_async = inspect.iscoroutinefunction(hook)

@@ -97,10 +97,13 @@ def by_name(
     positional = [each.name for each in known if each.kind < each.VAR_POSITIONAL]
     defaults = {each.name: each.default for each in known if each.default is not each.empty}
     required = frozenset(needed)
+    rest = next((each.name for each in known if each.kind is each.VAR_POSITIONAL), None)
 
     def call(_: Function, /, *args: Any, **kwargs: Any) -> Any:
         given = positional[: len(args)]
         arguments = {**defaults, **dict(zip(given, args, strict=False)), **kwargs}
+        if rest in required:
+            arguments.setdefault(rest, args[len(given) :])
         if not required <= arguments.keys():
             return original(*args, **kwargs)  # which raises the caller's TypeError
 

@@ -102,6 +102,8 @@ INTEGRATIONS: Final = (
     _public("openhands", "openhands.sdk"),
     _public("openinference", "openinference.instrumentation.langchain"),
     _public("e2b", "e2b"),
+    _public("openhands", "openhands.sdk"),
+    _public("openinference", "openinference.instrumentation.langchain"),
 )
 
 
@@ -219,7 +221,7 @@ class _Installer:
     def _does_not_fit(self, error: BaseException) -> None:
         already_told = self.is_removed
         self.remove()
-        faults.raise_if_the_programs(error)  # type: ignore[arg-type]
+        faults.raise_if_the_programs(error)
         if not already_told:
             self.warn(self._entry.explain(error))
 
