@@ -143,7 +143,9 @@ class Inbox:
         child = worker.owner(message.key)
         if child is not worker.ambiguous:
             child.pid, child.awaited = message.pid, child is not worker.base
-        self._exits.expect_report(worker, message.pid)
+            child.is_client = message.is_client
+        if not message.is_client:
+            self._exits.expect_report(worker, message.pid)
 
     def _owner_opened(self, message: protocol.OwnerOpened, frame: Frame) -> None:
         worker, (key, ids, parent, attribution, pid) = self._worker, message

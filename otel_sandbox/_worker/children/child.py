@@ -7,7 +7,7 @@ import resource
 import signal
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
@@ -15,7 +15,7 @@ from otel_sandbox._process import memory, watch
 from otel_sandbox._schema import ProcessExit, Stream
 from otel_sandbox._worker import green_threads, installed, loop_budget
 from otel_sandbox._worker.calls import Call
-from otel_sandbox._worker.children import environment, retention
+from otel_sandbox._worker.children import environment, observer, retention
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
@@ -24,6 +24,9 @@ from otel_sandbox._worker.children.reads import ChildReads
 from otel_sandbox._worker.children.stops import Stopping, chain, stop_for
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.children.remote import RemoteCommand
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
 _OWNER_TIMEOUT: Final = 0.3
@@ -85,6 +88,17 @@ class Child:
         self.executable = self.telemetry.executable
         self.reads = ChildReads(self.telemetry)
         self.evidence = Evidence(self.telemetry, executable, env)
+        self._remote: RemoteCommand | None = None
+        if (client := self.telemetry.client) is not None and client.runs_command:
+            from otel_sandbox._worker.children import remote
+
+            self._remote = remote.RemoteCommand(client, env, cwd)
+            if (observing := observer.current.get()) is not None and observing.is_open:
+                observing.clients.append(self)
+        elif client is not None:
+            for other in list(unreported.values()):
+                if other._remote is not None and client.stops(other._remote.client):
+                    other._remote.is_dismissed = True
 
     def attach_to(self, owner: object) -> None:
         setattr(owner, _ATTRIBUTE, self)
@@ -187,6 +201,8 @@ class Child:
     def note_read(self, stream: Stream, data: bytes) -> Backlog:
         if data:
             self.evidence.note_output()
+            if self._remote is not None:
+                self._remote.note_output(data)
             return self.reads.add(stream, data)
         self.reads.flush()
         if self._was_waited_for and self._reported is None:
@@ -255,7 +271,20 @@ class Child:
             if exit is None or (exit_report.is_abnormal(exit) and self._has_unread_output()):
                 self.unattended()
             else:
-                self.report(exit)
+                is_put_off = self._waits_for_engine(exit) and loop_budget.applies()
+                self.unattended() if is_put_off else self.report(exit)
+
+    def _waits_for_engine(self, exit: ProcessExit) -> bool:
+        if self._remote is None or self._stopping.signals:
+            return False
+        inquiry = self._remote.ask_engine(exit)
+        return inquiry is not None and inquiry.is_pending
+
+    async def engine_answered(self) -> None:
+        """Reports a client's end, if that only waits for what its engine says."""
+        if self._remote is not None and self._remote.inquiry and self._reported is None:
+            await self._remote.inquiry.answered()
+            self.waited()
 
     def _has_unread_output(self) -> bool:
         return any(end.writer is self and end.may_have_unread() for end in self.endpoints)
@@ -340,6 +369,10 @@ class Child:
 
     def _with_evidence(self, exit: ProcessExit) -> ProcessExit:
         exit = self._stopping.added_to(exit, hung_up=self._was_hung_up_on(exit))
+        if self._remote is not None:
+            was_signalled, call = bool(self._stopping.signals), self.telemetry.call
+            is_in_use = self.telemetry.is_observed or bool(call and call.open_in is not None)
+            return self._remote.end(exit, was_signalled=was_signalled, is_in_use=is_in_use)
         rivals = 0
         if exit.signal == signal.SIGKILL and not exit.killed_by_worker:
             others = [other for other in list(unreported.values()) if other is not self]
@@ -377,7 +410,8 @@ class Child:
         else:
             self.telemetry.ended_ns = self.telemetry.ended_ns or _clock.time_ns()
             self._noticed_at = self._noticed_at or _clock.monotonic()
-            if _clock.monotonic() - self._noticed_at >= _OWNER_TIMEOUT:
+            is_due = _clock.monotonic() - self._noticed_at >= _OWNER_TIMEOUT
+            if is_due and not self._waits_for_engine(exit):
                 self.report(exit)
 
 

@@ -54,7 +54,8 @@ class Evidence:
         """For a caller that will stop all the `descendants`, once `snapshot_is_taken`."""
         self._stops_all, self._descendants = True, descendants
         with loop_budget.spending(math.inf, spare=_FOR_TAILS) as seconds:
-            if seconds > _LEAST_TIME:  # Here the stacks hold nothing up, so they get their time.
+            # Here the stacks hold nothing up, so they get their time.
+            if seconds > _LEAST_TIME and not self._telemetry.is_remote:
                 self._begin(trigger, descendants, _clock.monotonic() - self._heard_at)
 
     def snapshot_is_taken(self, *, at_once: bool = False) -> bool:
@@ -70,7 +71,7 @@ class Evidence:
     def take_snapshot(self, trigger: Trigger, pid: int, *, is_read: bool) -> None:
         """Before the program's own signal. `is_read`: the worker holds a pipe of its output."""
         with loop_budget.spending(math.inf, spare=_FOR_TAILS) as seconds:
-            if seconds <= _LEAST_TIME:
+            if seconds <= _LEAST_TIME or self._telemetry.is_remote:
                 return
             try:
                 with contained:

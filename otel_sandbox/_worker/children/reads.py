@@ -115,7 +115,7 @@ class _Share:
 
 class ChildReads:
     def __init__(self, telemetry: ChildTelemetry) -> None:
-        self._is_off = _piped() == "none"
+        self._is_off = _piped() == "none" or telemetry.is_beside_command
         self._always = _without_verdict()
         self._telemetry = telemetry
         self._lock = threading.RLock()

@@ -11,7 +11,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
 from otel_sandbox import _clock
-from otel_sandbox._diagnosis import exit_report, spans
+from otel_sandbox._diagnosis import clients, exit_report, spans
 from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
@@ -70,12 +70,19 @@ class ChildTelemetry:
             session.learn_secrets(environment.as_text(env))
         self._settings = state.settings()
         self._pooled = pooled
+        words = _words(argv)
+        self._observer = observer.current.get()
+        self.client = client = clients.parse(words)
+        self.is_remote = client is not None and client.runs_command  # it is only that client
+        if client is not None and self.is_remote:
+            self.client = client = client.without_timeout() if self.is_observed else client
+            executable = client.name
         self.executable = name_of(executable, env)
         self.call, parent = _place(session, pooled)
         if call is not None:
             self.call, parent = call, trace.set_span_in_context(call.span, parent)
         self._is_guessed = call is None and installed.current_call() is None
-        self._observer = observer.current.get()
+        self.is_beside_command = self._is_beside_command()
         self._rollout = self.call.rollout if self.call else current_rollout()
         if pooled:
             self._rollout = self._settings.rollout
@@ -84,15 +91,21 @@ class ChildTelemetry:
         self.tail: Attributes = {}  # once it has ended abnormally
         self._in_calls_tail = True
         self._tool = self.call.tool if self.call else ""
-        words = _words(argv)
         self._argv = tuple(words)
-        if self.call is not None:
+        if self.call is not None and not self.is_beside_command:
             self.call.ran = self._argv
-        self.meaning = ExitMeaning((self._observer and self._observer.command_line) or words)
+        line = "" if self.is_beside_command or not self._observer else self._observer.command_line
+        self.meaning = ExitMeaning(line or (client.command if client and self.is_remote else words))
         self.takes_answers = True  # False where any exit code but 0 raises
         arguments = _redacted(words, env) if self._settings.command_args else ()
         attributes = spans.process_attributes(self.executable, arguments)
         attributes |= rollout_attributes(self._rollout)
+        if client is not None and self.is_remote:
+            attributes[Attr.CLIENT] = client.program
+        # It polls for a command that runs out of sight, or copies its files.
+        self._is_carrier = bool(words) and self.is_observed and not self.is_harness_command
+        if self._is_carrier or self._is_providers():
+            attributes[Attr.HELPER] = True
         self._span: trace.Span = trace.INVALID_SPAN
         with contained:  # The first span imports the SDK, which takes a free descriptor.
             self._span = installed.tracer().start_span(
@@ -102,8 +115,7 @@ class ChildTelemetry:
                 attributes=attributes,
                 start_time=start_ns or _clock.time_ns(),
             )
-        if self._observer is not None:
-            self.show_command(self._observer.command_line)
+        self.show_command(line)
         self.channel: Channel | None = None
         if session is not None:
             session.tracing.remember_current(parent)
@@ -122,6 +134,31 @@ class ChildTelemetry:
         self.held_at_end: Sequence[Stream] = ()  # by a process that a harness's command left behind
         self._sequels: dict[Stream, Channel] = {}
         self._failed_streams: set[str] = set()
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether a harness is about to say how the command around it has ended."""
+        return self._observer is not None and self._observer.is_open
+
+    @property
+    def is_harness_command(self) -> bool:
+        return self._observer is not None and self.is_observed and self._observer.is_local
+
+    def _is_beside_command(self) -> bool:
+        """As the `docker inspect` of a provider that looks into its command's failure."""
+        if self.client is None or self.is_remote or not (self._observer and self.is_observed):
+            return False
+        line = self._observer.command_line
+        return not (self.client.program in line and self.client.verb in line)
+
+    def _is_providers(self) -> bool:
+        """Whether it is a use of an engine that is neither a tool's nor a grader's."""
+        if self.client is None:
+            return False
+        if self.is_remote:  # The harness is setting up, probing or tearing down.
+            judge = judges._judge_of(self._rollout, 0)
+            return judge is not None and judge.is_aside > 0
+        return self.is_beside_command or not (self.call or self.is_observed)
 
     @property
     def own_span_id(self) -> int:
@@ -151,10 +188,11 @@ class ChildTelemetry:
         context.attach(trace.set_span_in_context(NonRecordingSpan(self._span.get_span_context())))
 
     def started(self, pid: int) -> None:
-        self._span.set_attribute(Attr.PID, pid)
+        if not self.is_remote:
+            self._span.set_attribute(Attr.PID, pid)
         if self.channel is not None:
             # The span only now, while the child runs, since its owner is about to wait anyway.
-            self.channel.started(pid, self._span)
+            self.channel.started(pid, self._span, is_client=self.is_remote)
 
     def rename(self, executable: str) -> None:
         self.executable = spans.process_name(executable)
@@ -259,7 +297,7 @@ class ChildTelemetry:
                 ending = ending._replace(attributes={**ending.attributes, **hidden})
             self.diagnosis = stated_diagnosis(ending.attributes)
             self._apply(ending, exit)
-            if self._observer is not None:
+            if self._observer is not None and not self.is_beside_command:
                 self._observer.ended(self, exit)
             return exit
         finally:
@@ -284,28 +322,29 @@ class ChildTelemetry:
         if self._pooled and exit.killed_by_worker:
             return  # This is how `with Pool()` ends its workers every time.
         add_attributes(self._span, ending.attributes)
-        if self.call is not None:
-            self._tell_call(self.call, exit)
+        call = None if self.is_beside_command else self.call
+        if call is not None:
+            self._tell_call(call, exit)
         if ending.error is None:
             return
         self._span.set_status(Status(StatusCode.ERROR, ending.error))
-        if self.call is not None and self.call.span.is_recording():
+        if call is not None and call.span.is_recording():
             event = ExitEvent(exit_report.attributes(exit, self._tool))
-            add_event(self.call.span, Event.EXIT, event.attributes)
-            if event.fails_call(self._fail_on(self.call)):
-                self.call.fail(ending.error, event.error_type)
+            add_event(call.span, Event.EXIT, event.attributes)
+            if event.fails_call(self._fail_on(call)):
+                call.fail(ending.error, event.error_type)
 
     def _tell_call(self, call: Call, exit: ProcessExit) -> None:
         if self.diagnosis and not call.failed and self._span.is_recording():
             call.failed_child = private.span_attributes(self._span)
         call.note_exit(exit, self.diagnosis)
         if (self._argv or exit.reported) and self._guest is None:  # no function, and no session
-            is_told = exit.reported or self._observer is not None
+            is_told = (exit.reported and not self.is_remote) or self._observer is not None
             call.note_command(self._observer or self._span, exit.code, is_told=is_told)
 
     def _fail_on(self, call: Call) -> Collection[str]:
-        if self._observer is not None and self._observer.is_open:
-            return ()  # The harness is about to say how its command has ended.
+        if self.is_observed:
+            return ()
         is_sure = not (self._is_guessed and call is self.started_in)
         return FAIL_ON_ANY if call.harness and is_sure else self._settings.fail_on
 
@@ -314,7 +353,8 @@ class ChildTelemetry:
         if self.channel is not None:
             failure = self.diagnosis if exit and exit_report.is_abnormal(exit) else None
             self.channel.close(exit, self._tool, failure and failure.attributes(), self._guest)
-        if self.started_in is None and not self._pooled:
+        is_teardown = self.client is not None and self.client.is_stop
+        if self.started_in is None and not (self._pooled or self._is_carrier or is_teardown):
             judges.note_step(self._span, self._rollout, self.executable, self._argv, is_call=False)
         self._span.end(self.ended_ns or _clock.time_ns())
 

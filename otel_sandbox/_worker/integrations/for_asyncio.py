@@ -74,13 +74,17 @@ def _connect_socket(original: Any, transport: Any, *args: Any, **kwargs: Any) ->
 
 async def _wait(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
     try:
-        return await original(process, *args, **kwargs)
+        result = await original(process, *args, **kwargs)
     except asyncio.CancelledError as error:
         with contained:
             child, stop = _child_of(process._transport), stops.stop_for(error)
             if child and stop and stop.cause == "timeout":
                 child.note_expired_wait(stop.limit)
         raise
+    # A harness may be timing this wait, so its integration waits for the engine afterwards.
+    if (child := _child_of(process._transport)) and not child.telemetry.is_harness_command:
+        await child.engine_answered()
+    return result
 
 
 def _process_exited(proceed: Any, arguments: dict[str, Any]) -> Any:

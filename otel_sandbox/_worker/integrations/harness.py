@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator
-from typing import Any, Final, Literal
+from collections.abc import Awaitable, Iterator
+from typing import Any, Final, Literal, TypeVar
 
 from opentelemetry import context
 
@@ -16,7 +16,7 @@ from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._schema import ROLLOUT_PREFIX, STREAMS, Attr, ProcessExit
 from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT, Call, current_rollout
-from otel_sandbox._worker.children import observer, reads
+from otel_sandbox._worker.children import engines, observer, reads
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.reported import (
@@ -30,6 +30,8 @@ from otel_sandbox._worker.reported import (
 from otel_sandbox._worker.rollout import Rollout
 from otel_sandbox._worker.rollout import current as open_rollout
 from otel_sandbox._worker.tool_call import Expected, ToolCall, redacted_exception
+
+T = TypeVar("T")
 
 _NAME_CHARS: Final = 256  # A model may make up a tool's name, or its id.
 _COMPARED_CHARS: Final = 1000  # of the end of a command's output, with what its children printed
@@ -140,7 +142,7 @@ class Execution:
         with contained, contextlib.suppress(TypeError):  # The harness will refuse it too.
             self._command = Command.of(command)
         line = self._command.line if piped == "all" else ""
-        self._observer = observer.Observer(line, observer.current.get())
+        self._observer = observer.Observer(line, observer.current.get(), is_local=piped == "all")
         self._start_ns = _clock.time_ns()
         self._stack = contextlib.ExitStack()
 
@@ -155,20 +157,50 @@ class Execution:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._report_clients()
         self._observer.is_open, self._observer.last = False, None
         self._stack.close()
+
+    async def through(self, running: Awaitable[T]) -> T:
+        """Awaits the harness's function, and then what an engine says of a command that was killed.
+
+        That comes last, so that it counts against none of the harness's deadlines.
+        """
+        try:
+            result = await running
+        except Exception:
+            await self._engines_answered()
+            raise
+        await self._engines_answered()
+        return result
+
+    async def _engines_answered(self) -> None:
+        for child in self._observer.clients:
+            await child.engine_answered()
+
+    def _report_clients(self) -> None:
+        while self._observer.clients:
+            with contained:
+                self._observer.clients.pop(0).report_if_ended(patient=False)
 
     @property
     def last_exit(self) -> ProcessExit | None:
         """Of the children that have started in the block."""
         return self._observer.last and self._observer.last[1]
 
-    def report(self, *, is_probe: bool = False, **result: Any) -> None:
+    def report(
+        self, *, is_probe: bool = False, engine: engines.Engine | None = None, **result: Any
+    ) -> None:
         """Takes the keywords of `record`. `is_probe`: a non-zero code is only an answer."""
+        self._report_clients()
         with contained:
             if self._call is not None:
                 self._call.catch_up()
-            exit = self._record(Report.of(**result))
+            report = Report.of(**result)
+            if engine is not None:
+                explained = engines.explained(report.exit, engine, self._start_ns / 1e9)
+                report = report._replace(exit=explained)
+            exit = self._record(report)
             if not is_probe:
                 self.judge(exit)
 
@@ -185,7 +217,10 @@ class Execution:
         wanted = report.output.items() if state.settings().piped != "none" else ()
         unseen = [(stream, text) for stream, text in wanted if not self._was_seen(text)]
         watched = self._observer.last if self._piped == "all" else None
-        if watched is not None and not _agree(watched[1], report.exit):
+        # Each provider has its own codes and errors for what befalls its client.
+        is_command = watched and watched[0].is_remote and exit_report.is_abnormal(watched[1])
+        is_command = is_command and exit_report.is_abnormal(report.exit)
+        if watched is not None and not (is_command or _agree(watched[1], report.exit)):
             held, is_told = watched[0].held_at_end, self._call and self._call.aside
             if held and report.exit.cause == "timeout" and not is_told:
                 watched[0].held_open(watched[1], held, self._call)
@@ -198,7 +233,10 @@ class Execution:
         if watched:
             child.end_of_late_output(*STREAMS)
             return watched[1]
-        return child.ended(report.exit._replace(executable=child.executable))
+        exit, explained = report.exit, self._observer.explained
+        if explained is not None and explained.code == exit.code and exit.cause == "exited":
+            exit = explained  # A helper has carried the command.
+        return child.ended(exit._replace(executable=child.executable))
 
     def _was_seen(self, text: Text) -> bool:
         """Whether its children have printed each of its last lines. It may have joined streams."""

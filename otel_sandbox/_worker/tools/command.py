@@ -21,7 +21,7 @@ from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import name_of
-from otel_sandbox._worker.integrations.for_subprocess import start_unwatched
+from otel_sandbox._worker.children.unwatched import start_unwatched
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
@@ -142,7 +142,7 @@ class _Running:
         command, path = self._command, os.fsdecode(self._argv[0])
         tool = name_of(path, command.env) if command.tool is None else command.tool
         with tool_call(tool, call_id=command.call_id) as call:
-            child = Child(path, self._argv, fds=(), env=command.env)
+            child = Child(path, self._argv, fds=(), env=command.env, cwd=command.cwd)
             child.telemetry.takes_answers = not command.check
             call.span.set_attribute(Attr.EXECUTABLE, child.executable)
             with SupervisedChild(tool, child, command.limits, command.max_output) as supervised:
@@ -207,7 +207,8 @@ class _Running:
             error.__cause__ = self._start_error
         stdout, stderr = (self._decoded(supervised.output[stream].content()) for stream in STREAMS)
         truncated = any(excerpt.truncated for excerpt in supervised.output.values())
-        return Result(self._returncode(exit), stdout, stderr, exit, truncated, error)
+        local = supervised.supervision.exit if supervised.supervision else exit  # of any client
+        return Result(self._returncode(local), stdout, stderr, exit, truncated, error)
 
     def _decoded(self, data: bytes) -> str | bytes:
         return data.decode(errors="backslashreplace") if self._command.text else data

@@ -1,0 +1,164 @@
+"""Commands behind a stand-in for `docker`. `tests/containers` has the real one."""
+
+import os
+
+import pytest
+
+from tests.support.sandbox import EXIT, TAIL_WAIT, event
+
+pytestmark = pytest.mark.slow
+
+# A container's name is what its engine says of it.
+DOCKER = r"""#!/bin/sh
+echo "$1" >> asked
+case $* in
+"exec gone"* | inspect*gone) echo "Error: No such container: gone" >&2; exit 1 ;;
+exec*) shift 2; exec "$@" ;;
+run*) echo $$ > server; while [ ! -e stopped ]; do sleep 0.01; done; exit 137 ;;
+kill*) touch stopped ;;
+inspect*slow) while [ ! -e answer ]; do sleep 0.01; done; echo '[{"State": {"OOMKilled": true}}]' ;;
+inspect*odd) echo '[7' ;;
+inspect*full) echo '[{"State": {"OOMKilled": true}, "HostConfig": {"Memory": 67108864}}]' ;;
+inspect*) echo '[{"State": {"Running": true}}]' ;;
+get*) echo '{"status": {"containerStatuses": [{"state": {"terminated": {"reason": "OOMKilled"}}}]}}'
+esac
+"""
+PRELUDE = """
+import asyncio, contextlib, subprocess
+def on(container, script):
+    return ["docker", "exec", container, "sh", "-c", script]
+"""
+
+
+@pytest.fixture(autouse=True)
+def docker(box):
+    (box.folder / "docker").write_text(DOCKER)
+    (box.folder / "kubectl").write_text(DOCKER.replace("shift 2", "shift 3"))
+    for name in ("docker", "kubectl"):
+        (box.folder / name).chmod(0o755)
+    box.environ["PATH"] = f"{box.folder}:{os.environ['PATH']}"
+
+
+def child_of(box, tool):
+    (child,) = [span for span in box.receiver.spans if span.parent_id == box.call(tool).span_id]
+    return child
+
+
+def test_a_clients_pid_wait_and_kill_are_not_the_commands(box):
+    code = """
+        with sandbox.tool_call("plain"), contextlib.suppress(subprocess.TimeoutExpired):
+            subprocess.run(on("box", "echo begun; exec sleep 60"), timeout=0.5)
+        result = sandbox.run(on("box", "exec sleep 60"), tool="run", timeout=0.5, check=False)
+        assert result.returncode == -15
+    """
+    assert box.worker(code, prelude=PRELUDE).returncode == 0
+    for tool in ("plain", "run"):
+        child = child_of(box, tool)
+        assert child.status_message == (
+            f"Tool '{tool}': sh timed out after 0.5s; "
+            "only its client was stopped, so it may still be running."
+        )
+        assert (child.name, child.attributes["sandbox.client"]) == ("sh", "docker")
+        assert "sandbox.process.snapshot" not in [each.name for each in child.events]
+        said = {*child.attributes, *event(child, EXIT)}
+        said |= {name for line in box.lines(span=child) for name in line.attributes}
+        assert not said & {"process.pid", "sandbox.exit.cpu_time", "sandbox.exit.signal"}
+
+
+def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
+    code = """
+        for name in ("box", "full", "odd", "gone"):
+            with sandbox.tool_call(name):
+                subprocess.run(on(name, "exit 137"), capture_output=True)
+        with sandbox.tool_call("pod"):
+            subprocess.run(["kubectl", "exec", "pod", "--", "sh", "-c", "exit 137"])
+        os.remove("asked")
+        with sandbox.tool_call("fails"):
+            subprocess.run(on("full", "echo bad; exit 1"), capture_output=True)
+    """
+    box.worker(code, prelude=PRELUDE)
+    tools = ("box", "full", "odd", "gone", "pod")
+    assert [child_of(box, tool).attributes["sandbox.failure.reason"] for tool in tools] == [
+        *("killed", "out_of_memory", "killed", "sandbox_unavailable", "out_of_memory")
+    ]
+    assert "memory limit is 64" in box.call("full").status_message
+    assert (
+        "docker exited with code 1; its container is gone" in child_of(box, "gone").status_message
+    )
+    assert (box.folder / "asked").read_text() == "exec\n"
+
+
+def test_an_event_loop_goes_on_while_the_engine_is_asked(box):
+    code = """
+        async def answer():
+            while not (os.path.exists("asked") and "inspect" in open("asked").read()):
+                await asyncio.sleep(0.01)
+            open("answer", "w").close()
+        async def main():
+            task = asyncio.create_task(answer())
+            with sandbox.tool_call("slow"):
+                await (await asyncio.create_subprocess_exec(*on("slow", "exit 137"))).wait()
+        asyncio.run(main())
+    """
+    box.worker(code, prelude=PRELUDE)
+    assert box.call("slow").attributes["sandbox.failure.reason"] == "out_of_memory"
+
+
+def test_an_engine_that_never_answers_is_given_up(box):
+    code = """
+        with sandbox.tool_call("slow"):
+            subprocess.run(on("slow", "exit 137"))
+    """
+    box.worker(code, prelude=PRELUDE, env={TAIL_WAIT: "1"})
+    assert child_of(box, "slow").attributes["sandbox.failure.reason"] == "killed"
+
+
+def test_a_providers_clean_stop_is_no_failure(box):
+    code = """
+        with sandbox.rollout("a") as rollout:
+            server = subprocess.Popen(["docker", "run", "--name", "box", "image", "serve"])
+            shell = subprocess.Popen(on("box", "exec sleep 60"))
+            with sandbox.tool_call("work"):
+                pass
+            shell.kill(), shell.wait()
+            subprocess.run(["docker", "kill", "box"]), server.wait()
+        print(rollout.verdict)
+    """
+    assert box.worker(code, prelude=PRELUDE).stdout == b"valid\n"
+    assert not [span.name for span in box.receiver.spans if span.status_message]
+    assert [span.name for span in box.receiver.spans if "sandbox.helper" in span.attributes] == [
+        "docker"
+    ]
+
+
+def test_a_providers_timeout_and_its_helpers_leave_one_child(box):
+    code = """
+        from otel_sandbox.integration import command, tool_use
+        with tool_use("bash"), command("sleep 60") as running:
+            words = ["docker", "exec", "box", "timeout", "-k", "5s", "0.1s", "sleep", "60"]
+            subprocess.run(words, capture_output=True)
+            subprocess.run(["docker", "inspect", "gone"], capture_output=True)
+            running.report(timed_out=True)
+    """
+    box.worker(code, prelude=PRELUDE)
+    assert box.call("bash").status_message == "Tool 'bash': sleep timed out after 0.1s."
+    assert {span.name for span in box.receiver.spans} == {"execute_tool bash", "sleep", "docker"}
+    assert box.span("docker").attributes["sandbox.helper"]
+    assert not box.text()
+
+
+def test_a_client_in_a_pipeline_waits_for_its_command(box):
+    (box.folder / "docker").write_text("#!/bin/sh\nmkfifo never; echo > ready; read x <> never\n")
+    code = """
+        with sandbox.tool_call("piped"):
+            shell = subprocess.Popen("docker exec a b | cat", shell=True, start_new_session=True)
+            while not os.path.exists("ready"):
+                time.sleep(0.01)
+            try:
+                shell.wait(0.3)
+            except subprocess.TimeoutExpired:
+                os.killpg(shell.pid, 9), shell.wait()
+    """
+    box.worker(code, prelude=PRELUDE)
+    summary = event(box.call("piped"), "sandbox.process.snapshot")["sandbox.snapshot.summary"]
+    assert "was waiting for a command that runs elsewhere" in summary
