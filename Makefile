@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # The demo needs no collector, so its records stay in the journal.
 JOURNAL_ONLY := OTEL_LOGS_EXPORTER=none OTEL_TRACES_EXPORTER=none OTEL_SANDBOX_DIR=.demo
 
-.PHONY: demo view test test-slow test-peers test-soak test-cgroups wheels lint format bench clean
+.PHONY: demo view test test-slow test-peers test-soak test-cgroups test-docker wheels lint format bench clean
 
 demo: $(VENV)/.runtime
 	@ulimit -c 0; $(JOURNAL_ONLY) $(BIN)/python examples/demo.py >/dev/null 2>&1; \
@@ -28,6 +28,9 @@ test-peers: $(VENV)/.dev
 
 test-cgroups: $(VENV)/.dev
 	$(BIN)/python -m tests.platforms.guest
+
+test-docker: $(VENV)/.dev
+	$(BIN)/python -m tests.containers.engine
 
 test-soak: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 -m soak

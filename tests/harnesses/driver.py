@@ -30,16 +30,13 @@ QUIET_MINI = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_SILENT_STARTUP": "1
 INSTALL = [sys.executable, "-m", "otel_sandbox", "run", "--install", "--"]
 
 
-class Run(Capture):
+class Recorded(Capture):
     """The users' fixture, over the journal of a run that has ended."""
 
-    def __init__(self, box, result):
-        super().__init__(box.journals)
+    def __init__(self, journals):
+        super().__init__(journals)
         self._began = True
-        self._journals = box.journals
-        self.result = result
-        self.seen = (box.folder / "seen.json").read_bytes()
-        self.notes = json.loads(self.seen)
+        self._journals = journals
 
     def of(self, rollout):
         return [call for call in self.calls if call.rollout == rollout]
@@ -61,6 +58,14 @@ class Run(Capture):
         for line in lines:
             assert line in call.stdout + call.stderr, (call, call.stdout, call.stderr)
             assert everything.count(line) == 1, line
+
+
+class Run(Recorded):
+    def __init__(self, box, result):
+        super().__init__(box.journals)
+        self.result = result
+        self.seen = (box.folder / "seen.json").read_bytes()
+        self.notes = json.loads(self.seen)
 
 
 def _run(folder, argv, env):
