@@ -78,6 +78,8 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
     reason, signal = system_reason(exit, sentence), signal_of(exit)
     # A runtime that cannot allocate aborts itself, and only its words tell that from a crash.
     gave_up = signal in ("SIGABRT", "SIGTRAP") and output.reason == "out_of_memory"
+    if output.reason == "missing_file" and system_hint(exit) == "command_not_found":
+        output = output._replace(reason="command_not_found")  # a program named by its path
     if (reason is None and output.reason != UNKNOWN) or (reason == "crash" and gave_up):
         return from_output(output)
     reason = reason or system_hint(exit) or UNKNOWN

@@ -10,6 +10,7 @@ from typing import Final, Literal, NamedTuple
 
 from otel_sandbox._diagnosis.failure import Diagnosis, headline
 from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, Verdict
+from otel_sandbox._diagnosis.snapshot import parse
 from otel_sandbox._schema import Attr, Attributes, Event
 
 NOT_ENDED: Final = 2**63 - 1
@@ -129,10 +130,16 @@ def of_call(
 
 
 def snapshot_of(span: SpanState, message: str) -> Attributes:
-    """The one that its failure's message tells of, or else the latest. Empty if it has none."""
+    """That of the child which its failure's message names, or else the latest. It may be empty."""
     shots = [event.attributes for event in span.events if event.name == Event.SNAPSHOT]
-    named = (s for s in shots if (said := s.get(Attr.SNAPSHOT_SUMMARY)) and str(said) in message)
-    return next(named, shots[-1] if shots else {})
+    # Of those that fit equally well, `max` gives the first.
+    return max(reversed(shots), key=lambda shot: _fit(shot, message), default={})
+
+
+def _fit(shot: Attributes, message: str) -> tuple[bool, bool]:
+    processes = parse(shot).processes
+    by_pid = any(f"(pid {process.pid})" in message for process in processes)
+    return by_pid, any(process.name in message for process in processes[:1])
 
 
 def of_exit(place: Place, exit: ExitEvent, diagnosis: Diagnosis, key_lines: str) -> Failure:

@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._diagnosis import exit_report, limits, panes
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, Digest, diagnose_exit
 from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
+from otel_sandbox._diagnosis.verdicts import is_scored
 from otel_sandbox._schema import (
     INFO,
     NO_SPAN,
@@ -148,7 +149,7 @@ def reconstruct(
     shown = output_ending(tail, output, in_attribute=in_attribute)
     attributes = {**failure, **shown.attributes, Attr.RECONSTRUCTED: True}
     if is_rollout(span.name, span.attributes):
-        attributes[Attr.VERDICT] = "invalid"
+        attributes[Attr.VERDICT] = "valid" if is_scored(span.attributes) else "invalid"
     ending = Ending(attributes, events + shown.events, message)
     if ExitEvent(event).orderly:  # Only children were open, and none of them has failed.
         ending = Ending({Attr.RECONSTRUCTED: True}, [], None)

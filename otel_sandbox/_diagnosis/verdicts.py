@@ -31,24 +31,38 @@ _SAME_WORDS: Final = 3
 _REMEMBERED: Final = 64
 _WHY_CHARS: Final = 300
 
+# Tools that hand in or think, and so show nothing of the sandbox.
+_OUTSIDE_THE_SANDBOX: Final = ("submit", "finish", "final_answer", "done", "task_complete", "think")
+# Codes by which a shell or a runtime says that the command did not run, or was killed.
+_NOT_ITS_OWN_EXIT: Final = LazyPattern(r"exit (?:12[5-9]|1[3-9]\d|2\d\d|-1)$")
+
 _BUDGET_TYPE: Final = LazyPattern(
     r"Context(?:Window|Length|Overflow)|Max(?:Turns|Steps|Tokens|Iterations|Messages)"
     r"|(?:Token|Cost|Step|Turn|Message|Calls?|Usage|Time|Iteration)Limit|Budget(?:Exceeded|Exhaus)"
-    r"|^(?:Limits?|Time)Exceeded(?:Error)?$|AgentTimeout|OutputLength"
-    r"|GraphRecursion|OverlongPrompt"
+    r"|(?:\bLimits?|Time)Exceeded(?:Error)?\b|AgentTimeout|Output(?:Length|Tokens?Exceeded)"
+    r"|GraphRecursion|OverlongPrompt|AgentStuckInLoop"
 )
-# A failed launch quotes its command, where a budget is only set. So it must be said to be spent.
+# An error may only quote a setting, so the budget must also be said to be spent.
 _BUDGET: Final = (
     r"(?:context[ _](?:window|length|size|limit)|max(?:imum)?[ _](?:number of )?"
-    r"(?:turns|steps|iterations)|(?:step|turn|cost|message|iteration) limit"
-    r"|(?:prompt|model|input) length|input token count)(?![\"']?[=:])"
+    r"(?:turns?|steps?|iterations?|budget|length)|(?:step|turn|cost|message|iteration|token|time)"
+    r" limit|(?:prompt|model|input|output)[ _]length|input tokens?)(?![\"']?=)"
 )
-_SPENT: Final = r"(?:exceed|reach|\bhit\b|too (?:long|large)|longer than|overflow|ran out)"
+_SPENT: Final = r"(?:exceed|reach|\bhit\b|too (?:long|large)|longer than|overflow|ran out|due to)"
 _BUDGET_WORDS: Final = LazyPattern(
     rf"(?i){_BUDGET}.{{0,60}}{_SPENT}|{_SPENT}.{{0,60}}{_BUDGET}|maximum (?:context|prompt) length"
-    r"|(?:prompt|input) is too long|error_max_turns|\bagent(?: execution)? timed out"
+    r"|(?:prompt|input) is too long|range of input length|`max_new_tokens` must be <="
+    r"|max_tokens must be at least 1, got -"
+    r"|reduce the length of the messages|\b(?:error_max_turns|exit_context|exit_cost)\b"
+    r"|\bagent(?: execution)?[ _]time(?:d out|out\b(?!\w|=))"
 )
-_RATE_WORDS: Final = LazyPattern(r"(?i)rate.?limit")
+# What an account or a whole run may spend is not the policy's budget.
+_QUOTA: Final = LazyPattern(
+    r"(?i)rate.?limit|\bquota\b|ApiUsageLimit|TotalCostLimit|Budget has been exceeded"
+    r"|your (?:\w+ ){0,2}usage limit|tokens per (?:min|day)"
+)
+_OUTPUT_OF_COMMAND: Final = LazyPattern(r"(?i)\b(?:stdout|stderr|output):")
+_READ_CHARS: Final = 2000
 
 
 class Step(NamedTuple):
@@ -82,6 +96,8 @@ def failed_step(
 ) -> Step:
     key_lines = str(span.output.get(Attr.KEY_LINES, ""))
     words = failure.fingerprint if failure.basis == "output" else stable(key_lines)
+    if not words and _NOT_ITS_OWN_EXIT.match(cause := str(span.attributes.get(Attr.CAUSE))):
+        words = cause
     words = "" if failure.reason in _WRONG_ANSWERS else words
     return Step(is_call, command, tool, failure, words, is_call and provider_said_gone(span))
 
@@ -92,6 +108,7 @@ class Judge:
     def __init__(self) -> None:
         self.calls = self.failed = 0
         self.is_aside = 0  # above 0 while the harness runs helpers of its own, or tears down
+        self.is_scored = False  # What follows is teardown, unless the agent goes on.
         self._last_failure: Diagnosis | None = None  # of the last step
         self._gone: Step | None = None
         self._limited: dict[Hashable, Step] = {}
@@ -106,7 +123,7 @@ class Judge:
     def add(self, step: Step) -> None:
         key = step.command or step.tool
         self._last_failure = failure = step.failure
-        if self.is_aside and not step.is_call:
+        if (self.is_aside or self.is_scored) and not step.is_call:
             return
         if step.is_call:
             if not self.calls:
@@ -128,10 +145,13 @@ class Judge:
 
     def _add_to_streak(self, step: Step) -> None:
         if step.failure is None:
-            self._end_streak()
+            if not (self._is_cut_off() and step.tool in _OUTSIDE_THE_SANDBOX and not step.command):
+                self._end_streak()
+            return
+        if self.is_scored and step.failure.reason == "sandbox_unavailable":
             return
         self._streak += 1
-        if step.is_gone:
+        if step.is_gone and not self.is_scored:
             self._gone = self._gone or step
         if step.failure.origin == "environment":
             self._of_environment = step
@@ -139,6 +159,10 @@ class Judge:
             commands = self._commands_by_words.get(step.words, set()) | {step.command}
             _remember(self._commands_by_words, step.words, commands)
             self._repeated = step if len(commands) >= _SAME_WORDS else None
+
+    def _is_cut_off(self) -> bool:
+        last = self._of_environment and self._of_environment.failure
+        return bool(self._gone or self._repeated or (last and last.reason == "sandbox_unavailable"))
 
     def _end_streak(self) -> None:
         self._streak, self._gone, self._of_environment, self._repeated = 0, None, None, None
@@ -228,10 +252,21 @@ def error_of_process(exit: ExitEvent, diagnosis: Diagnosis, *, is_harness: bool)
 
 
 def is_spent_budget(type_name: str, message: str) -> bool:
-    start = message[:2000]
-    if _BUDGET_TYPE.search(type_name):
-        return True
-    return bool(_BUDGET_WORDS.search(start)) and not _RATE_WORDS.search(f"{type_name} {start}")
+    said = message[:_READ_CHARS]
+    if message.startswith("Command "):  # An agent's launch quotes the task, which may say anything.
+        output = _OUTPUT_OF_COMMAND.search(message)
+        said = message[output.end() :][-_READ_CHARS:] if output else ""
+    if _QUOTA.search(f"{type_name}: {said}"):
+        return False
+    # A wrapper such as `RetryError` names the real error in its message.
+    names = type_name + " " + said.partition("\n")[0][:_WHY_CHARS]
+    return bool(_BUDGET_TYPE.search(names) or _BUDGET_WORDS.search(said))
+
+
+def is_scored(attributes: Attributes) -> bool:
+    """Whether a rollout has its result. A `reward=0` given as it begins is only a default."""
+    is_set = reward_of({Attr.REWARD: attributes.get(Attr.REWARD)}) is not None
+    return is_set or (reward_of(attributes) or 0) > 0
 
 
 def reward_of(attributes: Attributes) -> float | None:

@@ -85,6 +85,7 @@ class Call:
         # The tails and the digest of a command that only its library's span has told of.
         self.told_output: tuple[Attributes, Digest] | None = None
         self.ran: Hashable = ()  # the argv of its last child, which tells its command from others
+        self.raised: Attributes = {}  # for the verdict, where the span keeps nothing
         self.failed_child: Attributes | None = None  # its span's, which may hold the command
         self._codes: dict[Hashable, int | None] = {}  # of two of its commands at most
         self._codes_are_told = False
@@ -229,7 +230,13 @@ class Call:
         if has_failed and state.settings().span_output_attributes:
             attributes = private.span_attributes(self.span)
             add_attributes(self.span, panes.of_failure(attributes, self.failed_child))
-        judges.note_step(self.span, self.rollout, self.tool, self.ran, is_call=True)
+        unsampled = None
+        if self.failed and self.rollout and not self.span.is_recording():
+            told = SpanState(True, "", {}, [SpanEvent(Event.EXCEPTION, 0, self.raised)])
+            unsampled = diagnose_call(told, NO_OUTPUT, self._below), told
+        judges.note_step(
+            self.span, self.rollout, self.tool, self.ran, is_call=True, unsampled=unsampled
+        )
 
     def _state(self, diagnosis: Diagnosis) -> None:
         self._is_diagnosed = True

@@ -8,7 +8,7 @@ from typing import Any, Final
 from opentelemetry import context
 from opentelemetry.trace import Span, StatusCode
 
-from otel_sandbox._diagnosis.failure import stated_diagnosis
+from otel_sandbox._diagnosis.failure import Diagnosis, stated_diagnosis
 from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._diagnosis.verdicts import Judge, Step, failed_step
 from otel_sandbox._schema import Attr, SpanEvent
@@ -31,16 +31,33 @@ def leave(judge: Judge, rollout: str, span: Span) -> None:
         del _open[key]
 
 
-def note_step(span: Span, rollout: str, name: str, argv: Hashable, *, is_call: bool) -> None:
-    """Just before the span ends. `argv` tells a command that is not recorded from others."""
-    if not (rollout and span.is_recording()):
+def note_step(
+    span: Span,
+    rollout: str,
+    name: str,
+    argv: Hashable,
+    *,
+    is_call: bool,
+    unsampled: tuple[Diagnosis, SpanState] | None = None,
+) -> None:
+    """Just before the span ends. `argv` tells a command that is not recorded from others.
+
+    `unsampled` is the failure of a span that keeps nothing itself.
+    """
+    if not rollout:
         return
     with contained:
-        if judge := _judge_of(rollout, span.get_span_context().trace_id):
+        if (judge := judge_of(rollout, span.get_span_context().trace_id)) is None:
+            return
+        if span.is_recording():
             judge.add(_step(span, name, argv, is_call))
+        elif unsampled is None:
+            judge.add(Step(is_call, argv, name))
+        else:
+            judge.add(failed_step(is_call, argv, name, unsampled[1], unsampled[0]))
 
 
-def _judge_of(rollout: str, trace_id: int) -> Judge | None:
+def judge_of(rollout: str, trace_id: int) -> Judge | None:
     in_context: Any = context.get_value(_IN_CONTEXT) or (None, None, None)
     its_id, its_trace, judge = in_context
     by_trace = _open.get((rollout, trace_id))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from types import TracebackType
 from typing import Any, Final
 
 from opentelemetry import context, trace
-from opentelemetry.trace import Link, Span, Status, StatusCode
+from opentelemetry.trace import Link, NonRecordingSpan, Span, Status, StatusCode
 
 from otel_sandbox import _clock, _settings
 from otel_sandbox._diagnosis import panes
@@ -16,7 +17,15 @@ from otel_sandbox._diagnosis.failure import reported
 from otel_sandbox._diagnosis.outcome import UNTYPED, SpanState
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._diagnosis.spans import failure_attributes
-from otel_sandbox._diagnosis.verdicts import Error, Judge, Judgement, Verdict, error_of, reward_of
+from otel_sandbox._diagnosis.verdicts import (
+    Error,
+    Judge,
+    Judgement,
+    Verdict,
+    error_of,
+    is_scored,
+    reward_of,
+)
 from otel_sandbox._schema import (
     ROLLOUT_MARKERS,
     ROLLOUT_PREFIX,
@@ -63,6 +72,9 @@ class Rollout:
         self._given = {name: value for name, value in keywords.items() if value is not None}
         self._span: Span | None = None
         self._was_left_by_error = False
+        # Kept here too, for a span that is not sampled.
+        self._rewards = {ROLLOUT_PREFIX + Attr.REWARD: self._given.get(Attr.REWARD)}
+        self._before_reward: BaseException | None = None  # what was being raised as it was set
         self._error: Error | None = None
         self._error_type = UNTYPED
         self._final: Judgement | None = None
@@ -111,7 +123,12 @@ class Rollout:
             if isinstance(error, str):
                 self._note_error(state.redactor().text(error), {}, reason)
             else:
-                self.note_raised(exception_attributes(error), reason)
+                self._note_exception(error, reason)
+
+    def _note_exception(self, error: BaseException, reason: str | None = None) -> None:
+        if error is self._before_reward:  # as in `finally: span.set_attribute("reward", 0)`
+            self.judge.is_scored = False
+        self.note_raised(exception_attributes(error), reason)
 
     def note_raised(self, raised: Attributes, reason: str | None = None) -> None:
         """`raised` is the redacted attributes of an exception event."""
@@ -125,7 +142,7 @@ class Rollout:
             return
         if raised and self.span.is_recording():
             add_event(self.span, Event.EXCEPTION, raised)
-        if self._reward() is not None:
+        if self.judge.is_scored:
             return  # The result stands, whatever happens in teardown.
         title = shortened(printable(title).strip() or "The rollout failed", _TITLE_BYTES)
         span = SpanState(True, title, {}, [SpanEvent(Event.EXCEPTION, 0, raised)] * bool(raised))
@@ -133,12 +150,35 @@ class Rollout:
         self._error = error_of(span, diagnosis) or self._error
         self._error_type = shortened(str(raised.get(Attr.EXCEPTION_TYPE, UNTYPED)), _VALUE_BYTES)
 
-    def _reward(self) -> float | None:
-        keyword = {ROLLOUT_PREFIX + Attr.REWARD: self._given.get(Attr.REWARD)}
-        return reward_of({**keyword, **(getattr(self.span, "attributes", None) or {})})
+    def _watch_reward(self, span: Any) -> None:
+        """When it is set decides what is teardown, and a worker that dies then has a result."""
+        set_one, set_many = span.set_attribute, span.set_attributes
+
+        def set_attribute(key: str, value: Any) -> None:
+            set_one(key, value)
+            if key == Attr.REWARD:
+                with contained:
+                    self._note_reward(value)
+
+        def set_attributes(attributes: Any) -> None:
+            set_many(attributes)
+            with contained:
+                if Attr.REWARD in attributes:
+                    self._note_reward(attributes[Attr.REWARD])
+
+        vars(span).update(set_attribute=set_attribute, set_attributes=set_attributes)
+
+    def _note_reward(self, value: object) -> None:
+        self._rewards[Attr.REWARD] = value
+        if not self.judge.is_scored:
+            self._before_reward = sys.exc_info()[1]
+        self.judge.is_scored = is_scored(self._rewards)
+        session = installed.live_session()
+        if session is not None and self.span.is_recording() and self._error is None:
+            session.refresh(self.span)
 
     def _judgement(self) -> Judgement:
-        return self._final or self.judge.judge(self._error, self._reward())
+        return self._final or self.judge.judge(self._error, reward_of(self._rewards))
 
     def __enter__(self) -> Rollout:
         if self._span is not None:
@@ -165,6 +205,11 @@ class Rollout:
             links=[Link(inherited.get_span_context())] if inherited else None,
             start_time=_clock.time_ns(),
         )
+        if not span.is_recording():  # It may be its parent's, or the one that all share.
+            self._span = span = NonRecordingSpan(span.get_span_context())
+        with contained:
+            self.judge.is_scored = is_scored(self._rewards)
+            self._watch_reward(span)
         if session is not None:
             with contained:
                 session.describe_provider()
@@ -193,10 +238,14 @@ class Rollout:
         judges.leave(self.judge, self._id, self.span)
         with contained:
             if error is not None and not isinstance(error, GeneratorExit):
-                self.note_raised(exception_attributes(error))
+                self._note_exception(error)
         with contained:
             self._final = self._judgement()
             self._state(self._final)
+            # Without these, neither the span nor an exception's frames are in a cycle.
+            self._before_reward = None
+            for name in ("set_attribute", "set_attributes"):
+                vars(self.span).pop(name, None)
         self.span.end(_clock.time_ns())
 
     def _state(self, judgement: Judgement) -> None:

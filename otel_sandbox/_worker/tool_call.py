@@ -281,6 +281,8 @@ def record_exception(call: Call, error: BaseException) -> None:
     call.fail(f"{title}: {message}" if message else title, name, diagnosis=known)
     if call.span.is_recording():
         add_event(call.span, Event.EXCEPTION, exception_attributes(error))
+    elif call.rollout:
+        call.raised = exception_attributes(error)
 
 
 def record_raised(call: Call, name: str, message: str, stack: str) -> None:

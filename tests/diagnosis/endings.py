@@ -210,6 +210,39 @@ def exits_in_order(_):
     sys.exit(0)
 
 
+@ending("invalid", "network")
+def gets_zero_on_the_way_out(rollout):
+    try:
+        raise ConnectionRefusedError(111, "Connection refused")
+    finally:
+        reward(rollout, 0.0)
+
+
+@ending("valid")
+def loses_its_sandbox_in_teardown(rollout):
+    reward(rollout, 0.0)
+    lose_the_sandbox()
+    shell("acme-cleanup")
+
+
+@ending("invalid", "sandbox_unavailable")
+def submits_with_no_sandbox(_):
+    lose_the_sandbox()
+    with sandbox.tool_call("submit"):
+        pass
+
+
+@ending("suspect", "killed")
+def is_killed_in_silence(_):
+    for command in ("ls", "pwd", "id"):
+        bash(command, code=137)
+
+
+@ending("suspect", "command_not_found")
+def has_no_agent(_):
+    bash("/agent/run.sh", "bash: /agent/run.sh: No such file or directory\n", code=127)
+
+
 def play():
     """What each rollout's own object says."""
     answers = {}

@@ -110,8 +110,11 @@ def test_every_reader_agrees(played):
 
 
 def test_readers_work_out_the_verdicts_that_spans_do_not_state(played):
-    # Without the verdict, nothing says that this reward came after the error.
-    expected = EXPECTED | {"is_failed_and_then_scored": ("valid", None)}
+    # Without the verdict, nothing says when the reward was set.
+    expected = EXPECTED | {
+        **dict.fromkeys(("is_failed_and_then_scored", "gets_zero_on_the_way_out"), ("valid", None)),
+        "loses_its_sandbox_in_teardown": ("invalid", "sandbox_unavailable"),
+    }
     found = from_host(without_verdicts(played))
     assert {name: answer[:2] for name, answer in found.items()} == expected
 
@@ -123,7 +126,7 @@ def test_summary_leads_with_the_verdicts_and_counts_what_decided_them(played):
     }
     amounts = " · ".join(f"{len(names)} {verdict}" for verdict, names in named.items())
     assert first == f"{len(EXPECTED)} rollouts · {amounts}"
-    assert reward.startswith("Mean reward: 0.375 over all, 0.167 over the valid (")
+    assert reward.startswith("Mean reward: 0.25 over all, 0.125 over the valid (")
     assert rerun == "To rerun: " + ", ".join(named["invalid"] + named["suspect"])
     assert "plotkit" in rest[rest.index("Check the image") + 2]
     examples = {group["example"]: group["rollouts"] for group in summary(played)["groups"]}
@@ -168,7 +171,8 @@ def test_calls_in_another_process_and_a_workers_death_decide(box):
         import subprocess
         with sandbox.rollout("elsewhere"):
             subprocess.run({agent})
-        with sandbox.rollout("killed"):
+        with sandbox.rollout("killed"), sandbox.rollout("scored") as rollout:
+            rollout.span.set_attribute("reward", 1)
             os.kill(os.getpid(), 9)
     """)
     for name, script in {"whole": "true", "wrong": "exit 1", "crashes": "kill -SEGV $$"}.items():
@@ -178,8 +182,17 @@ def test_calls_in_another_process_and_a_workers_death_decide(box):
     assert {id: verdict for id, verdict, _ in verdicts(box)} == {
         "elsewhere": "suspect",
         **dict.fromkeys(("killed", "crashes"), "invalid"),
-        **dict.fromkeys(("whole", "wrong", "by-call"), "valid"),
+        **dict.fromkeys(("whole", "wrong", "by-call", "scored"), "valid"),
     }
+
+
+@pytest.mark.slow
+def test_a_rollout_that_is_not_sampled_has_its_verdict_all_the_same(box):
+    names = ["loses_its_sandbox", "fails_in_teardown", "ends_on_the_image", "mends_its_mistake"]
+    shutil.copy(endings.__file__, box.folder)
+    code = "import endings, json; json.dump(endings.play(), open('own', 'w'))"
+    box.worker(code, env={"OTEL_TRACES_SAMPLER": "always_off"})
+    assert [own(box)[name][:2] for name in names] == [EXPECTED[name] for name in names]
 
 
 def test_a_running_rollout_is_unknown(box):
@@ -231,6 +244,11 @@ def test_a_wrong_argument_to_fail_raises():
         ("APITimeoutError", "Request timed out.", False),
         ("RuntimeError", "Command failed (exit 127): MAX_ITERATIONS=50 agent --max_turns 9", False),
         ("RuntimeError", "Cost limit of $3.00 exceeded", True),
+        ("RuntimeError", "Agent reached maximum iteration. Current iteration: 100", True),
+        ("RetryError", "RetryError[<Future raised ContextLengthExceededError>]", True),
+        ("AgentError", "Command failed: agent 'it exceeds the step limit'\nstdout: no key", False),
+        ("AgentError", "Command failed: agent 'mend it'\nstdout: Prompt is too long", True),
+        ("BudgetExceededError", "Budget has been exceeded! Current cost: 100.1", False),
         ("RuntimeError", "context deadline exceeded", False),
     ],
 )

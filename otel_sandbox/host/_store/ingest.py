@@ -203,13 +203,7 @@ class Ingestion:
             self._heard(added["worker"], added["first_ns"], added["last_ns"])
             spans.add(added["span"])
             join_fragments(self._db, added, added["first"], added["last"])
-        keys = each(spans - {None})
-        self._tree.unsettled |= judged_by_lines(self._db, keys)
-        self._db.execute(
-            f"UPDATE spans SET touched = ? WHERE id IN {EACH}"
-            f" OR id IN (SELECT owner FROM spans WHERE id IN {EACH})",
-            (self._revision, keys, keys),
-        )
+        self._tree.unsettled |= judged_by_lines(self._db, each(spans - {None}))
 
     def _heard(self, worker: int, first_ns: int, last_ns: int) -> None:
         self._db.execute(

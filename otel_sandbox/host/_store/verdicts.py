@@ -20,6 +20,7 @@ from otel_sandbox._diagnosis.verdicts import (
     error_of,
     error_of_process,
     failed_step,
+    is_scored,
     reward_of,
 )
 from otel_sandbox._schema import Attr, Event
@@ -84,18 +85,22 @@ def _settle_by_span(db: sqlite3.Connection, row: sqlite3.Row, span: sqlite3.Row)
         _write(db, row, Judgement(stated, why, diagnosis and labelled(diagnosis)))
         return
     # Before spans had verdicts, an exception could only come after a reward that they have.
-    is_after_reward = state.error is None or (stated is None and reward is not None)
-    _write(db, row, _fed(db, row).judge(None if is_after_reward else error, reward))
+    is_teardown = state.error is None or (stated in (None, "valid") and is_scored(attributes))
+    judgement = _fed(db, row).judge(None if is_teardown else error, reward)
+    # A full journal keeps the failures, and not the successes that came after them.
+    is_thinned = judgement.verdict == "suspect" and _has_lost_spans(db, row["worker"])
+    _write(db, row, _THINNED if is_thinned else judgement)
 
 
 def _ends_badly(db: sqlite3.Connection, row: sqlite3.Row, calls: int) -> bool:
     """A busy event loop does not wait for a call's output, and the relay then adds the reason."""
     last = db.execute(
-        "SELECT origin FROM spans WHERE rollout_key = ? AND tool IS NOT NULL"
+        "SELECT origin, reason FROM spans WHERE rollout_key = ? AND tool IS NOT NULL"
         " ORDER BY end_ns DESC LIMIT 1",
         (row["id"],),
     ).fetchone()
-    return calls == row["calls"] and last is not None and last["origin"] == "environment"
+    is_bad = last and last["origin"] == "environment" and last["reason"] != "sandbox_unavailable"
+    return bool(is_bad) and calls == row["calls"]
 
 
 def _settle_error(
