@@ -156,7 +156,7 @@ class ChildTelemetry:
         if self.client is None:
             return False
         if self.is_remote:  # The harness is setting up, probing or tearing down.
-            judge = judges._judge_of(self._rollout, 0)
+            judge = judges.judge_of(self._rollout, 0)
             return judge is not None and judge.is_aside > 0
         return self.is_beside_command or not (self.call or self.is_observed)
 
