@@ -10,14 +10,15 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import math
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, Final, SupportsIndex
+from typing import Any, Final, SupportsIndex, TypeVar
 
 from opentelemetry.trace import INVALID_SPAN, Span
 
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._worker import calls, installed
+from otel_sandbox._worker.children.engines import Engine
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations import harness
 from otel_sandbox._worker.integrations.declared import Integration
@@ -26,6 +27,8 @@ from otel_sandbox._worker.reported import Text
 from otel_sandbox._worker.tool_call import Expected, record_raised
 
 __all__ = ["Call", "Command", "Integration", "Sample", "command", "helpers", "sample", "tool_use"]
+
+T = TypeVar("T")
 
 _SCALARS: Final = (str, bool, int, float)
 
@@ -75,11 +78,16 @@ class Command:
         signal: int | str | None = None,
         timed_out: bool = False,
         probe: bool = False,
+        engine: Engine | None = None,
     ) -> None:
         """Tells what it printed, and how it ended. A bad end fails the integration's own call.
 
         A negative `exit_code` is a signal, as in `subprocess`, but -1 only says that there is none.
         For a `probe`, a code other than 0 is an answer and no failure.
+
+        `engine` is for a command in a Docker container. It is called in a thread, with a deadline,
+        if the code is 137 or there is none. It returns the container's `inspect` document, or None
+        if there is no such container, and a list of its recent events.
         """
         if self._execution is None:
             return
@@ -90,7 +98,15 @@ class Command:
             signal=signal or None,
             timed_out=bool(timed_out),
             is_probe=probe,
+            engine=engine,
         )
+
+    async def through(self, running: Awaitable[T]) -> T:
+        """Use it as `await command.through(proceed())`, where a client such as `docker exec` runs.
+
+        If the command was killed, this then waits for what the engine says, and blocks no loop.
+        """
+        return await (self._execution.through(running) if self._execution else running)
 
 
 class Sample:

@@ -173,7 +173,7 @@ async def _exec(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 async def _reported(proceed: Any, running: Command) -> Any:
     try:
-        result = await proceed()
+        result = await running.through(proceed())
     except Exception as error:
         if _is_timeout(error):
             running.report(timed_out=True)

@@ -22,6 +22,7 @@ _REQUIREMENTS = {
     "harbor": ["harbor==0.26.0"],
     "verifiers": ["verifiers==0.4.0", "mcp==2.0.0", "httpx2", "tenacity"],
     "verifiers-0.1": ["verifiers==0.1.14"],
+    "docker-py": ["docker==7.2.0"],
     "e2b": ["e2b==2.68.0"],
 }
 

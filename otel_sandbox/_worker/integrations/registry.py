@@ -99,9 +99,8 @@ INTEGRATIONS: Final = (
     _public("grapharc", "grapharc"),
     _public("harbor", "harbor"),
     _public("verifiers", "verifiers"),
-    _public("openhands", "openhands.sdk"),
-    _public("openinference", "openinference.instrumentation.langchain"),
     _public("e2b", "e2b"),
+    _public("docker", "docker"),
     _public("openhands", "openhands.sdk"),
     _public("openinference", "openinference.instrumentation.langchain"),
 )
