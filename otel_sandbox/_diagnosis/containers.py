@@ -10,7 +10,6 @@ from otel_sandbox._diagnosis import limits
 from otel_sandbox._schema import ProcessExit
 
 KILLED: Final = 137  # 128 + SIGKILL
-_DEATHS: Final = ("exec_die", "die")
 # How long before a container's end the kill that caused it may have been, and a pod's clock off.
 _SLACK: Final = 2.0
 
@@ -31,26 +30,31 @@ def of_container(
     inspected: Mapping[str, Any] | None,
     events: Sequence[Mapping[str, Any]],
     began: float,
-    ended: float,
+    code: int | None,
 ) -> Finding:
     """From Docker's `inspect`, which is None for no such container, and its recent events.
 
     `State.OOMKilled` stays true for every later command, so the events tell whose kill it was.
+    They place the command too, since the engine's clock need not be ours.
     """
     state = {"Running": False} if inspected is None else inspected.get("State") or {}
-    times: dict[str, float] = {}
-    for event in events:
-        action = event.get("Action")
-        code = ((event.get("Actor") or {}).get("Attributes") or {}).get("exitCode")
-        if "timeNano" in event and (action != "exec_die" or code == str(KILLED)):
-            times[str(action)] = event["timeNano"] / 1e9
-    is_gone = state.get("Running") is False
-    # The engine's clock need not be ours, so the command is placed by the death that it saw.
-    end = max((times[action] for action in _DEATHS if action in times), default=ended)
-    since = end - max(ended - began, _SLACK * is_gone)
-    is_oom = times.get("oom", 0) >= max(since, times.get("kill", 0) * is_gone)
+    times: dict[str, float] = {}  # of the latest of each kind
+    starts: dict[object, float] = {}  # of the container, and of each `exec` that may be this one
+    for event in (each for each in events if "timeNano" in each):
+        action, about = str(event.get("Action")), (event.get("Actor") or {}).get("Attributes") or {}
+        times[action] = event["timeNano"] / 1e9
+        if action.startswith(("exec_start", "start")):
+            starts[about.get("execID")] = times[action]
+        elif action == "exec_die" and about.get("exitCode") != str(KILLED):
+            starts.pop(about.get("execID", ""), None)
+    since = max(starts.values(), default=began)
+    if code != KILLED:  # It was refused, so only a kill that ended the container counts.
+        since = times.get("die", began) - _SLACK
+    if is_gone := state.get("Running") is False:
+        since = max(since, times.get("kill", since))
+    is_oom = times.get("oom", 0) >= since if times else state.get("OOMKilled") is True
     memory = ((inspected or {}).get("HostConfig") or {}).get("Memory")
-    return Finding(is_gone, is_oom if times else state.get("OOMKilled") is True, memory or None)
+    return Finding(is_gone, is_oom, memory or None)
 
 
 def of_pod(pod: Mapping[str, Any] | None, container: str, began: float) -> Finding:

@@ -20,6 +20,7 @@ inspect*slow) while [ ! -e answer ]; do sleep 0.01; done; echo '[{"State": {"OOM
 inspect*odd) echo '[7' ;;
 inspect*full) echo '[{"State": {"OOMKilled": true}, "HostConfig": {"Memory": 67108864}}]' ;;
 inspect*) echo '[{"State": {"Running": true}}]' ;;
+top*dying) echo "UID PID CMD" ;;
 get*) echo '{"status": {"containerStatuses": [{"state": {"terminated": {"reason": "OOMKilled"}}}]}}'
 esac
 """
@@ -67,7 +68,7 @@ def test_a_clients_pid_wait_and_kill_are_not_the_commands(box):
 
 def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
     code = """
-        for name in ("box", "full", "odd", "gone"):
+        for name in ("box", "full", "odd", "gone", "dying"):
             with sandbox.tool_call(name):
                 subprocess.run(on(name, "exit 137"), capture_output=True)
         with sandbox.tool_call("pod"):
@@ -77,9 +78,10 @@ def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
             subprocess.run(on("full", "echo bad; exit 1"), capture_output=True)
     """
     box.worker(code, prelude=PRELUDE)
-    tools = ("box", "full", "odd", "gone", "pod")
+    tools = ("box", "full", "odd", "gone", "pod", "dying")
     assert [child_of(box, tool).attributes["sandbox.failure.reason"] for tool in tools] == [
-        *("killed", "out_of_memory", "killed", "sandbox_unavailable", "out_of_memory")
+        *("killed", "out_of_memory", "killed", "sandbox_unavailable", "out_of_memory"),
+        "sandbox_unavailable",
     ]
     assert "memory limit is 64" in box.call("full").status_message
     assert (

@@ -55,25 +55,35 @@ def test_no_client(line):
     assert parse(shlex.split(line)) is None
 
 
-def events(**times):
-    actor = {"Attributes": {"exitCode": "137"}}
-    return [{"Action": a, "timeNano": t * 10**9, "Actor": actor} for a, t in times.items()]
+def events(story):
+    """One a second, each as `action`, `action:exec` or `action:exec:code`."""
+    told = [dict(zip(("Action", "execID", "exitCode"), w.split(":"), strict=False)) for w in story]
+    return [
+        {"Action": each["Action"], "timeNano": (1000 + n) * 10**9, "Actor": {"Attributes": each}}
+        for n, each in enumerate(told)
+    ]
 
 
-@pytest.mark.parametrize("skew", [0, 3600, -900])
+@pytest.mark.parametrize("began", [100, 9000], ids=["our clock is behind", "or ahead"])
 @pytest.mark.parametrize(
-    ("is_running", "times", "expected"),
+    ("story", "code", "is_gone", "is_oom"),
     [
-        (True, {"oom": 1009, "exec_die": 1010}, Finding(False, True)),
-        (True, {"oom": 999, "exec_die": 1010}, Finding(False, False)),  # an earlier command's
-        (False, {"oom": 1009, "die": 1010}, Finding(True, True)),
-        (False, {"oom": 1005, "kill": 1009, "die": 1010}, Finding(True, False)),
-        (True, {}, Finding(False, True)),  # An engine without events has only its flag.
+        ("exec_start:a oom exec_die:a:137", 137, False, True),
+        ("exec_start:a exec_die:a:137 oom", 137, False, True),
+        ("exec_start:a oom exec_start:poll exec_die:poll:0 exec_die:a:137", 137, False, True),
+        ("exec_start:a oom exec_die:a:137 exec_start:b exec_die:b:137", 137, False, False),
+        ("exec_start:a oom exec_die:a:137 exec_start:b", 137, False, False),
+        ("start oom die", 137, True, True),
+        ("start oom die", 1, True, True),
+        ("start oom kill die", 1, True, False),
+        ("exec_start:a oom exec_die:a:137 exec_start:b exec_die:b:0 die", 1, True, False),
+        ("", 137, False, True),  # An engine without events has only its flag.
     ],
 )
-def test_whose_oom_kill_it_was(is_running, times, expected, skew):
-    inspected = {"State": {"Running": is_running, "OOMKilled": True}}
-    assert containers.of_container(inspected, events(**times), 1000 + skew, 1010 + skew) == expected
+def test_whose_oom_kill_it_was(story, code, is_gone, is_oom, began):
+    inspected = {"State": {"Running": not is_gone, "OOMKilled": True}}
+    found = containers.of_container(inspected, events(story.split()), began, code)
+    assert found == Finding(is_gone, is_oom)
 
 
 @pytest.mark.parametrize(("began", "expected"), [(50, Finding(True, True)), (70, Finding())])

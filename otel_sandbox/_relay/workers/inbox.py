@@ -39,7 +39,7 @@ class Inbox:
         self._destinations, self._accept_workers = destinations, accept_workers
         self._bridged = LoggingRecords(worker)
         self._late_tails = LateTails(
-            worker.spans.see, in_attribute=self._recorder.settings.span_output_attributes
+            worker.spans.see, in_attribute=worker.hello.span_output_attributes
         )
         worker.connection.on_pipes = self._pipes_arrived
         for pipe in worker.pipes.values():

@@ -62,14 +62,13 @@ def explained(exit: ProcessExit, engine: Engine, began: float) -> ProcessExit:
     """For a command that an engine's library has run. Without a code, the engine refused it."""
     if exit.cause != "exited" or exit.code not in (None, containers.KILLED):
         return exit
-    ended = _clock.time_ns() / 1e9
-    finding = Inquiry(lambda: containers.of_container(*engine(), began, ended)).finding()
+    finding = Inquiry(lambda: containers.of_container(*engine(), began, exit.code)).finding()
     is_refused = finding.is_gone and exit.code is None
     return finding.added_to(exit._replace(cause="spawn_failed") if is_refused else exit)
 
 
 def ask_through(
-    client: Client, env: Mapping[Any, Any] | None, cwd: Any, began: float, ended: float
+    client: Client, env: Mapping[Any, Any] | None, cwd: Any, began: float, code: int | None
 ) -> Finding:
     """With the program, options and environment of that client, so that it is the same engine."""
     deadline = _clock.monotonic() + DEADLINE
@@ -100,7 +99,6 @@ def ask_through(
     chosen = f"container={name}" if name else f"image={client.image}"
     period = ("--since", "1", "--until", "0s")  # An engine keeps only its latest events.
     listing = (*client.engine, "events", *period, "--filter", chosen, "--format", "{{json .}}")
-    # First, since `inspect` waits for a container that is in the middle of dying.
     inspected = ask(*client.engine, "inspect", "--type", "container", name) if name else None
     lines = (ask(*listing) or "").splitlines()
     events = [json.loads(line) for line in lines if line.startswith("{")]
@@ -108,4 +106,10 @@ def ask_through(
         name = [event["id"] for event in events if event["Action"] == "die"][-1]
         events = [event for event in events if event["id"] == name]
     document: Any = None if inspected is None else next(iter(json.loads(inspected or "[]")), {})
-    return containers.of_container(document, events, began, ended)
+    finding = containers.of_container(document, events, began, code)
+    if client.verb == "exec" and code == containers.KILLED and not finding.is_gone:
+        # An engine says "running" for a while after the end of PID 1 has killed all the others.
+        table = ask(*client.engine, "top", name)
+        if table is None or (table.count("\n") == 1 and "PID" in table):
+            return finding._replace(is_gone=True)
+    return finding

@@ -34,9 +34,8 @@ class RemoteCommand:
         """Once, if this end of the client raises the question."""
         self._ended = self._ended or _clock.time_ns() / 1e9
         if self.inquiry is None and self.client.engine and self._is_in_question(exit):
-            times = self._began, self._ended
-            ask = functools.partial(ask_through, self.client, self._env, self._cwd, *times)
-            self.inquiry = Inquiry(ask)
+            about = self.client, self._env, self._cwd, self._began, exit.code
+            self.inquiry = Inquiry(functools.partial(ask_through, *about))
         return self.inquiry
 
     def _is_in_question(self, exit: ProcessExit) -> bool:
