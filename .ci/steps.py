@@ -86,7 +86,7 @@ def main(steps: Sequence[Step], set_up: Callable[[], None], description: str) ->
 
     print(f"\n== {time.monotonic() - began:.0f} s in all")
     for name, outcome, seconds in results:
-        print(f"{name:<12}{outcome:<10}{seconds:>5.0f} s")
+        print(f"{name:<16}{outcome:<10}{seconds:>5.0f} s")
     if failed := [name for name, outcome, _ in results if outcome == "FAILED"]:
         print("To run what failed again: .ci/run", *failed)
     return int(bool(failed))

@@ -29,6 +29,10 @@ def _package(*paths: str) -> list[str]:
     return [f"otel_sandbox/{path}" for path in paths]
 
 
+def _integrations(*names: str) -> list[str]:
+    return _package(*(f"_integrations/for_{name}.py" for name in names))
+
+
 def _peers(*names: str) -> list[str]:
     return [f"tests/peers/{name}" for name in names]
 
@@ -39,6 +43,8 @@ _COLLECTOR = [
     *_peers("collector.py", "go_programs.py", "go/collector", "records.py"),
     "collector-config/*.yaml",
 ]
+_QEMU = [("qemu-system-x86_64", "qemu-system-x86"), ("cpio", "cpio")]
+_MORE_HARNESSES = ("harbor", "verifiers", "e2b")
 
 GROUPS = [
     Group(
@@ -79,11 +85,44 @@ GROUPS = [
         tests=["tests/peers/test_phoenix.py", "tests/pipelines/test_phoenix.py"],
         files=[
             *_SENDING,
-            *_package("_diagnosis/spans.py"),
+            *_package("_diagnosis/spans.py", "_diagnosis/panes.py"),
             *_peers("phoenix.py", "namespace.py", "queries.py", "samples.py"),
             "tests/pipelines/phoenix_page.py",
             "tests/pipelines/workloads.py",
         ],
+    ),
+    Group(
+        "mlflow",
+        tests=["tests/pipelines/test_mlflow.py"],
+        files=[
+            *_SENDING,
+            *_package("_diagnosis/panes.py"),
+            *_peers("mlflow.py", "namespace.py", "queries.py"),
+            "tests/pipelines/workloads.py",
+        ],
+    ),
+    Group(
+        "more-harnesses",
+        tests=[f"tests/harnesses/test_{name}.py" for name in _MORE_HARNESSES],
+        files=[
+            *_integrations(*_MORE_HARNESSES),
+            *_package("integration.py", "_worker/integrations/harness.py"),
+            *_package("_worker/integrations/declared.py", "_worker/integrations/guard.py"),
+            *(f"tests/harnesses/programs/on_{name}.py" for name in _MORE_HARNESSES),
+        ],
+        programs=[("tmux", "tmux")],
+    ),
+    Group(
+        "frameworks",
+        tests=["tests/frameworks"],
+        files=[
+            *_package("_worker/sdk/adoption.py", "_worker/sdk/conversations.py"),
+            *_package("_worker/sdk/supplied.py", "_worker/sdk/told_commands.py"),
+            *_package("_worker/sdk/tool_*.py", "_worker/sdk/tracing.py"),
+            *_integrations("openhands", "openinference"),
+            "tests/harnesses/driver.py",
+        ],
+        programs=[("tmux", "tmux")],
     ),
     Group("benchmarks", tests=["tests/pipelines/test_benchmarks.py"], files=["benchmarks/*.py"]),
     Group(
@@ -95,9 +134,26 @@ GROUPS = [
             *_package("_worker/transport/requirements.py"),
             "tests/platforms/guest.py",
             "tests/platforms/in_guest.py",
+            "tests/platforms/qemu.py",
         ],
-        programs=[("qemu-system-x86_64", "qemu-system-x86"), ("cpio", "cpio")],
+        programs=_QEMU,
         module="tests.platforms.guest",
+    ),
+    Group(
+        "docker",
+        tests=[],
+        files=[
+            *_package("_diagnosis/clients.py", "_diagnosis/containers.py"),
+            *_package("_diagnosis/providers.py", "_diagnosis/verdicts.py"),
+            *_package("_worker/children/engines.py", "_worker/children/remote.py"),
+            *_package("_worker/integrations/harness.py", "*/for_inspect*"),
+            *_integrations("docker", "harbor", "minisweagent"),
+            "docs/containers.md",  # Its Dockerfile is built.
+            "tests/containers",
+            "tests/platforms/qemu.py",
+        ],
+        programs=[*_QEMU, ("ps", "procps")],
+        module="tests.containers.engine",
     ),
 ]
 PARTS = ["tests", "soak", "peers", *(group.name for group in GROUPS)]
