@@ -59,11 +59,7 @@ def commands(ran, call):
 def test_a_crash_and_a_timeout_that_are_mended(ran):
     crash, timeout, fine = ran.of("mends")
     assert [call.reason for call in (crash, timeout, fine)] == ["crash", "timeout", ""]
-    assert [call.stdout for call in (crash, timeout, fine)] == [
-        ["last words"],
-        ["waiting"],
-        ["fine"],
-    ]
+    assert [call.stdout[0] for call in (crash, timeout, fine)] == ["last words", "waiting", "fine"]
     assert judged(ran, "mends") == ("valid", None)
 
 

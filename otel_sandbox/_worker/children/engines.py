@@ -20,6 +20,7 @@ from otel_sandbox._worker.children.unwatched import start_unwatched
 
 DEADLINE: Final = max(5.0, loop_budget.PATIENCE)
 _POLL: Final = 0.01
+_LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
 _NO_ANSWER: Final = "[]"
 
 # Gives the arguments of `containers.of_container`: a container's description, and its events.
@@ -97,10 +98,11 @@ def ask_through(
             return Finding(is_gone=not names)
         name = names[0]
     chosen = f"container={name}" if name else f"image={client.image}"
-    period = ("--since", "1", "--until", "0s")  # An engine keeps only its latest events.
-    listing = (*client.engine, "events", *period, "--filter", chosen, "--format", "{{json .}}")
     inspected = ask(*client.engine, "inspect", "--type", "container", name) if name else None
-    lines = (ask(*listing) or "").splitlines()
+    # An engine keeps only its latest events. "0s" would be rounded down to a whole second.
+    period = ("--since", "1", "--until", f"{_clock.time_ns() / 1e9 + _LATE_EVENTS:.9f}")
+    listed = ask(*client.engine, "events", *period, "--filter", chosen, "--format", "{{json .}}")
+    lines = (listed or "").splitlines()
     events = [json.loads(line) for line in lines if line.startswith("{")]
     if not name:  # It is the last of that image to have died.
         name = [event["id"] for event in events if event["Action"] == "die"][-1]
