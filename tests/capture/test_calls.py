@@ -46,6 +46,7 @@ def test_an_exception_fails_the_call_and_its_output_stays_out_of_the_status(box)
     assert span.status_message.startswith("KeyError: 'kkk") and len(span.status_message) < 1024
     assert event(span, "exception")["exception.stacktrace"].startswith("Traceback")
     assert event(span, "sandbox.output") == {
+        "sandbox.output.headline": "unfinished error",
         "sandbox.stdout.tail": "out",
         "sandbox.stderr.tail": "unfinished error",
         "sandbox.output.key_lines": "out\nunfinished error",

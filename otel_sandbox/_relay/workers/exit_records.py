@@ -132,6 +132,5 @@ def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int,
         in_attribute=settings.span_output_attributes,
     )
     span = ending.applied_to(span, now)
-    supervisor.spans.see(
-        panes.added_to(span) if failed and settings.span_output_attributes else span
-    )
+    has_panes = failed and command.tool and settings.span_output_attributes
+    supervisor.spans.see(panes.added_to(span) if has_panes else span)
