@@ -106,6 +106,23 @@ def test_an_event_loop_goes_on_while_the_engine_is_asked(box):
     assert box.call("slow").attributes["sandbox.failure.reason"] == "out_of_memory"
 
 
+def test_a_harness_has_its_result_before_the_engine_answers(box):
+    code = """
+        from otel_sandbox.integration import command, tool_use
+        async def provider():
+            code = await (await asyncio.create_subprocess_exec(*on("slow", "exit 137"))).wait()
+            asyncio.get_running_loop().call_soon(lambda: open("answer", "w").close())
+            return code
+        async def main():
+            with tool_use("slow"), command("exit 137") as running:
+                running.report(exit_code=await running.through(provider()))
+        asyncio.run(main())
+    """
+    box.worker(code, prelude=PRELUDE)
+    assert box.call("slow").attributes["sandbox.failure.reason"] == "out_of_memory"
+    assert child_of(box, "slow").name == "sh"
+
+
 def test_an_engine_that_never_answers_is_given_up(box):
     code = """
         with sandbox.tool_call("slow"):
