@@ -43,6 +43,7 @@ _BUSY: Final = 0.4
 _CROWD: Final = 32
 MAX_HELD: Final = 4 * 1024 * 1024
 _TURN_TIMEOUT: Final = 3.0
+_HELD_EXITS: Final = 32
 # A writer that goes on with its other stream this long after a traceback has finished that.
 _MOVED_ON_NS: Final = 100_000_000
 
@@ -123,6 +124,8 @@ class Owner:
         self._outer_call: Owner | None = outer._call if outer and not tool else None
         self._budget: CallBudget | None = None
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Origin]]] = {}
+        self._has_held_lines = False  # among its call's last ones
+        self._held_exits: list[Log] = []  # of children, which must follow their last lines
         self._texts: dict[Stream, TimedText] = {}
         self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
@@ -203,6 +206,7 @@ class Owner:
             if beyond is not None and call is not None:
                 last = call._last_lines.setdefault(origin.stream, LastLines())
                 last.add((self, origin), beyond, time_ns)
+                self._has_held_lines = True
 
     def _allow(self, text: Text) -> tuple[Text | None, Text | None]:
         if self._budget is None:
@@ -290,7 +294,14 @@ class Owner:
 
     def log(self, event: Log) -> None:
         attributes = {**rollout_attributes(self.rollout), **event.attributes}
-        self.context.recorder.log(event._replace(attributes=attributes))
+        event, call = event._replace(attributes=attributes), self._outer_call
+        is_early = event.event_name == Event.EXIT and self._has_held_lines
+        if is_early and call and not call.closed and not call.open_pipes:
+            call._held_exits.append(event)
+            if len(call._held_exits) <= _HELD_EXITS:
+                return
+            event = call._held_exits.pop(0)
+        self.context.recorder.log(event)
 
     @property
     def exception_type(self) -> str | None:
@@ -356,3 +367,5 @@ class Owner:
                 owner._gap(stream, "call_limit", lines, size, last.start_ns - 1)
             for (owner, origin), text, time_ns in last.kept():
                 owner._record(origin, text, time_ns)
+        while self._held_exits:
+            self.context.recorder.log(self._held_exits.pop(0))
