@@ -67,10 +67,12 @@ def result_in(span: Any, *, has_command: bool) -> Result | None:
     """None unless it says how a command ended. Only a command's tool is taken at its words."""
     content = _content(span, OUTPUT_ATTRIBUTES, _RESULT_EVENT)
     if content is None:
-        raised = (event.attributes for event in span.events if event.name == Event.EXCEPTION)
-        content = next(raised, {}).get(Attr.EXCEPTION_MESSAGE) or span.status.description
+        raised = _content(span, (), (Event.EXCEPTION, Attr.EXCEPTION_MESSAGE))
+        content = raised or span.status.description
     codes: list[int] = []
-    stdout, stderr, timed_out, says_timed_out = [], [], False, False
+    stdout: list[str] = []
+    stderr: list[str] = []
+    timed_out = says_timed_out = False
     for key, value in _values(content, _AROUND_RESULT, False):
         if key in _CODE_KEYS and type(value) is int and value.bit_length() < 32:
             codes.append(value)

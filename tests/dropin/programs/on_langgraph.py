@@ -15,9 +15,8 @@ noisy.instrument("langchain", "LangChainInstrumentor")
 @tool
 def build() -> str:
     """Builds the project."""
-    if sys.argv[1] in ("marked", "marked and current"):
-        get_current_span().set_attribute("gen_ai.operation.name", "execute_tool")
     if sys.argv[1] == "marked and current":
+        get_current_span().set_attribute("gen_ai.operation.name", "execute_tool")
         with trace.use_span(get_current_span()):
             return noisy.work(sys.argv[2])
     return noisy.work(sys.argv[2])
