@@ -42,6 +42,7 @@ def test_each_command_of_the_agent_is_a_call_with_its_reason(ran):
         ("agent-raises", "invalid", "exception", 0),
         ("no-start", "invalid", "sandbox_unavailable", None),
         ("bad-stop", "valid", None, 1),
+        ("steps", "valid", None, 0.5),
         ("terminus", "suspect", "missing_module", 0),
     ],
 )

@@ -142,7 +142,7 @@ def _wrapped(request: _Request, owner: Owner, member: Any, known: list[inspect.P
         raise ShapeError(f"{request.name} is {'not ' * is_async}async")
     own = inspect.signature(function).parameters
     signature = list(own.values()) if own.keys() >= set(request.bind) else known
-    wrapper = guarded(owner, request.hook, function, signature, request.bind)
+    wrapper = guarded(owner, request.hook, request.name, function, signature, request.bind)
     return type(member)(wrapper) if is_method else wrapper
 
 

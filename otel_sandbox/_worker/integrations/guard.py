@@ -35,10 +35,10 @@ class _Run:
     """One call of a wrapped function."""
 
     def __init__(
-        self, owner: Owner, hook: Function, original: Function, arguments: dict[str, Any]
+        self, owner: Owner, use: object, original: Function, arguments: dict[str, Any]
     ) -> None:
-        self.owner, self.hook, self.original = owner, hook, original
-        self.subject = 0  # the id of its first argument
+        self.owner, self.original = owner, original
+        self.use = use  # which method of which object
         self._arguments, self._given = arguments, dict(arguments)
         self.has_started = self.is_in_library = False
         self.result: Any = None
@@ -115,21 +115,20 @@ def running_integration() -> str:
 def guarded(
     owner: Owner,
     hook: Function,
+    name: str,
     original: Function,
     known: list[inspect.Parameter],
     needed: Sequence[str],
 ) -> Function:
-    """What takes the place of `original`."""
+    """What takes the place of `original`, which was asked for as `name`."""
+    first = known[0].name if known else ""
 
     def begin(arguments: dict[str, Any]) -> _Run | None:
-        subject, outer = id(arguments.get(known[0].name) if known else None), _current.get()
-        is_again = outer is not None and outer.hook is hook and outer.subject == subject
+        use, outer = (hook, name, id(arguments.get(first))), _current.get()
         # An override that calls `super()` is one use of the method.
-        if owner.is_removed or (outer and is_again and outer.original is not original):
+        if owner.is_removed or (outer and outer.use == use and outer.original is not original):
             return None
-        run = _Run(owner, hook, original, arguments)
-        run.subject = subject
-        return run
+        return _Run(owner, use, original, arguments)
 
     def call(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         if (run := begin(arguments)) is None:

@@ -28,6 +28,7 @@ TASKS = {
     "agent-raises": ("true", GRADE),
     "no-start": ("true", GRADE),
     "bad-stop": ("touch /app/done", GRADE),
+    "steps": ("touch /app/done", GRADE),
     "terminus": ("python3 -c 'import no_such_module'", GRADE),
 }
 FOLDERS = ("app", "logs", "tests", "tmp")
@@ -144,6 +145,10 @@ def main():
             "environment/Dockerfile": "FROM scratch\n",
             "tests/test.sh": f"#!/bin/bash\n{verifier}\n",
         }
+        if name == "steps":
+            for step in ("one", "two"):
+                files["task.toml"] += f'[[steps]]\nname = "{step}"\n'
+                files[f"steps/{step}/instruction.md"] = "true" if step == "one" else command
         for path, text in files.items():
             (file := Path("tasks", name, path)).parent.mkdir(parents=True, exist_ok=True)
             file.write_text(text)
