@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
+from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._journal.folder import run_id_of
 from otel_sandbox._journal.reader import Damage, read_outline, read_run
 from otel_sandbox._journal.recover import closing_spans, missing_ends
@@ -143,9 +144,10 @@ class TemporaryStore:
 def _is_on_its_span(event: Log) -> bool:
     """Whether it is a child's exit by a code, of which the child's span says all."""
     attributes = event.attributes
-    has_exited = event.event_name == Event.EXIT and attributes.get(Attr.EXIT_CAUSE) == "exited"
+    exit = ExitEvent(attributes)
+    has_exited = event.event_name == Event.EXIT and exit.kind == "exited" and not exit.crashed
     is_explained = Attr.FINGERPRINT in attributes or not attributes.get(Attr.EXIT_CODE)
-    return has_exited and is_explained and Attr.EXIT_OF_WORKER not in attributes
+    return has_exited and is_explained and not exit.of_worker
 
 
 def _output(run: Path) -> Iterator[Lines | Log]:

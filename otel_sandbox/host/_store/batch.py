@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
@@ -54,7 +55,7 @@ _TELLS_EVENT: Final = {
     Attr.EXIT_OF_WORKER: Event.EXIT,
     Attr.IOSTREAM: Event.HELD_OPEN,
 }
-_COMPACT: Final = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_COMPACT: Final = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 class MalformedError(ValueError):
@@ -247,6 +248,10 @@ def label(name: object) -> str:
 
 
 def to_json(value: object) -> str:
+    with contextlib.suppress(TypeError, ValueError):  # Nearly all is plain as it is.
+        encoded = _COMPACT.encode(value)
+        if "\\u0000" not in encoded and (encoded.isascii() or encoded.encode()):
+            return encoded
     return _COMPACT.encode(_plain(value))
 
 

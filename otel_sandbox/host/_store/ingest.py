@@ -71,7 +71,7 @@ class Ingestion:
             heard.setdefault(origin, []).extend((span.start_ns, span.end_ns or span.start_ns))
         for origin, times in heard.items():
             self._heard(self._worker(origin), instant(min(times)), instant(max(times)))
-        above, plain, rest = sort_out(self._db, spans)
+        above, plain, rest = sort_out(self._db, spans, self._brief)
         for origin, span in above:
             self._tree.put(span, self._worker(origin))
         self._register_rollouts()

@@ -13,7 +13,8 @@ from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis.commands import command_of
-from otel_sandbox._schema import STATUS_ERROR, Attr, Span, called_tool, is_tool_call
+from otel_sandbox._diagnosis.outcome import SpanState
+from otel_sandbox._schema import STATUS_ERROR, Attr, Event, Span, called_tool, is_tool_call
 from otel_sandbox.host._store.batch import Origin, instant, label, text, to_json
 from otel_sandbox.host._store.outcomes import rollout_name
 from otel_sandbox.host._store.rollouts import Placer
@@ -45,7 +46,7 @@ class PlainCall(NamedTuple):
 
 
 def sort_out(
-    db: sqlite3.Connection, spans: list[_Item]
+    db: sqlite3.Connection, spans: list[_Item], brief: bool
 ) -> tuple[list[_Item], list[PlainCall], list[_Item]]:
     """The spans that are no calls or processes, the plain calls, and the rest, to store in turn."""
     ends = Counter(span.ids[:2] for _, span in spans if span.end_ns)
@@ -64,6 +65,10 @@ def sort_out(
     for (index,) in db.execute(_KNOWN, (names,)):
         calls.pop(owners[index][0], None)
     taken = {id(span) for call in calls.values() for _, span in (call[:2], *call.children)}
+    for _, span in spans if brief else ():
+        if _says_all(span):
+            children = (child for _, child in below.get(span.ids[:2], ()))
+            taken.update(id(c) for c in children if c.ids[:2] not in below and _only_exited(c))
     above: list[_Item] = []
     rest: list[_Item] = []
     for item in spans:
@@ -80,6 +85,19 @@ def _is_plain(span: Span) -> bool:
 
 def _is_plain_leaf(span: Span, below: Mapping[_Key, object]) -> bool:
     return Attr.EXECUTABLE in span.attributes and span.ids[:2] not in below and _is_plain(span)
+
+
+def _says_all(call: Span) -> bool:
+    """Whether a summary needs nothing from the children of this failed call."""
+    if Attr.FINGERPRINT not in call.attributes or Attr.COMMAND_LINE not in call.attributes:
+        return False
+    return is_tool_call(call.attributes) and any(e.name == Event.OUTPUT for e in call.events)
+
+
+def _only_exited(child: Span) -> bool:
+    exits = SpanState(True, None, {}, child.events).exits
+    has_code = Attr.EXIT_CODE in child.attributes
+    return has_code and all(exit.kind == "exited" and not exit.crashed for exit in exits)
 
 
 def insert_plain(
