@@ -135,6 +135,9 @@ def test_a_rollouts_own_error_is_on_its_page_with_the_traceback(page, run):
     expect(page.locator("h1")).to_have_text("down-117")
     expect(page.locator(".verdict-line")).to_have_text(re.compile("^invalid.*host 117"))
     expect(page.locator(".traceback")).to_have_text(re.compile(r"^Traceback[\s\S]*host 117$"))
+    page.locator(".title .worker").click()
+    expect(page.locator(".instances a.row").first).to_contain_text("the rollout, outside any call")
+    expect(page.locator(".cause", has_text="refused")).to_have_count(0)
 
 
 def test_a_story_opens_at_what_decided_it_and_folds_the_rest(page, run):

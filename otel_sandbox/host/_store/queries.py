@@ -28,8 +28,8 @@ _CALLS_OF_WORKER: Final = (
 )
 # Its own failure, or else a child's, if no failed call tells of it.
 _OUTSIDE_CALLS: Final = (
-    "(SELECT {} FROM failures WHERE worker = workers.id AND counted AND kind != 'call'"
-    " ORDER BY kind = 'worker' DESC, time_ns LIMIT 1)"
+    "(SELECT {} FROM failures WHERE worker = workers.id AND counted"
+    " AND kind NOT IN ('call', 'rollout') ORDER BY kind = 'worker' DESC, time_ns LIMIT 1)"
 )
 _CAUSE: Final = f"coalesce({_OUTSIDE_CALLS.format('cause')}, '')"
 _WORKERS: Final = (

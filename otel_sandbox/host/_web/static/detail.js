@@ -139,7 +139,7 @@ function drawWorker(worker) {
         [" · last heard ", moment(worker.last_ns)],
       ),
     ),
-    (failure || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
+    (worker.cause || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
     own && drawReason(failure),
     own &&
       worker.key_lines.length > 0 &&
