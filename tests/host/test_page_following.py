@@ -155,7 +155,7 @@ def test_a_paused_pane_shows_each_line_once(page, receiver, sandbox, route):
     sandbox.send(receiver)
     page.goto(f"{receiver.url()}#/{route}")
     expect(texts(page).last).to_have_text("first half, ")
-    scroll(page, 0)
+    scroll(page, 150)
     expect(page.locator(".paused")).to_be_visible()
     sandbox.lines(ids, "between", stream="stderr")
     sandbox.send(receiver)

@@ -9,7 +9,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from otel_sandbox._schema import Attr
+from otel_sandbox._schema import NO_SPAN, Attr, Event
 from otel_sandbox.host import Receiver
 
 pytestmark = pytest.mark.peer
@@ -197,3 +197,15 @@ def test_a_providers_helpers_are_folded(page, receiver, sandbox):
     expect(page.locator(".steps summary")).to_have_text("The provider's helpers · 1 command")
     page.locator(".step").first.click()
     expect(page.locator(".child .name:visible")).to_have_text(["bash", "make"])
+
+
+def test_no_failures_is_said_only_of_what_was_seen(page, receiver, sandbox):
+    sandbox.call(sandbox.begin())
+    sandbox.send(receiver)
+    page.goto(receiver.url())
+    expect(page.locator(".title")).to_contain_text("1 call · no failures")
+    dropped = {Attr.GAP_REASON: "journal_limit", Attr.GAP_SPANS: 9, Attr.GAP_FAILED: 2}
+    sandbox.log(NO_SPAN, "", event=Event.GAP, attributes=dropped)
+    sandbox.send(receiver)
+    expect(page.locator(".title")).to_contain_text("no failure among what was seen")
+    expect(page.locator("main .notice")).to_contain_text("9 spans, with 2 failed calls")

@@ -13,7 +13,6 @@ from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._store import tables
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.output import is_loss
-from otel_sandbox.host._store.records import events_named
 
 _TABLES: Final = f"""
 CREATE TABLE calls (id TEXT PRIMARY KEY) WITHOUT ROWID;
@@ -124,7 +123,12 @@ def _identity(failure: Failure) -> str:
 
 
 def _gaps(store: sqlite3.Connection) -> Iterator[tuple[Any, ...]]:
-    for gap in events_named(store, Event.GAP):
-        if is_loss(gap.attributes):
-            counts = map(gap.attributes.get, (Attr.GAP_LINES, Attr.GAP_SPANS, Attr.GAP_FAILED))
-            yield gap.uid, *(count if type(count) is int else 0 for count in counts)
+    # From the few sources of gaps, so that no line is read.
+    for uid, text in store.execute(
+        "SELECT coalesce(uid, runs.name || ' ' || position), records.attributes"
+        " FROM sources INDEXED BY sources_of_gaps CROSS JOIN records ON source = sources.id"
+        f" LEFT JOIN runs ON runs.id = sources.run WHERE event = '{Event.GAP}'"
+    ):
+        if is_loss(gap := json.loads(text or "{}")):
+            counts = map(gap.get, (Attr.GAP_LINES, Attr.GAP_SPANS, Attr.GAP_FAILED))
+            yield uid, *(count if type(count) is int else 0 for count in counts)

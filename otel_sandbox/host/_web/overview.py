@@ -12,7 +12,7 @@ from otel_sandbox._diagnosis.groups import time_of
 from otel_sandbox.host._store import findings
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.queries import ROLLOUTS_WITH_PART, Filter, count_calls, up_to
-from otel_sandbox.host._store.rollouts import listed, rollout_from
+from otel_sandbox.host._store.rollouts import rollout_from
 from otel_sandbox.host._store.spans import CALL_OF_SPAN
 from otel_sandbox.host._store.tally import dropped_in
 from otel_sandbox.host._web.documents import (
@@ -58,7 +58,7 @@ def status(db: sqlite3.Connection) -> Document:
 
 
 def verdicts(db: sqlite3.Connection) -> Document:
-    (are_named,) = db.execute(f"SELECT is_named FROM rollouts WHERE {listed(db)}").fetchone() or [0]
+    (are_named,) = db.execute("SELECT max(is_named) FROM rollouts").fetchone()
     dropped = dropped_in(db)._asdict()
     return findings.scores(db)._asdict() | {"named": bool(are_named), "dropped": dropped}
 
