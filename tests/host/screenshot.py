@@ -71,7 +71,7 @@ def fill(receiver):
 
 def take(receiver):
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1180, "height": 900})
+        page = browser.new_page(viewport={"width": 1180, "height": 940})
         page.goto(receiver.url())
         page.wait_for_selector(".scores")
         page.screenshot(path=PICTURE)

@@ -142,10 +142,14 @@ find("#notices").append(notices);
 // Browsers limit how often the history may be written, so the place is noted only after a pause.
 let noteTimer;
 for (const event of ["scroll", "focusin"]) {
-  addEventListener(event, () => {
-    clearTimeout(noteTimer);
-    noteTimer = setTimeout(keepPlace, SCROLL_PAUSE_MS);
-  }, { capture: true });
+  addEventListener(
+    event,
+    () => {
+      clearTimeout(noteTimer);
+      noteTimer = setTimeout(keepPlace, SCROLL_PAUSE_MS);
+    },
+    { capture: true },
+  );
 }
 addEventListener("click", onClick, { capture: true });
 addEventListener("beforeunload", () => keepPlace());

@@ -109,7 +109,11 @@ function drawReason(why, alike) {
 function drawKeyLines(lines, link) {
   const rows = lines.map(({ text, quoted, explains }, index) =>
     quoted
-      ? h(explains ? "a.explains" : "a", { href: link({ find: quoted, index }), title: "Show in the output" }, text)
+      ? h(
+          explains ? "a.explains" : "a",
+          { href: link({ find: quoted, index }), title: "Show in the output" },
+          text,
+        )
       : h("span.cut", text || " "),
   );
   return h("div.key-lines", h("h2", "Key lines"), h("pre", { dataset: { name: "key lines" } }, rows));
@@ -141,9 +145,7 @@ function drawWorker(worker) {
     ),
     (worker.cause || worker.outcome === "failed") && h("p.cause.failed", worker.explanation),
     own && drawReason(failure),
-    own &&
-      worker.key_lines.length > 0 &&
-      drawKeyLines(worker.key_lines, (at) => workerLink(worker.id, at)),
+    own && worker.key_lines.length > 0 && drawKeyLines(worker.key_lines, (at) => workerLink(worker.id, at)),
     worker.failures.length > own && failureList({ failures: worker.failures.slice(own) }, false),
     drawSnapshots(worker.snapshots, worker.outcome !== "ok"),
     h("div.folds", facts("Resource", worker.resource)),

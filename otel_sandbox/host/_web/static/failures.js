@@ -32,7 +32,8 @@ export function failuresByReason(filters) {
     const found = (await get("reasons", filters)).reasons;
     if (mine !== asked) return;
     const [failures, groups] = ["count", "groups"].map((name) => sum(found.map((reason) => reason[name])));
-    const some = failures < total ? `${number(failures)} of ${count(total, "failure")}` : count(failures, "failure");
+    const some =
+      failures < total ? `${number(failures)} of ${count(total, "failure")}` : count(failures, "failure");
     heading.textContent = `${some} in ${count(groups, "group")}`;
     reasons.show(found);
     await Promise.all([...reasons.querySelectorAll("[open] > .growing")].map((list) => list.load()));

@@ -33,7 +33,13 @@ function drawProblems(problems, total) {
 }
 
 function drawRemoved({ lines, calls, failures, workers, rollouts }) {
-  const some = Object.entries({ line: lines, call: calls, worker: workers, failure: failures, verdict: rollouts })
+  const some = Object.entries({
+    line: lines,
+    call: calls,
+    worker: workers,
+    failure: failures,
+    verdict: rollouts,
+  })
     .filter(([, n]) => n > 0)
     .map(([noun, n]) => count(n, noun));
   const spared = failures ? "" : " No failure was.";

@@ -25,7 +25,12 @@ export function overview(_, filters) {
   const failures = failuresByReason(filters);
   const toRerun = h("span.meta");
   const section = (name, title, more, list) =>
-    h(`section.${name}`, { hidden: true }, h("div.bar", h("div.heading", h("h2", title), more[0]), more.slice(1)), list);
+    h(
+      `section.${name}`,
+      { hidden: true },
+      h("div.bar", h("div.heading", h("h2", title), more[0]), more.slice(1)),
+      list,
+    );
   const sections = {
     causes: section("rerun", "To rerun", [toRerun, ...rerunButtons()], causes),
     lacking: section("image", "Check the image", [h("span.meta", "missing in several tasks")], lacking),
@@ -75,7 +80,11 @@ function rerunButtons() {
   return [
     said,
     h("button", { onclick: copyIds, title: "All of them, one a line" }, "Copy ids"),
-    h("button", { onclick: download, dataset: { key: "d" }, title: "With tasks and reasons (d)" }, "Download"),
+    h(
+      "button",
+      { onclick: download, dataset: { key: "d" }, title: "With tasks and reasons (d)" },
+      "Download",
+    ),
   ];
 }
 
@@ -103,7 +112,8 @@ function drawHeadline(status) {
       " · ",
       h("a", { href: pageLink(["calls"], { outcome }) }, `${number(calls[outcome])} ${outcome}`),
     ]);
-  const isWhole = allCalls && !(loading || removed.failures || dropped.spans || dropped.failed || status.problem_count);
+  const isWhole =
+    allCalls && !(loading || removed.failures || dropped.spans || dropped.failed || status.problem_count);
   const lacks = (dropped.spans || dropped.failed) > 0;
   return [
     h(
@@ -142,7 +152,10 @@ function drawScores({ verdicts, mean_reward, mean_valid_reward, rewarded }, tota
     h(
       "div.score.mean",
       h("span.figure", h("span.count", mean(mean_reward)), " ", h("b", "mean reward")),
-      h("span.meta", mean_valid_reward === null ? "None is valid" : `${mean(mean_valid_reward)} over the valid`),
+      h(
+        "span.meta",
+        mean_valid_reward === null ? "None is valid" : `${mean(mean_valid_reward)} over the valid`,
+      ),
       rewarded < total && h("span.meta", `${number(total - rewarded)} with no reward left out`),
     );
   const shares = VERDICTS.filter((verdict) => verdicts[verdict]).map((verdict) => {
@@ -169,7 +182,12 @@ function drawCause({ verdict, fingerprint, reason, why, example, total, first })
       h("span.count", number(total)),
       h(
         "div.why",
-        h("div.what", h("b.word", verdict), h("code", reason), !(example && why.startsWith(example)) && h("span", why)),
+        h(
+          "div.what",
+          h("b.word", verdict),
+          h("code", reason),
+          !(example && why.startsWith(example)) && h("span", why),
+        ),
         example && h("pre", example),
       ),
     ),

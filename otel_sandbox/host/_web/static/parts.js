@@ -16,10 +16,12 @@ const VERDICT_TONES = { valid: "ok", suspect: "unknown", invalid: "failed", unkn
 export const WORKER_WORDS = { ok: "exited", unknown: "ended" };
 
 export const verdictTone = ({ verdict, running }) => (running ? "running" : VERDICT_TONES[verdict]);
-export const verdictBadge = (rollout) => badge(verdictTone(rollout), rollout.running ? "running" : rollout.verdict);
+export const verdictBadge = (rollout) =>
+  badge(verdictTone(rollout), rollout.running ? "running" : rollout.verdict);
 export const badge = (outcome, cause) => h(`span.badge.${outcome}`, cause || outcome);
 export const hiddenBadge = ({ hidden }) =>
-  hidden && h("span.badge.unknown", { title: "It ended well, but its output ends in a failure" }, "hidden failure");
+  hidden &&
+  h("span.badge.unknown", { title: "It ended well, but its output ends in a failure" }, "hidden failure");
 export const callBadge = (call) => hiddenBadge(call) || badge(call.outcome, call.cause);
 /** An id wraps and is not cut, since the part that tells it from the others may be anywhere. */
 export const workerName = (id) => h("span.worker", { title: id }, clipped(shortId(id), ID_LETTERS));
@@ -49,9 +51,9 @@ export function row(href, ...cells) {
 
 /** "120 calls · 12 failed · 108 ok" */
 export function tally(counts, noun, names = {}, kinds = OUTCOMES) {
-  const parts = kinds.filter((outcome) => counts[outcome]).map(
-    (outcome) => ` · ${number(counts[outcome])} ${names[outcome] ?? outcome}`,
-  );
+  const parts = kinds
+    .filter((outcome) => counts[outcome])
+    .map((outcome) => ` · ${number(counts[outcome])} ${names[outcome] ?? outcome}`);
   return h("p.meta.tally", count(sum(Object.values(counts)), noun), parts);
 }
 
@@ -165,7 +167,10 @@ export function rolloutList({ rollouts }) {
           !rollout.why.startsWith(rollout.example) && h("div.meta", h("code", rollout.example)),
         ],
         rollout.reward !== null && h("span.reward", String(Number(rollout.reward.toPrecision(3)))),
-        [h("span.total", number(rollout.calls)), rollout.failed > 0 && h("span.meta", `${number(rollout.failed)} failed`)],
+        [
+          h("span.total", number(rollout.calls)),
+          rollout.failed > 0 && h("span.meta", `${number(rollout.failed)} failed`),
+        ],
         moment(rollout.start_ns),
       ),
     ),

@@ -24,7 +24,8 @@ export function timeline(call) {
   const title = `${count(helpers.length, "helper command")} of the provider`;
   return [
     others.length > 0 && drawTimeline({ ...call, children: others }, "timeline"),
-    helpers.length > 0 && fold("helpers", false, title, drawTimeline({ ...call, children: helpers }, "helpers' times")),
+    helpers.length > 0 &&
+      fold("helpers", false, title, drawTimeline({ ...call, children: helpers }, "helpers' times")),
   ];
 }
 
@@ -78,7 +79,9 @@ function ending({ cause, pid, memory, cpu, assumed, after_call }) {
 
 /** That of the failure comes first. Where none is marked so, `opensLatest` takes the latest for it. */
 export function drawSnapshots(snapshots, opensLatest) {
-  return snapshots.map((snapshot, index) => drawSnapshot(snapshot, snapshot.decisive || (opensLatest && !index)));
+  return snapshots.map((snapshot, index) =>
+    drawSnapshot(snapshot, snapshot.decisive || (opensLatest && !index)),
+  );
 }
 
 function drawSnapshot({ trigger, time_ns, sentence, processes, omitted }, isDecisive) {

@@ -3,7 +3,15 @@
 import { fold, h, region } from "./dom.js";
 import { count, moment, shortId, took } from "./format.js";
 import { growingList } from "./growing.js";
-import { callBadge, failureList, reasonBadge, toolName, verdictBadge, verdictTone, workerName } from "./parts.js";
+import {
+  callBadge,
+  failureList,
+  reasonBadge,
+  toolName,
+  verdictBadge,
+  verdictTone,
+  workerName,
+} from "./parts.js";
 import { drawSnapshots } from "./processes.js";
 import { callLink, get, pageLink, rolloutLink, workerLink } from "./server.js";
 
@@ -61,7 +69,10 @@ function drawTitle(rollout) {
         rollout.removed_calls > 0 && `, ${rollout.removed_calls} not in the store`,
         [" · ", moment(start_ns)],
         lasted && [" · ", lasted],
-        rollout.workers.map((id, i) => [i ? ", " : " · on ", h("a", { href: workerLink(id) }, workerName(id))]),
+        rollout.workers.map((id, i) => [
+          i ? ", " : " · on ",
+          h("a", { href: workerLink(id) }, workerName(id)),
+        ]),
         [" · ", h("a", { href: output }, "all its output")],
       ),
     ),
@@ -75,7 +86,12 @@ function drawEnding(rollout) {
   const isCutShort = rollout.verdict !== "valid";
   return [
     rollout.traceback
-      ? fold("traceback", isCutShort, "The error that it raised", h("pre.traceback", rollout.traceback.trimEnd()))
+      ? fold(
+          "traceback",
+          isCutShort,
+          "The error that it raised",
+          h("pre.traceback", rollout.traceback.trimEnd()),
+        )
       : rollout.error && !rollout.why.startsWith(rollout.error) && h("p.cause.failed", rollout.error),
     rollout.deaths.length > 0 && failureList({ failures: rollout.deaths }, false),
     drawSnapshots(rollout.snapshots, isCutShort),
@@ -109,7 +125,11 @@ function drawSteps({ steps }) {
 
 function folded(run) {
   const failed = run.filter((step) => step.reason).length;
-  const title = [h("b", PARTS[run[0].part]), ` · ${count(run.length, "command")}`, failed > 0 && `, ${failed} failed`];
+  const title = [
+    h("b", PARTS[run[0].part]),
+    ` · ${count(run.length, "command")}`,
+    failed > 0 && `, ${failed} failed`,
+  ];
   const hasDecided = run.some((step) => step.decided);
   return fold(`${run[0].span_id} ${hasDecided}`, hasDecided, title, run.map(drawStep));
 }
@@ -117,11 +137,7 @@ function folded(run) {
 function drawStep(step) {
   const { command, key_lines, reason, decided } = step;
   const lines = key_lines.map(({ text, explains }) => h(explains ? "span.explains" : "span", text || " "));
-  const what = h(
-    "div.what",
-    toolName(step.tool),
-    command && h("code", { title: command }, command),
-  );
+  const what = h("div.what", toolName(step.tool), command && h("code", { title: command }, command));
   const why = h(
     "div.about",
     decided && h("b.decided", "This decided the verdict"),

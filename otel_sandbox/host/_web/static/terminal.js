@@ -225,7 +225,8 @@ export class Terminal {
       }
     } else if (this.#later && this.#distanceToEnd() < LOAD_MARGIN_PX) {
       const last = [...rows.children].slice(-UNSETTLED_ROWS);
-      const settled = last.findLast(({ record }) => record.stream && !record.partial) ?? last[0]?.previousSibling;
+      const settled =
+        last.findLast(({ record }) => record.stream && !record.partial) ?? last[0]?.previousSibling;
       const unfinished = [...rows.children].filter(({ record }) => record.partial).slice(-PAGE);
       const page = await this.#fetch({
         beyond: settled?.record.number,
