@@ -20,6 +20,14 @@ _STDIO_BUFFER: Final = 8192
 
 # Node lists an error's properties below it, and they say less than its own line.
 _PROPERTY: Final = r"  (?:code|errno): '\w+',?$"
+# The program's own word that what went wrong before it is over.
+_RECOVERED: Final = LazyPattern(
+    r"(?i)(?<!no )\b(?:retry|attempt)(?: #?\d+(?:/\d+| of \d+)?)?[:,]? "
+    r"(?:was )?(?:succe\w+|worked|ok)\W*$"
+    r"|(?<!not )(?<!never )\b(?:succeeded|connected|recovered|successful(?:ly)?) (?:on|after) "
+    r"(?:the )?(?:\w+ )?(?:retry|retries|retrying|attempts?|try|tries)\b"
+    r"|(?:^|[]:.,] )(?:successfully )?reconnected\b(?![:=])"
+)
 _EVENT: Final = LazyPattern(r'\{(?:"\w+": ?[^{,]{1,80}, ?){0,4}"(?:type|event)": ?"')
 _EVENT_WORDS: Final = r'"(?:subtype|result|error|message|reason|content)": ?"((?:[^"\\]|\\.)+)'
 ALARMS: Final = ("crash", "test", "summary", "diagnostic", "exception", "error", "trouble")
@@ -97,6 +105,8 @@ def _tests_failed(row: Row) -> bool:
 def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
     """The indexes of a stream's lines that are near the end of the output, latest first."""
     later = reading.lines[rows[-1].position + 1 :]
+    if reading.in_order and any(_RECOVERED.search(focused(line.text)) for line in later):
+        return
     if reading.in_order and len(later) > _OTHER_STREAMS_LINES:
         # What a program had buffered for stdout comes out after the traceback that ends it.
         is_flush = later[0].block == later[-1].block and rows[-1].kind == "exception"
@@ -110,6 +120,8 @@ def _ending(reading: Reading, rows: list[Row]) -> Iterator[int]:
         if row.kind != "frame" and not row.is_source and not is_repeat:
             yield at
             counted += 1
+            if row.kind in ("plain", "passed") and _RECOVERED.search(row.text):
+                return
             is_detail = row.text[0].isspace() and row.kind == "plain"
             ordinary += row.kind in ("plain", "passed", "warning") and not is_detail
         if row.after_gap or ordinary > _ORDINARY_LINES or counted > _ANY_LINES:
