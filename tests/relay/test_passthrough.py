@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -171,6 +172,21 @@ def test_what_was_flushed_is_in_the_file_when_the_process_ends_abruptly(box, end
     with open(log := box.folder / "log", "wb") as file:
         box.start(box.script(f"print('result', flush=True); {end}"), stdout=file).wait()
     assert log.read_bytes() == b"result\n"
+
+
+@pytest.mark.slow
+def test_a_file_is_whole_at_an_abrupt_end_though_the_relay_lags(box):
+    code = "print('up'); input(); print('result'); os._exit(0)"
+    with open(log := box.folder / "log", "wb") as file:
+        worker = box.start(box.script(code), stdout=file)
+    until(box.lines)
+    (relay := box.relay()).suspend()
+    try:
+        with pytest.raises(subprocess.TimeoutExpired):
+            worker.communicate(b"\n", timeout=3)
+    finally:
+        relay.resume()
+    assert (worker.wait(30), log.read_bytes()) == (0, b"up\nresult\n")
 
 
 @pytest.mark.slow

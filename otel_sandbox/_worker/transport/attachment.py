@@ -40,7 +40,7 @@ MAX_RELAUNCHES: Final = 3
 _ATTACHED_EXIT_WAIT: Final = 2.0
 # The relay enforces the drain timeout. This much more lets its reply arrive.
 _REPLY_GRACE: Final = 0.5
-# For the container log, before `exec` or `os._exit`. A file takes no time, and a pipe can wait.
+# For the container log, before `exec` or `os._exit`, once the relay has read what was written.
 _LAST_WAIT: Final = 1.0
 
 
@@ -281,9 +281,18 @@ class Attachment:
         if (self.primary or self._redirected) and self.link.lock.acquire(timeout=_LAST_WAIT):
             try:
                 question = functools.partial(Drain, timeout=_LAST_WAIT, deliver=False)
-                self.link.ask(question, 2 * _LAST_WAIT, urgent=True)
+                # A pipe's reader waits for the relay by itself. A file's would find it cut short.
+                is_patient = self._has_file_log() and not self.link.is_mid_send
+                timeout = max(2 * _LAST_WAIT, self.exit_wait if is_patient else 0)
+                if self.link.ask(question, timeout, urgent=True) is False and is_patient:
+                    # A relay that lagged has spent the log's time on catching up.
+                    self.link.ask(question, 2 * _LAST_WAIT, urgent=True)
             finally:
                 self.link.lock.release()
+
+    def _has_file_log(self) -> bool:
+        logs = (self._originals[fd] for fd in self._streams)
+        return any(log.intact and stat.S_ISREG(os.fstat(log.fd).st_mode) for log in logs)
 
     def close(self) -> None:
         self.link.close()

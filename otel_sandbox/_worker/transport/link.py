@@ -125,6 +125,11 @@ class Link:
         offset = self._mailbox.meters[stream].written(fd)
         return self._post(_protocol.encode_write(offset, now, key, stream, data), now)
 
+    @property
+    def is_mid_send(self) -> bool:
+        """With the lock held: a signal handler has interrupted a send, so no question can leave."""
+        return self._putting
+
     def _post(self, payload: bytes, now: int) -> bool:
         # A signal handler or a finalizer may send while this thread is in the middle of a put.
         if self._putting:
