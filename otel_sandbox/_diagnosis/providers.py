@@ -26,6 +26,7 @@ _GONE: Final = (
     r"|pods (\\?\"\S+\") not found|container not found \(|container in a completed pod"
     r"|upgrade connection: pod does not exist|The node was low on resource"
     r"|[Pp]od (\S+ )?was evicted|no instance found with name"
+    r"|Pod ('\S+') has been replaced|in pod ('\S+') has restarted \d|connection lost during exec"
     # E2B, Modal, Daytona, SWE-ReX and Inspect
     r"|\b[Ss]andbox ((?:with [\w ]{2,20} )?['\"]?[\w.-]+['\"]? )?(?:(?:was |is )?not found"
     r"|is (?:probably )?not (?:running|started)|is unavailable|was (?:killed|terminated)"
@@ -62,7 +63,7 @@ GONE: Final = LazyPattern(_GONE)
 SANDBOX_UNAVAILABLE: Final = LazyPattern(f"{_GONE}|{_CANNOT_START}")
 # The types that a provider's client raises for itself. None of them carries a command's output.
 PROVIDER_ERROR: Final = LazyPattern(
-    r"(?:^|\.)(?:\w*(?:Sandbox|Daytona|Deployment|Docker|Pod)\w*(?:Error|Exception)"
+    r"(?:^|\.)(?:\w*(?:Sandbox|Daytona|Deployment|Docker|Pod|K8s)\w*(?:Error|Exception)"
     r"|TimeoutException|NotFound(?:Error|Exception)?|A(?:PIError|piException))$"
     r"|^modal\.exception\.(?:Conflict|Invalid)Error$"
 )

@@ -68,7 +68,8 @@ RULES: Final = (
         "out_of_memory",
         r"\bMemoryError\b|OutOfMemoryError|std::bad_alloc|Cannot allocate memory|\bENOMEM\b"
         r"|(?i:\bout of memory\b)|memory allocation of \d+ bytes failed|memory exhausted"
-        r"|cannot allocate (?:memory|\d+ bytes)|can't allocate memory|Allowed memory size of",
+        r"|cannot allocate (?:memory|\d+ bytes)|can't allocate memory|Allowed memory size of"
+        r"|last reason: OOMKilled",
     ),
     Rule(
         "file_limit", r"(?i:too many open files|file too large|File size limit exc)|\bE[MN]FILE\b"
@@ -119,6 +120,7 @@ RULES: Final = (
         r"|no required module provides|cannot find module providing|is not in (?:std|GOROOT)"
         r"|ClassNotFoundException|NoClassDefFoundError|Can't locate \S+ in @INC|cannot find -l"
         r"|cannot open shared object file|fatal error: .*(?:No such file|file not found)"
+        r"|version `\w+_[\d.]+' not found"
         r"|there is no package called|no matching package named",
     ),
     Rule(

@@ -28,6 +28,8 @@ _JOURNAL_ONLY = SimpleNamespace(
 )
 QUIET_MINI = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "MSWEA_SILENT_STARTUP": "1"}
 INSTALL = [sys.executable, "-m", "otel_sandbox", "run", "--install", "--"]
+_APART = ["unshare", "--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c"]
+_APART += ['mount -t tmpfs tmpfs /var/tmp && "$@"; exit $?', "sh"]
 
 
 class Recorded(Capture):
@@ -76,16 +78,19 @@ def _run(folder, argv, env):
         return box, result
 
 
-def driven(harness, program, *, env=None, starts_server=False):
+def driven(harness, program, *, env=None, starts_server=False, leaves_daemons=False):
     """A fixture: the run with us. Its `without` is what the model was handed in the other run.
 
     A program that `starts_server` is a host. It gets the words to put before its server's command.
+    One that `leaves_daemons` gets a /var/tmp of its own, and its processes end with it.
     """
 
     @pytest.fixture(scope="module")
     def ran(tmp_path_factory):
         plain = [python_with(harness), PROGRAMS / program]
         ours = [*plain, *INSTALL] if starts_server else [*INSTALL, *plain]
+        if leaves_daemons:
+            plain, ours = [*_APART, *plain], [*_APART, *ours]
         folders = [tmp_path_factory.mktemp(name) for name in ("with", "without")]
         with ThreadPoolExecutor() as pool:
             (box, result), (other, _) = pool.map(_run, folders, (ours, plain), [env or {}] * 2)

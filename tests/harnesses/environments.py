@@ -13,7 +13,7 @@ else:
 ROOT = Path(__file__).parents[2]
 _REQUIREMENTS = {
     "inspect": ["inspect-ai==0.3.298"],
-    "inspect-oldest": ["inspect-ai==0.3.285", "agent-client-protocol<1"],
+    "inspect-oldest": ["inspect-ai==0.3.160"],
     "mini-swe-agent": ["mini-swe-agent==2.4.6"],
     "swe-rex": ["swe-rex==1.4.0", "aiohttp"],
     "jupyter": ["jupyter_client==8.10.*", "ipykernel==7.4.*"],

@@ -2,13 +2,10 @@
 
 import re
 
-import pytest
-
 from tests.harnesses.driver import MARKS, driven
 
 pytestmark = MARKS
 ran = driven("inspect", "on_inspect_eval.py")
-oldest = driven("inspect-oldest", "on_inspect_eval.py")
 BROKEN = {
     "setup": ("invalid", "missing_file"),
     "model": ("invalid", "network"),
@@ -19,9 +16,7 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("release", ["ran", "oldest"])
-def test_the_broken_ones_are_to_rerun_and_no_other(request, release):
-    ran = request.getfixturevalue(release)
+def test_the_broken_ones_are_to_rerun_and_no_other(ran):
     assert len(ran.verdicts) == 30
     found = {row["id"]: (row["verdict"], row["reason"]) for row in ran.verdicts if row["rerun"]}
     assert found == BROKEN

@@ -15,7 +15,7 @@ HARNESSES = {
     "inspect": (
         "inspect",
         "inspect_ai.model._call_tools:call_tool",
-        "inspect_ai.util._sandbox.events:SandboxEnvironmentProxy._events_enabled",
+        "inspect_ai.util._sandbox.events:SandboxEnvironmentProxy.no_events",
     ),
     "mini-swe-agent": (
         "minisweagent",

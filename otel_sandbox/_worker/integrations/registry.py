@@ -91,7 +91,7 @@ INTEGRATIONS: Final = (
     Entry("eventlet", "eventlet", "eventlet 0.41", "children of its subprocess module"),
     Entry("threads", "concurrent.futures.thread", _PYTHON, "which call a thread pool's job is for"),
     Entry("logging", "logging", _PYTHON, "log records, but for the lines that they print"),
-    Entry("inspect", "inspect_ai", "Inspect 0.3.298", "its samples, tool calls and `exec`"),
+    _public("inspect", "inspect_ai"),
     _public("minisweagent", "minisweagent"),
     _public("swerex", "swerex"),
     Entry("jupyter", "jupyter_client", "jupyter_client 8.10", "its cells"),

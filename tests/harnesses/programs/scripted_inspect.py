@@ -1,16 +1,17 @@
 """For Inspect's evals: a model that follows a script, and a sandbox that can be made to fail."""
 
+import inspect
 import tempfile
 from pathlib import Path
 
+from inspect_ai import util
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
-from inspect_ai.util import (
-    ExecResult,
-    SandboxEnvironment,
-    SandboxUnavailableError,
-    sandboxenv,
-    subprocess,
-)
+from inspect_ai.tool import bash
+from inspect_ai.util import ExecResult, SandboxEnvironment, sandboxenv, subprocess
+
+(_SCRIPT,) = inspect.signature(bash()).parameters  # `cmd`, in earlier releases
+_OWN_ERROR = type("SandboxUnavailableError", (RuntimeError,), {})  # for a release that has none
+SandboxUnavailableError = getattr(util, "SandboxUnavailableError", _OWN_ERROR)
 
 
 def scripted(script_of):
@@ -23,7 +24,7 @@ def scripted(script_of):
         elif isinstance(step := todo[0], Exception):
             raise step
         else:
-            name, arguments = ("bash", {"command": step}) if isinstance(step, str) else step
+            name, arguments = ("bash", {_SCRIPT: step}) if isinstance(step, str) else step
             output = ModelOutput.for_tool_call("mock", name, arguments)
         output.usage = ModelUsage(input_tokens=1, output_tokens=1, total_tokens=2)
         return output
