@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
+import os
+import signal
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -25,6 +29,9 @@ def _hook_transport(hooks: Hooks, module: ModuleType) -> None:
     hooks.wrap(transport, "_pipe_connection_lost", _pipe_lost, bind=["self", "fd", "exc"])
     if sys.version_info < (3, 12):
         hooks.wrap(transport, "__init__", _connect_socket)
+    if sys.version_info < (3, 13, 1):
+        hooks.wrap(transport, "terminate", functools.partial(_send, signal.SIGTERM))
+        hooks.wrap(transport, "kill", functools.partial(_send, signal.SIGKILL))
 
 
 def _hook_process(hooks: Hooks, module: ModuleType) -> None:
@@ -70,6 +77,18 @@ def _connect_socket(original: Any, transport: Any, *args: Any, **kwargs: Any) ->
     with contained:
         if (child := _child_of(transport)) and (stdin := transport._proc.stdin) is not None:
             wiring.connect(child, 0, endpoints.at(stdin.fileno()))
+
+
+def _send(number: int, original: Any, transport: Any) -> None:
+    """As later Pythons do. `Popen` would first reap a child that has just died, and asyncio would
+    then say 255. After a `killpg`, the time that our hooks take makes that race a likely one.
+    """
+    process = transport._proc
+    if process is None or process.returncode is not None or _child_of(transport) is None:
+        original(transport)
+        return
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(process.pid, number)
 
 
 async def _wait(original: Any, process: Any, *args: Any, **kwargs: Any) -> Any:
