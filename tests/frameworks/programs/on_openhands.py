@@ -2,12 +2,15 @@ import os
 import sys
 
 import scripted
-from openhands.sdk import LLM, Agent, Conversation, Tool
-from openhands.tools.terminal import TerminalTool
 
 url = scripted.serve(
-    TerminalTool.name, lambda name, command: {"command": command, "timeout": scripted.seconds(name)}
+    "terminal", lambda name, command: {"command": command, "timeout": scripted.seconds(name)}
 )
+if "laminar" in sys.argv:  # With a backend, it sets a provider of its own as it is imported.
+    os.environ.update(OTEL_EXPORTER_OTLP_ENDPOINT=url, OTEL_EXPORTER_OTLP_PROTOCOL="http/protobuf")
+
+from openhands.sdk import LLM, Agent, Conversation, Tool  # noqa: E402
+from openhands.tools.terminal import TerminalTool  # noqa: E402
 
 
 def rollout(name):

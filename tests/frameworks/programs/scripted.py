@@ -34,7 +34,12 @@ def seconds(rollout):
 
 class _Api(BaseHTTPRequestHandler):
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.endswith(("/traces", "/logs")):  # It stands in for a backend too.
+            self.send_response(200)
+            self.end_headers()
+            return
+        request = json.loads(body)
         messages = request.get("messages", [])
         asked = re.search(r"private prompt for <(\w+)>", json.dumps(messages))
         call = None
