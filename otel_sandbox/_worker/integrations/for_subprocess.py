@@ -16,7 +16,6 @@ from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children import environment, wiring
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.unwatched import start_unwatched as start_unwatched
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_os.spawn import starting
 from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
