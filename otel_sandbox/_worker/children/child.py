@@ -74,6 +74,7 @@ class Child:
         self._pooled = pooled
         self.is_supervised = False  # by `run` or `call`, which decide how it has ended
         self._is_session = False
+        self._serves = ""  # the rollout of the last call that wrote to it
         self._last_user: Call | None = None  # see `end_belongs_to`
         self._was_waited_for = False
         self._told_of_holder = False
@@ -213,9 +214,11 @@ class Child:
         self._is_session = True
         if (call := working_call()) is None or call is self.telemetry.call:
             return
-        # A thread that has started a session, and has no context, is at work of its own with it.
-        is_starter = threading.get_ident() == self._starter
-        if not is_starter or installed.current_call() or call.may_own_this_thread():
+        # Without a context, the call is only a guess. A thread may be setting up a session that it
+        # has started, or closing that of another rollout.
+        is_others = threading.get_ident() == self._starter or self._serves not in ("", call.rollout)
+        if not is_others or installed.current_call() or call.may_own_this_thread():
+            self._serves = call.rollout
             self.use(call)
 
     def end_belongs_to(self, call: Call) -> None:
