@@ -167,6 +167,7 @@ def test_python_streams_look_as_they_did_on_a_terminal(box):
 
 
 @pytest.mark.parametrize("closed", ["0", "1", "2", "0 1 2"])
+@pytest.mark.slow
 def test_a_standard_fd_that_is_closed_at_start_stays_closed(box, closed):
     argv = box.script("""
         for fd in (0, 1, 2):

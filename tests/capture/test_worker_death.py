@@ -37,6 +37,7 @@ def pid_namespace():
     "start", ["alone", pytest.param("without pidfd", marks=pytest.mark.slow), "under run"]
 )
 @pytest.mark.parametrize("death", DEATHS)
+@pytest.mark.slow
 def test_a_death_closes_the_open_spans_with_its_cause(box, death, start):
     argv = box.script(CRASH.format(death), prelude=WITHOUT_PIDFD * (start == "without pidfd"))
     done = box.run([*CLI, "run", "--", *argv] if start == "under run" else argv)

@@ -52,6 +52,7 @@ def test_a_driver_sees_a_workers_crash_under_its_own_span(box):
         (["--tool", "t", "--", "sh", "-c", "kill -9 $$"], [("t", "SIGKILL", 1)], "failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_commands_failure_is_counted_once(box, receiver, words, failures, outcome):
     box.command("run", *words, env=receiver.environment())
     assert groups(receiver) == failures

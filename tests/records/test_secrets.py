@@ -41,6 +41,7 @@ def assert_kept_nowhere(box, *secrets):
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.slow
 def test_a_variables_value_is_kept_nowhere(box, source):
     secret = new_secret()
     (box.folder / "secret").write_text(secret)

@@ -107,6 +107,7 @@ def test_colours_in_a_logged_message_reach_no_record(box):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_failure_is_one_error_record_and_names_the_exit(box, capture, code, kind, message):
     result = capture(code)
     (record,) = [line for line in box.lines() if line.body]
@@ -179,6 +180,7 @@ def test_progress_on_stderr_is_no_error(box, capture):
 
 
 @pytest.mark.parametrize("off", ["clean", "group", "severity", "redact"])
+@pytest.mark.slow
 def test_each_stage_can_be_switched_off_alone(box, off):
     token = os.urandom(12).hex()
     trace = ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "KeyError: 1"]

@@ -124,6 +124,7 @@ ENDLESS = {
 
 
 @pytest.mark.parametrize("how", ENDLESS)
+@pytest.mark.slow
 def test_a_write_fails_once_the_reader_has_gone(box, how):
     worker = box.start(box.script(ENDLESS[how]), {"OTEL_LOGS_EXPORTER": "none"})
     assert worker.stdout.readline() == b"y\n"

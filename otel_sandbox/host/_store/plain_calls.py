@@ -67,8 +67,8 @@ def sort_out(
     taken = {id(span) for call in calls.values() for _, span in (call[:2], *call.children)}
     for _, span in spans if brief else ():
         if _says_all(span):
-            children = (child for _, child in below.get(span.ids[:2], ()))
-            taken.update(id(c) for c in children if c.ids[:2] not in below and _only_exited(c))
+            its = (child for _, child in below.get(span.ids[:2], ()))
+            taken.update(id(c) for c in its if c.ids[:2] not in below and _only_exited(c))
     above: list[_Item] = []
     rest: list[_Item] = []
     for item in spans:
