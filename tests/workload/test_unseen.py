@@ -74,6 +74,8 @@ def test_no_thread_outlives_the_wait_for_a_child(box):
             counts.add(threads())
             subprocess.getoutput("echo no; false")
             counts.add(threads())
+            os.waitpid(os.posix_spawnp("true", ["true"], os.environ), 0)
+            counts.add(threads())
         print(counts)
     """)
     assert done.stdout == b"{1}\n"

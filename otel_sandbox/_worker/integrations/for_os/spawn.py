@@ -7,6 +7,7 @@ import mmap
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
@@ -24,6 +25,8 @@ class _Starting(threading.local):
 
 
 starting: Final = _Starting()
+# Children whose owner has only the pid, so that reaping one is the whole of its wait.
+bare: Final[weakref.WeakSet[Child]] = weakref.WeakSet()
 
 
 def fork(original: Any) -> Any:
@@ -47,6 +50,7 @@ def forkpty(original: Any) -> Any:
     with contained:
         if pid:
             child.new_name = lambda: os.fsdecode(name[:].rstrip(b"\0"))
+            bare.add(child)
             child.started(pid)
             terminal = endpoints.new_terminal(master)
             for fd in (0, 1):
@@ -89,6 +93,7 @@ def posix_spawn(original: Any, *args: Any, **options: Any) -> Any:
         raise
     if child is not None:
         with contained:
+            bare.add(child)
             child.started(pid)
     return pid
 

@@ -1,6 +1,7 @@
 """Hooks on the calls that every way of having children comes down to: wait, kill and fork.
 
-They may run in a signal handler or a finalizer, so they only note facts on the `Child`.
+They may run in a signal handler or a finalizer, so they only note facts on the `Child`, unless
+no later step of the wait would report it.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 from otel_sandbox._worker.children.child import Child, unreported
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.for_os.spawn import fork, forkpty, posix_spawn
+from otel_sandbox._worker.integrations.for_os.spawn import bare, fork, forkpty, posix_spawn
 from otel_sandbox._worker.integrations.for_os.system import system
 from otel_sandbox._worker.integrations.hooks import Hooks
 
@@ -64,6 +65,8 @@ def _wait(original: Any, *args: Any, **kwargs: Any) -> Any:
     if (child := unreported.get(result[0])) is not None:
         with contained:
             child.note_status(*result[1:])
+            if child in bare and child.ending is not None:
+                child.waited()
     return result
 
 
