@@ -177,17 +177,17 @@ def tool_use(
     nothing. With `nests`, a call inside one of this integration's is a call of its own. Inside a
     `command` or `helpers` none is opened: there a client only serves the harness above it.
     """
+    return Shielded(_tool_use(name, call_id, expected, nests))
 
-    @contextlib.contextmanager
-    def opened() -> Iterator[Call]:
-        if _open_scope() and not installed.current_call():
-            yield Call(calls.Call(INVALID_SPAN, ""))
-            return
-        owner = running_integration()
-        with harness.tool_use(owner, name, call_id, expected=expected, nests=nests) as call:
-            yield Call(call)
 
-    return Shielded(opened())
+@contextlib.contextmanager
+def _tool_use(name: object, call_id: object, expected: Expected, nests: bool) -> Iterator[Call]:
+    if _open_scope() and not installed.current_call():
+        yield Call(calls.Call(INVALID_SPAN, ""))
+        return
+    owner = running_integration()
+    with harness.tool_use(owner, name, call_id, expected=expected, nests=nests) as call:
+        yield Call(call)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from otel_sandbox.integration import Integration, command, helpers
 
+_CALLING: Final = "inspect_ai.model._call_tools"
 _PROBING: Final = "inspect_ai.util._sandbox.context"  # It sets a sandbox up, and looks for files.
 _INSTALLING: Final = "inspect_ai.tool._sandbox_tools_utils.sandbox"  # its own tools, in a sandbox
 
@@ -32,11 +33,11 @@ def add_hooks(integration: Integration) -> None:
 
 
 async def _exec(proceed: Any, arguments: dict[str, Any]) -> Any:
-    caller = _caller()
+    callers = _modules_on_stack()
     # What Inspect keeps out of its own log is polling, whose output is a protocol.
-    if caller == _INSTALLING or any(each is arguments["self"] for each in _polled.get()):
+    if _INSTALLING in callers or any(each is arguments["self"] for each in _polled.get()):
         return await unrecorded(proceed, arguments)
-    is_probe = caller == _PROBING
+    is_probe = _PROBING in callers
     with (
         helpers(recorded=True) if is_probe else contextlib.nullcontext(),
         command(as_written(arguments["cmd"], arguments.get("input"))) as running,
@@ -89,14 +90,13 @@ def as_written(words: Any, input: object) -> Any:
     return words
 
 
-def _caller() -> str | None:
-    """The nearest module on the stack that runs commands for Inspect itself."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if (name := frame.f_globals.get("__name__")) in (_INSTALLING, _PROBING):
-            return str(name)
+def _modules_on_stack() -> set[object]:
+    """Up to the tool call, if there is one."""
+    modules, frame = set(), inspect.currentframe()
+    while frame is not None and (name := frame.f_globals.get("__name__")) != _CALLING:
+        modules.add(name)
         frame = frame.f_back
-    return None
+    return modules
 
 
 def _quoted_result(error: Exception) -> dict[str | None, Any]:
