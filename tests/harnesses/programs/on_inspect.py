@@ -9,21 +9,14 @@ from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import Score, accuracy, scorer
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash, python, tool
-from inspect_ai.util import ExecResult, SandboxEnvironment, sandbox, sandbox_with, sandboxenv
+from inspect_ai.util import ExecResult, sandbox, sandbox_with, sandboxenv
+from scripted_inspect import StandIn
 from scripts import LONG, ROLLOUTS, SHORT, ends, save
 
 
 @sandboxenv(name="faraway")
-class Faraway(SandboxEnvironment):
+class Faraway(StandIn):
     """Answers as a remote service would."""
-
-    @classmethod
-    async def sample_init(cls, task_name, config, metadata):
-        return {"default": cls()}
-
-    @classmethod
-    async def sample_cleanup(cls, task_name, config, environments, interrupted):
-        pass
 
     async def exec(self, cmd, input=None, cwd=None, env=None, user=None, timeout=None, **_):
         await asyncio.sleep(0.05)
@@ -34,12 +27,6 @@ class Faraway(SandboxEnvironment):
         stdout, stderr = ("".join(f"{t}\n" for t, to in said if bool(to) == e) for e in (0, 1))
         code = 3 if "exit 3" in script else 139 if "SEGV" in script else int("missing" in script)
         return ExecResult(code == 0, code, stdout, stderr)
-
-    async def write_file(self, file, contents):
-        pass
-
-    async def read_file(self, file, text=True):
-        raise FileNotFoundError(file)
 
 
 @tool

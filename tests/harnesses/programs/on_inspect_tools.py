@@ -11,7 +11,7 @@ from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, use_tools
 from inspect_ai.tool import bash, bash_session, text_editor, tool
 from inspect_ai.util import ExecResult, SandboxEnvironment, sandbox, sandboxenv
-from scripted_inspect import scripted
+from scripted_inspect import StandIn, scripted
 from scripts import LONG, save
 
 SETTINGS = Path("settings").resolve()
@@ -44,16 +44,8 @@ def serve(method, params):
 
 
 @sandboxenv(name="pods")
-class Pods(SandboxEnvironment):
+class Pods(StandIn):
     """Its errors have the form of inspect-k8s-sandbox 0.14's."""
-
-    @classmethod
-    async def sample_init(cls, task_name, config, metadata):
-        return {"default": cls()}
-
-    @classmethod
-    async def sample_cleanup(cls, task_name, config, environments, interrupted):
-        pass
 
     async def exec(self, cmd, input=None, cwd=None, env=None, user=None, timeout=None, **_):
         cause = "PodReplacedError: Pod 'web-0' has been replaced (old UID 1, new UID 2)"
@@ -78,9 +70,6 @@ class Pods(SandboxEnvironment):
             case _:
                 return ExecResult(True, 0, f"did {cmd[-1]}\n", "")
         raise K8sError(f'Error during: K8s execute command in Pod. {{"cause": "{cause}"}}')
-
-    async def write_file(self, file, contents):
-        pass
 
     async def read_file(self, file, text=True):
         return b""  # So Inspect takes its server for installed.

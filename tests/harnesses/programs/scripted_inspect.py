@@ -32,6 +32,24 @@ def scripted(script_of):
     return get_model("mockllm/model", custom_outputs=answer, memoize=False)
 
 
+class StandIn(SandboxEnvironment):
+    """A provider with no files, and with nothing to start or to stop."""
+
+    @classmethod
+    async def sample_init(cls, task_name, config, metadata):
+        return {"default": cls()}
+
+    @classmethod
+    async def sample_cleanup(cls, task_name, config, environments, interrupted):
+        pass
+
+    async def write_file(self, file, contents):
+        pass
+
+    async def read_file(self, file, text=True):
+        raise FileNotFoundError(file)
+
+
 @sandboxenv(name="fragile")
 class Fragile(SandboxEnvironment):
     """A folder. Like a container's client, it runs helpers that fail and that it goes on from.
