@@ -166,11 +166,43 @@ def test_two_attempts_are_apart_and_a_call_leads_to_its_own(page, run):
     expect(page.locator("h1")).to_have_text("retried (attempt 1)")
 
 
-def test_a_rollout_that_stalls_between_calls_shows_where_while_it_runs(page, box, receiver):
+def test_equal_ids_of_two_tasks_are_both_copied_and_a_long_error_is_said_once(page, box, receiver):
     code = """
+        for task in "aab":
+            with sandbox.rollout(7, task=task) as rollout:
+                rollout.fail(RuntimeError("The image did not build: " + "docker build " * 40))
+    """
+    box.start(box.script(code), receiver.environment()).wait()
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.goto(receiver.url())
+    expect(page.locator(".rerun .heading")).to_contain_text("3 rollouts")
+    assert page.locator(".rerun .lead").inner_text().count("did not build") == 1
+    page.get_by_role("button", name="Copy ids").click()
+    expect(page.get_by_text("Copied 2 ids, each with its task")).to_be_visible()
+    assert page.evaluate("() => navigator.clipboard.readText()") == "7\ta\n7\tb"
+    page.locator(".rerun .lead").click()
+    assert page.locator(".rollouts a.row").first.inner_text().count("did not build") == 1
+
+
+def test_the_image_is_checked_by_task_and_not_by_failure(page, box, receiver):
+    code = """
+        for id, task in ("1a", "1a", "1b", "2a"):
+            with sandbox.rollout(id, task=task), sandbox.tool_call("bash") as call:
+                call.record(command="rg x", stderr="bash: rg: command not found", exit_code=127)
+    """
+    box.start(box.script(code), receiver.environment()).wait()
+    page.goto(receiver.url())
+    expect(page.locator("h1")).to_have_text("4 rollouts")
+    expect(page.locator(".image .count")).to_have_text("3tasks")
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+def test_a_rollout_that_stalls_outside_calls_shows_where_while_it_runs(page, box, receiver, calls):
+    code = f"""
         with sandbox.rollout("slow"):
-            with sandbox.tool_call("look"):
-                pass
+            for _ in range({calls}):
+                with sandbox.tool_call("look"):
+                    pass
             sys.stdin.read()
     """
     worker = box.start(box.script(code), receiver.environment() | {"OTEL_SANDBOX_STALL": "1s"})
@@ -179,6 +211,8 @@ def test_a_rollout_that_stalls_between_calls_shows_where_while_it_runs(page, box
     expect(page.locator("details[open] .snapshot")).to_contain_text(f"pid {worker.pid}")
     worker.stdin.close()
     expect(page.locator(".verdict-line .badge")).to_have_text("valid")
+    expect(page.locator(".snapshot")).to_have_count(1)
+    assert [rollout.id for rollout in receiver.rollouts()] == ["slow"]
 
 
 def test_a_providers_helpers_are_folded(page, receiver, sandbox):

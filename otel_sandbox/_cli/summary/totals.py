@@ -85,7 +85,7 @@ def totals_of(tally: Tally, baseline: Totals | None = None) -> Totals:
         names(sum(cause.total for cause in causes)),
         [Cause(c.verdict, c.reason, c.why, c.example, names(c.total, c)) for c in causes],
         groups,
-        findings.lacking(tally.db, "task"),
+        findings.lacking(tally.db, "count(DISTINCT task)"),
         commands,
         tally.dropped(),
         baseline,

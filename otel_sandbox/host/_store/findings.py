@@ -72,14 +72,15 @@ def to_rerun(
     ).fetchall()
 
 
-def lacking(db: sqlite3.Connection, task: str) -> dict[str, int]:
+def lacking(db: sqlite3.Connection, tasks: str) -> dict[str, int]:
     """By fingerprint, in how many tasks something was missing, where that is several.
 
-    `task` is the SQL for the task of a row of `failures`. The most widespread comes first.
+    The most widespread comes first. `tasks` is the SQL that counts the tasks of the `failures`
+    with one fingerprint and one rollout's id.
     """
     rows = db.execute(
-        f"SELECT fingerprint, count(*) FROM (SELECT DISTINCT fingerprint, rollout, {task}"
-        f" FROM failures WHERE counted AND reason IN {LACKS_IN_IMAGE})"
-        f" GROUP BY 1 HAVING count(*) >= {SEVERAL_TASKS} ORDER BY 2 DESC, 1"
+        f"SELECT fingerprint, sum(tasks) FROM (SELECT fingerprint, {tasks} AS tasks FROM failures"
+        f" WHERE counted AND reason IN {LACKS_IN_IMAGE} GROUP BY reason, fingerprint, rollout)"
+        f" GROUP BY 1 HAVING sum(tasks) >= {SEVERAL_TASKS} ORDER BY 2 DESC, 1"
     )
     return dict(map(tuple, rows))

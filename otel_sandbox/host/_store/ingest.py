@@ -47,9 +47,8 @@ class Ingestion:
         self._brief = brief
         self._placer = Placer(db)
         db.execute("UPDATE progress SET revision = revision + 1")
-        (self._revision,) = db.execute("SELECT revision FROM progress").fetchone()
         self._db = db
-        self._tree = Tree(db, self._revision)
+        self._tree = Tree(db)
         self._workers: dict[Origin, int] = {}
         self._unsettled_workers: set[int] = set()
 
@@ -75,7 +74,7 @@ class Ingestion:
         for origin, span in above:
             self._tree.put(span, self._worker(origin))
         self._register_rollouts()
-        insert_plain(self._db, self._placer, self._workers, plain, self._revision, self._brief)
+        insert_plain(self._db, self._placer, self._workers, plain, self._brief)
         for origin, span in rest:
             self._tree.put(span, self._worker(origin))
 
@@ -161,13 +160,19 @@ class Ingestion:
                 self._tree.unsettled.add(span)
         attribution = json.loads(source.attributes).get(Attr.ATTRIBUTION)
         if source.event == Event.CALL_RUNNING:
-            attributes = first.attributes or "{}"
-            tool = label(json.loads(attributes).get(Attr.TOOL_NAME) or "unnamed")
-            self._tree.note_running(span, tool, first.time_ns, attributes)
+            stated = first.attributes or "{}"
+            tool = label(json.loads(stated).get(Attr.TOOL_NAME) or "unnamed")
+            self._tree.note_running(span, tool, first.time_ns, stated)
         elif source.event == Event.EXIT:
             self._tree.unsettled.add(span)
         elif attribution == "child":
             self._tree.note_child(span)
+        elif source.event == Event.SNAPSHOT:
+            # A rollout that stalls before its first call has sent nothing else.
+            attributes = json.loads(first.attributes or "{}")
+            if Attr.TOOL_NAME not in attributes and (name := label(attributes.get(Attr.ROLLOUT))):
+                ids = (f"{source.ids.trace_id:032x}", f"{source.ids.span_id:016x}")
+                self._placer.place(name, True, worker, *ids, first.time_ns)
 
     def _insert(self, values: list[tuple[object, ...]]) -> None:
         done = 0
@@ -196,9 +201,8 @@ class Ingestion:
             kept = added["event"] in KEPT_EVENTS
             size = added["size_added"] + added["count"] * _ROW_OVERHEAD if kept else 0
             self._db.execute(
-                "UPDATE sources SET received = received + ?, size = size + ?, touched = ?"
-                " WHERE id = ?",
-                (added["count"], size, self._revision, added["source"]),
+                "UPDATE sources SET received = received + ?, size = size + ? WHERE id = ?",
+                (added["count"], size, added["source"]),
             )
             self._heard(added["worker"], added["first_ns"], added["last_ns"])
             spans.add(added["span"])

@@ -32,9 +32,9 @@ _KNOWN: Final = (
     f" AND parent_id IS NULL AND standing = {Standing.CHILD.value})"
 )
 _INSERT: Final = (
-    "INSERT INTO spans (trace_id, span_id, parent_id, worker, name, start_ns, end_ns, touched,"
-    " attributes, size, tool, outcome, command, rollout, rollout_key, standing, owner)"
-    f" VALUES (?1, ?2, ?3, {', '.join('?' * 12)}, {Standing.ENDED.value},"
+    "INSERT INTO spans (trace_id, span_id, parent_id, worker, name, start_ns, end_ns,"
+    " attributes, size, tool, outcome, command, rollout, rollout_key, touched, standing, owner)"
+    f" VALUES (?1, ?2, ?3, {', '.join('?' * 11)}, 0, {Standing.ENDED.value},"
     f" (SELECT {CALL_OF_SPAN} FROM spans WHERE trace_id = ?1 AND span_id = ?3))"
 )
 
@@ -105,14 +105,13 @@ def insert_plain(
     placer: Placer,
     workers: Mapping[Origin, int],
     calls: list[PlainCall],
-    revision: int,
     brief: bool,
 ) -> None:
     def row(origin: Origin, span: Span) -> tuple[Any, ...]:
         attributes = "{}" if brief else to_json(span.attributes)
         parent_id = f"{span.parent_id:016x}" if span.parent_id else None
         ids = (f"{span.ids[0]:032x}", f"{span.ids[1]:016x}", parent_id, workers[origin])
-        times = (instant(span.start_ns), instant(span.end_ns), revision)
+        times = (instant(span.start_ns), instant(span.end_ns))
         return *ids, label(span.name), *times, attributes, SPAN_OVERHEAD + len(attributes)
 
     rows = []

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from otel_sandbox._diagnosis.groups import NOT_ENDED
-from otel_sandbox._schema import ROLLOUT_PREFIX, Attributes
+from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Attributes, Event
 from otel_sandbox.host._model import Rollout
 from otel_sandbox.host._store.batch import label
 
@@ -28,6 +28,12 @@ RERUN: Final = (
     " AND later.variant = rollouts.variant))"
 )
 ROLLOUTS: Final = f"SELECT *, {RERUN} AS rerun FROM rollouts WHERE {IS_LISTED}"
+# The sources of a rollout's snapshots on a span that has not arrived. Takes its worker and name.
+STALLS_WITHOUT_SPAN: Final = (
+    "SELECT sources.id FROM sources JOIN spans ON spans.id = span JOIN records"
+    f" ON source = sources.id WHERE sources.worker = ? AND event = '{Event.SNAPSHOT}'"
+    f""" AND spans.name = '' AND json_extract(records.attributes, '$."{Attr.ROLLOUT}"') = ?"""
+)
 
 
 def listed(db: sqlite3.Connection) -> str:

@@ -45,9 +45,8 @@ def span_events(span: sqlite3.Row, name: str) -> list[Attributes]:
 class Tree:
     """The changes of one transaction."""
 
-    def __init__(self, db: sqlite3.Connection, revision: int) -> None:
+    def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._revision = revision
         self.unsettled: set[int] = set()  # spans whose call must be judged again
         self.rollouts: list[int] = []  # the spans of those that have begun or ended
 
@@ -60,8 +59,8 @@ class Tree:
             return int(row["id"])
         added = self._db.execute(
             "INSERT INTO spans (trace_id, span_id, worker, standing, start_ns, touched, size)"
-            " VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (*key, worker, Standing.MENTIONED, time_ns, self._revision, SPAN_OVERHEAD),
+            " VALUES (?, ?, ?, ?, ?, 0, ?)",
+            (*key, worker, Standing.MENTIONED, time_ns, SPAN_OVERHEAD),
         )
         return added.lastrowid or 0
 
@@ -113,8 +112,8 @@ class Tree:
     def _raise(self, span: int, standing: Standing) -> bool:
         return bool(
             self._db.execute(
-                "UPDATE spans SET standing = ?, touched = ? WHERE id = ? AND standing < ?",
-                (standing, self._revision, span, standing),
+                "UPDATE spans SET standing = ? WHERE id = ? AND standing < ?",
+                (standing, span, standing),
             ).rowcount
         )
 

@@ -260,9 +260,9 @@ CREATE TABLE rollouts (
     stated_calls INTEGER NOT NULL DEFAULT 0,  -- by its span
     stated_failed INTEGER NOT NULL DEFAULT 0
 );
-CREATE INDEX rollouts_by_name ON rollouts (name, start_ns);
+CREATE INDEX rollouts_by_name ON rollouts (name, start_ns, verdict);
 CREATE INDEX rollouts_by_verdict ON rollouts (is_named, verdict, start_ns, reward);
-CREATE INDEX rollouts_by_cause ON rollouts (is_named, verdict, fingerprint, start_ns)
+CREATE INDEX rollouts_by_cause ON rollouts (is_named, verdict, fingerprint, start_ns, end_ns, name)
     WHERE verdict IN ('invalid', 'suspect');
 """
 
@@ -282,6 +282,7 @@ ALTER TABLE spans ADD hidden INTEGER NOT NULL DEFAULT 0;  -- its outcome is then
 ALTER TABLE spans ADD rollout_key INTEGER;
 CREATE INDEX spans_by_rollout_key ON spans (rollout_key, end_ns) WHERE rollout_key IS NOT NULL;
 CREATE INDEX sources_of_gaps ON sources (run) WHERE event = 'sandbox.output.gap';
+-- Nothing reads `touched` any more. It stays, since SQLite before 3.35 cannot drop a column.
 DROP INDEX spans_by_age;
 CREATE INDEX spans_by_age ON spans (worker, end_ns, size);
 CREATE INDEX failures_by_reason ON failures (reason, fingerprint, rollout, span) WHERE counted;

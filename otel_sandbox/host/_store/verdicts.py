@@ -36,7 +36,7 @@ from otel_sandbox.host._store.outcomes import (
     own_end,
     span_state,
 )
-from otel_sandbox.host._store.rollouts import IS_LISTED
+from otel_sandbox.host._store.rollouts import IS_LISTED, STALLS_WITHOUT_SPAN
 
 _RUNNING: Final = Judgement("unknown", "It is still running.")
 _NO_END: Final = Judgement("unknown", "Its end is not in the records.")
@@ -144,6 +144,12 @@ def _settle_by_turn(db: sqlite3.Connection, row: sqlite3.Row) -> bool:
 
 def _settle_by_worker(db: sqlite3.Connection, row: sqlite3.Row) -> None:
     """A rollout with no span ends with its last worker."""
+    if (
+        not row["exited"]
+        and db.execute(STALLS_WITHOUT_SPAN, (row["worker"], row["name"])).fetchone()
+    ):
+        _write(db, row, _RUNNING)
+        return
     steps = "SELECT 1 FROM spans WHERE rollout_key = :id"
     has_span = "SELECT 1 FROM rollouts WHERE name = :name AND span IS NOT NULL"
     is_named = "SELECT 1 FROM failures WHERE worker = :worker AND rollout = :name"

@@ -5,10 +5,13 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Iterable
+from operator import itemgetter
 from typing import Final
 
 from otel_sandbox._diagnosis import hangs, snapshot
-from otel_sandbox._schema import Attr, Attributes, Event
+from otel_sandbox._diagnosis.groups import snapshot_of
+from otel_sandbox._diagnosis.outcome import SpanState
+from otel_sandbox._schema import Attr, Attributes, Event, SpanEvent
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.links import line_key, quoted_text
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output, tails_of
@@ -24,6 +27,8 @@ from otel_sandbox.host._web.documents import (
     worker_summary,
 )
 from otel_sandbox.host._web.overview import instance
+
+_Taken = tuple[int, Attributes]  # a snapshot, and its time
 
 _TIMELINE: Final = 200
 _LISTED: Final = 50
@@ -132,31 +137,41 @@ def _snapshots_of_call(
 ) -> list[Document]:
     taken = logged_snapshots(output)
     for span in (call, *below):
-        events = json.loads(span["events"])
-        taken += [(time, values) for name, time, values in events if name == Event.SNAPSHOT]
-    shots = snapshots(taken)
-    message = call["explanation"]
-    # A timeout that the call went on from, or a silence that ended, is not where it failed.
-    stopped = [shot for shot in shots if shot["trigger"] != "stall"]
-    candidates = [s for s in stopped if any(f"(pid {p['pid']})" in message for p in s["processes"])]
+        stored = json.loads(span["events"])
+        taken += [(time, values) for name, time, values in stored if name == Event.SNAPSHOT]
+    taken.sort(key=itemgetter(0))
+    events = [SpanEvent(Event.SNAPSHOT, *pair) for pair in _may_explain(call, taken)]
+    decisive = snapshot_of(SpanState(True, None, {}, events), call["explanation"])
+    return snapshots(taken, decisive)[:_SNAPSHOTS]
+
+
+def _may_explain(call: sqlite3.Row, taken: list[_Taken]) -> list[_Taken]:
+    """A timeout that the call went on from, or a silence that ended, is not where it failed."""
+    stalls, stopped, named = [], [], []
+    for pair in taken:
+        shot = snapshot.parse(pair[1])
+        if shot.trigger == "stall":
+            stalls.append(pair)
+            continue
+        stopped.append(pair)
+        if any(f"(pid {process.pid})" in call["explanation"] for process in shot.processes):
+            named.append(pair)
     if call["reason"] in ("timeout", "cancelled"):
-        named = [s for s in stopped if any(p["name"] in message for p in s["processes"][:1])]
-        candidates = candidates or named or stopped or shots
-    elif call["end_ns"] is None or Attr.RECONSTRUCTED in json.loads(call["attributes"]):
-        candidates = candidates or [shot for shot in shots if shot["trigger"] == "stall"]
-    for shot in candidates[:1]:
-        shot["decisive"] = True
-    return sorted(shots, key=lambda shot: "decisive" not in shot)[:_SNAPSHOTS]
+        return stopped or stalls
+    is_cut_off = call["end_ns"] is None or Attr.RECONSTRUCTED in json.loads(call["attributes"])
+    return named or (stalls if is_cut_off else [])
 
 
-def logged_snapshots(output: Output) -> list[tuple[int, Attributes]]:
+def logged_snapshots(output: Output) -> list[_Taken]:
     return [(record.time_ns, record.attributes) for record in output.snapshots(_SNAPSHOTS)]
 
 
-def snapshots(taken: Iterable[tuple[int, Attributes]]) -> list[Document]:
-    """The latest first, and each once, though a child's is on its call too."""
+def snapshots(taken: Iterable[_Taken], decisive: Attributes | None = None) -> list[Document]:
+    """The decisive and then the latest first, each once, though a child's is on its call too."""
     distinct = {snapshot.parse(attributes): time_ns for time_ns, attributes in taken}
-    return [_snapshot(*pair) for pair in sorted(distinct.items(), key=lambda pair: -pair[1])]
+    first = snapshot.parse(decisive) if decisive else None
+    ordered = sorted(distinct, key=lambda shot: (shot != first, -distinct[shot]))
+    return [_snapshot(shot, distinct[shot]) | {"decisive": shot == first} for shot in ordered]
 
 
 def _snapshot(shot: snapshot.Snapshot, time_ns: int) -> Document:

@@ -31,9 +31,12 @@ _LATEST: Final = 200
 # The run's time is cut into slices, and a group's failures in each are counted up to a limit.
 _SLICES: Final = 48
 _PER_SLICE: Final = 20
-_TASK: Final = (
-    "coalesce((SELECT task FROM spans JOIN rollouts ON rollouts.id = rollout_key"
-    " WHERE spans.id = failures.span), '')"
+# A task is slow to look up, and one failure can have only one.
+_TASKS: Final = (
+    "CASE count(*) WHEN 1 THEN 1 ELSE (SELECT count(DISTINCT coalesce(task, ''))"
+    " FROM failures AS alike LEFT JOIN spans ON spans.id = alike.span"
+    " LEFT JOIN rollouts ON rollouts.id = rollout_key WHERE alike.counted"
+    " AND alike.rollout = failures.rollout AND alike.fingerprint = failures.fingerprint) END"
 )
 
 
@@ -81,7 +84,7 @@ def lacking(db: sqlite3.Connection, window: Window) -> Document:
     def draw(fingerprint: str) -> Document:
         return {"tasks": tasks[fingerprint]} | _latest(db, Filter(fingerprint=fingerprint))
 
-    tasks = findings.lacking(db, _TASK)
+    tasks = findings.lacking(db, _TASKS)
     return window.of("lacking", [*tasks][window.offset :], draw)
 
 

@@ -10,7 +10,7 @@ from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Event
 from otel_sandbox.host._store.outcomes import calls_around
 from otel_sandbox.host._store.output import Output
 from otel_sandbox.host._store.queries import SPANS
-from otel_sandbox.host._store.rollouts import RERUN
+from otel_sandbox.host._store.rollouts import RERUN, STALLS_WITHOUT_SPAN
 from otel_sandbox.host._web import details
 from otel_sandbox.host._web.documents import Document, Window, call_summary, rollout_summary
 from otel_sandbox.host._web.overview import instance
@@ -67,13 +67,12 @@ def rollout(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
 
 
 def _stalls(db: sqlite3.Connection, row: sqlite3.Row) -> list[Document]:
-    """Outside its calls. They lie on its span, which until it arrives is known as their parent."""
-    sources = (
-        "SELECT sources.id FROM sources JOIN spans ON spans.id = span"
-        f" WHERE sources.worker = ? AND event = '{Event.SNAPSHOT}' AND tool IS NULL AND (span = ?"
-        " OR span_id IN (SELECT parent_id FROM spans WHERE rollout_key = ?))"
-    )
-    output = Output.where(db, sources, (row["worker"], row["span"], row["id"]))
+    """Outside its calls. They lie on its span."""
+    if row["span"] is None:
+        output = Output.where(db, STALLS_WITHOUT_SPAN, (row["worker"], row["name"]))
+    else:
+        sources = "SELECT id FROM sources WHERE span = ? AND event = ?"
+        output = Output.where(db, sources, (row["span"], Event.SNAPSHOT))
     return details.snapshots(details.logged_snapshots(output))
 
 

@@ -6,6 +6,12 @@ export const number = (n) => n.toLocaleString("en");
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const now = () => Date.now() * 1e6;
 
+/** Whether a sentence only says what its example does. Each may be clipped at its own length. */
+export function saysTheSame(why, example) {
+  const [said, quoted] = [why, example].map((text) => text.replace(/…$/, ""));
+  return said.startsWith(quoted) || (said !== why && quoted.startsWith(said));
+}
+
 export function duration(ns) {
   const seconds = Math.max(ns, 0) / 1e9;
   if (seconds < 0.001) return "<1 ms";

@@ -2,7 +2,7 @@
 
 import { h, region } from "./dom.js";
 import { failuresByReason } from "./failures.js";
-import { count, number, sum } from "./format.js";
+import { count, number, saysTheSame, sum } from "./format.js";
 import { growingList } from "./growing.js";
 import { VERDICTS, callList, hiddenBadge, reasonBadge, verdictTone, workerName } from "./parts.js";
 import { get, groupLink, pageLink, rolloutLink, save } from "./server.js";
@@ -69,9 +69,12 @@ export function overview(_, filters) {
 function rerunButtons() {
   const said = h("span.meta", { role: "status" });
   async function copyIds() {
-    const ids = [...new Set((await get("rerun")).rollouts.map(({ id }) => id))];
-    await copy(ids.join("\n"));
-    said.textContent = `Copied ${count(ids.length, "id")}`;
+    const { rollouts } = await get("rerun");
+    const ids = new Set(rollouts.map(({ id }) => id));
+    const withTasks = new Set(rollouts.map(({ id, task }) => `${id}\t${task ?? ""}`));
+    const needsTasks = withTasks.size > ids.size;
+    await copy([...(needsTasks ? withTasks : ids)].join("\n"));
+    said.textContent = `Copied ${count(withTasks.size, "id")}${needsTasks ? ", each with its task" : ""}`;
   }
   async function download() {
     const lines = (await get("rerun")).rollouts.map((rollout) => `${JSON.stringify(rollout)}\n`);
@@ -186,7 +189,7 @@ function drawCause({ verdict, fingerprint, reason, why, example, total, first })
           "div.what",
           h("b.word", verdict),
           h("code", reason),
-          !(example && why.startsWith(example)) && h("span", why),
+          !(example && saysTheSame(why, example)) && h("span", why),
         ),
         example && h("pre", example),
       ),

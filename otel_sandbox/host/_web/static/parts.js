@@ -1,7 +1,7 @@
 // Pieces that several pages share.
 
 import { fill, fold, h } from "./dom.js";
-import { clipped, count, moment, number, shortId, sum, took } from "./format.js";
+import { clipped, count, moment, number, saysTheSame, shortId, sum, took } from "./format.js";
 import { callLink, remember, rolloutLink, workerLink } from "./server.js";
 
 const TYPING_PAUSE_MS = 200;
@@ -164,7 +164,7 @@ export function rolloutList({ rollouts }) {
         h("b", workerName(rollout.label)),
         [
           h(rollout.verdict === "valid" ? "div.meta" : "div", rollout.why),
-          !rollout.why.startsWith(rollout.example) && h("div.meta", h("code", rollout.example)),
+          !saysTheSame(rollout.why, rollout.example) && h("div.meta", h("code", rollout.example)),
         ],
         rollout.reward !== null && h("span.reward", String(Number(rollout.reward.toPrecision(3)))),
         [
