@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
@@ -19,6 +20,20 @@ EXPORTING_KEY: Final[str] = getattr(
 ) or context.create_key("otel_sandbox.exporting")
 _DEFAULT_BATCH_DELAY: Final = 5.0
 _EXPORTING_PROCESSORS: Final = ("BatchLogRecordProcessor", "SimpleLogRecordProcessor")
+
+_SPAN_FIELDS: Final = (
+    "context parent name kind.value start_time end_time status.status_code.value "
+    "status.description attributes instrumentation_scope resource.schema_url"
+)
+_PRIVATE_SPAN_FIELDS: Final = (
+    "_context _parent _name _kind._value_ _start_time _end_time _status._status_code._value_ "
+    "_status._description _attributes._dict _instrumentation_scope _resource._schema_url"
+)
+_read_properties: Final = operator.attrgetter(*_SPAN_FIELDS.split())
+_read_fields: Final = operator.attrgetter(*_PRIVATE_SPAN_FIELDS.split())
+_read_extras: Final = operator.attrgetter(
+    "_events._dq", "_links._dq", "_attributes.dropped", "_events.dropped", "_links.dropped"
+)
 
 
 def on_global_provider(patches: Patches, callback: Callable[[], None]) -> None:
@@ -63,6 +78,22 @@ def span_attributes(span: Any) -> Mapping[str, Any]:
     except AttributeError:
         return span.attributes or {}
     return attributes
+
+
+def span_fields(span: Any) -> tuple[Any, ...]:
+    """Those of `_SPAN_FIELDS`, in a fraction of the time that its properties take."""
+    try:
+        return _read_fields(span)
+    except AttributeError:
+        return _read_properties(span)
+
+
+def may_have_extras(span: Any) -> bool:
+    """False if it has no event and no link, and has dropped nothing."""
+    try:
+        return any(_read_extras(span))
+    except AttributeError:
+        return True
 
 
 def event_length_limit(span: Any) -> int | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox._protocol import Ids, PackedSpan, encode
 from otel_sandbox._schema import SCOPE, Attributes, SpanDetails
+from otel_sandbox._worker.sdk import private
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -20,42 +21,46 @@ def pack_span(
     span: ReadableSpan, exported_by_application: bool, resource: Attributes | None = None
 ) -> PackedSpan:
     """In the order of the fields of `Span`. Without `resource`, the relay takes the worker's."""
-    ids, parent, scope, status = span.context, span.parent, span.instrumentation_scope, span.status
-    assert ids is not None
-    ended = span.end_time or 0
-    events, links = (span.events, span.links) if ended else ((), ())
+    ids, parent, name, kind, start, end, status, description, attributes, scope, url = (
+        private.span_fields(span)
+    )
+    details: SpanDetails = {"parent_is_remote": parent is not None and bool(parent.is_remote)}
+    if url:
+        details["resource_schema_url"] = url
+    scope_name, version = (scope.name, scope.version or "") if scope else ("", "")
+    if scope and scope.schema_url:
+        details["scope_schema_url"] = scope.schema_url
+    if scope and scope_name != SCOPE and scope.attributes:
+        details["scope_attributes"] = _copy(scope.attributes)
+    events: Sequence[Event] = ()
+    links: Sequence[Link] = ()
+    if end and private.may_have_extras(span):
+        events, links = span.events, span.links
+        _add_details(details, span, events, links)
     return (
         resource,
         _ids(ids),
         parent.span_id if parent else 0,
-        span.name,
-        span.kind.value,
-        span.start_time or 0,
-        _copy(span.attributes),
-        ended,
-        status.status_code.value,
-        status.description or "",
+        name,
+        kind,
+        start or 0,
+        _copy(attributes),
+        end or 0,
+        status,
+        description or "",
         events and tuple((e.name, e.timestamp, _copy(e.attributes)) for e in events),
         links and tuple((_ids(link.context), _copy(link.attributes)) for link in links),
-        scope.name if scope else "",
-        (scope.version or "") if scope else "",
+        scope_name,
+        version,
         _trace_state(ids),
         exported_by_application,
-        _details(span, events, links),
+        details,
     )
 
 
-def _details(span: ReadableSpan, events: Sequence[Event], links: Sequence[Link]) -> SpanDetails:
-    parent, scope = span.parent, span.instrumentation_scope
-    details: SpanDetails = {"parent_is_remote": bool(parent and parent.is_remote)}
-    if url := span.resource.schema_url:
-        details["resource_schema_url"] = url
-    if scope and scope.schema_url:
-        details["scope_schema_url"] = scope.schema_url
-    if scope and scope.name != SCOPE and scope.attributes:
-        details["scope_attributes"] = _copy(scope.attributes)
-    if not span.end_time:
-        return details
+def _add_details(
+    details: SpanDetails, span: ReadableSpan, events: Sequence[Event], links: Sequence[Link]
+) -> None:
     if any(dropped := (span.dropped_attributes, span.dropped_events, span.dropped_links)):
         details["dropped"] = dropped
     if events and any(counts := [event.dropped_attributes for event in events]):
@@ -65,7 +70,6 @@ def _details(span: ReadableSpan, events: Sequence[Event], links: Sequence[Link])
             (link.dropped_attributes, link.context.is_remote, _trace_state(link.context))
             for link in links
         ]
-    return details
 
 
 def fitted(packed: PackedSpan, size: int) -> PackedSpan:
@@ -94,7 +98,7 @@ def _ids(ids: SpanContext) -> Ids:
 
 
 def _trace_state(ids: SpanContext) -> str:
-    return ids.trace_state.to_header() if ids.trace_state else ""
+    return state.to_header() if (state := ids.trace_state) else ""
 
 
 def _copy(attributes: Any) -> dict[str, Any]:
