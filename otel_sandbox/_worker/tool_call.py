@@ -146,12 +146,13 @@ class ToolCall:
     def _start(self) -> None:
         self._session = session = installed.session()
         tool = printable(self._name)
-        parent = parent_context()
+        self._around = context.get_current()
+        parent, outer = parent_context(), installed.current_call(self._around)
+        # Another library's call has its conversation's rollout.
+        rollout = current_rollout(parent) or (outer.rollout if outer else "")
         attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
-        rollout = current_rollout(parent)
-        if not rollout and (around := installed.current_call()) is not None:
-            rollout = around.rollout  # Another library's call has its conversation's.
-        attributes |= rollout_attributes(rollout)
+        if rollout:
+            attributes |= rollout_attributes(rollout)
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
         name = f"{EXECUTE_TOOL} {tool}"
@@ -160,19 +161,21 @@ class ToolCall:
         )
         self._call = call = Call(span, tool, rollout)
         call.is_own = True
-        self._around = context.get_current()
-        inside = context.set_value(CALL_IN_CONTEXT, call, trace.set_span_in_context(span, parent))
-        inside = context.set_value(_WITNESS, witness := _Witness(), inside)
-        call.in_context = weakref.ref(witness)
+        call.in_context = weakref.ref(witness := _Witness())
+        inside = context.Context(
+            {**trace.set_span_in_context(span, parent), CALL_IN_CONTEXT: call, _WITNESS: witness}
+        )
         try:
             if session is not None:
-                self._open(session, call, parent)
+                self._open(session, call, outer, parent)
             context.attach(inside)
         except BaseException:
             _close_interrupted(session, call, self._around, self._pid)
             raise
 
-    def _open(self, session: Session, call: Call, parent: context.Context) -> None:
+    def _open(
+        self, session: Session, call: Call, outer: Call | None, parent: context.Context
+    ) -> None:
         # Closes the call if `__exit__` never runs. A `__del__` would run after every call, and
         # would swallow an exception that a signal handler raised meanwhile.
         call.rescue = weakref.ref(
@@ -180,7 +183,7 @@ class ToolCall:
         )
         try:
             session.tracing.remember_current(parent)
-            session.open_call(call, installed.current_call())
+            session.open_call(call, outer)
         except Exception as error:
             faults.report_fault(error)
 
