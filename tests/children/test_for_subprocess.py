@@ -47,6 +47,13 @@ deaths = scenario(
         process = subprocess.Popen(["sh", "-c", "kill -KILL $$"])
         until(lambda: not call.span.status.is_ok)
         note("unwaited", process.wait())
+    with sandbox.tool_call("behind its pipes") as call:
+        import threading
+        def release():
+            until(lambda: call.span.events)
+            open("released", "w").close()
+        threading.Thread(target=release).start()
+        sh("until [ -e released ]; do sleep 0.05; done & kill -SEGV $$", capture_output=True)
     with sandbox.tool_call("dropped") as call:
         from otel_sandbox._process.watch import has_ended
         pid = subprocess.Popen(["sh", "-c", "exit 5"]).pid
@@ -71,6 +78,7 @@ deaths = scenario(
     ("tool", "expected", "fails"),
     [
         ("three", {"cause": "exited", "code": 3}, False),
+        ("behind its pipes", {"cause": "signaled", "signal": "SIGSEGV"}, True),
         ("137", {"cause": "exited", "code": 137, "likely_signal": "SIGKILL"}, False),
         ("kill", {"cause": "signaled", "signal": "SIGKILL"}, True),
         ("segv", {"cause": "signaled", "signal": "SIGSEGV"}, True),

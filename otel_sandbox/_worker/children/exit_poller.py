@@ -19,7 +19,7 @@ from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import contained
 
 _ALL_SIGNALS: Final = _signal.valid_signals()
-_INTERVAL: Final = 0.1
+INTERVAL: Final = 0.1
 # The longest that anyone waits for the thread, which may be waiting for a child's last lines.
 _PAUSE_TIMEOUT: Final = 1.0
 
@@ -102,7 +102,7 @@ class ExitPoller:
                 for check in list(self._checks):
                     with contained:
                         check()
-                self._next_poll = _clock.monotonic() + _INTERVAL
+                self._next_poll = _clock.monotonic() + INTERVAL
             with self._lock:
                 if self._pauses or not self._checks:
                     self._running = False

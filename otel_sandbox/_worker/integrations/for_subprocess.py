@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any, Final
 
+from otel_sandbox import _clock
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children import environment, wiring
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.exit_poller import INTERVAL
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations.for_os.spawn import starting
 from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
@@ -48,7 +50,12 @@ class _Spawn(threading.local):
     variables: Mapping[bytes, bytes] | None = None
 
 
+class _Collected(threading.local):
+    child: Child | None = None  # the one whose `communicate` this thread is in
+
+
 _spawn: Final = _Spawn()
+_collected: Final = _Collected()
 _HAS_FORK_EXEC: Final = hasattr(subprocess, "_fork_exec")  # from Python 3.11
 
 
@@ -62,6 +69,7 @@ def _hook_subprocess(hooks: Hooks, module: ModuleType) -> None:
     hooks.wrap(popen, "communicate", communicate)
     hooks.wrap(popen, "wait", wait)
     hooks.wrap(popen, "poll", wait)
+    hooks.replace(module, "_PopenSelector", _watchful)
     if _HAS_FORK_EXEC:
         place = 5  # In Python 3.11 the function has no signature to ask.
         if sys.version_info >= (3, 12):
@@ -114,7 +122,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
     if child is not None:
         with contained:
             child.attach_to(popen)
-            child.started(popen.pid, attended=not child.endpoints and _is_started_by_run())
+            child.started(popen.pid, attended=_is_started_by_run())
 
 
 def open_child(arguments: dict[str, Any]) -> Child:
@@ -181,15 +189,36 @@ def _posix_spawn(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
 
 
 def _is_started_by_run() -> bool:
-    """`subprocess.run` and `call` wait at once, so their children need no thread to watch them.
-
-    With pipes they wait for the end of those first, which a descendant may delay.
-    """
+    """`subprocess.run` and `call` wait at once, so their children need no thread to watch them."""
     # Above this frame: the hook, two of `Hooks.wrap`, `Popen.__init__`, and its caller.
     try:
         return sys._getframe(5).f_globals is vars(subprocess)
     except ValueError:
         return False
+
+
+def _watchful(selector: Any) -> type:
+    """`communicate` waits for the end of the pipes first, which a descendant may delay.
+
+    So its child is watched after all, but only once the watcher would first have looked.
+    """
+
+    class Selector(selector):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self._child, self._watch_at = _collected.child, _clock.monotonic() + INTERVAL
+
+        def select(self, timeout: float | None = None) -> Any:
+            if self._child is not None:
+                if (left := self._watch_at - _clock.monotonic()) > 0:
+                    timeout = left if timeout is None else min(timeout, left)
+                else:
+                    with contained:
+                        self._child.unattended()
+                    self._child = None
+            return super().select(timeout)
+
+    return Selector
 
 
 def waited(child: Child, returncode: int) -> None:
@@ -222,11 +251,15 @@ def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
     if child is None:
         return original(popen, *args, **kwargs)
-    child.collecting = True
+    limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
+    outer = _collected.child  # A signal handler may run a child in the middle of this.
     try:
+        child.collecting, _collected.child = True, child
+        if limit is None and child.endpoints and _has_one_pipe(popen):
+            with contained:
+                child.unattended()  # It is read without a selector.
         return original(popen, *args, **kwargs)
     except subprocess.TimeoutExpired as expired:
-        limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
         with contained:
             child.note_expired_wait(expired.timeout if limit is None else limit)
         raise
@@ -238,10 +271,14 @@ def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
                     child.telemetry.stream_failed(stream, error)
         raise
     finally:
-        child.collecting = False
+        child.collecting, _collected.child = False, outer
         if popen.returncode is not None:
             with contained:
                 waited(child, popen.returncode)
+
+
+def _has_one_pipe(popen: Any) -> bool:
+    return [popen.stdin, popen.stdout, popen.stderr].count(None) == 2
 
 
 def _stream_being_read(popen: Any, error: OSError) -> Stream | None:
