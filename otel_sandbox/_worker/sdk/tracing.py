@@ -271,7 +271,14 @@ def _private_provider() -> trace.TracerProvider:
         def generate_trace_id(self) -> int:
             return int.from_bytes(os.urandom(16), "big") or 1
 
-    return TracerProvider(
+    class Provider(TracerProvider):
+        def _handle_fork(self) -> None:
+            """The SDK's own starts a thread pool in every forked child, to detect a resource that
+            we do not use. That deadlocks if thread pools were first imported after this provider.
+            """
+            self._tracers_lock = threading.Lock()
+
+    return Provider(
         resource=Resource({_PRIVATE_MARK: True}),
         shutdown_on_exit=False,
         id_generator=SystemIds(),
