@@ -103,21 +103,26 @@ class Session:
         faults.send_to_relay = self.link.send
 
     def _key_in_context(self) -> int | None:
-        if self.hides_exports and is_exporting():
-            return UNRECORDED
-        if not self._needs_context:
+        try:  # Cheaper than `contained`, and every `print` passes here.
+            if self.hides_exports and is_exporting():
+                return UNRECORDED
+            if not self._needs_context:
+                return None
+            # A context never changes, so its call can change only at an edge.
+            current, edges = context.get_current(), self._edges
+            known, known_edges, key = self._last_lookup
+            if current is not known or edges != known_edges:
+                self._last_lookup = (current, edges, key := self._look_up_key())
+            return key
+        except Exception as error:
+            faults.report_fault(error)
             return None
-        # A context never changes, so its call can change only at an edge.
-        current, edges = context.get_current(), self._edges
-        known, known_edges, key = self._last_lookup
-        if current is not known or edges != known_edges:
-            key = self.ended_calls.key_in_context() if self.ended_calls else None
-            if key is None and self._overlapping and (call := call_in_context(self.calls)):
-                key = call.key
-            if key is None and self.is_in_another_rollout():
-                key = NO_CALL
-            self._last_lookup = (current, edges, key)
-        return key
+
+    def _look_up_key(self) -> int | None:
+        key = self.ended_calls.key_in_context() if self.ended_calls else None
+        if key is None and self._overlapping and (call := call_in_context(self.calls)):
+            return call.key
+        return NO_CALL if key is None and self.is_in_another_rollout() else key
 
     def is_in_another_rollout(self) -> bool:
         """Whether the context names a rollout, and not that of the call which owns the pipes."""
@@ -172,10 +177,12 @@ class Session:
     def close_call(self, call: Call) -> None:
         """To be called just before the call's span ends."""
         self.taps.flush()
-        call.catch_up()
+        if call.watchers:
+            call.catch_up()
         call.look_for_oom()
         failed = call.shows_failure
-        call.dismiss_watchers(failed=failed)
+        if call.watchers:
+            call.dismiss_watchers(failed=failed)
         wanted = spans.wants_tail(self.settings.span_output, failed=failed)
         closed = OwnerClosed(call.key)
         with self._edge_lock:

@@ -294,6 +294,8 @@ class Child:
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
+        if self._reported is not None:
+            return self.report(self._reported)  # which waits for a thread that is reporting it
         with loop_budget.spending(_DYING_TIMEOUT if patient else 0) as seconds:
             exit = self._await_end(_clock.monotonic() + seconds)
         return exit and self.report(exit)

@@ -33,7 +33,7 @@ _PIECE: Final = 64 * 1024
 _WRITE_TIMEOUT: Final = 0.25
 _WRITE_POLL: Final = 0.0001
 
-# The key of a write's owner, or None if that is whoever owns the pipes.
+# The key of a write's owner, or None if that is whoever owns the pipes. It contains its faults.
 Resolver = Callable[[], int | None]
 
 
@@ -82,7 +82,7 @@ class _Tap:
         try:
             self._direct_writes += 1  # before the key is chosen, so that an edge waits for us
             try:
-                key = self._key() if self.asks_context else self._usual_key
+                key = (self.asks_context and self._resolve()) or self._usual_key
                 if key is None and not self._pending:
                     return self._write(data)
             finally:
@@ -148,7 +148,8 @@ class _Tap:
         self._attachment.link.wait_while_stalled(stream)
         for start in range(0, len(data), _PIECE):
             if not send(stream, data[start : start + _PIECE]):
-                return start and start + self._divert(self._key(), data[start:])
+                key = self._resolve() or self._usual_key
+                return start and start + self._divert(key, data[start:])
         return len(data)
 
     def await_direct_writes(self) -> None:
@@ -169,13 +170,6 @@ class _Tap:
         self.stop_diverting()
         self.listener = None
         self._patches.undo()
-
-    def _key(self) -> int | None:
-        try:
-            return self._resolve() or self._usual_key
-        except Exception as error:  # Cheaper than `contained`, and every `print` passes here.
-            report_fault(error)
-            return None
 
     def _divert(self, key: int | None, data: Any) -> Any:
         if key is None or self.buffer.closed:

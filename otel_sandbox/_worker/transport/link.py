@@ -72,6 +72,7 @@ class Link:
         self.closed = False
         self._mailbox = mailbox
         self._cells = mailbox.cells
+        self._largest = min(mailbox.largest_put, LARGEST_FRAME)  # of a frame in one piece
         self._pipes = pipes
         self._queue: deque[bytes] = deque()
         self._putting = False
@@ -137,7 +138,8 @@ class Link:
             return True
         self._putting = True
         try:
-            sent = self._put(payload)
+            is_usual = not self._lost and len(payload) <= self._largest
+            sent = (is_usual and self._mailbox.put(payload, _RESERVE)) or self._put(payload)
             while self._queue:
                 self._put(self._queue.popleft())
         finally:
