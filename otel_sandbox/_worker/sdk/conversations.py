@@ -6,6 +6,7 @@ id, so that readers know when and how the conversation's turn has ended.
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -14,7 +15,7 @@ from opentelemetry import context
 from otel_sandbox._schema import CONVERSATION_IDS, Attr, is_rollout
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import current_rollout
+from otel_sandbox._worker.calls import current_rollout, has_error_status
 from otel_sandbox._worker.sdk import private
 
 OpenParent = Callable[[Any], Any]
@@ -23,6 +24,9 @@ _MAX_DEPTH: Final = 64
 _ID_BYTES: Final = 200
 _RUN_OPERATIONS: Final = ("invoke_agent", "invoke_workflow")
 _RUN_NAMES: Final = ("conversation.run", "conversation.arun")  # OpenHands gives them no kind.
+_MODEL_OPERATIONS: Final = ("chat", "text_completion", "generate_content")
+
+_above_models_error: Final[weakref.WeakSet[Any]] = weakref.WeakSet()
 
 
 def rollout_of(span: Any, parent: context.Context | None, open_parent: OpenParent) -> str:
@@ -43,6 +47,8 @@ def rollout_of(span: Any, parent: context.Context | None, open_parent: OpenParen
 def is_ending(span: Any, open_parent: OpenParent) -> bool:
     """Every span of the application comes here before its end. True of a conversation's turn."""
     is_run, rollout = _is_run(span), _id_on(span)
+    if has_error_status(span) and (is_run or _is_models(span)):
+        _above_models_error.update(_upwards(span, open_parent))
     if not (is_run or rollout):
         return False
     chain = list(_upwards(span, open_parent))
@@ -55,6 +61,11 @@ def is_ending(span: Any, open_parent: OpenParent) -> bool:
         # Some libraries name the conversation on a run only as it ends, but before on its steps.
         _mark(above, rollout)
     return Attr.TURN_OF in private.span_attributes(span)
+
+
+def passes_on_models_error(span: Any) -> bool:
+    """Whether a model's call or an agent's run has failed below it, as a subagent's may."""
+    return span in _above_models_error
 
 
 def named_on(span: Any) -> str:
@@ -96,6 +107,12 @@ def _is_run(span: Any) -> bool:
         or attributes.get("openinference.span.kind") == "AGENT"
         or span.name in _RUN_NAMES
     )
+
+
+def _is_models(span: Any) -> bool:
+    attributes = private.span_attributes(span)
+    kinds = attributes.get("openinference.span.kind"), attributes.get("lmnr.span.type")
+    return attributes.get(Attr.OPERATION) in _MODEL_OPERATIONS or "LLM" in kinds
 
 
 def _made_up(run: Any) -> str:

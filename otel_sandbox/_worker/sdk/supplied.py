@@ -26,8 +26,14 @@ from otel_sandbox._schema import (
 from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import redacted_state
+from otel_sandbox._worker.sdk import conversations
 
-_OURS: Final = ("sandbox.", Attr.COMMAND_LINE, Attr.EXIT_CODE)
+# By name, since libraries for sandboxes use our prefix too.
+_OURS: Final = frozenset(
+    name
+    for name in (*vars(Attr).values(), *vars(Event).values(), *Attr.TAIL.values())
+    if isinstance(name, str) and name.startswith("sandbox.")
+) | {Attr.COMMAND_LINE, Attr.EXIT_CODE}
 _NAMES: Final = frozenset(
     (
         *TOOL_MARKERS,
@@ -38,6 +44,7 @@ _NAMES: Final = frozenset(
         "gen_ai.agent.name",
     )
 )
+_NAME_WORDS: Final = 4
 _NAME_BYTES: Final = 200
 _STATUS_BYTES: Final = 1000
 _RAISED_BYTES: Final = 16 * 1024
@@ -47,17 +54,17 @@ def without_content(span: Any) -> ReadableSpan:
     attributes = {
         name: _bounded(value, _NAME_BYTES) if name in _NAMES else value
         for name, value in dict(span.attributes).items()
-        if name in _NAMES or name.startswith(_OURS)
+        if name in _NAMES or name in _OURS
     }
-    events = [event for event in span.events if event.name.startswith(_OURS)]
+    events = [event for event in span.events if event.name in _OURS]
     status = span.status
     if status.status_code is StatusCode.ERROR:
         failed = redacted_state(span)
-        if is_tool_call(attributes):
+        if is_tool_call(attributes) and not conversations.passes_on_models_error(span):
             raised = {name: _bounded(v, _RAISED_BYTES) for name, v in failed.exception.items()}
             title = (failed.error or "").strip().partition("\n")[0]
         else:  # An agent's error often quotes its model.
-            attributes |= diagnose_call(failed, NO_OUTPUT, None).attributes()
+            attributes = {**diagnose_call(failed, NO_OUTPUT, None).attributes(), **attributes}
             raised, title = _without_words(failed.exception, failed.error or "")
         status = Status(StatusCode.ERROR, shortened(printable(title), _STATUS_BYTES))
         if raised:
@@ -66,7 +73,7 @@ def without_content(span: Any) -> ReadableSpan:
     if has_failed and state.settings().span_output_attributes:
         attributes |= panes.of_failure(attributes)
     return ReadableSpan(
-        _bounded(span.name, _NAME_BYTES),
+        _bounded(_without_sentence(str(span.name)), _NAME_BYTES),
         span.context,
         span.parent,
         span.resource,
@@ -78,6 +85,12 @@ def without_content(span: Any) -> ReadableSpan:
         end_time=span.end_time,
         instrumentation_scope=span.instrumentation_scope,
     )
+
+
+def _without_sentence(name: str) -> str:
+    """Some libraries name a step by its task, which is a prompt."""
+    words = name.split(maxsplit=_NAME_WORDS)
+    return name if len(words) <= _NAME_WORDS else words[0]
 
 
 def _without_words(raised: Attributes, status: str) -> tuple[dict[str, Any], str]:
