@@ -5,6 +5,7 @@ Its pid, its CPU time, what it waits for and the signal that ends it say nothing
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
@@ -16,6 +17,8 @@ from otel_sandbox._diagnosis.shell import Shape
 _ENGINES: Final = ("docker", "podman", "nerdctl", "docker-compose", "podman-compose")
 _CLUSTERS: Final = ("kubectl", "oc", "lxc", "incus")
 PROGRAMS: Final = frozenset((*_ENGINES, *_CLUSTERS, "ssh"))
+# These only type a command into a terminal, so their own end says nothing of it.
+TYPISTS: Final = ("tmux", "screen")
 _STOPS: Final = ("kill", "stop", "rm", "down")
 
 # An engine has hundreds of options whose value is the next word, and few others.
@@ -31,7 +34,16 @@ _CLUSTER_SWITCH: Final = LazyPattern(
     r"-[itqT]*(?:[^-itqT].+)?$|--(?:stdin|tty|quiet|insecure-\S+|force-\S+|disable-\S+)$"
 )
 _SSH_WITH_VALUE: Final = LazyPattern(r"-[46AaCfGgKkMNnqsTtVvXxYy]*[BbcDEeFIiJLlmOoPpQRSWw]$")
-_SCRIPT: Final = LazyPattern(rf"[\s(]*(?:timeout \d+ |exec |sudo )?(?:{'|'.join(PROGRAMS)}) ")
+_SCRIPT: Final = LazyPattern(rf"[\s(]*(?:[^\s;&|]+ ){{0,6}}?(?:\S*/)?(?:{'|'.join(PROGRAMS)}) ")
+# Programs that start the rest of their words, and their options that take a value.
+_LAUNCHERS: Final = {
+    "sudo": ("-u", "-g"),
+    "env": ("-u", "-C"),
+    "nice": ("-n",),
+    "nohup": (),
+    "sshpass": ("-p", "-f", "-d", "-P"),
+}
+_ASSIGNMENT: Final = LazyPattern(r"\w+=")
 _SECONDS: Final = LazyPattern(r"(\d+(?:\.\d+)?)s?$")
 
 
@@ -88,16 +100,27 @@ class Client(NamedTuple):
 def parse(words: Sequence[str]) -> Client | None:
     """None for any other program."""
     program = words[0].rpartition("/")[2] if words else ""
-    if program in SHELLS and len(words) == 3 and words[1] == "-c" and _SCRIPT.match(words[2]):
-        return _in_script(words[2])
-    if program == "sudo":  # which we do not run on our own
-        client = parse(_options(words[1:], lambda word: word in ("-u", "-g"))[1])
-        return client and client._replace(engine=())
+    if program in SHELLS and len(words) == 3 and words[1] in ("-c", "-lc"):
+        client = _in_script(words[2]) if _SCRIPT.match(words[2]) else None
+        return client if words[1] == "-c" else _unasked(client)
+    if program in _LAUNCHERS:
+        return _unasked(parse(_options(words[1:], _LAUNCHERS[program].__contains__)[1]))
+    if words and _ASSIGNMENT.match(words[0]):
+        return _unasked(parse([*itertools.dropwhile(_ASSIGNMENT.match, words)]))
+    if program == "timeout":
+        outer = Client(program, "exec", command=words).without_timeout()
+        client = None if outer.time_limit is None else parse(outer.command)
+        return client and client._replace(time_limit=outer.time_limit)
     if program not in PROGRAMS:
         return None
     if program == "ssh":
         return _ssh(words)
     return (_cluster if program in _CLUSTERS else _engine)(program, words)
+
+
+def _unasked(client: Client | None) -> Client | None:
+    """It may have had another user or other variables, and so another engine, than we would."""
+    return client and client._replace(engine=())
 
 
 def _in_script(script: str) -> Client | None:
@@ -115,7 +138,7 @@ def _in_script(script: str) -> Client | None:
     if is_simple:
         client = parse(words[words[0] == "exec" :])
         names = "".join((*client.engine, *client.compose, client.target)) if client else ""
-        return client._replace(engine=()) if client and set(names) & set("$`~") else client
+        return _unasked(client) if set(names) & set("$`~") else client
     clients = [parse([step.program, *step.arguments]) for step in steps]
     return clients[0] if all(each and not each.runs_command for each in clients) else None
 

@@ -60,6 +60,12 @@ _CANNOT_START: Final = (
     r"|run', '-d)'"
 )
 GONE: Final = LazyPattern(_GONE)
+# How a client's output starts where it could not hand its command over.
+REFUSAL: Final = LazyPattern(
+    r"(?i)cannot connect to (?:the docker daemon|podman)|error during connect: "
+    r"|(?:failed|permission denied while trying) to connect to the docker"
+    r"|error (?:response from daemon|from server)\b"
+)
 SANDBOX_UNAVAILABLE: Final = LazyPattern(f"{_GONE}|{_CANNOT_START}")
 # The types that a provider's client raises for itself. None of them carries a command's output.
 PROVIDER_ERROR: Final = LazyPattern(

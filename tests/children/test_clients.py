@@ -13,6 +13,7 @@ DOCKER = r"""#!/bin/sh
 echo "$1" >> asked
 case $* in
 "exec gone"* | inspect*gone) echo "Error: No such container: gone" >&2; exit 1 ;;
+*down*) echo "Cannot connect to the Docker daemon at unix:///d.sock." >&2; exit 1 ;;
 exec*) shift 2; exec "$@" ;;
 run*) echo $$ > server; while [ ! -e stopped ]; do sleep 0.01; done; exit 137 ;;
 kill*) touch stopped ;;
@@ -88,6 +89,15 @@ def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
         "docker exited with code 1; its container is gone" in child_of(box, "gone").status_message
     )
     assert (box.folder / "asked").read_text() == "exec\n"
+
+
+def test_a_refusal_is_the_clients_even_where_the_engine_is_not_asked(box):
+    code = """
+        with sandbox.tool_call("down"):
+            subprocess.run(["env", *on("down", "make")], capture_output=True)
+    """
+    box.worker(code, prelude=PRELUDE)
+    assert child_of(box, "down").status_message == "Tool 'down': docker exited with code 1."
 
 
 def test_an_event_loop_goes_on_while_the_engine_is_asked(box):

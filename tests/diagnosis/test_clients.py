@@ -22,6 +22,12 @@ from otel_sandbox._diagnosis.containers import Finding
         ("podman run --rm -p 1:2 --name n --pull never img sh", "n", "sh", "podman"),
         ("docker run --entrypoint python img -V", "", "python", "docker"),
         ("docker run -v a:b --init img:1", "", "img:1", "docker"),
+        ("timeout -k 5 30 docker exec box ls", "box", "ls", "docker"),
+        ("sh -c 'timeout 30 /bin/docker exec box ls'", "box", "ls", "/bin/docker"),
+        ("env -u A DOCKER_HOST=b nice -n 5 docker exec box ls", "box", "ls", ""),
+        ("sh -c 'DOCKER_HOST=b docker exec box ls'", "box", "ls", ""),
+        ("bash -lc 'docker exec box ls'", "box", "ls", ""),
+        ("sshpass -p word ssh host make", "host", "make", ""),
         ("sudo -u me docker exec box ls", "box", "ls", ""),
         ("/bin/sh -c 'docker exec box sh -c \"a; b\" 2>&1'", "box", "sh", "docker"),
         ("sh -c 'docker exec -w/d $BOX ls'", "$BOX", "ls", ""),
@@ -49,7 +55,11 @@ def test_an_engines_own_command(line):
 
 @pytest.mark.parametrize(
     "line",
-    ["", "sudo", "ssh -N host", "echo docker exec a b", "sh -c 'docker exec box cat a | make'"],
+    [
+        *("", "sudo", "ssh -N host", "echo docker exec a b", "timeout 3 make", "env A=1"),
+        *("sh -c 'docker exec box cat a | make'", "sh -c 'echo docker exec a b'"),
+        "sh -c 'make && docker ps'",
+    ],
 )
 def test_no_client(line):
     assert parse(shlex.split(line)) is None

@@ -72,6 +72,7 @@ class RemoteCommand:
         finding = inquiry.finding() if inquiry else Finding()
         if self.client.verb == "run":  # Its container ends with it.
             finding = finding._replace(is_gone=False)
-        if finding.is_gone and exit.code != KILLED:  # It never began.
+        is_refused = providers.REFUSAL.match(self._said.decode(errors="replace"))
+        if (finding.is_gone or is_refused) and exit.code != KILLED:  # It never began.
             its = its._replace(executable=self.client.program)
         return finding.added_to(its._replace(code=exit.code))
