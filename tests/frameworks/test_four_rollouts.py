@@ -26,6 +26,7 @@ SETUPS = [
     ("openhands", ["tmux", "laminar"], False),
     ("deepagents", ["genai"], True),
     ("deepagents", ["openinference"], True),
+    ("deepagents", ["openinference", "middleware"], True),
     ("openai_agents", ["genai"], False),
     ("openai_agents", ["openinference"], False),
     ("smolagents", [], False),

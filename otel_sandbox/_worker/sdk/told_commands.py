@@ -5,24 +5,25 @@ from __future__ import annotations
 import os
 from typing import Final
 
-from otel_sandbox._diagnosis import exit_report, spans
+from otel_sandbox._diagnosis import clients, exit_report, spans
 from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import diagnose_exit, digest, from_output
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._schema import Attr
-from otel_sandbox._worker import reported
+from otel_sandbox._worker import installed, reported
 from otel_sandbox._worker.calls import Call, has_error_status
+from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.sdk import private, tool_content
 
-# These only type the command into a terminal, so their own end says nothing of it.
-_TYPISTS: Final = ("tmux", "screen")
 _END_CHARS: Final = 8192
 
 
 def show_command(call: Call, *, may_be_childs: bool = False) -> reported.Command:
     """With `may_be_childs`, a span that has no arguments gets the script of its last shell."""
-    given = tool_content.command_in(call.span)
+    given = tool_content.command_in(call.span, call.tool)
+    if given and (session := installed.live_session()):
+        session.learn_secrets(environment.as_text(tool_content.environment_in(call.span)))
     if given is None and may_be_childs and not tool_content.has_arguments(call.span):
         given = _script_in(call.ran)
     command = reported.Command.of(given)
@@ -40,10 +41,10 @@ def _script_in(argv: object) -> str | None:
 def read_result(call: Call, command: reported.Command) -> None:
     """Where no child was watched, the exit code in the span's result counts."""
     watched = call.last_exit
-    if call.failed or (watched is not None and watched.executable not in _TYPISTS):
+    if call.failed or (watched is not None and watched.executable not in clients.TYPISTS):
         return
     has_command = bool(command.line) or not tool_content.has_arguments(call.span)
-    if (result := tool_content.result_in(call.span, has_command=has_command)) is None:
+    if (result := tool_content.result_in(call.span, call.tool, has_command=has_command)) is None:
         return
     report = reported.Report.of(
         result.stdout, result.stderr, result.exit_code, None, result.timed_out

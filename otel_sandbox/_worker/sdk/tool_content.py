@@ -23,7 +23,12 @@ _COMMAND_KEYS: Final = ("command", "cmd", "script", "commands")
 _AROUND_ARGUMENTS: Final = ("", "kwargs", "action", "args", "arguments", "input", "inputs")
 _CODE_KEYS: Final = ("exit_code", "exitCode", "returncode", "return_code", "exit_status")
 _AROUND_RESULT: Final = ("", "text", "content", "result", "response", "return_value")
+_AROUND_ANY_RESULT: Final = (*_AROUND_RESULT, "output", "data", "json", "artifact", "metadata")
 _STDERR_KEYS: Final = ("stderr", "error")
+_SHELL_TOOL: Final = LazyPattern(
+    r"(?i)(?:\w+_)?(?:bash|sh|shell|terminal|command|cmd|exec|execute)(?:_?tool)?$"
+)
+_FILE_TOOL: Final = LazyPattern(r"(?i)(?:\w*(?:read|view|open|get)\w*file|read|view|cat)$")
 _MAX_VALUES: Final = 1000
 _EDGE_CHARS: Final = 300
 
@@ -46,25 +51,43 @@ class Result(NamedTuple):
     timed_out: bool
 
 
-def command_in(span: Any) -> str | list[str] | None:
+def command_in(span: Any, tool: str) -> str | list[str] | None:
     """A script, or a program and its arguments."""
-    for _, value in _values(
-        _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT), _AROUND_ARGUMENTS, True
-    ):
-        # Beside a path, a command is an editor's: "view", or "create".
-        if not isinstance(value, Mapping) or "path" in value:
+    bare: list[str] = []
+    for wrapper, value in _arguments(span):
+        if isinstance(value, str) and wrapper in ("", "input") and not value.startswith("{'"):
+            bare.append(value)
+        if not isinstance(value, Mapping):
             continue
         for key in _COMMAND_KEYS:
             found = value.get(key)
-            if found and isinstance(found, str):
+            # Beside a path, one word is an editor's: "view", or "create".
+            if found and isinstance(found, str) and ("path" not in value or " " in found):
                 return found
             if found and isinstance(found, list) and all(isinstance(w, str) for w in found):
                 return "\n".join(found) if key == "commands" else found
-    return None
+    # LangChain's instrumentation gives a tool's only argument without its name.
+    return bare[0] if len(bare) == 1 and _SHELL_TOOL.match(tool) else None
 
 
-def result_in(span: Any, *, has_command: bool) -> Result | None:
-    """None unless it says how a command ended. Only a command's tool is taken at its words."""
+def environment_in(span: Any) -> object:
+    """The variables that the tool is to give its command."""
+    given = (value for _, value in _arguments(span) if isinstance(value, Mapping))
+    return next(filter(None, (each.get("env") or each.get("envs") for each in given)), None)
+
+
+def _arguments(span: Any) -> Iterator[tuple[str, object]]:
+    content = _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT)
+    return _values(content, _AROUND_ARGUMENTS, _AROUND_ARGUMENTS)
+
+
+def result_in(span: Any, tool: str, *, has_command: bool) -> Result | None:
+    """None unless it says how a command ended. Only a command's tool is taken at its words.
+
+    Any other may return a file or a record that tells of somebody else's command.
+    """
+    if _FILE_TOOL.match(tool):
+        return None
     content = _content(span, OUTPUT_ATTRIBUTES, _RESULT_EVENT)
     if content is None:
         raised = _content(span, (), (Event.EXCEPTION, Attr.EXCEPTION_MESSAGE))
@@ -73,9 +96,11 @@ def result_in(span: Any, *, has_command: bool) -> Result | None:
     stdout: list[str] = []
     stderr: list[str] = []
     timed_out = says_timed_out = False
-    for key, value in _values(content, _AROUND_RESULT, False):
+    for key, value in _values(content, _AROUND_RESULT, None if has_command else _AROUND_ANY_RESULT):
         if key in _CODE_KEYS and type(value) is int and value.bit_length() < 32:
             codes.append(value)
+        elif key in _CODE_KEYS and isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,3}", value):
+            codes.append(int(value))
         elif key in ("timed_out", "timeout"):
             timed_out |= value is True
         elif isinstance(value, str):
@@ -117,16 +142,19 @@ def _content(span: Any, names: tuple[str, ...], in_event: tuple[str, str]) -> ob
 
 
 def _values(
-    content: object, wrappers: tuple[str, ...], only_wrappers: bool
+    content: object, wrappers: tuple[str, ...], entered: tuple[str, ...] | None
 ) -> Iterator[tuple[str, object]]:
-    """Each value and its key, outermost first. JSON in a wrapper's text comes after all else."""
+    """Each value and its key, outermost first. JSON in a wrapper's text comes after all else.
+
+    With `entered`, a mapping or a list under any other key is passed over.
+    """
     ready: deque[tuple[str, object]] = deque([("", content)])
     inside_text: deque[tuple[str, object]] = deque()
     for _ in range(_MAX_VALUES):
         if not (ready or inside_text):
             return
         key, value = (ready or inside_text).popleft()
-        if only_wrappers and key not in wrappers:
+        if entered is not None and key not in entered and isinstance(value, Mapping | list | tuple):
             continue
         if isinstance(value, str) and key in wrappers and (parsed := _parsed(value)) is not None:
             inside_text.append((key, parsed))
