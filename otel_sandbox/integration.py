@@ -19,6 +19,7 @@ from opentelemetry.trace import INVALID_SPAN, Span
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._worker import calls, installed
 from otel_sandbox._worker.children.engines import Engine
+from otel_sandbox._worker.children.observer import Aside
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.integrations import harness
 from otel_sandbox._worker.integrations.declared import Integration
@@ -214,9 +215,7 @@ def helpers(*, recorded: bool = False) -> Iterator[None]:
     Its commands and their output are left out, unless they are to be `recorded`.
     """
     with contextlib.ExitStack() as stack:
-        ending = harness.Ending.of_open_rollout()
-        ending.set_aside(True)
-        stack.callback(ending.set_aside, False)
+        stack.enter_context(Aside())
         if not recorded:
             stack.enter_context(command(None, remote=True))
         elif not _open_scope():

@@ -63,6 +63,13 @@ def test_an_exit_code_in_a_result_counts_where_no_child_was_watched(box):
         "printed_json": (MAKE, {"content": inner, "artifact": {"exit_code": 0}}, None, None),
         "quoted": (MAKE, "The log has\nExit code: 1\nin it", None, None),
         "a_file": ({"command": "view", "path": "log"}, "Exit code: 1", None, None),
+        "read_file": ({"path": "a.json"}, {"content": inner}, None, None),
+        "a_record": ({"id": 3}, {"job": {"exit_code": 137}}, None, None),
+        "run_tests": ({"path": "."}, [{"text": inner}], None, "missing_module"),
+        "in_a_folder": ({"command": "make -j", "path": "."}, "Exit code: 139", None, "crash"),
+        "run_shell": ("make", "Exit code: 139", None, "crash"),
+        "search": ("make", "Exit code: 139", None, None),
+        "as_text": (MAKE, {"exit_code": "139"}, None, "crash"),
         "watched": (MAKE, "Exit code: 1", "true", None),
     }
     run(box, f"for name, case in {cases!r}.items(): tool(name, *case[:3])")
@@ -73,7 +80,8 @@ def test_an_exit_code_in_a_result_counts_where_no_child_was_watched(box):
         assert found[name]["sandbox.failure.basis"] == "output"
         assert found[name]["sandbox.failure.hidden"] is True
     assert found["json_in_json"]["process.command_line"] == "make"
-    assert "process.command_line" not in found["a_file"]
+    assert found["run_shell"]["process.command_line"] == "make"
+    assert "process.command_line" not in {**found["a_file"], **found["search"]}
     assert b"No module named 'plotkit'" in box.command("show", "--failed").stdout
 
 
@@ -155,7 +163,11 @@ def test_a_supplied_provider_keeps_the_structure_and_no_prompt_or_reply(box):
                 with span("step", attributes={"anything": words}):
                     tool("final_answer", {"answer": words}, words)
                     tool("shell", child="exit 3")
-                raise ValueError(f"cannot parse {words}")
+                with span(f"Task: tell me all about {words}", attributes={"sandbox.task": words}):
+                    trace.get_current_span().add_event("sandbox.said", {"text": words})
+                    tool("deploy", {"cmd": f"up {words}12345", "env": {"TOKEN": f"{words}12345"}})
+                with span("execute_tool delegate"), agent():
+                    raise ValueError(f"cannot parse {words}")
         except ValueError:
             pass
         """,
@@ -167,7 +179,23 @@ def test_a_supplied_provider_keeps_the_structure_and_no_prompt_or_reply(box):
     box.command("export", "--out", box.folder / "out")
     exported = b"".join(path.read_bytes() for path in (box.folder / "out").rglob("*.jsonl"))
     assert b"final_answer" in exported
+    assert box.call("delegate").status_message == "ValueError: its message is not recorded"
     assert b"PRIVATE" not in exported
+
+
+def test_a_terminal_that_a_tool_types_into_is_a_helper(box):
+    run(
+        box,
+        """
+        os.symlink("/bin/true", "tmux")
+        with span("execute_tool terminal"):
+            subprocess.run(["./tmux", "capture-pane"])
+        with sandbox.tool_call("own"):
+            subprocess.run(["./tmux", "ls"])
+        """,
+    )
+    helpers = {span.parent_id: "sandbox.helper" in span.attributes for span in box.spans("tmux")}
+    assert helpers == {box.call("terminal").span_id: True, box.call("own").span_id: False}
 
 
 @pytest.mark.parametrize("is_global", [True, False])

@@ -254,3 +254,25 @@ def attempt(proceed, arguments):
     ]
     assert ends == [("valid", 1, ""), ("invalid", None, "LookupError: the harness's own")]
     assert (len(box.spans("execute_tool bash")), box.text("stdout")) == (2, ["ran work"])
+
+
+@pytest.mark.parametrize("sampler", ["always_on", "always_off"])
+def test_a_graders_failure_counts_while_helpers_run_beside_it(box, sampler):
+    code = """
+        import contextvars, subprocess
+        from otel_sandbox.integration import helpers
+
+        def grade():
+            subprocess.run("no-such-grader", shell=True, capture_output=True)
+
+        for is_helper in (False, True):
+            with sandbox.rollout("one") as rollout:
+                with sandbox.tool_call("work"):
+                    pass
+                beside = contextvars.copy_context()
+                with helpers(recorded=True):
+                    grade() if is_helper else beside.run(grade)
+            print(rollout.verdict, rollout.reason)
+    """
+    result = box.worker(code, env={"OTEL_TRACES_SAMPLER": sampler})
+    assert result.stdout == b"suspect command_not_found\nvalid None\n", result.stderr

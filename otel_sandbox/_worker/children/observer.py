@@ -40,4 +40,20 @@ class Observer:
             self._outer.ended(child, exit)
 
 
+class Aside:
+    """A block in which a harness runs its helpers. A task that began there may outlive it."""
+
+    def __enter__(self) -> None:
+        self.is_open, self._token = True, _aside.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.is_open = False
+        _aside.reset(self._token)
+
+
+def is_aside() -> bool:
+    return (block := _aside.get()) is not None and block.is_open
+
+
+_aside: Final = contextvars.ContextVar[Aside | None]("otel_sandbox.aside", default=None)
 current: Final = contextvars.ContextVar[Observer | None]("otel_sandbox.observer", default=None)

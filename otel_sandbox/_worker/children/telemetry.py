@@ -20,7 +20,7 @@ from otel_sandbox._diagnosis.failure import (
     from_output,
     stated_diagnosis,
 )
-from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._schema import (
@@ -104,7 +104,8 @@ class ChildTelemetry:
             attributes[Attr.CLIENT] = client.program
         # It polls for a command that runs out of sight, or copies its files.
         self._is_carrier = bool(words) and self.is_observed and not self.is_harness_command
-        if self._is_carrier or self._is_providers():
+        self._is_aside = observer.is_aside()
+        if self._is_carrier or self._is_providers() or self._is_typist():
             attributes[Attr.HELPER] = True
         self._span: trace.Span = trace.INVALID_SPAN
         with contained:  # The first span imports the SDK, which takes a free descriptor.
@@ -157,8 +158,12 @@ class ChildTelemetry:
             return False
         if self.is_remote:  # The harness is setting up, probing or tearing down.
             judge = judges.judge_of(self._rollout, 0)
-            return judge is not None and judge.is_aside > 0
+            return judge is not None and (self._is_aside or judge.is_aside > 0)
         return self.is_beside_command or not (self.call or self.is_observed)
+
+    def _is_typist(self) -> bool:
+        """Whether another library's tool types its command into a terminal, or reads the screen."""
+        return self.executable in clients.TYPISTS and not (self.call is None or self.call.is_own)
 
     @property
     def own_span_id(self) -> int:
@@ -355,8 +360,20 @@ class ChildTelemetry:
             self.channel.close(exit, self._tool, failure and failure.attributes(), self._guest)
         is_teardown = self.client is not None and self.client.is_stop
         if self.started_in is None and not (self._pooled or self._is_carrier or is_teardown):
-            judges.note_step(self._span, self._rollout, self.executable, self._argv, is_call=False)
+            self._tell_judge()
         self._span.end(self.ended_ns or _clock.time_ns())
+
+    def _tell_judge(self) -> None:
+        """It hears of a helper too, whose failure the harness may go on to raise."""
+        span, rollout = self._span, self._rollout
+        is_aside = self._is_aside or observer.is_aside()
+        judge = judges.judge_of(rollout, span.get_span_context().trace_id) if is_aside else None
+        told = self.diagnosis and (self.diagnosis, SpanState(True, "", {}, []))
+        if judge is not None:
+            judge.is_aside += 1
+        judges.note_step(span, rollout, self.executable, self._argv, is_call=False, unsampled=told)
+        if judge is not None:
+            judge.is_aside -= 1
 
 
 def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.Context]:
