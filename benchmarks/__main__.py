@@ -51,6 +51,7 @@ BENCHMARKS = {
     "view": host_view.intake,
     "first-page": first_page.opening,
     "summary": summary.scaling,
+    "reading": summary.against_follow,
 }
 _PACKAGES = ("otel-sandbox", "opentelemetry-sdk", "protobuf", "wurlitzer")
 

@@ -75,9 +75,9 @@ def _lines(text: Input, outage: bool) -> Figures:
 
 def _calls(count: int) -> Figures:
     with Trial(program("repeat", "empty_call", count), _RAISED_LIMITS) as trial:
-        began, _ended, _delivered = trial.report(), trial.report(), trial.report()
+        began, _cpu, _delivered = trial.report(), trial.report(), trial.report()
         peaks = trial.memory()
-        seconds = trial.finish().require_spans("execute_tool empty", count) - began
+        seconds = trial.finish().require_spans("execute_tool measured", count) - began
     return _growth(count, seconds, peaks)
 
 

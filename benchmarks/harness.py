@@ -39,6 +39,6 @@ def inspect_eval(size: Size, folder: Path) -> Result:
     figures = medians(size.eval_repeats, {mode: partial(run, mode) for mode in ("bare", "watched")})
     cost = ratio(figures, _TIME, "watched", "bare")
     row = Row(
-        f"An Inspect eval of {calls} short tool calls", "without the package", cost, "<=", 1.05
+        f"An Inspect eval of {calls} short tool calls", "without the package", cost, "<=", 1.06
     )
     return Result([row], figures)

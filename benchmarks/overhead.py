@@ -1,4 +1,4 @@
-"""What the worker pays for a print, a tool call and a child, in wall time."""
+"""What the worker pays for a print, a tool call and a child, in CPU time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,14 +9,14 @@ from benchmarks.plan import Figures, Result, Row, Size, medians, ratio
 from benchmarks.tally import Tally
 from benchmarks.trial import Trial, program
 
-_COST = "µs each"
+_COST = "CPU µs each"
 
 
 def prints(size: Size, folder: Path) -> Result:
     written = inputs.plain(folder, size.prints).fingerprint
     check = partial(Tally.require_lines, written=written)
     cases = {"print_flushed": None, "print_in_call": check, "print_in_overlap": check}
-    figures = _costs(size, size.prints, {**cases, "least_overlap": None})
+    figures = _costs(size, size.prints, cases)
     alone, overlapping = (ratio(figures, _COST, case, "print_flushed") for case in list(cases)[1:])
     against = "print(flush=True) to a pipe"
     rows = [
@@ -27,19 +27,18 @@ def prints(size: Size, folder: Path) -> Result:
 
 
 def calls(size: Size, folder: Path) -> Result:
-    check = partial(Tally.require_spans, name="execute_tool empty", count=size.calls)
-    figures = _costs(size, size.calls, {"bare_span": None, "empty_call": check, "least_call": None})
+    check = partial(Tally.require_spans, name="execute_tool measured", count=size.calls)
+    cases = {"bare_span": None, "empty_call": check, "recorded_command": check}
+    figures = _costs(size, size.calls, cases)
     cost = ratio(figures, _COST, "empty_call", "bare_span")
     return Result([Row("An empty tool_call", "an SDK span, no processor", cost, "<=", 4)], figures)
 
 
 def children(size: Size, folder: Path) -> Result:
-    check = partial(Tally.require_spans, name="true", count=size.children)
-    cases = {"bare_child": None, "child_in_call": check, "least_child": None}
-    figures = _costs(size, size.children, cases)
-    cost = ratio(figures, _COST, "child_in_call", "bare_child")
-    row = Row('subprocess.run(["true"]) in a call', "without the package", cost, "<=", 1.5)
-    return Result([row], figures)
+    check = partial(Tally.require_spans, name="echo", count=size.children + 1)
+    figures = _costs(size, size.children, {"child_in_bare_span": None, "child_in_call": check})
+    cost = ratio(figures, _COST, "child_in_call", "child_in_bare_span")
+    return Result([Row("A piped child in a call", "one in an SDK span", cost, "<=", 3)], figures)
 
 
 def _costs(
@@ -49,10 +48,10 @@ def _costs(
 
     def cost(case: str) -> Figures:
         with Trial(program("repeat", case, count)) as trial:
-            began, ended = trial.report(), trial.report()
+            _began, cpu = trial.report(), trial.report()
             tally = trial.finish()
             if check := checks[case]:
                 check(tally)
-        return {_COST: (ended - began) / count * 1e6, "CPU s": trial.cpu}
+        return {_COST: cpu / count * 1e6, "CPU s of all": trial.cpu}
 
     return medians(size.short_repeats, {case: partial(cost, case) for case in checks})

@@ -1,8 +1,9 @@
-"""`otel-sandbox summary` on many rollouts, against a tenth of them.
+"""`otel-sandbox summary` on many rollouts, against a tenth of them and against `follow()`.
 
-Each rollout is one worker with 20 calls, and every other one fails in one of nine ways.
+Each rollout has 20 calls, and every other one fails in one of nine ways.
 """
 
+import itertools
 import json
 import subprocess
 import sys
@@ -11,13 +12,18 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from benchmarks import inputs
 from benchmarks.plan import Figures, Result, Row, Size, medians, ratio
 from benchmarks.trial import clean_environment
+from otel_sandbox._schema import Attr
 from otel_sandbox.host import Receiver
-from tests.host.runs import KINDS, roll_out
+from tests.host.runs import KINDS, roll_out, rollout_name
 from tests.host.saving import save_export, save_journal
+from tests.host.sending import Sandbox
 
 _CALLS_PER_ROLLOUT = 20
+_LINES_PER_CALL = 30
+_MOST_IN_ONE_JOURNAL = 500
 _FORMS = ("journals", "exports", "database")
 # A child's `ru_maxrss` starts at its parent's, so the command reads its own peak.
 _MEASURED = """
@@ -27,6 +33,7 @@ status = main(sys.argv[1:])
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], file=sys.stderr)
 sys.exit(status)
 """
+_FOLLOW = "import sys, otel_sandbox; print(sum(1 for _ in otel_sandbox.follow(sys.argv[1])))"
 
 
 def _generate(folder: Path, rollouts: int) -> Counter[str]:
@@ -72,3 +79,36 @@ def scaling(size: Size, folder: Path) -> Result:
             title = f"{measure} of `summary`, from {form}"
             rows.append(Row(title, "a tenth of the rollouts", value, "<=", target))
     return Result(rows, figures)
+
+
+def against_follow(size: Size, folder: Path) -> Result:
+    """One worker's journal, whose calls print build and test logs. None of them fails."""
+    rollouts = min(size.rollouts, _MOST_IN_ONE_JOURNAL)
+    count = rollouts * _CALLS_PER_ROLLOUT * _LINES_PER_CALL
+    lines = iter(inputs.real_logs(folder, count).path.read_text().split("\n"))
+    sandbox = Sandbox()
+    for number in range(rollouts):
+        root, marked = sandbox.begin(), {Attr.ROLLOUT: rollout_name(number)}
+        for _ in range(_CALLS_PER_ROLLOUT):
+            ids = sandbox.begin(root)
+            sandbox.lines(ids, *itertools.islice(lines, _LINES_PER_CALL))
+            sandbox.call(ids, "bash", marked, parent=root)
+        sandbox.span(root, "rollout", attributes=marked)
+    sandbox.own_exit(code=0)
+    journal = save_journal(sandbox, folder / "journals")
+    trials = {
+        "summary": partial(_summarise, journal, rollouts, Counter()),
+        "follow()": partial(_follow, journal, count),
+    }
+    figures = medians(size.repeats, trials)
+    cost = ratio(figures, "seconds", "summary", "follow()")
+    return Result([Row("Time of `summary`", "`follow()` on that journal", cost, "<=", 1)], figures)
+
+
+def _follow(journal: Path, lines: int) -> Figures:
+    argv = [sys.executable, "-c", _FOLLOW, str(journal)]
+    began = time.monotonic()
+    done = subprocess.run(argv, env=clean_environment(), capture_output=True, text=True)
+    if done.returncode or int(done.stdout) < lines:
+        raise RuntimeError(f"follow() gave {done.stdout} of {lines} lines\n{done.stderr[-2000:]}")
+    return {"seconds": time.monotonic() - began}

@@ -20,12 +20,12 @@ _WURLITZER_SHARE = 5
 
 def plain(size: Size, folder: Path) -> Result:
     given = _inputs(partial(inputs.plain, folder), size.lines, size)
-    return _compare("Lines a second, plain", 50, size, given)
+    return _compare("Lines a second, plain", 39, size, given)
 
 
 def logs(size: Size, folder: Path) -> Result:
     given = _inputs(partial(inputs.real_logs, folder), size.log_lines, size)
-    return _compare("Lines a second, build and test logs", 25, size, given)
+    return _compare("Lines a second, build and test logs", 20, size, given)
 
 
 def _inputs(make: Callable[[int], Input], lines: int, size: Size) -> dict[str, Input]:

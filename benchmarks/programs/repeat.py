@@ -1,21 +1,26 @@
-"""`repeat CASE COUNT`: does one small thing many times, and reports when it began and ended."""
+"""`repeat CASE COUNT`: does one small thing many times. Reports its start, its CPU and its end."""
 
 import contextlib
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from benchmarks.programs import plain_line, report, stay
 from benchmarks.programs.capture import with_package
+
+if TYPE_CHECKING:
+    from otel_sandbox._worker.tool_call import ToolCall
 
 
 @contextlib.contextmanager
 def timed() -> Iterator[None]:
     report(time.monotonic())
+    before = time.process_time()
     yield
-    report(time.monotonic())
+    report(time.process_time() - before)
 
 
 @contextlib.contextmanager
@@ -62,63 +67,50 @@ def print_in_overlap(count: int) -> None:
         thread.join()
 
 
-def bare_span(count: int) -> None:
+def _in_bare_spans(count: int, work: Callable[[], object]) -> None:
     from opentelemetry.sdk.trace import TracerProvider
 
     tracer = TracerProvider().get_tracer("benchmark")
     with timed():
         for _ in range(count):
-            with tracer.start_as_current_span("empty"):
-                pass
+            with tracer.start_as_current_span("measured"):
+                work()
 
 
-def empty_call(count: int) -> None:
+def _in_calls(count: int, work: Callable[["ToolCall"], object]) -> None:
     from otel_sandbox import tool_call
 
     with with_package():
-        with tool_call("first"):  # It imports the SDK, as `bare_span` does before its clock starts.
-            pass
+        with tool_call("first") as call:  # It imports what the others need.
+            work(call)
         with timed():
             for _ in range(count):
-                with tool_call("empty"):
-                    pass
+                with tool_call("measured") as call:
+                    work(call)
 
 
-def bare_child(count: int) -> None:
-    with timed():
-        for _ in range(count):
-            subprocess.run(["true"])
+def _run_piped(*_: object) -> None:
+    subprocess.run(["echo", plain_line(0)], capture_output=True)
+
+
+def bare_span(count: int) -> None:
+    _in_bare_spans(count, lambda: None)
+
+
+def empty_call(count: int) -> None:
+    _in_calls(count, lambda _: None)
+
+
+def recorded_command(count: int) -> None:
+    _in_calls(count, lambda call: call.record(command="ls -l", stdout="total 0\n", exit_code=0))
+
+
+def child_in_bare_span(count: int) -> None:
+    _in_bare_spans(count, _run_piped)
 
 
 def child_in_call(count: int) -> None:
-    with in_call():
-        bare_child(count)
-
-
-def least_overlap(count: int) -> None:
-    from benchmarks.programs import least
-
-    least.divert_stdout()
-    lines = list(map(plain_line, range(count)))
-    with timed():
-        for line in lines:
-            print(line)
-
-
-def least_call(count: int) -> None:
-    from benchmarks.programs import least
-
-    with timed():
-        for _ in range(count):
-            least.call()
-
-
-def least_child(count: int) -> None:
-    from benchmarks.programs import least
-
-    with least.reader() as relay, timed():
-        for _ in range(count):
-            least.child(relay)
+    _in_calls(count, _run_piped)
 
 
 globals()[sys.argv[1]](int(sys.argv[2]))
