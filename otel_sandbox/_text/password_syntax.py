@@ -89,13 +89,13 @@ _CLUES: Final = tuple(clue for syntax in SYNTAXES for clue in syntax.clues)
 def in_arguments(argv: Sequence[str]) -> dict[int, int]:
     """By an argument's index, where its password starts, if an earlier argument shows it as one."""
     joined = " ".join(argv)
-    if not any(clue in joined for clue in _CLUES):
+    if not (clues := {clue for clue in _CLUES if clue in joined}):
         return {}
     # One byte a character, and nothing within an argument that would read as its end.
     words = [re.sub(r"[^!-~]|[\"'`\\|;&]", "_", word) for word in argv]
     line = " ".join(words).encode()
     starts = {}
-    for syntax in SYNTAXES:
+    for syntax in (syntax for syntax in SYNTAXES if not clues.isdisjoint(syntax.clues)):
         for match in compiled(syntax.pattern).finditer(line):
             start = match.start(1)
             if (word := line.rfind(b" ", 0, max(start, 0)) + 1) > match.start():
