@@ -72,8 +72,11 @@ def as_text(env: object) -> dict[str, str]:
     """What no process could be given is left for `subprocess` to refuse."""
     if not isinstance(env, Mapping):
         return {}
+    given = dict(env.items())
+    if {*map(type, given), *map(type, given.values())} == {str}:
+        return given
     kinds = (str, bytes, os.PathLike)
-    pairs = [(k, v) for k, v in env.items() if isinstance(k, kinds) and isinstance(v, kinds)]
+    pairs = [(k, v) for k, v in given.items() if isinstance(k, kinds) and isinstance(v, kinds)]
     return {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
 
 
