@@ -195,7 +195,8 @@ class Judge:
         kind = "call" if self.calls else "command"
         ending = f"Its last {self._streak} {kind}s" if self._streak > 1 else f"Its last {kind}"
         if step := self._of_environment:
-            return step, f"{ending} failed{', one' * (self._streak > 1)} with {_reason(step)}."
+            which = ", at least one" * (self._streak > 1)
+            return step, f"{ending} failed{which} with {_reason(step)}."
         if step := self._repeated:
             return step, f"{ending} failed, and different commands gave the same words."
         for step in list(self._after_calls.values())[:1]:
