@@ -6,12 +6,15 @@ BIN := $(VENV)/bin
 # The demo needs no collector, so its records stay in the journal.
 JOURNAL_ONLY := OTEL_LOGS_EXPORTER=none OTEL_TRACES_EXPORTER=none OTEL_SANDBOX_DIR=.demo
 
-.PHONY: demo view test test-slow test-peers test-soak test-cgroups test-docker wheels lint format bench clean
+.PHONY: demo view test test-slow test-peers test-soak test-cgroups test-docker wheels lint format reference bench clean
 
 demo: $(VENV)/.runtime
-	@ulimit -c 0; $(JOURNAL_ONLY) $(BIN)/python examples/demo.py >/dev/null 2>&1; \
-		echo "The worker is gone, with status $$?. This is what it left:"; echo
-	@$(BIN)/otel-sandbox show .demo
+	@rm -rf .demo; ulimit -c 0; \
+		$(JOURNAL_ONLY) $(BIN)/otel-sandbox run -- $(BIN)/python examples/demo.py >/dev/null 2>&1; \
+		echo "The eval has crashed, with status $$?. This is what it left:"; echo
+	$(BIN)/otel-sandbox summary .demo
+	@echo
+	$(BIN)/otel-sandbox show .demo --call decode_image
 
 view: $(VENV)/.runtime
 	@test -d .demo || $(MAKE) --no-print-directory demo
@@ -48,6 +51,9 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tests.reference
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks

@@ -148,7 +148,7 @@ GROUPS = [
             *_package("_worker/children/engines.py", "_worker/children/remote.py"),
             *_package("_worker/integrations/harness.py", "*/for_inspect*"),
             *_integrations("docker", "harbor", "minisweagent"),
-            "docs/containers.md",  # Its Dockerfile is built.
+            "docs/deploy.md",  # Its Dockerfile is built.
             "tests/containers",
             "tests/platforms/qemu.py",
         ],

@@ -9,19 +9,21 @@ import pytest
 
 from otel_sandbox import _settings
 from otel_sandbox._schema import Attr, Event
+from tests import reference
 from tests.harnesses.driver import INSTALL
 from tests.harnesses.environments import python_with
 from tests.peers.namespace import loopback_namespace
 from tests.support.sandbox import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("collector-config/*.md")])
+EARLIER_MANUALS = sorted(ROOT.glob("tests/manuals/*.md"))
 
 
 def blocks(language, keep):
     """Fenced blocks that `keep` accepts, as test parameters."""
     return [
         pytest.param(block, id=f"{page.stem}-{number}")
-        for page in PAGES
+        for page in [*PAGES, *EARLIER_MANUALS]
         for number, block in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         )
@@ -77,6 +79,30 @@ def test_getting_started_prints_the_summary_that_it_shows(box):
     assert box.command("summary").stdout.decode() == shown
 
 
+@pytest.mark.slow
+def test_the_demo_prints_what_the_readme_shows(box):
+    shown = re.search(r"^```console\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)[1]
+    box.command("run", "--", sys.executable, ROOT / "examples/demo.py")
+    for example in shown.split("$ otel-sandbox ")[1:]:
+        command, _, lines = re.sub(r" +\d+ ms|pid \d+", "⋮", example).partition("\n")
+        printed = box.command(*command.split()).stdout.decode()
+        assert [part for part in lines.split("⋮") if part.strip() not in printed] == []
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "run: make reference"
+
+
+def test_the_design_maps_the_code():
+    page, package = (ROOT / "docs/design.md").read_text(), ROOT / "otel_sandbox"
+    named = set(re.findall(r"`((?:_\w+|host)/[\w/.]*|_\w+\.py|integration\.py|testing\.py)`", page))
+    assert [path for path in named if not (package / path).exists()] == []
+    there = {
+        path.name for path in package.iterdir() if not re.match("__|_version|py.typed", path.name)
+    }
+    assert there <= {path.rstrip("/") for path in named}
+
+
 def test_troubleshooting_quotes_real_messages():
     page = (ROOT / "docs/troubleshooting.md").read_text()
     texts = "\n".join(
@@ -116,7 +142,7 @@ def test_every_setting_is_listed_with_its_default():
 
 
 def test_every_telemetry_name_is_listed():
-    text = "".join((ROOT / "docs" / name).read_text() for name in ("telemetry.md", "logging.md"))
+    text = (ROOT / "docs/telemetry.md").read_text()
     names = [value for key, value in {**vars(Attr), **vars(Event)}.items() if key.isupper()]
     flat = [n for name in names for n in ([name] if isinstance(name, str) else name.values())]
     assert [name for name in flat if not re.search(f"`{name}[`=]", text)] == []

@@ -20,7 +20,7 @@ from otel_sandbox._version import __version__
 _COMMANDS = {
     "run": "supervise a command and capture its output and its exit",
     "show": "explain a run from its journal",
-    "summary": "group the failures of many rollouts by why they failed",
+    "summary": "give each rollout a verdict, and group the failures by why they failed",
     "replay": "deliver what a journal still holds",
     "export": "write a journal as OTLP JSON Lines files",
     "view": "receive OTLP and show it on a web page",

@@ -117,7 +117,7 @@ with sandbox.tool_call("crash"):
 def test_the_entry_point_recipe(tmp_path):
     """The image borrows this machine's Python, which the guest has too."""
     compile_python()
-    recipe = re.search(r"```dockerfile\n(.*?)```", (ROOT / "docs/containers.md").read_text(), re.S)
+    recipe = re.search(r"```dockerfile\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.S)
     (tmp_path / "image").mkdir()
     (tmp_path / "image/worker.py").write_text(WORKER)
     (tmp_path / "image/Dockerfile").write_text(f"FROM {engine.IMAGE}\nCOPY . .\n{recipe[1]}")

@@ -84,10 +84,9 @@ def test_the_fixture_works_however_pytest_captures(box, options):
 
 
 @pytest.mark.peer
-def test_the_manuals_example_passes(box):
-    blocks = re.findall(
-        r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.S
-    )
+@pytest.mark.parametrize("page", ["docs/tools.md", "tests/manuals/c5d2d84.md"])
+def test_the_manuals_example_passes(box, page):
+    blocks = re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / page).read_text(), re.S)
     for name, code in blocks:
         plain_script(box, code, name)
     assert re.search(r"^2 passed", run_pytest(box), re.M)
