@@ -28,5 +28,6 @@ def test_each_cell_has_its_output(ran, rollout):
     calls = ran.of(rollout)
     for call, words in zip(calls, ("fine", "result", "waiting", "last words"), strict=True):
         ran.assert_once(call, f"{words} in {rollout}")
-    assert "42" in calls[0].stdout
-    assert calls[0].stdout.count("CHILD") < 2
+    # A client that echoes prints the result with no line end, and the child's word may follow it.
+    assert {"42", "42CHILD"} & set(calls[0].stdout)
+    assert "".join(calls[0].stdout).count("CHILD") < 2

@@ -124,7 +124,8 @@ JAVA = """public class Main {
 }
 """
 
-CPP = """#include <stdexcept>
+CPP = """#include <atomic>
+#include <stdexcept>
 #include <string>
 #include <thread>
 int count;
@@ -138,7 +139,13 @@ int main(int, char **words) {
     if (kind == "segv") *(volatile int *)8 = 1;
     if (kind == "leak") row = nullptr;
     if (kind == "undefined") count = 2147483647 + (int)kind.size();
-    if (kind == "race") { std::thread other([] { count++; }); count++; other.join(); }
+    if (kind == "race") {  // The sanitizer can miss two accesses that come at the very same time.
+        static std::atomic<bool> done;
+        std::thread other([] { count++; done.store(true, std::memory_order_relaxed); });
+        while (!done.load(std::memory_order_relaxed)) std::this_thread::yield();
+        count++;
+        other.join();
+    }
     delete[] row;
 }
 """

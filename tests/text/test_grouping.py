@@ -74,7 +74,9 @@ TRACEBACK = HEAD + b"    step()\nValueError: bad\n"
 
 
 def check_one_failure(name, output):
-    [failure] = [record for record in run(output) if record[0]]
+    failures = [record for record in run(output) if record[0]]
+    assert len(failures) == 1, (name, output)
+    [failure] = failures
     assert failure.text == output.decode().strip("\n")
     assert failure.attributes["exception.stacktrace"] == failure.text
     described = map(failure.attributes.get, ("exception.type", "exception.message"))

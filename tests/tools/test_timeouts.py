@@ -155,18 +155,3 @@ def test_a_descendant_that_cannot_be_stopped_is_named(time_out, monkeypatch):
 def test_cpu_time_covers_a_busy_loop_that_its_shell_never_reaps(time_out):
     loop = "import time\nwhile time.process_time() < 0.2: pass\nprint(1)\nwhile True: pass"
     assert time_out(f"{sys.executable} -Sc '{loop}'; true").exit.cpu_time >= 0.15
-
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        "sandbox.run(['sh', '-c', SCRIPT])",
-        "sandbox.call(os.system, (SCRIPT,), start_method='fork')",
-    ],
-)
-def test_a_tool_does_not_outlive_its_killed_worker(box, start):
-    script = "sleep 600 & echo $! > pid.new; mv pid.new pid; wait"
-    worker = box.start(box.script(f"SCRIPT = {script!r}\n{start}", install=False))
-    until((box.folder / "pid").exists)
-    worker.kill()
-    until(lambda: has_ended(int((box.folder / "pid").read_text())), "the tool to end")

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import fcntl
 import io
 import os
-import resource
 import select
-import signal
 import weakref
 from collections.abc import Callable
 from typing import Final
@@ -55,32 +52,6 @@ def to_child() -> tuple[io.FileIO, io.FileIO]:
     """The worker's end and the child's."""
     read_end, write_end = os.pipe()
     return worker_end(write_end, "w"), io.FileIO(above_stdio(read_end), "r")
-
-
-def tie_to_worker(group: int, stack: contextlib.ExitStack) -> None:
-    """Until `stack` closes, the worker's death sends SIGTERM to that process group.
-
-    The kernel signals the owner of a pipe's end as the other end closes. PR_SET_PDEATHSIG would
-    have to be set in the child, which rules out `vfork`, and would reach only that one process.
-    """
-    with contextlib.suppress(OSError, AttributeError):  # Only Linux has F_SETSIG.
-        read_end, write_end = os.pipe()
-        ends = worker_end(read_end, "r"), worker_end(write_end, "w")
-        for end in ends:
-            stack.callback(close, end)
-        if write_end > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
-            stack.close()  # The tools' own pipes come first.
-            return
-        for end in ends:  # Either may close first.
-            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGTERM)
-            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
-            stack.callback(_untie, end)
-            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _untie(end: io.FileIO) -> None:
-    with contextlib.suppress(OSError, ValueError):  # A fork has closed its copy.
-        fcntl.fcntl(end, fcntl.F_SETOWN, 0)
 
 
 def close(end: io.FileIO) -> None:

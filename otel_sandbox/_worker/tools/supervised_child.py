@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 from collections.abc import Callable
@@ -50,7 +49,6 @@ class SupervisedChild:
         self._child_ends: list[io.FileIO] = []
         self._worker_ends: list[io.FileIO] = []
         self._start_failed = False
-        self._tie = contextlib.ExitStack()
         self._sample = RawSample(state.settings())
         self._kept: Kept | None = None
         child.telemetry.own_sample = self._clean_sample
@@ -101,7 +99,6 @@ class SupervisedChild:
         self._worker_ends.clear()
         while self._child_ends:
             pipes.close(self._child_ends.pop())
-        pipes.tie_to_worker(pid, self._tie)  # Nobody would be left to keep its timeout.
         ask = None if popen is None else lambda: None
         with contained:
             self.child.started(pid, attended=True, ask=ask)
@@ -134,8 +131,7 @@ class SupervisedChild:
             if error is not None and not self._start_failed:
                 self.failed_to_start(error)
             return
-        with self._tie:
-            still_open = self.supervision.close()
+        still_open = self.supervision.close()
         with contained:
             if self.supervision.read_error is not None:
                 self.child.telemetry.stream_failed(*self.supervision.read_error)
