@@ -62,7 +62,7 @@ def perform(step: Step, *, is_forced: bool) -> str:
 
 def main(steps: Sequence[Step], set_up: Callable[[], None], description: str) -> int:
     names = [step.name for step in steps]
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(prog=".ci/run", description=description)
     parser.add_argument("--all", action="store_true", help="run every group, whatever its stamp")
     parser.add_argument("names", nargs="*", metavar="STEP", help=f"only these: {', '.join(names)}")
     chosen = parser.parse_args()

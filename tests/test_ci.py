@@ -73,7 +73,7 @@ def test_a_failure_stops_no_other_step_and_takes_the_groups_stamp(ci, tmp_path):
 def test_every_part_is_a_step_and_every_groups_files_exist(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.syspath_prepend(ROOT / ".ci")
-    assert set(PARTS) <= {step.name for step in runpy.run_path(".ci/run")["STEPS"]}
+    assert set(PARTS) <= {step.name for step in runpy.run_path(".ci/checks.py")["STEPS"]}
     hash_of = runpy.run_path(".ci/steps.py")["hash_of"]
     assert len({hash_of(group.all_files) for group in GROUPS}) == len(GROUPS)
 

@@ -55,7 +55,7 @@ def test_a_relay_that_dies_when_no_task_can_start_is_replaced(box, python):
             print("before")
             input()
             print("x" * 200_000)
-            print(sandbox.flush(60))
+            print(sandbox.flush(5))
             input()
             print(sandbox.flush(60))
     """
