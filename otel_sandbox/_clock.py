@@ -20,8 +20,8 @@ _spec.loader.exec_module(_time)
 class _Realtime:
     """time-machine replaces the C functions, but only for a clock that equals CLOCK_REALTIME."""
 
-    def __index__(self) -> int:
-        return 0
+    # No Python code, in which a signal handler's exception would be turned into a TypeError.
+    __index__ = (0).__index__
 
 
 sleep: Callable[[float], None] = _time.sleep  # Under gevent, no other greenlet runs meanwhile.

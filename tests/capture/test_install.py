@@ -22,7 +22,7 @@ def test_uninstall_leaves_everything_as_it_was(box, times):
             return (
                 fds, dict(os.environ), faulthandler.is_enabled(), sys.stdout.line_buffering,
                 threading.active_count(), [dict(vars(each)) for each in patched],
-                list(sys.meta_path), open("/proc/self/maps").read().count("otel-sandbox"),
+                list(sys.meta_path), open("/proc/self/maps").read().count("(deleted)"),
             )
         before = look()
         for number in range({times}):
