@@ -35,8 +35,10 @@ SETUPS = [
 _VARIES = r"Chunk ID: \w+|Wall time: [\d.]+|line 1: +\d+"
 
 
-def seen_by_model(box):
+def seen_by_model(box, *, is_plain=False):
     seen = (box.folder / "seen.json").read_text()
+    if is_plain:  # Before Python 3.13.1, asyncio can lose the status of a child that it stops.
+        seen = seen.replace(r'exit_code\": 255', r'exit_code\": -15')
     return json.loads(re.sub(_VARIES, "", seen.replace(str(box.folder), "")))
 
 
@@ -55,7 +57,7 @@ def test_four_rollouts_at_once(tmp_path_factory, framework, arguments, is_named)
     with ThreadPoolExecutor() as pool:
         (box, result), (other, _) = pool.map(_run, folders, ([*INSTALL, *plain], plain), [ENV] * 2)
     assert b"otel-sandbox:" not in result.stderr, result.stderr.decode()
-    assert seen_by_model(box) == seen_by_model(other)
+    assert seen_by_model(box) == seen_by_model(other, is_plain=True)
     assert set(seen_by_model(box)) == set(COMMANDS)
 
     summary = json.loads(read(box, "summary", "--json"))
