@@ -119,6 +119,7 @@ async def main(port):
 
 
 if sys.argv[1:] == ["daemon"]:
+    ThreadingHTTPServer.request_queue_size = 64  # All the commands connect at once.
     server = ThreadingHTTPServer(("127.0.0.1", 0), Daemon)
     print(server.server_port, flush=True)
     ThreadPoolExecutor().submit(server.serve_forever)
