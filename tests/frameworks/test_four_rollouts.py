@@ -38,7 +38,7 @@ _VARIES = r"Chunk ID: \w+|Wall time: [\d.]+|line 1: +\d+"
 def seen_by_model(box, *, is_plain=False):
     seen = (box.folder / "seen.json").read_text()
     if is_plain:  # Before Python 3.13.1, asyncio can lose the status of a child that it stops.
-        seen = seen.replace(r'exit_code\": 255', r'exit_code\": -15')
+        seen = seen.replace(r"exit_code\": 255", r"exit_code\": -15")
     return json.loads(re.sub(_VARIES, "", seen.replace(str(box.folder), "")))
 
 
