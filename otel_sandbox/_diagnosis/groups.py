@@ -106,6 +106,11 @@ def of_call(
     stuck = ""
     if "timeout" in (verdict.cause, diagnosis.reason):
         stuck = str(snapshot_of(span, verdict.message).get(Attr.SNAPSHOT_SUMMARY, ""))
+    # Of a recorded command only the exit code is reported, and its output says more.
+    has_only_a_code = span.attributes.get(Attr.ERROR_TYPE) == "nonzero_exit"
+    shown = diagnosis
+    if has_only_a_code and diagnosis.reason == "unknown":
+        shown = diagnosis._replace(basis="output")
     return Failure(
         "call",
         place,
@@ -114,9 +119,7 @@ def of_call(
         diagnosis.reason,
         diagnosis.origin,
         diagnosis.fingerprint,
-        _example(
-            diagnosis, "" if is_own_error else key_lines, stuck or verdict.message, span.output
-        ),
+        _example(shown, "" if is_own_error else key_lines, stuck or verdict.message, span.output),
         [_pid(exit) for exit in span.exits if _pid(exit) and (exit.crashed or exit.of_worker)],
         exception,
         key_lines if is_process else traceback[-_SAID_CHARS:],

@@ -131,6 +131,7 @@ def test_summary_leads_with_the_verdicts_and_counts_what_decided_them(played):
     assert "plotkit" in rest[rest.index("Check the image") + 2]
     examples = {group["example"]: group["rollouts"] for group in summary(played)["groups"]}
     assert examples["sh: 1: acme-grader: not found"] == ["has_no_grader"]
+    assert "hears_the_same_words" in examples[endings.RUNTIME.strip()]
     assert ["fails_in_teardown"] in examples.values()
     assert not {"was_probed", "fills_its_context"} & {n for some in examples.values() for n in some}
 
