@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
+from otel_sandbox._decode import DIGITS_ALIKE
 from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._schema import Attr
 from otel_sandbox._text import python_notes
-from otel_sandbox._text.decode import DIGITS_ALIKE
 from otel_sandbox._text.failure_rules import CLUES, STATES, Report
 from otel_sandbox._text.margin import Margin
 from otel_sandbox._text.pieces import Failure

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
+from otel_sandbox._decode import printable
 from otel_sandbox._scanner import Scan, scanner
 from otel_sandbox._text import secret_memory
-from otel_sandbox._text.decode import printable
 from otel_sandbox._text.private_keys import Span
 from otel_sandbox._text.secret_names import SHORTEST_SECRET
 

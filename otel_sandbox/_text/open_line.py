@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from otel_sandbox._decode import character_start, cut, valid_utf8, whole_characters
 from otel_sandbox._text import terminal
-from otel_sandbox._text.decode import character_start, cut, valid_utf8, whole_characters
 from otel_sandbox._text.frames import Frames, is_redrawn
 from otel_sandbox._text.pieces import Fragment
 from otel_sandbox._text.secret_finder import REACH

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
+from otel_sandbox._decode import printable
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.decode import printable
 from otel_sandbox._text.secret_names import is_secret_key, secret_variables, secrets_in
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import bisect
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Final
 
+from otel_sandbox._decode import character_start
 from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._text import escaped_secrets, named_secrets, private_keys
-from otel_sandbox._text.decode import character_start
 from otel_sandbox._text.known_secrets import LONGEST_MATCH, KnownSecrets
 from otel_sandbox._text.password_syntax import SYNTAXES
 from otel_sandbox._text.private_keys import Span

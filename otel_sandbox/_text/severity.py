@@ -7,9 +7,9 @@ import json
 import re
 from typing import Final
 
+from otel_sandbox._decode import DIGITS_ALIKE
 from otel_sandbox._scanner import scanner
 from otel_sandbox._schema import DEBUG, ERROR, FATAL, INFO, WARN
-from otel_sandbox._text.decode import DIGITS_ALIKE
 
 _TRACE: Final = 1
 _LEVELS: Final = {

@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import Final
 
 from otel_sandbox import _scanner
+from otel_sandbox._decode import valid_utf8
 from otel_sandbox._settings import Settings
 from otel_sandbox._text import terminal
 from otel_sandbox._text.binary import BinaryFilter, has_controls
-from otel_sandbox._text.decode import valid_utf8
 from otel_sandbox._text.frames import Frames
 from otel_sandbox._text.open_line import OpenLine
 from otel_sandbox._text.pieces import Piece, Skipped

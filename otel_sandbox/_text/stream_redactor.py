@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Final
 
+from otel_sandbox._decode import character_start
 from otel_sandbox._text import private_keys
-from otel_sandbox._text.decode import character_start
 from otel_sandbox._text.redact import REDACTED, masked
 from otel_sandbox._text.secret_finder import REACH, SecretFinder
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Final
 
-from otel_sandbox._text.decode import valid_utf8, whole_characters
+from otel_sandbox._decode import valid_utf8, whole_characters
 
 _BELL: Final = 0x07
 _BACKSPACE: Final = 0x08

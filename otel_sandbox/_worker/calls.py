@@ -12,6 +12,7 @@ from typing import Any, Final, Protocol
 from opentelemetry import context, trace
 from opentelemetry.trace import Span, Status, StatusCode
 
+from otel_sandbox._decode import printable, shortened
 from otel_sandbox._diagnosis import exit_report, panes
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
@@ -27,7 +28,6 @@ from otel_sandbox._diagnosis.spans import failure_attributes, hidden_attributes
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._protocol import WORKER, Ids, Switch
 from otel_sandbox._schema import Attr, Attributes, Event, ProcessExit, SpanEvent
-from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import judges, state
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private

@@ -10,6 +10,7 @@ import signal
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from otel_sandbox._decode import printable, shortened
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import digest
@@ -17,7 +18,6 @@ from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import Tail, output_attributes
 from otel_sandbox._schema import Attr, Attributes, ProcessExit, Stream
-from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._text.pieces import Failure
 from otel_sandbox._text.tail import finished_pieces, piece_text
 from otel_sandbox._worker import state

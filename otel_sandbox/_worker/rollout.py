@@ -12,6 +12,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Link, NonRecordingSpan, Span, Status, StatusCode
 
 from otel_sandbox import _clock, _settings
+from otel_sandbox._decode import printable, shortened
 from otel_sandbox._diagnosis import panes
 from otel_sandbox._diagnosis.failure import reported
 from otel_sandbox._diagnosis.outcome import UNTYPED, SpanState
@@ -35,7 +36,6 @@ from otel_sandbox._schema import (
     Event,
     SpanEvent,
 )
-from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT
 from otel_sandbox._worker.faults import contained

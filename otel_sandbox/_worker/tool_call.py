@@ -17,9 +17,9 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Span
 
 from otel_sandbox import _clock
+from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event, rollout_attributes
-from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed, state
 from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_rollout
 from otel_sandbox._worker.sdk.span_events import add_event

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
+from otel_sandbox import _decode
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit
-from otel_sandbox._text import decode
 
 
 def exited(code, executable="sh"):
@@ -83,7 +83,7 @@ def test_a_sentence_is_one_short_valid_line_whatever_the_names():
 
 @pytest.mark.parametrize("name", ["caf\udce9", "\udc80\udcff", "a\0", "\ud800", "\udc7f", "café"])
 def test_a_name_is_spelled_as_it_would_be_in_output(name):
-    assert exit_report.on_one_line(name) == decode.printable(name)
+    assert exit_report.on_one_line(name) == _decode.printable(name)
 
 
 def test_peak_memory_is_given_only_when_above_the_parents():

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from otel_sandbox._text.decode import cut, printable
+from otel_sandbox._decode import cut, printable
 from tests.text.samples import bodies, run
 
 

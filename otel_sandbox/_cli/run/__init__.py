@@ -16,6 +16,7 @@ from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._cli.run.command_span import command_span, traceparent
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._console import warn
+from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.spans import process_name
 from otel_sandbox._process.python_defaults import python_defaults
@@ -23,7 +24,6 @@ from otel_sandbox._process.scripts import what_failed
 from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Notice, Shutdown, SpanSeen
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.decode import printable
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.requirements import NoRoomForTasks
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from otel_sandbox._console import warn
+from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis.spans import process_attributes
 from otel_sandbox._schema import (
     EXECUTE_TOOL,
@@ -20,7 +21,6 @@ from otel_sandbox._schema import (
 )
 from otel_sandbox._sdk_limits import mistyped_limits_hidden
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.decode import printable
 from otel_sandbox._version import __version__
 
 

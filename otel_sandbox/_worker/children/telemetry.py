@@ -11,6 +11,7 @@ from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 
 from otel_sandbox import _clock
+from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis import clients, exit_report, spans
 from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import (
@@ -35,7 +36,6 @@ from otel_sandbox._schema import (
     rollout_attributes,
 )
 from otel_sandbox._settings import FAIL_ON_ANY
-from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import Call, current_rollout, ids_of
 from otel_sandbox._worker.children import environment, observer

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from opentelemetry import context, trace
 from opentelemetry.trace import StatusCode
 
+from otel_sandbox._decode import printable
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, called_tool
-from otel_sandbox._text.decode import printable
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.calls import Call, has_error_status
 from otel_sandbox._worker.sdk import conversations

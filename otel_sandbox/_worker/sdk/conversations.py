@@ -12,8 +12,8 @@ from typing import Any, Final
 
 from opentelemetry import context
 
+from otel_sandbox._decode import printable, shortened
 from otel_sandbox._schema import CONVERSATION_IDS, Attr, is_rollout
-from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import current_rollout, has_error_status
 from otel_sandbox._worker.sdk import private

@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace import Event as SdkEvent
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Status, StatusCode
 
+from otel_sandbox._decode import printable, shortened
 from otel_sandbox._diagnosis import panes
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, diagnose_call
 from otel_sandbox._diagnosis.verdicts import is_spent_budget
@@ -23,7 +24,6 @@ from otel_sandbox._schema import (
     Event,
     is_tool_call,
 )
-from otel_sandbox._text.decode import printable, shortened
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import redacted_state
 from otel_sandbox._worker.sdk import conversations

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Final, NoReturn, TypeVar
 
+from otel_sandbox._decode import shortened
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.dumps import without_call_machinery
 from otel_sandbox._schema import STREAM_FD, Stream
-from otel_sandbox._text.decode import shortened
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.streams.descriptor import is_standard_stream

@@ -9,9 +9,9 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
+from otel_sandbox._decode import cut, printable
 from otel_sandbox._protocol import Ids, LoggingRecord
 from otel_sandbox._schema import FATAL, Attr
-from otel_sandbox._text.decode import cut, printable
 from otel_sandbox._worker import state
 from otel_sandbox._worker.integrations.for_logging import masks
 

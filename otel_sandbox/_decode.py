@@ -64,3 +64,8 @@ def shortened(text: str, size: int) -> str:
     """To `size` bytes at most."""
     data = text.encode()
     return text if len(data) <= size else data[: size - 3].decode(errors="ignore") + "..."
+
+
+def clipped(text: str, most: int) -> str:
+    """To `most` characters at most."""
+    return text if len(text) <= most else text[: most - 3] + "..."
