@@ -22,9 +22,9 @@ from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import name_of
 from otel_sandbox._worker.children.unwatched import start_unwatched
+from otel_sandbox._worker.errors import ToolError, kind_of_error
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import pipes
-from otel_sandbox._worker.tools.errors import ToolError, kind_of_error
 from otel_sandbox._worker.tools.supervised_child import SupervisedChild
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
 

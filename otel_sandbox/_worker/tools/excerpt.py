@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final
-
-# Far more than an explanation shows, so that a long secret is whole when it is redacted.
-LAST_BYTES: Final = 64 * 1024
+from otel_sandbox._worker.errors import LAST_BYTES
 
 
 class Excerpt:

@@ -17,10 +17,10 @@ from otel_sandbox._diagnosis.dumps import without_call_machinery
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.errors import ToolDied, ToolError, kind_of_error
 from otel_sandbox._worker.streams.descriptor import is_standard_stream
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools import function_result, pipes
-from otel_sandbox._worker.tools.errors import ToolDied, ToolError, kind_of_error
 from otel_sandbox._worker.tools.function_child import (
     Ends,
     FunctionChild,

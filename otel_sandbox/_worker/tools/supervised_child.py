@@ -21,12 +21,12 @@ from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.telemetry import redactor_with
+from otel_sandbox._worker.errors import LAST_BYTES, ToolError
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.raw_sample import RawSample
 from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.tools import pipes
-from otel_sandbox._worker.tools.errors import ToolError
-from otel_sandbox._worker.tools.excerpt import LAST_BYTES, Excerpt
+from otel_sandbox._worker.tools.excerpt import Excerpt
 from otel_sandbox._worker.tools.supervision import Limits, Source, Supervision
 
 
