@@ -1,4 +1,4 @@
-"""Words for a person to read: colour, safe text, durations and sizes."""
+"""Words for a person to read: warnings, progress, colour, safe text, durations and sizes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import contextlib
 import os
 import re
 import sys
+import threading
+from collections.abc import Callable, Iterator
 from typing import Final, TextIO
 
 from otel_sandbox._schema import UNSAFE_CHARACTERS
@@ -20,6 +22,10 @@ ERASE_LINE: Final = "\r\x1b[K"
 
 _UNSAFE: Final = re.compile(rf"[{UNSAFE_CHARACTERS}\n\ud800-\udfff]")
 _ASCII: Final = str.maketrans("✓✗…·│├└─┃", "+x~-||`->")
+# Seconds between reports of progress, on a terminal and in a log.
+_REDRAW_INTERVAL: Final = 0.25
+_LOG_INTERVAL: Final = 2.0
+_progress_is_drawn: Final = threading.Event()
 
 
 def escaped(text: str) -> str:
@@ -31,9 +37,51 @@ def escaped(text: str) -> str:
 
 def warn(message: str) -> None:
     """A command's own word on stderr, if there is one."""
+    _to_stderr(f"otel-sandbox: {message}\n")
+
+
+@contextlib.contextmanager
+def progress(words: Callable[[], str], *, also_in_log: bool = False) -> Iterator[None]:
+    """Says on stderr how the work goes, once it has taken a moment.
+
+    A terminal gets one line that is redrawn, and that `warn` writes over.
+    """
+    import shutil
+
+    ended = threading.Event()
+
+    def redraw() -> None:
+        seconds = 0.0
+        while not ended.wait(_REDRAW_INTERVAL):
+            seconds += _REDRAW_INTERVAL
+            line = f"{escaped(words())} ({seconds:.0f} s)"
+            _progress_is_drawn.set()
+            _to_stderr(line[: shutil.get_terminal_size().columns - 1])
+        _to_stderr("")
+        _progress_is_drawn.clear()
+
+    def log() -> None:
+        shown = None
+        while also_in_log and not ended.wait(_LOG_INTERVAL):
+            if (line := words()) != shown:
+                _to_stderr(f"{escaped(line)}\n")
+            shown = line
+
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    reporter = threading.Thread(target=redraw if on_terminal else log)
+    reporter.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        reporter.join()
+
+
+def _to_stderr(text: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
-            print(f"otel-sandbox: {message}", file=sys.stderr)
+            sys.stderr.write(ERASE_LINE * _progress_is_drawn.is_set() + text)
+            sys.stderr.flush()
 
 
 class Terminal:

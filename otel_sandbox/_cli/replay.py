@@ -5,17 +5,14 @@ from __future__ import annotations
 import argparse
 import math
 import os
-import sys
 import tempfile
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Final
 
 from otel_sandbox import _settings
 from otel_sandbox._cli._errors import CommandError
-from otel_sandbox._console import ERASE_LINE
+from otel_sandbox._console import counted, progress, warn
 from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify, state_of
@@ -30,14 +27,10 @@ from otel_sandbox._journal.recover import (
 from otel_sandbox._journal.runs import find_runs, new_run_id
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
-from otel_sandbox._otlp.notices import amounts, counted
+from otel_sandbox._otlp.notices import amounts
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._schema import Record, Span
 from otel_sandbox._settings import Settings
-
-# Seconds between reports of progress, on a terminal and in a log.
-_REDRAW_INTERVAL: Final = 0.2
-_LOG_INTERVAL: Final = 2.0
 
 
 def add_directory(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +75,7 @@ def main(arguments: argparse.Namespace) -> int:
             replay.warn(str(error))
             status = 1
     if status == 0:
-        print(f"nothing is left to deliver in {len(runs)} run{'' if len(runs) == 1 else 's'}")
+        print(f"nothing is left to deliver in {counted(len(runs), 'run')}")
     return status
 
 
@@ -102,8 +95,7 @@ class _Replay:
     def warn(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            erase = ERASE_LINE if sys.stderr.isatty() else ""
-            sys.stderr.write(f"{erase}otel-sandbox: {message}\n")
+            warn(message)
 
     def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
         """Whether nothing of the run is left, and nothing was given up."""
@@ -138,7 +130,7 @@ class _Replay:
             self.warn(str(error))
             return False
         if closed:
-            print(f"{run_id}: closed {counted('traces', len(closed))} that the run left open")
+            print(f"{run_id}: closed {amounts(0, len(closed))} that the run left open")
         return True
 
     def _journal_of(self, records: Sequence[Record], scratch: ExitStack) -> Path:
@@ -154,8 +146,13 @@ class _Replay:
     def _send(self, run_id: str, parts: Sequence[Path], sender: Sender) -> bool:
         backlog = Backlog.total(map(unacknowledged, parts))
         owed = {"logs": backlog.logs, "traces": backlog.spans}
+
+        def words() -> str:
+            totals, total = sender.totals(), sum(owed.values())
+            return f"{run_id}: {min(totals.logs + totals.spans, total)} of {total} records sent"
+
         sender.start()
-        with _progress(run_id, sender, sum(owed.values())):
+        with progress(words, also_in_log=True):
             undelivered = sender.finish(math.inf, self._quiet_timeout)
         totals = sender.totals()
         if totals.logs or totals.spans:
@@ -173,29 +170,3 @@ class _Replay:
             self._skipped[signal] = "not tried, after the failure above"
             self._environ[f"OTEL_{signal.upper()}_EXPORTER"] = "none"
         return not (any(left.values()) or totals.given_up)
-
-
-@contextmanager
-def _progress(run_id: str, sender: Sender, total: int) -> Iterator[None]:
-    on_terminal = sys.stderr.isatty()
-    ended = threading.Event()
-
-    def report() -> None:
-        shown = None
-        while not ended.wait(_REDRAW_INTERVAL if on_terminal else _LOG_INTERVAL):
-            totals = sender.totals()
-            line = f"{run_id}: {min(totals.logs + totals.spans, total)} of {total} records sent"
-            if line != shown:
-                sys.stderr.write(ERASE_LINE + line if on_terminal else f"{line}\n")
-                sys.stderr.flush()
-            shown = line
-        if on_terminal:
-            print(ERASE_LINE, end="", file=sys.stderr, flush=True)
-
-    reporter = threading.Thread(target=report)
-    reporter.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        reporter.join()

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from otel_sandbox import _console
 from otel_sandbox._cli import replay
 from otel_sandbox._journal.cursors import SenderLock
 from otel_sandbox._journal.reader import unacknowledged
@@ -208,7 +209,7 @@ def test_progress_is_shown_while_the_collector_works(tmp_path, command, receiver
 
     totals = replay.Sender.totals
     monkeypatch.setattr(replay.Sender, "totals", lambda self: reports.append(1) or totals(self))
-    monkeypatch.setattr(replay, "_LOG_INTERVAL", 0.01)
+    monkeypatch.setattr(_console, "_LOG_INTERVAL", 0.01)
     write_run(tmp_path, lines("a", "b"))
     receiver.always(answer_after_a_report)
 
