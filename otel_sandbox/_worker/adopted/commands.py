@@ -1,4 +1,4 @@
-"""The command in a tool span's arguments, and how it ended by the span's result.
+"""An adopted call's command and its end, as the library's own span tells them.
 
 Frameworks wrap both in JSON of their own, or in a sentence. The shapes are read, and no framework.
 """
@@ -6,14 +6,25 @@ Frameworks wrap both in JSON of their own, or in a sentence. The shapes are read
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
+from otel_sandbox._diagnosis import clients, exit_report, spans
+from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
+from otel_sandbox._diagnosis.failure import diagnose_exit, digest, from_output
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
+from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._schema import INPUT_ATTRIBUTES, OUTPUT_ATTRIBUTES, Attr, Event
+from otel_sandbox._worker import installed, reported
+from otel_sandbox._worker.calls import Call, has_error_status
+from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.sdk import private
+
+_END_CHARS: Final = 8192
 
 # Where the conventions had them before: an event, and its attribute.
 _ARGUMENTS_EVENT: Final = ("gen_ai.tool.message", "content")
@@ -44,14 +55,65 @@ _TIMED_OUT: Final = LazyPattern(r"(?i)\W*(?:error: |the )?(?:command|execution) 
 _STOPPED: Final = (None, -1, -9, -15, 124, 137, 143)
 
 
-class Result(NamedTuple):
+class _Result(NamedTuple):
     stdout: str
     stderr: str
     exit_code: int | None
     timed_out: bool
 
 
-def command_in(span: Any, tool: str) -> str | list[str] | None:
+def show_command(call: Call, *, may_be_childs: bool = False) -> reported.Command:
+    """With `may_be_childs`, a span that has no arguments gets the script of its last shell."""
+    given = _command_in(call.span, call.tool)
+    if given and (session := installed.live_session()):
+        session.learn_secrets(environment.as_text(_environment_in(call.span)))
+    if given is None and may_be_childs and not _has_arguments(call.span):
+        given = _script_in(call.ran)
+    command = reported.Command.of(given)
+    if command.line and Attr.COMMAND_LINE not in private.span_attributes(call.span):
+        call.span.set_attribute(Attr.COMMAND_LINE, command.line)
+    return command
+
+
+def _script_in(argv: object) -> str | None:
+    if not isinstance(argv, tuple) or len(argv) != 3 or argv[1] not in ("-c", "-lc"):
+        return None
+    return str(argv[2]) if os.path.basename(argv[0]) in exit_report.SHELLS else None
+
+
+def read_result(call: Call, command: reported.Command) -> None:
+    """Where no child was watched, the exit code in the span's result counts."""
+    watched = call.last_exit
+    if call.failed or (watched is not None and watched.executable not in clients.TYPISTS):
+        return
+    has_command = bool(command.line) or not _has_arguments(call.span)
+    if (result := _result_in(call.span, call.tool, has_command=has_command)) is None:
+        return
+    report = reported.Report.of(
+        result.stdout, result.stderr, result.exit_code, None, result.timed_out
+    )
+    exit, meaning = report.exit._replace(executable="sh"), ExitMeaning(command.whole)
+    meaning.note_output("stdout", result.stdout[-_END_CHARS:].encode(errors="replace"))
+    meaning.note_output("stderr", result.stderr[-_END_CHARS:].encode(errors="replace"))
+    has_failed = exit_report.is_abnormal(exit) and not meaning.is_answer(exit.code)
+    call.hidden = {}
+    call.note_command(call.key, exit.code, is_told=True)
+    if not (has_failed or meaning.hides_failure(exit.code)):
+        return
+    output = digest(reported.sample_of(report))._replace(program=meaning.shape.program)
+    if not has_failed and output.reason == UNKNOWN:
+        return
+    ended = exit_report.attributes(exit)
+    diagnosis = diagnose_exit(ended, output) if has_failed else from_output(output)
+    diagnosis, cause = diagnosis._replace(basis="output"), ExitEvent(ended).cause
+    call.told_output = reported.tails_of(report), output
+    if has_error_status(call.span):
+        call.span.set_attributes({**diagnosis.attributes(), Attr.CAUSE: cause})
+    else:
+        call.hidden = spans.hidden_attributes(diagnosis, cause if has_failed else "exit 0")
+
+
+def _command_in(span: Any, tool: str) -> str | list[str] | None:
     """A script, or a program and its arguments."""
     bare: list[str] = []
     for wrapper, value in _arguments(span):
@@ -70,7 +132,7 @@ def command_in(span: Any, tool: str) -> str | list[str] | None:
     return bare[0] if len(bare) == 1 and _SHELL_TOOL.match(tool) else None
 
 
-def environment_in(span: Any) -> object:
+def _environment_in(span: Any) -> object:
     """The variables that the tool is to give its command."""
     given = (value for _, value in _arguments(span) if isinstance(value, Mapping))
     return next(filter(None, (each.get("env") or each.get("envs") for each in given)), None)
@@ -81,7 +143,7 @@ def _arguments(span: Any) -> Iterator[tuple[str, object]]:
     return _values(content, _AROUND_ARGUMENTS, _AROUND_ARGUMENTS)
 
 
-def result_in(span: Any, tool: str, *, has_command: bool) -> Result | None:
+def _result_in(span: Any, tool: str, *, has_command: bool) -> _Result | None:
     """None unless it says how a command ended. Only a command's tool is taken at its words.
 
     Any other may return a file or a record that tells of somebody else's command.
@@ -115,10 +177,10 @@ def result_in(span: Any, tool: str, *, has_command: bool) -> Result | None:
         timed_out |= says_timed_out or bool(code and _TIMED_OUT.match(text))
     if code is None and not (timed_out and has_command):
         return None
-    return Result(re.sub(r"(?m)^\[stderr\] ", "", text), "\n".join(stderr), code, timed_out)
+    return _Result(re.sub(r"(?m)^\[stderr\] ", "", text), "\n".join(stderr), code, timed_out)
 
 
-def has_arguments(span: Any) -> bool:
+def _has_arguments(span: Any) -> bool:
     return _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT) is not None
 
 

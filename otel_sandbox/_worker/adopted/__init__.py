@@ -1,0 +1,1 @@
+"""Other libraries' tool spans, treated as tool calls."""
