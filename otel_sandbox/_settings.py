@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Final, Literal, NamedTuple
 
+from otel_sandbox._decode import printable
 from otel_sandbox._schema import STREAMS, Stream
 
 PREFIX: Final = "OTEL_SANDBOX_"
@@ -148,7 +149,7 @@ def _switch(value: object) -> bool:
     return _SWITCH_WORDS[_word(value)]
 
 
-def _items(value: object, separator: str) -> tuple[str, ...]:
+def _items(value: object, separator: str = r"[,;\s]+") -> tuple[str, ...]:
     if isinstance(value, str):
         value = re.split(separator, value)
     if not isinstance(value, Iterable):
@@ -160,7 +161,7 @@ def _items(value: object, separator: str) -> tuple[str, ...]:
 
 
 def _streams(value: object) -> tuple[Stream, ...]:
-    names = {_word(item) for item in _items(value, r"[,;\s]+")}
+    names = {_word(item) for item in _items(value)}
     if names == {"both"}:
         return STREAMS
     if not names or not names.issubset(STREAMS):
@@ -169,7 +170,7 @@ def _streams(value: object) -> tuple[Stream, ...]:
 
 
 def _fail_on(value: object) -> tuple[str, ...]:
-    names = {"crash", *map(_word, _items(value, r"[,;\s]+"))}
+    names = {"crash", *map(_word, _items(value))}
     if not names.issubset(FAIL_ON_ANY):
         raise ValueError
     return tuple(name for name in FAIL_ON_ANY if name in names)
@@ -177,13 +178,11 @@ def _fail_on(value: object) -> tuple[str, ...]:
 
 def _rollout(value: object) -> str:
     """Text that a variable and OTLP can both carry. Long ids are cut, and still differ."""
-    data = str(value).strip().encode(errors="backslashreplace").replace(b"\0", b"\\x00")
-    if not data:
+    if not (text := printable(str(value).strip())):
         raise ValueError
-    text = data.decode()
     if len(text) <= _ROLLOUT_CHARS:
         return text
-    return f"{text[: _ROLLOUT_CHARS - 11]}...{zlib.crc32(data):08x}"
+    return f"{text[: _ROLLOUT_CHARS - 11]}...{zlib.crc32(text.encode()):08x}"
 
 
 def _folder(value: object) -> str:
@@ -280,13 +279,13 @@ DEFINITIONS: Final[Mapping[str, tuple[Form, str]]] = {
         "more patterns to redact",
     ),
     "redact_env": (
-        Form("names separated by commas", lambda value: _items(value, r"[,;\s]+"), ",".join),
+        Form("names separated by commas", _items, ",".join),
         "more variables whose values are secrets",
     ),
     "disable": (
         Form(
             "names separated by commas",
-            lambda value: tuple(map(_word, _items(value, r"[,;\s]+"))),
+            lambda value: tuple(map(_word, _items(value))),
             ",".join,
         ),
         "integrations to switch off",

@@ -13,8 +13,6 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from otel_sandbox._cli._errors import CommandError
-from otel_sandbox._settings import SettingError
 from otel_sandbox._version import __version__
 
 _COMMANDS = {
@@ -26,6 +24,14 @@ _COMMANDS = {
     "view": "receive OTLP and show it on a web page",
     "doctor": "show the settings in force, and try the endpoint and the journal folder",
 }
+
+
+class CommandError(Exception):
+    """Ends the command with one line on stderr."""
+
+    def __init__(self, message: str, status: int = 1) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.add_arguments(subparser)
             subparser.set_defaults(main=module.main)
     arguments = parser.parse_args(words)
+    from otel_sandbox._settings import SettingError  # `--help` and `--version` have no use for it.
+
     try:
         status: int = arguments.main(arguments)
         if sys.stdout is not None:

@@ -1,4 +1,4 @@
-"""From a wait status to a `ProcessExit`, and from that to words and attributes. No I/O."""
+"""A process's name and its end: from a wait status to a `ProcessExit`, words and attributes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
+from otel_sandbox._decode import clipped, printable
 from otel_sandbox._diagnosis import limits
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._schema import ERROR, INFO, WARN, Attr, ProcessExit, Span, is_tool_call
@@ -31,10 +32,26 @@ _TIMED_OUT: Final = 124  # the code of timeout(1), which shells and wrappers pas
 _NAME_CHARS: Final = 64
 _DETAIL_CHARS: Final = 120
 _SURVIVORS_NAMED: Final = 3
+_FILE_NAME_CHARS: Final = 255  # the longest name of a file
+# With these, a span stays far below what the mailbox and a receiver take.
+_MAX_ARGUMENTS: Final = 128
+_ARGUMENT_CHARS: Final = 1024
 UNHANDLED: Final = "unhandled"  # the `detail` of an end by a SIGTERM that met no handler
 _IDLE: Final = "idle"  # the `detail` of an orderly end
 DISMISSED: Final = "dismissed"  # the `detail` of a command elsewhere that was no longer needed
 ANSWER: Final = "answer"  # the `detail` of an exit code that only says "no"
+
+
+def process_name(path: str) -> str:
+    return on_one_line(path.rpartition("/")[2])[:_FILE_NAME_CHARS] or "process"
+
+
+def process_attributes(name: str, arguments: Sequence[str] = ()) -> dict[str, Any]:
+    """Those that its span starts with. `arguments` are redacted, and may be of any size."""
+    attributes: dict[str, Any] = {Attr.EXECUTABLE: name}
+    if arguments:
+        attributes[Attr.COMMAND_ARGS] = [w[:_ARGUMENT_CHARS] for w in arguments[:_MAX_ARGUMENTS]]
+    return attributes
 
 
 def from_wait_status(
@@ -82,6 +99,17 @@ def describe_error(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno:
         return f"{errno_name(error)}: {os.strerror(error.errno)}"
     return type(error).__name__
+
+
+def describe_fault(error: Exception) -> str:
+    """Where a bug of ours struck. The exception's text is left out: it might hold a secret."""
+    trace = error.__traceback__
+    while trace is not None and trace.tb_next is not None:
+        trace = trace.tb_next
+    if trace is None:
+        return type(error).__name__
+    file = os.path.basename(trace.tb_frame.f_code.co_filename)
+    return f"{type(error).__name__} at {file}:{trace.tb_lineno}"
 
 
 def errno_name(error: OSError) -> str:
@@ -158,13 +186,8 @@ def with_exception(exit: ProcessExit, exception_type: str | None) -> ProcessExit
 def severity(exit: ProcessExit) -> int:
     if not is_abnormal(exit):
         return WARN if exit.oom_suspected else INFO
-    if ExitEvent(attributes(exit)).crashed or exit.cause in (
-        "timeout",
-        "spawn_failed",
-        "stream_error",
-    ):
-        return ERROR
-    return WARN
+    is_error = exit.cause in ("timeout", "spawn_failed", "stream_error")
+    return ERROR if is_error or ExitEvent(attributes(exit)).crashed else WARN
 
 
 def attributes(exit: ProcessExit, tool: str = "") -> dict[str, Any]:
@@ -283,15 +306,11 @@ def on_one_line(name: str) -> str:
     """Valid text on one line: most receivers refuse a whole batch for one lone surrogate."""
     if name.isprintable():
         return name
-    return "".join(c if c.isprintable() else _escaped(c) for c in name)
-
-
-def _escaped(character: str) -> str:
-    if "\udc80" <= character <= "\udcff":  # a byte that is not UTF-8, spelled as in output
-        return f"\\x{ord(character) & 0xFF:02x}"
-    return character.encode("unicode_escape").decode()
+    escaped = (
+        c if c.isprintable() else c.encode("unicode_escape").decode() for c in printable(name)
+    )
+    return "".join(escaped)
 
 
 def _shortened(text: str, most: int) -> str:
-    text = on_one_line(text)
-    return text if len(text) <= most else text[: most - 3] + "..."
+    return clipped(on_one_line(text), most)

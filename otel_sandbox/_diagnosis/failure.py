@@ -1,4 +1,8 @@
-"""Why a process or a call failed: its reason, origin, basis and fingerprint, and its key lines."""
+"""Why a process or a call failed: its reason, origin, basis and fingerprint, and its key lines.
+
+What the system says of an end is read from the exit event's attributes alone, so that a reader of
+stored records comes to the same answer as the worker did.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,8 @@ import re
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis import hangs, providers, snapshot
+from otel_sandbox._diagnosis import hangs, limits, reasons
+from otel_sandbox._diagnosis.exit_report import SHELLS, is_likely_timeout
 from otel_sandbox._diagnosis.fingerprint import fingerprint, signature, stable
 from otel_sandbox._diagnosis.key_lines import key_lines
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
@@ -15,7 +20,6 @@ from otel_sandbox._diagnosis.output_reason import Evidence, find_evidence
 from otel_sandbox._diagnosis.output_sample import CUT, Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
 from otel_sandbox._diagnosis.reasons import ORIGINS, UNKNOWN, rule_for
-from otel_sandbox._diagnosis.system_reasons import signal_of, system_hint, system_reason
 from otel_sandbox._diagnosis.tail import split_tail
 from otel_sandbox._schema import STREAMS, Attr, Attributes, Event
 
@@ -24,6 +28,24 @@ KEY_LINES_CHARS: Final = 2000
 # These exceptions only pass on that a child or an inner call has failed.
 _MESSENGERS: Final = ("CalledProcessError", "ToolError", "ToolDied", "ToolTimeout")
 _REPEATS: Final = r" \[(?:at least )?\d+ (?:times|like this)\]$"
+
+_BY_CAUSE: Final = {"oom": "out_of_memory", "timeout": "timeout", "cancelled": "killed"}
+# Any other signal is `killed`.
+_BY_SIGNAL: Final = {
+    **dict.fromkeys(("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"), "crash"),
+    "SIGXCPU": "cpu_limit",
+    "SIGXFSZ": "file_limit",
+    "SIGSYS": "denied",  # how seccomp refuses a system call
+}
+_BY_SPAWN_ERRNO: Final = {
+    **dict.fromkeys(("EACCES", "EPERM"), "denied"),
+    **dict.fromkeys(("EMFILE", "ENFILE"), "file_limit"),
+    "ENOENT": "command_not_found",
+    "ENOTDIR": "missing_file",
+    "EAGAIN": "process_limit",
+    "ENOMEM": "out_of_memory",
+}
+_BY_SHELL_CODE: Final = {126: "denied", 127: "command_not_found"}
 
 
 class Digest(NamedTuple):
@@ -75,14 +97,14 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
     # What died together with its relay was destroyed from outside, unless it has left a dump.
     if exit.get(Attr.EXIT_ABANDONED) and output.reason not in ("crash", "out_of_memory"):
         output = NO_OUTPUT
-    reason, signal = system_reason(exit, sentence), signal_of(exit)
+    reason, signal = _system_reason(exit, sentence), _signal_of(exit)
     # A runtime that cannot allocate aborts itself, and only its words tell that from a crash.
     gave_up = signal in ("SIGABRT", "SIGTRAP") and output.reason == "out_of_memory"
-    if output.reason == "missing_file" and system_hint(exit) == "command_not_found":
+    if output.reason == "missing_file" and _system_hint(exit) == "command_not_found":
         output = output._replace(reason="command_not_found")  # a program named by its path
     if (reason is None and output.reason != UNKNOWN) or (reason == "crash" and gave_up):
         return from_output(output)
-    reason = reason or system_hint(exit) or UNKNOWN
+    reason = reason or _system_hint(exit) or UNKNOWN
     cause = str(exit.get(Attr.EXIT_CAUSE))
     program = stable(str(exit.get(Attr.EXECUTABLE, "")))
     if output.program and reason in ("timeout", UNKNOWN):
@@ -102,12 +124,50 @@ def diagnose_exit(exit: Attributes, output: Digest = NO_OUTPUT, sentence: str = 
     return Diagnosis(reason, basis, fingerprint(reason, *parts))
 
 
+def _signal_of(exit: Attributes) -> str:
+    return str(exit.get(Attr.EXIT_SIGNAL) or exit.get(Attr.LIKELY_SIGNAL) or "")
+
+
+def _system_reason(exit: Attributes, sentence: str = "") -> str | None:
+    """Evidence that outranks any output. A failed spawn's errno is only in its `sentence`."""
+    cause, signal = str(exit.get(Attr.EXIT_CAUSE)), _signal_of(exit)
+    if cause in _BY_CAUSE:
+        return _BY_CAUSE[cause]
+    if reason := limits.reason(str(exit.get(Attr.LIMIT, ""))):
+        return reason
+    if is_likely_timeout(str(exit.get(Attr.EXECUTABLE)), exit.get(Attr.EXIT_CODE)):
+        return "timeout"
+    if exit.get(Attr.CONTAINER_GONE) and not (exit.get(Attr.OOM_SUSPECTED) and signal):
+        return "sandbox_unavailable"
+    if cause == "spawn_failed":
+        reason = next((r for e, r in _BY_SPAWN_ERRNO.items() if f"{e}: " in sentence), None)
+        lacks_folder = reason == "command_not_found" and "working directory" in sentence
+        return "missing_file" if lacks_folder else reason
+    if exit.get(Attr.OOM_SUSPECTED) and (signal == "SIGKILL" or cause == "unknown"):
+        return "out_of_memory"
+    return _BY_SIGNAL.get(signal, "killed") if signal else None
+
+
+def _system_hint(exit: Attributes) -> str | None:
+    """Evidence that counts only where the output gives no reason."""
+    if exit.get(Attr.OOM_SUSPECTED):
+        return "out_of_memory"
+    is_shell = str(exit.get(Attr.EXECUTABLE)) in SHELLS
+    is_shell |= bool(exit.get(Attr.EXIT_REPORTED))  # A harness runs its commands in one.
+    code = exit.get(Attr.EXIT_CODE)
+    return _BY_SHELL_CODE.get(code) if is_shell and isinstance(code, int) else None
+
+
+def from_output(output: Digest) -> Diagnosis:
+    return Diagnosis(output.reason, "output", fingerprint(output.reason, output.signature))
+
+
 def diagnose_exception(type_name: str, message: str, traceback: str = "") -> Diagnosis:
     """The texts are redacted."""
     title = f"{type_name}: {message}" if message else type_name
     first_line = title.partition("\n")[0]
     # What follows a provider's complaint is the log of a build, with that build's own errors.
-    is_providers = providers.SANDBOX_UNAVAILABLE.search(first_line) and "\n" in title
+    is_providers = reasons.SANDBOX_UNAVAILABLE.search(first_line) and "\n" in title
     for text in filter(None, ("" if is_providers else traceback, first_line)):
         if (said := digest(kept_of({"stderr": text}))).reason != UNKNOWN:
             return from_output(said)
@@ -153,10 +213,10 @@ def provider_said_gone(span: SpanState) -> bool:
     """
     type_name = str(span.exception.get(Attr.EXCEPTION_TYPE, ""))
     message = str(span.exception.get(Attr.EXCEPTION_MESSAGE, "")).partition("\n")[0]
-    is_providers = providers.PROVIDER_ERROR.search(type_name)
+    is_providers = reasons.PROVIDER_ERROR.search(type_name)
     # Inspect's timeout and the errors about a sandbox's files quote a command or a path.
     is_about_command = re.search(r"Filesystem|Command|Exec|inspect_ai.*Timeout", type_name)
-    said = providers.GONE.search(f"{type_name}: {message}")
+    said = reasons.GONE.search(f"{type_name}: {message}")
     return bool(is_providers and said and not is_about_command)
 
 
@@ -184,7 +244,7 @@ def explain_span(
         kept = kept_of({stream: split_tail(event, stream)[0] for stream in STREAMS})
     output = digest(kept)
     for shot in (e.attributes for e in span.events if e.name == Event.SNAPSHOT):
-        output = output._replace(hang=hangs.gist(snapshot.parse(shot)))
+        output = output._replace(hang=hangs.gist(hangs.parse(shot)))
     return diagnosis or _work_out(span, exits, output), str(chosen or output.key_lines)
 
 
@@ -193,31 +253,6 @@ def explain_exit(exit: ExitEvent, kept: Kept | None = None) -> tuple[Diagnosis, 
     output = NO_OUTPUT if kept is None else digest(kept)
     diagnosis = stated_diagnosis(exit.attributes)
     return diagnosis or diagnose_exit(exit.attributes, output, exit.sentence), output.key_lines
-
-
-def headline(chosen: str, reason: str = "") -> str:
-    """The one of these key lines that explains the failure, or "" if there are none.
-
-    `reason` is the failure's, if it is known: key lines are less than it was read from.
-    """
-    # What was left out between them says nothing of how far the program went on.
-    lines = (re.sub(_REPEATS, "", line) for line in chosen.split("\n") if line != CUT)
-    evidence = find_evidence(Reading(kept_of({"stderr": "\n".join(lines)})))
-    return "" if evidence is None else _headline(evidence, reason)
-
-
-def _headline(evidence: Evidence, reason: str = "") -> str:
-    rows, row = evidence.rows, evidence.row
-    if reason not in ("", UNKNOWN, "exception", evidence.reason):
-        told = (r for r in reversed(rows) if (rule := rule_for(r.text)) and rule.reason == reason)
-        row = next(told, row)
-    elif evidence.reason == "test_failure":
-        tests = (r for r in rows if r.kind == "test")
-        raised = (r for r in reversed(rows) if r.kind in ("exception", "assertion"))
-        row = max(tests, key=lambda r: " - " in r.text, default=None) or next(raised, row)
-    following = rows[evidence.at + 1 : evidence.at + 2] if row is evidence.row else []
-    is_title = row.text.endswith(":") and evidence.reason == UNKNOWN
-    return " ".join(r.text.strip(" \t|") for r in (row, *following * is_title))
 
 
 def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> Diagnosis:
@@ -234,5 +269,26 @@ def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> D
     return diagnose_call(span, output, of(last) if last and not last.clean else None)
 
 
-def from_output(output: Digest) -> Diagnosis:
-    return Diagnosis(output.reason, "output", fingerprint(output.reason, output.signature))
+def headline(chosen: str, reason: str = "") -> str:
+    """The one of these key lines that explains the failure, or "" if there are none.
+
+    `reason` is the failure's, if it is known: key lines are less than it was read from.
+    """
+    # What was left out between them says nothing of how far the program went on.
+    lines = (re.sub(_REPEATS, "", line) for line in chosen.split("\n") if line != CUT)
+    evidence = find_evidence(Reading.of("\n".join(lines)))
+    return "" if evidence is None else _headline(evidence, reason)
+
+
+def _headline(evidence: Evidence, reason: str = "") -> str:
+    rows, row = evidence.rows, evidence.row
+    if reason not in ("", UNKNOWN, "exception", evidence.reason):
+        told = (r for r in reversed(rows) if (rule := rule_for(r.text)) and rule.reason == reason)
+        row = next(told, row)
+    elif evidence.reason == "test_failure":
+        tests = (r for r in rows if r.kind == "test")
+        raised = (r for r in reversed(rows) if r.kind in ("exception", "assertion"))
+        row = max(tests, key=lambda r: " - " in r.text, default=None) or next(raised, row)
+    following = rows[evidence.at + 1 : evidence.at + 2] if row is evidence.row else []
+    is_title = row.text.endswith(":") and evidence.reason == UNKNOWN
+    return " ".join(r.text.strip(" \t|") for r in (row, *following * is_title))

@@ -12,11 +12,16 @@ from collections.abc import Iterable
 from typing import Final
 
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
-from otel_sandbox._diagnosis.line_kinds import EXCEPTION, FAILED_TEST, LIBRARY
 from otel_sandbox._diagnosis.output_reason import Evidence
-from otel_sandbox._diagnosis.providers import SANDBOX_UNAVAILABLE
-from otel_sandbox._diagnosis.reading import Reading, Row
-from otel_sandbox._diagnosis.stacks_in_output import frames_below, python_frames
+from otel_sandbox._diagnosis.reading import (
+    EXCEPTION,
+    LIBRARY,
+    Reading,
+    Row,
+    frames_below,
+    python_frames,
+)
+from otel_sandbox._diagnosis.reasons import SANDBOX_UNAVAILABLE
 
 _TEXT_CHARS: Final = 600
 _TESTS: Final = 50
@@ -67,7 +72,11 @@ def fingerprint(reason: str, *parts: str) -> str:
 
 def stable(text: str) -> str:
     """Without pids, times, addresses, counts, folders and temporary names."""
-    text = text[:_TEXT_CHARS]
+    return _stable(text[:_TEXT_CHARS])
+
+
+@functools.lru_cache(maxsize=256)
+def _stable(text: str) -> str:
     for pattern, replacement in _VOLATILE:
         text = re.sub(pattern, replacement, text)
     return text.strip()
@@ -77,7 +86,7 @@ def signature(reading: Reading, evidence: Evidence) -> str:
     """The words that tell this failure from others with the same reason."""
     rows, index = evidence.rows, evidence.at
     if evidence.reason == "test_failure":
-        return "\n".join(_failed_tests(reading) or [stable(evidence.row.text)])
+        return "\n".join(_failed_tests(reading.rows) or [stable(evidence.row.text)])
     if evidence.reason == "crash":
         index = _start_of_crash(rows, index)
     text = rows[index].text
@@ -125,11 +134,9 @@ def _place(rows: list[Row], index: int, *, has_message: bool) -> list[str]:
     return place
 
 
-def _failed_tests(reading: Reading) -> list[str]:
+def _failed_tests(rows: list[Row]) -> list[str]:
     """Sorted, as tests may run in any order, and without parameters, which come in any number."""
-    rows = [row for stream in reading.streams for row in stream]
-    found = (FAILED_TEST.search(row.text) for row in rows if row.kind == "test")
-    names = {re.sub(r"\[.*| \(.*|/\d+$", "", name[name.lastindex or 0]) for name in found if name}
+    names = {re.sub(r"\[.*| \(.*|/\d+$", "", r.failed_test) for r in rows if r.kind == "test"}
     if not names:  # Mocha numbers its failures, and others give only their errors.
         errors = (row for row in rows if row.kind in ("exception", "assertion", "error"))
         names = {re.sub(r"^\s*\d+\) ", "", row.text) for row in errors}

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Final, Literal, NamedTuple
 
 from otel_sandbox._diagnosis.failure import Diagnosis, headline
-from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, Verdict
-from otel_sandbox._diagnosis.snapshot import parse
+from otel_sandbox._diagnosis.hangs import parse
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, Verdict, elided
 from otel_sandbox._schema import Attr, Attributes, Event
 
 NOT_ENDED: Final = 2**63 - 1
@@ -300,8 +300,7 @@ def _example(diagnosis: Diagnosis, key_lines: str, message: str, output: Attribu
     if key_lines and not is_chance and diagnosis.basis != "reported":
         stated = output.get(Attr.HEADLINE)
         line = _headline(key_lines, diagnosis.reason) if stated is None else str(stated)
-    line = line or " ".join(message[: 2 * _EXAMPLE_CHARS].split())
-    return line if len(line) <= _EXAMPLE_CHARS else line[: _EXAMPLE_CHARS - 1] + "…"
+    return elided(line or " ".join(message[: 2 * _EXAMPLE_CHARS].split()), _EXAMPLE_CHARS)
 
 
 def _signal(exit: ExitEvent) -> str:

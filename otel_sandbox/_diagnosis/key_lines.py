@@ -13,10 +13,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis.line_kinds import FAILED_TEST, LIBRARY, Kind
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._diagnosis.output_sample import CUT
-from otel_sandbox._diagnosis.reading import Reading, Row
-from otel_sandbox._diagnosis.stacks_in_output import frames_below, python_frames
+from otel_sandbox._diagnosis.reading import LIBRARY, Kind, Reading, Row, frames_below, python_frames
 
 _Place = tuple[list[Row], int]  # a stream, and an index into it
 
@@ -48,8 +47,8 @@ _PER_KIND: Final = 40
 _SHORT: Final = 180
 _LONG: Final = 320
 _LEAST: Final = 24  # less of a line than this says nothing
-_HEADING: Final = re.compile(r"[-=_]{3,} ")
-_DIFF: Final = re.compile(r"\s+[-+] ")
+_HEADING: Final = LazyPattern(r"[-=_]{3,} ")
+_DIFF: Final = LazyPattern(r"\s+[-+] ")
 _NUMBER: Final = re.compile(r"0x[0-9a-f]+|\d+")
 
 
@@ -59,7 +58,7 @@ def key_lines(reading: Reading, budget: int, max_lines: int | None = None) -> st
     fits = sum(len(line.text) + 1 for line in lines) <= budget + 1 and len(lines) <= max_lines
     if fits and not reading.floods and not any(line.after_gap for line in lines):
         return "\n".join(line.text for line in lines).strip("\n")
-    rows = sorted(itertools.chain(*reading.streams))
+    rows = sorted(reading.rows)
     worth: dict[Row, float] = {}
     for row, value in _valued(reading):
         worth[row] = max(value, worth.get(row, value))
@@ -80,9 +79,9 @@ def _valued(reading: Reading) -> Iterator[tuple[Row, float]]:
                 found, shape = findings[row.kind], _shape(row)
                 if index and rows[index - 1].is_source and row.kind == "exception":
                     shape += rows[index - 1].text  # The same error from another place.
-                if row.kind == "test" and (name := FAILED_TEST.search(row.text)):
+                if name := row.failed_test:
                     # A runner names a test as it fails, and again later with the details.
-                    found[name[name.lastindex or 0]] = rows, index
+                    found[name] = rows, index
                 elif shape not in found or not _WORTH[row.kind].first_is_best:
                     found[shape] = rows, index
     verdicts = [

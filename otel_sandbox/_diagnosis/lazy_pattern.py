@@ -6,7 +6,6 @@ Importing them late would not do: a process that has run out of descriptors cann
 
 from __future__ import annotations
 
-import functools
 import re
 
 
@@ -14,12 +13,14 @@ class LazyPattern:
     def __init__(self, pattern: str) -> None:
         self.pattern = pattern
 
-    @functools.cached_property
-    def _compiled(self) -> re.Pattern[str]:
-        return re.compile(self.pattern)
-
     def search(self, text: str) -> re.Match[str] | None:
-        return self._compiled.search(text)
+        return self._compile().search(text)
 
     def match(self, text: str, position: int = 0) -> re.Match[str] | None:
-        return self._compiled.match(text, position)
+        return self._compile().match(text, position)
+
+    def _compile(self) -> re.Pattern[str]:
+        """Later calls go straight to the compiled pattern: most are made for every line."""
+        compiled = re.compile(self.pattern)
+        vars(self).update(search=compiled.search, match=compiled.match)
+        return compiled

@@ -193,5 +193,8 @@ def worker_end(events: Iterable[ExitEvent], last_call_ns: int) -> ExitEvent | No
 
 
 def _one_label(text: str) -> str:
-    line = text.strip().partition("\n")[0]
-    return line if len(line) <= _CAUSE_CHARS else line[: _CAUSE_CHARS - 1] + "…"
+    return elided(text.strip().partition("\n")[0], _CAUSE_CHARS)
+
+
+def elided(line: str, most: int) -> str:
+    return line if len(line) <= most else line[: most - 1] + "…"

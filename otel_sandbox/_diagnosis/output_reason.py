@@ -1,4 +1,7 @@
-"""Finds the line of an output that says why it failed, and reads the reason from it."""
+"""Finds the line of an output that says why it failed, and reads the reason from it.
+
+A test run has failed for its tests, unless something kept them from running.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,9 @@ import re
 from collections.abc import Iterator
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis import failed_tests, reasons
+from otel_sandbox._diagnosis import reasons
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
-from otel_sandbox._diagnosis.line_kinds import EXCEPTION, focused
-from otel_sandbox._diagnosis.reading import Reading, Row
-from otel_sandbox._diagnosis.stacks_in_output import python_frames
+from otel_sandbox._diagnosis.reading import EXCEPTION, Reading, Row, focused, python_frames
 
 # The program went on from a message that more than these follow. Frames do not count at all.
 _ORDINARY_LINES: Final = 10
@@ -32,6 +33,13 @@ _EVENT: Final = LazyPattern(r'\{(?:"\w+": ?[^{,]{1,80}, ?){0,4}"(?:type|event)":
 _EVENT_WORDS: Final = r'"(?:subtype|result|error|message|reason|content)": ?"((?:[^"\\]|\\.)+)'
 ALARMS: Final = ("crash", "test", "summary", "diagnostic", "exception", "error", "trouble")
 
+# What test runners print.
+_TOTALS: Final = LazyPattern(r"(?:Ran \d+ tests?|[= ]*(?:(?:\d+ \w+,? )+|no tests ran )) ?in \d")
+_SOME_RAN: Final = LazyPattern(r"Ran [1-9]|\d (?:x?passed|x?failed)")
+_COUNT: Final = r"\b(\d+) (?:failed|failing|errors?)\b|(?:failures|errors)=(\d+)"
+_CHAINED: Final = ("During handling of", "The above exception", "Caused by")
+_PYTEST_PLACE: Final = LazyPattern(r"\S+:\d+: \w+$")
+
 
 class Evidence(NamedTuple):
     reason: str
@@ -49,7 +57,7 @@ def find_evidence(reading: Reading) -> Evidence | None:
     streams = sorted(reading.streams, key=lambda rows: _stream(reading, rows) != "stderr")
     streams = [_from_last_event(reading, rows) for rows in streams]
     endings = [(rows, list(_ending(reading, rows))) for rows in streams]
-    ran_tests = failed_tests.any_ran(streams)
+    ran_tests = _any_test_ran(streams)
     for rows, ending in endings if ran_tests else ():
         if (at := next((n for n in ending if _tests_failed(rows[n])), None)) is not None:
             return _of_test_run(rows, at)
@@ -70,11 +78,6 @@ def find_evidence(reading: Reading) -> Evidence | None:
         if first := next(filter(None, map(_first_diagnostic, streams)), None):
             return first
     return min(last, key=_vagueness, default=None)
-
-
-def _of_test_run(rows: list[Row], at: int) -> Evidence:
-    reason, at = failed_tests.outage(rows) or ("test_failure", at)
-    return Evidence(reason, rows, at)
 
 
 def _from_last_event(reading: Reading, rows: list[Row]) -> list[Row]:
@@ -163,7 +166,7 @@ def _rule_at(rows: list[Row], at: int) -> reasons.Rule | None:
 
 def _is_raised(row: Row) -> bool:
     """pytest marks with an "E" the exception that ended a collection or a fixture."""
-    mark = re.match(r"E {3,}", row.text)
+    mark = row.text.startswith("E   ") and re.match(r"E +", row.text)
     is_marked = mark and (
         EXCEPTION.match(row.text, mark.end()) or re.match(r"E +[\w.]+Warning: ", row.text)
     )
@@ -205,3 +208,68 @@ def _first_diagnostic(rows: list[Row]) -> Evidence | None:
     if rule is not None and (is_missing or "fatal error" in rows[at].text):
         return Evidence(rule.reason, rows, at)
     return Evidence("compile_error", rows, at)
+
+
+def _any_test_ran(streams: list[list[Row]]) -> bool:
+    """False only where pytest or unittest says that no test's body ran."""
+    texts = [row.text for rows in streams for row in rows]
+    if any("unittest.loader._FailedTest" in text for text in texts):
+        return False
+    totals = next(filter(_TOTALS.match, reversed(texts)), None)
+    return totals is None or bool(_SOME_RAN.search(totals))
+
+
+def _of_test_run(rows: list[Row], at: int) -> Evidence:
+    reason, at = _outage(rows) or ("test_failure", at)
+    return Evidence(reason, rows, at)
+
+
+def _outage(rows: list[Row]) -> tuple[str, int] | None:
+    """The one reason of the environment that every failed test has, and a row that gives it."""
+    raised: list[tuple[str, int]] = []
+    under_test: dict[int, tuple[str, int]] = {}  # for runners that print no exception
+    test = -1
+    for at, row in enumerate(rows):
+        test = at if row.kind == "test" else test
+        if row.is_source or row.kind in ("frame", "warning", "passed", "summary"):
+            continue
+        if _is_cause(rows, at):
+            if not (reason := _of_environment(row.text.removeprefix("E "))):
+                return None
+            raised.append((reason, at))
+        elif test >= 0 and (reason := _of_environment(_words_of(row))):
+            under_test.setdefault(test, (reason, at))
+    found = max(raised, [*under_test.values()], key=len)
+    is_one = len({reason for reason, _ in (*raised, *under_test.values())}) == 1
+    return found[-1] if is_one and len(found) >= _failures(rows) else None
+
+
+def _is_cause(rows: list[Row], at: int) -> bool:
+    """Whether it is the error or the assertion with which one test ended."""
+    text = rows[at].text
+    if rows[at].kind not in ("exception", "assertion") or _PYTEST_PLACE.match(text):
+        return False
+    if text.startswith("E ") and at and rows[at - 1].text.startswith("E "):
+        return False
+    return not any(row.text.startswith(_CHAINED) for row in rows[at + 1 : at + 3])
+
+
+def _words_of(row: Row) -> str:
+    """A test's name may hold any words."""
+    return row.text.partition(" - ")[2] if row.kind == "test" else row.text
+
+
+def _of_environment(words: str) -> str:
+    named = EXCEPTION.search(words)
+    if re.match(r"\s*(?:assert |Failed: )", words) or (
+        named and reasons.BUG.match(words, named.start())
+    ):
+        return ""
+    rule = reasons.rule_for(words)
+    return rule.reason if rule and reasons.ORIGINS[rule.reason] == "environment" else ""
+
+
+def _failures(rows: list[Row]) -> int:
+    names = {row.failed_test for row in rows if row.kind == "test"}
+    summaries = (re.findall(_COUNT, row.text) for row in rows if row.kind == "summary")
+    return max(1, len(names), *(sum(int(a or b) for a, b in counts) for counts in summaries))

@@ -1,10 +1,12 @@
-"""What the input and output panes of a trace UI show. Many of those drop a span's events."""
+"""A call's command, and the input and output panes of trace UIs, many of which drop events."""
 
 from __future__ import annotations
 
+import shlex
+from collections.abc import Iterable
 from typing import Final
 
-from otel_sandbox._diagnosis.commands import command_of
+from otel_sandbox._decode import printable, shortened
 from otel_sandbox._schema import (
     INPUT_ATTRIBUTES,
     OUTPUT_ATTRIBUTES,
@@ -15,6 +17,25 @@ from otel_sandbox._schema import (
 )
 
 _PANE_BYTES: Final = 2000  # Grafana Tempo keeps 2,048 of a value.
+
+
+def command_of(span: Attributes, children: Iterable[Attributes] = ()) -> str:
+    """As every reader shows it, from a call's attributes and its children's, oldest first.
+
+    Of several children, it is the first that failed, or else the last. Empty if none is recorded.
+    """
+    if command := _stated(span):
+        return command
+    known = [child for child in children if _stated(child)]
+    failed = (child for child in known if Attr.ERROR_TYPE in child or Attr.HIDDEN in child)
+    return _stated(next(failed, known[-1])) if known else ""
+
+
+def _stated(span: Attributes) -> str:
+    if line := span.get(Attr.COMMAND_LINE):
+        return str(line)
+    words = span.get(Attr.COMMAND_ARGS)
+    return shlex.join(map(str, words)) if isinstance(words, list | tuple) else ""
 
 
 def of_failure(span: Attributes, child: Attributes | None = None) -> dict[str, str]:
@@ -44,14 +65,7 @@ def _filled(span: Attributes, given: str, got: str) -> dict[str, str]:
     """
     panes = ((Attr.INPUT, given, INPUT_ATTRIBUTES), (Attr.OUTPUT, got, OUTPUT_ATTRIBUTES))
     return {
-        name: _fitted(str(text))
+        name: shortened(printable(str(text)), _PANE_BYTES)
         for name, text, others in panes
         if text and not any(other in span for other in others)
     }
-
-
-def _fitted(text: str) -> str:
-    data = text.encode(errors="replace")
-    if len(data) <= _PANE_BYTES:
-        return text
-    return data[: _PANE_BYTES - 3].decode(errors="ignore") + "..."

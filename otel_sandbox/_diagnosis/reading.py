@@ -1,14 +1,146 @@
-"""A sample's lines, each with its kind: what key lines, reasons and fingerprints are made from."""
+"""A sample's lines, each with its kind: a failed test, a diagnostic, a frame.
+
+Key lines, reasons and fingerprints are all made from these. The patterns are searched for, not
+matched from the start, since a line often follows a time, a level or a job's name. Lines are short
+by then: see `focused`.
+"""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 from collections.abc import Iterator
-from typing import Final, NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
-from otel_sandbox._diagnosis.line_kinds import PYTHON_FRAME, Kind, focused, kind_of
-from otel_sandbox._diagnosis.output_sample import CUT, LOGGED, Kept
+from otel_sandbox._diagnosis.output_sample import CUT, LOGGED, Kept, kept_of
+
+Kind = Literal[
+    "crash", "test", "summary", "diagnostic", "exception", "assertion", "error", "trouble",
+    "frame", "warning", "passed", "plain",
+]  # fmt: skip
+
+_LINE_CHARS: Final = 600
+_LOGGED_LINES: Final = 100  # at either end
+_FRAMES_SEEN: Final = 60
+
+# A line with none of these, in lower case, is plain or a frame. Most are, and this saves time.
+_ALARM: Final = LazyPattern(
+    r"err|fa(?:il|tal|ult)|panic|ex(?:ce[pe]|pect|pired|it)"
+    r"|assert|warn|abort|denied|refused|not |\) "
+    r"|no s[pu]|c(?:an(?:no|')t|ouldn't|onflict|ritical|urrent thread)|un(?:able|defined)|invalid"
+    r"|multiple def|time|killed|terminat|out of|sanitizer|wrong|interrupt|violation|received|actual"
+    r"|problem|would |forbidden|dumped|data race|\*\*\*"
+    r"|[●✕✗✘✖\u00d7❌\u2a2f]|^e[ :] |\.(?:go|py):|left:"
+    r"|right:|sig[sabif]|^rspec |#test|: note: |: in |pass|^ok"
+)
+_SOURCE: Final = r"(?:[\w)\]]\.[A-Za-z]\w{0,5}|<stdin>|<string>)"  # the end of a file's name
+EXCEPTION: Final = LazyPattern(
+    r"(?:^|(?<=[\s\]]))(?P<type>(?:[\w$]+\.)*(?:[A-Z][\w$]*)?"
+    r"(?:Error|Exception|Interrupt|Expired|Timeout|Failure)|socket\.\w+error)"
+    r"(?: \[\w+\])?(?::(?: |$)|$)"
+)
+_PYTHON_FRAME: Final = LazyPattern(r'File "[^"]*", line \d+')
+_FRAME: Final = LazyPattern(
+    r"\s+(?:at \S.*[\d)>\]]( \{)?$|#\d+ +0x|\d+: +\S|from \S+:\d+|\.\.\. \d+ )"
+    r"|\t\S+:\d+(?: \+0x\w+)?$|[\w./*()\[\]-]+\((?:0x|\{|\.\.\.|\)).*(?<=\))$"  # Go
+    r"|goroutine \d+ .*\]:$|created by \S+\."
+)
+PYTHON_LIBRARY: Final = LazyPattern(
+    r"(?:site|dist)-packages|/lib(?:64)?/python\d|/otel_sandbox/|<frozen "
+)
+LIBRARY: Final = LazyPattern(
+    rf"{PYTHON_LIBRARY.pattern}|node_modules|node:|/rustc/|\bruntime[./]"
+    r"|\btesting[./]|\b(?:core|std)::|at (?:javax?|jdk|sun|org\.(?:junit|apache|gradle))\."
+)
+# Each alternative's one group is the test's name.
+_FAILED_TEST: Final = LazyPattern(
+    r"\b(?:FAILED|ERROR) +(\S+::\S+|\S+\.py\b)"  # pytest
+    r"|(?<!\S)(\S+::\S+) (?:FAILED|ERROR)\b"
+    r"|\b(?:FAIL|ERROR): (\w+ \([\w.]+\))"  # unittest
+    r"|--- FAIL: (\S+)"  # go test
+    r"|\btest (\S+)(?: - .*)? \.\.\. FAILED"  # cargo
+    r"|\bFAIL +(?:\[.*?\] +)?(\S+\.\w+ > .*|\S+\.[cm]?[jt]sx?\b)"  # Jest, Vitest
+    r"|^\s*● (?!Console|Test suite failed|Validation|Deprecation)(.+)"
+    r"|^\s*[✕✗✘] (.+)"
+    r"|^\s*not ok \d+ (?!.*# (?:TODO|SKIP))(?:- )?(.+)"  # TAP
+    r"|(?<!\S)(\S*[^\s,]) +(?:-- )?Time elapsed: [^<]*<<< (?:FAILURE|ERROR)!$"  # Maven
+    r"|(?<!\S)(\S+ > .+) FAILED$"  # Gradle
+    r"|\[ *FAIL(?:ED)? *\] +(?!\d+ tests?,)(.+)"  # GoogleTest, Ginkgo
+    r"|^rspec \S+ # (.+)|^\s*\d+ - (\S+) \((?:Failed|SEGFAULT|Timeout)\)"  # RSpec, CTest
+    r"|^(\w+#test\w*)(?: \[\S+\])?:$"  # minitest
+)
+# In the order in which they are tried.
+_SHAPES: Final[tuple[tuple[Kind, str], ...]] = (
+    (
+        "passed",
+        r"^\W*(?:ok|PASS|PASSED|SKIP|SKIPPED|XFAIL|XPASS|RUN|CONT|PAUSE|OK)\b|[✓✔√]"
+        r"| (?:PASSED|SKIPPED|XFAIL)\b|\.\.\. (?:ok|skipped|ignored|expected failure)"
+        r"|test result: ok|Failures: 0, Errors: 0|^\s*(?:Compiling|Download\w+|Checking) ",
+    ),
+    ("test", _FAILED_TEST.pattern),
+    # A test's name may hold any words, and so may a script that is being echoed.
+    ("passed", r"^\S+\.py::|^\s*(?:// |echo )"),
+    (
+        "crash",
+        r"Fatal Python error|^Current thread |^\s*panic: "
+        r"|panicked at|^fatal (?:runtime )?error: "
+        r"|Segmentation fault|\(core dumped\)|\wSanitizer: |terminate called|\bSIG(?:SEGV|ABRT"
+        r"|BUS|ILL|FPE)\b|Assertion [`'].* failed|FATAL ERROR"
+        r"|internal compiler error|DATA RACE",
+    ),
+    (
+        "summary",
+        r"(?<![\w.:/#-])[1-9]\d* (?:\w+ )?(?:[Ff]ailed|failing|failures?|errors?|problems?)\b"
+        r"|(?i:\b(?:failures|errors|failed)(?::|=) *[1-9])|\bBUILD FAIL|^FAIL\b|result: FAILED"
+        r"|^> Task \S+ FAILED|^[#\u2139] fail [1-9]|\.\.\.Failed$",
+    ),
+    (
+        "warning",
+        r"(?i:\bwarn(?:ing)?\b[]:! ])(?<!as warning )"
+        r"|^\s*\S+:\d+: \w+Warning|: note: |^\S+: In ",
+    ),
+    (
+        "diagnostic",
+        rf"{_SOURCE}(?::\d+|\(\d+)[\d:,) -]*(?:fatal )?(?:error"
+        rf"|ERROR)\b|\berror(?:\[\w+\]:| TS\d)"
+        rf"|\[ERROR\] \S+:\[\d+,|^\s*\S+\.go:\d+:\d+: |^e: "
+        rf"|undefined reference to|multiple definition of"
+        rf"|^\s+\d+:\d+ +error |{_SOURCE}:\d+:\d+: [A-Z]+\d+:? ",
+    ),
+    (
+        "assertion",
+        r"^E   +\S|Error Trace:|^\s*(?:[-+] )?(?:Expected|Received"
+        r"|Actual|expected|actual|left|right)\b.{0,12}:"
+        r"|^\s*expect\(|[Aa]ssertion.{0,24} failed|^\S+:\d+: \w*(?:Error|Exception|Failure)$",
+    ),
+    ("exception", rf"(?!Error\b|Failure|Timeout\b){EXCEPTION.pattern}"),
+    (
+        "error",
+        r"(?i:(?<![\w/.-])(?:error|fatal|failure)(?::(?!:)"
+        r"|\]))|\b(?:ERROR|FATAL|CRITICAL|FAILED"
+        r"|FAILURE|FAIL)\b|\bERR[!_]|^\s*(?:npm )?(?:error|Error) |^E: |\*\*\* |What went wrong"
+        r"|[✖\u00d7❌\u2a2f]|: (?:command )?not found"
+        r"|No such file or|Permission denied|No space left"
+        r"|^\s+\d+\) \S",
+    ),
+    (
+        "trouble",
+        r"(?i)(?<![\w/.=-])(?<!\b0 )(?<!\bno )(?:errors?|fail(?:ed|ures?|s|ing)?|cannot|can't"
+        r"|could ?n[o']t|unable to|not found|denied|refused|timed out|killed|aborted|invalid"
+        r"|unexpected|exceeded|out of memory|conflict|violations?|would reformat|forbidden"
+        r"|exit(?:ed with)? (?:code|status):? [1-9]\d*)(?![\w/=-]"
+        r"|\.\w|\"?: (?:0|false|true)\b)",
+    ),
+)
+# The slowest shapes are tried only on a line that has one of their words, in lower case.
+_WORDS: Final[dict[Kind, LazyPattern]] = {
+    "test": LazyPattern(r"fail|error|●|✕|✗|✘|not ok |rspec |segfault|timeout|#test"),
+    "summary": LazyPattern(r"fail|error|problem"),
+    "diagnostic": LazyPattern(r"error|e: |undefined ref|multiple def|:\d+:\d+: "),
+}
+_KINDS: Final = tuple((kind, _WORDS.get(kind), LazyPattern(shape)) for kind, shape in _SHAPES)
 
 _SAYS_NOTHING: Final = LazyPattern(r"[-=_~^*+|\s─━⎯]*$")
 _QUOTED_CODE: Final = LazyPattern(r"[\s>]*(?:\d+ ?|\s)\|(?: |$)")
@@ -21,7 +153,6 @@ _UNDERLINE: Final = LazyPattern(r"\s*~*\^[~^]*\s*$")
 _RAISED: Final = LazyPattern(r"[\s|]*[A-Za-z_][\w.<>]*(?::(?: |$)|$)")
 # Colour codes that `cat -v` or a CI service has spelled out, so that cleaning left them in.
 _SPELLED_COLOUR: Final = r"\^\[\[[0-9;]{0,24}[mK]"
-_LOGGED_LINES: Final = 100  # at either end
 
 
 class Line(NamedTuple):
@@ -40,6 +171,12 @@ class Row(NamedTuple):
     after_gap: bool
     is_source: bool = False  # code that a traceback or a compiler quotes, which reports nothing
 
+    @property
+    def failed_test(self) -> str:
+        """The name of the test that it says has failed, if any."""
+        name = _FAILED_TEST.search(self.text) if self.kind == "test" else None
+        return name[name.lastindex or 0] if name else ""
+
 
 class Reading:
     def __init__(self, kept: Kept) -> None:
@@ -56,6 +193,11 @@ class Reading:
             by_stream.setdefault(line.stream, []).append((position, line))
         # Neighbours are sought within a stream, since another's lines may come at any point.
         self.streams = [rows for some in by_stream.values() if (rows := list(_rows(some, errors)))]
+        self.rows = [row for rows in self.streams for row in rows]
+
+    @classmethod
+    def of(cls, text: str) -> Reading:
+        return cls(kept_of({"stderr": text}))
 
 
 def _decoded(data: bytes) -> list[str]:
@@ -79,15 +221,7 @@ def _merge_logged(lines: list[Line]) -> tuple[list[Line], set[str]]:
     return merged, errors | unprinted
 
 
-def _is_code(text: str, kind: Kind, following: str) -> bool:
-    if _STATEMENT.match(text) or (_QUOTED_CODE.match(text) and kind != "exception"):
-        return True
-    # Node, Ruby, javac and clang quote code without a margin, and put a caret below it.
-    return kind in ("plain", "trouble") and bool(_UNDERLINE.match(following))
-
-
 def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Row]:
-    kinds: dict[str, Kind] = {}
     frame_column = -1  # where the last Python frame began, while its traceback lasts
     after_gap = False
     for index, (position, line) in enumerate(lines):
@@ -95,14 +229,12 @@ def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Ro
         text = focused(line.text.rstrip())
         if text == CUT or _SAYS_NOTHING.match(text):
             continue
-        if text not in kinds:
-            kinds[text] = kind_of(text)
-            is_mild = kinds[text] in ("plain", "trouble") and not text.startswith("Traceback")
-            if is_mild and line.text in logged_errors:
-                kinds[text] = "error"
-        kind, is_source = kinds[text], False
+        kind, is_source = kind_of(text), False
+        is_logged = line.text in logged_errors and not text.startswith("Traceback")
+        if is_logged and kind in ("plain", "trouble"):
+            kind = "error"
         following = lines[index + 1][1].text if index + 1 < len(lines) else ""
-        if kind == "frame" and (frame := PYTHON_FRAME.search(text)):
+        if kind == "frame" and (frame := _PYTHON_FRAME.search(text)):
             frame_column = frame.start()
         elif frame_column >= 0 and text.startswith(("  ", "[Previous line"), frame_column):
             kind, is_source = "plain", True
@@ -117,3 +249,51 @@ def _rows(lines: list[tuple[int, Line]], logged_errors: set[str]) -> Iterator[Ro
             kind = "diagnostic"
         yield Row(position, text, kind, after_gap, is_source)
         after_gap = False
+
+
+def _is_code(text: str, kind: Kind, following: str) -> bool:
+    if _STATEMENT.match(text) or (_QUOTED_CODE.match(text) and kind != "exception"):
+        return True
+    # Node, Ruby, javac and clang quote code without a margin, and put a caret below it.
+    return kind in ("plain", "trouble") and bool(_UNDERLINE.match(following))
+
+
+def focused(line: str) -> str:
+    """A very long line's start, or the place where it turns to trouble, as after a row of dots."""
+    if len(line) <= _LINE_CHARS:
+        return line
+    alarm = re.search(r"[Ee]rror|ERROR|[Ff]atal|FAIL|Traceback|panic", line)
+    start = alarm.start() - 60 if alarm and alarm.start() > _LINE_CHARS // 3 else 0
+    end = start + _LINE_CHARS
+    return (CUT if start else "") + line[start:end] + (CUT if end < len(line) else "")
+
+
+@functools.lru_cache(maxsize=2048)  # A child, its call and its next try print much the same.
+def kind_of(line: str) -> Kind:
+    if _FRAME.match(line) or _PYTHON_FRAME.search(line):
+        return "frame"
+    if _ALARM.search(lower := line.lower()):
+        for kind, words, shape in _KINDS:
+            if (words is None or words.search(lower)) and shape.search(line):
+                return kind
+    return "plain"
+
+
+def python_frames(rows: list[Row], index: int) -> list[int]:
+    """The indexes of the frames of the traceback that ends with this row, innermost first."""
+    above = range(index - 1, max(index - 3 * _FRAMES_SEEN, -1), -1)
+    inside = itertools.takewhile(lambda at: rows[at].is_source or 'File "' in rows[at].text, above)
+    return [at for at in inside if rows[at].kind == "frame"]
+
+
+def frames_below(rows: list[Row], index: int) -> list[int]:
+    """Of the stack that follows this row, as most runtimes print it: the innermost first."""
+    frames: list[int] = []
+    for at in range(index + 1, min(index + _FRAMES_SEEN, len(rows))):
+        if rows[at].after_gap or at > (frames[-1] + 1 if frames else index + 6):
+            break
+        if rows[at].text.startswith("Traceback"):
+            break
+        if rows[at].kind == "frame":
+            frames.append(at)
+    return frames

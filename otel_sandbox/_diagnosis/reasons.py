@@ -1,15 +1,14 @@
-"""The reasons for a failure, and the one table of what tools print for each.
+"""The reasons for a failure, and the one table of what tools and providers print for each.
 
 Every row decides at least one of the failures recorded from real tools in `benchmarks/failures`.
 """
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis import providers
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 
 UNKNOWN: Final = "unknown"
@@ -30,15 +29,97 @@ def check_reason(reason: object) -> None:
 
 
 class Rule(NamedTuple):
-    """`pattern` is sought in a line, and may look into the next, which follows a line end."""
+    """`pattern` is sought in a line, and with a line end in it also looks into the next."""
 
     reason: str
     pattern: str
     yields: bool = False  # It is often the effect of an earlier line, which then wins.
 
 
-TESTS_FAILED: Final = Rule(
-    "test_failure",
+# What container engines and sandbox providers say when they cannot serve. A group holds a name that
+# differs from task to task. Fingerprints leave it out, so that one outage is one group.
+_ENGINE: Final = r"\b(?:docker|podman|nerdctl)(?:-compose)?"
+_GONE: Final = (
+    # Docker, Compose and podman
+    r"No such (?:container|exec instance)|no container with name or ID|no container found for"
+    r"|[Cc]ontainer (\S+) is (?:not running|paused|restarting)|service (\"\S+\") is not running"
+    r"|exec sessions on running containers|container state improper"
+    r"|(?i:cannot connect to (?:the docker daemon|podman)|connect to the docker (?:API|daemon))"
+    r"|error during connect: |Error while fetching server API version"
+    # containerd, runc and gVisor
+    r"|cannot exec in a (?:stopped|paused)|container (?:does not exist|not running)"
+    r"|no running task found|ttrpc: closed|cannot execute in container"
+    r"|OCI runtime exec failed(?!.*(?:executable file not found|exec: \\?\"))"
+    # Kubernetes, and Apptainer
+    r"|pods (\\?\"\S+\") not found|container not found \(|container in a completed pod"
+    r"|upgrade connection: pod does not exist|The node was low on resource"
+    r"|[Pp]od (\S+ )?was evicted|no instance found with name"
+    r"|Pod ('\S+') has been replaced|in pod ('\S+') has restarted \d|connection lost during exec"
+    # E2B, Modal, Daytona, SWE-ReX and Inspect
+    r"|\b[Ss]andbox ((?:with [\w ]{2,20} )?['\"]?[\w.-]+['\"]? )?(?:(?:was |is )?not found"
+    r"|is (?:probably )?not (?:running|started)|is unavailable|was (?:killed|terminated)"
+    r"|has (?:been (?:terminated|destroyed)|expired)|(?:has )?already (?:finished|shut down))"
+    r"|likely due to sandbox timeout|Is the Sandbox started\?|Container process (?:terminated|not )"
+    r"|\bSandbox(?:NotFound|NotRunning|Unreachable|Unavailable|Terminated)(?:Error|Exception)\b"
+    r"|modal\.exception\.SandboxTimeoutError|\bDeploymentNotStartedError\b"
+)
+_CANNOT_START: Final = (
+    # The image
+    r"No such image|pull access denied for|manifest (?:unknown|for (\S+) not found)"
+    r"|no matching manifest for|image not known|failed to (?:pull and unpack|resolve reference)"
+    r"|\b(?:ImagePullBackOff|ErrImagePull|CrashLoopBackOff|CreateContainer(?:Config)?Error)\b"
+    r"|failed to solve: |The command ('.*') returned a non-zero code"
+    r"|[Ii]mage build for (\S+) failed"
+    r"|docker\.errors\.(?:BuildError|ImageNotFound)|\b(?:ImageBuild|DockerPull)Error\b"
+    r"|e2b\.exceptions\.(?:Build|Template)|is not present in the Docker image store"
+    # The container
+    r"|OCI runtime (?:create|start) failed(?!.*executable file not found)"
+    r"|failed to create (?:shim task|pod sandbox)(?!.*executable file not found)"
+    r"|dependency failed to start|non-overlapping IPv4 address pool|pools have been fully subnetted"
+    r"|^(?:docker: )?Error response from daemon: (?!.*executable file not found)(?=Conflict|failed)"
+    r"|^bwrap: (?!execvp)|FATAL: +(?:container creation failed|could not open image|While making im"
+    r"|Unable to handle \S+ uri)|Failed to create user namespace"
+    r"|(?i:failed to (?:create|start|build) (?:the |a )?(?:sandbox|docker|container)"
+    r"|docker[ -]compose command failed)|[Ss]andbox (\S+ )?(?:failed to start|was not scheduled)"
+    r"|Runtime did not start within|No services started|sandbox environments require"
+    r"|\b(?:DeploymentStartup|EnvironmentStartTimeout|SandboxBuildFailed)Error\b"
+    # A harness's own call of the engine, as `subprocess` words its failure
+    rf"|Command '\['(\S*/)?{_ENGINE}', (?:'compose', (.*))?'(?:build|buildx|up|pull|create|start"
+    r"|run', '-d)'"
+)
+GONE: Final = LazyPattern(_GONE)
+# How a client's output starts where it could not hand its command over.
+REFUSAL: Final = LazyPattern(
+    r"(?i)cannot connect to (?:the docker daemon|podman)|error during connect: "
+    r"|(?:failed|permission denied while trying) to connect to the docker"
+    r"|error (?:response from daemon|from server)\b"
+)
+SANDBOX_UNAVAILABLE: Final = LazyPattern(f"{_GONE}|{_CANNOT_START}")
+# The types that a provider's client raises for itself. None of them carries a command's output.
+PROVIDER_ERROR: Final = LazyPattern(
+    r"(?:^|\.)(?:\w*(?:Sandbox|Daytona|Deployment|Docker|Pod|K8s)\w*(?:Error|Exception)"
+    r"|TimeoutException|NotFound(?:Error|Exception)?|A(?:PIError|piException))$"
+    r"|^modal\.exception\.(?:Conflict|Invalid)Error$"
+)
+
+_RATE_LIMIT: Final = (
+    r"RateLimit(?:Exceeded)?(?:Error|Exception)\b|\bThrottlingException\b|\btoomanyrequests\b"
+    r"|\b429:? (?:Client Error: )?Too Many Requests|\bRESOURCE_EXHAUSTED\b|ResourceExhausted: 429"
+    r"|(?:HTTP(?: [Ee]rror)?|Error code:|API Error:|returned error:|status(?: code)?:?) 429\b"
+    r"|\bcode E429\b|\b(?:rate_limit_(?:error|exceeded)|insufficient_quota)\b"
+    r"|(?i:\b(?:rate|usage) limit (?:reached|exceeded)|exceeded your current quota"
+    r"|credit balance is too low|insufficient credits)"
+)
+# A 500 from any other server is as likely the workload's own bug.
+_MODEL_OUTAGE: Final = (
+    r"\b(?:Error code|API Error): (?:5\d\d\b|Connection error)|\boverloaded_error\b"
+    r"|(?<!werkzeug\.exceptions\.)\b(?:InternalServer|ServiceUnavailable|BadGateway|Overloaded"
+    r"|APITimeout|RemoteProtocol)Error(?::|$|>)|\blitellm\.(?:exceptions\.)?(?:Timeout|APIError)\b"
+    r"|\bhttp(?:x|core)\d?\.(?:Read|Write|Proxy)Error\b|genai\.errors\.ServerError"
+    r"|\b5\d\d\b.* url:? '?\S+/(?:completions|messages|responses|generate)\b"
+)
+
+_TESTS_FAILED: Final = LazyPattern(
     r"\b[1-9]\d* failed\b.*(?: passed| in [\d.]+ ?s)|\d passed\b.* [1-9]\d* failed"
     r"|^FAILED \S*(?:::|\.py|test)|^[1-9]\d* failed$"
     r"|^ERROR \S+::|\bFAILED \((?:failures|errors)="
@@ -47,13 +128,7 @@ TESTS_FAILED: Final = Rule(
     r"|Tests run: .*(?:Failures|Errors): [1-9]|tests? completed, [1-9]|There were failing tests"
     r"|\b[1-9]\d* tests? failed|\d (?:examples?|assertions), [1-9]\d* failures?|^Result: FAIL"
     r"|^Failed! +- Failed:|^FAILURES!|\*\*\*Test Failed\*\*\*"
-    r"|tests finished: .*[1-9]\d* (?:failed|exceptions)",
-)
-COMPILER_GAVE_UP: Final = Rule(
-    "compile_error",
-    r"could not compile|aborting due to|ld returned \d|linker command failed|Compilation fail"
-    r"|COMPILATION ERROR|\[build failed\]|\d errors? generated|^Found \d+ errors?",
-    yields=True,
+    r"|tests finished: .*[1-9]\d* (?:failed|exceptions)"
 )
 UNCAUGHT: Final = Rule(
     "exception",
@@ -82,9 +157,9 @@ RULES: Final = (
         r"|failed to create new OS thread|pthread_create failed",
     ),
     Rule("cpu_limit", r"CPU time limit exceeded"),
-    Rule("rate_limit", providers.RATE_LIMIT),
-    Rule("sandbox_unavailable", providers.SANDBOX_UNAVAILABLE.pattern),
-    Rule("network", providers.MODEL_OUTAGE),
+    Rule("rate_limit", _RATE_LIMIT),
+    Rule("sandbox_unavailable", SANDBOX_UNAVAILABLE.pattern),
+    Rule("network", _MODEL_OUTAGE),
     Rule(
         "network",
         r"(?i:connection (?:refused|reset|timed out)|network is unreachable|no route to host"
@@ -151,7 +226,7 @@ RULES: Final = (
     ),
     Rule(
         "crash",
-        r"Fatal Python error|^fatal (?:runtime )?error: |\w+Sanitizer: |terminate called"
+        r"Fatal Python error|^fatal (?:runtime )?error: |\wSanitizer: |terminate called"
         r"|\[signal SIG|stack smashing detected|double free|^free\(\): "
         r"|has overflowed its stack|A fatal error has been detected by the Java",
     ),
@@ -172,7 +247,12 @@ RULES: Final = (
         r"^Killed$|\d Killed\b|^Terminated$|\b(?:KeyboardInterrupt|CancelledError)\b"
         r"|signal: killed|\bSIG(?:KILL|TERM)\b",
     ),
-    COMPILER_GAVE_UP,
+    Rule(
+        "compile_error",
+        r"could not compile|aborting due to|ld returned \d|linker command failed|Compilation fail"
+        r"|COMPILATION ERROR|\[build failed\]|\d errors? generated|^Found \d+ errors?",
+        yields=True,
+    ),
     # The child's own words come before its parent's complaint.
     Rule("exception", r"CalledProcessError|Error: Command failed.*\n", yields=True),
     # A script's own check.
@@ -181,6 +261,7 @@ RULES: Final = (
     ),
     UNCAUGHT,
 )
+_PATTERNS: Final = tuple(LazyPattern(f"(?m){rule.pattern}") for rule in RULES)
 # These types mean a mistake in the program, whatever their message quotes.
 BUG: Final = LazyPattern(
     r"(?:[\w$]+\.)*(?:(?:Assertion|Attribute|Index|Key|Name|Type|Value|Reference|Range|UnboundLocal"
@@ -197,14 +278,15 @@ _COMPARED: Final = LazyPattern(r"\s*(?:left|right|[Ee]xpected|[Aa]ctual|Received
 
 
 def tests_failed(line: str) -> bool:
-    return bool(re.search(TESTS_FAILED.pattern, line))
+    return bool(_TESTS_FAILED.search(line))
 
 
+@functools.lru_cache(maxsize=256)
 def rule_for(line: str, following: str = "") -> Rule | None:
     if _COMPARED.match(line):
         return None
-    for rule in RULES:
-        found = re.compile(rule.pattern, re.MULTILINE).search(f"{line}\n{following}")
+    for rule, pattern in zip(RULES, _PATTERNS, strict=True):
+        found = pattern.search(f"{line}\n{following}" if r"\n" in rule.pattern else line)
         if found and found.start() < len(line):
             return rule
     return None

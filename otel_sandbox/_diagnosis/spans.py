@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report, limits, panes
+from otel_sandbox._diagnosis.exit_report import process_attributes as process_attributes
+from otel_sandbox._diagnosis.exit_report import process_name as process_name
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, Digest, diagnose_exit
 from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
 from otel_sandbox._diagnosis.verdicts import is_scored
@@ -31,11 +33,6 @@ ABANDONED: Final = "The worker and its relay ended together, and the cause is un
 # As many spans as the SDK's batch processor queues by default.
 MAX_QUEUED: Final = 2048
 
-_NAME_CHARS: Final = 255  # the longest name of a file
-# With these, a span stays far below what the mailbox and a receiver take.
-_MAX_ARGUMENTS: Final = 128
-_ARGUMENT_CHARS: Final = 1024
-
 
 class Ending(NamedTuple):
     """What a span gains as it ends."""
@@ -54,18 +51,6 @@ class Ending(NamedTuple):
         if self.error is None:
             return span
         return span._replace(status=STATUS_ERROR, status_message=self.error)
-
-
-def process_name(path: str) -> str:
-    return exit_report.on_one_line(path.rpartition("/")[2])[:_NAME_CHARS] or "process"
-
-
-def process_attributes(name: str, arguments: Sequence[str] = ()) -> dict[str, Any]:
-    """Those that its span starts with. `arguments` are redacted, and may be of any size."""
-    attributes: dict[str, Any] = {Attr.EXECUTABLE: name}
-    if arguments:
-        attributes[Attr.COMMAND_ARGS] = [w[:_ARGUMENT_CHARS] for w in arguments[:_MAX_ARGUMENTS]]
-    return attributes
 
 
 def failure_attributes(error_type: str, last_exit: ExitEvent | None) -> dict[str, Any]:

@@ -1,17 +1,24 @@
-"""The end of a span's output, kept in bounded memory, and its `sandbox.output` event."""
+"""The end of a span's output: kept in bounded memory, put in `sandbox.output`, and shown.
+
+A crash dump, of Python's faulthandler or of Go, lists the innermost frame first. So where one does
+not fit, its start is kept in place of its end.
+"""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
-from otel_sandbox._diagnosis import dumps
-from otel_sandbox._diagnosis.last_lines import Line, choose, with_omissions
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._diagnosis.output_sample import LOGGED, Kept, OutputSample
 from otel_sandbox._schema import (
+    CONTAINER_LOG,
     ERROR,
     STREAMS,
     Attr,
     Attributes,
+    Event,
     Lines,
     Log,
     SpanIds,
@@ -22,39 +29,24 @@ from otel_sandbox._schema import (
 TAIL_BYTES: Final = 4096
 
 _AMBIGUOUS_LABEL: Final = "[written while calls overlapped; it may be another call's]\n"
-_DUMP_TITLES: Final = tuple(title.encode() for title in dumps.TITLES)
+_DUMP_TITLES: Final = ("Fatal Python error:", "panic:", "fatal error:")
+_STACK: Final = LazyPattern(r"(Current thread|Thread 0x|Stack \(|goroutine \d|runtime stack)")
+# What a dump from the child of `call` shows beyond the user's own frames.
+_CALL_MACHINERY: Final = (
+    rb'(?m)^  File ".*function_child\.py", line \d+ in _answer\n(?:  File ".*\n|  \.\.\.\n)*'
+    rb"|^\nCurrent thread's C stack trace.*\n(?:  .*\n)*"
+    rb"|^\nExtension modules: .*\n"
+)
+# What was printed just before a crash gets this share of the room that the dump leaves.
+_BEFORE_DUMP: Final = 1 / 5
+# A longer line is broken, so that output with no line end at all takes bounded memory.
+_LONGEST_LINE: Final = 32 * 2**20
+_LONGEST_CHARACTER: Final = 4  # bytes
 
 
-class Output(NamedTuple):
-    """Text that a workload wrote, whichever kind of record held it."""
-
-    resource: Attributes
-    ids: SpanIds
+class Line(NamedTuple):
     stream: Stream | None  # None for a record of the `logging` module
-    is_ambiguous: bool
-    time_ns: int
-    text: bytes
-    records: int
-    is_grouped: bool  # one traceback, dump or `logging` record
-    is_logged_error: bool = False
-
-
-def output_of(item: object) -> Output | None:
-    if isinstance(item, Lines):
-        stream: Stream | None = item.stream
-        owner, text, records = item.attribution, item.text, item.line_count
-    elif isinstance(item, Log) and not item.event_name:
-        named = item.attributes.get(Attr.IOSTREAM)
-        stream = named if named in STREAMS else None
-        owner = item.attributes.get(Attr.ATTRIBUTION, "")
-        body = item.body if named else with_traceback(item.body, item.attributes)
-        text, records = body.encode(errors="backslashreplace") + b"\n", 1
-    else:
-        return None
-    is_ambiguous, is_grouped = owner == "ambiguous", isinstance(item, Log)
-    is_error = isinstance(item, Log) and stream is None and item.severity >= ERROR
-    place = (item.resource, item.ids, stream, is_ambiguous, item.time_ns)
-    return Output(*place, text, records, is_grouped, is_error)
+    text: str
 
 
 class Tail:
@@ -81,7 +73,7 @@ class Tail:
         """`text` is whole lines of valid UTF-8. See `OutputSample.add` for `only_at_end`."""
         if self.sample is not None:
             self.sample.add(stream or "stderr", text, only_at_end=only_at_end)
-        if is_grouped and len(text) > self._limit // 2 and text.startswith(_DUMP_TITLES):
+        if is_grouped and len(text) > self._limit // 2:
             text = _start_of_dump(text, self._limit // 2)
         room, runs = self._limit + 2, self._runs  # with the line ends before and after the text
         if runs and runs[-1][0] == stream:
@@ -134,13 +126,6 @@ class Tail:
         return latest_first[::-1]
 
 
-def _start_of_dump(dump: bytes, size: int) -> bytes:
-    """Or the dump's outer frames would push the crashing one out of the tail."""
-    lines = [Line(None, text) for text in dump.decode().removesuffix("\n").split("\n")]
-    chosen = choose(lines, size, lambda text: len(text.encode()) + 1)
-    return "\n".join([*with_omissions(lines, chosen), ""]).encode() if chosen else dump
-
-
 def output_attributes(own: Tail, ambiguous: Tail | None = None) -> Attributes:
     """Of a `sandbox.output` event. When a worker dies, each open call gets the ambiguous tail."""
     attributes = {Attr.TAIL[stream]: own.text(stream) for stream in STREAMS}
@@ -172,3 +157,147 @@ def tail_lines(output: Attributes, *, ambiguous: bool = False) -> list[Line]:
         if text
         for line in text.removesuffix("\n").split("\n")
     ]
+
+
+def choose(lines: Sequence[Line], room: int) -> list[int]:
+    """The indexes of the last lines to show, in order, where there is `room` for only so many.
+
+    Each stream has an equal share and passes on what it does not need, so that a warning on
+    stderr cannot hide a failure on stdout.
+    """
+    streams: dict[Stream | None, list[int]] = {}
+    for index, line in enumerate(lines):
+        streams.setdefault(line.stream, []).append(index)
+    chosen: list[int] = []
+    for done, indexes in enumerate(sorted(streams.values(), key=len)):
+        texts = [lines[n].text for n in indexes]
+        kept = _of_one_stream(texts, room // (len(streams) - done), lambda _: 1)
+        room -= len(kept)
+        chosen += (indexes[n] for n in kept)
+    return sorted(chosen)
+
+
+def _of_one_stream(texts: list[str], room: int, cost: Callable[[str], int]) -> list[int]:
+    def fitting(indexes: Iterable[int], most: float) -> list[int]:
+        kept = []
+        for index in indexes:
+            if (most := most - cost(texts[index])) < 0:
+                break
+            kept.append(index)
+        return kept
+
+    end = fitting(reversed(range(len(texts))), room)
+    titles = [n for n, text in enumerate(texts) if text.startswith(_DUMP_TITLES)]
+    if not titles or (title := titles[-1]) in end:
+        return end
+    stacks = [n for n in range(title, len(texts)) if _STACK.match(texts[n])] or [title + 1]
+    # Other threads' stacks may come before the one that crashed.
+    crashing = next((n for n in stacks[1:] if texts[n].startswith("Current thread 0x")), stacks[0])
+    before = fitting(reversed(range(title)), room * _BEFORE_DUMP)
+    room -= sum(cost(texts[n]) for n in before)
+    return before + fitting([*range(title, stacks[0]), *range(crashing, len(texts))], room)
+
+
+def _start_of_dump(record: bytes, size: int) -> bytes:
+    """Or the dump's outer frames would push the crashing one out of the tail."""
+    if not record.startswith(tuple(map(str.encode, _DUMP_TITLES))):
+        return record
+    texts = record.decode().removesuffix("\n").split("\n")
+    kept = set(_of_one_stream(texts, size, lambda text: len(text.encode()) + 1))
+    marked = (n for n in range(len(texts)) if n in kept or n == 0 or n - 1 in kept)
+    shown = "".join(f"{texts[n]}\n" if n in kept else "...\n" for n in marked)
+    return shown.encode() if kept else record
+
+
+def without_call_machinery(stderr: bytes) -> bytes:
+    return re.sub(_CALL_MACHINERY, b"", stderr)
+
+
+class Output(NamedTuple):
+    """Text that a workload wrote, whichever kind of record held it."""
+
+    resource: Attributes
+    ids: SpanIds
+    stream: Stream | None  # None for a record of the `logging` module
+    is_ambiguous: bool
+    time_ns: int
+    text: bytes
+    records: int
+    is_grouped: bool  # one traceback, dump or `logging` record
+    is_logged_error: bool = False
+
+
+def output_of(item: object) -> Output | None:
+    if isinstance(item, Lines):
+        stream: Stream | None = item.stream
+        owner, text, records = item.attribution, item.text, item.line_count
+    elif isinstance(item, Log) and not item.event_name:
+        named = item.attributes.get(Attr.IOSTREAM)
+        stream = named if named in STREAMS else None
+        owner = item.attributes.get(Attr.ATTRIBUTION, "")
+        body = item.body if named else with_traceback(item.body, item.attributes)
+        text, records = body.encode(errors="backslashreplace") + b"\n", 1
+    else:
+        return None
+    is_ambiguous, is_grouped = owner == "ambiguous", isinstance(item, Log)
+    is_error = isinstance(item, Log) and stream is None and item.severity >= ERROR
+    place = (item.resource, item.ids, stream, is_ambiguous, item.time_ns)
+    return Output(*place, text, records, is_grouped, is_error)
+
+
+def ends_line(line_end: bool | None, size: int, size_before: int) -> bool:
+    """Of a partial record of `size` bytes. `size_before` is that of the one it continues, or 0.
+
+    Records of format 1 do not say. All fragments of a long line but its last have one size.
+    """
+    return size < size_before - _LONGEST_CHARACTER if line_end is None else line_end
+
+
+class _OpenLine:
+    def __init__(self, first: Output) -> None:
+        self.first = first
+        self.parts: list[bytes] = []
+        self.size = 0
+
+    def whole(self) -> Output:
+        return self.first._replace(text=b"".join([*self.parts, b"\n"]), records=len(self.parts))
+
+
+class LineJoiner:
+    """Takes a run's records in order, and gives their output with each line whole."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[SpanIds, int, str | None], _OpenLine] = {}
+
+    def add(self, record: Lines | Log) -> Iterator[Output]:
+        output = output_of(record)
+        if output is None:
+            if isinstance(record, Log) and _breaks_lines(record):
+                yield from self.end(record.ids)
+            return
+        pid = record.pid if isinstance(record, Lines) else record.attributes.get(Attr.PID, 0)
+        writer = (record.ids, pid, output.stream)
+        if not (isinstance(record, Lines) and record.partial):
+            if writer in self._open:
+                yield self._open.pop(writer).whole()
+            yield output
+            return
+        for text in record.text.split(b"\n")[:-1]:
+            line = self._open.setdefault(writer, _OpenLine(output))
+            is_last = ends_line(
+                record.line_end, len(text), len(line.parts[-1]) if line.parts else 0
+            )
+            line.parts.append(text)
+            line.size += len(text)
+            if is_last or line.size >= _LONGEST_LINE:
+                yield self._open.pop(writer).whole()
+
+    def end(self, ids: SpanIds | None = None) -> Iterator[Output]:
+        """The lines that never got their end: all, or those of one span."""
+        for writer in [writer for writer in self._open if ids in (None, writer[0])]:
+            yield self._open.pop(writer).whole()
+
+
+def _breaks_lines(event: Log) -> bool:
+    is_loss = event.attributes.get(Attr.GAP_REASON) != CONTAINER_LOG
+    return event.event_name == Event.CLOSED or (event.event_name == Event.GAP and is_loss)

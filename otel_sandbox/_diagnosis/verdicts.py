@@ -13,7 +13,7 @@ from typing import Any, Final, Literal, NamedTuple
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, diagnose_call, provider_said_gone
 from otel_sandbox._diagnosis.fingerprint import stable
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
-from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState
+from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState, elided
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Attributes
 
@@ -217,9 +217,7 @@ def _reason(step: Step) -> str:
 
 
 def _sentence(text: str) -> str:
-    line = " ".join(text[: 4 * _WHY_CHARS].split())
-    if len(line) > _WHY_CHARS:
-        return line[: _WHY_CHARS - 1] + "…"
+    line = elided(" ".join(text[: 4 * _WHY_CHARS].split()), _WHY_CHARS)
     return line if line.endswith((".", "!", "?", "…")) else line + "."
 
 

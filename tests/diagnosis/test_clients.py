@@ -2,9 +2,8 @@ import shlex
 
 import pytest
 
-from otel_sandbox._diagnosis import containers
-from otel_sandbox._diagnosis.clients import parse
-from otel_sandbox._diagnosis.containers import Finding
+from otel_sandbox._diagnosis import clients
+from otel_sandbox._diagnosis.clients import Finding, parse
 
 
 @pytest.mark.parametrize(
@@ -92,7 +91,7 @@ def events(story):
 )
 def test_whose_oom_kill_it_was(story, code, is_gone, is_oom, began):
     inspected = {"State": {"Running": not is_gone, "OOMKilled": True}}
-    found = containers.of_container(inspected, events(story.split()), began, code)
+    found = clients.of_container(inspected, events(story.split()), began, code)
     assert found == Finding(is_gone, is_oom)
 
 
@@ -100,4 +99,4 @@ def test_whose_oom_kill_it_was(story, code, is_gone, is_oom, began):
 def test_a_pod_whose_container_has_restarted(began, expected):
     end = {"terminated": {"reason": "OOMKilled", "finishedAt": "1970-01-01T00:01:00Z"}}
     pod = {"status": {"containerStatuses": [{"state": {"running": {}}, "lastState": end}]}}
-    assert containers.of_pod(pod, "", began) == expected
+    assert clients.of_pod(pod, "", began) == expected

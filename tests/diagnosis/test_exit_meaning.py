@@ -2,8 +2,7 @@
 
 import pytest
 
-from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
-from otel_sandbox._diagnosis.shell import Shape
+from otel_sandbox._diagnosis.shell import ExitMeaning, Shape
 
 TRACEBACK = """Traceback (most recent call last):
   File "/app/a.py", line 1, in <module>

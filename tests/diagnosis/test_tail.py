@@ -1,7 +1,6 @@
 import random
 
-from otel_sandbox._diagnosis.last_lines import Line, choose
-from otel_sandbox._diagnosis.tail import Tail
+from otel_sandbox._diagnosis.tail import Line, Tail, choose
 
 
 def tail_of(limit, *blocks):

@@ -7,25 +7,50 @@ import contextlib
 import errno
 import functools
 import os
+import re
 import signal
+import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Final
 
 from otel_sandbox import _settings
-from otel_sandbox._cli._errors import CommandError
-from otel_sandbox._cli.run.command_span import command_span, traceparent
+from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._console import warn
 from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.spans import process_name
 from otel_sandbox._process.python_defaults import python_defaults
 from otel_sandbox._process.scripts import what_failed
-from otel_sandbox._protocol import RELAY_VARIABLE, WORKER, ChildStarted, Notice, Shutdown, SpanSeen
-from otel_sandbox._schema import ProcessExit
+from otel_sandbox._protocol import (
+    RELAY_VARIABLE,
+    WORKER,
+    Address,
+    ChildStarted,
+    Notice,
+    Shutdown,
+    SpanSeen,
+)
+from otel_sandbox._schema import (
+    EXECUTE_TOOL,
+    KIND_CLIENT,
+    KIND_INTERNAL,
+    SAMPLED,
+    Attr,
+    ProcessExit,
+    Span,
+    SpanIds,
+    rollout_attributes,
+)
+from otel_sandbox._sdk_limits import mistyped_limits_hidden
 from otel_sandbox._settings import Settings
+from otel_sandbox._version import __version__
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.requirements import NoRoomForTasks
+
+_BOOTSTRAP: Final = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
+_ENDED: Final = b"\0"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,21 +105,20 @@ def _starting_environment() -> dict[str, str]:
 def _record(
     argv: list[str], environ: dict[str, str], settings: Settings, tool: str, *, install: bool
 ) -> int:
-    name = process_name(argv[0])
+    name = exit_report.process_name(argv[0])
     supervisor = Supervisor()
-    span = command_span(name, argv, tool, settings, os.environ)
+    span = _command_span(name, argv, tool, settings, os.environ)
     attachment = _attach(supervisor, settings, command=name, ids=tuple(span.ids), tool=tool)
     if attachment is None:
         return exit_status(_run(supervisor, argv, name, environ, None))
     auto = None
     if install:
-        from otel_sandbox._cli.run.auto_install import AutoInstall
-
-        auto = AutoInstall(attachment.address, lambda text: attachment.link.send(Notice(text)))
+        auto = _AutoInstall(attachment.address, lambda text: attachment.link.send(Notice(text)))
         environ = auto.environment(environ)
     else:  # The Python that installs does this for itself, and its tools must not change.
         environ = python_defaults(settings) | environ
-    environ |= {RELAY_VARIABLE: attachment.address.encode(), "TRACEPARENT": traceparent(span.ids)}
+    traceparent = "00-{:032x}-{:016x}-{:02x}".format(*span.ids)
+    environ |= {RELAY_VARIABLE: attachment.address.encode(), "TRACEPARENT": traceparent}
     span = span._replace(start_ns=time.time_ns())
     attachment.link.send(SpanSeen((None, *span[1:])))
 
@@ -150,3 +174,112 @@ def _run(
             attachment.close_write_ends()
     started(pid)
     return supervisor.limits.judge(supervisor.wait(name))
+
+
+def _command_span(
+    name: str, argv: Sequence[str], tool: str, settings: Settings, environ: Mapping[str, str]
+) -> Span:
+    """Built by hand, as is its `traceparent`: even the API alone is slow to import."""
+    parent = _parse_traceparent(environ.get("TRACEPARENT", ""))
+    arguments = []
+    if settings.command_args:
+        from otel_sandbox._text.redact import redactor_for
+
+        arguments = [*map(printable, redactor_for(settings, environ).arguments(argv))]
+    attributes = exit_report.process_attributes(name, arguments) | rollout_attributes(
+        settings.rollout
+    )
+    if tool:
+        attributes |= {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
+    trace_id, parent_id, flags = parent or (_new_id(16), 0, 1)
+    span = Span(
+        resource={},
+        ids=SpanIds(trace_id, _new_id(8), flags),
+        parent_id=parent_id,
+        name=f"{EXECUTE_TOOL} {tool}" if tool else name,
+        kind=KIND_INTERNAL if tool else KIND_CLIENT,
+        start_ns=0,
+        attributes=attributes,
+        scope_version=__version__,
+        trace_state=environ.get("TRACESTATE", "").strip() if parent else "",
+        details={"parent_is_remote": parent is not None},
+    )
+    try:
+        return _sampled(span) if environ.get("OTEL_TRACES_SAMPLER") else span
+    except Exception as error:
+        warn(f"OTEL_TRACES_SAMPLER is not applied to the command's span: the SDK says {error!r}")
+        return span
+
+
+@mistyped_limits_hidden()
+def _sampled(span: Span) -> Span:
+    """Asks the SDK's sampler. The command's own spans follow this one, so it decides for all."""
+    from opentelemetry import trace
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.sampling import Decision
+
+    trace_id, _, flags = span.ids
+    parent = trace.SpanContext(trace_id, span.parent_id, True, trace.TraceFlags(flags))
+    context = trace.set_span_in_context(trace.NonRecordingSpan(parent))
+    sampler = TracerProvider(resource=Resource.get_empty(), shutdown_on_exit=False).sampler
+    decision = sampler.should_sample(context, trace_id, span.name).decision
+    flags = flags | SAMPLED if decision is Decision.RECORD_AND_SAMPLE else flags & ~SAMPLED
+    return span._replace(ids=span.ids._replace(flags=flags))
+
+
+def _parse_traceparent(text: str) -> SpanIds | None:
+    match = re.match(r"\s*(?!ff)[\da-f]{2}-([\da-f]{32})-([\da-f]{16})-([\da-f]{2})\b", text)
+    ids = SpanIds._make(int(field, 16) for field in match.groups()) if match else None
+    return ids if ids and ids.trace_id and ids.span_id else None
+
+
+def _new_id(size: int) -> int:
+    return int.from_bytes(os.urandom(size), "big") or 1
+
+
+class _AutoInstall:
+    """`run --install`: the command's side of `bootstrap/sitecustomize.py`.
+
+    It hears from each Python whether it has installed, and warns of the first that has not.
+    """
+
+    def __init__(self, relay: Address, warn: Callable[[str], object]) -> None:
+        self._address = relay._replace(socket_name=f"{relay.socket_name}-{os.getpid()}")
+        self._warn = warn
+        self._reports: set[bool] = set()  # whether each had a problem
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.bind(self._address.path)
+        self._thread = threading.Thread(target=self._listen, daemon=True)
+
+    def environment(self, environ: Mapping[str, str]) -> dict[str, str]:
+        paths = filter(None, [_BOOTSTRAP, environ.get("PYTHONPATH")])
+        ours = {"_OTEL_SANDBOX_INSTALL": self._address.socket_name}
+        return {**environ, **ours, "PYTHONPATH": os.pathsep.join(paths)}
+
+    def start(self) -> None:
+        """Only once the command has been forked."""
+        with contextlib.suppress(RuntimeError):  # At the limit of threads, we read at the end.
+            self._thread.start()
+
+    def _listen(self, flags: int = 0) -> None:
+        with contextlib.suppress(OSError):
+            while (problem := self._socket.recv(1024, flags)) != _ENDED:
+                if problem and True not in self._reports:
+                    text = exit_report.on_one_line(os.fsdecode(problem))
+                    self._warn(f"--install: {text}; its output and its exit are still captured")
+                self._reports.add(bool(problem))
+
+    def finish(self, *, has_run: bool) -> None:
+        if self._thread.is_alive():
+            self._socket.sendto(_ENDED, self._address.path)
+            self._thread.join()
+        self._listen(socket.MSG_DONTWAIT)
+        self._socket.close()
+        if not self._address.path.startswith("\0"):
+            os.unlink(self._address.path)
+        if has_run and not self._reports:
+            self._warn(
+                "--install found no Python: the command started none, replaced PYTHONPATH, "
+                "or used -I, -S or -E"
+            )
