@@ -17,6 +17,8 @@ Scan = Callable[[bytes], Hits]
 # logs as the one for longer lists (FDR). So such a list is filled up with words that are no text.
 _FEW_WORDS: Final = 16
 _FILLERS: Final = [b"\xff" * 7 + bytes([last]) for last in range(128, 228)]
+# The library's HS_FLAG_ values, which are needed before it is imported.
+_CASELESS, _MULTILINE, _SINGLEMATCH, _PREFILTER = 1, 4, 8, 128
 
 
 def load() -> Any:
@@ -32,7 +34,16 @@ def scanner(words: Iterable[bytes], *, ignore_case: bool = False) -> Scan:
     No word may be empty or hold a NUL. The time hardly depends on the number of words, but each
     hit costs as much as a kilobyte of text. So choose rare words.
     """
-    return _Scanner(list(words), ignore_case).scan
+    words = list(words)
+    fillers = _FILLERS[len(words) :] if len(words) > _FEW_WORDS else []
+    flags = _CASELESS if ignore_case else 0
+    return _Scanner(words + fillers, [len(word) for word in words], flags, literal=True).scan
+
+
+def first_of(values: bytes) -> Scan:
+    """Finds the first byte that has one of these values, many times faster than `translate`."""
+    either = b"".join(b"\\x%02x" % value for value in values)
+    return _Scanner([b"[%s]" % either], [1], _SINGLEMATCH).scan
 
 
 def prefilter(pattern: bytes) -> Scan | None:
@@ -40,27 +51,32 @@ def prefilter(pattern: bytes) -> Scan | None:
 
     The starts of its hits mean nothing. None if Vectorscan cannot compile the expression.
     """
-    hyperscan = load()
-    database = hyperscan.Database()
-    flags = hyperscan.HS_FLAG_PREFILTER | hyperscan.HS_FLAG_MULTILINE
+    compiled = _Scanner([pattern], [0], _PREFILTER | _MULTILINE)
     try:
-        database.compile([pattern], flags=flags)
-    except hyperscan.error:
+        compiled.scan(b"")
+    except load().error:
         return None
-    return _Scanner([b""], False, database).scan
+    return compiled.scan
 
 
 class _Scanner:
     # The library leaks a small object with each database that is freed, so they are used again.
     _spare_databases: ClassVar[list[Any]] = []
 
-    def __init__(self, words: list[bytes], ignore_case: bool, database: Any = None) -> None:
-        self._database = database
-        self._words = words
-        self._lengths = [len(word) for word in words]
-        self._ignore_case = ignore_case
+    def __init__(
+        self, expressions: list[bytes], lengths: list[int], flags: int, literal: bool = False
+    ) -> None:
+        self._database: Any = None
+        self._expressions, self._flags, self._literal = expressions, flags, literal
         # A scan needs scratch space to itself, and a thread or a signal handler may start another.
         self._idle_scratch: list[Any] = []
+        count = len(lengths)
+
+        def on_hit(index: int, start: int, end: int, flags: int, hits: Hits) -> None:
+            if index < count:  # or else it is a filler
+                hits.append((index, end - lengths[index], end))
+
+        self._on_hit = on_hit
 
     def __del__(self) -> None:
         if self._database is not None:
@@ -68,19 +84,13 @@ class _Scanner:
 
     def scan(self, text: bytes) -> Hits:
         hits: Hits = []
-        lengths = self._lengths
-        if not (count := len(lengths)):
+        if not self._expressions:
             return hits
         try:
             scratch = self._idle_scratch.pop()
         except IndexError:
             scratch = self._new_scratch()
-
-        def on_hit(index: int, start: int, end: int, flags: int, context: None) -> None:
-            if index < count:  # or else it is a filler
-                hits.append((index, end - lengths[index], end))
-
-        self._database.scan(text, on_hit, 0, None, scratch)
+        self._database.scan(text, self._on_hit, 0, hits, scratch)
         self._idle_scratch.append(scratch)
         return hits
 
@@ -91,9 +101,7 @@ class _Scanner:
                 database = self._spare_databases.pop()
             except IndexError:
                 database = hyperscan.Database()
-            flags = hyperscan.HS_FLAG_CASELESS if self._ignore_case else 0
-            fillers = _FILLERS[len(self._words) :] if len(self._words) > _FEW_WORDS else []
-            database.compile(self._words + fillers, flags=flags, literal=True)
+            database.compile(self._expressions, flags=self._flags, literal=self._literal)
             if self._database is None:  # Another thread may have been quicker.
                 self._database = database
         return hyperscan.Scratch(self._database)

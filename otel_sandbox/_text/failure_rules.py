@@ -183,7 +183,7 @@ STATES: Final = {
         {
             f".*{_TRACEBACK}": "python header",
             f".*{_FATAL_PYTHON}": "dump header",
-            r".*(?:[Pp]anic|PANIC).*": "recovered header",
+            r".*anic(?<=[Pp]anic).*|.*PANIC.*": "recovered header",  # A literal is found fastest.
         },
     ),
     # Python's tracebacks

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Final, NamedTuple
 
 from otel_sandbox._decode import DIGITS_ALIKE
 from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._schema import Attr
-from otel_sandbox._text import python_notes
 from otel_sandbox._text.failure_rules import CLUES, STATES, Report
 from otel_sandbox._text.margin import Margin
 from otel_sandbox._text.pieces import Failure
@@ -23,11 +22,22 @@ _RECORD_SIZE: Final = 128 * 1024
 _DOUBT_SIZE: Final = 32 * 1024
 # Room for a message of many lines. Lines in doubt are delayed, and then read a second time.
 _DOUBT_LINES: Final = 24
+_DOUBTS_AT_ONCE: Final = _DOUBT_LINES - 2
 _TITLE_SIZE: Final = 4096
 _LONGEST_PREFIX: Final = 200
 _REMEMBERED_LINE: Final = 400
 # Common lines with a clue that start no trace: pytest's report, source code, and Node's frames.
 _NO_START: Final = r"E  |FAILED |> |[\w./-]+\.py:\d+: | +(?:raise|except) |.*  at "
+
+# Only a traceback that reaches the bottom of the stack can have ended the program or its thread.
+_UNCAUGHT: Final = re.compile(
+    rb'\):\n  File ".*", line \d+, in (?:<module>|_run_module_as_main|_bootstrap(?:_inner)?)\n'
+)
+_RAISE_OF_LITERAL: Final = re.compile(rb"""\n    raise [\w.]+\((["'])[^\\\n]*\1\)\n""")
+_OTHER_OUTPUT: Final = re.compile(
+    rb"\[?(?:DEBUG|INFO|WARN|ERROR|CRITICAL|FATAL)|\[?\d[\d:/-]{7}|\{\"|[+$] |===|---"
+    rb"|(?:g?make|bash|sh|ninja|error|warning)(?:\[\d+\])?: "
+)
 
 _scan_clues: Final = scanner(CLUES)
 
@@ -37,7 +47,7 @@ class _Step(NamedTuple):
     targets: tuple[str, ...]  # by the number of the group that matched
     report: Report | None
     is_title: bool
-    # Reads many lines that are sure and stay in this state, as the frames of a stack do.
+    # Reads many lines that stay in this state, as the frames of a stack do.
     match_run: Callable[[bytes, int, int], re.Match[bytes] | None] | None
 
 
@@ -46,10 +56,13 @@ def _step(state: str) -> _Step:
     report, edges, is_title = STATES[state]
     lines = "|".join(f"((?:{line})\n)" for line in edges) or "(?!)"
     match = re.compile(lines.encode(), re.MULTILINE).match
-    run = None
-    if report and not is_title and next(iter(edges.values()), None) == state:
-        run = re.compile(f"(?:(?:{next(iter(edges))})\n)+".encode()).match
-    return _Step(match, ("", *edges.values()), report, is_title, run)
+    targets, run = ("", *edges.values()), None
+    if state in targets and not is_title:
+        *leaving, staying = list(edges)[: targets.index(state)]
+        unless = "".join(f"(?!(?:{line})\n)" for line in leaving)
+        repeat = "+" if report else f"{{1,{_DOUBTS_AT_ONCE}}}"
+        run = re.compile(f"(?:{unless}(?:{staying})\n){repeat}".encode(), re.MULTILINE).match
+    return _Step(match, targets, report, is_title, run)
 
 
 @functools.cache
@@ -121,7 +134,8 @@ class Grouper:
         text, position = self._held + new, len(self._held)
         items: list[bytes | Failure] = []
         start = given = 0
-        clues = _clues(self._held, hits)
+        in_held = [clue for _, clue, _ in _scan_clues(self._held)] if self._held else []
+        clues = iter(in_held + [position + clue for _, clue, _ in hits])
         while True:
             if not self._state:
                 for clue in clues:
@@ -182,6 +196,9 @@ class Grouper:
                 self._report, sure, doubts = report, end, 0
             else:
                 doubts += 1
+                has_room = doubts + _DOUBTS_AT_ONCE <= _DOUBT_LINES and margin is None
+                if match_run and has_room and (run := match_run(text, end, sure + _DOUBT_SIZE)):
+                    doubts, end = doubts + run[0].count(b"\n"), run.end()
             position = end
         self._state, self._sure, self._doubts = name, sure - start, doubts
         return position
@@ -201,12 +218,8 @@ class Grouper:
             lines = io.BytesIO(text[size:]).readlines()
             # Behind a prefix, it is the end of that writer's lines that counts as its pause.
             has_paused = not after or (margin is not None and margin.end(after, 0) is None)
-            count = python_notes.continuation(
-                bare(text[:size]),
-                [*map(bare, lines)] if margin else lines,
-                has_paused and not self.is_merged,
-                _starts_failure,
-            )
+            following = [*map(bare, lines)] if margin else lines
+            count = _continuation(bare(text[:size]), following, has_paused and not self.is_merged)
             size += sum(map(len, lines[:count]))
         title = text[titles[-1] : size - 1] if titles else b""
         if state == "python frames" and not goes_on:
@@ -214,14 +227,6 @@ class Grouper:
             named = re.match(rb"[\w.]+: .*", bare(after[:_TITLE_SIZE]))
             return _failure(text[: size - 1].decode(), report, named[0] if named else b""), size
         return _failure(text[: size - 1].decode(), report, bare(title[:_TITLE_SIZE])), size
-
-
-def _clues(held: bytes, hits: Hits) -> Iterator[int]:
-    """Where the clues are in `held`, and in the text that follows it and has these `hits`."""
-    for _, start, _ in _scan_clues(held) if held else ():
-        yield start
-    for _, start, _ in hits:
-        yield len(held) + start
 
 
 def _starts_failure(line: bytes) -> bool:
@@ -242,3 +247,34 @@ def _failure(body: str, report: Report, title: bytes) -> Failure:
     if message := parts.get("message", b"").decode(errors="ignore").strip():
         attributes[Attr.EXCEPTION_MESSAGE] = message
     return Failure(body, report.severity, attributes)
+
+
+def _continuation(traceback: bytes, following: list[bytes], stream_paused: bool) -> int:
+    """How many of the `following` lines belong to the exception on a Python traceback's last line.
+
+    Nothing marks the further lines of a message, or an exception's notes, off from whatever the
+    program prints next. So they join the traceback only on evidence.
+    """
+    if stream_paused and _may_be_last_words(traceback):
+        count = _leading(following, lambda x: not (_OTHER_OUTPUT.match(x) or _starts_failure(x)))
+    elif traceback.endswith((b":\n", b": \n")):
+        count = _leading(following, lambda x: x != b"\n" and not _OTHER_OUTPUT.match(x))
+    else:
+        last_frame = traceback[traceback.rfind(b'  File "') : traceback.rfind(b"\n", 0, -1)]
+        count = last_frame.count(b"\\n") if b"raise " in last_frame else 0
+        count = min(count, len(following))
+        count += _leading(following[count:], lambda x: x[0] in b" \t" and not _starts_failure(x))
+    while count and following[count - 1].isspace():
+        count -= 1
+    return count
+
+
+def _may_be_last_words(traceback: bytes) -> bool:
+    last = traceback[max(traceback.rfind(b"Traceback (most"), 0) :]
+    # An exception that was made and raised in the only frame has had no chance to get a note.
+    is_bare = last.count(b'\n  File "') == 1 and _RAISE_OF_LITERAL.search(last)
+    return bool(_UNCAUGHT.search(last)) and not is_bare
+
+
+def _leading(lines: list[bytes], belongs: Callable[[bytes], bool]) -> int:
+    return next((index for index, line in enumerate(lines) if not belongs(line)), len(lines))

@@ -25,13 +25,6 @@ class Block(NamedTuple):
         )
 
 
-class Fragment(NamedTuple):
-    """Part of a line, or a snapshot of a line that is being redrawn."""
-
-    text: bytes
-    line_end: bool  # or else the stream's next record goes on with this line
-
-
 class Failure(NamedTuple):
     """A traceback, panic or dump, as one record."""
 

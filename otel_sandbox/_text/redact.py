@@ -132,7 +132,7 @@ class Redactor:
         if self.finder is None:
             return data
         if b"\x1b" in data:  # a colour code inside a secret must not hide it
-            from otel_sandbox._text.terminal import without_escapes
+            from otel_sandbox._text.cleaning import without_escapes
 
             plain = without_escapes(data)
             if spans := self.finder.find(plain)[0]:

@@ -10,6 +10,7 @@ from typing import Final
 from otel_sandbox._decode import DIGITS_ALIKE
 from otel_sandbox._scanner import scanner
 from otel_sandbox._schema import DEBUG, ERROR, FATAL, INFO, WARN
+from otel_sandbox._text.pieces import Block
 
 _TRACE: Final = 1
 _LEVELS: Final = {
@@ -28,6 +29,9 @@ _NUMBERED_LEVELS: Final = {10: _TRACE, 20: DEBUG, 40: WARN, 50: ERROR, 60: FATAL
 _JSON_FIELDS: Final = ("level", "severity", "levelname", "log.level", "severity_text", "lvl")
 
 _OPENS_JSON: Final = ord("{")
+# `json.loads` spends longer on the white space around a short record than on the record.
+_scan_json: Final = json.JSONDecoder().raw_decode
+_ONE_INFO: Final = bytes([INFO])
 # A level that is not in a JSON object stands within this much of its line's start.
 _HEAD: Final = 400
 
@@ -101,28 +105,26 @@ def _after_time() -> re.Pattern[bytes]:
     return re.compile(f"{fields}(?:{'|'.join(_MARKERS + _AFTER_TIME)})".encode())
 
 
-def severities(text: bytes, line_count: int) -> bytes:
-    """One severity for each line of `text`, or nothing if all are INFO."""
-    text = b"\n" + text
-    hits = _scan_clues(text)
-    if not hits:
-        return b""
-    found = bytearray((INFO,)) * line_count
-    index = counted = end = 0
-    for _, _, hit in hits:
+def graded(lines: bytes) -> Block:
+    """Whole lines, with their severities."""
+    text = b"\n" + lines
+    levels = bytearray()
+    counted = end = 0
+    for _, _, hit in _scan_clues(text):
         if hit <= end:
             continue
         start, end = text.rfind(b"\n", 0, hit) + 1, text.find(b"\n", hit)
-        head = text[start : end if end - start < _HEAD else start + _HEAD]
-        if head[0] == _OPENS_JSON:
-            severity = _json_severity(text[start:end])
+        if text[start] == _OPENS_JSON:
+            severity = _json_severity(text[start:end].decode())
         else:
+            head = text[start : end if end - start < _HEAD else start + _HEAD]
             severity = _stated(head.translate(DIGITS_ALIKE))
         if severity != INFO:
-            index += text.count(b"\n", counted, start)
-            counted = start
-            found[index - 1] = severity
-    return b"" if found.count(INFO) == line_count else bytes(found)
+            levels += _ONE_INFO * text.count(b"\n", counted + 1, start)
+            levels.append(severity)
+            counted = end
+    rest = text.count(b"\n", counted + 1)
+    return Block(lines, len(levels) + rest, bytes(levels) + _ONE_INFO * rest if levels else b"")
 
 
 @functools.lru_cache(maxsize=512)
@@ -133,10 +135,12 @@ def _stated(head: bytes) -> int:
     return _LEVELS[marker[marker.lastindex or 0].lower()] if marker else INFO
 
 
-def _json_severity(line: bytes) -> int:
+def _json_severity(line: str) -> int:
     try:
-        record = json.loads(line.decode())
+        record, end = _scan_json(line)
     except (ValueError, RecursionError):
+        return INFO
+    if line[end:].strip(" \t\r"):
         return INFO
     for field in _JSON_FIELDS:
         level = record.get(field)

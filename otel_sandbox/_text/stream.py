@@ -10,15 +10,15 @@ from __future__ import annotations
 from typing import Final
 
 from otel_sandbox import _scanner
-from otel_sandbox._decode import valid_utf8
+from otel_sandbox._decode import character_start, cut, valid_utf8, whole_characters
 from otel_sandbox._settings import Settings
-from otel_sandbox._text import terminal
-from otel_sandbox._text.binary import BinaryFilter, has_controls
-from otel_sandbox._text.frames import Frames
-from otel_sandbox._text.open_line import OpenLine
-from otel_sandbox._text.pieces import Piece, Skipped
-from otel_sandbox._text.records import Records
+from otel_sandbox._text import cleaning
+from otel_sandbox._text.cleaning import BinaryFilter, Frames
+from otel_sandbox._text.grouping import Grouper
+from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
 from otel_sandbox._text.redact import Redactor
+from otel_sandbox._text.secret_finder import REACH
+from otel_sandbox._text.severity import graded
 from otel_sandbox._text.stream_redactor import StreamRedactor
 
 # A relay that cannot import this module only passes output through, and says why.
@@ -34,8 +34,6 @@ LONGEST_WAIT: Final = 2.0
 _WINDOW: Final = 96 * 1024
 # A window is taken only when this much follows it, since `join_redrawn` rewrites a line's end.
 _WINDOW_MARGIN: Final = 256
-# Lines of only these need neither decoding nor cleaning.
-_PLAIN: Final = b"\t\n" + bytes(range(0x20, 0x7F))
 
 
 class TextStream:
@@ -57,10 +55,10 @@ class TextStream:
     def __init__(self, settings: Settings, redactor: Redactor) -> None:
         self._settings = settings
         self._redactor = StreamRedactor(redactor.finder)
-        self._records = Records(settings)
+        self._records = _Records(settings)
         self._frames = Frames()
         self._binary: BinaryFilter | None = None
-        self._line: OpenLine | None = None  # the unterminated line, as far as it was worked on
+        self._line: _OpenLine | None = None  # the unterminated line, as far as it was worked on
         self._raw = b""  # and the rest of it
         self._unshown = False  # it has grown since it was last shown
         self._shown_at: float | None = None  # when that was, or when it began
@@ -91,7 +89,7 @@ class TextStream:
             self._shown_at = None  # the wait starts again, as nothing was waiting
         data = self._raw + data
         if self._settings.clean:
-            data = terminal.join_redrawn(data)
+            data = cleaning.join_redrawn(data)
         position = 0
         while position < len(data):
             reach = position + _WINDOW + _WINDOW_MARGIN
@@ -168,15 +166,12 @@ class TextStream:
             self._take_filtered(self._binary.flush())
 
     def _filter(self, data: bytes) -> None:
-        unusual = data.translate(None, _PLAIN)
         is_alert = self._binary is not None and self._binary.alert
-        if is_alert or (unusual and self._settings.clean and has_controls(unusual)):
+        if is_alert or (self._settings.clean and cleaning.first_control(data)):
             self._binary = self._binary or BinaryFilter()
             self._take_filtered(self._binary.filter(data))
-        elif unusual or self._line is not None or not data.endswith(b"\n"):
-            self._take(data)
         else:
-            self._records.add_lines(self._redactor.lines(data), self._fed_at)
+            self._take(data)
 
     def _take_filtered(self, items: list[bytes | Skipped]) -> None:
         for item in items:
@@ -194,13 +189,13 @@ class TextStream:
         if end := data.rfind(b"\n") + 1:
             lines = data[:end]
             if clean:
-                text = self._frames.resolve(terminal.without_crlf(terminal.without_escapes(lines)))
+                text = self._frames.resolve(cleaning.without_crlf(cleaning.without_escapes(lines)))
             else:
-                text = terminal.without_crlf(valid_utf8(lines))
+                text = cleaning.without_crlf(valid_utf8(lines))
             self._records.add_lines(self._redactor.lines(text), self._fed_at)
         if end < len(data):
             if self._line is None:
-                self._line = OpenLine(
+                self._line = _OpenLine(
                     self._settings.line_limit, clean, self._redactor, self._frames
                 )
             if fragments := self._line.add(data[end:]):
@@ -213,7 +208,7 @@ class TextStream:
         fragments, whole = self._line.finish(ending)
         self._line = None
         if not terminated:  # There is no line end for an empty fragment to tell of.
-            fragments = [fragment for fragment in fragments if fragment.text]
+            fragments = [fragment for fragment in fragments if fragment.text != b"\n"]
         self._records.add_fragments(fragments)
         self._records.end_fragments()
         if whole is not None and terminated:
@@ -221,3 +216,205 @@ class TextStream:
         elif whole:
             self._records.add_unterminated(self._redactor.lines(whole + b"\n")[:-1])
             self._records.end_fragments()
+
+
+class _Records:
+    """Clean, redacted text to pieces: failures grouped, long lines cut, severities read.
+
+    It keeps them in order until they are taken.
+    """
+
+    __slots__ = ("_fragment_severity", "_pieces", "_settings", "grouper")
+
+    def __init__(self, settings: Settings) -> None:
+        self.grouper = Grouper()
+        self._settings = settings
+        self._pieces: list[Piece] = []
+        self._fragment_severity: bytes | None = None  # of the line that is going as fragments
+
+    def take(self) -> list[Piece]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def add_lines(self, text: bytes, now: float) -> None:
+        if self._settings.group:
+            self._add_grouped(self.grouper.feed(text, now))
+        else:
+            self._add_plain(text)
+
+    def add_unterminated(self, line: bytes) -> None:
+        """Adds a whole line that never got its line end. It can still be the last of a failure."""
+        items: list[bytes | Failure] = [line + b"\n"]
+        if self._settings.group:
+            items = self.grouper.feed(line + b"\n", 0.0) + self.grouper.end()
+        if isinstance(last := items[-1], Failure):
+            self._add_grouped(items)
+        else:
+            self._add_grouped([*items[:-1], last[: -len(line) - 1]])
+            self.add_fragments(_last_fragments(line, self._settings.line_limit))
+
+    def add_fragments(self, fragments: list[Block]) -> None:
+        if fragments:
+            self.end_failure(fragments[0].text.partition(b"\n")[0])
+            self._add_fragments(fragments)
+
+    def end_fragments(self) -> None:
+        self._fragment_severity = None
+
+    def add_skipped(self, skipped: Skipped) -> None:
+        self.end_failure()
+        self._pieces.append(skipped)
+
+    def end_failure(self, following: bytes = b"") -> None:
+        self._add_grouped(self.grouper.end(following))
+
+    def _add_grouped(self, items: list[bytes | Failure]) -> None:
+        for item in items:
+            if isinstance(item, bytes):
+                self._add_plain(item)
+            else:
+                self._pieces.append(item)
+
+    def _add_plain(self, text: bytes) -> None:
+        limit = self._settings.line_limit
+        given = position = 0
+        while len(text) - position > limit + 1:
+            if end := text.rfind(b"\n", position, position + limit + 1) + 1:
+                position = end
+                continue
+            end = text.index(b"\n", position)
+            self._add_block(text[given:position])
+            self._add_fragments(_last_fragments(text[position:end], limit))
+            given = position = end + 1
+        self._add_block(text[given:])
+
+    def _add_block(self, text: bytes) -> None:
+        if text:
+            self._pieces.append(self._as_block(text))
+
+    def _as_block(self, text: bytes) -> Block:
+        return graded(text) if self._settings.severity else Block(text, text.count(b"\n"))
+
+    def _add_fragments(self, fragments: list[Block]) -> None:
+        for block in fragments:
+            # Only the start of a line can state a level, and it holds for all of the line.
+            if self._fragment_severity is None:
+                start = block.text[: block.text.index(b"\n") + 1]
+                self._fragment_severity = self._as_block(start).severities
+            levels = self._fragment_severity * block.line_count
+            self._pieces.append(block._replace(severities=levels))
+            if block.line_end:
+                self.end_fragments()
+
+
+class _OpenLine:
+    """A line that has to be worked on before its end has come: it is very long, or it has paused.
+
+    Takes its raw bytes in parts, and gives clean, redacted fragments of `limit` at most.
+    """
+
+    def __init__(self, limit: int, clean: bool, redactor: StreamRedactor, frames: Frames) -> None:
+        self._limit = limit
+        self._clean = clean
+        self._redactor = redactor
+        self._frames = frames
+        self._raw = b""  # half a character or half an escape sequence
+        self._frame = b""  # the current frame's clean text, not yet redacted
+        self._ready = b""  # redacted, and waiting to fill a fragment
+        self._previous: bytes | None = None  # the last finished frame, once there are frames
+        self._frame_released = False  # part of the current frame has gone
+        self._ever_released = False
+        self._snapshot = b""
+
+    @property
+    def has_snapshot(self) -> bool:
+        return bool(self._snapshot)
+
+    def add(self, data: bytes) -> list[Block]:
+        """The fragments that are full."""
+        data = self._raw + data
+        if self._clean:
+            end = cleaning.settled_length(data)
+        else:
+            end = whole_characters(data.removesuffix(b"\r"))
+        self._raw = data[end:]
+        fragments = self._extend(data[:end])
+        if len(self._frame) > REACH + (0 if self._frame_released else self._limit):
+            fragments += self._end_previous()
+            self._release(character_start(self._frame, len(self._frame) - REACH))
+            *full, self._ready = cut(self._ready, self._limit) or [b""]
+            fragments += _fragments(full)
+        return fragments
+
+    def pause(self) -> list[Block]:
+        """All that is safe to show now."""
+        if self._previous is not None and not self._frame_released:
+            is_bar = cleaning.is_redrawn(self._previous, self._frame)
+            fragments = [] if is_bar else self._end_previous()
+            # The frame stays, so that it is recorded whole if it proves to be the last.
+            snapshot = self._redactor.snapshot(self._previous, self._frame)
+            if not snapshot.strip() or snapshot == self._snapshot:
+                return fragments
+            self._snapshot = snapshot
+            return fragments + _last_fragments(snapshot, self._limit)
+        if length := self._redactor.safe_length(self._frame):
+            self._release(length)
+        ready, self._ready = self._ready, b""
+        return _fragments(cut(ready, self._limit))
+
+    def finish(self, data: bytes) -> tuple[list[Block], bytes | None]:
+        """The last fragments; and the line itself, not yet redacted, if none of it has gone."""
+        fragments = self._extend((self._raw + data).removesuffix(b"\r"))
+        if self._frame_released:
+            return fragments + self._rest(), None
+        fragments += self._end_previous()
+        line = self._frame if self._frame.strip() else self._previous or self._frame
+        return fragments, None if self._ever_released and not line.strip() else line
+
+    def _extend(self, data: bytes) -> list[Block]:
+        if not self._clean:
+            self._frame += valid_utf8(data)
+            return []
+        ending, new_frame, later = cleaning.without_escapes(data).partition(b"\r")
+        self._frame = cleaning.erased(self._frame + ending)
+        if not new_frame:
+            return []
+        fragments = self._rest() if self._frame_released else []
+        finished, _, current = later.rpartition(b"\r")
+        frames = b"\r".join((self._previous or b"", self._frame, finished))
+        *lines, self._previous = self._frames.kept(frames, self._snapshot)
+        self._frame = cleaning.erased(current)
+        return fragments + self._as_fragments(lines)
+
+    def _end_previous(self) -> list[Block]:
+        """The frame before the current one, unless that shows nothing yet, or redraws it."""
+        if not (self._previous and self._frame.strip()):
+            return []
+        frames, self._previous = self._previous + b"\r" + self._frame, b""
+        return self._as_fragments(self._frames.kept(frames, self._snapshot)[:-1])
+
+    def _as_fragments(self, lines: list[bytes]) -> list[Block]:
+        texts = [self._redactor.lines(line + b"\n")[:-1] for line in lines]
+        new = (text for text in texts if text != self._snapshot)
+        return [fragment for text in new for fragment in _last_fragments(text, self._limit)]
+
+    def _release(self, length: int) -> None:
+        self._ready += self._redactor.part(self._frame, length)
+        self._frame = self._frame[length:]
+        self._frame_released = self._ever_released = True
+
+    def _rest(self) -> list[Block]:
+        rest = self._ready + self._redactor.rest(self._frame)
+        self._ready = self._frame = b""
+        self._frame_released = False
+        return _last_fragments(rest, self._limit)
+
+
+def _last_fragments(text: bytes, limit: int) -> list[Block]:
+    """The rest of a line. If all of it has gone already, an empty fragment tells of its end."""
+    *first, last = cut(text, limit) or [b""]
+    return _fragments(first) + _fragments([last], line_end=True)
+
+
+def _fragments(texts: list[bytes], line_end: bool = False) -> list[Block]:
+    return [Block(b"\n".join([*texts, b""]), len(texts), b"", True, line_end)] if texts else []
