@@ -91,14 +91,15 @@ class Meter:
         self._last = (b"", 0)  # a state, and the count that it stands for
 
     def written(self, fd: int) -> int:
+        memory, waiting = self._memory, _ONE_INT[:]
         while True:
-            state = self._memory[self._state]
-            waiting = unread(fd)
-            if state == self._memory[self._state]:
+            state = memory[self._state]
+            ioctl(fd, FIONREAD, waiting)
+            if state == memory[self._state]:
                 known, consumed = self._last
                 if state != known:
                     self._last = _, consumed = state, self._consumed(state)
-                return consumed + waiting
+                return consumed + waiting[0]
 
     def consumed(self) -> int:
         return self._consumed(self._memory[self._state])

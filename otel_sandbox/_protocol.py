@@ -21,7 +21,7 @@ from typing import Any, Final, NamedTuple, get_args
 
 from otel_sandbox._schema import Attributes, Attribution, Span, SpanEvent, SpanIds, SpanLink, Stream
 
-VERSION: Final = 3
+VERSION: Final = 4
 RELAY_VARIABLE: Final = "OTEL_SANDBOX_RELAY"
 # Lets a child that runs as another user open /dev/stderr, and marks the pipe as a relay's.
 PIPE_MODE: Final = 0o622
@@ -106,44 +106,33 @@ class SecretsFound(NamedTuple):
 class SpanSeen(NamedTuple):
     """A span has started or ended."""
 
-    span: PackedSpan
+    span: Any  # a `PackedSpan`, encoded
 
 
-class CallOpened(NamedTuple):
-    key: int
-    ids: Ids
-    parent: int
-    tool: str
-    rollout: str = ""
-
-
-class ChildOpened(NamedTuple):
-    """The read ends for `streams` were sent on the socket before this, under the same key."""
+class Opened(NamedTuple):
+    """A new owner: a call, a child, or more output for a call's span, such as a session's."""
 
     key: int
     ids: Ids
     parent: int
     attribution: Attribution
-    streams: tuple[Stream, ...]
-    passthrough: bool = True
+    pid: int = 0
+    tool: str = ""  # only for a call
     rollout: str = ""
+    # A child's own pipes. Their read ends were sent on the socket before this, under the same key.
+    streams: tuple[Stream, ...] = ()
+    passthrough: bool = True
     merged: bool = False  # its fds 1 and 2 share the pipe of "stdout"
+
+
+class Closed(NamedTuple):
+    key: int
 
 
 class ChildStarted(NamedTuple):
     key: int
     pid: int
     is_client: bool = False  # of a command that runs elsewhere, whose pid this is not
-
-
-class OwnerOpened(NamedTuple):
-    """More output for a call's span: a session's, or what is printed after the call has ended."""
-
-    key: int
-    ids: Ids
-    parent: int
-    attribution: Attribution
-    pid: int
 
 
 class Reassigned(NamedTuple):
@@ -161,10 +150,6 @@ class Quoted(NamedTuple):
     key: int
     stream: Stream
     text: str
-
-
-class OwnerClosed(NamedTuple):
-    key: int
 
 
 class Switch(NamedTuple):
@@ -287,10 +272,9 @@ Message = (
     ProviderFound
     | SecretsFound
     | SpanSeen
-    | CallOpened
-    | ChildOpened
+    | Opened
     | ChildStarted
-    | OwnerClosed
+    | Closed
     | Switch
     | Write
     | Logged
@@ -304,7 +288,6 @@ Message = (
     | Shutdown
     | AskJournal
     | Bridged
-    | OwnerOpened
     | Reassigned
     | Quoted
     | AskCaughtUp
@@ -367,7 +350,8 @@ def decode_frame(payload: bytes) -> Frame:
     return Frame(offsets, time_ns, [_TYPES[fields[0]]._make(fields[1:]) for fields in messages])
 
 
-def unpack_span(packed: PackedSpan, resource: Attributes) -> Span:
+def unpack_span(packed: Any, resource: Attributes) -> Span:
+    packed = decode(packed) if isinstance(packed, bytes) else packed
     span = Span(packed[0] or resource, SpanIds._make(packed[1]), *packed[2:])
     if not (span.events or span.links):
         return span

@@ -34,6 +34,12 @@ def is_mistyped(environ: Mapping[str, str], name: str) -> bool:
     return bool(value) and parse_limit(value) is None
 
 
+def has_limits(environ: Mapping[str, str]) -> bool:
+    """Whether a limit is set, and to something that the SDK takes."""
+    names = (*COUNT_LIMITS, *_LENGTH_LIMITS)
+    return any(name in environ and not is_mistyped(environ, name) for name in names)
+
+
 @contextmanager
 def mistyped_limits_hidden() -> Iterator[None]:
     """For importing the SDK and making a provider of our own, which then takes the defaults."""

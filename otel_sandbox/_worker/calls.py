@@ -1,15 +1,14 @@
-"""Tool calls, ours and adopted, and whose the worker's output is while they are open."""
+"""A tool call, ours or adopted: what has happened in it, and how its span ends."""
 
 from __future__ import annotations
 
-import os
 import signal
 import threading
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Final, Protocol
 
-from opentelemetry import context, trace
+from opentelemetry import context
 from opentelemetry.trace import Span, Status, StatusCode
 
 from otel_sandbox._decode import printable, shortened
@@ -26,19 +25,18 @@ from otel_sandbox._diagnosis.failure import (
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes, hidden_attributes
 from otel_sandbox._process.oom import shared_ledger
-from otel_sandbox._protocol import WORKER, Ids, Switch
+from otel_sandbox._protocol import Ids
 from otel_sandbox._schema import Attr, Attributes, Event, ProcessExit, SpanEvent
 from otel_sandbox._worker import judges, state
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
+from otel_sandbox._worker.sdk.plain_span import new_id
 from otel_sandbox._worker.sdk.span_events import add_attributes
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
 ROLLOUT_IN_CONTEXT: Final = context.create_key("otel_sandbox.rollout")
 _STATUS_BYTES: Final = 1000
 _TYPE_BYTES: Final = 200
-_NO_CALL: Final = Switch(WORKER, "worker")
-_AMBIGUOUS: Final = Switch(WORKER, "ambiguous")
 
 
 def ids_of(span: Span) -> Ids:
@@ -48,7 +46,7 @@ def ids_of(span: Span) -> Ids:
 
 def new_key() -> int:
     """A key for an owner that has no span of its own."""
-    return int.from_bytes(os.urandom(8), "little") | 1
+    return new_id(8)
 
 
 def current_rollout(parent: context.Context | None = None) -> str:
@@ -67,41 +65,39 @@ class Watcher(Protocol):
 
 
 class Call:
+    harness = ""  # the integration that has opened it, if one has
+    is_own = False  # opened by `tool_call`, and not another library's span
+    open_in: object = None  # the worker's `OpenCalls`, while it is among them
+    outer: Call | None = None
+    failed = False
+    aside = ""  # a sentence that follows the message of its failure
+    ran: Hashable = ()  # the argv of its last child, which tells its command from others
+    last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
+    failed_child: Attributes | None = None  # its span's, which may hold the command
+    # The tails and the digest of a command that only its library's span has told of.
+    told_output: tuple[Attributes, Digest] | None = None
+    _below: Diagnosis | None = None  # of its last child or inner call, if that failed
+    _is_diagnosed = False
+    _hidden_until_next = False  # its hidden failure holds only if no other command follows
+    _codes_are_told = False
+    _oom_kills: int | None = None  # the counter as the call opened
+    _suspects_oom = False
+
     def __init__(self, span: Span, tool: str, rollout: str = "") -> None:
-        self.span = span
-        self.tool = tool
-        self.rollout = rollout
-        self.harness = ""  # the integration that has opened it, if one has
-        self.ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
+        self.span, self.tool, self.rollout = span, tool, rollout
+        self.ids = ids_of(span)
         self.key = self.ids[1] or new_key()
-        self._opener, self._older_threads = threading.get_ident(), threading.enumerate()
-        self.failed = False
-        self.last_exit: ProcessExit | None = None  # of a child, its own or an inner call's
-        self._below: Diagnosis | None = None  # of its last child or inner call, if that failed
-        self._is_diagnosed = False
-        self.is_own = False  # opened by `tool_call`, and not another library's span
+        self.inner: set[Call] = set()
+        self.watchers: dict[Watcher, None] = {}  # an ordered set
         self.hidden: dict[str, Any] = {}  # the attributes of a failure that its status may not show
-        self._hidden_until_next = False  # it holds only if no other command follows
-        # The tails and the digest of a command that only its library's span has told of.
-        self.told_output: tuple[Attributes, Digest] | None = None
-        self.ran: Hashable = ()  # the argv of its last child, which tells its command from others
         self.raised: Attributes = {}  # for the verdict, where the span keeps nothing
-        self.failed_child: Attributes | None = None  # its span's, which may hold the command
+        # Weakly, something that lives as long as any context names this call.
+        self.in_context: Callable[[], object] = weakref.ref(span)
         self._codes: dict[Hashable, int | None] = {}  # of two of its commands at most
-        self._codes_are_told = False
-        self._oom_kills: int | None = None  # the counter as the call opened
+        self._opener, self._older_threads = threading.get_ident(), threading.enumerate()
         with contained:
             self._oom_ledger = shared_ledger()
             self._oom_kills = self._oom_ledger.count()
-        self._suspects_oom = False
-        self.rescue: object = None  # a weak reference, whose callback closes a call that is left
-        self.open_in: OpenCalls | None = None  # set while the call is open
-        self.watchers: dict[Watcher, None] = {}  # an ordered set
-        self.aside = ""  # a sentence that follows the message of its failure
-        # Weakly, something that lives as long as any context names this call.
-        self.in_context: Callable[[], object] = weakref.ref(span)
-        self.outer: Call | None = None
-        self.inner: set[Call] = set()
 
     def may_own_this_thread(self) -> bool:
         """One that was running before the call opened has other work, unless it opened the call."""
@@ -259,75 +255,10 @@ def has_error_status(span: Span) -> bool:
     return status is not None and status.status_code is StatusCode.ERROR
 
 
-class OpenCalls:
-    """The open calls of one worker, as a forest."""
-
-    def __init__(self, open_parent: Callable[[Span], Span | None]) -> None:
-        self.open_parent = open_parent
-        self.by_key: dict[int, Call] = {}
-        self._all: set[Call] = set()
-        self.adopted = 0
-        # Children that could not be given a channel, and so write to the worker's own pipes.
-        self.strays = 0
-        self._innermost: set[Call] = set()
-
-    @property
-    def count(self) -> int:
-        return len(self._all)
-
-    def add(self, call: Call, outer: Call | None) -> None:
-        self.by_key[call.key] = call
-        self._all.add(call)
-        self._innermost.add(call)
-        call.outer = outer
-        if outer is not None:
-            outer.inner.add(call)
-            self._innermost.discard(outer)
-
-    def remove(self, call: Call) -> None:
-        if self.by_key.get(call.key) is call:
-            del self.by_key[call.key]
-        self._all.discard(call)
-        self._innermost.discard(call)
-        outer = call.outer
-        for inner in call.inner:
-            inner.outer = outer
-        if outer is not None:
-            outer.inner.discard(call)
-            outer.inner |= call.inner
-            if not outer.inner:
-                self._innermost.add(outer)
-        call.inner = set()
-
-    @property
-    def need_context(self) -> bool:
-        """Whether a write on the pipes could be attributed better by the context it is made in."""
-        return len(self._all) > (0 if self.strays else 1)
-
-    def owner_of_pipes(self) -> Switch:
-        if not self._all:
-            return _NO_CALL
-        if len(self._innermost) != 1 or self.strays:
-            return _AMBIGUOUS
-        (call,) = self._innermost
-        return Switch(call.key, "sole_call")
-
-
-def call_in_context(calls: OpenCalls | None, parent: context.Context | None = None) -> Call | None:
-    """The innermost of `calls` that the context names. Without `install`, `calls` is None."""
-    call = _above_current_span(calls, parent) if calls and calls.adopted else None
-    if call is None:
-        found = context.get_value(CALL_IN_CONTEXT, parent)
-        call = found if isinstance(found, Call) else None
-    while call is not None and call.open_in is not calls:
+def call_in_context(parent: context.Context | None, open_in: object) -> Call | None:
+    """The innermost call that the context names, of those that are open in `open_in`."""
+    found = context.get_value(CALL_IN_CONTEXT, parent)
+    call = found if isinstance(found, Call) else None
+    while call is not None and call.open_in is not open_in:
         call = call.outer
     return call
-
-
-def _above_current_span(calls: OpenCalls, parent: context.Context | None) -> Call | None:
-    span: Span | None = trace.get_current_span(parent)
-    while span is not None:
-        if call := calls.by_key.get(span.get_span_context().span_id):
-            return call
-        span = calls.open_parent(span)
-    return None

@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Tracer
 
 from otel_sandbox._worker.calls import Call, call_in_context
+from otel_sandbox._worker.sdk.plain_span import PlainTracer
 from otel_sandbox._worker.sdk.tracing import Tracing, global_tracer
 
 if TYPE_CHECKING:
@@ -70,11 +71,11 @@ def cannot_capture(error: OSError) -> str:
     )
 
 
-def tracer() -> Tracer:
+def tracer() -> Tracer | PlainTracer:
     return global_tracer() if installation is None else installation.tracing.tracer()
 
 
 def current_call(parent: Context | None = None) -> Call | None:
     """The innermost open call in this thread's or task's context."""
     live = live_session()
-    return call_in_context(live.calls if live else None, parent)
+    return live.calls.in_context(parent) if live else call_in_context(parent, None)

@@ -1,7 +1,4 @@
-"""Capture in one process, from attaching to the relay to the shutdown.
-
-An edge is the moment at which a call opens or closes. The relay is then told whose output follows.
-"""
+"""Capture in one process, from attaching to the relay to the shutdown."""
 
 from __future__ import annotations
 
@@ -10,22 +7,17 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
-from opentelemetry import context, trace
 from opentelemetry.trace import Span
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import spans
 from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._protocol import (
-    NO_CALL,
-    UNRECORDED,
-    WORKER,
-    CallOpened,
+    Closed,
     Drain,
     Ids,
     Logged,
     Message,
-    OwnerClosed,
     SecretsFound,
     Shutdown,
     SpanSeen,
@@ -34,18 +26,14 @@ from otel_sandbox._schema import SCOPE, Attributes
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, state
+from otel_sandbox._worker.attribution import OpenCalls
 from otel_sandbox._worker.calls import (
-    ROLLOUT_IN_CONTEXT,
     Call,
-    OpenCalls,
-    call_in_context,
     current_rollout,
 )
-from otel_sandbox._worker.ended_calls import EndedCalls
-from otel_sandbox._worker.sdk.exporting import ExportPlan, is_exporting
+from otel_sandbox._worker.sdk.exporting import ExportPlan
 from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.sdk.tracing import Tracing
-from otel_sandbox._worker.streams.taps import Taps
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.channel import Channel, ask_tail
 
@@ -80,59 +68,23 @@ class Session:
             exporter_variables=plan.exporter_variables,
         )
         self.link = self.attachment.link
-        self.calls = OpenCalls(tracing.open_parent)
-        self.ended_calls = EndedCalls(self.link, self.calls)
-        self.taps = Taps(self.attachment, self._key_in_context)
-        # The link's own: a signal handler that opens a call could take two in the wrong order.
-        self._edge_lock = self.link.lock
+        self.hides_exports = plan.hides_exports
+        self.calls = OpenCalls(
+            self.attachment, tracing.open_parent, hides_exports=plan.hides_exports
+        )
+        self.taps = self.calls.taps
         self._announced: dict[int, bool] = {}  # by span id: whether the application exports it
         self._provider: tuple[object, object] = (None, None)
         self._sent_secrets: dict[str, str] = {}  # the last value of each variable
         state.secrets_of_children = self.link.secrets_of_children
-        self._overlapping = False
-        self._needs_context = False  # a call is open, or code may still run for one that has ended
-        self._edges = 0
-        self._last_lookup: tuple[object, int, int | None] = (None, 0, None)
-        self.hides_exports = plan.hides_exports
-        self._switching = False
         self.describe_provider()
         self.taps.prepare()
         self.attachment.take_fds()
         self.taps.find_streams()
-        self.taps.ask_context(self.hides_exports)
         faults.send_to_relay = self.link.send
-
-    def _key_in_context(self) -> int | None:
-        try:  # Cheaper than `contained`, and every `print` passes here.
-            if self.hides_exports and is_exporting():
-                return UNRECORDED
-            if not self._needs_context:
-                return None
-            # A context never changes, so its call can change only at an edge.
-            current, edges = context.get_current(), self._edges
-            known, known_edges, key = self._last_lookup
-            if current is not known or edges != known_edges:
-                self._last_lookup = (current, edges, key := self._look_up_key())
-            return key
-        except Exception as error:
-            faults.report_fault(error)
-            return None
-
-    def _look_up_key(self) -> int | None:
-        key = self.ended_calls.key_in_context() if self.ended_calls else None
-        if key is None and self._overlapping and (call := call_in_context(self.calls)):
-            return call.key
-        return NO_CALL if key is None and self.is_in_another_rollout() else key
-
-    def is_in_another_rollout(self) -> bool:
-        """Whether the context names a rollout, and not that of the call which owns the pipes."""
-        if not context.get_value(ROLLOUT_IN_CONTEXT) or call_in_context(self.calls):
-            return False
-        if (owner := self.calls.by_key.get(self.calls.owner_of_pipes().key)) is None:
-            return False
-        # Attempts at one task may share an id, but each has its own trace.
-        trace_id = trace.get_current_span().get_span_context().trace_id
-        return (current_rollout(), trace_id) != (owner.rollout, owner.ids[0])
+        self.ended_calls = self  # TEMPORARY
+        self.key_in_context = self.calls.late_key  # TEMPORARY
+        self.is_in_another_rollout = self.calls.is_in_another_rollout  # TEMPORARY
 
     def describe_provider(self) -> None:
         resource, processors = identity = self.tracing.provider_identity()
@@ -158,21 +110,8 @@ class Session:
             self.taps.find_streams()  # An MCP server points fd 1 at stderr once it serves.
         # What this thread has buffered is flushed outside the lock, since a flush may block.
         self.taps.flush()
-        parent = outer.key if outer else WORKER
-        opened = CallOpened(call.key, call.ids, parent, call.tool, call.rollout)
-        with self._edge_lock:
-            if self._switching:
-                # A signal handler opens this call while another is opening or closing. The set of
-                # open calls is half changed, so this one stays out, and its output is the other's.
-                self.announce(call.span)
-                return
-            try:
-                self._switching = True
-                call.open_in = self.calls
-                self.calls.add(call, outer if outer and outer.open_in is self.calls else None)
-                self._switch(*self._announcements(call.span), opened)
-            finally:
-                self._switching = False
+        with self.link.lock:
+            self.calls.open(call, outer, *self._announcements(call.span))
 
     def close_call(self, call: Call) -> None:
         """To be called just before the call's span ends."""
@@ -184,21 +123,11 @@ class Session:
         if call.watchers:
             call.dismiss_watchers(failed=failed)
         wanted = spans.wants_tail(self.settings.span_output, failed=failed)
-        closed = OwnerClosed(call.key)
-        with self._edge_lock:
-            was_switching = self._switching
-            try:
-                self._switching = True
-                self.calls.remove(call)
-                call.open_in = None
-                self._last_lookup = (None, 0, None)  # which may be the last copy of its context
-                self.ended_calls.add(call)
-                if not ((wanted or failed) and call.span.is_recording()):
-                    self._switch(closed)
-                    return
-                self._switch()
-            finally:
-                self._switching = was_switching
+        closed = Closed(call.key)
+        if not ((wanted or failed) and call.span.is_recording()):
+            self.calls.close(call, closed)
+            return
+        self.calls.close(call)
         try:
             tail = ask_tail(self.link, call.key, last=True, failed=failed)
         finally:
@@ -206,33 +135,6 @@ class Session:
         tails, output = call.told_output or (tail.attributes, digest(tail.kept))
         add_output(call.span, tails if wanted else None, output)
         call.diagnose(output)
-
-    def count_strays(self, change: int) -> None:
-        """A stray is a child that got no pipes of its own, and writes to the worker's."""
-        with self._edge_lock:
-            self.calls.strays += change
-            self._switch()
-
-    def _switch(self, *messages: Message) -> None:
-        was_overlapping = self._overlapping
-        self._overlapping |= self.calls.need_context
-        self._edges += 1
-        needs_context = bool(self.calls.count or self.ended_calls)
-        # Other threads write meanwhile: diverting starts before the switch, and ends after it.
-        if needs_context and not self._needs_context:
-            self._needs_context = True
-            self.taps.ask_context(True)
-        if self._overlapping and not was_overlapping:
-            self.taps.await_direct_writes()
-            self.taps.flush()  # what the call that was alone until now has buffered
-        if self._needs_context:
-            self.taps.send_pending()
-        self.link.send(*messages, *self.ended_calls.to_close(), self.calls.owner_of_pipes())
-        self._overlapping = self.calls.need_context
-        self._edges += 1
-        if self._needs_context and not needs_context:
-            self._needs_context = False
-            self.taps.ask_context(self.hides_exports)
 
     def announce(self, span: Span, *first: Message) -> None:
         """Sends the relay a span and its open ancestors, to end them if the worker dies."""
@@ -279,7 +181,7 @@ class Session:
         rollout = "" if pooled else call.rollout if call else current_rollout()
         return Channel(
             self.attachment,
-            self.count_strays,
+            self.calls.count_strays,
             self.announce,
             ids,
             call,
@@ -300,7 +202,7 @@ class Session:
 
     def shut_down(self, *, leaving: bool) -> None:
         """Waits for the container log and the collector. `leaving`: the process goes on."""
-        with self._edge_lock:
+        with self.link.lock:
             self.taps.stop_diverting()
         self.taps.flush()
         if leaving:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import functools
 import inspect
 import os
@@ -61,9 +60,7 @@ class ToolCall:
                 )
         self._name = name
         self._call_id = call_id
-        self._call: Call | None = None
-        self._session: Session | None = None
-        self._around: context.Context | None = None
+        self._call: _OwnCall | None = None
 
     @property
     def span(self) -> Span:
@@ -122,13 +119,13 @@ class ToolCall:
         if pid <= 0:
             raise ValueError(f"cannot attach {pid}: a pid is positive")
         call = self._entered()
-        if self._session is not None:
+        if call.session is not None:
             with faults.contained:
                 from otel_sandbox._worker.children import sessions
 
                 sessions.attach(call, pid)
 
-    def _entered(self) -> Call:
+    def _entered(self) -> _OwnCall:
         if self._call is None:
             raise RuntimeError("the tool call has not started: use it in a `with` statement")
         return self._call
@@ -136,18 +133,15 @@ class ToolCall:
     def __enter__(self) -> ToolCall:
         if self._call is not None:
             raise RuntimeError("a tool call can be entered once: call `tool_call` again")
-        self._pid = os.getpid()
         with faults.contained:
             self._start()
         if self._call is None:  # The program's block runs all the same, with no span.
-            self._call = Call(trace.INVALID_SPAN, self._name)
+            self._call = _OwnCall(trace.INVALID_SPAN, self._name, "", None)
         return self
 
     def _start(self) -> None:
-        self._session = session = installed.session()
-        tool = printable(self._name)
-        self._around = context.get_current()
-        parent, outer = parent_context(), installed.current_call(self._around)
+        session, tool = installed.session(), printable(self._name)
+        parent, outer = parent_context(), installed.current_call()
         # Another library's call has its conversation's rollout.
         rollout = current_rollout(parent) or (outer.rollout if outer else "")
         attributes = {Attr.OPERATION: EXECUTE_TOOL, Attr.TOOL_NAME: tool}
@@ -155,37 +149,11 @@ class ToolCall:
             attributes |= rollout_attributes(rollout)
         if self._call_id is not None:
             attributes[Attr.CALL_ID] = printable(str(self._call_id))
-        name = f"{EXECUTE_TOOL} {tool}"
         span = installed.tracer().start_span(
-            name, parent, attributes=attributes, start_time=_clock.time_ns()
+            f"{EXECUTE_TOOL} {tool}", parent, attributes=attributes, start_time=_clock.time_ns()
         )
-        self._call = call = Call(span, tool, rollout)
-        call.is_own = True
-        call.in_context = weakref.ref(witness := _Witness())
-        inside = context.Context(
-            {**trace.set_span_in_context(span, parent), CALL_IN_CONTEXT: call, _WITNESS: witness}
-        )
-        try:
-            if session is not None:
-                self._open(session, call, outer, parent)
-            context.attach(inside)
-        except BaseException:
-            _close_interrupted(session, call, self._around, self._pid)
-            raise
-
-    def _open(
-        self, session: Session, call: Call, outer: Call | None, parent: context.Context
-    ) -> None:
-        # Closes the call if `__exit__` never runs. A `__del__` would run after every call, and
-        # would swallow an exception that a signal handler raised meanwhile.
-        call.rescue = weakref.ref(
-            self, functools.partial(_close_interrupted, session, call, self._around, self._pid)
-        )
-        try:
-            session.tracing.remember_current(parent)
-            session.open_call(call, outer)
-        except Exception as error:
-            faults.report_fault(error)
+        self._call = _OwnCall(span, tool, rollout, session)
+        self._call.open(self, outer, parent)
 
     def __exit__(
         self,
@@ -194,18 +162,12 @@ class ToolCall:
         trace: TracebackType | None,
     ) -> None:
         try:  # First of all, since a signal's handler may raise in any call that follows.
-            self._end(self._entered(), error)
+            self._entered().close(None if isinstance(error, self._expected) else error)
         except BaseException:
             call = self._entered()
             with faults.contained:
-                _close_interrupted(self._session, call, self._around, self._pid)
+                call.close_interrupted()
                 raise
-
-    def _end(self, call: Call, error: BaseException | None) -> None:
-        _leave_context(call, self._around)
-        if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
-            _close(self._session, call, None if isinstance(error, self._expected) else error)
-        call.rescue = None
 
     async def __aenter__(self) -> ToolCall:
         return self.__enter__()
@@ -219,60 +181,68 @@ class ToolCall:
         self.__exit__(kind, error, trace)
 
 
-def _leave_context(call: Call, around: context.Context | None) -> None:
-    # A generator may be collected or resumed in another context, not ours to reset.
-    if around is not None and context.get_value(CALL_IN_CONTEXT) is call:
-        context.attach(around)  # `detach` would swallow a signal's exception
+class _OwnCall(Call):
+    """A call whose span we make, and which the context names from `open` to `close`."""
 
+    is_own = True
+    _rescue: object = None  # a weak reference, whose callback closes a call that is left
 
-def _close(session: Session | None, call: Call, error: BaseException | None) -> None:
-    try:
-        if error is not None and _is_failure(error):
-            record_exception(call, error)
-        if session is not None and call.open_in is not None:
-            session.close_call(call)
-        elif session is None:
-            call.look_for_oom()
-            call.diagnose()
-        call.finish()
-    except Exception as fault:
-        faults.report_fault(fault)
-    call.span.end(_clock.time_ns())
+    def __init__(self, span: Span, tool: str, rollout: str, session: Session | None) -> None:
+        super().__init__(span, tool, rollout)
+        self.session, self._around, self._pid = session, context.get_current(), os.getpid()
 
+    def open(self, handle: ToolCall, outer: Call | None, parent: context.Context) -> None:
+        self.in_context = weakref.ref(witness := _Witness())
+        inside = trace.set_span_in_context(self.span, parent)
+        try:
+            if self.session is not None:
+                # Closes the call if `__exit__` never runs. A `__del__` would run after every call,
+                # and would swallow an exception that a signal handler raised meanwhile.
+                self._rescue = weakref.ref(handle, self.close_interrupted)
+                with faults.contained:
+                    self.session.tracing.remember_current(parent)
+                    self.session.open_call(self, outer)
+            context.attach(context.Context({**inside, CALL_IN_CONTEXT: self, _WITNESS: witness}))
+        except BaseException:
+            self.close_interrupted()
+            raise
 
-def _close_interrupted(
-    session: Session | None,
-    call: Call,
-    around: context.Context | None,
-    pid: int,
-    *_: object,
-    is_finalizing: Callable[[], bool] = sys.is_finalizing,
-) -> None:
-    """Ends a call whose `__enter__` or `__exit__` was cut short by a signal handler's exception."""
-    call.rescue = None
-    if is_finalizing() or os.getpid() != pid:
-        return
-    _leave_context(call, around)
-    if sys.version_info[:2] == (3, 14):
-        _renew_locks(call.span)
-    call.fail("The call was interrupted as it opened or closed.")
-    if session is not None and call.open_in is not None:
-        session.close_call(call)
-    if call.span.is_recording() and not getattr(call.span, "end_time", None):
-        call.span.end(_clock.time_ns())
+    def close(self, error: BaseException | None) -> None:
+        self._leave_context()
+        if os.getpid() == self._pid:  # A forked child may be leaving its parent's call.
+            try:
+                # A generator that its consumer stops early has not failed.
+                if error is not None and not isinstance(error, GeneratorExit):
+                    record_exception(self, error)
+                if self.session is None:
+                    self.look_for_oom()
+                    self.diagnose()
+                elif self.open_in is not None:
+                    self.session.close_call(self)
+                self.finish()
+            except Exception as fault:
+                faults.report_fault(fault)
+            self.span.end(_clock.time_ns())
+        self._rescue = None
 
+    def close_interrupted(
+        self, *_: object, is_finalizing: Callable[[], bool] = sys.is_finalizing
+    ) -> None:
+        """After a signal handler's exception has cut `open` or `close` short."""
+        self._rescue = None
+        if is_finalizing() or os.getpid() != self._pid:
+            return
+        self._leave_context()
+        self.fail("The call was interrupted as it opened or closed.")
+        if self.session is not None and self.open_in is not None:
+            self.session.close_call(self)
+        if self.span.is_recording() and not getattr(self.span, "end_time", None):
+            self.span.end(_clock.time_ns())
 
-def _renew_locks(span: object) -> None:
-    """In Python 3.14, a signal's exception can leave `with lock:` without releasing the lock."""
-    holder: Any
-    for holder in (span, getattr(span, "_attributes", None), getattr(span, "_events", None)):
-        if isinstance(getattr(holder, "_lock", None), _thread.LockType):
-            holder._lock = _thread.allocate_lock()
-
-
-def _is_failure(error: BaseException) -> bool:
-    """A generator that its consumer stops early has not failed."""
-    return not isinstance(error, GeneratorExit)
+    def _leave_context(self) -> None:
+        # A generator may be collected or resumed in another context, not ours to reset.
+        if context.get_value(CALL_IN_CONTEXT) is self:
+            context.attach(self._around)  # `detach` would swallow a signal's exception
 
 
 def record_exception(call: Call, error: BaseException) -> None:

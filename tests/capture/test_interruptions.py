@@ -38,7 +38,7 @@ def test_what_a_handler_raises_reaches_the_program_and_leaves_no_call_open(box, 
 
 
 @pytest.mark.parametrize(
-    ("step", "target"), [("__exit__", ""), ("_entered", "as call"), ("_end", "as call")]
+    ("step", "target"), [("__exit__", ""), ("_entered", "as call"), ("close", "as call")]
 )
 def test_a_call_that_is_interrupted_as_it_closes_takes_nothing_later(box, step, target):
     code = f"""
@@ -145,7 +145,7 @@ def test_a_write_stays_on_its_call_wherever_it_is_when_another_call_opens(box, u
                     return None
                 if event == "line" and next(steps) == step:
                     paused.set()
-                    while not session._overlapping:
+                    while not session.calls._overlapping:
                         time.sleep(0.001)
                 return pause
             with sandbox.tool_call("writer"):

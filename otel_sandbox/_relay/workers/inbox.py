@@ -85,27 +85,24 @@ class Inbox:
         self._late_tails.see(span)
         worker.stalls.see(span, worker.base)
 
-    def _call_opened(self, message: protocol.CallOpened, frame: Frame) -> None:
-        worker = self._worker
-        outer = worker.owners.get(message.parent, worker.base)
-        ids = SpanIds._make(message.ids)
-        call = Owner(
-            worker.context, ids, "context", worker.hello.pid, outer, message.tool, message.rollout
-        )
-        worker.owners[message.key] = call
-        worker.long_calls.opened(call, frame.time_ns)
-        worker.stalls.opened(call, frame.time_ns)
+    def _opened(self, message: protocol.Opened, frame: Frame) -> None:
+        worker, (key, ids, parent, attribution, pid, tool, rollout, *_) = self._worker, message
+        if tool:
+            pid = worker.hello.pid
+        elif not ids[1]:  # A child without a span is the worker's.
+            ids, attribution = worker.base.ids, worker.base.attribution
+        outer = worker.owners.get(parent, worker.base)
+        owner = Owner(worker.context, SpanIds._make(ids), attribution, pid, outer, tool, rollout)
+        worker.owners[key], owner.opened_ns = owner, frame.time_ns
+        if tool:
+            worker.long_calls.opened(owner, frame.time_ns)
+            worker.stalls.opened(owner, frame.time_ns)
+        elif message.streams:
+            self._start_pipes(owner, message, frame)
 
-    def _child_opened(self, message: protocol.ChildOpened, frame: Frame) -> None:
+    def _start_pipes(self, child: Owner, message: protocol.Opened, frame: Frame) -> None:
         worker = self._worker
-        outer = worker.owners.get(message.parent, worker.base)
-        if message.ids[1]:
-            child = Owner(worker.context, SpanIds._make(message.ids), message.attribution, 0, outer)
-        else:
-            child = Owner(worker.context, worker.base.ids, worker.base.attribution, 0, outer)
-        child.rollout = message.rollout or child.rollout
-        worker.owners[message.key], child.opened_ns = child, frame.time_ns
-        if message.streams and (message.key, message.streams[0]) not in worker.arrivals:
+        if (message.key, message.streams[0]) not in worker.arrivals:
             worker.connection.receive()
         labels = {}
         for stream in message.streams:
@@ -147,17 +144,11 @@ class Inbox:
         if not message.is_client:
             self._exits.expect_report(worker, message.pid)
 
-    def _owner_opened(self, message: protocol.OwnerOpened, frame: Frame) -> None:
-        worker, (key, ids, parent, attribution, pid) = self._worker, message
-        outer = worker.owners.get(parent, worker.base)
-        owner = Owner(worker.context, SpanIds._make(ids), attribution, pid, outer)
-        worker.owners[key], owner.opened_ns = owner, frame.time_ns
-
     def _quoted(self, message: protocol.Quoted, frame: Frame) -> None:
         text = message.text.encode() + b"\n"
         self._worker.owner(message.key).add_to_tails(message.stream, Block(text, text.count(b"\n")))
 
-    def _owner_closed(self, message: protocol.OwnerClosed, frame: Frame) -> None:
+    def _closed(self, message: protocol.Closed, frame: Frame) -> None:
         worker = self._worker
         owner = worker.owners.pop(message.key, None)
         if owner is None:
@@ -273,13 +264,11 @@ _HANDLERS: Final[dict[type, Callable[[Inbox, Any, Frame], None]]] = {
     protocol.ProviderFound: Inbox._provider_found,
     protocol.SecretsFound: Inbox._secrets_found,
     protocol.SpanSeen: Inbox._span_seen,
-    protocol.CallOpened: Inbox._call_opened,
-    protocol.ChildOpened: Inbox._child_opened,
+    protocol.Opened: Inbox._opened,
     protocol.ChildStarted: Inbox._child_started,
-    protocol.OwnerOpened: Inbox._owner_opened,
     protocol.Reassigned: lambda inbox, message, frame: inbox._worker.reassign(message, frame),
     protocol.Quoted: Inbox._quoted,
-    protocol.OwnerClosed: Inbox._owner_closed,
+    protocol.Closed: Inbox._closed,
     protocol.Switch: lambda inbox, message, frame: inbox._worker.switch(message, frame),
     protocol.Write: Inbox._write,
     protocol.Logged: Inbox._logged,

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Final
 
+from otel_sandbox._decode import clipped
 from otel_sandbox._protocol import Ids, PackedSpan, encode
 from otel_sandbox._schema import SCOPE, Attributes, SpanDetails
 from otel_sandbox._worker.sdk import private
 
 if TYPE_CHECKING:
-    from opentelemetry.sdk.trace import Event, ReadableSpan
-    from opentelemetry.trace import Link, SpanContext
+    from opentelemetry.sdk.trace import ReadableSpan
+    from opentelemetry.trace import SpanContext
 
 
 _SHORTEST_CUT: Final = 64
@@ -32,11 +32,7 @@ def pack_span(
         details["scope_schema_url"] = scope.schema_url
     if scope and scope_name != SCOPE and scope.attributes:
         details["scope_attributes"] = _copy(scope.attributes)
-    events: Sequence[Event] = ()
-    links: Sequence[Link] = ()
-    if end and private.may_have_extras(span):
-        events, links = span.events, span.links
-        _add_details(details, span, events, links)
+    has_extras = end and private.may_have_extras(span)
     return (
         resource,
         _ids(ids),
@@ -48,42 +44,45 @@ def pack_span(
         end or 0,
         status,
         description or "",
-        events and tuple((e.name, e.timestamp, _copy(e.attributes)) for e in events),
-        links and tuple((_ids(link.context), _copy(link.attributes)) for link in links),
+        *(packed_extras(span, details) if has_extras else ((), ())),
         scope_name,
         version,
-        _trace_state(ids),
+        trace_state_of(ids),
         exported_by_application,
         details,
     )
 
 
-def _add_details(
-    details: SpanDetails, span: ReadableSpan, events: Sequence[Event], links: Sequence[Link]
-) -> None:
+def packed_extras(span: Any, details: SpanDetails) -> tuple[object, object]:
+    """Its events and its links. What does not fit those goes into `details`."""
+    events, links = span.events, span.links
     if any(dropped := (span.dropped_attributes, span.dropped_events, span.dropped_links)):
         details["dropped"] = dropped
     if events and any(counts := [event.dropped_attributes for event in events]):
         details["event_dropped"] = counts
     if links:
         details["links"] = [
-            (link.dropped_attributes, link.context.is_remote, _trace_state(link.context))
+            (link.dropped_attributes, link.context.is_remote, trace_state_of(link.context))
             for link in links
         ]
+    return (
+        tuple((event.name, event.timestamp, _copy(event.attributes)) for event in events),
+        tuple((_ids(link.context), _copy(link.attributes)) for link in links),
+    )
 
 
-def fitted(packed: PackedSpan, size: int) -> PackedSpan:
+def fitted(packed: PackedSpan, size: int) -> bytes:
     """Cuts the longest values until the span encodes to `size` bytes, or nothing is left to cut."""
     longest = size
-    while len(encode(packed)) > size and longest > _SHORTEST_CUT:
+    while len(encoded := encode(packed)) > size and longest > _SHORTEST_CUT:
         longest //= 2
         packed = _cut(packed, longest)
-    return packed
+    return encoded
 
 
 def _cut(value: Any, longest: int) -> Any:
     if isinstance(value, str):
-        return value if len(value) <= longest else value[: longest - 3] + "..."
+        return clipped(value, longest)
     if isinstance(value, bytes):
         return value[:longest]
     if isinstance(value, dict):
@@ -97,7 +96,7 @@ def _ids(ids: SpanContext) -> Ids:
     return ids.trace_id, ids.span_id, int(ids.trace_flags)
 
 
-def _trace_state(ids: SpanContext) -> str:
+def trace_state_of(ids: SpanContext) -> str:
     return state.to_header() if (state := ids.trace_state) else ""
 
 

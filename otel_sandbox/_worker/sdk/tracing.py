@@ -13,13 +13,14 @@ from opentelemetry import context, trace
 from opentelemetry.trace import Span, SpanContext, Tracer
 
 from otel_sandbox import _clock
-from otel_sandbox._protocol import PackedSpan, ProviderFound
+from otel_sandbox._protocol import ProviderFound
 from otel_sandbox._schema import SCOPE, Attr, Attributes
-from otel_sandbox._sdk_limits import mistyped_limits_hidden
+from otel_sandbox._sdk_limits import has_limits, mistyped_limits_hidden
 from otel_sandbox._version import __version__
 from otel_sandbox._worker import faults
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk import private
+from otel_sandbox._worker.sdk.plain_span import PlainSpan, PlainTracer, new_id
 from otel_sandbox._worker.sdk.span_packing import fitted, pack_span
 
 if TYPE_CHECKING:
@@ -72,11 +73,11 @@ class SpanListener(Protocol):
 
 
 class Tracing:
-    """Uses the application's provider as soon as it has one, and until then a private one."""
+    """Uses the application's provider as soon as it has one, and until then plain spans."""
 
     def __init__(self, provider: Any) -> None:
         self._application: Any = None
-        self._tracer: Tracer | None = None
+        self._tracer: Tracer | PlainTracer | None = None
         self._lock = threading.RLock()
         self._open: dict[int, Span] = {}
         self._chosen = provider
@@ -173,20 +174,35 @@ class Tracing:
     def uses(self, provider: object) -> bool:
         return provider is self._application
 
-    def tracer(self) -> Tracer:
+    def tracer(self) -> Tracer | PlainTracer:
         if self._application is None and private.may_have_global_provider():
             self._attach_global()
         if self._tracer is None:
-            fallback = _private_tracer(SCOPE, __version__)
+            fallback: Tracer | PlainTracer = PlainTracer(self.remember, self._plain_span_ended)
+            if os.environ.get("OTEL_TRACES_SAMPLER") or has_limits(os.environ):
+                fallback = _private_tracer(SCOPE, __version__)  # Only the SDK applies those.
             with self._lock:
-                self._watch_spans()
+                if not isinstance(fallback, PlainTracer):
+                    self._watch_spans()
                 self._tracer = self._tracer or fallback
         return self._tracer
 
-    def exported_by_application(self, span: Any) -> bool:
-        return _PRIVATE_MARK not in span.resource.attributes
+    def _plain_span_ended(self, span: Any) -> None:
+        try:
+            if self._patches is not None:
+                if self.supplies:
+                    self.listener.span_ending(span)
+                self.forget(span)
+                self.listener.span_ended(span)
+        except Exception as error:
+            faults.report_fault(error)
 
-    def pack(self, span: Any, exported_by_application: bool) -> PackedSpan:
+    def exported_by_application(self, span: Any) -> bool:
+        return type(span) is not PlainSpan and _PRIVATE_MARK not in span.resource.attributes
+
+    def pack(self, span: Any, exported_by_application: bool) -> bytes:
+        if type(span) is PlainSpan:
+            return fitted(span.packed(), _DELIVERED_BYTES if span.end_time else _STAND_IN_BYTES)
         scope = span.instrumentation_scope
         is_ours = scope is not None and scope.name == SCOPE
         is_workers = is_ours or span.resource is getattr(self._sdk_provider, "resource", None)
@@ -263,13 +279,11 @@ def _private_provider() -> trace.TracerProvider:
     from opentelemetry.sdk.trace.id_generator import IdGenerator
 
     class SystemIds(IdGenerator):
-        """The SDK's generator draws on `random`, and so would disturb a seeded rollout."""
-
         def generate_span_id(self) -> int:
-            return int.from_bytes(os.urandom(8), "big") or 1
+            return new_id(8)
 
         def generate_trace_id(self) -> int:
-            return int.from_bytes(os.urandom(16), "big") or 1
+            return new_id(16)
 
     class Provider(TracerProvider):
         def _handle_fork(self) -> None:

@@ -67,7 +67,7 @@ class _Tap:
         # Only stderr is diverted for its name, since that makes a write cost three times as much.
         self._usual_key = WORKER if attachment.merged and stream == "stderr" else None
         self._has_raised = False
-        self._pending: list[tuple[int, bytes]] = []
+        self.pending: list[tuple[int, bytes]] = []
         self._pending_size = 0
         self.listener: Listener | None = None
         self._patches = Patches()
@@ -83,7 +83,7 @@ class _Tap:
             self._direct_writes += 1  # before the key is chosen, so that an edge waits for us
             try:
                 key = (self.asks_context and self._resolve()) or self._usual_key
-                if key is None and not self._pending:
+                if key is None and not self.pending:
                     return self._write(data)
             finally:
                 self._direct_writes -= 1
@@ -106,7 +106,7 @@ class _Tap:
     def _on_flush(self) -> None:
         """The interpreter's last flush comes here too, and its failure sets the exit status."""
         try:
-            self._flush_all()
+            self.flush()
             if (number := self._attachment.log_error(self._stream)) and not self._has_raised:
                 self._fail(number)
         except OSError as error:
@@ -118,12 +118,12 @@ class _Tap:
         if self._attachment.is_captured(self._fd):
             raise OSError(number, os.strerror(number))
 
-    def _flush_all(self) -> None:
+    def flush(self) -> None:
         try:
             self._flush()
         except RuntimeError as error:
             _require_reentrant(error)
-        if self._pending:
+        if self.pending:
             self._send(wait=True)
 
     def _stop_listening(self, listener: Listener) -> None:
@@ -144,7 +144,7 @@ class _Tap:
         if send is None or (stream := self._attachment.stream_of(self._fd)) is None:
             return 0
         data = data if type(data) is bytes else bytes(memoryview(data))
-        self._flush_all()
+        self.flush()
         self._attachment.link.wait_while_stalled(stream)
         for start in range(0, len(data), _PIECE):
             if not send(stream, data[start : start + _PIECE]):
@@ -166,7 +166,7 @@ class _Tap:
 
     def remove(self) -> None:
         """Takes no lock and sends nothing, so that it works in a forked child."""
-        self._pending = []
+        self.pending = []
         self.stop_diverting()
         self.listener = None
         self._patches.undo()
@@ -177,14 +177,14 @@ class _Tap:
             return self._write(data)
         if type(data) is not bytes:
             data = bytes(memoryview(data))
-        self._pending.append((key, data))
+        self.pending.append((key, data))
         self._pending_size += len(data)
         if self._unbuffered or self._pending_size > io.DEFAULT_BUFFER_SIZE:
-            self._flush_all()
+            self.flush()
         return len(data)
 
     def send_pending(self) -> None:
-        if self._pending:
+        if self.pending:
             self._send(wait=False)
 
     def _send(self, *, wait: bool) -> None:
@@ -209,7 +209,7 @@ class _Tap:
             self._flush()
 
     def _take_pending(self) -> list[tuple[int, bytes]]:
-        pending, self._pending, self._pending_size = self._pending, [], 0
+        pending, self.pending, self._pending_size = self.pending, [], 0
         return _pieces(pending)
 
 
@@ -243,7 +243,7 @@ class Taps:
         self._attachment = attachment
         self._resolve = resolve
         self._taps: list[_Tap] = []
-        self._texts: list[tuple[Stream, io.TextIOWrapper]] = []
+        self._texts: list[tuple[Stream, io.TextIOWrapper, _Tap]] = []
         self._configured: list[tuple[io.TextIOWrapper, bool, bool]] = []
         self._patches = Patches()
         self._adding = threading.RLock()
@@ -288,7 +288,7 @@ class Taps:
             self.find_streams()
         if text is not self._stderr and text is not self._stdout:
             self._tap_if_ours(text)
-        for _, known in self._texts:
+        for _, known, _ in self._texts:
             # If the program has turned buffering back on, older text would pass for the handler's.
             if not known.write_through:
                 with contextlib.suppress(OSError, ValueError, RuntimeError):
@@ -297,7 +297,7 @@ class Taps:
             tap.listener = listener
 
     def _tap_if_ours(self, text: object) -> None:
-        if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t in self._texts):
+        if isinstance(text, io.TextIOWrapper) and all(text is not t for _, t, _ in self._texts):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 if stream := self._attachment.stream_of(text.fileno()):
                     self._tap(stream, text)
@@ -306,13 +306,14 @@ class Taps:
         self._configured.append((text, text.line_buffering, text.write_through))
         # The text layer must keep nothing, or one call's fragment would leave with another's line.
         text.reconfigure(line_buffering=True, write_through=True)
-        self._texts.append((stream, text))
         with self._adding:
-            if all(tap.buffer is not text.buffer for tap in self._taps):
+            tap = next((tap for tap in self._taps if tap.buffer is text.buffer), None)
+            if tap is None:
                 self._taps.append(tap := _Tap(text.buffer, stream, self._attachment, self._resolve))
                 tap.asks_context = self._asks_context
                 if self._has_stopped:
                     tap.stop_diverting()
+            self._texts.append((stream, text, tap))
 
     def ask_context(self, asks: bool) -> None:
         """Whether each write's owner is to be resolved."""
@@ -334,17 +335,19 @@ class Taps:
 
     def send_pending(self) -> None:
         for tap in self._taps:
-            tap.send_pending()
+            if tap.pending:
+                tap.send_pending()
 
     def flush(self) -> None:
         """Skips a stream whose container log is stalled, or every call would block on it."""
         if sys.stdout is not self._stdout or sys.stderr is not self._stderr:
             self.find_streams()
         stalled = self._attachment.link.stalled_streams()
-        for stream, text in self._texts:
+        for stream, text, tap in self._texts:
             if stream not in stalled:
                 try:
-                    text.flush()
+                    # The text layer keeps nothing, unless the program has turned that back on.
+                    tap.flush() if text.write_through else text.flush()
                 except (OSError, ValueError) as error:
                     raise_if_the_programs(error)
         for stream, flush in _libc_flushes():

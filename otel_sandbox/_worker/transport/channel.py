@@ -19,12 +19,11 @@ from otel_sandbox._protocol import (
     Active,
     AskSilence,
     AskTail,
-    ChildOpened,
     ChildStarted,
+    Closed,
     Ids,
     Logged,
-    OwnerClosed,
-    OwnerOpened,
+    Opened,
     ProcessEnded,
     Quoted,
     Write,
@@ -102,8 +101,8 @@ class Channel:
         self._stray = bool(streams) and not self._open_pipes(streams)
         attribution: Attribution = "child" if ids[1] and not pooled else "worker"
         parent = call.key if call else WORKER
-        self._opened = ChildOpened(
-            self.key, ids, parent, attribution, tuple(self._write_ends), True, rollout, merged
+        self._opened = Opened(
+            self.key, ids, parent, attribution, 0, "", rollout, (*self._write_ends,), True, merged
         )
         if not self._link.send(self._opened) and self._write_ends:
             self.close_write_ends()
@@ -168,7 +167,7 @@ class Channel:
         guest = copy.copy(self)
         guest.key, guest._closed, guest._stray, guest._write_ends = new_key(), False, False, {}
         guest._opened = self._opened._replace(ids=call.ids, streams=(), rollout=call.rollout)
-        self._link.send(OwnerOpened(guest.key, call.ids, call.key, "child", self._pid))
+        self._link.send(Opened(guest.key, call.ids, call.key, "child", self._pid))
         return guest
 
     def reassign(self, guest: Channel | None, *, wait: bool) -> None:
@@ -204,7 +203,7 @@ class Channel:
         if target is None or not self._link.send_pipes(key, {target: read_end}, passthrough):
             return False
         opened = self._opened._replace(key=key, streams=(target,), passthrough=passthrough)
-        return self._link.send(opened, OwnerClosed(key))
+        return self._link.send(opened, Closed(key))
 
     def tail(self, *, failed: bool = False) -> OutputTail:
         # Collected bytes have no end of file to say that their last line is whole.
@@ -232,6 +231,6 @@ class Channel:
         ended = (
             () if exit is None else (ProcessEnded((guest or self).key, tuple(exit), tool, failure),)
         )
-        self._link.send(*ended, OwnerClosed(self.key))
+        self._link.send(*ended, Closed(self.key))
         if self._stray:
             self._count_strays(-1)
