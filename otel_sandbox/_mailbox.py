@@ -160,6 +160,11 @@ class Mailbox:
         os.ftruncate(fd, size)
         return fd
 
+    @property
+    def meters_state(self) -> bytes:
+        """Changes whenever the relay reads from one of the worker's pipes."""
+        return self._memory[_METERS_AT : _METERS_AT + len(STREAMS) * _METER_SIZE]
+
     def close(self) -> None:
         self.cells.release()
         self._memory.close()

@@ -99,7 +99,7 @@ class OpenCalls:
             finally:
                 self._is_switching = False
 
-    def close(self, call: Call, *messages: Message) -> None:
+    def close(self, call: Call, *messages: Message, now: int = 0) -> None:
         with self._link.lock:
             was_switching = self._is_switching
             try:
@@ -107,7 +107,7 @@ class OpenCalls:
                 self._remove(call)
                 self._last_lookup = (None, 0, None)  # which may be the last copy of its context
                 self._remember_if_in_use(call)
-                self._switch(*messages)
+                self._switch(*messages, now=now)
             finally:
                 self._is_switching = was_switching
 
@@ -133,7 +133,7 @@ class OpenCalls:
             self._strays += change
             self._switch()
 
-    def _switch(self, *messages: Message) -> None:
+    def _switch(self, *messages: Message, now: int = 0) -> None:
         taps, was_overlapping = self.taps, self._overlapping
         overlapping = len(self._all) > (0 if self._strays else 1)
         needs_context = bool(self._all or self._ended)
@@ -151,7 +151,7 @@ class OpenCalls:
         while self._to_close:  # the late owners that nobody can write for any more
             del self._late_owners[key := self._to_close.popitem()[0]]
             messages += (Closed(key),)
-        self._link.send(*messages, self.owner_of_pipes())
+        self._link.send(*messages, self.owner_of_pipes(), now=now)
         self._overlapping = len(self._all) > (0 if self._strays else 1)
         self._edges += 1
         if self._needs_context and not needs_context:

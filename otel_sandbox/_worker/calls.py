@@ -77,7 +77,7 @@ class Call:
     # The tails and the digest of a command that only its library's span has told of.
     told_output: tuple[Attributes, Digest] | None = None
     _below: Diagnosis | None = None  # of its last child or inner call, if that failed
-    _is_diagnosed = False
+    _is_diagnosed = _is_finished = False
     _hidden_until_next = False  # its hidden failure holds only if no other command follows
     _codes_are_told = False
     _oom_kills: int | None = None  # the counter as the call opened
@@ -217,7 +217,10 @@ class Call:
             self._state(diagnosis)
 
     def finish(self) -> None:
-        """Once, just before its span ends, when its library has set all that it will."""
+        """Just before its span ends, when its library has set all that it will."""
+        if self._is_finished:
+            return
+        self._is_finished = True
         if len(self._codes) == 1 and self.span.is_recording():
             _, code = self._codes.popitem()
             if code is not None and Attr.EXIT_CODE not in private.span_attributes(self.span):

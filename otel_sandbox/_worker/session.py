@@ -32,6 +32,7 @@ from otel_sandbox._worker.calls import (
     current_rollout,
 )
 from otel_sandbox._worker.sdk.exporting import ExportPlan
+from otel_sandbox._worker.sdk.plain_span import PlainSpan
 from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.transport.attachment import Attachment
@@ -114,7 +115,7 @@ class Session:
             self.calls.open(call, outer, *self._announcements(call.span))
 
     def close_call(self, call: Call) -> None:
-        """To be called just before the call's span ends."""
+        """Closes and finishes it. The caller then ends its span, unless that has ended here."""
         self.taps.flush()
         if call.watchers:
             call.catch_up()
@@ -125,7 +126,8 @@ class Session:
         wanted = spans.wants_tail(self.settings.span_output, failed=failed)
         closed = Closed(call.key)
         if not ((wanted or failed) and call.span.is_recording()):
-            self.calls.close(call, closed)
+            call.finish()
+            self._close_and_end(call, closed)
             return
         self.calls.close(call)
         try:
@@ -135,6 +137,17 @@ class Session:
         tails, output = call.told_output or (tail.attributes, digest(tail.kept))
         add_output(call.span, tails if wanted else None, output)
         call.diagnose(output)
+        call.finish()
+
+    def _close_and_end(self, call: Call, closed: Closed) -> None:
+        """No processor of the program's waits for a plain span, so its end rides in the edge."""
+        span = call.span
+        if type(span) is not PlainSpan or self._announced.pop(call.key, None) is None:
+            self.calls.close(call, closed)
+            return
+        with self.link.lock:
+            span.end(now := _clock.time_ns())  # No line of the call is later than its edge.
+            self.calls.close(call, closed, SpanSeen(self.tracing.pack(span, False)), now=now)
 
     def announce(self, span: Span, *first: Message) -> None:
         """Sends the relay a span and its open ancestors, to end them if the worker dies."""

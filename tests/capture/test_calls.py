@@ -220,3 +220,40 @@ def test_a_signal_handler_may_print_and_call_in_the_middle_of_anything(box):
     assert set(done.stderr.split()) == {b"tick"}
     inner = {span.span_id for span in box.spans("execute_tool inner")}
     assert {line.span_id for line in box.lines("stdout")} == inner
+
+
+def test_a_span_without_a_provider_is_recorded_as_the_sdks_is(box):
+    code = """
+        import pathlib
+        from opentelemetry import trace
+        with sandbox.tool_call(os.environ["KIND"]) as call:
+            span, listed = call.span, [1, 2]
+            span.set_attributes({"listed": listed, "path": pathlib.Path("a"), "bytes": b"b", "": 1})
+            listed.append(3)
+            span.set_attribute("ratio", 0.5)
+            for number in range(130):
+                span.add_event("step", {"number": number}, 1000 + number)
+            span.record_exception(KeyError("k"), {"more": True}, 2000)
+            span.add_link(trace.SpanContext(7, 8, True), {"why": "w"})
+            span.add_link(trace.INVALID_SPAN_CONTEXT)
+            span.set_status(trace.StatusCode.OK)
+            span.set_status(trace.Status(trace.StatusCode.ERROR, "too late"))
+        span.set_attribute("after", 1)
+        with sandbox.tool_call("crowded " + os.environ["KIND"]) as call:
+            call.span.set_attributes({f"key{number}": number for number in range(200)})
+        print("opentelemetry.sdk.trace" in sys.modules)
+    """
+    parent = {"TRACEPARENT": f"00-{1:032x}-{2:016x}-01", "TRACESTATE": "a=b"}
+    assert box.worker(code, env={"KIND": "plain"} | parent).stdout == b"False\n"
+    with_sampler = {"KIND": "sdk", "OTEL_TRACES_SAMPLER": "parentbased_always_on"}
+    assert box.worker(code, env=with_sampler | parent).stdout == b"True\n"
+    spans = {item.name: item for item in sandbox.follow(box.journals) if item.type == "span"}
+    plain, sdk = spans["execute_tool plain"], spans["execute_tool sdk"]
+    assert {**plain.attributes, "gen_ai.tool.name": "sdk"} == sdk.attributes
+    assert (plain.events, plain.links, plain.status) == (sdk.events, sdk.links, sdk.status)
+    assert (plain.trace_id, plain.parent_span_id, plain.trace_state) == (
+        sdk.trace_id,
+        sdk.parent_span_id,
+        "a=b",
+    )
+    assert len(plain.events) == len(spans["execute_tool crowded plain"].attributes) == 128

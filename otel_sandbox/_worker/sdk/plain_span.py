@@ -45,7 +45,8 @@ class PlainTracer:
     ) -> trace.Span:
         above = trace.get_current_span(context).get_span_context()
         if not above.is_valid:
-            ids, parent = SpanContext(new_id(16), new_id(8), False, _SAMPLED), None
+            trace_id, span_id = divmod(new_id(24), 1 << 64)
+            ids, parent = SpanContext(trace_id, span_id, False, _SAMPLED), None
         else:
             flags, parent = above.trace_flags, above
             ids = SpanContext(above.trace_id, new_id(8), False, flags, above.trace_state)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import select
 import socket
 import stat
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
 
 from otel_sandbox import _clock, _protocol
@@ -21,7 +22,7 @@ from otel_sandbox._protocol import GREETING, KEY, WORKER, Drain, Hello, PipeId, 
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
-from otel_sandbox._worker import faults
+from otel_sandbox._worker import faults, green_threads
 from otel_sandbox._worker.sdk.resource import default_resource
 from otel_sandbox._worker.streams.descriptor import (
     Descriptor,
@@ -31,7 +32,7 @@ from otel_sandbox._worker.streams.descriptor import (
     stdio_plugged,
 )
 from otel_sandbox._worker.transport import launch
-from otel_sandbox._worker.transport.link import Link
+from otel_sandbox._worker.transport.link import Link, Written
 from otel_sandbox._worker.transport.requirements import largest_file
 
 # Whatever has killed this many keepers would kill the next one too.
@@ -86,6 +87,7 @@ class Attachment:
                 self._mapping_fd = os.dup(self._memory.fd)
                 os.close(self._mapping_fd)
                 self._mailbox = Mailbox(self._memory.fd)
+            are_empty = bool if command else self._watch_pipes()
             self._mailbox.hello = self._hello()._replace(ends_relay=bool(warning), **hello)
             connection = self._greet(joined[1]) if joined else self._launch()
         except BaseException:
@@ -100,8 +102,26 @@ class Attachment:
         if self.merged and pipes:
             pipes["stderr"] = pipes["stdout"]
             self._mailbox.meters["stderr"] = self._mailbox.meters["stdout"]
-        self.link = Link(self._mailbox, connection, pipes)
+        self.link = Link(self._mailbox, connection, Written(self._mailbox, pipes, are_empty))
         self._keep_oom_counter_open()
+
+    def _watch_pipes(self) -> Callable[[], bool]:
+        """Gives a test of whether our pipes are empty, in one system call. Counting takes four.
+
+        We may keep no read end, but an epoll set watches one for as long as anyone has it.
+        """
+        if sys.platform != "linux" or not self._read_ends:
+            return bool
+        with green_threads.unpatched("select", "epoll")() as epoll:
+            for end in self._read_ends.values():
+                epoll.register(end.fd, select.POLLIN)
+            watch = self._hold(Descriptor.copy_of(epoll.fileno()))
+        # The others are there to show it if the program has closed our descriptors, or reused them.
+        poller = green_threads.poll()
+        for each in (watch, self._memory, *self._write_ends.values()):
+            poller.register(each.fd, select.POLLIN | select.POLLOUT)
+        when_empty = poller.poll(0)
+        return lambda: bool(poller.poll(0) == when_empty)
 
     def _keep_oom_counter_open(self) -> None:
         """Every call and every child reads it twice."""

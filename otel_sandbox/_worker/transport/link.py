@@ -43,7 +43,7 @@ from otel_sandbox._protocol import (
     Reassigned,
     Switch,
 )
-from otel_sandbox._schema import Stream
+from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import green_threads, loop_budget
 from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.streams.descriptor import Descriptor
@@ -61,11 +61,48 @@ _RESERVE: Final = 512
 _HELLO_READS: Final = 100
 
 
-class Link:
+class Written:
+    """How many bytes the worker has written to its pipes, to order messages among its output."""
+
     def __init__(
-        self, mailbox: Mailbox, connection: socket.socket, pipes: Mapping[Stream, Descriptor]
+        self,
+        mailbox: Mailbox,
+        pipes: Mapping[Stream, Descriptor],
+        are_empty: Callable[[], bool] = bool,
     ) -> None:
-        """`pipes` tell how much the worker has written, to order messages among its output."""
+        """`are_empty` is a shortcut, which may say False when it does not know."""
+        self._mailbox, self._pipes, self._are_empty = mailbox, pipes, are_empty
+        self._when_empty: tuple[bytes, Offsets] = b"", (0, 0)  # by the state of the meters
+
+    def offsets(self, only: Stream | None = None) -> Offsets:
+        state = self._mailbox.meters_state
+        if self._are_empty():
+            known, offsets = self._when_empty
+            if state != known:
+                stdout, stderr = (self._consumed(stream) for stream in STREAMS)
+                offsets = stdout, stderr
+            if state == self._mailbox.meters_state:
+                self._when_empty = state, offsets
+                return offsets
+        return (
+            0 if only == "stderr" else self._offset("stdout"),
+            0 if only == "stdout" else self._offset("stderr"),
+        )
+
+    def _consumed(self, stream: Stream) -> int:
+        return self._mailbox.meters[stream].consumed() if stream in self._pipes else SO_FAR
+
+    def _offset(self, stream: Stream) -> int:
+        if (pipe := self._pipes.get(stream)) is not None:
+            # The program may have closed our descriptor, and given its number to a file.
+            for fd in (pipe.fd, 1, 2):
+                if _protocol.pipe_id(fd) == pipe.id:
+                    return self._mailbox.meters[stream].written(fd)
+        return SO_FAR
+
+
+class Link:
+    def __init__(self, mailbox: Mailbox, connection: socket.socket, written: Written) -> None:
         self.lock = threading.RLock()
         # Called when the relay and its keeper are both gone; gives a connection to new ones.
         self.reconnect: Callable[[], socket.socket | None] = lambda: None
@@ -73,7 +110,7 @@ class Link:
         self._mailbox = mailbox
         self._cells = mailbox.cells
         self._largest = min(mailbox.largest_put, LARGEST_FRAME)  # of a frame in one piece
-        self._pipes = pipes
+        self._offsets = written.offsets
         self._queue: deque[bytes] = deque()
         self._putting = False
         self._lost = False
@@ -109,12 +146,14 @@ class Link:
         self._connection_id = _protocol.pipe_id(connection.fileno())
         self._inbox = b""
 
-    def send(self, *messages: Message, only: Stream | None = None, placed: bool = True) -> bool:
+    def send(
+        self, *messages: Message, only: Stream | None = None, placed: bool = True, now: int = 0
+    ) -> bool:
         """If `placed`, the messages follow all that was written so far, or `only` on one stream."""
         with self.lock:
             if self.closed:
                 return False
-            now = _clock.time_ns()
+            now = now or _clock.time_ns()
             offsets = self._offsets(only) if placed else (0, 0)
             return self._post(_protocol.encode_frame(offsets, now, messages), now)
 
@@ -149,20 +188,6 @@ class Link:
             self._wake()
         return sent
 
-    def _offsets(self, only: Stream | None) -> Offsets:
-        return (
-            0 if only == "stderr" else self._offset("stdout"),
-            0 if only == "stdout" else self._offset("stderr"),
-        )
-
-    def _offset(self, stream: Stream) -> int:
-        if (pipe := self._pipes.get(stream)) is not None:
-            # The program may have closed our descriptor, and given its number to a file.
-            for fd in (pipe.fd, 1, 2):
-                if _protocol.pipe_id(fd) == pipe.id:
-                    return self._mailbox.meters[stream].written(fd)
-        return SO_FAR
-
     def _put(self, payload: bytes, flags: int = 0) -> bool:
         if len(payload) > LARGEST_FRAME:
             self._put(self._frame(Lost()))
@@ -183,7 +208,7 @@ class Link:
         return False
 
     def _frame(self, message: Message) -> bytes:
-        return _protocol.encode_frame(self._offsets(None), _clock.time_ns(), [message])
+        return _protocol.encode_frame(self._offsets(), _clock.time_ns(), [message])
 
     def _wait_for(self, success: Callable[[], bool]) -> bool:
         """Tries for as long as the relay makes progress."""
