@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from otel_sandbox._journal.items import LogItem as LogItem
     from otel_sandbox._journal.items import SpanItem as SpanItem
     from otel_sandbox._schema import ProcessExit as ProcessExit
+    from otel_sandbox._worker.errors import ToolDied as ToolDied
+    from otel_sandbox._worker.errors import ToolError as ToolError
+    from otel_sandbox._worker.errors import ToolTimeout as ToolTimeout
     from otel_sandbox._worker.install import flush as flush
     from otel_sandbox._worker.install import install as install
     from otel_sandbox._worker.install import uninstall as uninstall
@@ -24,9 +27,6 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.tools.command import Result as Result
     from otel_sandbox._worker.tools.command import arun as arun
     from otel_sandbox._worker.tools.command import run as run
-    from otel_sandbox._worker.tools.errors import ToolDied as ToolDied
-    from otel_sandbox._worker.tools.errors import ToolError as ToolError
-    from otel_sandbox._worker.tools.errors import ToolTimeout as ToolTimeout
     from otel_sandbox._worker.tools.function import acall as acall
     from otel_sandbox._worker.tools.function import call as call
 
@@ -40,9 +40,9 @@ _HOMES = {
     "Result": "_worker.tools.command",
     "SandboxInstrumentor": "_worker.sdk.instrumentor",
     "SpanItem": "_journal.items",
-    "ToolDied": "_worker.tools.errors",
-    "ToolError": "_worker.tools.errors",
-    "ToolTimeout": "_worker.tools.errors",
+    "ToolDied": "_worker.errors",
+    "ToolError": "_worker.errors",
+    "ToolTimeout": "_worker.errors",
     "acall": "_worker.tools.function",
     "arun": "_worker.tools.command",
     "call": "_worker.tools.function",

@@ -86,7 +86,7 @@ def _become_relay(store: Store, passthrough_reason: str | None) -> None:
     rename("otel-relay")
     gc.disable()  # until it serves: what the imports make is kept for good
     try:
-        from otel_sandbox._relay.main import serve
+        from otel_sandbox._relay.relay import serve
 
         serve(store, passthrough_reason)
     except BaseException as error:

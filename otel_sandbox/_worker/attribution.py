@@ -34,8 +34,8 @@ from otel_sandbox._worker.calls import (
     current_rollout,
     new_key,
 )
-from otel_sandbox._worker.sdk.exporting import is_exporting
-from otel_sandbox._worker.streams.taps import Taps
+from otel_sandbox._worker.sdk.private import is_exporting
+from otel_sandbox._worker.taps import Taps
 from otel_sandbox._worker.transport.attachment import Attachment
 
 _NO_CALL: Final = Switch(WORKER, "worker")

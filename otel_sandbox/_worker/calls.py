@@ -11,8 +11,9 @@ from typing import Any, Final, Protocol
 from opentelemetry import context
 from opentelemetry.trace import Span, Status, StatusCode
 
+from otel_sandbox import _clock
 from otel_sandbox._decode import printable, shortened
-from otel_sandbox._diagnosis import exit_report, panes
+from otel_sandbox._diagnosis import exit_report, panes, spans
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
     Diagnosis,
@@ -22,6 +23,7 @@ from otel_sandbox._diagnosis.failure import (
     reported,
     stated_diagnosis,
 )
+from otel_sandbox._diagnosis.length_limits import limited
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes, hidden_attributes
 from otel_sandbox._process.oom import shared_ledger
@@ -31,7 +33,6 @@ from otel_sandbox._worker import judges, state
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.plain_span import new_id
-from otel_sandbox._worker.sdk.span_events import add_attributes
 
 CALL_IN_CONTEXT: Final = context.create_key("otel_sandbox.call")
 ROLLOUT_IN_CONTEXT: Final = context.create_key("otel_sandbox.rollout")
@@ -265,3 +266,22 @@ def call_in_context(parent: context.Context | None, open_in: object) -> Call | N
     while call is not None and call.open_in is not open_in:
         call = call.outer
     return call
+
+
+def add_event(span: Span, name: str, attributes: Attributes) -> None:
+    """Cuts long values first: the SDK would keep the start of a tail, and drop its last words."""
+    span.add_event(name, limited(attributes, private.event_length_limit(span)), _clock.time_ns())
+
+
+def add_attributes(span: Span, attributes: Attributes) -> None:
+    """Cuts long values first: the SDK would warn, and that would pass for the call's output."""
+    span.set_attributes(limited(attributes, private.span_length_limit(span)))
+
+
+def add_output(span: Span, tail: Attributes | None, output: Digest) -> None:
+    """A call's `sandbox.output` event, and its key lines wherever the settings want them."""
+    in_attribute = state.settings().span_output_attributes
+    ending = spans.output_ending(tail, output, in_attribute=in_attribute)
+    add_attributes(span, ending.attributes)
+    for name, attributes in ending.events:
+        add_event(span, name, attributes)

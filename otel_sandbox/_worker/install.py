@@ -5,32 +5,44 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import io
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _clock, _settings
+from otel_sandbox._process.working_directory import absolute_paths
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._schema import STREAM_FD
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, installed, state
+from otel_sandbox._worker.adopted.tool_spans import Predicate, ToolSpanDetector
+from otel_sandbox._worker.hooks import hooked
 from otel_sandbox._worker.patches import Patches
-from otel_sandbox._worker.sdk.exporting import ExportPlan, plan_exports
-from otel_sandbox._worker.sdk.tool_spans import Predicate, ToolSpanDetector
 from otel_sandbox._worker.sdk.tracing import Tracing
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.trace import TracerProvider
 
-    from otel_sandbox._worker.sdk.log_pump import LogPump
+    from otel_sandbox._worker.log_pump import LogPump
     from otel_sandbox._worker.session import Session
 
 _patches = Patches()
 _pump: LogPump | None = None
+_LOSING_ACCESS: Final = ("setuid", "seteuid", "setreuid", "setresuid", "chroot")
+_OUR_PACKAGES: Final = ("_worker", "_text", "_diagnosis", "_process")
+# These are imported at start-up if at all.
+_WITH_THE_SDK: Final = ("instrumentor", "journal_spans", "log_pump", "supplied")
+_OTHERS: Final = (
+    *("ast", "ctypes", "json", "tempfile", "unicodedata", "urllib.parse"),
+    *("encodings.unicode_escape", "opentelemetry.trace.propagation.tracecontext"),
+    *(f"multiprocessing.{name}" for name in ("popen_fork", "reduction", "connection")),
+)
 
 
 def install(
@@ -102,10 +114,9 @@ def _install(
         state.add_secrets(secret_variables(os.environ, chosen.redact_env))
         installation = installed.Installation(tracing, has_predicate=is_tool_span is not None)
         installed.installation = installation
-        plan = plan_exports(takes_logs=logger_provider is not None, automatic=automatic)
         try:
             tracing.install(_patches, ToolSpanDetector(is_tool_span, tracing.is_open, _patches))
-            _start_capture(installation, plan, keywords)
+            _start_capture(installation, keywords, logger_provider is not None, automatic)
             if logger_provider is not None and installation.session is not None:
                 _start_pump(installation.session, logger_provider, asked_for=not automatic)
         except OSError as error:
@@ -141,7 +152,7 @@ def _warn_of_second_call(unused: list[str]) -> None:
 
 def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
     global _pump
-    from otel_sandbox._worker.sdk.log_pump import LogPump
+    from otel_sandbox._worker.log_pump import LogPump
 
     pump = LogPump(provider, session.link, session.settings, asked_for=asked_for)
     pump.start()
@@ -149,21 +160,30 @@ def _start_pump(session: Session, provider: Any, *, asked_for: bool) -> None:
 
 
 def _start_capture(
-    installation: installed.Installation, plan: ExportPlan, keywords: list[str]
+    installation: installed.Installation, keywords: list[str], takes_logs: bool, automatic: bool
 ) -> None:
     if os.name != "posix":
         raise OSError(f"{sys.platform} is not a POSIX system")
-    from otel_sandbox._worker import forks, preload
+    from otel_sandbox._worker import forks
     from otel_sandbox._worker.children.child import release_all
     from otel_sandbox._worker.children.wiring import disconnect_all
     from otel_sandbox._worker.integrations import registry
     from otel_sandbox._worker.session import Session
-    from otel_sandbox._worker.streams.terminal import keep_terminals
+    from otel_sandbox._worker.taps import keep_terminals
 
-    preload.public_names()
+    _import_public_names()
     settings = state.settings()
     keep_terminals([STREAM_FD[stream] for stream in settings.streams], _patches)
-    installation.session = session = Session(settings, installation.tracing, plan)
+    signals = ("TRACES", "LOGS", "METRICS")
+    console = any("console" in os.environ.get(f"OTEL_{s}_EXPORTER", "").lower() for s in signals)
+    environ = os.environ | absolute_paths(os.environ) if automatic else {}
+    installation.session = session = Session(
+        settings,
+        installation.tracing,
+        hides_exports=takes_logs or console,
+        takes_logs=takes_logs,
+        exporter_variables=_settings.exporter_variables(environ),
+    )
     atexit.register(_at_exit)
     if not session.attachment.primary:
         _warn_of_relays_settings(settings, keywords)
@@ -174,7 +194,7 @@ def _start_capture(
         }
     )
     forks.register()
-    preload.before_access_is_lost(_patches)
+    _preload_before_access_is_lost()
     _watch_for_secrets(session.attachment.address.encode(), session.settings)
     _pass_on_before_abrupt_ends()
     _enable_faulthandler()
@@ -229,7 +249,6 @@ def _watch_for_secrets(relay: str, settings: Settings) -> None:
 
 def _pass_on_before_abrupt_ends() -> None:
     """These run no exit handler, and whoever started the process may read its output at once."""
-    from otel_sandbox._worker.integrations.hooks import hooked
 
     def wait_first(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with faults.contained:
@@ -242,7 +261,7 @@ def _pass_on_before_abrupt_ends() -> None:
 
 
 def _enable_faulthandler() -> None:
-    from otel_sandbox._worker.streams.descriptor import is_standard_stream
+    from otel_sandbox._worker.descriptor import is_standard_stream
 
     if not faulthandler.is_enabled() and is_standard_stream(2):
         faulthandler.enable(2)
@@ -304,3 +323,45 @@ def flush(timeout: float = 5.0) -> bool:
         return False
     delivered = session.flush(timeout)
     return (pump is None or pump.flush(deadline - _clock.monotonic())) and delivered
+
+
+def _import_public_names() -> None:
+    """With no descriptor to spare, importing one of them would raise in the program's own line."""
+    for name in ("tool_call", "rollout", "tools.command", "tools.function"):
+        import_module(f"otel_sandbox._worker.{name}")
+
+
+def _preload_before_access_is_lost() -> None:
+    """Imports what is otherwise imported on first use, while the program can still read our files.
+
+    Not at once, since it would add half a second to every `install`.
+    """
+
+    def preloading(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with faults.contained:
+                if installed.live_session() is not None:  # not in a fork that is about to exec
+                    _preload()
+            return function(*args, **kwargs)
+
+        return call
+
+    for name in _LOSING_ACCESS:
+        if hasattr(os, name):
+            _patches.set(os, name, preloading(getattr(os, name)))
+
+
+@functools.cache
+def _preload() -> None:
+    import pkgutil
+
+    installed.tracer()
+    state.redactor().text("password = x")  # which loads the scanning libraries
+    for name in _OTHERS:
+        import_module(name)
+    for name in _OUR_PACKAGES:
+        package = import_module(f"otel_sandbox.{name}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            if module.name.rpartition(".")[2] not in _WITH_THE_SDK:
+                import_module(module.name)

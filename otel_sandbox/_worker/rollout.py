@@ -37,10 +37,9 @@ from otel_sandbox._schema import (
     SpanEvent,
 )
 from otel_sandbox._worker import installed, judges, state
-from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT
+from otel_sandbox._worker.calls import ROLLOUT_IN_CONTEXT, add_attributes, add_event
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
-from otel_sandbox._worker.sdk.span_events import add_attributes, add_event
 from otel_sandbox._worker.sdk.tracing import inherited_span
 from otel_sandbox._worker.tool_call import exception_attributes
 

@@ -29,11 +29,10 @@ from otel_sandbox._worker import faults, state
 from otel_sandbox._worker.attribution import OpenCalls
 from otel_sandbox._worker.calls import (
     Call,
+    add_output,
     current_rollout,
 )
-from otel_sandbox._worker.sdk.exporting import ExportPlan
 from otel_sandbox._worker.sdk.plain_span import PlainSpan
-from otel_sandbox._worker.sdk.span_events import add_output
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.channel import Channel, ask_tail
@@ -55,24 +54,18 @@ class Session:
         self,
         settings: Settings,
         tracing: Tracing,
-        plan: ExportPlan | None = None,
         *,
         join_only: bool = False,
+        hides_exports: bool = False,
+        **hello: Any,
     ) -> None:
-        plan = plan or ExportPlan()
+        """With `hides_exports`, what exporters print is not recorded, to be exported again."""
         self.settings = settings
         self.tracing = tracing
-        self.attachment = Attachment(
-            settings,
-            join_only=join_only,
-            takes_logs=plan.takes_logs,
-            exporter_variables=plan.exporter_variables,
-        )
+        self.attachment = Attachment(settings, join_only=join_only, **hello)
         self.link = self.attachment.link
-        self.hides_exports = plan.hides_exports
-        self.calls = OpenCalls(
-            self.attachment, tracing.open_parent, hides_exports=plan.hides_exports
-        )
+        self.hides_exports = hides_exports
+        self.calls = OpenCalls(self.attachment, tracing.open_parent, hides_exports=hides_exports)
         self.taps = self.calls.taps
         self._announced: dict[int, bool] = {}  # by span id: whether the application exports it
         self._provider: tuple[object, object] = (None, None)

@@ -20,10 +20,9 @@ from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import EXECUTE_TOOL, Attr, Event, rollout_attributes
 from otel_sandbox._worker import faults, installed, state
-from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, current_rollout
-from otel_sandbox._worker.sdk.span_events import add_event
+from otel_sandbox._worker.calls import CALL_IN_CONTEXT, Call, add_event, current_rollout
+from otel_sandbox._worker.errors import ToolError
 from otel_sandbox._worker.sdk.tracing import parent_context
-from otel_sandbox._worker.tools.errors import ToolError
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session

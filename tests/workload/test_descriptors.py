@@ -27,6 +27,22 @@ REUSE = """
 """
 
 
+def test_idle_sockets_and_pollers_on_our_numbers_are_not_taken_for_empty_pipes(box):
+    code = """
+        import select, socket
+        with sandbox.tool_call("warm"):
+            pass
+        os.closerange(3, 256)
+        own = [(select.epoll(), *socket.socketpair()) for _ in range(10)]
+        for n in range(20):
+            with sandbox.tool_call(f"call {n}"):
+                print(f"line {n}")
+    """
+    box.worker(code)
+    for n in range(20):
+        assert box.text(span=box.call(f"call {n}")) == [f"line {n}"]
+
+
 @pytest.mark.parametrize("which", [":", "::2", "1::2"], ids=["all", "even", "odd"])
 def test_lines_stay_on_their_calls_and_the_programs_files_stay_whole(box, which):
     done = box.worker(REUSE.format(which=which))

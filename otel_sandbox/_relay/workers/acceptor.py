@@ -17,9 +17,8 @@ from otel_sandbox._protocol import SO_FAR
 from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.output.pipe import Label, Pipes, label
 from otel_sandbox._relay.store import Entry
-from otel_sandbox._relay.workers.connection import Connection
+from otel_sandbox._relay.workers.connection import Connection, identify
 from otel_sandbox._relay.workers.exits import Exits
-from otel_sandbox._relay.workers.identity import identify
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import NO_SPAN

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import signal
 import time
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Final
 
@@ -17,12 +18,12 @@ from otel_sandbox._process.watch import has_ended, status_of_stranger
 from otel_sandbox._protocol import Frame, ProcessEnded, Shutdown
 from otel_sandbox._relay.loop import Flow
 from otel_sandbox._relay.output.pipe import Pipes
+from otel_sandbox._relay.store import Store
 from otel_sandbox._relay.workers import exit_records
+from otel_sandbox._relay.workers.connection import ProcessKey
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.limits import WorkerLimits
-from otel_sandbox._relay.workers.recent_exits import RecentExits
 from otel_sandbox._relay.workers.registry import Workers
-from otel_sandbox._relay.workers.reporters import Reporters
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit
 
@@ -33,6 +34,8 @@ _REPORT_POLL: Final = 0.02
 # The container log's share of DRAIN_TIMEOUT, so that a stalled log leaves time for delivery.
 _LOG_SHARE: Final = 0.8
 LAST_WRITES_TIMEOUT: Final = 0.25
+MAX_EXITS: Final = 1024
+_REPORTER: Final = "reporter."
 
 
 class Exits:
@@ -50,9 +53,9 @@ class Exits:
         self.ran_out_of_time = False  # DRAIN_TIMEOUT cut the primary worker's shutdown short
         self.last_to_leave: Callable[[], None] | None = None  # answers that worker's request
         self._limits = WorkerLimits()
-        self._reporters = Reporters(pipes.store)
-        self._told_by_us = RecentExits()
-        self._told_by_parents = RecentExits()
+        self._reporters = _Reporters(pipes.store)
+        self._told_by_us = _RecentExits()
+        self._told_by_parents = _RecentExits()
         self._last_death_cut_work = False
 
     def watch(self, worker: Worker) -> None:
@@ -317,3 +320,59 @@ def _claim(worker: Worker) -> bool:
     """True for the first flow that comes to end this worker."""
     first, worker.ending = not worker.ending, True
     return first
+
+
+class _RecentExits:
+    """A worker's death is learned from the system and from its parent, and is told only once.
+
+    These are the exits that one source has reported, kept until the other comes to them.
+    """
+
+    def __init__(self) -> None:
+        self._by_process: OrderedDict[ProcessKey, tuple[int, ProcessExit]] = OrderedDict()
+
+    def add(self, process: ProcessKey, exit: ProcessExit, time_ns: int) -> None:
+        self._by_process.pop(process, None)
+        self._by_process[process] = (time_ns, exit)
+        if len(self._by_process) > MAX_EXITS:
+            self._by_process.popitem(last=False)
+
+    def take(self, process: ProcessKey, since_ns: int) -> ProcessExit | None:
+        """An exit from before `since_ns` was that of an earlier process with the same pid."""
+        time_ns, exit = self._by_process.pop(process, (0, None))
+        return exit if time_ns >= since_ns else None
+
+
+class _Reporters:
+    """Which worker will report how a process ends. The keeper has a copy, for the next relay."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # Workers' names, by the entry's name.
+        self._names: dict[str, str] = {
+            name: store.entries.pop(name).label
+            for name in list(store.entries)
+            if name.startswith(_REPORTER)
+        }
+
+    def expect(self, process: ProcessKey, reporter: Worker) -> None:
+        self._names[_entry(process)] = reporter.name
+        self._store.relabel({_entry(process): reporter.name})
+
+    def is_expected(self, process: ProcessKey) -> bool:
+        return _entry(process) in self._names
+
+    def settle(self, process: ProcessKey) -> None:
+        self._drop(_entry(process))
+
+    def dismiss(self, reporter: Worker) -> None:
+        for entry in [entry for entry, name in self._names.items() if name == reporter.name]:
+            self._drop(entry)
+
+    def _drop(self, entry: str) -> None:
+        if self._names.pop(entry, None):
+            self._store.relabel({entry: None})
+
+
+def _entry(process: ProcessKey) -> str:
+    return f"{_REPORTER}{process[1]}@{process[0]}"

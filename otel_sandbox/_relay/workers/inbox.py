@@ -18,7 +18,6 @@ from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.exits import Exits
-from otel_sandbox._relay.workers.late_tails import LateTails
 from otel_sandbox._relay.workers.logging_records import LoggingRecords
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import Log, SpanIds, Stream
@@ -38,9 +37,6 @@ class Inbox:
         self._loop, self._recorder = pipes.loop, pipes.recorder
         self._destinations, self._accept_workers = destinations, accept_workers
         self._bridged = LoggingRecords(worker)
-        self._late_tails = LateTails(
-            worker.spans.see, in_attribute=worker.hello.span_output_attributes
-        )
         worker.connection.on_pipes = self._pipes_arrived
         for pipe in worker.pipes.values():
             pipe.gather_marks, pipe.mailbox = self.receive, worker.mailbox
@@ -82,7 +78,7 @@ class Inbox:
     def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
         worker = self._worker
         span = protocol.unpack_span(message.span, worker.context.resource)
-        self._late_tails.see(span)
+        worker.spans.see(span)
         worker.stalls.see(span, worker.base)
 
     def _opened(self, message: protocol.Opened, frame: Frame) -> None:
@@ -203,8 +199,8 @@ class Inbox:
 
         if message.request == protocol.FOR_THE_SPAN and owner is worker.ambiguous:
             return
-        if message.request == protocol.FOR_THE_SPAN and message.key in worker.spans.open:
-            self._late_tails.expect(message.key)
+        if message.request == protocol.FOR_THE_SPAN:
+            worker.spans.expect_tail(message.key)
 
         def answer() -> Flow:
             yield caught_up
@@ -213,7 +209,7 @@ class Inbox:
                 return
             owner.end_streams() if message.last else owner.flush()
             if message.request == protocol.FOR_THE_SPAN:
-                self._late_tails.add(message.key, owner.tail(), owner.kept())
+                worker.spans.add_tail(message.key, owner.tail(), owner.kept())
                 return
             self._recorder.commit()
             # The worker reads the sample itself: here that would hold up every other call.

@@ -5,24 +5,46 @@ from __future__ import annotations
 import time
 from collections import deque
 
+from otel_sandbox._diagnosis import panes
+from otel_sandbox._diagnosis.failure import explain_span
+from otel_sandbox._diagnosis.outcome import SpanState
+from otel_sandbox._diagnosis.output_sample import Kept
+from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._diagnosis.spans import MAX_QUEUED, resent
+from otel_sandbox._protocol import Hello
 from otel_sandbox._relay.output.recorder import Recorder
-from otel_sandbox._schema import SAMPLED, Attributes, Span, SpanEvent
+from otel_sandbox._schema import (
+    SAMPLED,
+    STATUS_ERROR,
+    Attr,
+    Attributes,
+    Event,
+    Span,
+    SpanEvent,
+    is_tool_call,
+)
 
 
 class Spans:
-    def __init__(self, recorder: Recorder, inherited: dict[int, Span]) -> None:
-        """`inherited` has the open spans that an earlier relay knew, of whichever worker."""
-        self.resend_window = 0.0
+    def __init__(self, recorder: Recorder, hello: Hello) -> None:
+        self.resend_window = hello.resend_window
         self.open: dict[int, Span] = {}
         self.last_child: dict[int, Attributes] = {}  # of each open span
         self._recorder = recorder
-        self._inherited = inherited
+        self._in_attribute = hello.span_output_attributes
         self._recent: deque[Span] = deque(maxlen=MAX_QUEUED)
         self._added_events: dict[int, list[SpanEvent]] = {}
+        self._late_tails: dict[int, tuple[Attributes, Kept] | None] = {}  # None: on its way
+        self._awaiting_tails: dict[int, Span] = {}
 
     def see(self, span: Span) -> None:
         span_id = span.ids.span_id
+        if span.end_ns and span_id in self._late_tails:
+            if (found := self._late_tails[span_id]) is None:
+                self._awaiting_tails[span_id] = span
+                return
+            del self._late_tails[span_id]
+            span = _completed(span, *found, self._in_attribute)
         if span.parent_id in self.open:
             self.last_child[span.parent_id] = span.attributes
         if not span.end_ns:
@@ -30,12 +52,23 @@ class Spans:
             self._recorder.span(span)
             return
         self.open.pop(span_id, None)
-        self._inherited.pop(span_id, None)
+        self._recorder.inherited_spans.pop(span_id, None)
         self.end(span)
         if span.exported_by_application and self.resend_window:
             self._recent.append(span)
             while self._recent[0].end_ns < span.end_ns - self.resend_window * 1e9:
                 self._recent.popleft()
+
+    def expect_tail(self, span_id: int) -> None:
+        """Its worker could not wait for it. It follows the last output, so either may be first."""
+        if span_id in self.open:
+            self._late_tails[span_id] = None
+
+    def add_tail(self, span_id: int, tail: Attributes, kept: Kept) -> None:
+        if span_id in self._late_tails:
+            self._late_tails[span_id] = tail, kept
+            if (span := self._awaiting_tails.pop(span_id, None)) is not None:
+                self.see(span)
 
     def add_event(self, span_id: int, event: SpanEvent) -> None:
         """It reaches the copy of the span that goes through the journal."""
@@ -54,3 +87,25 @@ class Spans:
         for span in resent(self._recent, time.time_ns() - int(self.resend_window * 1e9)):
             self.end(span)
         self._recent.clear()
+
+
+def _completed(span: Span, tail: Attributes, kept: Kept, in_attribute: bool) -> Span:
+    """With its late tail, and the reason that this gives."""
+    if span.status == STATUS_ERROR or Attr.HIDDEN in span.attributes:
+        attributes = dict(span.attributes)
+        if attributes.get(Attr.REASON) == UNKNOWN:
+            del attributes[Attr.REASON]
+        state = SpanState(True, span.status_message, attributes, span.events)
+        diagnosis, key_lines = explain_span(state, kept=kept)
+        span = span._replace(attributes=attributes | diagnosis.attributes())
+        tail = {**tail, Attr.KEY_LINES: key_lines} if key_lines else tail
+        if key_lines and in_attribute:
+            span = span._replace(attributes={**span.attributes, Attr.KEY_LINES: key_lines})
+            span = panes.added_to(span) if is_tool_call(span.attributes) else span
+    events = (
+        event._replace(attributes=tail)
+        if event.name == Event.OUTPUT and Attr.TAIL_MISSING in event.attributes
+        else event
+        for event in span.events
+    )
+    return span._replace(events=tuple(events))

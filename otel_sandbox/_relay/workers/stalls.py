@@ -1,6 +1,7 @@
-"""A snapshot of each call or rollout that is silent for long, taken without the worker's help.
+"""Calls that run long, and a snapshot of each call or rollout that is silent for long.
 
-A sandbox that is later destroyed from outside has then already said where it hung.
+It is taken without the worker's help. A sandbox that is later destroyed from outside has then
+already said where it hung.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report, hangs
@@ -18,11 +19,12 @@ from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._schema import WARN, Attr, Event, Span, is_rollout
+from otel_sandbox._schema import INFO, WARN, Attr, Event, Span, is_rollout
 
 # A timer cannot be cancelled. So that a short call leaves none to wake an idle relay much later,
 # the first look comes soon, and only a call that is still open then gets a long one.
 _FIRST_LOOK: Final = 1.0
+_LONG: Final = 1.0
 
 
 class Stalls:
@@ -174,3 +176,35 @@ def _record(stalled: Owner, snapshot: Snapshot) -> None:
         what = f"{exit_report.tool_label(stalled.tool)} has stalled."
         attributes[Attr.TOOL_NAME] = stalled.tool
     stalled.event(Event.SNAPSHOT, WARN, f"{what} {hangs.sentence(snapshot)}", attributes)
+
+
+class LongCalls:
+    """A span is sent only when it ends, so an event tells the host of a call that runs long."""
+
+    def __init__(self, loop: Loop, known_until_ns: Callable[[], int]) -> None:
+        """`known_until_ns` is the time up to which the worker's frames have been read."""
+        self._loop = loop
+        self._known_until_ns = known_until_ns
+        self._young: dict[Owner, int] = {}  # with the time that each opened
+        self._will_look = False
+
+    def opened(self, call: Owner, time_ns: int) -> None:
+        self._young[call] = time_ns
+        if not self._will_look:
+            self._will_look = True
+            self._loop.later(_LONG, self._look)
+
+    def closed(self, owner: Owner) -> None:
+        self._young.pop(owner, None)
+
+    def clear(self) -> None:
+        self._young.clear()
+
+    def _look(self) -> None:
+        calls, self._young, self._will_look = self._young, {}, False
+        for call, opened_ns in calls.items():
+            if self._known_until_ns() - opened_ns < _LONG * 1e9:
+                self.opened(call, opened_ns)
+                continue
+            body, attributes = f"Tool '{call.tool}' is running.", {Attr.TOOL_NAME: call.tool}
+            call.event(Event.CALL_RUNNING, INFO, body, attributes, opened_ns)

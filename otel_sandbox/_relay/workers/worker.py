@@ -13,11 +13,9 @@ from otel_sandbox._protocol import NO_CALL, SO_FAR, WORKER, Frame
 from otel_sandbox._relay.loop import Step
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
 from otel_sandbox._relay.output.pipe import Pipe, Pipes
-from otel_sandbox._relay.workers.connection import Connection
-from otel_sandbox._relay.workers.identity import identify
-from otel_sandbox._relay.workers.long_calls import LongCalls
+from otel_sandbox._relay.workers.connection import Connection, identify
 from otel_sandbox._relay.workers.spans import Spans
-from otel_sandbox._relay.workers.stalls import Stalls
+from otel_sandbox._relay.workers.stalls import LongCalls, Stalls
 from otel_sandbox._schema import (
     STREAMS,
     Attr,
@@ -62,8 +60,7 @@ class Worker:
         self.context = OwnerContext(
             recorder, pipes.loop, recorder.redactor.attributes(hello.resource)
         )
-        self.spans = Spans(recorder, recorder.inherited_spans)
-        self.spans.resend_window = hello.resend_window
+        self.spans = Spans(recorder, hello)
         if parent_owner is not None and not hello.supervises:
             self.remember(ids=tuple(parent_owner.ids), attribution=parent_owner.attribution)
         ids = SpanIds._make(self.hello.ids)

@@ -179,3 +179,12 @@ def logs_api() -> Any:
     except ImportError:  # before 1.46
         from opentelemetry import _logs as logs  # type: ignore[no-redef]
     return logs
+
+
+def is_exporting() -> bool:
+    return bool(context.get_value(EXPORTING_KEY))
+
+
+def mark_thread_as_exporting() -> None:
+    """What this thread prints or requests from now on is not the workload's."""
+    context.attach(context.set_value(EXPORTING_KEY, True))

@@ -18,6 +18,7 @@ from otel_sandbox._schema import SCOPE, Attr, Attributes
 from otel_sandbox._sdk_limits import has_limits, mistyped_limits_hidden
 from otel_sandbox._version import __version__
 from otel_sandbox._worker import faults
+from otel_sandbox._worker.hooks import AfterImport
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.plain_span import PlainSpan, PlainTracer, new_id
@@ -99,7 +100,6 @@ class Tracing:
 
         The global provider stays unset, so the program finds none and sets its own as it would.
         """
-        from otel_sandbox._worker.integrations.after_import import AfterImport
 
         def watch(_: object) -> None:
             with faults.contained, self._lock:
@@ -207,7 +207,7 @@ class Tracing:
         is_ours = scope is not None and scope.name == SCOPE
         is_workers = is_ours or span.resource is getattr(self._sdk_provider, "resource", None)
         if not is_ours and not self.exported_by_application(span):
-            from otel_sandbox._worker.sdk.supplied import without_content
+            from otel_sandbox._worker.adopted.supplied import without_content
 
             span, is_workers = without_content(span), True
         resource = None if is_workers else dict(span.resource.attributes)

@@ -11,6 +11,9 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Final
+from urllib.parse import unquote
+
+from opentelemetry.version import __version__ as api_version
 
 from otel_sandbox import _clock, _protocol
 from otel_sandbox._mailbox import LOG_ERROR, Mailbox, unread
@@ -19,12 +22,11 @@ from otel_sandbox._process.namespaces import init_warning, pid_namespace
 from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.watch import open_pidfd
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Drain, Hello, PipeId, pipe_id
-from otel_sandbox._schema import STREAM_FD, Stream
+from otel_sandbox._schema import STREAM_FD, Attr, Attributes, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, green_threads
-from otel_sandbox._worker.sdk.resource import default_resource
-from otel_sandbox._worker.streams.descriptor import (
+from otel_sandbox._worker.descriptor import (
     Descriptor,
     is_relay_pipe,
     is_standard_stream,
@@ -32,8 +34,8 @@ from otel_sandbox._worker.streams.descriptor import (
     stdio_plugged,
 )
 from otel_sandbox._worker.transport import launch
+from otel_sandbox._worker.transport.launch import largest_file
 from otel_sandbox._worker.transport.link import Link, Written
-from otel_sandbox._worker.transport.requirements import largest_file
 
 # Whatever has killed this many keepers would kill the next one too.
 MAX_RELAUNCHES: Final = 3
@@ -77,7 +79,7 @@ class Attachment:
         self.primary = joined is None
         parent = "run" if command else "worker"
         self.address = joined[0] if joined else launch.new_address(settings, parent)
-        self.resource = default_resource(self.address.run_id, command)
+        self.resource = _default_resource(self.address.run_id, command)
         warning = init_warning() if self.primary else None
         try:
             self._open_pipes()
@@ -332,3 +334,48 @@ class Attachment:
     def _close_descriptors(self) -> None:
         for descriptor in self._held:
             descriptor.close()
+
+
+def _default_resource(run_id: str, command: str) -> Attributes:
+    """As the SDK would make it, without the 100 ms that importing the SDK takes.
+
+    `command` is what a supervisor runs, or empty in a worker.
+    """
+    name = command or os.path.basename(sys.executable or "python")
+    resource: dict[str, Any] = {
+        Attr.SERVICE_NAME: f"unknown_service:{name}",
+        Attr.INSTANCE_ID: run_id,
+        "telemetry.sdk.language": "python",
+        "telemetry.sdk.name": "opentelemetry",
+        "telemetry.sdk.version": api_version,  # The SDK requires the API of its own version.
+    }
+    if detectors := os.environ.get("OTEL_EXPERIMENTAL_RESOURCE_DETECTORS", "").strip():
+        for key, value in _detected(detectors).items():
+            # A supervisor's own process is not the one whose output this is.
+            if not (command and key.startswith("process.")):
+                resource[key] = os.getpid() if key == Attr.PID else value
+    for pair in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","):
+        key, equals, value = pair.partition("=")
+        if equals and key.strip():
+            resource[key.strip()] = unquote(value.strip())
+    if service := os.environ.get("OTEL_SERVICE_NAME"):
+        resource[Attr.SERVICE_NAME] = service
+    return resource
+
+
+@functools.lru_cache(maxsize=1)
+def _detected(detectors: str) -> Attributes:
+    """Remembered, since some detectors ask the network, and each forked child would ask again."""
+    from opentelemetry.sdk.resources import Resource
+
+    try:
+        found = dict(Resource.create().attributes)
+    except Exception as error:
+        faults.raise_if_the_programs(error)
+        faults.warn(f"the resource detectors ({detectors}) raised {type(error).__name__}")
+        return {}
+    # Ours are better than the SDK's stand-ins: the command's name, and the run's id.
+    found.pop(Attr.INSTANCE_ID, None)
+    if str(found.get(Attr.SERVICE_NAME)).startswith("unknown_service"):
+        del found[Attr.SERVICE_NAME]
+    return found

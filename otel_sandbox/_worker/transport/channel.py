@@ -42,8 +42,8 @@ from otel_sandbox._schema import (
 )
 from otel_sandbox._worker import loop_budget
 from otel_sandbox._worker.calls import Call, new_key
+from otel_sandbox._worker.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.faults import raise_if_the_programs
-from otel_sandbox._worker.streams.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.transport.attachment import Attachment
 from otel_sandbox._worker.transport.link import Link
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import errno
 import os
 import resource
 import socket
@@ -12,20 +13,23 @@ from collections.abc import Mapping
 from typing import Final
 
 from otel_sandbox import _settings
+from otel_sandbox._console import size
 from otel_sandbox._journal.runs import new_run_id
+from otel_sandbox._mailbox import SMALLEST_FILE
 from otel_sandbox._process.working_directory import absolute, absolute_paths
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._schema import Stream
-from otel_sandbox._settings import Settings
+from otel_sandbox._settings import MIB, Settings
+from otel_sandbox._worker.descriptor import above_stdio
 from otel_sandbox._worker.green_threads import unpatched
-from otel_sandbox._worker.streams.descriptor import above_stdio
-from otel_sandbox._worker.transport.requirements import (
-    NO_ROOM_STATUS,
-    TASKS,
-    NoRoomForTasks,
-    check_limits,
-    largest_file,
-)
+
+# Keeper and relay have eight processes and threads, and must leave the workload a few.
+_TASKS: Final = 12
+# Hard limits, since the keeper raises its soft ones.
+_FILES: Final = 48
+_MEMORY: Final = {"RLIMIT_AS": 96 * MIB, "RLIMIT_DATA": 48 * MIB}
+# The exit status of a keeper's first process that has found no room for those tasks.
+_NO_ROOM_STATUS: Final = errno.EAGAIN
 
 # The fork comes early: we wait only for a bare interpreter, and the keeper is not our child.
 # The threads before it only test for room, since a cgroup's pids.max may not be visible to us.
@@ -34,10 +38,10 @@ import _thread, posix, sys
 _thread.stack_size(1 << 18)
 (never := _thread.allocate_lock()).acquire()
 try:
-    for _ in range({TASKS - 2}): _thread.start_new_thread(never.acquire, ())
+    for _ in range({_TASKS - 2}): _thread.start_new_thread(never.acquire, ())
     posix.fork() and posix._exit(0)
 except (RuntimeError, BlockingIOError):
-    posix._exit({NO_ROOM_STATUS})
+    posix._exit({_NO_ROOM_STATUS})
 import os
 sys.path += os.environ.pop("OTEL_SANDBOX_PATH").split(os.pathsep)
 sys.path[:] = filter(None, sys.path)
@@ -140,7 +144,7 @@ def _boot(held: Mapping[str, int], environment: Mapping[str, str]) -> None:
     except subprocess.TimeoutExpired:
         process.kill()
         status = process.wait()
-    if status == NO_ROOM_STATUS:
+    if status == _NO_ROOM_STATUS:
         raise NoRoomForTasks
     if status:
         raise OSError(f"{sys.executable} ended with status {status} as the relay")
@@ -171,3 +175,32 @@ def _unblocked(connection: _socket.socket) -> socket.socket:
     moved = _Socket(fileno=above_stdio(connection.detach()))
     moved.setblocking(False)
     return moved
+
+
+def check_limits() -> None:
+    """Raises OSError, in words for the user, if a relay could not work.
+
+    It is then not started at all: once fds 1 and 2 lead to one, the workload depends on it.
+    """
+    if _is_under(files := resource.getrlimit(resource.RLIMIT_NOFILE)[1], _FILES):
+        raise OSError(f"RLIMIT_NOFILE is {files}, and the relay needs {_FILES}")
+    for name, needed in _MEMORY.items():
+        if _is_under(limit := resource.getrlimit(getattr(resource, name))[1], needed):
+            raise OSError(f"{name} is {size(limit)}, and the relay needs {size(needed)}")
+
+
+def largest_file() -> int | None:
+    """RLIMIT_FSIZE, which also holds for the mailbox's memory. Raises if that would not fit."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if _is_under(limit, SMALLEST_FILE):
+        raise OSError(f"RLIMIT_FSIZE is {size(limit)}, and the relay needs {size(SMALLEST_FILE)}")
+    return None if limit < 0 else limit
+
+
+class NoRoomForTasks(OSError):
+    def __init__(self) -> None:
+        super().__init__(f"pids.max or RLIMIT_NPROC leaves no room for {_TASKS} more tasks")
+
+
+def _is_under(limit: int, needed: int) -> bool:
+    return 0 <= limit < needed  # RLIM_INFINITY is negative on Linux.

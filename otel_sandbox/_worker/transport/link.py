@@ -45,8 +45,8 @@ from otel_sandbox._protocol import (
 )
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import green_threads, loop_budget
+from otel_sandbox._worker.descriptor import Descriptor
 from otel_sandbox._worker.faults import raise_if_the_programs
-from otel_sandbox._worker.streams.descriptor import Descriptor
 
 _POLL: Final = 0.005
 # A relay that takes nothing from a full mailbox for so long is stopped or gone.
