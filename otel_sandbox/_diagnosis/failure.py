@@ -80,8 +80,17 @@ class Diagnosis(NamedTuple):
 NO_OUTPUT: Final = Digest()
 
 
-@functools.lru_cache(maxsize=2)  # A child and the call around it mostly have the same output.
 def digest(kept: Kept) -> Digest:
+    if not kept.runs:
+        return NO_OUTPUT
+    # A child and the call around it mostly have the same output, but for what is known of the
+    # order of its streams.
+    has_one_stream = len({run[0] for run in kept.runs}) == 1
+    return _digest(kept._replace(in_order=False) if has_one_stream else kept)
+
+
+@functools.lru_cache(maxsize=2)
+def _digest(kept: Kept) -> Digest:
     reading = Reading(kept)
     chosen = key_lines(reading, KEY_LINES_CHARS)
     # Backends count bytes. Choosing again keeps the best lines, which a cut would not.

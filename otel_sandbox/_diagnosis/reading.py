@@ -25,15 +25,15 @@ _LINE_CHARS: Final = 600
 _LOGGED_LINES: Final = 100  # at either end
 _FRAMES_SEEN: Final = 60
 
-# A line with none of these, in lower case, is plain or a frame. Most are, and this saves time.
+# A line with none of these, in lower case and after a line end, is plain or a frame. Most are, and
+# this saves time. It is twice as fast while every alternative starts with a fixed character.
 _ALARM: Final = LazyPattern(
-    r"err|fa(?:il|tal|ult)|panic|ex(?:ce[pe]|pect|pired|it)"
-    r"|assert|warn|abort|denied|refused|not |\) "
-    r"|no s[pu]|c(?:an(?:no|')t|ouldn't|onflict|ritical|urrent thread)|un(?:able|defined)|invalid"
-    r"|multiple def|time|killed|terminat|out of|sanitizer|wrong|interrupt|violation|received|actual"
-    r"|problem|would |forbidden|dumped|data race|\*\*\*"
-    r"|[●✕✗✘✖\u00d7❌\u2a2f]|^e[ :] |\.(?:go|py):|left:"
-    r"|right:|sig[sabif]|^rspec |#test|: note: |: in |pass|^ok"
+    r"a(?:ssert|bort|ctual)|c(?:an(?:no|')t|ouldn't|onflict|ritical|urrent thread)"
+    r"|d(?:enied|umped|ata race)|e(?:rr|x(?:ce[pe]|pect|pired|it))|f(?:a(?:il|tal|ult)|orbidden)"
+    r"|in(?:valid|terrupt)|killed|left:|multiple def|no(?:t | s[pu])|out of|p(?:anic|ass|roblem)"
+    r"|r(?:efused|eceived|ight:)|s(?:anitizer|ig[sabif])|t(?:ime|erminat)|un(?:able|defined)"
+    r"|violation|w(?:arn|rong|ould )|\) |\*\*\*|●|✕|✗|✘|✖|\u00d7|❌|\u2a2f"
+    r"|\n(?:e[ :] |rspec |ok)|\.(?:go|py):|#test|: (?:note: |in )"
 )
 _SOURCE: Final = r"(?:[\w)\]]\.[A-Za-z]\w{0,5}|<stdin>|<string>)"  # the end of a file's name
 EXCEPTION: Final = LazyPattern(
@@ -134,11 +134,11 @@ _SHAPES: Final[tuple[tuple[Kind, str], ...]] = (
         r"|\.\w|\"?: (?:0|false|true)\b)",
     ),
 )
-# The slowest shapes are tried only on a line that has one of their words, in lower case.
+# The slowest shapes are tried only on a line that has one of their words.
 _WORDS: Final[dict[Kind, LazyPattern]] = {
-    "test": LazyPattern(r"fail|error|●|✕|✗|✘|not ok |rspec |segfault|timeout|#test"),
-    "summary": LazyPattern(r"fail|error|problem"),
-    "diagnostic": LazyPattern(r"error|e: |undefined ref|multiple def|:\d+:\d+: "),
+    "test": LazyPattern(r"FAIL|ERROR|●|✕|✗|✘|not ok |rspec |Failed|SEGFAULT|Timeout|#test"),
+    "summary": LazyPattern(r"ail|AIL|rror|RROR|problem"),
+    "diagnostic": LazyPattern(r"error|ERROR|e: |undefined ref|multiple def|:\d+:\d+: "),
 }
 _KINDS: Final = tuple((kind, _WORDS.get(kind), LazyPattern(shape)) for kind, shape in _SHAPES)
 
@@ -272,9 +272,9 @@ def focused(line: str) -> str:
 def kind_of(line: str) -> Kind:
     if _FRAME.match(line) or _PYTHON_FRAME.search(line):
         return "frame"
-    if _ALARM.search(lower := line.lower()):
+    if _ALARM.search(f"\n{line.lower()}"):
         for kind, words, shape in _KINDS:
-            if (words is None or words.search(lower)) and shape.search(line):
+            if (words is None or words.search(line)) and shape.search(line):
                 return kind
     return "plain"
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from typing import Final, NamedTuple
 
@@ -34,6 +33,7 @@ _TOKEN: Final = LazyPattern(
     r"""|(?P<word>(?:[$<>]\((?:[^()]|\([^()]*\))*\)|[^\s'"`\\|&;<>()$]+|\$|\\.|'[^']*'|`[^`]*`"""
     r"""|"[^"\\]*(?:\\.[^"\\]*)*")+)|\Z)"""
 )
+_QUOTING: Final = r"""(?s)'([^']*)'|"([^"\\]*(?:\\.[^"\\]*)*)"|\\(.)|[ \t\r\n]"""
 _KEYWORDS: Final = _names("if then elif else fi while until do done { } !")
 _PREFIXES: Final = _names("sudo env time timeout nice nohup exec stdbuf xargs")
 _PREFIX_ARGUMENT: Final = LazyPattern(r"-|\w+=|[\d.]+[smhd]?$|\{\}$")
@@ -394,13 +394,19 @@ def _unwrapped(joint: str, words: list[str], writes: str, *, quoted: bool = True
     script = _script_in(words[start:]) if is_wrapper(program) else ""
     if script:
         with contextlib.suppress(StopIteration):
-            inner = _steps("".join(shlex.split(script)) if quoted else script)
+            inner = _steps(re.sub(_QUOTING, _unquoted, script) if quoted else script)
             yield next(inner)._replace(joint=joint)
             yield from inner
     else:
         if program == "test" and not word.startswith(("/bin/", "/usr/bin/")):
             program = word  # `./test` is a project's own.
         yield Step(joint, program, words[start + 1 :], writes, under_xargs)
+
+
+def _unquoted(part: re.Match[str]) -> str:
+    """As `shlex` would, which takes a step of Python for each character of a script."""
+    single, double, escaped = part.groups("")
+    return single or escaped or re.sub(r'\\(["\\])', r"\1", double)
 
 
 def _script_in(words: list[str]) -> str:

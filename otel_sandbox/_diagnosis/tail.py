@@ -1,5 +1,7 @@
 """The end of a span's output: kept in bounded memory, put in `sandbox.output`, and shown.
 
+It is fed as the output comes, or later from records, whose fragments are then joined into lines.
+
 A crash dump, of Python's faulthandler or of Go, lists the innermost frame first. So where one does
 not fit, its start is kept in place of its end.
 """

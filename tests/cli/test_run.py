@@ -205,3 +205,9 @@ def test_a_workers_own_patterns_apply_and_it_is_told_of_keywords_that_do_not(box
     done = box.run([*RUN, *box.script(code, install=False)])
     assert box.text() == ["[REDACTED]"]
     assert b"keeps its own line_limit" in done.stderr
+
+
+def test_it_starts_without_the_rules_for_failures_and_without_the_api():
+    code = "import sys, otel_sandbox._cli.run; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"otel_sandbox._diagnosis.reasons", "opentelemetry.trace"} & set(imported)

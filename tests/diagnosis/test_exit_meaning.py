@@ -125,3 +125,10 @@ def test_no_hidden_failure(command, output):
 )
 def test_the_main_program(command, program):
     assert Shape.of(command).program == program
+
+
+@pytest.mark.parametrize(
+    "quoted", [r"""'grep "a b" c\.d'""", r'"grep \"a b\" c\.d"', r"""grep\ '"a b"'" c\\.d" """]
+)
+def test_a_shells_script_is_read_however_it_is_quoted(quoted):
+    assert Shape.of(f"bash -c {quoted}") == Shape.of(r'grep "a b" c\.d')
