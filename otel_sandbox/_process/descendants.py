@@ -206,9 +206,7 @@ def _process_table(first: int, deadline: float) -> list[Stat]:
 
 def is_running_on(stat: Stat) -> bool:
     """Whether that same process still lives, with no signal on its way that might end it."""
-    status = proc.lines(f"/proc/{stat.pid}/status")
-    pending = [line.split()[1] for line in status if line.startswith(("SigPnd:", "ShdPnd:"))]
-    if any(int(mask, 16) for mask in pending):
+    if any(int(mask, 16) for mask in proc.status_fields(stat.pid, "SigPnd", "ShdPnd")):
         return False
     now = proc.stat(stat.pid)
     return now is not None and now.started == stat.started and not now.ending

@@ -14,11 +14,15 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.limits import CPU, FILE_SIZE, FULL, MEMORY, NPROC, PIDS, named
 from otel_sandbox._process import proc
-from otel_sandbox._process.oom import OomLedger
+from otel_sandbox._process.cgroup import OomLedger
 from otel_sandbox._schema import ProcessExit
 
 # A wrapper's usage has its child's measured time, and the limit goes by sampled ticks.
 _CPU_SHARE: Final = 0.5
+
+# The kernel sums its counts of pages lazily, so two readings of one peak differ a little.
+_SLACK: Final = 1.125
+_own_peak = 0
 
 
 class Counts(NamedTuple):
@@ -126,3 +130,17 @@ def _full_tmpfs() -> str:
             if space.f_blocks and not space.f_bavail:
                 return folder
     return ""
+
+
+def inherited_peak(usage: resource.struct_rusage) -> int:
+    """The peak of memory that a child starts with, in bytes, which says nothing about the child.
+
+    A peak only rises, so it is read again only for a child whose `usage` seems above it.
+    """
+    global _own_peak
+    if exit_report.peak_memory(usage) > _own_peak:
+        # This one starts at the peak of whatever started us, which our children do not inherit.
+        peak = exit_report.peak_memory(resource.getrusage(resource.RUSAGE_SELF))
+        since_exec = [int(int(kib) * 1024 * _SLACK) for kib in proc.status_fields("self", "VmHWM")]
+        _own_peak = min([peak, *since_exec])
+    return _own_peak

@@ -7,6 +7,7 @@ from typing import Final
 from zlib import crc32
 
 from otel_sandbox._diagnosis.exit_report import SHELLS
+from otel_sandbox._process import proc
 
 _FIRST_NAMESPACE: Final = 0xE000_0000  # Linux numbers them from a little above this.
 # Each of these runs one command, and ends when that does.
@@ -22,8 +23,7 @@ def pid_namespace() -> str:
         if (number := os.stat("/proc/self/ns/pid").st_ino) >= _FIRST_NAMESPACE:
             return str(number)
         # gVisor makes up a small number for each process, so there we go by what PID 1 runs.
-        has_own_proc = os.readlink("/proc/self") == str(os.getpid())
-        return f"{crc32(_read(1, 'cmdline')):x}" if has_own_proc else "nested"
+        return f"{crc32(proc.read('/proc/1/cmdline')):x}" if proc.is_ours() else "nested"
     except OSError:
         return ""
 
@@ -44,17 +44,14 @@ def init_warning() -> str | None:
 
 def _wrapping_init() -> str | None:
     """The name of PID 1, if it and each ancestor on the way there end with their child."""
-    pid, argv = os.getpid(), [""]
-    try:
-        if os.readlink("/proc/self") != str(pid):  # That /proc shows an outer namespace.
-            return None
-        while pid != 1:
-            pid = int(_read(pid, "stat").rpartition(b")")[2].split()[1])
-            argv = os.fsdecode(_read(pid, "cmdline")).removesuffix("\0").split("\0")
-            if not _ends_with_its_child(argv):
-                return None
-    except (OSError, ValueError, IndexError):
+    if not proc.is_ours():
         return None
+    pid, argv = os.getpid(), [""]
+    while pid != 1:
+        stat = proc.stat(pid)
+        if stat is None or not _ends_with_its_child(argv := proc.arguments(stat.parent) or [""]):
+            return None
+        pid = stat.parent
     return os.path.basename(argv[0])
 
 
@@ -65,8 +62,3 @@ def _ends_with_its_child(argv: list[str]) -> bool:
     if program in SHELLS:  # With no script or command, it is interactive.
         return "-i" not in words and any(not word.startswith("-") for word in words)
     return program in _WRAPPERS
-
-
-def _read(pid: int, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb") as file:
-        return file.read()

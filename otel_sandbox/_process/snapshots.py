@@ -1,21 +1,30 @@
-"""Taking a snapshot, within a deadline, since a signal may be waiting for it."""
+"""Taking a snapshot, within a deadline, since a signal may be waiting for it.
+
+With the extra `[stacks]`, pystack reads Python's stacks, in a process of its own. Inside the
+worker, a crash of that native code would be the worker's, and a hang could not be ended.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
+import json
 import math
 import os
+import posix  # not `os`, whose functions the worker has hooked to watch the program's children
+import signal
+import sys
 from collections.abc import Callable, Sequence
 from typing import Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import clients, hangs
 from otel_sandbox._diagnosis.exit_report import on_one_line
-from otel_sandbox._diagnosis.snapshot import Process, Snapshot, Trigger, Wait
+from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Stack, Trigger, Wait
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
-from otel_sandbox._process.sockets import Sockets
-from otel_sandbox._process.stacks import StackReader
-from otel_sandbox._process.waits import Waits, wait_by_state
+from otel_sandbox._process.programs import bare_environment
+from otel_sandbox._process.waits import Sockets, Waits, wait_by_state
 
 # In seconds from the start. They leave room within the 100 ms and the 1 s that are promised.
 _FIND_TIME: Final = 0.04
@@ -29,6 +38,13 @@ _MAX_THREADS: Final = 32
 _TEXT_CHARS: Final = 200
 _STATES: Final = {"R": "running", "D": "disk", "T": "stopped", "t": "stopped"}
 _NAME_CHARS: Final = 15  # what the kernel keeps of a name
+
+_PROGRAM: Final = os.path.join(os.path.dirname(__file__), "stack_reader.py")
+_MAX_PYTHONS: Final = 8
+_CAP_SYS_PTRACE: Final = 19
+_REAP_TIMEOUT: Final = 0.1
+# When a hundred calls time out together, a hundred readers would only starve each other.
+_MAX_READERS: Final = 4
 
 
 class PendingSnapshot:
@@ -55,7 +71,7 @@ class PendingSnapshot:
         self._snapshot = Snapshot(trigger, processes, silent_for, len(live) - len(listed))
         by_interest = dict.fromkeys(p.pid for p in (*hangs.culprits(self._snapshot), *processes))
         pids = [*by_interest] if limit > _READER_START else []
-        self._stacks = StackReader(pids, began + min(_STACKS_TIME, limit))
+        self._stacks = _StackReader(pids, began + min(_STACKS_TIME, limit))
 
     def is_ready(self) -> bool:
         return self._stacks.is_done()
@@ -99,7 +115,7 @@ def _process(stat: Stat, waits: Waits, deadline: float) -> Process:
 def _is_client(stat: Stat) -> bool:
     if stat.name not in clients.PROGRAMS or stat.state != "S":
         return False
-    words = [*map(os.fsdecode, proc.read(f"/proc/{stat.pid}/cmdline").split(b"\0")[:-1])]
+    words = proc.arguments(stat.pid)
     # Before a script's own name stand its interpreter, and that one's option.
     found = (clients.parse(words[start:]) for start in range(3))
     return any(client and client.runs_command for client in found)
@@ -112,7 +128,96 @@ def name_of(stat: Stat) -> str:
     if len(os.fsencode(stat.name)) < _NAME_CHARS:
         return stat.name
     # Reading the command line waits for a lock that a process in disk sleep may hold.
-    words = [] if stat.state == "D" else proc.read(f"/proc/{stat.pid}/cmdline").split(b"\0")[:-1]
-    names = (os.fsdecode(os.path.basename(word)) for word in words[:3])
+    words = [] if stat.state == "D" else proc.arguments(stat.pid)
+    names = map(os.path.basename, words[:3])
     whole = next((name for name in names if name.startswith(stat.name)), "")
     return whole or os.path.basename(proc.link(f"/proc/{stat.pid}/exe")) or "process"
+
+
+_readers: Final[set[_StackReader]] = set()
+os.register_at_fork(after_in_child=_readers.clear)
+
+
+class _StackReader:
+    def __init__(self, pids: Sequence[int], deadline: float) -> None:
+        """Starts reading those of `pids` that are Python, if it can."""
+        self._deadline = deadline
+        self._output = b""
+        self._pid = self._pipe = -1
+        pythons = [pid for pid in pids if _is_python(pid)][:_MAX_PYTHONS]
+        if (
+            pythons
+            and len(_readers) < _MAX_READERS
+            and has_stack_reader()
+            and not are_stacks_forbidden()
+        ):
+            with contextlib.suppress(OSError):  # no descriptor or process to spare
+                self._start(pythons)
+
+    def _start(self, pids: list[int]) -> None:
+        path = os.pathsep.join(str(entry) for entry in sys.path[1:] + sys.path[:1] if entry)
+        seconds = max(self._deadline - _clock.monotonic(), 0) + 1
+        argv = [sys.executable, "-S", _PROGRAM, path, str(seconds), *map(str, pids)]
+        needs = bare_environment()
+        actions: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+        read_end, write_end = os.pipe()
+        try:
+            actions.insert(0, (os.POSIX_SPAWN_DUP2, write_end, 1))
+            self._pid = posix.posix_spawn(argv[0], argv, needs, file_actions=actions)
+        except OSError:
+            os.close(read_end)
+            raise
+        finally:
+            os.close(write_end)
+        self._pipe = read_end
+        os.set_blocking(read_end, False)
+        _readers.add(self)
+
+    def is_done(self) -> bool:
+        """Never blocks."""
+        try:
+            while self._pipe >= 0 and (data := posix.read(self._pipe, 65536)):
+                self._output += data
+        except BlockingIOError:
+            return _clock.monotonic() > self._deadline
+        return True
+
+    def finish(self) -> dict[int, tuple[Stack, ...]]:
+        """Ends the reader, and gives what it has found so far, by pid."""
+        if self._pipe >= 0:
+            _readers.discard(self)
+            os.close(self._pipe)
+            self._pipe = -1
+            # The program may have reaped it, and then its pid is no longer ours to signal.
+            with contextlib.suppress(ChildProcessError, ProcessLookupError):
+                if not posix.waitpid(self._pid, os.WNOHANG)[0]:
+                    posix.kill(self._pid, signal.SIGKILL)
+                    _reap(self._pid)
+        found = map(json.loads, self._output.split(b"\n")[:-1])
+        return {
+            pid: tuple(Stack(thread, tuple(map(Frame._make, frames))) for thread, frames in stacks)
+            for pid, stacks in found
+        }
+
+
+def _reap(pid: int) -> None:
+    """A reader that is stuck in the kernel is left as a zombie, and does not hold the worker."""
+    deadline = _clock.monotonic() + _REAP_TIMEOUT
+    while not posix.waitpid(pid, os.WNOHANG)[0] and _clock.monotonic() < deadline:
+        _clock.sleep(0.001)
+
+
+def has_stack_reader() -> bool:
+    can_start = bool(sys.executable) and not getattr(sys, "frozen", False)
+    return can_start and importlib.util.find_spec("pystack") is not None
+
+
+def are_stacks_forbidden() -> bool:
+    """Under Yama, one who is no ancestor of a process needs CAP_SYS_PTRACE to read it."""
+    scope = int(proc.read("/proc/sys/kernel/yama/ptrace_scope") or 0)
+    (held,) = proc.status_fields("self", "CapEff") or ["0"]
+    return scope > 2 or (scope > 0 and not int(held, 16) >> _CAP_SYS_PTRACE & 1)
+
+
+def _is_python(pid: int) -> bool:
+    return os.path.basename(proc.link(f"/proc/{pid}/exe")).startswith("python")

@@ -55,7 +55,7 @@ deaths = scenario(
         threading.Thread(target=release).start()
         sh("until [ -e released ]; do sleep 0.05; done & kill -SEGV $$", capture_output=True)
     with sandbox.tool_call("dropped") as call:
-        from otel_sandbox._process.watch import has_ended
+        from otel_sandbox._process.proc import has_ended
         pid = subprocess.Popen(["sh", "-c", "exit 5"]).pid
         until(lambda: has_ended(pid))
         sh("true")

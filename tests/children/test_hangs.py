@@ -14,9 +14,9 @@ SECRET = "hunter2-is-longer-than-a-process-name"
 ran = scenario(
     """
     import asyncio, contextlib, psutil, shutil
-    from otel_sandbox._process import snapshots, stacks
+    from otel_sandbox._process import snapshots
     snapshots._FIND_TIME = snapshots._WAITS_TIME = 60
-    stacks.is_installed = lambda: False
+    snapshots.has_stack_reader = lambda: False
     sys.modules["otel_sandbox._worker.transport.channel"]._SILENCE_WAIT = 60
 
     def asleep(pid, name):

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import cgroup, oom
+from otel_sandbox._process import cgroup
 
 KILLED = exit_report.from_wait_status(7, "python", signal.SIGKILL)
 OOM = KILLED._replace(cause="oom")
@@ -26,7 +26,7 @@ def count(request, tmp_path):
 
 @pytest.fixture
 def ledger(count, tmp_path):
-    return oom.OomLedger(tmp_path)
+    return cgroup.OomLedger(tmp_path)
 
 
 def test_sigkill_is_not_oom_without_a_new_increment(ledger):
@@ -49,7 +49,7 @@ def test_an_increment_from_before_the_process_started_is_no_evidence(ledger, cou
 
 
 def test_a_much_later_death_does_not_share_an_increment(ledger, count, monkeypatch):
-    monkeypatch.setattr(oom, "_SHARING_SECONDS", 0)
+    monkeypatch.setattr(cgroup, "_SHARING_SECONDS", 0)
     count(6)
     assert [ledger.judge(KILLED), ledger.judge(KILLED)] == [OOM, KILLED]
 
@@ -78,7 +78,7 @@ def test_a_shells_137_is_only_ever_suspected(ledger, count):
 def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
     if content is not None:
         (tmp_path / "memory.events").write_text(content)
-    assert oom.OomLedger(tmp_path).judge(KILLED) == KILLED
+    assert cgroup.OomLedger(tmp_path).judge(KILLED) == KILLED
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 
 from otel_sandbox._diagnosis import hangs, snapshot
 from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Stack, Wait
-from otel_sandbox._process import proc, snapshots, stacks
+from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from tests.support.sandbox import until
 
@@ -47,7 +47,7 @@ def no_hurry(monkeypatch):
 
 @pytest.fixture
 def no_stacks(monkeypatch):
-    monkeypatch.setattr(stacks, "is_installed", lambda: False)
+    monkeypatch.setattr(snapshots, "has_stack_reader", lambda: False)
 
 
 @pytest.fixture
@@ -133,7 +133,7 @@ def test_less_is_said_where_the_system_shows_less(
     assert re.fullmatch(rf"python\S* \(pid \d+\) was {words.format(port=port)}\.", said)
 
 
-@pytest.mark.skipif(stacks.is_forbidden(), reason="Yama hides the stacks")
+@pytest.mark.skipif(snapshots.are_stacks_forbidden(), reason="Yama hides the stacks")
 def test_a_python_stack_names_the_line_and_the_process_goes_on(hang):
     shell = hang("stdin")
     said = hangs.sentence(look(shell, 28.2))
@@ -148,9 +148,9 @@ def test_a_reader_that_crashes_or_hangs_costs_only_the_stacks(hang, tmp_path, mo
     reader.write_text(
         f"import os, resource as r, time; r.setrlimit(r.RLIMIT_CORE, (0, 0)); {fault}"
     )
-    monkeypatch.setattr(stacks, "_PROGRAM", str(reader))
+    monkeypatch.setattr(snapshots, "_PROGRAM", str(reader))
     monkeypatch.setattr(snapshots, "_STACKS_TIME", 0.3)
-    monkeypatch.setattr(stacks, "_REAP_TIMEOUT", 60)
+    monkeypatch.setattr(snapshots, "_REAP_TIMEOUT", 60)
     before = psutil.Process().children()
     assert hangs.sentence(look(shell)).endswith("was waiting for a lock.")
     assert psutil.Process().children() == before

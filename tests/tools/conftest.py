@@ -3,6 +3,7 @@ import os
 import psutil
 import pytest
 
+from otel_sandbox._process.cgroup import shared_ledger
 from tests.support.sandbox import until
 
 
@@ -30,4 +31,6 @@ def oom_counter(tmp_path, monkeypatch):
     """A folder of cgroup files, in which a child plays the kernel's part."""
     monkeypatch.setenv("_OTEL_SANDBOX_CGROUP", str(tmp_path))
     (tmp_path / "memory.events").write_text("oom_kill 0\n")
-    return tmp_path / "memory.events"
+    shared_ledger.cache_clear()
+    yield tmp_path / "memory.events"
+    shared_ledger.cache_clear()

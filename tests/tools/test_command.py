@@ -8,7 +8,7 @@ import pytest
 
 import otel_sandbox as sandbox
 from otel_sandbox import _clock
-from otel_sandbox._process.watch import has_ended
+from otel_sandbox._process.proc import has_ended
 from otel_sandbox._worker.tools import supervision
 from tests.support.sandbox import until
 

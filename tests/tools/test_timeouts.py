@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import otel_sandbox as sandbox
-from otel_sandbox._process import snapshots, stacks
-from otel_sandbox._process.watch import has_ended
+from otel_sandbox._process import snapshots
+from otel_sandbox._process.proc import has_ended
 from otel_sandbox._worker.tools import supervision
 from tests.support.sandbox import until
 from tests.tools.test_command import clock as clock
@@ -24,7 +24,7 @@ SLEEPER = "sh -c 'trap \"\" TERM; echo $$ >&3; exec sleep 600 >/dev/null 2>&1 3>
 
 @pytest.fixture(autouse=True)
 def no_hurry(monkeypatch):
-    monkeypatch.setattr(stacks, "is_installed", lambda: False)
+    monkeypatch.setattr(snapshots, "has_stack_reader", lambda: False)
     for name in ("_FIND_TIME", "_WAITS_TIME"):
         monkeypatch.setattr(snapshots, name, 10**6)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import memory, watch
+from otel_sandbox._process import limits, proc
 from otel_sandbox._schema import ProcessExit, Stream
 from otel_sandbox._worker import green_threads, installed, loop_budget
 from otel_sandbox._worker.calls import Call
@@ -38,7 +38,6 @@ _ATTRIBUTE: Final = "_otel_sandbox_child"
 # finalizer only read this and leave notes on a child, so it needs no lock.
 unreported: Final[dict[int, Child]] = {}
 exit_poller: Final = ExitPoller()
-_inherited_peak: Final = memory.InheritedPeak()
 
 
 def _forget_after_fork() -> None:
@@ -145,7 +144,7 @@ class Child:
         self, status: int | None, usage: resource.struct_rusage | None = None
     ) -> ProcessExit:
         self._update_name()
-        inherited = 0 if usage is None else _inherited_peak.compared_with(usage)
+        inherited = 0 if usage is None else limits.inherited_peak(usage)
         return exit_report.from_wait_status(self.pid, self.executable, status, usage, inherited)
 
     def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
@@ -171,7 +170,7 @@ class Child:
 
     def note_signal(self, number: int) -> None:
         """To be called before the worker sends it."""
-        if not number or self.ending is not None or watch.is_ending(self.pid):
+        if not number or self.ending is not None or proc.is_ending(self.pid):
             return
         if not (self._pooled or self.is_supervised) and (
             stop := self._stopping.begins_with(number)
@@ -308,7 +307,7 @@ class Child:
                 return None
             if exit is not None:  # Whoever has reaped it needs only a moment to say how it ended.
                 deadline = min(deadline, _clock.monotonic() + 0.005)
-            elif not (signal.SIGKILL in self._stopping.signals or watch.is_ending(self.pid)):
+            elif not (signal.SIGKILL in self._stopping.signals or proc.is_ending(self.pid)):
                 return None
             green_threads.pause(0.0005)
         return self._reported
@@ -397,7 +396,7 @@ class Child:
             self._ask_owner()
             return self.ending
         try:
-            status = watch.status_of_child(self.pid)
+            status = proc.status_of_child(self.pid)
         except ChildProcessError:
             if self.returncode is not None and (returncode := self.returncode()) is not None:
                 self.note_returncode(returncode)

@@ -10,9 +10,9 @@ from typing import Any, Final
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, hangs
 from otel_sandbox._diagnosis.snapshot import Trigger
-from otel_sandbox._process import limits, scripts, snapshots
+from otel_sandbox._process import limits, programs, snapshots
+from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
-from otel_sandbox._process.oom import shared_ledger
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
 from otel_sandbox._worker import loop_budget, state
@@ -111,7 +111,7 @@ class Evidence:
     def failed_start(self, error: BaseException, cwd: object) -> ProcessExit:
         about = ""
         with contained:
-            about = scripts.what_failed(error, self._path, self._env, cwd)
+            about = programs.what_failed(error, self._path, self._env, cwd)
             about = about and redactor_with(self._env).text(about)
         return exit_report.from_spawn_error(self._telemetry.executable, error, about)
 

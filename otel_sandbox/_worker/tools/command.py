@@ -14,8 +14,7 @@ from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process.descendants import MARK_VARIABLE
-from otel_sandbox._process.python_defaults import python_defaults
-from otel_sandbox._process.scripts import through_shell
+from otel_sandbox._process.programs import python_defaults, through_shell
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children import environment

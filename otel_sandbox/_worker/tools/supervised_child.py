@@ -13,7 +13,7 @@ from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.spans import diagnose_process
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
-from otel_sandbox._process import watch
+from otel_sandbox._process import proc
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
 from otel_sandbox._text.pieces import Failure
 from otel_sandbox._text.tail import finished_pieces, piece_text
@@ -114,7 +114,7 @@ class SupervisedChild:
         try:
             found, status, usage = os.wait4(child.pid, os.WNOHANG)
         except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
-            return child.ending or child.describe(watch.status_of_stranger(child.pid, pidfd))
+            return child.ending or child.describe(proc.status_of_stranger(child.pid, pidfd))
         return child.describe(status, usage) if found else None
 
     def failed_to_start(self, error: BaseException, cwd: object = None) -> None:

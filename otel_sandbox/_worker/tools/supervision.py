@@ -19,7 +19,7 @@ from typing import Final, NamedTuple
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.snapshot import Trigger
-from otel_sandbox._process import snapshots, watch
+from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._schema import Cause, ProcessExit
 from otel_sandbox._worker import green_threads
@@ -80,7 +80,7 @@ class Supervision:
         self._input = feed[0] if feed else None
         self._unsent = memoryview(feed[1] if feed else b"")
         self._limits = limits
-        self._pidfd = watch.open_pidfd(pid)
+        self._pidfd = proc.open_pidfd(pid)
         self._pidfd_is_quiet = self._pidfd is not None
         self._pause = _FIRST_PAUSE
         self._exit: ProcessExit | None = None
