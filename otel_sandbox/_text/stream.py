@@ -17,9 +17,8 @@ from otel_sandbox._text.cleaning import BinaryFilter, Frames
 from otel_sandbox._text.grouping import Grouper
 from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
 from otel_sandbox._text.redact import Redactor
-from otel_sandbox._text.secret_finder import REACH
+from otel_sandbox._text.redact.finder import REACH, StreamRedactor
 from otel_sandbox._text.severity import graded
-from otel_sandbox._text.stream_redactor import StreamRedactor
 
 # A relay that cannot import this module only passes output through, and says why.
 _scanner.load()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from otel_sandbox._diagnosis.fragments import LineJoiner
+from otel_sandbox._diagnosis.tail import LineJoiner
 from otel_sandbox._schema import NO_SPAN, Lines
 from tests.text.samples import new_stream
 

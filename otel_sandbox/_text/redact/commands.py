@@ -1,7 +1,8 @@
-"""Passwords that only one program's syntax gives away, such as `mysql -pX`.
+"""Passwords in commands: in a list of arguments, in a shell's script, and shown in any text.
 
-Their clues are ordinary words, so each pattern asks for the syntax around them too. A pattern
-also takes a password that is cut off by the end of the text, since a line may pause there.
+`SYNTAXES` has those that only one program's syntax gives away, such as `mysql -pX`. Their clues
+are ordinary words, so each pattern asks for the syntax around them too. A pattern also takes a
+password that is cut off by the end of the text, since a line may pause there.
 """
 
 from __future__ import annotations
@@ -10,7 +11,11 @@ import re
 from collections.abc import Sequence
 from typing import Final
 
-from otel_sandbox._text.secret_formats import NEXT_ARGUMENT, PLACEHOLDER, QUOTE, Format, compiled
+from otel_sandbox._decode import printable
+from otel_sandbox._text.redact.masking import REDACTED
+from otel_sandbox._text.redact.named_values import stands_in
+from otel_sandbox._text.redact.names import is_secret_flag, is_secret_key
+from otel_sandbox._text.redact.shapes import NEXT_ARGUMENT, PLACEHOLDER, QUOTE, Format, compiled
 
 # As a shell escapes `$`. A backslash is JSON's or repr's in `\n` and its like, and before a quote
 # that no word follows.
@@ -85,8 +90,56 @@ SYNTAXES: Final = (
 )
 _CLUES: Final = tuple(clue for syntax in SYNTAXES for clue in syntax.clues)
 
+# `--flag value`, or `name=value` as a shell's word. A script may hold code: `f(a, token=b)`.
+_NAMED_VALUE: Final = (
+    r"(?<![\w.(,/-])(?:(--?\w[\w.-]*)(?:[ \t]|\\\n)+(?!--|[ \t]|\\\n)|(?<!, )([\w.-]+)=(?!=))"
+)
+_VALUE: Final = (
+    r"""(?:"((?![\s+,)])[^"\n]+)"|'((?![\s+,)])[^'\n]+)'|"""
+    r"""(?!\w+\.[a-z_]+(?!\S))([\w!@#+][^\s"'`,;&|()\[\]]*))"""
+    r"""(?![^\s;&|"']| (?:or|and|if|is) )"""
+)
+_USER_FLAGS: Final = ("-u", "--user", "--proxy-user")  # curl's, which take user:password
 
-def in_arguments(argv: Sequence[str]) -> dict[int, int]:
+
+def masked_arguments(argv: Sequence[str]) -> list[str]:
+    """Without the secrets that only an argument's place or name gives away."""
+    words = []
+    passwords = _password_starts(argv)
+    has_shell = any(re.fullmatch(r"(.*/)?(ba|da|z|k)?sh", word) for word in argv)
+    for index, (flag, word) in enumerate(zip(("", *argv), argv, strict=False)):
+        name, equals, _ = word.partition("=")
+        if index in passwords:
+            word = word[: passwords[index]] + REDACTED
+        elif is_secret_flag(flag) and not word.startswith("--"):
+            word = REDACTED
+        elif flag in _USER_FLAGS and re.match(r"[^:]*\D:.", word):
+            word = f"{word.partition(':')[0]}:{REDACTED}"
+        elif has_shell and re.fullmatch(r"-[a-z]*c", flag):
+            pass  # A script may begin with an assignment, and the rest is not its value.
+        elif equals and re.fullmatch(r"[\w.-]+", name) and is_secret_key(name):
+            word = f"{name}={REDACTED}"
+        words.append(word)
+    return words
+
+
+def masked_script(script: str) -> str:
+    """Without the values of secret flags and variables."""
+    kept = []
+    position = 0
+    for named in re.finditer(_NAMED_VALUE, script):
+        is_secret = is_secret_flag(named[1]) if named[1] else is_secret_key(named[2])
+        if not is_secret or named.start() < position:
+            continue
+        if value := re.compile(_VALUE).match(script, named.end()):
+            inside, name = value.lastindex or 0, named[1] or named[2]
+            if not stands_in(printable(value[inside]).encode(), name.encode("ascii", "ignore")):
+                kept.append(script[position : value.start(inside)])
+                position = value.end(inside)
+    return REDACTED.join([*kept, script[position:]])
+
+
+def _password_starts(argv: Sequence[str]) -> dict[int, int]:
     """By an argument's index, where its password starts, if an earlier argument shows it as one."""
     joined = " ".join(argv)
     if not (clues := {clue for clue in _CLUES if clue in joined}):

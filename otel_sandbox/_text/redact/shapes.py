@@ -102,7 +102,7 @@ TOKENS: Final = (
     ),
 )
 
-# Secrets of any shape, known by the syntax before them. For names, see `named_secrets`.
+# Secrets of any shape, known by the syntax before them. For names, see `named_values`.
 LABELLED: Final = (
     Format(
         ("://",),

@@ -1,21 +1,32 @@
-"""Replaces secrets in strings, attributes and arguments. Importing this is cheap."""
+"""Replaces secrets in strings, attributes and arguments. Importing this is cheap.
+
+`Redactor` is the way in. It asks `finder`, which scans a text once for the clues of these rules:
+
+- `known_values`: the values of secret variables, wherever they stand.
+- `shapes`: tokens of a known form, and credentials in URLs and headers.
+- `private_keys`: the rows of a PEM key.
+- `named_values`: a value beside a secret's name, as in `DB_PASSWORD=tiger`.
+- `commands`: passwords in a program's arguments, as in `mysql -pX`.
+- `user_patterns`: the matches of `REDACT_PATTERNS`.
+
+`names` says which names are secrets', and `masking` replaces what was found. Output goes through
+`finder.StreamRedactor`, since a secret there may lie across a pause or across lines.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox._decode import printable
 from otel_sandbox._settings import Settings
-from otel_sandbox._text.secret_names import is_secret_key, secret_variables, secrets_in
+from otel_sandbox._text.redact.masking import REDACTED, masked
+from otel_sandbox._text.redact.names import is_secret_key, secret_variables, secrets_in
 
 if TYPE_CHECKING:
-    from otel_sandbox._text.secret_finder import SecretFinder
+    from otel_sandbox._text.redact.finder import SecretFinder
 
 __all__ = ["REDACTED", "Redactor", "masked", "redactor_for", "secret_variables"]
-
-REDACTED: Final = "[REDACTED]"
 
 # Far beyond real attributes, and far within the interpreter's recursion limit.
 _DEEPEST: Final = 32
@@ -23,25 +34,6 @@ _CONTAINERS: Final = (dict, list, tuple, set, frozenset, Mapping)
 # Spans and events repeat a few short names and values. This many, this long, are remembered.
 _REMEMBERED: Final = 1024
 _REMEMBERED_LENGTH: Final = 128
-# `--flag value`, or `name=value` as a shell's word. A script may hold code: `f(a, token=b)`.
-_NAMED_VALUE: Final = (
-    r"(?<![\w.(,/-])(?:(--?\w[\w.-]*)(?:[ \t]|\\\n)+(?!--|[ \t]|\\\n)|(?<!, )([\w.-]+)=(?!=))"
-)
-_VALUE: Final = (
-    r"""(?:"((?![\s+,)])[^"\n]+)"|'((?![\s+,)])[^'\n]+)'|"""
-    r"""(?!\w+\.[a-z_]+(?!\S))([\w!@#+][^\s"'`,;&|()\[\]]*))"""
-    r"""(?![^\s;&|"']| (?:or|and|if|is) )"""
-)
-_USER_FLAGS: Final = ("-u", "--user", "--proxy-user")  # curl's, which take user:password
-
-
-def masked(text: bytes, spans: Iterable[tuple[int, int]]) -> bytes:
-    kept = []
-    position = 0
-    for start, end in spans:
-        kept.append(text[position:start])
-        position = end
-    return REDACTED.encode().join([*kept, text[position:]])
 
 
 class Redactor:
@@ -52,7 +44,7 @@ class Redactor:
     def __init__(
         self, environ: Mapping[str, str], patterns: Sequence[str] = (), names: Sequence[str] = ()
     ) -> None:
-        from otel_sandbox._text.secret_finder import SecretFinder
+        from otel_sandbox._text.redact.finder import SecretFinder
 
         self.finder = SecretFinder(patterns)
         self._patterns = set(patterns)
@@ -104,29 +96,15 @@ class Redactor:
         return self._mapping(attributes, False, (id(attributes),))
 
     def arguments(self, argv: Sequence[str]) -> list[str]:
-        from otel_sandbox._text import password_syntax
+        from otel_sandbox._text.redact import commands
 
-        redacted = []
-        passwords = password_syntax.in_arguments(argv)
-        has_shell = any(re.fullmatch(r"(.*/)?(ba|da|z|k)?sh", word) for word in argv)
-        for index, (flag, word) in enumerate(zip(("", *argv), argv, strict=False)):
-            name, equals, _ = word.partition("=")
-            if index in passwords:
-                word = word[: passwords[index]] + REDACTED
-            elif _takes_secret(flag) and not word.startswith("--"):
-                word = REDACTED
-            elif flag in _USER_FLAGS and re.match(r"[^:]*\D:.", word):
-                word = f"{word.partition(':')[0]}:{REDACTED}"
-            elif has_shell and re.fullmatch(r"-[a-z]*c", flag):
-                pass  # A script may begin with an assignment, and the rest is not its value.
-            elif equals and re.fullmatch(r"[\w.-]+", name) and is_secret_key(name):
-                word = f"{name}={REDACTED}"
-            redacted.append(self.script(word))
-        return redacted
+        return [self.script(word) for word in commands.masked_arguments(argv)]
 
     def script(self, text: str) -> str:
         """For a shell's text, in which a secret's value ends where its word does."""
-        return _without_named_values(self.text(text))
+        from otel_sandbox._text.redact import commands
+
+        return commands.masked_script(self.text(text))
 
     def _bytes(self, data: bytes) -> bytes:
         if self.finder is None:
@@ -192,24 +170,3 @@ def redactor_for(settings: Settings, environ: Mapping[str, str]) -> Redactor:
     if not settings.redact:
         return _NoRedactor()
     return Redactor(environ, settings.redact_patterns, settings.redact_env)
-
-
-def _takes_secret(flag: str) -> bool:
-    return bool(re.fullmatch(r"--?(?!no-)\w[\w.-]*", flag)) and is_secret_key(flag)
-
-
-def _without_named_values(script: str) -> str:
-    from otel_sandbox._text.written_secrets import stands_in
-
-    kept = []
-    position = 0
-    for named in re.finditer(_NAMED_VALUE, script):
-        is_secret = _takes_secret(named[1]) if named[1] else is_secret_key(named[2])
-        if not is_secret or named.start() < position:
-            continue
-        if value := re.compile(_VALUE).match(script, named.end()):
-            inside, name = value.lastindex or 0, named[1] or named[2]
-            if not stands_in(printable(value[inside]).encode(), name.encode("ascii", "ignore")):
-                kept.append(script[position : value.start(inside)])
-                position = value.end(inside)
-    return REDACTED.join([*kept, script[position:]])

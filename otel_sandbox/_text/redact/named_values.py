@@ -1,20 +1,28 @@
 """Finds a value that follows a secret's name: in a config file, in code, in a header or a URL.
 
 Most of what follows such a name is no secret: `token = lexer.next()`, `password: required`. So
-the name, the syntax and the value are weighed together.
+the name, the syntax and the value are weighed together. A token is told by how random it looks.
+A person's password may be short and may read as words, so its look says little. Its syntax does.
 """
 
 from __future__ import annotations
 
-import enum
 import functools
 import re
 from collections.abc import Iterable
 from typing import Final
 
-from otel_sandbox._text import secret_names, written_secrets
-from otel_sandbox._text.private_keys import Span
-from otel_sandbox._text.secret_formats import CREDENTIAL, NEXT_ARGUMENT, QUOTE, VALUE, compiled
+from otel_sandbox._text.redact import names
+from otel_sandbox._text.redact.masking import Span
+from otel_sandbox._text.redact.names import Kind, words_of
+from otel_sandbox._text.redact.shapes import (
+    CREDENTIAL,
+    NEXT_ARGUMENT,
+    PLACEHOLDER,
+    QUOTE,
+    VALUE,
+    compiled,
+)
 
 # Every secret's name holds one of these, in some case.
 CLUES: Final = (
@@ -54,7 +62,7 @@ _CERTAIN_FORMS: Final = (
     rf"{QUOTE}: ?b?{QUOTE}({VALUE}{{7,}})",
 )
 _CERTAIN: Final = "|".join(_CERTAIN_FORMS)
-_KIND_OF_KEY: Final = rf"(?i:(?<![a-z])(?:{'|'.join(sorted(secret_names.KINDS_OF_KEY))}) )\Z"
+_KIND_OF_KEY: Final = rf"(?i:(?<![a-z])(?:{'|'.join(sorted(names.KINDS_OF_KEY))}) )\Z"
 # A child's `env` or `set -x` can show variables that the worker never had.
 _VARIABLE: Final = (b"TOKEN", b"_PASS", b"ACCESS_KEY", b"PRIVATE_KEY")
 
@@ -110,65 +118,10 @@ _CODE: Final = (
     r".*[\[\](){}<>\x80-\xff]|[a-z_]{1,20}=[^=]"
     r"|(?=[\w.]{1,64}$).*(?:Key|Auth|Token|Credential|Cookie)"
 )
-# Before "key", these words mean a key to look something up by.
-_LOOKUP_KEYS: Final = frozenset(
-    [
-        "cache",
-        "dedup",
-        "foreign",
-        "group",
-        "hash",
-        "host",
-        "idempotency",
-        "index",
-        "lock",
-        "lookup",
-        "message",
-        "object",
-        "partition",
-        "primary",
-        "restore",
-        "routing",
-        "row",
-        "s3",
-        "shard",
-        "sort",
-        "unique",
-        "websocket",
-    ]
-)
-# After a secret's name, these words mean something that is derived from it or describes it.
-_DERIVED: Final = frozenset(
-    [
-        "address",
-        "arn",
-        "checksum",
-        "commit",
-        "digest",
-        "error",
-        "exception",
-        "fingerprint",
-        "hash",
-        "ids",
-        "md",
-        "ref",
-        "sha",
-        "uid",
-        "uuid",
-        "version",
-    ]
-)
-
-
-class _Name(enum.Enum):
-    PASSWORD = enum.auto()  # people choose its value, which may be a word and a number
-    TOKEN = enum.auto()
-    PERHAPS = enum.auto()  # `stripe_key`, `token_2`
-    BARE_KEY = enum.auto()
-
 
 # From a clue to the start of the value, or to the end of a line that has only the name.
 _ASSIGNMENT: Final = (
+    r"""(?![Tt]okens"?[:=] ?\d{1,7}[,}])"""  # A model's usage, on line after line, is soon passed.
     rf"[\w.-]{{0,40}}(?P<end>)(?![\w.]|-(?!>)){_ANY_QUOTE}?\]?"
     rf"(?:(?:(?P<assigns>{_ASSIGNS})|{_MAY_ASSIGN}){_OPENS_VALUE}"
     r"|(?P<alone>(?P<goes_on> ?[:=](?: (?:[|>]-?|[(\\]))?)?\n))"
@@ -180,6 +133,54 @@ _VALUE_LINE: Final = (
     r"""|(?<=[ \t])(?=["']?[\w+/=.~-]{16,}["']?[,;]?(?:\n|\Z)))"""
     rf"{_OPENS_VALUE}"
 )
+
+# A password that is written out, as against code, a template or a sentence in its place.
+# A quote before these ends a string that holds the name: `"password=" + x`, `input("Password: ")`.
+_QUOTED: Final = (
+    r"""(?![\s,;:)\]}]|\.["']|[+.%]\$?[A-Za-z_][\w.]*[+.(\[),])((?:[^Q\\\n]|\\.){3,})(Q)?"""
+)
+# A sign ends it only before a space or the next field.
+_BARE: Final = (
+    r"""(?![={(\[<|>\\]|--)(?:[^\s"'`,;&<)\]}\\]|["'](?=\w)|\\[^\s"']|<(?!/)"""
+    r"""|(?!\]?\]>)[,;&)\]}](?![,;&:.)\]}]{0,16}(?:[\s"'`\\]|\Z|[\w.-]{1,40}[=:])))+"""
+)
+_SENTENCE: Final = r"[A-Z][a-z]* [A-Za-z' ,-]*[.:!?] ?|[A-Za-z ]* (?:password|must|is|not)\b.*"
+# Of a variable or a type. Its parts have their digits at their ends.
+_IDENTIFIER: Final = r"_{0,2}[A-Za-z]+\d{0,3}(?:(?:[._]+|::|->|\?\.)[A-Za-z]+\d{0,3})*_{0,2}"
+_TYPE_NAME: Final = (
+    r"(?![A-Z][a-z]+$)[a-z_.]*(?:[A-Z]{1,4}[a-z][a-z_.\d]+)+(?:[A-Z][a-z]?)?|[A-Z_.\d]+"
+)
+# What a password manager makes has brackets and signs anywhere, and no code is spelled like it.
+_GENERATED: Final = (
+    r"""(?=\S{0,64}?(?:\d[A-Za-z]|[A-Za-z]\d|[a-z][A-Z]{2}))(?=\S{1,64}?[!@#$%^*?])"""
+    r"""(?!\S{0,64}?(?:\$[{(]|\$[A-Z_]{3}|://|\*\*|\?\.|\.\.\.|&\w+=))"""
+    r"""[^\s"'`\\]{8,64}(?<![,;)])(?!\S)"""
+)
+_EXPRESSION: Final = (
+    rf"""&?{_IDENTIFIER}(?:\)?[(\[]|\{{$|\)\.|\|[A-Za-z]+$)|[A-Z][a-z]+<|[*&!@:][A-Za-z_.]+$|[fr]["']"""
+    r"|(?:self|this|cls|args|opts|options|config|settings|os|process|var)\.[a-zA-Z_]"
+)
+# No variable would be spelled like this: `hunter2`, `s3cr3t`, `Summer2024!`, `123456`.
+_CHOSEN: Final = (
+    r"(?!.*[._])(?!(?i:[a-z]*(?:pass|pw|key|token|arg|val|hash)[a-z]*\d"
+    r"|(?:sha|md|utf|base|argon|pbkdf|oauth|aes|u?int|u|i|v)-?\d+[a-z]{0,2})$)"
+    r"(?:\d{4,}$|(?=.*[A-Za-z]).*(?:\d|\w[!@#$%^*]))|.*\w[!@#$^]"
+)
+# Where the name or the syntax leaves a doubt: `token=abc123`, `with password hunter2`.
+_UNLIKE_WORDS: Final = (
+    r"(?=[A-Za-z\d!@#$%^&*-]{6,}$)(?!-|(?i:.*pass[a-z]*\d$))"
+    r"(?:.*[a-z]{2}-?\d|.*\d[a-z]|[a-z]+-[a-z]+-[a-z])"
+)
+# After a margin too, as from `grep -n` or `diff`.
+_LINE_START: Final = r"(?:\A|[\n\t|+-]|\d:|  ) ?\Z"
+_LINE_END: Final = r"[ \t]*(?:[\n\r]|\Z| #)"
+_AFTER_ARGUMENT: Final = r"[,)]| (?:if|or) "
+_MASK_OR_PATH: Final = (
+    r".*(?:\*\*\*.*|\.\.\.)|[~.]{0,2}(?:/[a-z_.-]+\d*)+/?|\d{4}-\d\d-\d\d|0x\w{1,10}"
+)
+_BARE_NAME: Final = "(?i)[a-z_-]*(?:pass|passwd|password|pwd|secret|token|key)"
+# As in a usage line: "--token API_TOKEN", "--password PW".
+_USAGE: Final = "(?:[A-Z_]*(?:PASSWORD|SECRET|TOKEN|KEY)|[A-Z_]{1,7})[].,)]*"
 
 
 def find(text: bytes, clues: Iterable[int], awaited: int) -> tuple[list[Span], int]:
@@ -203,14 +204,14 @@ def find(text: bytes, clues: Iterable[int], awaited: int) -> tuple[list[Span], i
         name, is_password, may_be_password, may_be_certain = judged = _judge_name(written)
         if not any(judged) and text[clue] not in b"Cc":
             continue
-        if name is _Name.BARE_KEY and compiled(_KIND_OF_KEY).search(lead[-12:]):
-            name = _Name.TOKEN
+        if name is Kind.BARE_KEY and compiled(_KIND_OF_KEY).search(lead[-12:]):
+            name = Kind.TOKEN
         if written.endswith(_VARIABLE) and text.startswith(b"=", done):
             is_password = may_be_password = True
         found = []
         # After a slash it is a file, or a pattern of sed's.
         if may_be_password and not assignment["alone"] and not lead.endswith(b"/"):
-            found = written_secrets.find(text, assignment, written, lead, is_password)
+            found = _written_password(text, assignment, written, lead, is_password)
         if not found and may_be_certain:
             found = _certain(text, start, written)
         if not found and text[clue] in b"Cc" and (header := match_cookies(text, clue)):
@@ -228,46 +229,30 @@ def find(text: bytes, clues: Iterable[int], awaited: int) -> tuple[list[Span], i
     return spans, awaited
 
 
-def _awaits_value(assignment: re.Match[bytes], lead: bytes, name: _Name) -> bool:
+def _awaits_value(assignment: re.Match[bytes], lead: bytes, name: Kind) -> bool:
     if assignment["goes_on"]:
-        return name in (_Name.PASSWORD, _Name.TOKEN)
-    return lead.rstrip(b"\"'").endswith(b"name: ") and name is not _Name.BARE_KEY
+        return name in (Kind.PASSWORD, Kind.TOKEN)
+    return lead.rstrip(b"\"'").endswith(b"name: ") and name is not Kind.BARE_KEY
 
 
 def _certain(text: bytes, start: int, name: bytes) -> list[Span]:
     match = compiled(_CERTAIN).match(text, start)
-    if match is None or written_secrets.stands_in(match[match.lastindex or 0], name):
+    if match is None or stands_in(match[match.lastindex or 0], name):
         return []
     return [match.span(match.lastindex or 0)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _judge_name(written: bytes) -> tuple[_Name | None, bool, bool, bool]:
+def _judge_name(written: bytes) -> tuple[Kind | None, bool, bool, bool]:
     """Its kind, whether it is a password's or may be one's, and whether `_CERTAIN` knows it."""
     name = written.decode()
-    is_password = secret_names.is_password(name)
-    may_be_certain = bool(
-        re.search("(?i:token|_pass|[_i-]key|password|secret|sig(nature)?)$", name)
-    )
-    return _kind(name), is_password, is_password or name in ("pass", "pw", "token"), may_be_certain
+    is_password = names.is_password(name)
+    may_be_password = is_password or name in ("pass", "pw", "token")
+    may_be_certain = re.search("(?i:token|_pass|[_i-]key|password|secret|sig(nature)?)$", name)
+    return names.kind_of(name), is_password, may_be_password, bool(may_be_certain)
 
 
-def _kind(name: str) -> _Name | None:
-    *_, before, last = words = "", "", *secret_names.words_of(name)
-    if "public" in words:
-        return None
-    if last.endswith(("password", "passwd", "passphrase", "secret")) or last in ("pass", "pwd"):
-        return None if name in ("PWD", "pass", "Pass", "PASS") else _Name.PASSWORD
-    if secret_names.is_secret_key(name):
-        return _Name.TOKEN
-    if name.lower() == "key":
-        return _Name.BARE_KEY
-    if last in _DERIVED or (last in ("key", "keys") and before in _LOOKUP_KEYS):
-        return None
-    return _Name.PERHAPS if secret_names.is_secret_variable(name) else None
-
-
-def _value(text: bytes, assignment: re.Match[bytes], name: _Name) -> list[Span]:
+def _value(text: bytes, assignment: re.Match[bytes], name: Kind) -> list[Span]:
     start = assignment.end()
     syntax = _BARE_VALUE if assignment["quote"] is None else _QUOTED_VALUE
     end = _end_of(syntax, text, start, start + _JUDGED)
@@ -288,16 +273,16 @@ def _value_line(text: bytes, start: int, awaited: int) -> list[Span]:
     if line is None:
         return []
     if not line["assigns"]:
-        return _value(text, line, _Name.TOKEN)
-    found = written_secrets.find(text, line, b"VALUE", b"", awaited == _A_PASSWORD)
-    return found or _value(text, line, _Name.PASSWORD)
+        return _value(text, line, Kind.TOKEN)
+    found = _written_password(text, line, b"VALUE", b"", awaited == _A_PASSWORD)
+    return found or _value(text, line, Kind.PASSWORD)
 
 
 def _cookies(text: bytes, position: int) -> tuple[list[Span], int]:
     """The values that look like tokens, and where the header ends."""
     spans = []
     while cookie := compiled(_COOKIE).match(text, position):
-        if cookie[1] and _is_secret(cookie[1][:_JUDGED], _Name.PERHAPS, is_assigned=True):
+        if cookie[1] and _is_secret(cookie[1][:_JUDGED], Kind.PERHAPS, is_assigned=True):
             spans.append(cookie.span(1))
         position = cookie.end()
         if not cookie["more"]:
@@ -305,23 +290,95 @@ def _cookies(text: bytes, position: int) -> tuple[list[Span], int]:
     return spans, position
 
 
-def _is_secret(value: bytes, name: _Name, is_assigned: bool) -> bool:
-    if len(value) < secret_names.SHORTEST_SECRET or compiled(_NO_SECRET).match(value):
+def _is_secret(value: bytes, name: Kind, is_assigned: bool) -> bool:
+    if len(value) < names.SHORTEST_SECRET or compiled(_NO_SECRET).match(value):
         return False
-    if secret_names.FILE_PATH.fullmatch(value.decode("latin-1")):
+    if names.FILE_PATH.fullmatch(value.decode("latin-1")):
         return False
-    if name is not _Name.PASSWORD and compiled(_CODE).match(value):
+    if name is not Kind.PASSWORD and compiled(_CODE).match(value):
         return False
     parts = re.findall(rb"[A-Za-z0-9]+", value)
     is_hex = re.fullmatch(rb"(?=.*[A-Fa-f])(?=.*\d)[0-9A-Fa-f-]{16,}", value)
     if not is_hex and all(map(compiled(_WORDS).fullmatch, parts)):
         # `Summer2024!` is a password, and `self.sha256_password` is code.
-        is_chosen = name is _Name.PASSWORD and is_assigned and not re.search(rb"[_./]", value)
+        is_chosen = name is Kind.PASSWORD and is_assigned and not re.search(rb"[_./]", value)
         return is_chosen and bool(re.search(rb"[A-Za-z]-?\d\d|\w[!@#$%^*]|\d[A-Za-z]", value))
-    if name is _Name.PASSWORD or (name is _Name.TOKEN and is_assigned):
+    if name is Kind.PASSWORD or (name is Kind.TOKEN and is_assigned):
         return True
-    if name is _Name.BARE_KEY:  # more often an id, a digest, or a cache's key that ends in one
+    if name is Kind.BARE_KEY:  # more often an id, a digest, or a cache's key that ends in one
         is_mixed = len(value) >= 24 and not (value.islower() or value.isupper())
         return is_assigned and is_mixed and not re.search(rb"[0-9a-f]{12}|[/:]", value)
-    is_likely = is_assigned or name is _Name.TOKEN
+    is_likely = is_assigned or name is Kind.TOKEN
     return is_likely and len(value) >= _SHORTEST_RANDOM
+
+
+def _written_password(
+    text: bytes, assignment: re.Match[bytes], name: bytes, lead: bytes, is_password: bool
+) -> list[Span]:
+    """The password that starts where `assignment` ends. `lead` stands before its `name`."""
+    start, quote = assignment.end(), assignment["quote"]
+    sign = text[assignment.end("end") : start]
+    if sign.rstrip(b"\"'") == b" " and (name.startswith(b"-") or lead.endswith(b"ENV ")):
+        sign = b"="
+    is_assigned = assignment["assigns"] or sign == b"="
+    if quote is None:
+        if is_password and is_assigned and (word := compiled(_GENERATED).match(text, start)):
+            return [word.span()]
+        span = _bare(text, start, name, sign, lead)
+    elif b"\\" in quote or quote[-1] not in b"\"'" or b"(" in sign[1:] or b"[" in sign:
+        return []  # A call or a subscript says where the password is: `getenv("PW")`.
+    else:
+        span = _quoted(text, start, quote[-1:], name)
+        is_assigned = is_assigned or (sign == b" '" and name.lower() == b"password")  # SQL
+    if span is None:
+        return []
+    is_sure = is_password and is_assigned
+    return [span] if is_sure or compiled(_UNLIKE_WORDS).match(text, *span) else []
+
+
+def _quoted(text: bytes, start: int, quote: bytes, name: bytes) -> Span | None:
+    string = compiled(_QUOTED.replace("Q", quote.decode())).match(text, start)
+    if string is None or compiled(_SENTENCE).fullmatch(string[1][:_JUDGED]):
+        return None
+    # A string that is not closed may be none, unless the rest of it is still to come.
+    value = string[1] if string[2] or string.end() == len(text) else string[1].split()[0]
+    return None if stands_in(value, name) else (start, start + len(value))
+
+
+def _bare(text: bytes, start: int, name: bytes, sign: bytes, lead: bytes) -> Span | None:
+    # Not the whole of it yet, since a long word may hold many names.
+    word = compiled(_BARE).match(text, start, start + _JUDGED)
+    if word is None or len(value := word[0]) < 3 or compiled(_EXPRESSION).match(value):
+        return None
+    is_name = compiled(_IDENTIFIER).fullmatch(value.rstrip(b":"))
+    if compiled(_CHOSEN).match(value) or (sign.startswith(b">") and lead.endswith((b"<", b">"))):
+        is_written = True
+    elif is_name and not name.isupper() and name.lower() in value.lower() and b"_" in value:
+        is_written = False  # `password=new_password`
+    elif sign == b"=":  # in an environment, a command or a log, unless it is a call's argument
+        is_argument = lead.endswith((b"(", b", ")) or compiled(_AFTER_ARGUMENT).match(
+            text, word.end()
+        )
+        is_written = not (is_name and is_argument)
+    else:  # YAML and INI have a line for each, and code has types and variables there
+        is_type = not name.isupper() and compiled(_TYPE_NAME).fullmatch(value)
+        is_written = bool(
+            not value.isdigit()
+            and (not is_name or (b":" in sign and not is_type))
+            and compiled(_LINE_END).match(text, word.end())
+            and compiled(_LINE_START).search(lead[-3:])
+        )
+    if not is_written or stands_in(value, name):
+        return None
+    return (compiled(_BARE).match(text, start) or word).span()
+
+
+def stands_in(value: bytes, name: bytes) -> bool:
+    """Whether it is a placeholder, a file, or only its own name again: `SECRET_KEY="secret"`."""
+    value = value[:_JUDGED]
+    if compiled(PLACEHOLDER).match(value) or compiled(_MASK_OR_PATH).fullmatch(value):
+        return True
+    if name.startswith(b"-") and compiled(_USAGE).fullmatch(value):
+        return True
+    is_bare_name = compiled(_BARE_NAME).fullmatch(value)
+    return bool(is_bare_name) and set(words_of(value.decode())) <= set(words_of(name.decode()))

@@ -1,4 +1,4 @@
-"""Finds secrets whose values are known."""
+"""Finds secrets whose values are known, also when they are escaped, quoted or half printed."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Final, NamedTuple
 from otel_sandbox._decode import printable
 from otel_sandbox._scanner import Scan, scanner
 from otel_sandbox._text import secret_memory
-from otel_sandbox._text.private_keys import Span
-from otel_sandbox._text.secret_names import SHORTEST_SECRET
+from otel_sandbox._text.redact.masking import Span, unescaped, where_escaped
+from otel_sandbox._text.redact.names import SHORTEST_SECRET
 
 # A longer value is sought in parts, so that a stream need not hold more to see one whole.
 _LONGEST_PART: Final = 256
@@ -27,7 +27,7 @@ LONGEST_MATCH: Final[int] = _LONGEST_PART * 3**_URL_DEPTH
 _SHORTEST_PIECE: Final = 12
 _LONG_PIECE: Final = 24
 _TOKEN: Final = re.compile(rb"[\w.~+/=-]*")
-_PERCENT_ESCAPE: Final = re.compile(rb"%([0-9A-Fa-f]{2})")
+_PERCENT_ESCAPE: Final = re.compile(rb"(%[0-9A-Fa-f]{2})")
 _NEVER_QUOTED: Final = re.compile(r"[A-Za-z0-9]*")
 
 
@@ -70,8 +70,8 @@ class KnownSecrets:
             spans += batch.find(text)
         # Libraries differ in which characters they quote, so the text is unquoted instead.
         if depth and self._may_be_quoted and b"%" in text and _PERCENT_ESCAPE.search(text):
-            unquoted = _PERCENT_ESCAPE.sub(lambda escape: bytes((int(escape[1], 16),)), text)
-            spans += _where_quoted(self.find(unquoted, depth - 1), text)
+            unquoted = self.find(unescaped(text, _PERCENT_ESCAPE), depth - 1)
+            spans += where_escaped(unquoted, text, _PERCENT_ESCAPE)
         return spans
 
     def unfinished(self, text: bytes) -> int:
@@ -205,17 +205,6 @@ def _escaped_forms(value: str) -> set[str]:
             for form in (json.dumps(x)[1:-1], repr(x)[1:-1], repr(f'{x}"')[1:-2])
         }
     return forms - {value}
-
-
-def _where_quoted(spans: list[Span], quoted: bytes) -> list[Span]:
-    """Moves spans from the unquoted text to the quoted one, in which an escape is two longer."""
-    if not spans:
-        return spans
-    escapes = [x.start() - 2 * before for before, x in enumerate(_PERCENT_ESCAPE.finditer(quoted))]
-    return [
-        (start + 2 * bisect.bisect_left(escapes, start), end + 2 * bisect.bisect_left(escapes, end))
-        for start, end in spans
-    ]
 
 
 def _parts(value: bytes) -> Iterator[bytes]:

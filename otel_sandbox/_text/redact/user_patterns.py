@@ -11,7 +11,7 @@ from typing import Final
 
 from otel_sandbox import _clock, _re2
 from otel_sandbox._scanner import prefilter
-from otel_sandbox._text.private_keys import Span
+from otel_sandbox._text.redact.masking import Span
 
 # CPU time for one pattern on one block. When it is used up, lines with a match are secret whole.
 _SECONDS: Final = 0.05
