@@ -203,10 +203,7 @@ class _Tap:
                 link.wait_while_stalled(stream)
             with link.lock:
                 refused = self._take_pending()
-                while refused and stream is not None:
-                    key, piece = refused[0]
-                    if not link.write(key, stream, piece, self._fd):
-                        break
+                while refused and stream and link.write(stream, self._fd, *refused[0]):
                     del refused[0]
         except Exception as error:
             report_fault(error)
@@ -216,8 +213,17 @@ class _Tap:
             self._flush()
 
     def _take_pending(self) -> list[tuple[int, bytes]]:
-        pending, self.pending, self._pending_size = self.pending, [], 0
-        return _pieces(pending)
+        """Joins one call's consecutive writes, and cuts what is too long for a frame."""
+        writes, self.pending, self._pending_size = self.pending, [], 0
+        if len(writes) == 2:  # as from `print`
+            (key, text), (same_key, end) = writes
+            if key == same_key and len(line := text + end) <= _PIECE:
+                return [(key, line)]
+        pieces = []
+        for key, run in itertools.groupby(writes, key=operator.itemgetter(0)):
+            data = b"".join([data for _, data in run])
+            pieces += [(key, data[at : at + _PIECE]) for at in range(0, len(data), _PIECE)]
+        return pieces
 
 
 def _require_reentrant(error: RuntimeError) -> None:
@@ -230,19 +236,6 @@ def _require_reentrant(error: RuntimeError) -> None:
         trace = trace.tb_next
     if trace is not None or "reentrant" not in str(error):
         raise error
-
-
-def _pieces(writes: list[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
-    """Joins one call's consecutive writes, and cuts what is too long for a frame."""
-    if len(writes) == 2:  # as from `print`
-        (key, text), (same_key, end) = writes
-        if key == same_key and len(line := text + end) <= _PIECE:
-            return [(key, line)]
-    pieces = []
-    for key, run in itertools.groupby(writes, key=operator.itemgetter(0)):
-        data = b"".join([data for _, data in run])
-        pieces += [(key, data[at : at + _PIECE]) for at in range(0, len(data), _PIECE)]
-    return pieces
 
 
 class Taps:

@@ -157,7 +157,7 @@ class Link:
             offsets = self._offsets(only) if placed else (0, 0)
             return self._post(_protocol.encode_frame(offsets, now, messages), now)
 
-    def write(self, key: int, stream: Stream, data: bytes, fd: int) -> bool:
+    def write(self, stream: Stream, fd: int, key: int, data: bytes) -> bool:
         """Sends a `Write`. The caller holds the lock, and has seen `fd` on the stream's pipe."""
         if self.closed:
             return False
