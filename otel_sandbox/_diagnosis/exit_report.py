@@ -97,7 +97,8 @@ def failed_with(exit: ProcessExit, number: int) -> bool:
 def describe_error(error: BaseException) -> str:
     """The errno and its meaning. An exception's own text may quote arguments, so it is left out."""
     if isinstance(error, OSError) and error.errno:
-        return f"{errno_name(error)}: {os.strerror(error.errno)}"
+        name = errno.errorcode.get(error.errno, type(error).__name__)
+        return f"{name}: {os.strerror(error.errno)}"
     return type(error).__name__
 
 
@@ -110,10 +111,6 @@ def describe_fault(error: Exception) -> str:
         return type(error).__name__
     file = os.path.basename(trace.tb_frame.f_code.co_filename)
     return f"{type(error).__name__} at {file}:{trace.tb_lineno}"
-
-
-def errno_name(error: OSError) -> str:
-    return errno.errorcode.get(error.errno or 0, type(error).__name__)
 
 
 def peak_memory(usage: struct_rusage) -> int:

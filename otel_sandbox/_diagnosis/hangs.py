@@ -151,7 +151,7 @@ def culprits(snapshot: Snapshot) -> list[Process]:
 def activity(process: Process) -> str:
     """Such as "waiting for a lock in acquire_twice (job.py:3)"."""
     text = wait_words(process.wait)
-    if frame := own_frame(process):
+    if frame := _own_frame(process):
         text += f" in {frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})"
     busy = [wait for wait in process.other_waits if wait.kind not in _IDLE]
     if busy and process.wait.kind in _IDLE:
@@ -165,7 +165,7 @@ def wait_words(wait: Wait) -> str:
     return words + (wait.target and target.format(wait.target))
 
 
-def own_frame(process: Process) -> Frame | None:
+def _own_frame(process: Process) -> Frame | None:
     """The main thread's innermost frame that is no library's, or else its innermost."""
     frames = main_frames(process)
     own = (frame for frame in frames if not PYTHON_LIBRARY.search(frame.file))
@@ -185,16 +185,13 @@ def _seconds(seconds: float) -> str:
 
 def event_attributes(snapshot: Snapshot) -> dict[str, Any]:
     """Those of `sandbox.process.snapshot`, with the sentence for whoever reads the raw event."""
-    return {Attr.SNAPSHOT_SUMMARY: sentence(snapshot), **to_attributes(snapshot)}
-
-
-def to_attributes(snapshot: Snapshot) -> dict[str, Any]:
     stacks = [
         _encode({"pid": process.pid, "thread": stack.thread, "frames": stack.frames})
         for process in snapshot.processes
         for stack in process.stacks
     ]
     values = {
+        Attr.SNAPSHOT_SUMMARY: sentence(snapshot),
         Attr.SNAPSHOT_TRIGGER: snapshot.trigger,
         Attr.SNAPSHOT_PROCESSES: [*map(_encode_process, snapshot.processes)],
         Attr.SNAPSHOT_STACKS: stacks or None,

@@ -21,8 +21,7 @@ from otel_sandbox._cli.run.supervisor import Supervisor, exit_status
 from otel_sandbox._console import warn
 from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process.python_defaults import python_defaults
-from otel_sandbox._process.scripts import what_failed
+from otel_sandbox._process.programs import python_defaults, what_failed
 from otel_sandbox._protocol import (
     RELAY_VARIABLE,
     WORKER,
@@ -47,7 +46,7 @@ from otel_sandbox._sdk_limits import mistyped_limits_hidden
 from otel_sandbox._settings import Settings
 from otel_sandbox._version import __version__
 from otel_sandbox._worker.transport.attachment import Attachment
-from otel_sandbox._worker.transport.requirements import NoRoomForTasks
+from otel_sandbox._worker.transport.launch import NoRoomForTasks
 
 _BOOTSTRAP: Final = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
 _ENDED: Final = b"\0"

@@ -21,13 +21,12 @@ from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import proc
-from otel_sandbox._process.interpreter import bare_environment
+from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._process.limits import LimitWatch
-from otel_sandbox._process.oom import shared_ledger
+from otel_sandbox._process.programs import bare_environment, through_shell
 from otel_sandbox._process.protection import be_last_for_oom_killer
-from otel_sandbox._process.scripts import through_shell
 from otel_sandbox._schema import ProcessExit
-from otel_sandbox._worker.streams.descriptor import above_stdio
+from otel_sandbox._worker.descriptor import above_stdio
 
 # A fault of our own still kills us: the kernel delivers that whether or not it is blocked.
 _NOT_FORWARDED: Final = ("SIGKILL", "SIGSTOP", "SIGCHLD", "SIGPIPE", "SIGXFSZ")
