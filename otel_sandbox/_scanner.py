@@ -28,22 +28,16 @@ def load() -> Any:
     return hyperscan
 
 
-def scanner(words: Iterable[bytes], *, ignore_case: bool = False) -> Scan:
+def scanner(words: Iterable[bytes], *, ignore_case: bool = False, once: bool = False) -> Scan:
     """Finds every occurrence, overlapping ones too, in the order of their ends.
 
     No word may be empty or hold a NUL. The time hardly depends on the number of words, but each
-    hit costs as much as a kilobyte of text. So choose rare words.
+    hit costs as much as a kilobyte of text. So choose rare words, or ask for each only `once`.
     """
     words = list(words)
     fillers = _FILLERS[len(words) :] if len(words) > _FEW_WORDS else []
-    flags = _CASELESS if ignore_case else 0
+    flags = (_CASELESS if ignore_case else 0) | (_SINGLEMATCH if once else 0)
     return _Scanner(words + fillers, [len(word) for word in words], flags, literal=True).scan
-
-
-def first_of(values: bytes) -> Scan:
-    """Finds the first byte that has one of these values, many times faster than `translate`."""
-    either = b"".join(b"\\x%02x" % value for value in values)
-    return _Scanner([b"[%s]" % either], [1], _SINGLEMATCH).scan
 
 
 def prefilter(pattern: bytes) -> Scan | None:

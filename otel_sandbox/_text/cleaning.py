@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Final
 
 from otel_sandbox._decode import valid_utf8, whole_characters
-from otel_sandbox._scanner import first_of, scanner
+from otel_sandbox._scanner import scanner
 from otel_sandbox._text.pieces import OVERWRITTEN, Skipped
 
 _BELL: Final = 0x07
@@ -33,7 +33,7 @@ _UNFINISHED: Final = re.compile(rb"\x1b(?:\[[0-?]*[ -/]*|[\]PX^_][^\x07\x1b]*\x1
 _LONGEST_SEQUENCE: Final = 4096
 _FIRST_COLUMN: Final = re.compile(rb"\x1b\[[01]?G")
 _UP_THEN_DOWN: Final = re.compile(rb"(\x1b\[A(?:\x1b\[A)*)(\n*)")
-_scan_redraws: Final = scanner([_UP + b"\n"])
+_scan_redraws: Final = scanner([_UP + b"\n"], once=True)
 _BACKSPACES: Final = re.compile("(\b+)")
 
 
@@ -169,7 +169,7 @@ def _start(frame: bytes) -> str:
 # themselves: they are also Latin-1, Shift JIS and every other legacy encoding.
 _CONTROLS: Final = bytes(set(range(32)) - set(b"\a\b\t\n\f\r\x0e\x0f\x1b")) + b"\x7f"
 _MARK_CONTROLS: Final = bytes.maketrans(_CONTROLS, bytes(len(_CONTROLS)))
-first_control: Final = first_of(_CONTROLS)
+_scan_controls: Final = scanner([bytes([value]) for value in _CONTROLS if value], once=True)
 
 # This much is recorded first, which shows what kind of data it is.
 _SUSTAINED: Final = 1024
@@ -179,6 +179,10 @@ _TEXT_LINE: Final = 32
 # What is left of the binary data after its last control byte.
 _DEBRIS: Final = re.compile("(?s).{0,64}[\udc80-\udcff]")
 _LINES: Final = re.compile(rb"[^\n]*\n|[^\n]+")
+
+
+def has_controls(data: bytes) -> bool:
+    return 0 in data or bool(_scan_controls(data))
 
 
 def _invalid_bytes(data: bytes) -> int:

@@ -166,7 +166,7 @@ class TextStream:
 
     def _filter(self, data: bytes) -> None:
         is_alert = self._binary is not None and self._binary.alert
-        if is_alert or (self._settings.clean and cleaning.first_control(data)):
+        if is_alert or (self._settings.clean and cleaning.has_controls(data)):
             self._binary = self._binary or BinaryFilter()
             self._take_filtered(self._binary.filter(data))
         else:

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from otel_sandbox._relay.output.passthrough import ContainerLog
+from otel_sandbox._relay.output.container_logs import ContainerLog
 from tests.capture.test_worker_death import pid_namespace
 from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, until

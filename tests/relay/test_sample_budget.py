@@ -2,7 +2,7 @@
 
 from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._diagnosis.output_sample import OutputSample
-from otel_sandbox._relay.output.sample_budget import MAX_SAMPLED, SampleBudget
+from otel_sandbox._relay.output.budgets import MAX_SAMPLED, SampleBudget
 
 STEPS = b"".join(b"step %d of the build is done\n" % n for n in range(5000))
 ERRORS = b"".join(

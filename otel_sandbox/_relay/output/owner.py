@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
 from otel_sandbox._relay.loop import Loop
-from otel_sandbox._relay.output.call_limit import CallBudget, LastLines, Text, measure
+from otel_sandbox._relay.output.budgets import CallBudget, LastLines, SampleBudget, Text, measure
 from otel_sandbox._relay.output.recorder import Recorder
-from otel_sandbox._relay.output.sample_budget import SampleBudget
-from otel_sandbox._relay.output.timed_text import Origin, TimedText
 from otel_sandbox._schema import (
     INFO,
     SCOPE,
@@ -46,6 +45,14 @@ _TURN_TIMEOUT: Final = 3.0
 _HELD_EXITS: Final = 32
 # A writer that goes on with its other stream this long after a traceback has finished that.
 _MOVED_ON_NS: Final = 100_000_000
+
+
+class Origin(NamedTuple):
+    """What is known of where bytes came from."""
+
+    stream: Stream
+    attribution: Attribution
+    merged: bool = False  # they may have been written to either stream
 
 
 class OwnerContext:
@@ -126,7 +133,7 @@ class Owner:
         self._last_lines: dict[Stream, LastLines[tuple[Owner, Origin]]] = {}
         self._has_held_lines = False  # among its call's last ones
         self._held_exits: list[Log] = []  # of children, which must follow their last lines
-        self._texts: dict[Stream, TimedText] = {}
+        self._texts: dict[Stream, _TimedText] = {}
         self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
@@ -147,7 +154,7 @@ class Owner:
         if timed is None:
             if recorder.new_text_stream is None:
                 return
-            timed = self._texts[stream] = TimedText(recorder.new_text_stream(), origin, recorder)
+            timed = self._texts[stream] = _TimedText(recorder.new_text_stream(), origin, recorder)
         for other in self._texts.values():
             if other is not timed and other.is_holding and time_ns > other.fed_ns + _MOVED_ON_NS:
                 self._take(other, other.text.release_failure())
@@ -175,7 +182,7 @@ class Owner:
             if timed.text.deadline is not None:
                 self.context.expect(self, timed.text.deadline)
 
-    def _oldest_first(self) -> list[TimedText]:
+    def _oldest_first(self) -> list[_TimedText]:
         return sorted(self._texts.values(), key=lambda timed: timed.fed_ns)
 
     def flush(self) -> None:
@@ -190,7 +197,7 @@ class Owner:
         for timed in self._oldest_first():
             self.end_stream(timed.origin.stream)
 
-    def _take(self, timed: TimedText, pieces: list[Piece]) -> None:
+    def _take(self, timed: _TimedText, pieces: list[Piece]) -> None:
         origin, call = timed.origin, self._call
         for piece, time_ns in timed.with_times(pieces):
             if isinstance(piece, Skipped):
@@ -369,3 +376,58 @@ class Owner:
                 owner._record(origin, text, time_ns)
         while self._held_exits:
             self.context.recorder.log(self._held_exits.pop(0))
+
+
+class _TimedText:
+    """One owner's stream, with a timestamp set aside for each line that it holds.
+
+    So text is timed when it was written, however long it is then held back.
+    """
+
+    __slots__ = ("_recorder", "_reserved", "fed_ns", "origin", "text")
+
+    def __init__(self, text: TextStream, origin: Origin, recorder: Recorder) -> None:
+        self.text, self.origin, self._recorder = text, origin, recorder
+        self.fed_ns = 0
+        self._reserved: deque[int] | None = None  # the last is for an unfinished line
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._reserved)
+
+    def will_be_fed(self, origin: Origin, time_ns: int) -> None:
+        if self._reserved:
+            self._reserved.pop()  # An unfinished line takes the time of its last bytes.
+            if self.origin.merged and self.text.deadline is not None:
+                origin = origin._replace(merged=True)  # as the text is that it holds
+        self.origin, self.fed_ns = origin, time_ns
+        self.text.set_merged(origin.merged)
+
+    def reserve_times(self) -> None:
+        """For what the last bytes have added to the text that is held."""
+        reserved = self._reserved = self._reserved or deque()
+        new = self.text.held_lines - len(reserved)
+        for _ in range(-new):
+            reserved.popleft()
+        count = max(new, 0) + 1
+        reserved.extend(range(first := self._stamp(count), first + count))
+
+    def with_times(self, pieces: list[Piece]) -> Iterator[tuple[Piece, int]]:
+        """Each piece with the timestamp of its first record."""
+        reserved = self._reserved
+        for piece in pieces:
+            if isinstance(piece, Block):
+                while reserved and piece.line_count:
+                    line, piece = piece.split(piece.text.index(b"\n") + 1)
+                    yield line, reserved.popleft()
+                if piece.line_count:
+                    yield piece, self._stamp(piece.line_count)
+            elif isinstance(piece, Failure) and reserved:
+                yield piece, reserved[0]
+                for _ in range(min(piece.text.count("\n") + 1, len(reserved))):
+                    reserved.popleft()
+            else:
+                yield piece, self._stamp(1)
+
+    def _stamp(self, count: int) -> int:
+        return self._recorder.stamp(self.origin.stream, self.fed_ns, count)

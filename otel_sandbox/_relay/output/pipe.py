@@ -23,9 +23,8 @@ from otel_sandbox._mailbox import Mailbox, Meter, unread
 from otel_sandbox._protocol import SO_FAR, PipeId, pipe_id
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.container_logs import Logs
-from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.owner import Origin, Owner
 from otel_sandbox._relay.output.recorder import Recorder
-from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.store import Store
 from otel_sandbox._schema import Attr, Attributes, Attribution, Stream
 from otel_sandbox._settings import KIB, MIB

@@ -11,13 +11,7 @@ from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._relay.loop import Loop
-from otel_sandbox._schema import (
-    STREAMS,
-    Log,
-    Record,
-    Span,
-    Stream,
-)
+from otel_sandbox._schema import STREAMS, Log, Record, Span, Stream
 from otel_sandbox._settings import MIB, Settings
 from otel_sandbox._text.redact import redactor_for
 
