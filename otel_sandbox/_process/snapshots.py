@@ -20,7 +20,7 @@ from typing import Final
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import clients, hangs
 from otel_sandbox._diagnosis.exit_report import on_one_line
-from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Stack, Trigger, Wait
+from otel_sandbox._diagnosis.hangs import Frame, Process, Snapshot, Stack, Trigger, Wait
 from otel_sandbox._process import proc
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._process.programs import bare_environment

@@ -17,7 +17,7 @@ from collections.abc import Collection
 from typing import Final
 
 from otel_sandbox import _clock
-from otel_sandbox._diagnosis.snapshot import Wait
+from otel_sandbox._diagnosis.hangs import Wait
 from otel_sandbox._process import proc
 
 # The system calls that block, by what they do: their numbers on x86-64, and in the generic table.

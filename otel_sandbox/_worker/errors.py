@@ -13,8 +13,7 @@ from otel_sandbox._diagnosis.reading import Reading
 from otel_sandbox._diagnosis.spans import diagnose_process
 from otel_sandbox._schema import ProcessExit
 
-# Of each stream. Far more than an explanation shows, so that a long secret is whole when redacted.
-LAST_BYTES: Final = 64 * 1024
+LAST_BYTES: Final = 64 * 1024  # of each stream
 _CUT: Final = "..."
 _TITLES: Final = ("Last lines of stdout:", "Last lines of stderr:", "In the tool's process:")
 _KEY_TITLE: Final = "Key lines of its output:"

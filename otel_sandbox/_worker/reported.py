@@ -12,20 +12,14 @@ from typing import Any, Final, NamedTuple
 
 from otel_sandbox._decode import printable, shortened
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
-from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.output_sample import Kept
-from otel_sandbox._diagnosis.tail import Tail, output_attributes
+from otel_sandbox._diagnosis.shell import ExitMeaning
 from otel_sandbox._schema import Attr, Attributes, ProcessExit, Stream
-from otel_sandbox._text.pieces import Failure
-from otel_sandbox._text.tail import finished_pieces, piece_text
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call
+from otel_sandbox._worker.children.raw_output import RawOutput
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
-from otel_sandbox._worker.raw_sample import RawSample
-from otel_sandbox._worker.sdk.span_events import add_output
-from otel_sandbox._worker.tools.excerpt import Excerpt
 
 Text = str | bytes | bytearray | memoryview
 
@@ -158,12 +152,12 @@ def record(call: Call, command: Command, report: Report) -> None:
     child, had_failed = reported_child(call, command), call.shows_failure
     for stream, text in report.output.items():
         record_text(child, stream, text)
+    output = functools.cache(lambda: output_of(report))
     if child.session is None:  # Otherwise the relay keeps the tail and the key lines.
-        child.own_sample = sample = functools.cache(lambda: sample_of(report))
+        child.own_output = output
     fail_if_abnormal(call, child.ended(report.exit._replace(executable=child.executable)))
-    if child.session is None and call.shows_failure and not had_failed and call.span.is_recording():
-        wanted = state.settings().span_output != "none"
-        add_output(call.span, tails_of(report) if wanted else None, digest(sample()))
+    if call.shows_failure and not had_failed:
+        child.show_output(output)
 
 
 def fail_if_abnormal(call: Call, exit: ProcessExit) -> None:
@@ -179,20 +173,17 @@ def _pieces(text: Text) -> Iterator[bytes]:
         yield piece.encode(errors="backslashreplace") if isinstance(piece, str) else bytes(piece)
 
 
-def sample_of(report: Report) -> Kept:
-    sample = RawSample(state.settings())
+def output_of(report: Report) -> RawOutput:
+    output = RawOutput()
     for stream, text in report.output.items():
         for data in _pieces(text):
-            sample.add(stream, data)
-    return sample.kept(state.redactor())
+            output.add(stream, data)
+    return output
+
+
+def sample_of(report: Report) -> Kept:
+    return output_of(report).kept()
 
 
 def tails_of(report: Report) -> Attributes:
-    tail = Tail(sampled=False)
-    for stream, text in report.output.items():
-        excerpt = Excerpt(0)
-        for data in _pieces(text):
-            excerpt.add(data)
-        for piece in finished_pieces(excerpt.last_words(), state.settings(), state.redactor()):
-            tail.add(stream, piece_text(piece), isinstance(piece, Failure))
-    return {name: text for name, text in output_attributes(tail).items() if text}
+    return output_of(report).tails()

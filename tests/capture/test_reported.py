@@ -8,7 +8,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import otel_sandbox as sandbox
-from otel_sandbox._diagnosis.commands import command_of
+from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._worker import installed
 from tests.children.scenario import ERROR, child_of, children_of, exit_of, scenario
 from tests.support.sandbox import event

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from otel_sandbox._diagnosis import snapshot
+from otel_sandbox._diagnosis import hangs
 from tests.children.scenario import child_of, exit_of, scenario
 from tests.support.sandbox import CLI, event, until
 
@@ -71,7 +71,7 @@ def test_the_programs_own_timeout_has_a_snapshot_and_names_what_it_left(ran):
 
 def test_a_cancellation_has_one_too_and_it_is_redacted(ran):
     attributes = event(ran.call("cancelled"), SNAPSHOT)
-    taken = snapshot.parse(attributes)
+    taken = hangs.parse(attributes)
     assert (taken.trigger, len(taken.processes)) == ("cancelled", 2)
     assert taken.processes[1].wait.target.startswith("fifo-")
     assert SECRET[:7] not in str(attributes)
@@ -102,7 +102,7 @@ def test_a_stalled_call_is_reported_once_without_the_workers_help(box):
     assert (len(box.events(SNAPSHOT)), said.keys()) == (2, {"child", "itself"})
     assert said["child"].span_id == box.call("child").span_id
     assert said["child"].attributes["sandbox.snapshot.silent_for"] >= 1
-    names = {t: [p.name for p in snapshot.parse(e.attributes).processes] for t, e in said.items()}
+    names = {t: [p.name for p in hangs.parse(e.attributes).processes] for t, e in said.items()}
     assert names["child"] == ["cat"] and len(names["itself"]) == 1
     assert f"(pid {worker.pid}) was waiting" in said["itself"].body
     assert {call["name"] for call in calls if call["stuck"]} == {"child", "itself"}

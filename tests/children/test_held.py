@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from otel_sandbox._worker.children.held import HeldOutput
+from otel_sandbox._worker.children.raw_output import HeldOutput
 
 ROW = b"MIIEvQIBADANBgkqhkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7VJTUt9Us8cKj\n"
 KEY = b"-----BEGIN PRIVATE KEY-----\n" + ROW * 26 + b"-----END PRIVATE KEY-----\n"

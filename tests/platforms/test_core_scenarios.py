@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_sandbox._diagnosis import snapshot
+from otel_sandbox._diagnosis import hangs
 from tests.peers import FIRST_BUILD_TIMEOUT
 from tests.platforms.platforms import PLATFORMS, require
 from tests.support.receiver import Receiver
@@ -98,7 +98,7 @@ def check_childs_crash(box):
 def check_timeout(box, knows_waits):
     call = box.call("stuck")
     assert call.attributes["sandbox.failure.reason"] == "timeout"
-    shot = snapshot.parse(event(call, "sandbox.process.snapshot"))
+    shot = hangs.parse(event(call, "sandbox.process.snapshot"))
     assert [(p.name, p.state, depth) for p, depth in shot.tree()] == [
         ("sh", "sleeping", 0),
         ("sleep", "sleeping", 1),

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from otel_sandbox._diagnosis import hangs, snapshot
-from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Stack, Wait
+from otel_sandbox._diagnosis import hangs
+from otel_sandbox._diagnosis.hangs import Frame, Process, Snapshot, Stack, Wait
 from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from tests.support.sandbox import until
@@ -161,12 +161,12 @@ def test_a_snapshot_comes_back_from_its_event_and_damage_costs_only_what_it_hits
     python = Process(2, 1, "python", "sleeping", 0.5, 9, Wait("lock"), (Wait("sleep"),), (stack,))
     taken = Snapshot("stall", (python, Process(1, 0, "sh", "sleeping", 0, 1)), 1.5, 2)
     attributes = hangs.event_attributes(taken)
-    assert snapshot.parse(attributes) == taken
+    assert hangs.parse(attributes) == taken
     assert attributes["sandbox.snapshot.summary"] == (
         "python (pid 2) was waiting for a lock in main (job.py:3), and had been silent for 1.5 s; "
         "2 more processes were alive."
     )
     texts = attributes["sandbox.snapshot.processes"]
     damaged = {"sandbox.snapshot.processes": [texts[0][:40], 7, "[]", "[" * 9999, texts[1]]}
-    assert [p.name for p in snapshot.parse(attributes | damaged).processes] == ["sh"]
-    assert snapshot.parse(dict.fromkeys(attributes, 1e99)).processes == ()
+    assert [p.name for p in hangs.parse(attributes | damaged).processes] == ["sh"]
+    assert hangs.parse(dict.fromkeys(attributes, 1e99)).processes == ()

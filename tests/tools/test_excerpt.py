@@ -1,11 +1,12 @@
 import random
 import re
 
-from otel_sandbox._worker.tools.excerpt import Excerpt
+from otel_sandbox._worker.children.raw_output import RawOutput
+from otel_sandbox._worker.tools.command import _Excerpt
 
 
 def excerpt_of(data, limit, piece=7):
-    excerpt = Excerpt(limit)
+    excerpt = _Excerpt(limit)
     for start in range(0, len(data), piece):
         excerpt.add(data[start : start + piece])
     return excerpt
@@ -29,5 +30,8 @@ def test_a_cut_falls_between_characters_and_counts_every_byte():
         assert kept + int(omitted) == len(text.encode())
 
 
-def test_last_words_never_begin_with_part_of_a_word():
-    assert excerpt_of(b"x" * 100_000 + b" the end", 2, 4096).last_words() == b"the end"
+def test_last_lines_never_hold_the_rest_of_a_word_that_was_cut():
+    output = RawOutput()
+    output.add("stdout", b"key-" + b"x" * 200_000 + b"y" * 100 + b" the end")
+    text = output.last_lines("stdout", 64 * 1024)
+    assert text.startswith("key-x") and text.endswith("x[...]the end")

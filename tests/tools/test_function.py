@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import otel_sandbox as sandbox
-from otel_sandbox._worker.tools import function_result
+from otel_sandbox._worker.tools import function_child
 from tests.tools.test_command import spoil_our_ends
 
 pytestmark = [
@@ -58,7 +58,7 @@ def die_while_sending():
         os.write(fd, (2_000_000).to_bytes(8, "little") + b"x" * 1_000_000)
         os._exit(0)
 
-    function_result.send = send_half
+    function_child.send = send_half
 
 
 class Violation(Exception):

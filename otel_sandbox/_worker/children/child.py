@@ -16,10 +16,9 @@ from otel_sandbox._schema import ProcessExit, Stream
 from otel_sandbox._worker import green_threads, installed, loop_budget
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import environment, observer, retention
-from otel_sandbox._worker.children.endpoints import Endpoint
+from otel_sandbox._worker.children.endpoints import NO_BACKLOG, Backlog, Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
 from otel_sandbox._worker.children.exit_poller import ExitPoller
-from otel_sandbox._worker.children.held import NO_BACKLOG, Backlog
 from otel_sandbox._worker.children.reads import ChildReads
 from otel_sandbox._worker.children.stops import Stopping, chain, stop_for
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
@@ -63,7 +62,7 @@ class Child:
 
         A `pooled` child serves more than one call.
         """
-        self.env = env
+        self.env, self.cwd = env, cwd
         self.pid = 0
         self.collecting = False  # its owner is in `communicate`
         self.endpoints: list[Endpoint] = []  # the worker's ends of its pipes or its terminal
@@ -137,8 +136,8 @@ class Child:
         if self._reported is None:
             exit_poller.add(self._check)
 
-    def failed_to_start(self, error: BaseException, cwd: object = None) -> ProcessExit:
-        return self.report(self.evidence.failed_start(error, cwd))
+    def failed_to_start(self, error: BaseException) -> ProcessExit:
+        return self.report(self.evidence.failed_start(error, self.cwd))
 
     def describe(
         self, status: int | None, usage: resource.struct_rusage | None = None

@@ -21,7 +21,6 @@ from typing import Any, Final, Protocol
 from otel_sandbox._mailbox import unread
 from otel_sandbox._schema import Stream
 from otel_sandbox._worker import green_threads
-from otel_sandbox._worker.children.held import NO_BACKLOG, Backlog
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 
 # The device and inode of a pipe or socket, or `_TERMINAL` and the number of a PTY.
@@ -32,7 +31,43 @@ _MASTER_DEVICE: Final = os.makedev(5, 2)
 _SLAVE_MAJOR: Final = 136
 _TIOCGPTN: Final = 0x80045430
 _PIPE_CAPACITY: Final = 64 * 1024
+_BACKLOG_SIZE: Final = 512 * 1024
+_BACKLOG_TIME: Final = 0.005  # A read in the backlog does not count as a sign of life.
 _read_into: Final = io.FileIO.readinto
+
+
+class Backlog:
+    """Reads of a held stream that follow each other closely, to be passed on together.
+
+    Iterating a file reads 4 KiB at a time, and the whole way to `HeldOutput` for each read would
+    cost more than the read does. The reader appends without a lock.
+    """
+
+    __slots__ = ("closes_at", "pieces", "room")
+
+    def __init__(self) -> None:
+        self.pieces: list[bytes] = []
+        self.room = 0
+        self.closes_at = 0.0
+
+    def open(self) -> None:
+        self.room, self.closes_at = _BACKLOG_SIZE, monotonic() + _BACKLOG_TIME
+
+    def close(self) -> None:
+        self.room = 0
+
+    def accepts(self, data: bytes) -> bool:
+        """Keeps `data` if it is open and has room."""
+        size = len(data)
+        # The room comes last: another thread, which might close it, gets its turn after a call.
+        if not (monotonic() < self.closes_at and 0 < size < self.room):
+            return False
+        self.room -= size
+        self.pieces.append(data)
+        return True
+
+
+NO_BACKLOG: Final = Backlog()  # never opened
 
 
 class Peer(Protocol):

@@ -10,9 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 from otel_sandbox import _clock
-from otel_sandbox._diagnosis import containers, providers
-from otel_sandbox._diagnosis.clients import Client
-from otel_sandbox._diagnosis.containers import Finding
+from otel_sandbox._diagnosis import clients, reasons
+from otel_sandbox._diagnosis.clients import Client, Finding
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker import loop_budget
 from otel_sandbox._worker.children.stops import current_task
@@ -61,9 +60,9 @@ class Inquiry:
 
 def explained(exit: ProcessExit, engine: Engine, began: float) -> ProcessExit:
     """For a command that an engine's library has run. Without a code, the engine refused it."""
-    if exit.cause != "exited" or exit.code not in (None, containers.KILLED):
+    if exit.cause != "exited" or exit.code not in (None, clients.KILLED):
         return exit
-    finding = Inquiry(lambda: containers.of_container(*engine(), began, exit.code)).finding()
+    finding = Inquiry(lambda: clients.of_container(*engine(), began, exit.code)).finding()
     is_refused = finding.is_gone and exit.code is None
     return finding.added_to(exit._replace(cause="spawn_failed") if is_refused else exit)
 
@@ -84,11 +83,11 @@ def ask_through(
                 process.kill()
         if process.returncode == 0:
             return answer.decode(errors="replace")
-        return None if providers.GONE.search(complaint.decode(errors="replace")) else _NO_ANSWER
+        return None if reasons.GONE.search(complaint.decode(errors="replace")) else _NO_ANSWER
 
     if client.is_cluster:
         pod = ask(*client.engine, "get", "pod", client.target.removeprefix("pod/"), "-o", "json")
-        return containers.of_pod(None if pod is None else json.loads(pod), client.container, began)
+        return clients.of_pod(None if pod is None else json.loads(pod), client.container, began)
 
     name = client.target
     if client.compose:
@@ -108,8 +107,8 @@ def ask_through(
         name = [event["id"] for event in events if event["Action"] == "die"][-1]
         events = [event for event in events if event["id"] == name]
     document: Any = None if inspected is None else next(iter(json.loads(inspected or "[]")), {})
-    finding = containers.of_container(document, events, began, code)
-    if client.verb == "exec" and code == containers.KILLED and not finding.is_gone:
+    finding = clients.of_container(document, events, began, code)
+    if client.verb == "exec" and code == clients.KILLED and not finding.is_gone:
         # An engine says "running" for a while after the end of PID 1 has killed all the others.
         table = ask(*client.engine, "top", name)
         if table is None or (table.count("\n") == 1 and "PID" in table):

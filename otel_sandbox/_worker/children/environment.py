@@ -10,6 +10,9 @@ from typing import Any, Final
 
 from opentelemetry.trace import SpanContext
 
+from otel_sandbox._text.redact import Redactor
+from otel_sandbox._worker import state
+
 _PARENT: Final = b"TRACEPARENT"
 _ROLLOUT: Final = b"OTEL_SANDBOX_ROLLOUT"
 _STATE: Final = b"TRACESTATE"
@@ -78,6 +81,13 @@ def as_text(env: object) -> dict[str, str]:
     kinds = (str, bytes, os.PathLike)
     pairs = [(k, v) for k, v in given.items() if isinstance(k, kinds) and isinstance(v, kinds)]
     return {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
+
+
+def redactor_with(env: object) -> Redactor:
+    """The worker's redactor, which now also knows the secrets of a child's own environment."""
+    redactor = state.redactor()
+    redactor.learn(as_text(env))
+    return redactor
 
 
 def set_own_trace(variables: Mapping[bytes, bytes]) -> None:

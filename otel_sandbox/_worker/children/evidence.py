@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, hangs
-from otel_sandbox._diagnosis.snapshot import Trigger
+from otel_sandbox._diagnosis.hangs import Trigger
 from otel_sandbox._process import limits, programs, snapshots
 from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
@@ -17,7 +17,8 @@ from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
 from otel_sandbox._worker import loop_budget, state
 from otel_sandbox._worker.calls import new_key
-from otel_sandbox._worker.children.telemetry import ChildTelemetry, redactor_with
+from otel_sandbox._worker.children.environment import redactor_with
+from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.faults import contained
 
 _MAX_SURVIVORS: Final = 32

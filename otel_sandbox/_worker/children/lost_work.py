@@ -5,10 +5,9 @@ from __future__ import annotations
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._schema import Event, ProcessExit
-from otel_sandbox._worker.calls import Call
+from otel_sandbox._worker.calls import Call, add_event
 from otel_sandbox._worker.children import stops
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
-from otel_sandbox._worker.sdk.span_events import add_event
 
 
 class LostWork:

@@ -12,7 +12,8 @@ from typing import Final, Literal
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call
-from otel_sandbox._worker.children.held import NO_BACKLOG, Backlog, HeldOutput
+from otel_sandbox._worker.children.endpoints import NO_BACKLOG, Backlog
+from otel_sandbox._worker.children.raw_output import HeldOutput
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
 from otel_sandbox._worker.transport.channel import Channel
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from otel_sandbox import _clock
-from otel_sandbox._diagnosis import exit_report, providers
-from otel_sandbox._diagnosis.clients import Client
-from otel_sandbox._diagnosis.containers import KILLED, Finding
+from otel_sandbox._diagnosis import exit_report, reasons
+from otel_sandbox._diagnosis.clients import KILLED, Client, Finding
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker.children.engines import Inquiry, ask_through
 
@@ -45,7 +44,7 @@ class RemoteCommand:
             return exit.code == KILLED and not (self.is_dismissed or self.client.compose)
         is_brief = len(self._said) <= _REFUSAL_BYTES
         return exit.code == KILLED or bool(
-            is_brief and providers.GONE.search(self._said.decode(errors="replace"))
+            is_brief and reasons.GONE.search(self._said.decode(errors="replace"))
         )
 
     def _has_timed_out(self, exit: ProcessExit) -> bool:
@@ -72,7 +71,7 @@ class RemoteCommand:
         finding = inquiry.finding() if inquiry else Finding()
         if self.client.verb == "run":  # Its container ends with it.
             finding = finding._replace(is_gone=False)
-        is_refused = providers.REFUSAL.match(self._said.decode(errors="replace"))
+        is_refused = reasons.REFUSAL.match(self._said.decode(errors="replace"))
         if (finding.is_gone or is_refused) and exit.code != KILLED:  # It never began.
             its = its._replace(executable=self.client.program)
         return finding.added_to(its._replace(code=exit.code))

@@ -13,7 +13,6 @@ from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
 from otel_sandbox import _clock
 from otel_sandbox._decode import printable
 from otel_sandbox._diagnosis import clients, exit_report, spans
-from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
     Diagnosis,
@@ -24,6 +23,7 @@ from otel_sandbox._diagnosis.failure import (
 from otel_sandbox._diagnosis.outcome import ExitEvent, SpanState
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.reasons import UNKNOWN
+from otel_sandbox._diagnosis.shell import ExitMeaning
 from otel_sandbox._schema import (
     ERROR,
     STREAMS,
@@ -37,16 +37,23 @@ from otel_sandbox._schema import (
 )
 from otel_sandbox._settings import FAIL_ON_ANY
 from otel_sandbox._worker import installed, judges, state
-from otel_sandbox._worker.calls import Call, current_rollout, ids_of
+from otel_sandbox._worker.calls import (
+    Call,
+    add_attributes,
+    add_event,
+    add_output,
+    current_rollout,
+    ids_of,
+)
 from otel_sandbox._worker.children import environment, observer
+from otel_sandbox._worker.children.environment import redactor_with
+from otel_sandbox._worker.children.raw_output import RawOutput
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
-from otel_sandbox._worker.sdk.span_events import add_attributes, add_event
 from otel_sandbox._worker.sdk.tracing import parent_context
 from otel_sandbox._worker.transport.channel import Channel
 
 if TYPE_CHECKING:
-    from otel_sandbox._text.redact import Redactor
     from otel_sandbox._worker.session import Session
 
 
@@ -129,7 +136,7 @@ class ChildTelemetry:
         self.closed = False
         self.ended_ns: int | None = None  # when its end was first seen, if before the report
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
-        self.own_sample: Callable[[], Kept] | None = None
+        self.own_output: Callable[[], RawOutput] | None = None
         self.diagnosis: Diagnosis | None = None  # once it has ended abnormally
         self.hang = ""  # the gist of its snapshot
         self.held_at_end: Sequence[Stream] = ()  # by a process that a harness's command left behind
@@ -282,10 +289,10 @@ class ChildTelemetry:
                 and (exit.pid or exit.reported)
                 and (failed or self._settings.span_output == "all")
             ):
-                tail, raised, kept = channel.tail(failed=failed and self.own_sample is None)
+                tail, raised, kept = channel.tail(failed=failed and self.own_output is None)
                 exit = exit_report.with_exception(exit, raised)
                 self.tail = tail
-            output = digest(self.own_sample() if failed and self.own_sample else kept)
+            output = self.own_output().digest() if failed and self.own_output else digest(kept)
             hides = may_hide and output.reason != UNKNOWN
             if may_hide and not hides:
                 failed, output = False, NO_OUTPUT
@@ -307,6 +314,12 @@ class ChildTelemetry:
             return exit
         finally:
             self.close(exit)
+
+    def show_output(self, output: Callable[[], RawOutput]) -> None:
+        """On its call, which shows a failure. With a relay, the call gets that as it closes."""
+        if self.session is None and self.call is not None and self.call.span.is_recording():
+            wanted = self._settings.span_output != "none"
+            add_output(self.call.span, output().tails() if wanted else None, output().digest())
 
     def _read_exit_code(self, exit: ProcessExit) -> tuple[ProcessExit, bool]:
         """`exit`, marked if it is an answer, and whether its output ends as a failure's does."""
@@ -411,13 +424,6 @@ def _only_call(session: Session | None) -> Call | None:
     if loop_module is not None and loop_module._get_running_loop() is not None:
         return None
     return session.calls.by_key.get(session.calls.owner_of_pipes().key)
-
-
-def redactor_with(env: object) -> Redactor:
-    """The worker's redactor, which now also knows the secrets of a child's own environment."""
-    redactor = state.redactor()
-    redactor.learn(environment.as_text(env))
-    return redactor
 
 
 def name_of(executable: str, env: object) -> str:

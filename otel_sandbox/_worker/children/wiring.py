@@ -10,10 +10,9 @@ from typing import Any, Final
 from otel_sandbox._schema import STREAM_FD, STREAMS
 from otel_sandbox._worker.children import endpoints, reads
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.endpoints import Endpoint
-from otel_sandbox._worker.children.held import NO_BACKLOG
+from otel_sandbox._worker.children.endpoints import NO_BACKLOG, Endpoint
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import active, hooked
+from otel_sandbox._worker.hooks import active, hooked
 from otel_sandbox._worker.patches import Patches, is_hook
 
 _STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}

@@ -9,7 +9,7 @@ from typing import Any, Final
 from otel_sandbox import _clock
 from otel_sandbox._worker.children import stops
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import Hooks, require_fields
+from otel_sandbox._worker.hooks import Hooks, require_fields
 
 
 def _hook_backend(hooks: Hooks, module: ModuleType) -> None:

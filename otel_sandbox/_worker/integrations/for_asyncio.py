@@ -17,8 +17,8 @@ from otel_sandbox._schema import STREAM_FD, STREAMS
 from otel_sandbox._worker.children import endpoints, stops, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks, require, require_fields
 from otel_sandbox._worker.integrations.for_subprocess import waited
-from otel_sandbox._worker.integrations.hooks import Hooks, require, require_fields
 
 _STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Final
 
+from otel_sandbox._worker.hooks import Hooks
 from otel_sandbox._worker.integrations.for_pipes import hook_copies
 from otel_sandbox._worker.integrations.green_subprocess import hook_popen
-from otel_sandbox._worker.integrations.hooks import Hooks
 
 
 def _hook_files(hooks: Hooks, module: ModuleType) -> None:

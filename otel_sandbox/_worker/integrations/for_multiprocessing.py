@@ -16,8 +16,8 @@ from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.unwatched import start_unwatched
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks, parameters, require
 from otel_sandbox._worker.integrations.for_subprocess import waited
-from otel_sandbox._worker.integrations.hooks import Hooks, parameters, require
 
 # A process that runs a function of one of these is a pool's worker, and belongs to no one call.
 _POOL_MODULES: Final = frozenset(

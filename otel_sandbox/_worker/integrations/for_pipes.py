@@ -12,7 +12,7 @@ from typing import Any, Final
 from otel_sandbox._worker.children import endpoints, wiring
 from otel_sandbox._worker.children.endpoints import find, known
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import Hooks, require
+from otel_sandbox._worker.hooks import Hooks, require
 from otel_sandbox._worker.patches import is_hook
 
 

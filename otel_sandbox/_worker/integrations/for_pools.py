@@ -15,8 +15,8 @@ from otel_sandbox._worker.children.lost_work import LostWork
 from otel_sandbox._worker.children.pool_queue import IDLE, NotingQueue
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks, hooked, parameters, require_fields
 from otel_sandbox._worker.integrations.for_multiprocessing import ON_REPORT
-from otel_sandbox._worker.integrations.hooks import Hooks, hooked, parameters, require_fields
 
 _call_of_future: Final[weakref.WeakKeyDictionary[Any, Call]] = weakref.WeakKeyDictionary()
 _call_of_job: Final[weakref.WeakValueDictionary[int, Call]] = weakref.WeakValueDictionary()

@@ -19,8 +19,8 @@ from otel_sandbox._worker.children import environment, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.exit_poller import INTERVAL
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks, active, parameters, require_fields
 from otel_sandbox._worker.integrations.for_os.spawn import starting
-from otel_sandbox._worker.integrations.hooks import Hooks, active, parameters, require_fields
 from otel_sandbox._worker.patches import is_ours
 
 # Parameters of `Popen._execute_child`.
@@ -115,7 +115,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
                 if interrupted:
                     child.started(popen.pid)
                 else:
-                    child.failed_to_start(error, arguments["cwd"])
+                    child.failed_to_start(error)
         raise
     finally:
         _spawn.variables = outer_variables

@@ -13,7 +13,7 @@ from opentelemetry import context
 
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import Hooks, require
+from otel_sandbox._worker.hooks import Hooks, require
 
 _CONTEXT: Final = "_otel_sandbox_context"
 

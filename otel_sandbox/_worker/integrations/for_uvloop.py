@@ -19,7 +19,7 @@ from otel_sandbox._worker.children import endpoints, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import Hooks
+from otel_sandbox._worker.hooks import Hooks
 
 _OPTIONS: Final = {0: "stdin", 1: "stdout", 2: "stderr"}
 _PATH_TYPES: Final = (str, bytes, os.PathLike)

@@ -11,6 +11,7 @@ from otel_sandbox._worker.children import endpoints, wiring
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks
 from otel_sandbox._worker.integrations.for_subprocess import (
     NEEDED,
     communicate,
@@ -18,7 +19,6 @@ from otel_sandbox._worker.integrations.for_subprocess import (
     redirect,
     wait,
 )
-from otel_sandbox._worker.integrations.hooks import Hooks
 
 
 def hook_popen(hooks: Hooks, module: ModuleType) -> None:
@@ -64,7 +64,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
     except BaseException as error:
         if child is not None:
             with contained:
-                child.failed_to_start(error, arguments["cwd"])
+                child.failed_to_start(error)
         raise
     if child is not None:
         with contained:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import errno
 import functools
 import inspect
 import os
@@ -12,6 +11,7 @@ import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
+from otel_sandbox._decode import whole_characters
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process.descendants import MARK_VARIABLE
 from otel_sandbox._process.programs import python_defaults, through_shell
@@ -19,11 +19,12 @@ from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.raw_output import RawOutput
 from otel_sandbox._worker.children.telemetry import name_of
 from otel_sandbox._worker.children.unwatched import start_unwatched
 from otel_sandbox._worker.errors import ToolError, kind_of_error
+from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.tool_call import tool_call
-from otel_sandbox._worker.tools import pipes
 from otel_sandbox._worker.tools.supervised_child import SupervisedChild
 from otel_sandbox._worker.tools.supervision import GRACE, Limits
 
@@ -36,6 +37,7 @@ _MAX_OUTPUT: Final = 1024 * 1024
 _NOT_FOUND: Final = 127
 _CANNOT_EXECUTE: Final = 126
 _STATUS_LOST: Final = 255
+_REST_OF_CHARACTER: Final = bytes(range(0x80, 0xC0))
 
 
 class Result(NamedTuple):
@@ -51,20 +53,6 @@ class Result(NamedTuple):
     @property
     def ok(self) -> bool:
         return self.error is None
-
-
-class _Command(NamedTuple):
-    argv: Sequence[Word]
-    tool: str | None
-    call_id: str | None
-    input: str | bytes | None
-    cwd: Word | None
-    env: Mapping[str, str] | None
-    limits: Limits
-    check: bool
-    on_output: OnOutput | None
-    text: bool
-    max_output: int
 
 
 def run(
@@ -88,14 +76,10 @@ def run(
     and its descendants get SIGTERM, and `grace` seconds later SIGKILL. `on_output(stream, data)`
     gets the output as it comes. The result keeps `max_output` bytes of each stream.
     """
-    limits = Limits(timeout, grace)
-    running = _Running(
-        _Command(argv, tool, call_id, input, cwd, env, limits, check, on_output, text, max_output)
-    )
-    with running.supervised() as supervised:
-        if supervised.supervision is not None:
-            supervised.supervision.wait()
-    return running.result
+    command = _Command(argv, input, cwd, env, Limits(timeout, grace), on_output, text, max_output)
+    with command.running(tool, call_id, check):
+        command.wait()
+    return command.result
 
 
 async def arun(
@@ -114,110 +98,140 @@ async def arun(
     max_output: int = _MAX_OUTPUT,
 ) -> Result:
     """`run` for asyncio. Cancelling it stops the command as a timeout does."""
-    limits = Limits(timeout, grace)
-    running = _Running(
-        _Command(argv, tool, call_id, input, cwd, env, limits, check, on_output, text, max_output)
-    )
-    with running.supervised() as supervised:
-        if supervised.supervision is not None:
-            await supervised.supervision.wait_async()
-    return running.result
+    command = _Command(argv, input, cwd, env, Limits(timeout, grace), on_output, text, max_output)
+    with command.running(tool, call_id, check):
+        await command.wait_async()
+    return command.result
 
 
-class _Running:
+class _Command(SupervisedChild):
     result: Result
 
-    def __init__(self, command: _Command) -> None:
-        self._command = command
-        self._argv = _checked(command)
-        self._on_output = command.on_output
+    def __init__(
+        self,
+        argv: Sequence[Word],
+        input: str | bytes | None,
+        cwd: Word | None,
+        env: Mapping[str, str] | None,
+        limits: Limits,
+        on_output: OnOutput | None,
+        text: bool,
+        max_output: int,
+    ) -> None:
+        self._argv = _checked(argv, input, env, on_output, max_output)
+        super().__init__(limits)
+        self._input, self._cwd, self._env = input, cwd, env
+        self._on_output, self._text = on_output, text
+        self._excerpts = {stream: _Excerpt(max_output) for stream in STREAMS}
         self._decoders = {
             s: codecs.getincrementaldecoder("utf-8")("backslashreplace") for s in STREAMS
         }
-        self._start_error: OSError | None = None
 
     @contextlib.contextmanager
-    def supervised(self) -> Iterator[SupervisedChild]:
-        command, path = self._command, os.fsdecode(self._argv[0])
-        tool = name_of(path, command.env) if command.tool is None else command.tool
-        with tool_call(tool, call_id=command.call_id) as call:
-            child = Child(path, self._argv, fds=(), env=command.env, cwd=command.cwd)
-            child.telemetry.takes_answers = not command.check
+    def running(self, tool: str | None, call_id: str | None, check: bool) -> Iterator[None]:
+        path = os.fsdecode(self._argv[0])
+        tool = name_of(path, self._env) if tool is None else tool
+        with tool_call(tool, call_id=call_id) as call:
+            child = Child(path, self._argv, fds=(), env=self._env, cwd=self._cwd)
+            child.telemetry.takes_answers = not check
             call.span.set_attribute(Attr.EXECUTABLE, child.executable)
-            with SupervisedChild(tool, child, command.limits, command.max_output) as supervised:
-                with pipes.starting:
-                    self._start(supervised)
-                yield supervised
+            with self._supervised(tool, child, RawOutput(self._env)):
+                yield
             for stream in STREAMS:
                 self._tell(stream, b"", final=True)
-            self.result = self._result(supervised)
-            if command.check and self.result.error is not None:
+            self.result = self._result()
+            if check and self.result.error is not None:
                 raise self.result.error
 
-    def _start(self, supervised: SupervisedChild) -> None:
-        command = self._command
-        data = command.input or b""
+    def _start(self) -> None:
+        data = self._input or b""
         data = data.encode(errors="surrogateescape") if isinstance(data, str) else bytes(data)
+        start = functools.partial(
+            start_unwatched,
+            stdin=subprocess.DEVNULL if self._input is None else self._input_pipe(),
+            stdout=self._output_pipe("stdout"),
+            stderr=self._output_pipe("stderr"),
+            cwd=self._cwd,
+            env=_environment(self._child),
+            start_new_session=True,
+        )
         try:
-            start = functools.partial(
-                start_unwatched,
-                stdin=subprocess.DEVNULL if command.input is None else supervised.input_pipe(),
-                stdout=self._read(supervised, "stdout"),
-                stderr=self._read(supervised, "stderr"),
-                cwd=command.cwd,
-                env=_environment(supervised.child),
-                start_new_session=True,
-            )
-            try:
-                process = start(self._argv)
-            except OSError as error:
-                words, cwd = [*map(os.fsdecode, self._argv)], os.fsdecode(command.cwd or "")
-                if (script := through_shell(error, words, command.env, cwd)) is None:
-                    raise
-                process = start(script)
+            process = start(self._argv)
         except OSError as error:
-            self._start_error = error
-            supervised.failed_to_start(error, command.cwd)
-        else:
-            supervised.supervise(process.pid, data, process if green_threads.are_in_use() else None)
+            words, cwd = [*map(os.fsdecode, self._argv)], os.fsdecode(self._cwd or "")
+            if (script := through_shell(error, words, self._env, cwd)) is None:
+                raise
+            process = start(script)
+        self._supervise(process.pid, data, process if green_threads.are_in_use() else None)
 
-    def _read(self, supervised: SupervisedChild, stream: Stream) -> int:
-        return supervised.read(stream, functools.partial(self._receive, supervised, stream))
-
-    def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
-        supervised.keep(stream, data)
-        supervised.child.telemetry.record(stream, data)
+    def _receive(self, stream: Stream, data: bytes) -> None:
+        self._excerpts[stream].add(data)
+        self._child.telemetry.record(stream, data)
         self._tell(stream, data)
+
+    def _receive_later(self, stream: Stream, data: bytes) -> None:
+        telemetry = self._child.telemetry
+        with contained:
+            telemetry.record(stream, data) if data else telemetry.end_of_late_output(stream)
 
     def _tell(self, stream: Stream, data: bytes, final: bool = False) -> None:
         if self._on_output is None:
             return
-        piece = self._decoders[stream].decode(data, final) if self._command.text else data
+        piece = self._decoders[stream].decode(data, final) if self._text else data
         if piece:
             # A callback that has raised is not called again while the command is being stopped.
             on_output, self._on_output = self._on_output, None
             on_output(stream, piece)
             self._on_output = on_output
 
-    def _result(self, supervised: SupervisedChild) -> Result:
-        exit, error = supervised.exit, None
+    def _result(self) -> Result:
+        exit, error = self._exit, None
         if exit.code or exit_report.is_abnormal(exit):  # also an answer, which fails no span
-            error = supervised.failure(kind_of_error(exit))
+            error = self._failure(kind_of_error(exit))
             error.__cause__ = self._start_error
-        stdout, stderr = (self._decoded(supervised.output[stream].content()) for stream in STREAMS)
-        truncated = any(excerpt.truncated for excerpt in supervised.output.values())
-        local = supervised.supervision.exit if supervised.supervision else exit  # of any client
-        return Result(self._returncode(local), stdout, stderr, exit, truncated, error)
+        stdout, stderr = (self._decoded(self._excerpts[stream].content()) for stream in STREAMS)
+        truncated = any(excerpt.truncated for excerpt in self._excerpts.values())
+        return Result(self._returncode(), stdout, stderr, exit, truncated, error)
 
     def _decoded(self, data: bytes) -> str | bytes:
-        return data.decode(errors="backslashreplace") if self._command.text else data
+        return data.decode(errors="backslashreplace") if self._text else data
 
-    def _returncode(self, exit: ProcessExit) -> int:
-        if self._start_error is not None:
-            return _NOT_FOUND if self._start_error.errno == errno.ENOENT else _CANNOT_EXECUTE
+    def _returncode(self) -> int:
+        if self._supervision is None:
+            is_missing = isinstance(self._start_error, FileNotFoundError)
+            return _NOT_FOUND if is_missing else _CANNOT_EXECUTE
+        exit = self._supervision.exit  # of the client, where the command runs elsewhere
         if exit.signal is not None:
             return -exit.signal
         return _STATUS_LOST if exit.code is None else exit.code
+
+
+class _Excerpt:
+    """Keeps at most `limit` bytes of a stream: half from its start and half from its end."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._start, self._end = bytearray(), bytearray()
+        self._size = 0
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        self._start += data[: self._limit // 2 - len(self._start)]
+        self._end += data
+        del self._end[: -self._limit]
+
+    @property
+    def truncated(self) -> bool:
+        return self._size > self._limit
+
+    def content(self) -> bytes:
+        """Everything, or both ends, cut between characters, around a line that counts the rest."""
+        if not self.truncated:
+            return bytes(self._end)
+        head, tail = bytes(self._start), bytes(self._end[len(self._start) :])
+        head = head[: whole_characters(head)]
+        tail = tail[:3].lstrip(_REST_OF_CHARACTER) + tail[3:]
+        return b"%b\n[... %d bytes omitted ...]\n%b" % (head, self._size - len(head + tail), tail)
 
 
 def _environment(child: Child) -> Any:
@@ -233,25 +247,25 @@ def _environment(child: Child) -> Any:
     return env
 
 
-def _checked(command: _Command) -> list[Word]:
-    if isinstance(command.argv, str | bytes | os.PathLike):
+def _checked(
+    words: Sequence[Word], input: object, env: object, on_output: object, max_output: object
+) -> list[Word]:
+    if isinstance(words, str | bytes | os.PathLike):
         raise TypeError("argv must be a list of words: for a shell command, use ['sh', '-c', text]")
-    argv = list(command.argv)
+    argv = list(words)
     if not argv:
         raise ValueError("argv must hold at least the program to run")
     for word in argv:
         if not isinstance(word, str | bytes | os.PathLike):
             raise TypeError(f"argv must hold strings or paths, not {type(word).__name__}")
-    if not isinstance(command.input, str | bytes | bytearray | memoryview | None):
-        raise TypeError(f"input must be a string or bytes, not {type(command.input).__name__}")
-    if not isinstance(command.env, Mapping | None):
-        raise TypeError(f"env must be a mapping, not {type(command.env).__name__}")
-    if not isinstance(command.max_output, int) or command.max_output < 1:
-        raise ValueError(f"max_output must be a number of bytes, not {command.max_output!r}")
-    on_output = command.on_output
+    if not isinstance(input, str | bytes | bytearray | memoryview | None):
+        raise TypeError(f"input must be a string or bytes, not {type(input).__name__}")
+    if not isinstance(env, Mapping | None):
+        raise TypeError(f"env must be a mapping, not {type(env).__name__}")
+    if not isinstance(max_output, int) or max_output < 1:
+        raise ValueError(f"max_output must be a number of bytes, not {max_output!r}")
     if on_output is not None and (
         inspect.iscoroutinefunction(on_output) or not callable(on_output)
     ):
         raise TypeError("on_output must be a plain function of (stream, data)")
-    command.limits.check()
     return argv

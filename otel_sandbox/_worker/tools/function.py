@@ -7,28 +7,33 @@ import functools
 import io
 import os
 import pickle
+import select
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Final, NoReturn, TypeVar
 
+from otel_sandbox import _clock
 from otel_sandbox._decode import shortened
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.dumps import without_call_machinery
+from otel_sandbox._diagnosis.tail import without_call_machinery
 from otel_sandbox._schema import STREAM_FD, Stream
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.raw_output import RawOutput
+from otel_sandbox._worker.descriptor import is_standard_stream
 from otel_sandbox._worker.errors import ToolDied, ToolError, kind_of_error
-from otel_sandbox._worker.streams.descriptor import is_standard_stream
 from otel_sandbox._worker.tool_call import tool_call
-from otel_sandbox._worker.tools import function_result, pipes
 from otel_sandbox._worker.tools.function_child import (
     Ends,
     FunctionChild,
+    Inbox,
+    Raised,
     UnpicklableWork,
     Work,
+    rebuild,
 )
-from otel_sandbox._worker.tools.supervised_child import SupervisedChild
-from otel_sandbox._worker.tools.supervision import GRACE, Limits
+from otel_sandbox._worker.tools.supervised_child import SupervisedChild, worker_end
+from otel_sandbox._worker.tools.supervision import GRACE, Limits, close
 
 Value = TypeVar("Value")
 Reraise = type[BaseException] | Iterable[type[BaseException]]
@@ -64,10 +69,9 @@ def call(
     calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
     tool = _name_of(fn) if tool is None else tool
     with tool_call(tool, call_id=call_id):
-        with calling.supervised(tool) as supervised:
-            if supervised.supervision is not None:
-                supervised.supervision.wait()
-        value: Value = calling.conclude(supervised)
+        with calling.running(tool):
+            calling.wait()
+        value: Value = calling.conclude()
     return value
 
 
@@ -87,10 +91,9 @@ async def acall(
     calling = _Calling(_work(fn, args, kwargs), Limits(timeout, grace), start_method, reraise)
     tool = _name_of(fn) if tool is None else tool
     with tool_call(tool, call_id=call_id):
-        with calling.supervised(tool) as supervised:
-            if supervised.supervision is not None:
-                await supervised.supervision.wait_async()
-        value: Value = calling.conclude(supervised)
+        with calling.running(tool):
+            await calling.wait_async()
+        value: Value = calling.conclude()
     return value
 
 
@@ -115,10 +118,12 @@ def _start_method(method: str | None) -> str:
     return chosen
 
 
-class _Calling:
+class _Calling(SupervisedChild):
+    _start_errors = (OSError, EOFError, UnpicklableWork)
+    _passes_through = True
+
     def __init__(self, work: Work, limits: Limits, method: str | None, reraise: Reraise) -> None:
-        limits.check()
-        self._start_error: Exception | None = None
+        super().__init__(limits)
         try:
             self._method = _start_method(method)
         except OSError as error:
@@ -127,115 +132,97 @@ class _Calling:
         if not all(isinstance(k, type) and issubclass(k, BaseException) for k in self._reraise):
             raise TypeError(f"reraise must hold exception classes, not {reraise!r}")
         self._work = work
-        self._limits = limits
-        self._inbox = function_result.Inbox()
-        self._logs: dict[int, io.FileIO] = {}
+        self._inbox = Inbox()
+        self._logs: dict[int, io.FileIO] = {}  # by fd: copies of the write ends of its channel
+        self._cleanup = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def supervised(self, tool: str) -> Iterator[SupervisedChild]:
-        child = Child(sys.executable or "python")
-        with (
-            contextlib.ExitStack() as cleanup,
-            SupervisedChild(tool, child, self._limits) as supervised,
-        ):
+    def running(self, tool: str) -> Iterator[None]:
+        child, output = Child(sys.executable or "python"), RawOutput(tidy=without_call_machinery)
+        with self._cleanup, self._supervised(tool, child, output):
             try:
-                try:
-                    with pipes.starting:
-                        self._start(supervised, cleanup)
-                except (OSError, EOFError, UnpicklableWork) as error:
-                    self._start_error = error
-                    supervised.failed_to_start(error)
-                yield supervised
-            finally:
+                yield
+            finally:  # before the child's end is reported, so that its last line is whole
                 for log in self._logs.values():
-                    pipes.close(log)
+                    close(log)
 
-    def _start(self, supervised: SupervisedChild, cleanup: contextlib.ExitStack) -> None:
+    def _start(self) -> None:
         if self._start_error is not None:
             raise self._start_error
         import multiprocessing
 
         from otel_sandbox._worker.integrations.for_multiprocessing import launching
 
-        telemetry = supervised.child.telemetry
-        for fd, write_end in telemetry.fds.items():
-            self._logs[fd] = pipes.worker_end(os.dup(write_end), "w")
-        supervised.take_over_pipe = functools.partial(_take_over_pipe, supervised.child)
-        supervised.tidy = without_call_machinery
+        child = self._child
+        for fd, write_end in child.telemetry.fds.items():
+            self._logs[fd] = worker_end(os.dup(write_end), "w")
+            self._cleanup.callback(close, self._logs[fd])
         ends = Ends(
-            stdout=supervised.read(
-                "stdout", functools.partial(self._receive, supervised, "stdout")
-            ),
-            stderr=supervised.read(
-                "stderr", functools.partial(self._receive, supervised, "stderr")
-            ),
-            result=supervised.read("result", functools.partial(self._receive_result, supervised)),
-            work=supervised.input_pipe(),
+            stdout=self._output_pipe("stdout"),
+            stderr=self._output_pipe("stderr"),
+            result=self._pipe_from_child("result", self._receive_result),
+            work=self._input_pipe(),
         )
-        mark = supervised.child.evidence.marks.number
-        function_child = FunctionChild(
-            self._work, ends, telemetry.trace_variables(), mark, self._reraise
-        )
-        process: Any = multiprocessing.get_context(self._method).Process(  # type: ignore[attr-defined]
-            target=function_child, daemon=False
-        )
+        variables, mark = child.telemetry.trace_variables(), child.evidence.marks.number
+        target = FunctionChild(self._work, ends, variables, mark, self._reraise)
+        context: Any = multiprocessing.get_context(self._method)
+        process = context.Process(target=target, daemon=False)
         # Not `start()`: that refuses to work in a pool's worker, and lets any thread that starts
         # another process reap this one and take its status.
-        with launching(supervised.child, self._method):
+        with launching(child, self._method):
             popen = process._Popen(process)
-        cleanup.callback(popen.close)
+        self._cleanup.callback(popen.close)
         is_reaped_for_us = self._method == "forkserver" or green_threads.are_in_use()
-        supervised.supervise(
-            popen.pid, function_child.pickled_work, popen if is_reaped_for_us else None
-        )
+        self._supervise(popen.pid, target.pickled_work, popen if is_reaped_for_us else None)
 
-    def _receive(self, supervised: SupervisedChild, stream: Stream, data: bytes) -> None:
+    def _receive(self, stream: Stream, data: bytes) -> None:
         """What the function prints goes where it would have gone without a process of its own."""
-        assert supervised.supervision is not None
-        supervised.keep(stream, data)
+        assert self._supervision is not None
         fd = STREAM_FD[stream]
         if fd in self._logs:
-            pipes.pass_on(self._logs[fd].fileno(), data, supervised.supervision.time_to_stop)
+            _pass_on(self._logs[fd].fileno(), data, self._supervision.time_to_stop)
         elif is_standard_stream(fd):
-            pipes.pass_on(fd, data, supervised.supervision.time_to_stop)
+            _pass_on(fd, data, self._supervision.time_to_stop)
 
-    def _receive_result(self, supervised: SupervisedChild, data: bytes) -> None:
-        assert supervised.supervision is not None
+    def _receive_later(self, stream: Stream, data: bytes) -> None:
+        if is_standard_stream(STREAM_FD[stream]):
+            _pass_on(STREAM_FD[stream], data, _LATER_OUTPUT_TIMEOUT)
+
+    def _receive_result(self, data: bytes) -> None:
+        assert self._supervision is not None
         was_whole = self._inbox.whole
         self._inbox.add(data)
         if self._inbox.whole and not was_whole:
-            supervised.supervision.expect_end()
+            self._supervision.expect_end()
 
-    def conclude(self, supervised: SupervisedChild) -> Any:
+    def conclude(self) -> Any:
         if isinstance(self._start_error, UnpicklableWork):
             problem = f"or its arguments cannot be pickled, which {self._method} needs:"
-            self._raise_about(supervised, problem, self._start_error.__cause__ or self._start_error)
-        if supervised.exit.cause in ("spawn_failed", "stream_error", "timeout"):
-            raise supervised.failure(kind_of_error(supervised.exit)) from self._start_error
+            self._raise_about(problem, self._start_error.__cause__ or self._start_error)
+        if self._exit.cause in ("spawn_failed", "stream_error", "timeout"):
+            raise self._failure(kind_of_error(self._exit)) from self._start_error
         began = not self._inbox.empty
         answer = self._inbox.take()
         if answer is None:
             when = "while it was sending its result" if began else "before it returned a result"
-            ending = exit_report.sentence(supervised.exit, supervised.tool).removesuffix(".")
-            raise supervised.failure(ToolDied, f"{ending}, {when}.")
-        if isinstance(answer, function_result.Raised):
-            self._raise_again(supervised, answer)
+            ending = exit_report.sentence(self._exit, self._tool).removesuffix(".")
+            raise self._failure(ToolDied, f"{ending}, {when}.")
+        if isinstance(answer, Raised):
+            self._raise_again(answer)
         try:
             return pickle.loads(answer.pickled)
         except Exception as error:
-            self._raise_about(supervised, "returned a value that cannot be unpickled:", error)
+            self._raise_about("returned a value that cannot be unpickled:", error)
 
-    def _raise_about(
-        self, supervised: SupervisedChild, problem: str, error: BaseException
-    ) -> NoReturn:
+    def _raise_about(self, problem: str, error: BaseException) -> NoReturn:
         name = type(error).__name__
-        message = _message(supervised.tool, problem, name, str(error))
-        raise supervised.failure(ToolError, message, name) from error
+        message = _message(self._tool, problem, name, str(error))
+        raise self._failure(ToolError, message, name) from error
 
-    def _raise_again(self, supervised: SupervisedChild, raised: function_result.Raised) -> NoReturn:
+    def _raise_again(self, raised: Raised) -> NoReturn:
         state.add_secrets(raised.secrets)
         origin = ChildTraceback(f"\n{raised.traceback.rstrip()}")
-        error = function_result.rebuild(raised, self._reraise)
+        error = rebuild(raised, self._reraise)
         if error is not None:
             error.__cause__ = origin
             if isinstance(error, self._reraise) and raised.problem == "raised":
@@ -243,9 +230,9 @@ class _Calling:
         problem = raised.problem
         if error is None and problem == "raised":
             problem = "raised an exception that cannot be pickled,"
-        message = _message(supervised.tool, problem, raised.type_name, raised.text)
-        supervised.exit = supervised.exit._replace(exception_type=raised.type_name)
-        failure = supervised.failure(ToolError, message, raised.type_name, raised.traceback)
+        message = _message(self._tool, problem, raised.type_name, raised.text)
+        self._exit = self._exit._replace(exception_type=raised.type_name)
+        failure = self._failure(ToolError, message, raised.type_name, raised.traceback)
         raise failure from (origin if error is None else error)
 
 
@@ -264,15 +251,12 @@ def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-def _take_over_pipe(child: Child, stream: Stream, pipe: io.FileIO) -> None:
-    """A background process goes on writing to the worker's streams, by the relay if it can."""
-    channel = child.telemetry.channel
-    if channel is not None and channel.hand_over(stream, pipe.fileno(), passthrough=True):
-        pipes.close(pipe)
-    else:
-        pipes.drain_in_background(pipe, functools.partial(_pass_on_later, stream))
-
-
-def _pass_on_later(stream: Stream, data: bytes) -> None:
-    if is_standard_stream(STREAM_FD[stream]):
-        pipes.pass_on(STREAM_FD[stream], data, _LATER_OUTPUT_TIMEOUT)
+def _pass_on(fd: int, data: bytes, seconds: float) -> None:
+    """Writes what `fd` takes within the time. A stalled log must not keep a timeout from firing."""
+    deadline = _clock.monotonic() + seconds
+    poller = green_threads.poll()
+    poller.register(fd, select.POLLOUT)
+    rest = memoryview(data)
+    with contextlib.suppress(OSError):
+        while rest and poller.poll(max(deadline - _clock.monotonic(), 0) * 1000):
+            rest = rest[os.write(fd, rest[: select.PIPE_BUF]) :]

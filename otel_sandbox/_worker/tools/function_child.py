@@ -1,4 +1,4 @@
-"""The child's side of `call`."""
+"""The child's side of `call`, and its answer: one message, whose size shows whether it is whole."""
 
 from __future__ import annotations
 
@@ -9,14 +9,18 @@ import io
 import os
 import pickle
 import signal
+import struct
 import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from otel_sandbox._process.descendants import Marks
+from otel_sandbox._text.secret_names import secret_variables
 from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.children import environment
-from otel_sandbox._worker.tools import function_result
+
+_SIZE: Final = struct.Struct("<Q")
 
 
 class Work(NamedTuple):
@@ -60,7 +64,7 @@ class FunctionChild:
         from multiprocessing.reduction import DupFd, ForkingPickler
 
         # A class that cannot be named in the child cannot be raised there either.
-        reraise = [kind if function_result.travels(kind) else None for kind in self._reraise]
+        reraise = [kind if _travels(kind) else None for kind in self._reraise]
         # Pickled now, when queues and locks may be, but sent through a pipe of our own: the write
         # that `multiprocessing` makes blocks, and for ever if the child dies before it reads.
         try:
@@ -78,8 +82,8 @@ class FunctionChild:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        function_result.send(self._ends.result, answer)
-        if isinstance(answer, function_result.Raised):
+        send(self._ends.result, answer)
+        if isinstance(answer, Raised):
             sys.exit(1)
 
     def _settle_in(self) -> None:
@@ -102,12 +106,12 @@ class FunctionChild:
         sys.stderr = _line_buffered(2, sys.__stderr__)
         faulthandler.enable(2, all_threads=False)
 
-    def _answer(self) -> function_result.Returned | function_result.Raised:
+    def _answer(self) -> Returned | Raised:
         try:
             with open(self._ends.work, "rb") as pipe:
                 work, reraise = (self._work, self._reraise) if self._work else pickle.load(pipe)
         except Exception as error:
-            return function_result.raised(error, (), "could not be unpickled in its process:")
+            return _raised(error, (), "could not be unpickled in its process:")
         try:
             value = work.function(*work.args, **work.kwargs)
             if inspect.iscoroutine(value):
@@ -117,8 +121,8 @@ class FunctionChild:
         except SystemExit:
             raise
         except BaseException as error:
-            return function_result.raised(error, reraise)
-        return function_result.returned(value)
+            return _raised(error, reraise)
+        return _returned(value)
 
 
 def _arrive(handles: Sequence[Any], variables: Mapping[bytes, bytes], mark: int) -> FunctionChild:
@@ -132,3 +136,131 @@ def _line_buffered(fd: int, like: io.TextIOWrapper | None) -> io.TextIOWrapper:
     return io.TextIOWrapper(
         io.BufferedWriter(raw), encoding, "backslashreplace", line_buffering=True
     )
+
+
+class Returned(NamedTuple):
+    pickled: bytes
+
+
+class Raised(NamedTuple):
+    """`problem` is what went wrong, as the rest of a sentence that begins with the tool."""
+
+    problem: str
+    type_name: str
+    text: str
+    traceback: str
+    pickled: bytes | None = None
+    # For an exception that its class cannot rebuild from `args`: the class, or its place among
+    # those to re-raise, with `args` and the attributes.
+    parts: bytes | None = None
+    secrets: Mapping[str, str] = {}  # the child's variables that hold some, for the redactor
+
+
+def _returned(value: object) -> Returned | Raised:
+    try:
+        return Returned(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    except Exception as error:
+        return _raised(error, (), f"returned a {type(value).__name__} that cannot be pickled:")
+
+
+def _raised(
+    error: BaseException, reraise: Sequence[type[BaseException]], problem: str = "raised"
+) -> Raised:
+    kind = type(error)
+    # The first frame is ours.
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    stack = "".join(traceback.format_exception(kind, error, frames))
+    outcome = Raised(problem, kind.__name__, _text_of(error), stack)
+    outcome = outcome._replace(secrets=secret_variables(os.environ))
+    try:
+        pickled = pickle.dumps(error)
+        if _text_of(pickle.loads(pickled)) == outcome.text:
+            return outcome._replace(pickled=pickled)
+    except Exception:
+        pass
+    if any(base in reraise for base in kind.__mro__):
+        return outcome._replace(parts=_parts_at_any_cost(error, reraise))
+    try:
+        return outcome._replace(parts=pickle.dumps((kind, error.args, vars(error))))
+    except Exception:
+        return outcome
+
+
+def _parts_at_any_cost(error: BaseException, reraise: Sequence[type[BaseException]]) -> bytes:
+    """A harness's policy violation must not pass for an ordinary error because it holds a lock."""
+    kind = type(error)
+    name = kind if _travels(kind) else next(reraise.index(k) for k in kind.__mro__ if k in reraise)
+    args = tuple(map(_or_its_repr, error.args))
+    return pickle.dumps((name, args, {k: _or_its_repr(v) for k, v in vars(error).items()}))
+
+
+def _or_its_repr(value: object) -> object:
+    return value if _travels(value) else object.__repr__(value)
+
+
+def _travels(value: object) -> bool:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return False
+    return True
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def rebuild(outcome: Raised, reraise: Sequence[type[BaseException]]) -> BaseException | None:
+    """The exception itself, or None if it could not make the journey."""
+    try:
+        if outcome.pickled is not None:
+            error = pickle.loads(outcome.pickled)
+        elif outcome.parts is not None:
+            name, args, attributes = pickle.loads(outcome.parts)
+            kind: Any = reraise[name] if isinstance(name, int) else name
+            error = kind.__new__(kind)
+            error.args = args
+            vars(error).update(attributes)
+        else:
+            return None
+    except Exception:
+        return None
+    return error if isinstance(error, BaseException) else None
+
+
+def send(fd: int, outcome: Returned | Raised) -> None:
+    message = pickle.dumps(outcome, pickle.HIGHEST_PROTOCOL)
+    with open(fd, "wb") as pipe:
+        pipe.write(_SIZE.pack(len(message)))
+        pipe.write(message)
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    def add(self, data: bytes) -> None:
+        self._data += data
+
+    @property
+    def empty(self) -> bool:
+        return not self._data
+
+    @property
+    def whole(self) -> bool:
+        size = len(self._data) - _SIZE.size
+        return size >= 0 and size >= _SIZE.unpack_from(self._data)[0]
+
+    def take(self) -> Returned | Raised | None:
+        """None unless a whole, sound message has come."""
+        if not self.whole:
+            return None
+        data, self._data = self._data, bytearray(1)
+        try:
+            outcome = pickle.loads(memoryview(data)[_SIZE.size :])
+        except Exception:
+            return None
+        return outcome if isinstance(outcome, Returned | Raised) else None

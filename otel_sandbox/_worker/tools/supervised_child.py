@@ -1,231 +1,227 @@
-"""What `run` and `call` share: one supervised child, its last words, and its report."""
+"""What `run` and `call` share: one supervised child, its pipes, and how its end fails the call."""
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import functools
 import io
 import os
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Final
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.failure import Diagnosis, diagnose_exception, digest
+from otel_sandbox._diagnosis.failure import Diagnosis, diagnose_exception
 from otel_sandbox._diagnosis.outcome import ExitEvent
-from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.spans import diagnose_process
-from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
-from otel_sandbox._process import proc
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
-from otel_sandbox._text.pieces import Failure
-from otel_sandbox._text.tail import finished_pieces, piece_text
-from otel_sandbox._worker import state
-from otel_sandbox._worker.calls import Call
+from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.telemetry import redactor_with
+from otel_sandbox._worker.children.environment import redactor_with
+from otel_sandbox._worker.children.raw_output import RawOutput
+from otel_sandbox._worker.descriptor import above_stdio
 from otel_sandbox._worker.errors import LAST_BYTES, ToolError
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.raw_sample import RawSample
-from otel_sandbox._worker.sdk.span_events import add_output
-from otel_sandbox._worker.tools import pipes
-from otel_sandbox._worker.tools.excerpt import Excerpt
-from otel_sandbox._worker.tools.supervision import Limits, Source, Supervision
+from otel_sandbox._worker.tools.supervision import READ_SIZE, Limits, Source, Supervision, close
+
+# A fork that kept one of these open would keep another tool from seeing the end of its input.
+_worker_ends: Final[weakref.WeakSet[io.FileIO]] = weakref.WeakSet()
+# Held while a tool starts. A fork in the middle of another thread's start would inherit that
+# child's ends, and among them the pipe whose closing `subprocess` waits for.
+_starting = _thread.RLock()
+
+
+def _after_fork() -> None:
+    global _starting
+    _starting = _thread.RLock()
+    for end in list(_worker_ends):
+        close(end)
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def worker_end(fd: int, mode: str) -> io.FileIO:
+    end = io.FileIO(above_stdio(fd), mode)
+    _worker_ends.add(end)
+    return end
 
 
 class SupervisedChild:
-    """To be made inside the tool call, and used as a context manager until the child has ended."""
+    """A subclass starts the child, and says what becomes of its output."""
 
-    def __init__(self, tool: str, child: Child, limits: Limits, keep: int = 0) -> None:
-        self.tool = tool
-        self.child = child
-        child.is_supervised = True
-        self.output = {stream: Excerpt(keep) for stream in STREAMS}
-        self.supervision: Supervision | None = None
-        self.exit = ProcessExit(None, child.executable, "unknown")
-        # Takes over a pipe that a background process still holds when the child has ended.
-        self.take_over_pipe: Callable[[Stream, io.FileIO], None] = self._record_in_background
-        self.tidy: Callable[[bytes], bytes] = bytes  # removes what would only hide the last words
+    _start_errors: ClassVar[tuple[type[Exception], ...]] = (OSError,)
+    _passes_through: ClassVar[bool] = False  # its output goes to the worker's own streams
+
+    def __init__(self, limits: Limits) -> None:
+        limits.check()
         self._limits = limits
+        self._supervision: Supervision | None = None
+        self._start_error: Exception | None = None
         self._sources: list[Source] = []
-        self._feed: tuple[io.FileIO, bytes] | None = None
+        self._feed: io.FileIO | None = None
         self._child_ends: list[io.FileIO] = []
-        self._worker_ends: list[io.FileIO] = []
-        self._start_failed = False
-        self._sample = RawSample(state.settings())
-        self._kept: Kept | None = None
-        child.telemetry.own_sample = self._clean_sample
 
-    def keep(self, stream: Stream, data: bytes) -> None:
-        self.output[stream].add(data)
-        self._sample.add(stream, data)
-        self.child.telemetry.meaning.note_output(stream, data)
+    def _start(self) -> None:
+        """Ends with `_supervise`."""
+        raise NotImplementedError
 
-    def _clean_sample(self) -> Kept:
-        if self._kept is None:
-            self._kept = self._sample.kept(redactor_with(self.child.env), self.tidy)
-        return self._kept
+    def _receive(self, stream: Stream, data: bytes) -> None:
+        raise NotImplementedError
 
-    def read(self, name: str, receive: Callable[[bytes], None]) -> int:
-        """The child's end of a new pipe, whose bytes go to `receive`."""
-        ours, theirs = self._own(*pipes.from_child())
-        self._sources.append(Source(name, ours, receive))
-        evidence = self.child.evidence
-        pipe = os.fstat(ours.fileno()).st_ino
-        evidence.marks = evidence.marks._replace(pipes=(*evidence.marks.pipes, pipe))
-        return theirs.fileno()
+    def _receive_later(self, stream: Stream, data: bytes) -> None:
+        """From a background process, where no relay reads for us. `b""` is the end."""
+        raise NotImplementedError
 
-    def input_pipe(self) -> int:
-        """The child's end of the pipe that `supervise` feeds."""
-        ours, theirs = self._own(*pipes.to_child())
-        self._feed = ours, b""
-        return theirs.fileno()
-
-    def _own(self, ours: io.FileIO, theirs: io.FileIO) -> tuple[io.FileIO, io.FileIO]:
-        self._worker_ends.append(ours)
-        self._child_ends.append(theirs)
-        return ours, theirs
-
-    def supervise(self, pid: int, data: bytes, popen: Any = None) -> None:
-        """`popen` is given where something else reaps the child: a forkserver, or gevent's loop."""
-        self.child.evidence.marks.put_on(pid)
-        feed = self._feed and (self._feed[0], data)
-        self.supervision = Supervision(
-            pid,
-            self.child.executable,
-            self._reap if popen is None else lambda _: self._ask(popen),
-            self._sources,
-            feed,
-            self._limits,
-            self.child.evidence,
-        )
-        self._worker_ends.clear()
-        while self._child_ends:
-            pipes.close(self._child_ends.pop())
-        ask = None if popen is None else lambda: None
-        with contained:
-            self.child.started(pid, attended=True, ask=ask)
-
-    def _ask(self, popen: Any) -> ProcessExit | None:
-        if (returncode := popen.poll()) is None:
-            return None
-        return exit_report.from_returncode(popen.pid, self.child.executable, returncode)
-
-    def _reap(self, pidfd: int | None) -> ProcessExit | None:
-        child = self.child
-        child.evidence.limits.look_at(child.pid)
+    @contextlib.contextmanager
+    def _supervised(self, tool: str, child: Child, output: RawOutput) -> Iterator[None]:
+        """To be used inside the tool call, around `wait`."""
+        self._tool, self._child, self._output = tool, child, output
+        self._exit = ProcessExit(None, child.executable, "unknown")
+        child.is_supervised, child.telemetry.own_output = True, lambda: output
         try:
-            found, status, usage = os.wait4(child.pid, os.WNOHANG)
-        except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
-            return child.ending or child.describe(proc.status_of_stranger(child.pid, pidfd))
-        return child.describe(status, usage) if found else None
+            try:
+                with _starting:
+                    self._start()
+            except self._start_errors as error:
+                self._start_error = error
+            yield
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end(None)
 
-    def failed_to_start(self, error: BaseException, cwd: object = None) -> None:
-        self._start_failed = True
-        self.exit = self.child.failed_to_start(error, cwd)
+    def wait(self) -> None:
+        if self._supervision is not None:
+            self._supervision.wait()
 
-    def __enter__(self) -> SupervisedChild:
-        return self
+    async def wait_async(self) -> None:
+        if self._supervision is not None:
+            await self._supervision.wait_async()
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        for end in self._child_ends + self._worker_ends:
-            pipes.close(end)
-        if self.supervision is None:
-            if error is not None and not self._start_failed:
-                self.failed_to_start(error)
-            return
-        still_open = self.supervision.close()
+    def _output_pipe(self, stream: Stream) -> int:
+        return self._pipe_from_child(stream, functools.partial(self._keep, stream))
+
+    def _keep(self, stream: Stream, data: bytes) -> None:
+        self._output.add(stream, data)
+        self._child.telemetry.meaning.note_output(stream, data)
+        self._receive(stream, data)
+
+    def _pipe_from_child(self, name: str, receive: Callable[[bytes], None]) -> int:
+        """The child's end of a new pipe, whose bytes go to `receive`."""
+        read_end, write_end = os.pipe()
+        # Lets a child that changes its user open /dev/stderr. A relay's pipes have another mode.
+        with contextlib.suppress(OSError):
+            os.fchmod(write_end, 0o602)
+        marks = self._child.evidence.marks
+        self._child.evidence.marks = marks._replace(pipes=(*marks.pipes, os.fstat(read_end).st_ino))
+        self._sources.append(Source(name, worker_end(read_end, "r"), receive))
+        return self._child_end(write_end, "w")
+
+    def _input_pipe(self) -> int:
+        """The child's end of the pipe that `_supervise` feeds."""
+        read_end, write_end = os.pipe()
+        self._feed = worker_end(write_end, "w")
+        return self._child_end(read_end, "r")
+
+    def _child_end(self, fd: int, mode: str) -> int:
+        self._child_ends.append(io.FileIO(above_stdio(fd), mode))
+        return self._child_ends[-1].fileno()
+
+    def _supervise(self, pid: int, data: bytes, popen: Any = None) -> None:
+        child = self._child
+        child.pid = pid
+        child.evidence.marks.put_on(pid)
+        self._supervision = Supervision(child, self._sources, self._feed, data, self._limits, popen)
+        while self._child_ends:
+            close(self._child_ends.pop())
         with contained:
-            if self.supervision.read_error is not None:
-                self.child.telemetry.stream_failed(*self.supervision.read_error)
-        self.exit = self.child.report(self.supervision.exit)
-        self.child.telemetry.own_sample = None  # or the two would keep each other's output alive
-        if (call := self.child.telemetry.call) is not None and call.hidden:
-            with contained:
-                self._show_output(call)
-        for source in still_open:
-            if source.name in STREAMS:
-                self.take_over_pipe(source.name, source.pipe)
-            else:
-                pipes.close(source.pipe)
-        if error is not None and not isinstance(error, Exception):
-            self.fail_call()
+            child.started(pid, attended=True, ask=None if popen is None else lambda: None)
 
-    def _record_in_background(self, stream: Stream, pipe: io.FileIO) -> None:
-        channel = self.child.telemetry.channel
-        if channel is not None and channel.hand_over(stream, pipe.fileno(), passthrough=False):
-            pipes.close(pipe)
+    def _end(self, error: BaseException | None) -> None:
+        # The sources refer to us, and such a cycle would keep all the output alive.
+        child, supervision, sources = self._child, self._supervision, self._sources
+        self._sources = []
+        for end in self._child_ends:
+            close(end)
+        if supervision is None:
+            for pipe in (self._feed, *(source.pipe for source in sources)):
+                close(pipe)
+            if (cause := self._start_error or error) is not None:
+                self._exit = child.failed_to_start(cause)
             return
-
-        telemetry = self.child.telemetry
-
-        def record(data: bytes) -> None:
+        still_open = supervision.close()
+        with contained:
+            if supervision.read_error is not None:
+                child.telemetry.stream_failed(*supervision.read_error)
+        self._exit = child.report(supervision.exit)
+        child.telemetry.own_output = None
+        if (call := child.telemetry.call) is not None and call.hidden:
             with contained:
-                telemetry.record(stream, data) if data else telemetry.end_of_late_output(stream)
+                child.telemetry.show_output(lambda: self._output)
+        for source in still_open:
+            self._take_over(source)
+        if error is not None and not isinstance(error, Exception):
+            self._fail_call()
 
-        pipes.drain_in_background(pipe, record)
+    def _take_over(self, source: Source) -> None:
+        """A background process still holds this pipe, and must not get SIGPIPE."""
+        name, pipe, channel = source.name, source.pipe, self._child.telemetry.channel
+        if name not in STREAMS or (
+            channel and channel.hand_over(name, pipe.fileno(), passthrough=self._passes_through)
+        ):
+            close(pipe)
+            return
+        receive = functools.partial(self._receive_later, name)
+        try:
+            green_threads.unpatched("_thread", "start_new_thread")(_drain, (pipe, receive))
+        except RuntimeError:
+            close(pipe)
 
-    def fail_call(
+    def _fail_call(
         self, message: str = "", error_type: str = "", diagnosis: Diagnosis | None = None
     ) -> None:
-        call = self.child.telemetry.call
-        if call is None or self.exit.detail == exit_report.ANSWER:
+        telemetry, exit = self._child.telemetry, self._exit
+        if telemetry.call is None or exit.detail == exit_report.ANSWER:
             return
-        call.fail(
-            message or exit_report.sentence(self.exit, self.tool),
-            error_type or ExitEvent(exit_report.attributes(self.exit)).error_type,
+        telemetry.call.fail(
+            message or exit_report.sentence(exit, self._tool),
+            error_type or ExitEvent(exit_report.attributes(exit)).error_type,
             diagnosis=diagnosis,
         )
-        self._show_output(call)
+        telemetry.show_output(lambda: self._output)
 
-    def _show_output(self, call: Call) -> None:
-        # With a relay, the call gets its tail from there as it closes.
-        if self.child.telemetry.session is None and call.span.is_recording():
-            tails = {k: v for k, v in output_attributes(self._tail(TAIL_BYTES)).items() if v}
-            wanted = state.settings().span_output != "none"
-            add_output(call.span, tails if wanted else None, digest(self._clean_sample()))
-
-    def failure(
+    def _failure(
         self, kind: type[ToolError], message: str = "", error_type: str = "", traceback: str = ""
     ) -> ToolError:
         """Fails the tool call, and returns the error that says why."""
+        child, exit, output = self._child, self._exit, self._output
+        sentence = exit_report.sentence(exit, self._tool)
         with contained:
-            return self._explained_failure(kind, message, error_type, traceback)
+            redact = redactor_with(child.env).text
+            message, traceback = redact(message or sentence), redact(traceback)
+            if error_type:
+                diagnosis = diagnose_exception(error_type, "" if traceback else message, traceback)
+            else:
+                diagnosis = child.telemetry.diagnosis or diagnose_process(exit, output.digest())
+            self._fail_call(message, error_type, diagnosis)
+            stdout, stderr = (output.last_lines(stream, LAST_BYTES) for stream in STREAMS)
+            error = kind(
+                message, self._tool, exit, stdout=stdout, stderr=stderr, traceback=traceback
+            )
+            error._kept, error._diagnosis = output.kept(), diagnosis
+            error._stuck = child.evidence.stuck
+            return error
         # The redactor could not be loaded, say, so this has none of the workload's text.
-        message = exit_report.sentence(self.exit, self.tool)
         with contained:
-            self.fail_call(message, error_type)
-        return kind(message, self.tool, self.exit)
+            self._fail_call(sentence, error_type)
+        return kind(sentence, self._tool, exit)
 
-    def _explained_failure(
-        self, kind: type[ToolError], message: str, error_type: str, traceback: str
-    ) -> ToolError:
-        redactor = redactor_with(self.child.env)
-        message = redactor.text(message or exit_report.sentence(self.exit, self.tool))
-        traceback, kept = redactor.text(traceback), self._clean_sample()
-        if error_type:
-            diagnosis = diagnose_exception(error_type, "" if traceback else message, traceback)
-        else:
-            diagnosis = self.child.telemetry.diagnosis or diagnose_process(self.exit, digest(kept))
-        self.fail_call(message, error_type, diagnosis)
-        tail = self._tail(LAST_BYTES)
-        error = kind(
-            message,
-            self.tool,
-            self.exit,
-            stdout=tail.text("stdout"),
-            stderr=tail.text("stderr"),
-            traceback=traceback,
-        )
-        error._kept, error._diagnosis = kept, diagnosis
-        error._stuck = self.child.evidence.stuck
-        return error
 
-    def _tail(self, limit: int) -> Tail:
-        tail, redactor = Tail(limit, sampled=False), redactor_with(self.child.env)
-        for stream, excerpt in self.output.items():
-            if excerpt.lost_a_long_word:  # The sample has its start, and what came before it.
-                runs = self._clean_sample().runs
-                tail.add(stream, b"".join(text for name, *_, text in runs if name == stream))
-                continue
-            data = self.tidy(excerpt.last_words())
-            for piece in finished_pieces(data, state.settings(), redactor) if data else ():
-                tail.add(stream, piece_text(piece), isinstance(piece, Failure))
-        return tail
+def _drain(pipe: io.FileIO, receive: Callable[[bytes], None]) -> None:
+    with contextlib.suppress(OSError, ValueError), pipe:
+        os.set_blocking(pipe.fileno(), True)
+        while data := pipe.read(READ_SIZE):
+            receive(data)
+    receive(b"")

@@ -14,16 +14,16 @@ import posix  # eventlet makes `os.read` and `os.write` wait, even on a non-bloc
 import select
 import signal
 from collections.abc import Callable
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._diagnosis.snapshot import Trigger
+from otel_sandbox._diagnosis.hangs import Trigger
 from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._schema import Cause, ProcessExit
 from otel_sandbox._worker import green_threads
-from otel_sandbox._worker.children.evidence import Evidence
+from otel_sandbox._worker.children.child import Child
 
 GRACE: Final = 2.0
 READ_SIZE: Final = 256 * 1024
@@ -58,36 +58,38 @@ class Limits(NamedTuple):
                 raise ValueError(f"{name} must be 0 seconds or more, not {seconds!r}")
 
 
+def close(end: io.FileIO | None) -> None:
+    with contextlib.suppress(OSError):
+        if end is not None:
+            end.close()
+
+
 class Supervision:
     """Owns the pipes and the pidfd of a child that leads its own session."""
 
     def __init__(
         self,
-        pid: int,
-        executable: str,
-        reap: Callable[[int | None], ProcessExit | None],
+        child: Child,
         sources: list[Source],
-        feed: tuple[io.FileIO, bytes] | None,
+        feed: io.FileIO | None,
+        data: bytes,
         limits: Limits,
-        evidence: Evidence,
+        popen: Any,
     ) -> None:
-        """`reap` gets the pidfd, and returns at once: None while the child runs."""
+        """`popen` is given where something else reaps the child: a forkserver, or gevent's loop."""
         self.read_error: tuple[str, OSError] | None = None
-        self._pid = pid
-        self._executable = executable
-        self._reap = reap
+        self._child, self._pid, self._popen = child, child.pid, popen
         self._sources = {source.pipe.fileno(): source for source in sources}
-        self._input = feed[0] if feed else None
-        self._unsent = memoryview(feed[1] if feed else b"")
+        self._input, self._unsent = feed, memoryview(data)
         self._limits = limits
-        self._pidfd = proc.open_pidfd(pid)
+        self._pidfd = proc.open_pidfd(child.pid)
         self._pidfd_is_quiet = self._pidfd is not None
         self._pause = _FIRST_PAUSE
         self._exit: ProcessExit | None = None
         self._failure: tuple[Cause, str] | None = None
         self._stopping = False
         self._was_killed = False
-        self._evidence = evidence
+        self._evidence = child.evidence
         self._descendants: Descendants | None = None
         self._done = False
         # The one next thing that time alone brings about.
@@ -100,7 +102,7 @@ class Supervision:
 
     @property
     def exit(self) -> ProcessExit:
-        exit = self._exit or ProcessExit(self._pid, self._executable, "unknown")
+        exit = self._exit or ProcessExit(self._pid, self._child.executable, "unknown")
         if self._failure is not None:
             exit = exit._replace(cause=self._failure[0], detail=self._failure[1])
         if self._stopping and exit.signal in (signal.SIGTERM, signal.SIGKILL):
@@ -163,10 +165,10 @@ class Supervision:
             self._kill()
             while (self._exit is None or not self._is_over()) and self._time_left:
                 _clock.sleep(_FIRST_PAUSE)
-                self._exit = self._exit or self._reap(self._pidfd)
+                self._exit = self._exit or self._reap()
             self._done = True
         self._evidence.snapshot_is_taken(at_once=True)
-        self._close_input()
+        close(self._input)
         if self._pidfd is not None:
             os.close(self._pidfd)
             self._pidfd = None
@@ -222,9 +224,23 @@ class Supervision:
             self._at_deadline()
 
     def _look_for_exit(self) -> None:
-        self._exit = self._reap(self._pidfd)
+        self._exit = self._reap()
         if self._exit is not None and not self._stopping:
             self._after(_LINGER, self._finish)
+
+    def _reap(self) -> ProcessExit | None:
+        """Returns at once: None while the child runs."""
+        child, pid = self._child, self._pid
+        if self._popen is not None:
+            if (code := self._popen.poll()) is None:
+                return None
+            return exit_report.from_returncode(pid, child.executable, code)
+        child.evidence.limits.look_before_reaping(pid, os.WNOHANG)
+        try:
+            found, status, usage = os.wait4(pid, os.WNOHANG)
+        except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
+            return child.ending or child.describe(proc.status_of_stranger(pid, self._pidfd))
+        return child.describe(status, usage) if found else None
 
     def _is_over(self) -> bool:
         if not self._stopping:
@@ -249,8 +265,7 @@ class Supervision:
             return True
         del self._sources[fd]
         self._pause = _FIRST_PAUSE  # the end of its output usually means that the child is ending
-        with contextlib.suppress(OSError):
-            source.pipe.close()
+        close(source.pipe)
         return False
 
     def _write(self, fd: int) -> None:
@@ -261,12 +276,7 @@ class Supervision:
         except OSError:
             self._unsent = memoryview(b"")  # a child need not read all of its input
         if not self._unsent:
-            self._close_input()
-
-    def _close_input(self) -> None:
-        if self._input is not None:
-            with contextlib.suppress(OSError):
-                self._input.close()
+            close(self._input)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         self._deadline, self._at_deadline = _clock.monotonic() + seconds, action

@@ -16,9 +16,9 @@ from typing import Any
 
 from otel_sandbox._worker.children.child import Child, unreported
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks
 from otel_sandbox._worker.integrations.for_os.spawn import bare, fork, forkpty, posix_spawn
 from otel_sandbox._worker.integrations.for_os.system import system
-from otel_sandbox._worker.integrations.hooks import Hooks
 
 
 def hook_os(hooks: Hooks, module: ModuleType) -> None:
@@ -51,11 +51,7 @@ def _waitpid(
         return _wait(original, *args) if _unreported else original(*args)
     pid, options = args
     if isinstance(pid, int) and options in (0, os.WNOHANG) and (child := _unreported.get(pid)):
-        # Its limits go with it when it is reaped, so the wait is made in two steps.
-        with contextlib.suppress(AttributeError, ChildProcessError):
-            if posix.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | options):
-                with contained:
-                    child.evidence.limits.look_at(pid)
+        child.evidence.limits.look_before_reaping(pid, options)
     # The same system call, which also tells the child's peak memory and CPU time.
     return _wait(posix.wait4, *args)[:2]
 
