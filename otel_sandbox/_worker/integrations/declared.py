@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import Any, Final, Literal, NamedTuple, TypeVar
+from contextlib import AbstractContextManager
+from types import ModuleType, TracebackType
+from typing import Any, Final, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+from otel_sandbox._diagnosis.own_faults import describe_fault
+from otel_sandbox._worker import faults
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.guard import Owner, guarded
-from otel_sandbox._worker.integrations.hooks import Function, Hooks, ShapeError, parameters, require
+from otel_sandbox._worker.integrations.hooks import (
+    Function,
+    Hooks,
+    ShapeError,
+    by_name,
+    hooked,
+    parameters,
+    require,
+)
 
 Hook = TypeVar("Hook", bound=Function)
 
@@ -178,3 +190,175 @@ def _patch_subclasses(
             patch(kind, owner.patch)
 
     hooks.replacements.append((base, _INIT_SUBCLASS, classmethod(init_subclass)))
+
+
+T = TypeVar("T")
+
+
+class Owner(Protocol):
+    """The integration that a hook belongs to, as it is installed."""
+
+    name: str
+    is_removed: bool
+
+    def patch(self, target: object, name: str, value: object) -> None: ...
+    def warn(self, what: str) -> None: ...
+    def skip(self, why: str) -> None: ...
+
+
+class _Run:
+    """One call of a wrapped function. As a context manager, it stands around the hook."""
+
+    def __init__(
+        self, owner: Owner, use: object, original: Function, arguments: dict[str, Any]
+    ) -> None:
+        self.owner, self.original = owner, original
+        self.use = use  # which method of which object
+        self._arguments, self._given = arguments, dict(arguments)
+        self.has_started = self.is_in_library = False
+        self.returned: Any = None  # by the hook
+        self._result: Any = None
+        self.error: BaseException | None = None  # the function's own
+        self._as_raised: tuple[TracebackType | None, BaseException | None] = None, None
+
+    def __enter__(self) -> None:
+        self._token = _current.set(self)
+
+    def __exit__(self, _: object, error: BaseException | None, trace: object) -> bool:
+        with contextlib.suppress(ValueError):  # The collector closes a coroutine in any context.
+            _current.reset(self._token)
+        if self.is_fault(error):
+            self.owner.skip(f"raised {describe_fault(error)}")  # type: ignore[arg-type]
+        elif error is not None and error is not self.error:
+            self._forget()
+            return False
+        return True
+
+    def is_fault(self, error: BaseException | None) -> bool:
+        """A cancellation, or a signal handler's exception, is the program's wherever it strikes."""
+        if error is self.error or not isinstance(error, Exception | SystemExit):
+            return False
+        return not faults.is_the_programs(error)
+
+    def proceed(self, function: Callable[[], Any]) -> Any:
+        if self._start():
+            try:
+                self._result = function()
+            except BaseException as error:
+                self.error, self._as_raised = error, (error.__traceback__, error.__context__)
+            self.is_in_library = False
+        return self._outcome()
+
+    async def proceed_async(self, function: Callable[[], Any]) -> Any:
+        if self._start():
+            try:
+                self._result = await function()
+            except BaseException as error:
+                self.error, self._as_raised = error, (error.__traceback__, error.__context__)
+            self.is_in_library = False
+        return self._outcome()
+
+    def _start(self) -> bool:
+        if self.has_started:
+            return False
+        self.has_started = self.is_in_library = True
+        self._arguments.update(self._given | self._arguments)  # The hook may have popped one.
+        return True
+
+    def _outcome(self) -> Any:
+        if self.error is None:
+            return self._result if self.returned is None else self.returned
+        try:  # As the library raised it: without the hook's frames, or what the hook was handling.
+            raise BaseException.with_traceback(self.error, self._as_raised[0])
+        finally:
+            BaseException.__setattr__(self.error, "__context__", self._as_raised[1])
+
+    def end(self, function: Callable[[], Any]) -> Any:
+        """After a hook that has not called `proceed`, the function runs as it was called."""
+        try:
+            if self.has_started:
+                return self._outcome()
+            self.owner.skip("did not call `proceed`")
+            self._arguments.update(self._given)
+            if inspect.iscoroutine(self.returned):  # `return proceed()` in an async hook
+                self.returned.close()
+        finally:
+            self._forget()
+        return function()
+
+    def _forget(self) -> None:
+        """A task that began in the function keeps this in its context."""
+        self.has_started = self.is_in_library = True
+        self._arguments, self._given, self._as_raised = {}, {}, (None, None)
+        self.returned = self._result = self.error = None
+
+
+_current: Final = contextvars.ContextVar[_Run | None]("otel_sandbox.hook", default=None)
+
+
+def running_integration() -> str:
+    run = _current.get()
+    return run.owner.name if run else "integration"
+
+
+def guarded(
+    owner: Owner,
+    hook: Function,
+    name: str,
+    original: Function,
+    known: list[inspect.Parameter],
+    needed: Sequence[str],
+) -> Function:
+    """What takes the place of `original`, which was asked for as `name`."""
+    first = known[0].name if known else ""
+
+    def begin(arguments: dict[str, Any]) -> _Run | None:
+        use, outer = (hook, name, id(arguments.get(first))), _current.get()
+        # An override that calls `super()` is one use of the method.
+        if owner.is_removed or (outer and outer.use == use and outer.original is not original):
+            return None
+        return _Run(owner, use, original, arguments)
+
+    def call(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        if (run := begin(arguments)) is None:
+            return function()
+        with run:
+            run.returned = hook(lambda: run.proceed(function), arguments)
+        return run.end(function)
+
+    async def call_async(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        if (run := begin(arguments)) is None:
+            return await function()
+        with run:
+            run.returned = await hook(lambda: run.proceed_async(function), arguments)
+        return run.end(function) if run.has_started else await run.end(function)
+
+    is_async = inspect.iscoroutinefunction(hook)
+    bound = by_name(original, known, needed, call_async if is_async else call)
+    return hooked(original, bound, is_async=is_async)
+
+
+class Shielded(Generic[T]):
+    """A call or a rollout that the library's exception fails, and that a hook's fault does not."""
+
+    def __init__(self, inner: AbstractContextManager[T]) -> None:
+        self._inner = inner
+        self._run: _Run | None = None
+
+    def __enter__(self) -> T:
+        run = _current.get()
+        self._run = None if run is None or run.is_in_library else run
+        return self._inner.__enter__()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if self._run is not None and self._run.is_fault(error):
+            error = self._run.error
+            kind, trace = (type(error), error.__traceback__) if error else (None, None)
+        # `contextlib` assigns to the exception, which a frozen dataclass refuses.
+        with contextlib.suppress(AttributeError):
+            self._inner.__exit__(kind, error, trace)
