@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Final
 
+from otel_sandbox._integrations import Setting
 from otel_sandbox.integration import Command, Integration, command, tool_use
 
 integration = Integration(library="e2b", tested_with="e2b 2.68.0", unseen="its commands")
@@ -43,8 +44,11 @@ _in_background: Final[weakref.WeakKeyDictionary[Any, object]] = weakref.WeakKeyD
 @contextlib.contextmanager
 def _recorded(script: object) -> Iterator[_Run]:
     has_ended = sys.modules[_RESULTS].CommandExitException
-    with tool_use("commands.run", expected=has_ended), command(script, remote=True) as running:
-        token = _run.set(run := _Run())
+    with (
+        tool_use("commands.run", expected=has_ended),
+        command(script, remote=True) as running,
+        Setting(_run, run := _Run()),
+    ):
         try:
             yield run
         except has_ended as error:
@@ -56,10 +60,7 @@ def _recorded(script: object) -> Iterator[_Run]:
                 stdout, stderr = (_so_far(run.handle, name) for name in ("stdout", "stderr"))
                 running.report(stdout=stdout, stderr=stderr, timed_out=True)
             raise
-        else:
-            _report(running, run.result)
-        finally:
-            _run.reset(token)
+        _report(running, run.result)
 
 
 def _report(running: Command, result: Any) -> None:

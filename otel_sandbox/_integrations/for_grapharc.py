@@ -9,10 +9,10 @@ import contextvars
 import re
 from typing import Any, Final
 
+from otel_sandbox._integrations import Setting
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.integrations.harness import Execution
-from otel_sandbox.integration import Integration, sample, tool_use
+from otel_sandbox.integration import Integration, command, sample, tool_use
 
 integration = Integration(
     library="grapharc", tested_with="GraphARC 0.1.7", unseen="its runs and tool calls"
@@ -45,11 +45,8 @@ def _run(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 @integration.wrap("grapharc.harness.agent", "AgentNode._execute", bind=["call"])
 def _execute(proceed: Any, arguments: dict[str, Any]) -> Any:
-    token = _call_id.set(arguments["call"].get("id"))
-    try:
+    with Setting(_call_id, arguments["call"].get("id")):
         return proceed()
-    finally:
-        _call_id.reset(token)
 
 
 @integration.wrap("grapharc.harness.core", "Harness.call", bind=["tool_name"])
@@ -64,17 +61,15 @@ def _run_sandboxed(proceed: Any, arguments: dict[str, Any]) -> Any:
 
     A fork of a `ThreadPoolExecutor`'s thread, for one, exits with 1 as it tries to join itself.
     """
-    token = _limit.set(getattr(arguments["spec"], "timeout_seconds", None))
-    with Execution("grapharc", None) as execution:
+    limit = getattr(arguments["spec"], "timeout_seconds", None)
+    with Setting(_limit, limit), command(None) as running:
         try:
             return proceed()
         except Exception as error:
             sent_nothing = isinstance(error.__context__, EOFError)
-            if (exit := execution.last_exit) and (sent_nothing or exit.cause == "timeout"):
-                execution.judge(exit)
+            if (fork := running._observer.last) and (sent_nothing or fork[1].cause == "timeout"):
+                running._judge(fork[1])
             raise
-        finally:
-            _limit.reset(token)
 
 
 @integration.wrap(_EXECUTOR, "SandboxedExecutor._kill", bind=["proc"])

@@ -8,9 +8,9 @@ import contextvars
 import os
 import re
 import stat
-from collections.abc import Iterator
 from typing import Any, Final, Literal
 
+from otel_sandbox._integrations import Setting
 from otel_sandbox.integration import (
     Command,
     Integration,
@@ -79,21 +79,12 @@ _actor: Final = contextvars.ContextVar[_Actor]("otel_sandbox.harbor.actor", defa
 _trial: Final = contextvars.ContextVar[_Trial | None]("otel_sandbox.harbor.trial", default=None)
 
 
-@contextlib.contextmanager
-def _set(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 @integration.wrap("harbor.trial.trial", "Trial.run")
 async def _run_trial(proceed: Any, arguments: dict[str, Any]) -> Any:
     trial = arguments["self"]
     name, model = trial.config.trial_name, trial.config.agent.model_name
     with sample(name, task=trial.task.name, model=model) as rollout:
-        with _set(_trial, state := _Trial(trial, rollout)), _set(_actor, "harbor"):
+        with Setting(_trial, state := _Trial(trial, rollout)), Setting(_actor, "harbor"):
             result = await proceed()
         state.end(result)
         return result
@@ -119,7 +110,7 @@ def _record_error(proceed: Any, arguments: dict[str, Any]) -> Any:
 @integration.wrap("harbor.agents.base", "BaseAgent.resume", subclasses=True, optional=True)
 @integration.wrap("harbor.agents.base", "BaseAgent.load", subclasses=True, optional=True)
 async def _run_agent(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with _set(_actor, "agent"):
+    with Setting(_actor, "agent"):
         return await proceed()
 
 
@@ -127,11 +118,11 @@ async def _run_agent(proceed: Any, arguments: dict[str, Any]) -> Any:
 async def _verify(proceed: Any, arguments: dict[str, Any]) -> Any:
     verifier = arguments["self"]
     if not any(kind.__module__ == "harbor.verifier.verifier" for kind in type(verifier).__mro__):
-        with _set(_actor, "verifier"):
+        with Setting(_actor, "verifier"):
             return await proceed()
     script = "/tests/test.bat" if verifier.environment.os == "windows" else "/tests/test.sh"
     tests = _Tests()
-    with command(script, remote=True) as running, _set(_actor, tests):
+    with command(script, remote=True) as running, Setting(_actor, tests):
         try:
             return await proceed()
         finally:
@@ -160,7 +151,7 @@ async def _exec(proceed: Any, arguments: dict[str, Any]) -> Any:
     if actor == "environment":
         return await proceed()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_set(_actor, "environment"))
+        stack.enter_context(Setting(_actor, "environment"))
         if isinstance(actor, _Tests):
             stack.enter_context(helpers())
             return await (_run_tests(proceed, actor) if "test-stdout" in script else proceed())
@@ -204,13 +195,13 @@ def _end(result: Any) -> dict[str, Any]:
 
 
 async def _help(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with helpers(), _set(_actor, "environment"):
+    with helpers(), Setting(_actor, "environment"):
         return await proceed()
 
 
 async def _start_or_stop(proceed: Any, arguments: dict[str, Any]) -> Any:
     """What a failed build has printed is worth keeping."""
-    with helpers(recorded=True), _set(_actor, "environment"):
+    with helpers(recorded=True), Setting(_actor, "environment"):
         return await proceed()
 
 

@@ -1,4 +1,7 @@
-"""`Integration`: the functions that it asks to wrap, and the patches that those become."""
+"""`Integration`: the functions that it asks to wrap, and the guard around each of its hooks.
+
+A wrapped function runs exactly once, and its outcome reaches the program, whatever the hook does.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +27,7 @@ from otel_sandbox._worker.integrations.hooks import (
     require,
 )
 
+T = TypeVar("T")
 Hook = TypeVar("Hook", bound=Function)
 
 _INIT_SUBCLASS: Final = "__init_subclass__"
@@ -36,6 +40,17 @@ class _Request(NamedTuple):
     bind: Sequence[str] = ()
     subclasses: bool = False
     optional: bool | Literal["module"] = False
+
+
+class Owner(Protocol):
+    """The integration that a hook belongs to, as it is installed."""
+
+    name: str
+    is_removed: bool
+
+    def patch(self, target: object, name: str, value: object) -> None: ...
+    def warn(self, what: str) -> None: ...
+    def skip(self, why: str) -> None: ...
 
 
 class Integration:
@@ -154,7 +169,7 @@ def _wrapped(request: _Request, owner: Owner, member: Any, known: list[inspect.P
         raise ShapeError(f"{request.name} is {'not ' * is_async}async")
     own = inspect.signature(function).parameters
     signature = list(own.values()) if own.keys() >= set(request.bind) else known
-    wrapper = guarded(owner, request.hook, request.name, function, signature, request.bind)
+    wrapper = _guarded(owner, request.hook, request.name, function, signature, request.bind)
     return type(member)(wrapper) if is_method else wrapper
 
 
@@ -192,18 +207,41 @@ def _patch_subclasses(
     hooks.replacements.append((base, _INIT_SUBCLASS, classmethod(init_subclass)))
 
 
-T = TypeVar("T")
+def _guarded(
+    owner: Owner,
+    hook: Function,
+    name: str,
+    original: Function,
+    known: list[inspect.Parameter],
+    needed: Sequence[str],
+) -> Function:
+    """What takes the place of `original`, which was asked for as `name`."""
+    first = known[0].name if known else ""
 
+    def begin(arguments: dict[str, Any]) -> _Run | None:
+        use, outer = (hook, name, id(arguments.get(first))), _current.get()
+        # An override that calls `super()` is one use of the method.
+        if owner.is_removed or (outer and outer.use == use and outer.original is not original):
+            return None
+        return _Run(owner, use, original, arguments)
 
-class Owner(Protocol):
-    """The integration that a hook belongs to, as it is installed."""
+    def call(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        if (run := begin(arguments)) is None:
+            return function()
+        with run:
+            run.returned = hook(lambda: run.proceed(function), arguments)
+        return run.end(function)
 
-    name: str
-    is_removed: bool
+    async def call_async(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        if (run := begin(arguments)) is None:
+            return await function()
+        with run:
+            run.returned = await hook(lambda: run.proceed_async(function), arguments)
+        return run.end(function) if run.has_started else await run.end(function)
 
-    def patch(self, target: object, name: str, value: object) -> None: ...
-    def warn(self, what: str) -> None: ...
-    def skip(self, why: str) -> None: ...
+    is_async = inspect.iscoroutinefunction(hook)
+    bound = by_name(original, known, needed, call_async if is_async else call)
+    return hooked(original, bound, is_async=is_async)
 
 
 class _Run:
@@ -299,43 +337,6 @@ _current: Final = contextvars.ContextVar[_Run | None]("otel_sandbox.hook", defau
 def running_integration() -> str:
     run = _current.get()
     return run.owner.name if run else "integration"
-
-
-def guarded(
-    owner: Owner,
-    hook: Function,
-    name: str,
-    original: Function,
-    known: list[inspect.Parameter],
-    needed: Sequence[str],
-) -> Function:
-    """What takes the place of `original`, which was asked for as `name`."""
-    first = known[0].name if known else ""
-
-    def begin(arguments: dict[str, Any]) -> _Run | None:
-        use, outer = (hook, name, id(arguments.get(first))), _current.get()
-        # An override that calls `super()` is one use of the method.
-        if owner.is_removed or (outer and outer.use == use and outer.original is not original):
-            return None
-        return _Run(owner, use, original, arguments)
-
-    def call(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        if (run := begin(arguments)) is None:
-            return function()
-        with run:
-            run.returned = hook(lambda: run.proceed(function), arguments)
-        return run.end(function)
-
-    async def call_async(function: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        if (run := begin(arguments)) is None:
-            return await function()
-        with run:
-            run.returned = await hook(lambda: run.proceed_async(function), arguments)
-        return run.end(function) if run.has_started else await run.end(function)
-
-    is_async = inspect.iscoroutinefunction(hook)
-    bound = by_name(original, known, needed, call_async if is_async else call)
-    return hooked(original, bound, is_async=is_async)
 
 
 class Shielded(Generic[T]):

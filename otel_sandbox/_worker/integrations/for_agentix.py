@@ -16,7 +16,7 @@ from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import reads
-from otel_sandbox._worker.integrations.harness import tool_use
+from otel_sandbox._worker.integrations.harness import open_or_join
 from otel_sandbox._worker.integrations.hooks import Hooks, require
 from otel_sandbox._worker.tool_call import record_raised
 
@@ -130,7 +130,7 @@ async def _call(proceed: Any, arguments: dict[str, Any]) -> Any:
     from agentix.runtime.shared.callables import display_name_for  # type: ignore[import-not-found]
 
     call_id = arguments["request"].call_id
-    with tool_use(_NAME, display_name_for(arguments["fn"]), call_id) as call:
+    with open_or_join(_NAME, display_name_for(arguments["fn"]), call_id) as call:
         if call.harness != _NAME:
             return await proceed()
         _open_calls[call_id] = call

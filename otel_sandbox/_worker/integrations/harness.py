@@ -1,4 +1,4 @@
-"""What a hook tells of its harness with: a rollout, a call for a tool use, and its command."""
+"""How a hook tells what its harness does: a use of a tool, its command, and their sample."""
 
 from __future__ import annotations
 
@@ -140,8 +140,8 @@ class Command:
     """The command that `command` stands around."""
 
     # The harness may run it as a child that we watch, or through one such as `docker exec`, or out
-    # of sight. A watched child knows more than the harness tells, so where the two agree, that child
-    # is the command. Only what it has not shown is recorded from the harness's report.
+    # of sight. A watched child knows more than the harness tells, so where the two agree, that
+    # child is the command. Only what it has not shown is recorded from the harness's report.
 
     def __init__(self, given: object, *, is_local: bool) -> None:
         self._given, self._is_local = given, is_local
@@ -365,9 +365,8 @@ class Sample:
         check_reason(reason)
         if self._rollout is not None:
             with contained:
-                self._rollout.fail(
-                    error if isinstance(error, BaseException) else str(error), reason
-                )
+                told = error if isinstance(error, BaseException) else str(error)
+                self._rollout.fail(told, reason)
 
     def raised(self, type: str, message: str = "", stack: str = "") -> None:
         """As `fail`, for an exception that the harness tells of in words."""

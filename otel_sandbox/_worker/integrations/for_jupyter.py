@@ -1,13 +1,22 @@
-"""The cells that have been sent to a kernel, and what their messages mean for their calls."""
+"""jupyter_client: a cell is a call, from its request until the kernel is done with it.
+
+Every client makes and decodes its messages through its `Session`, so cells are followed there,
+whichever way the program reads. The other hooks only tell when it has stopped waiting.
+"""
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import contextvars
+import functools
 import os
 import re
 import sys
 import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox._schema import STREAMS, Cause, ProcessExit, Stream
@@ -15,18 +24,165 @@ from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.children import stops
 from otel_sandbox._worker.children.child import unreported
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.harness import tool_use
+from otel_sandbox._worker.integrations.harness import open_or_join
+from otel_sandbox._worker.integrations.hooks import Hooks, require
 from otel_sandbox._worker.reported import Command, fail_if_abnormal, record_text, reported_child
 from otel_sandbox._worker.tool_call import record_raised
 
 _NAME: Final = "jupyter"
 _COLOUR: Final = re.compile(r"\x1b\[[0-9;]*m")
 
-_cells: Final[dict[str, Cell]] = {}  # by the request's id, oldest first
+_cells: Final[dict[str, _Cell]] = {}  # by the request's id, oldest first
 os.register_at_fork(after_in_child=_cells.clear)
 
 
-class Cell:
+@dataclass
+class _Request:
+    client: Any
+    echoes: bool  # the client prints the cell's output itself
+    cell: _Cell | None = None
+
+
+_request: Final = contextvars.ContextVar[_Request | None]("otel_sandbox.jupyter", default=None)
+
+
+def _hook_session(hooks: Hooks, module: ModuleType) -> None:
+    hooks.wrap(require(module, "Session"), "msg", _make_message)
+    hooks.wrap(module.Session, "deserialize", _deserialize)
+
+
+def _hook_channels(hooks: Hooks, module: ModuleType) -> None:
+    hooks.wrap(require(module, "ZMQSocketChannel"), "get_msg", _get_msg)
+    hooks.wrap(require(module, "AsyncZMQSocketChannel"), "get_msg", _get_msg_async)
+
+
+def _hook_client(hooks: Hooks, module: ModuleType) -> None:
+    client = require(module, "KernelClient")
+    hooks.wrap(client, "execute", _execute)
+    hooks.wrap(client, "stop_channels", _stop_channels)
+    hooks.wrap(client, "_output_hook_default", _echo, bind=["msg"])
+
+
+# These two classes have taken their own references to the methods of `KernelClient`.
+def _hook_blocking(hooks: Hooks, module: ModuleType) -> None:
+    client = require(module, "BlockingKernelClient")
+    hooks.wrap(client, "execute", _execute)
+    hooks.replace(client, "execute_interactive", _interactive)
+
+
+def _hook_async(hooks: Hooks, module: ModuleType) -> None:
+    client = require(module, "AsyncKernelClient")
+    hooks.wrap(client, "execute", _execute)
+    hooks.wrap(client, "execute_interactive", _interactive_async)
+    hooks.wrap(client, "_recv_reply", _recv_reply, bind=["msg_id"])
+
+
+HOOKS: Final = {
+    "jupyter_client.session": _hook_session,
+    "jupyter_client.channels": _hook_channels,
+    "jupyter_client.client": _hook_client,
+    "jupyter_client.blocking.client": _hook_blocking,
+    "jupyter_client.asynchronous.client": _hook_async,
+}
+
+
+@contextlib.contextmanager
+def _requesting(client: Any, *, echoes: bool = False) -> Iterator[None]:
+    """An exception that leaves the block ends the cell: the program waits for it no longer."""
+    request = _request.get()
+    if request is None or request.client is not client or request.cell is not None:
+        request = _Request(client, echoes)
+    token = _request.set(request)
+    try:
+        yield
+    except BaseException as error:
+        if request.cell is not None:
+            with contained:
+                request.cell.abandon(error)
+        raise
+    finally:
+        _request.reset(token)
+
+
+def _execute(original: Any, client: Any, *args: Any, **kwargs: Any) -> Any:
+    with _requesting(client):
+        return original(client, *args, **kwargs)
+
+
+def _interactive(original: Any) -> Any:
+    """Not for `wrap`: it blocks, though it wraps an async function."""
+
+    @functools.wraps(original)
+    def execute_interactive(client: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with _requesting(client, echoes=kwargs.get("output_hook") is None):
+            return original(client, *args, **kwargs)
+
+    return execute_interactive
+
+
+async def _interactive_async(original: Any, client: Any, *args: Any, **kwargs: Any) -> Any:
+    with _requesting(client, echoes=kwargs.get("output_hook") is None):
+        return await original(client, *args, **kwargs)
+
+
+async def _recv_reply(proceed: Any, arguments: dict[str, Any]) -> Any:
+    try:
+        return await proceed()
+    except BaseException as error:
+        if cell := _cells.get(arguments["msg_id"]):
+            with contained:
+                cell.abandon(error)
+        raise
+
+
+def _make_message(original: Any, *args: Any, **kwargs: Any) -> Any:
+    message, request = original(*args, **kwargs), _request.get()
+    if request is not None and message["msg_type"] == "execute_request":
+        with contained:
+            request.cell = _start(request.client, message, echoes=request.echoes)
+    return message
+
+
+def _deserialize(original: Any, *args: Any, **kwargs: Any) -> Any:
+    message = original(*args, **kwargs)
+    with contained:
+        cell = _cells.get(message["parent_header"].get("msg_id"))
+        if cell is not None and isinstance(message["content"], dict):
+            cell.receive(message["msg_type"], message["content"])
+    return message
+
+
+def _echo(proceed: Any, arguments: dict[str, Any]) -> Any:
+    cell = _cells.get(arguments["msg"]["parent_header"].get("msg_id"))
+    return proceed() if cell is None else cell.context.copy().run(proceed)
+
+
+@contextlib.contextmanager
+def _waiting(channel: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:  # `queue.Empty`, or the cancellation of `asyncio.wait_for`
+        _note_expired_wait(channel.session)
+        raise
+
+
+def _get_msg(original: Any, channel: Any, *args: Any, **kwargs: Any) -> Any:
+    with _waiting(channel):
+        return original(channel, *args, **kwargs)
+
+
+async def _get_msg_async(original: Any, channel: Any, *args: Any, **kwargs: Any) -> Any:
+    with _waiting(channel):
+        return await original(channel, *args, **kwargs)
+
+
+def _stop_channels(original: Any, client: Any) -> Any:
+    with contained:
+        _abandon_all(client.session)
+    return original(client)
+
+
+class _Cell:
     """Its call outlasts the function that sent it, so it is open in a context of its own."""
 
     def __init__(self, client: Any, message: dict[str, Any], *, echoes: bool) -> None:
@@ -39,7 +195,9 @@ class Cell:
         self._ended = threading.Lock()  # The first to take it ends the cell.
         self._stack = contextlib.ExitStack()
         self.context = contextvars.copy_context()
-        self._call = self.context.run(self._stack.enter_context, tool_use(_NAME, "cell", self.id))
+        self._call = self.context.run(
+            self._stack.enter_context, open_or_join(_NAME, "cell", self.id)
+        )
         command = Command.of(message["content"]["code"])._replace(executable="cell")
         command.show_on(self._call)
         self._child = reported_child(self._call, command)
@@ -128,32 +286,29 @@ class Cell:
         self._child.end_of_late_output(*STREAMS)
 
 
-def start(client: Any, message: dict[str, Any], *, echoes: bool) -> Cell:
+def _start(client: Any, message: dict[str, Any], *, echoes: bool) -> _Cell:
     for earlier in _of_session(client.session):
         # To wait in vain and then send the next cell is to give up.
         if earlier.wait_has_expired or not earlier.is_open:
             earlier.abandon()
-    cell = _cells[message["msg_id"]] = Cell(client, message, echoes=echoes)
+    cell = _cells[message["msg_id"]] = _Cell(client, message, echoes=echoes)
     _watch_kernel_for_oldest(client.session)
     return cell
 
 
-def find(request_id: str | None) -> Cell | None:
-    return _cells.get(request_id or "")
-
-
-def note_expired_wait(session: object) -> None:
+def _note_expired_wait(session: object) -> None:
     for cell in _of_session(session):
         cell.wait_has_expired = cell.wait_ever_expired = True
 
 
-def abandon_all(session: object = None) -> None:
+@atexit.register
+def _abandon_all(session: object = None) -> None:
     for cell in list(_cells.values()) if session is None else _of_session(session):
         with contained:
             cell.abandon()
 
 
-def _of_session(session: object) -> list[Cell]:
+def _of_session(session: object) -> list[_Cell]:
     return [cell for cell in list(_cells.values()) if cell.session is session]
 
 
