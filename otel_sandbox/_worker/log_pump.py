@@ -47,7 +47,7 @@ class LogPump:
         self._pid = os.getpid()
         self._asked_for = asked_for
         self._patches = Patches()
-        self._pipeline = LogProvider(provider, self._patches)
+        self._pipeline = _LogProvider(provider, self._patches)
         self._positions: dict[Path, dict[Lane, int]] = {}
         self._changed = threading.Condition()
         self._wanted = self._met = 0  # how many flushes were asked for, and how many are done
@@ -189,12 +189,12 @@ def _items(entry: Entry, run_id: str) -> Iterator[LogItem]:
 _SeverityNumber: Final = private.logs_api().SeverityNumber
 
 # Half of the SDK's default batch, so that a batch of ours is one request.
-MAX_RECORDS: Final = 256
+_MAX_RECORDS: Final = 256
 # The SDK never splits a request, and some receivers take no more than 1 MiB.
-MAX_CHARACTERS: Final = 256 * 1024
+_MAX_CHARACTERS: Final = 256 * 1024
 
 
-class LogProvider:
+class _LogProvider:
     """The SDK drops records when a queue fills or an export fails, and `force_flush` says True
     all the same. It has no public way to ask, so this looks at its processors where it knows them.
     """
@@ -205,13 +205,13 @@ class LogProvider:
         self._logger = functools.lru_cache(maxsize=256)(provider.get_logger)
         self._processors: Sequence[Any] | None = ()
         self._exporters: list[Any] = []
-        self._max_records = MAX_RECORDS
+        self._max_records = _MAX_RECORDS
         self._failures = 0
         self.sees_failures = True  # False if an exporter is not where we know to look
 
     def is_full(self, records: int, characters: int) -> bool:
         self._look_at_processors()
-        return records >= self._max_records or characters >= MAX_CHARACTERS
+        return records >= self._max_records or characters >= _MAX_CHARACTERS
 
     def send(self, batch: Sequence[LogItem]) -> bool:
         """False if the batch must be sent again."""

@@ -5,6 +5,7 @@ Frameworks wrap both in JSON of their own, or in a sentence. The shapes are read
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -54,6 +55,8 @@ _CODE_AT_END: Final = LazyPattern(rf"(?im)(?:^{_SAYS_CODE}\s*)+\Z")
 _TIMED_OUT: Final = LazyPattern(r"(?i)\W*(?:error: |the )?(?:command|execution) timed out\b")
 _STOPPED: Final = (None, -1, -9, -15, 124, 137, 143)
 
+_Values = list[tuple[str, object]]
+
 
 class _Result(NamedTuple):
     stdout: str
@@ -62,17 +65,38 @@ class _Result(NamedTuple):
     timed_out: bool
 
 
-def show_command(call: Call, *, may_be_childs: bool = False) -> reported.Command:
-    """With `may_be_childs`, a span that has no arguments gets the script of its last shell."""
-    given = _command_in(call.span, call.tool)
-    if given and (session := installed.live_session()):
-        session.learn_secrets(environment.as_text(_environment_in(call.span)))
-    if given is None and may_be_childs and not _has_arguments(call.span):
-        given = _script_in(call.ran)
-    command = reported.Command.of(given)
-    if command.line and Attr.COMMAND_LINE not in private.span_attributes(call.span):
-        call.span.set_attribute(Attr.COMMAND_LINE, command.line)
-    return command
+class Told:
+    """What one call's span tells. Its arguments may come at its start, or only at its end."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._arguments: object = None
+        self._command = reported.Command()
+
+    def show_command(self, *, may_be_childs: bool = False) -> None:
+        """With `may_be_childs`, a span that has no arguments gets the script of its last shell."""
+        call = self._call
+        arguments = _content(call.span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT)
+        if arguments is None:
+            self._command = reported.Command.of(_script_in(call.ran) if may_be_childs else None)
+        elif arguments != self._arguments:
+            values = [*_values(arguments, _AROUND_ARGUMENTS, _AROUND_ARGUMENTS)]
+            given, session = _command_in(values, call.tool), installed.live_session()
+            if given and session and (variables := _environment_in(values)):
+                session.learn_secrets(environment.as_text(variables))
+            self._command = reported.Command.of(given)
+        self._arguments, line = arguments, self._command.line
+        if line and Attr.COMMAND_LINE not in private.span_attributes(call.span):
+            call.span.set_attribute(Attr.COMMAND_LINE, line)
+
+    def read_result(self) -> None:
+        """Where no child was watched, the exit code in the span's result counts."""
+        call, watched = self._call, self._call.last_exit
+        if call.failed or (watched is not None and watched.executable not in clients.TYPISTS):
+            return
+        has_command = bool(self._command.line) or self._arguments is None
+        if (result := _result_in(call.span, call.tool, has_command=has_command)) is not None:
+            _note_result(call, self._command, result)
 
 
 def _script_in(argv: object) -> str | None:
@@ -81,14 +105,7 @@ def _script_in(argv: object) -> str | None:
     return str(argv[2]) if os.path.basename(argv[0]) in exit_report.SHELLS else None
 
 
-def read_result(call: Call, command: reported.Command) -> None:
-    """Where no child was watched, the exit code in the span's result counts."""
-    watched = call.last_exit
-    if call.failed or (watched is not None and watched.executable not in clients.TYPISTS):
-        return
-    has_command = bool(command.line) or not _has_arguments(call.span)
-    if (result := _result_in(call.span, call.tool, has_command=has_command)) is None:
-        return
+def _note_result(call: Call, command: reported.Command, result: _Result) -> None:
     report = reported.Report.of(
         result.stdout, result.stderr, result.exit_code, None, result.timed_out
     )
@@ -113,10 +130,10 @@ def read_result(call: Call, command: reported.Command) -> None:
         call.hidden = spans.hidden_attributes(diagnosis, cause if has_failed else "exit 0")
 
 
-def _command_in(span: Any, tool: str) -> str | list[str] | None:
+def _command_in(arguments: _Values, tool: str) -> str | list[str] | None:
     """A script, or a program and its arguments."""
     bare: list[str] = []
-    for wrapper, value in _arguments(span):
+    for wrapper, value in arguments:
         if isinstance(value, str) and wrapper in ("", "input") and not value.startswith("{'"):
             bare.append(value)
         if not isinstance(value, Mapping):
@@ -132,15 +149,10 @@ def _command_in(span: Any, tool: str) -> str | list[str] | None:
     return bare[0] if len(bare) == 1 and _SHELL_TOOL.match(tool) else None
 
 
-def _environment_in(span: Any) -> object:
+def _environment_in(arguments: _Values) -> object:
     """The variables that the tool is to give its command."""
-    given = (value for _, value in _arguments(span) if isinstance(value, Mapping))
+    given = (value for _, value in arguments if isinstance(value, Mapping))
     return next(filter(None, (each.get("env") or each.get("envs") for each in given)), None)
-
-
-def _arguments(span: Any) -> Iterator[tuple[str, object]]:
-    content = _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT)
-    return _values(content, _AROUND_ARGUMENTS, _AROUND_ARGUMENTS)
 
 
 def _result_in(span: Any, tool: str, *, has_command: bool) -> _Result | None:
@@ -154,6 +166,9 @@ def _result_in(span: Any, tool: str, *, has_command: bool) -> _Result | None:
     if content is None:
         raised = _content(span, (), (Event.EXCEPTION, Attr.EXCEPTION_MESSAGE))
         content = raised or span.status.description
+    # Most results are no command's, and some are large: those are not parsed.
+    if not has_command and isinstance(content, str) and not any(k in content for k in _CODE_KEYS):
+        return None
     codes: list[int] = []
     stdout: list[str] = []
     stderr: list[str] = []
@@ -177,11 +192,8 @@ def _result_in(span: Any, tool: str, *, has_command: bool) -> _Result | None:
         timed_out |= says_timed_out or bool(code and _TIMED_OUT.match(text))
     if code is None and not (timed_out and has_command):
         return None
-    return _Result(re.sub(r"(?m)^\[stderr\] ", "", text), "\n".join(stderr), code, timed_out)
-
-
-def _has_arguments(span: Any) -> bool:
-    return _content(span, INPUT_ATTRIBUTES, _ARGUMENTS_EVENT) is not None
+    text = text.removeprefix("[stderr] ").replace("\n[stderr] ", "\n")
+    return _Result(text, "\n".join(stderr), code, timed_out)
 
 
 def _without_codes(text: str) -> tuple[str, list[int]]:
@@ -216,16 +228,16 @@ def _values(
         if not (ready or inside_text):
             return
         key, value = (ready or inside_text).popleft()
-        if entered is not None and key not in entered and isinstance(value, Mapping | list | tuple):
-            continue
-        if isinstance(value, str) and key in wrappers and (parsed := _parsed(value)) is not None:
-            inside_text.append((key, parsed))
-            continue
+        if isinstance(value, str):
+            if key in wrappers and (parsed := _parsed(value)) is not None:
+                inside_text.append((key, parsed))
+                continue
+        elif isinstance(value, (list, tuple, Mapping)):
+            if entered is not None and key not in entered:
+                continue
+            items = value.items() if isinstance(value, Mapping) else ((key, v) for v in value)
+            ready.extend(itertools.islice(items, _MAX_VALUES))
         yield key, value
-        if isinstance(value, Mapping):
-            ready.extend(item for item, _ in zip(value.items(), range(_MAX_VALUES), strict=False))
-        elif isinstance(value, list | tuple):
-            ready.extend((key, item) for item in value[:_MAX_VALUES])
 
 
 def _parsed(text: str) -> object:

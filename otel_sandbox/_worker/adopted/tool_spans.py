@@ -25,6 +25,17 @@ _MARKERS: Final = tuple(TOOL_MARKERS.items())
 _NAME_START: Final = f"{EXECUTE_TOOL} "
 _MERGED: Final = "execute_tool (merged)"  # Google ADK's summary of calls that have ended
 
+_counting = threading.RLock()
+
+
+def _new_lock() -> None:
+    global _counting
+    _counting = threading.RLock()
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_new_lock)
+
 
 class ToolSpanDetector:
     """Listens to `Tracing`: adopts tool spans, and passes the rest of the news to the session."""
@@ -85,7 +96,7 @@ class ToolSpanDetector:
         if not (marked or by_name or self._predicate) or span.name == _MERGED:
             return
         scope = span.instrumentation_scope
-        if (scope is not None and scope.name == SCOPE) or _is_adopted(span):
+        if (scope is not None and scope.name == SCOPE) or isinstance(span.end, _EndHook):
             return
         if marked or by_name or self._is_named(span):
             _adopt(span, parent, attributes, marked=marked)
@@ -108,21 +119,6 @@ def _has_marker(attributes: Mapping[str, Any]) -> bool:
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
 
-_counting = threading.RLock()
-
-
-def _new_lock() -> None:
-    global _counting
-    _counting = threading.RLock()
-
-
-if os.name == "posix":
-    os.register_at_fork(after_in_child=_new_lock)
-
-
-def _is_adopted(span: Any) -> bool:
-    return isinstance(span.end, _EndHook)
-
 
 def _adopt(
     span: Any, parent: context.Context | None, attributes: Mapping[str, Any], *, marked: bool
@@ -130,10 +126,8 @@ def _adopt(
     """Opens a call on an SDK span, and closes it as the span ends."""
     if not span.is_recording() or (session := installed.session()) is None:
         return
-    from otel_sandbox._worker.adopted import commands
-
     call = Call(span, printable(called_tool(span.name, attributes) or "tool"))
-    _EndHook(call, session)
+    hook = _EndHook(call, session)
     if not marked:  # The journal's readers and trace UIs know a tool call by these.
         span.set_attributes({Attr.TOOL_NAME: call.tool, Attr.OPERATION: EXECUTE_TOOL})
     if parent is None and (above := session.tracing.open_parent(span)) is not None:
@@ -143,7 +137,7 @@ def _adopt(
         call.rollout = rollout
         span.set_attribute(Attr.ROLLOUT, rollout)
     with faults.contained:
-        commands.show_command(call)
+        hook.told.show_command()
     session.refresh(span)
     if span.status.status_code is StatusCode.UNSET:
         session.open_call(call, installed.current_call(parent))
@@ -155,6 +149,9 @@ class _EndHook:
     """Stands in for one span's `end`. Before SDK 1.46, a processor hears of the end too late."""
 
     def __init__(self, call: Call, session: Session) -> None:
+        from otel_sandbox._worker.adopted.commands import Told  # which few workers need
+
+        self.told = Told(call)
         self._call = call
         self._session = session
         self._span: Any = call.span
@@ -216,12 +213,10 @@ class _EndHook:
 
     def _read_span(self) -> None:
         """Most libraries set the arguments, and some the conversation, after the span's start."""
-        from otel_sandbox._worker.adopted import commands
-
         call, tracing = self._call, self._session.tracing
         if not call.rollout and (rollout := conversations.named_on(self._span)):
             call.rollout = rollout
             self._span.set_attribute(Attr.ROLLOUT, rollout)
         call.catch_up()
-        is_supplied = not tracing.exported_by_application(self._span)
-        commands.read_result(call, commands.show_command(call, may_be_childs=is_supplied))
+        self.told.show_command(may_be_childs=not tracing.exported_by_application(self._span))
+        self.told.read_result()

@@ -1,19 +1,27 @@
-"""A record of `logging` as plain values of bounded size. No value makes this raise."""
+"""A record of `logging` as plain values of bounded size. No value makes this raise.
+
+What the program's own formatter masks is kept out. A formatter returns one text and not the
+record's fields, and running it again would show. So the fields are compared with that text: a word
+that it should have had, and lacks, was masked.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final
 
 from otel_sandbox._decode import cut, printable
 from otel_sandbox._protocol import Ids, LoggingRecord
 from otel_sandbox._schema import FATAL, Attr
+from otel_sandbox._text.redact import REDACTED
 from otel_sandbox._worker import state
-from otel_sandbox._worker.integrations.for_logging import masks
 
 # With the attributes, a record must fit a request of 1 MiB, the most that some receivers take.
 _BODY_BYTES: Final = 128 * 1024
@@ -23,11 +31,11 @@ _VALUE_BYTES: Final = _ATTRIBUTE_BYTES // 2
 # About what a key, a number or an empty value takes on the wire.
 _ITEM_BYTES: Final = 16
 # A NUL or a lone surrogate becomes an escape of up to six bytes.
-MAX_BYTES_PER_CHARACTER: Final = 6
+_MAX_BYTES_PER_CHARACTER: Final = 6
 # Deeper than this, receivers refuse a value.
 _DEEPEST: Final = 12
 # Python refuses to write a longer integer in decimal, as the journal would.
-MAX_BITS: Final = 2000
+_MAX_BITS: Final = 2000
 _CUT: Final = "..."
 
 _STANDARD: Final = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))) | {
@@ -36,6 +44,15 @@ _STANDARD: Final = frozenset(vars(logging.LogRecord("", 0, "", 0, "", (), None))
     *("otelServiceName", "otelSpanID", "otelTraceID", "otelTraceSampled"),
 }
 _MESSAGE_KEYS: Final = ("event", "message", "msg")
+
+_WORD: Final = r"\w+"
+# Redacted whole, since the text may have one of a secret's parts by chance, as in its time.
+_COMPOUND: Final = r"\w(?:[\w!#$%^*+~-]|\.(?=\w))*"
+_COLOUR: Final = r"(?:\x1b|\\+(?:x1b|u001b))\[[\d;]*m"
+_ESCAPE: Final = r"\\+(?:u([\da-fA-F]{4})|x([\da-fA-F]{2})|[nrtbf])"
+_STACK: Final = "(most recent call last)"
+_FRAME: Final = r'File ".*", (line \d+.*)'
+_DEEPEST_SHOWN: Final = 4
 
 
 @functools.lru_cache(maxsize=64)
@@ -52,7 +69,7 @@ def describe(
 ) -> tuple[list[LoggingRecord], bool]:
     """The record, in fragments if its message is long, and whether all of it is there.
 
-    `shown` is for `masks`. `exception` is one that a queue has made part of the message.
+    `shown` is for `_masked_words`. `exception` is one that a queue has made part of the message.
     """
     values = vars(record)
     attributes = {} if _STANDARD.issuperset(values) else _extras(values)
@@ -72,13 +89,13 @@ def describe(
         attributes = _exception(exc_info, record.exc_text) | attributes
     if record.stack_info:
         attributes[Attr.CODE_STACKTRACE] = record.stack_info
-    masked = masks.masked_words(message, attributes, shown) if shown else None
+    masked = _masked_words(message, attributes, shown) if shown else None
     is_whole = True
     if attributes:
         budget = _Budget()
         attributes, is_whole = budget.attributes(attributes), not budget.has_cut
     if masked:
-        body, attributes = masks.without(masked, body), masks.without(masked, attributes)
+        body, attributes = _without(masked, body), _without(masked, attributes)
     site = _site(
         record.name,
         record.pathname,
@@ -88,7 +105,7 @@ def describe(
         record.process,
     )
     when, level = int(record.created * 1e9), severity(int(record.levelno or logging.INFO))
-    if len(body) * MAX_BYTES_PER_CHARACTER <= _BODY_BYTES:
+    if len(body) * _MAX_BYTES_PER_CHARACTER <= _BODY_BYTES:
         return [LoggingRecord(ids, site, when, level, printable(body), attributes)], is_whole
     parts = cut(_redacted(body), _BODY_BYTES)
     later = {Attr.PARTIAL: True} if len(parts) > 1 else {}
@@ -192,7 +209,7 @@ class _Budget:
             return value
         if isinstance(value, int):
             number = int.__int__(value)
-            return number if number.bit_length() <= MAX_BITS else self._string(hex(number))
+            return number if number.bit_length() <= _MAX_BITS else self._string(hex(number))
         if isinstance(value, float):
             return float.__float__(value)
         if isinstance(value, bytes | bytearray):
@@ -234,3 +251,90 @@ class _Budget:
             text = data.decode(errors="ignore")
         self._room -= len(data)
         return text
+
+
+def _masked_words(
+    body: str, attributes: Mapping[Any, Any], shown: Iterable[tuple[str, bool]]
+) -> set[str]:
+    """`shown` has each text that was made of the record, and whether the program's code made it."""
+    masked: set[str] = set()
+    for text, is_custom in shown:
+        expected = list(_shown_exception(attributes, text))
+        if is_custom:
+            expected += (body, *_printed_values(attributes, text, body))
+        if changed := [value for value in expected if value not in text]:
+            plain = re.sub(_COLOUR, "", text)
+            found = _count(plain) | _count(re.sub(_ESCAPE, _unescaped, plain))
+            for value in changed:
+                masked.update(_count(re.sub(_COLOUR, "", value)) - found)
+    return masked
+
+
+def _without(words: set[str], value: Any) -> Any:
+    """A string, or the plain values of attributes, with what holds one of `words` redacted."""
+    if isinstance(value, dict):
+        return {key: _without(words, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(words, item) for item in value]
+    if type(value) is int and str(value) in words:
+        return REDACTED
+    if not isinstance(value, str):
+        return value
+    spans: list[tuple[int, int]] = []
+    for word in re.finditer(f"{_COLOUR}|({_COMPOUND})", value):
+        if word[1] and not words.isdisjoint(_count(word[1])):
+            between = value[spans[-1][1] : word.start()] if spans else "\n"
+            is_one = between == " " or (len(between) < 32 and not re.search(r"""[\s"']""", between))
+            spans.append((spans.pop()[0] if is_one else word.start(), word.end()))
+    starts, ends = (0, *(end for _, end in spans)), (*(start for start, _ in spans), None)
+    return REDACTED.join(value[start:end] for start, end in zip(starts, ends, strict=True))
+
+
+def shares_a_word(message: str, text: str) -> bool:
+    return not _count(message).keys().isdisjoint(_count(text))
+
+
+def _shown_exception(attributes: Mapping[Any, Any], text: str) -> Iterator[str]:
+    """As much of it as the text shows. A formatter may leave it out, or lay it out its own way."""
+    kind, message = attributes.get(Attr.EXCEPTION_TYPE), attributes.get(Attr.EXCEPTION_MESSAGE)
+    if isinstance(kind, str) and isinstance(message, str) and kind.rpartition(".")[2] in text:
+        yield message
+    for name in (Attr.EXCEPTION_STACKTRACE, Attr.CODE_STACKTRACE):
+        if isinstance(stack := attributes.get(name), str) and _STACK in text:
+            has_frame = False
+            for line in stack.split("\n"):
+                if frame := re.search(_FRAME, line):
+                    has_frame = frame[1] in text
+                elif _STACK not in line and (has_frame or not line.startswith(" ")):
+                    yield line
+
+
+def _printed_values(
+    items: Mapping[Any, Any], text: str, body: str, depth: int = 0
+) -> Iterator[str]:
+    """The values whose keys the text shows, as a JSON formatter does."""
+    for key, value in items.items():
+        if not isinstance(key, str) or key not in text or depth > _DEEPEST_SHOWN:
+            continue
+        label = rf"""\b{re.escape(key)}\\?["']? ?[=:]"""
+        if len(re.findall(label, text)) <= len(re.findall(label, body)):
+            continue
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(each, dict):
+                yield from _printed_values(each, text, body, depth + 1)
+            elif type(each) in (str, int):
+                yield str(each)
+            else:
+                with contextlib.suppress(Exception):
+                    # Only if it was shown as its text. Times and numbers have other forms.
+                    if (start := str(each)[:8]) in text and not start[0].isdigit():
+                        yield str(each)
+
+
+def _count(text: str) -> Counter[str]:
+    return Counter(re.findall(_WORD, text.casefold()))
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    code = escape[1] or escape[2]
+    return chr(int(code, 16)) if code else " "
