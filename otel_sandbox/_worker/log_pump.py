@@ -27,7 +27,7 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk import private
-from otel_sandbox._worker.sdk.exporting import mark_thread_as_exporting
+from otel_sandbox._worker.sdk.private import mark_thread_as_exporting
 from otel_sandbox._worker.transport.link import Link
 
 _LOG_LANES: Final[tuple[Lane, ...]] = ("lines", "events")

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from otel_sandbox._worker.integrations.hooks import Hooks, ShapeError, require_fields
+from otel_sandbox._worker.hooks import Hooks, ShapeError, require_fields
 
 
 class Shell:

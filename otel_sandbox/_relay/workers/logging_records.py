@@ -12,8 +12,8 @@ from otel_sandbox._relay.output.owner import Owner
 from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import ERROR, Attr, Attribution, Log, SpanIds, Stream, severity_text
+from otel_sandbox._text.cleaning import without_escapes
 from otel_sandbox._text.pieces import Skipped
-from otel_sandbox._text.terminal import without_escapes
 
 if TYPE_CHECKING:
     from otel_sandbox._text.stream import TextStream

@@ -14,11 +14,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import clients, exit_report, spans
-from otel_sandbox._diagnosis.exit_meaning import ExitMeaning
 from otel_sandbox._diagnosis.failure import diagnose_exit, digest, from_output
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.reasons import UNKNOWN
+from otel_sandbox._diagnosis.shell import ExitMeaning
 from otel_sandbox._schema import INPUT_ATTRIBUTES, OUTPUT_ATTRIBUTES, Attr, Event
 from otel_sandbox._worker import installed, reported
 from otel_sandbox._worker.calls import Call, has_error_status

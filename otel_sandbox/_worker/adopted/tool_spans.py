@@ -15,10 +15,9 @@ from otel_sandbox._decode import printable
 from otel_sandbox._schema import EXECUTE_TOOL, SCOPE, TOOL_MARKERS, Attr, called_tool
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.adopted import conversations
-from otel_sandbox._worker.calls import Call, has_error_status
+from otel_sandbox._worker.calls import Call, add_output, has_error_status
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk import private
-from otel_sandbox._worker.sdk.span_events import add_output
 
 Predicate = Callable[[Any], object]
 _MARKERS: Final = tuple(TOOL_MARKERS.items())

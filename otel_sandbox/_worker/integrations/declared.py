@@ -14,10 +14,10 @@ from contextlib import AbstractContextManager
 from types import ModuleType, TracebackType
 from typing import Any, Final, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from otel_sandbox._diagnosis.own_faults import describe_fault
+from otel_sandbox._diagnosis.exit_report import describe_fault
 from otel_sandbox._worker import faults
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.integrations.hooks import (
+from otel_sandbox._worker.hooks import (
     Function,
     Hooks,
     ShapeError,

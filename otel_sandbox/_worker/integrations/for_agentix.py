@@ -16,8 +16,8 @@ from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._worker import faults, installed
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import reads
+from otel_sandbox._worker.hooks import Hooks, require
 from otel_sandbox._worker.integrations.harness import open_or_join
-from otel_sandbox._worker.integrations.hooks import Hooks, require
 from otel_sandbox._worker.tool_call import record_raised
 
 _NAME: Final = "agentix"

@@ -24,8 +24,8 @@ from otel_sandbox._worker import installed, state
 from otel_sandbox._worker.children import stops
 from otel_sandbox._worker.children.child import unreported
 from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.hooks import Hooks, require
 from otel_sandbox._worker.integrations.harness import open_or_join
-from otel_sandbox._worker.integrations.hooks import Hooks, require
 from otel_sandbox._worker.reported import Command, fail_if_abnormal, record_text, reported_child
 from otel_sandbox._worker.tool_call import record_raised
 

@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._settings import Settings
 from otel_sandbox._worker import faults
-from otel_sandbox._worker.integrations.after_import import AfterImport
-from otel_sandbox._worker.integrations.hooks import Hooks, ShapeError, active
+from otel_sandbox._worker.hooks import AfterImport, Hooks, ShapeError, active
 from otel_sandbox._worker.patches import Patches
 
 if TYPE_CHECKING:

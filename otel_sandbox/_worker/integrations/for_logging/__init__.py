@@ -28,14 +28,12 @@ from opentelemetry import trace
 
 from otel_sandbox._protocol import NO_CALL, WORKER, Bridged, Ids
 from otel_sandbox._schema import Stream
-from otel_sandbox._worker import installed
+from otel_sandbox._worker import installed, taps
 from otel_sandbox._worker.calls import ids_of
 from otel_sandbox._worker.faults import contained, report_fault, signal_handler_codes
+from otel_sandbox._worker.hooks import Hooks
 from otel_sandbox._worker.integrations.for_logging import fields
-from otel_sandbox._worker.integrations.hooks import Hooks
-from otel_sandbox._worker.sdk.exporting import is_exporting
-from otel_sandbox._worker.sdk.private import handler_has_processors
-from otel_sandbox._worker.streams import taps
+from otel_sandbox._worker.sdk.private import handler_has_processors, is_exporting
 
 Method = Callable[[Any, logging.LogRecord], Any]
 Origin = logging.Logger | logging.Handler | QueueListener
