@@ -15,11 +15,12 @@ from otel_sandbox._console import warn
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import run_id_of
 from otel_sandbox._journal.reader import Damage, read_run
-from otel_sandbox._journal.recover import closing_spans, missing_ends, output_options
+from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._otlp.endpoint import Signal
 from otel_sandbox._otlp.json_lines import JsonLinesWriter
 from otel_sandbox._otlp.notices import amounts
 from otel_sandbox._schema import Attr, Record, Span
+from otel_sandbox._settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    shown = output_options(_settings.load(os.environ))
+    settings = _settings.load(os.environ)
     status = 0
     for parts in runs_by_id(arguments.directory).values():
         try:
-            _export(parts, arguments.out, shown)
+            _export(parts, arguments.out, settings)
         except JournalError as error:
             warn(str(error))
             status = 1
@@ -43,18 +44,18 @@ def main(arguments: argparse.Namespace) -> int:
     return status
 
 
-def _export(parts: Sequence[Path], folder: Path, shown: dict[str, bool]) -> None:
+def _export(parts: Sequence[Path], folder: Path, settings: Settings) -> None:
     run_id = run_id_of(parts[0])
     folder.mkdir(parents=True, exist_ok=True)
     with _file(folder, run_id, "logs") as logs, _file(folder, run_id, "traces") as traces:
-        for record in _records(parts, shown):
+        for record in _records(parts, settings):
             (traces if isinstance(record, Span) else logs).add(record)
     if overlong := logs.overlong + traces.overlong:
         warn(f"{overlong} of the lines of {run_id} hold one record of over 1 MB each")
     print(f"{run_id}: wrote {amounts(logs.count, traces.count)} to {folder}")
 
 
-def _records(parts: Sequence[Path], shown: dict[str, bool]) -> Iterator[Record]:
+def _records(parts: Sequence[Path], settings: Settings) -> Iterator[Record]:
     """All of the run, delivered or not, and an end for each span and worker that lacks one."""
     from_application = set()
     damaged_bytes = 0
@@ -68,7 +69,7 @@ def _records(parts: Sequence[Path], shown: dict[str, bool]) -> Iterator[Record]:
             if item.exported_by_application:
                 from_application.add(item.ids)
             yield item
-    yield from closing_spans(parts[0], **shown)
+    yield from closing_spans(parts[0], settings)
     yield from missing_ends(parts[0])
     if damaged_bytes:
         warn(f"{damaged_bytes} bytes of {parts[0]} are damaged or removed; gap records say where")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import os
 import tempfile
@@ -15,15 +16,9 @@ from otel_sandbox._cli._errors import CommandError
 from otel_sandbox._console import counted, progress, warn
 from otel_sandbox._journal.cursors import SenderBusy
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import identify, state_of
+from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
-from otel_sandbox._journal.recover import (
-    close_abandoned,
-    closing_spans,
-    missing_ends,
-    output_options,
-    queued_spans,
-)
+from otel_sandbox._journal.recover import close_abandoned, closing_spans, lacking
 from otel_sandbox._journal.runs import find_runs, new_run_id
 from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
@@ -82,20 +77,15 @@ def main(arguments: argparse.Namespace) -> int:
 class _Replay:
     def __init__(self, quiet_timeout: float) -> None:
         self._quiet_timeout = quiet_timeout
-        self._shown = output_options(_settings.load(os.environ))
+        self._settings = _settings.load(os.environ)
         self._environ = dict(os.environ)
-        self._said: set[str] = set()
+        self.warn = functools.cache(warn)  # Each message once, however many runs meet its cause.
         # Why a signal is not sent: it is switched off, or an earlier run waited for it in vain.
         self._skipped = {
             signal: reason
             for signal in endpoint.SIGNALS
             if (reason := endpoint.load(signal, os.environ).off)
         }
-
-    def warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn(message)
 
     def deliver(self, run_id: str, parts: Sequence[Path]) -> bool:
         """Whether nothing of the run is left, and nothing was given up."""
@@ -119,13 +109,11 @@ class _Replay:
         """The ends of a read-only run's spans go in a temporary journal, added to `folders`."""
         try:
             if os.access(folders[-1], os.W_OK):
-                closed = close_abandoned(folders[0], self.warn, **self._shown)
+                closed = close_abandoned(folders[0], self.warn, self._settings)
             else:
-                closed = closing_spans(folders[0], **self._shown)
-                spans = queued_spans(folders[0]) + closed
-                ends = missing_ends(folders[0]) if state_of(folders[-1]) == "abandoned" else []
-                if spans or ends:
-                    folders.append(self._journal_of([*spans, *ends], scratch))
+                closed = closing_spans(folders[0], self._settings)
+                if records := lacking(folders[0], closed):
+                    folders.append(self._journal_of(records, scratch))
         except (JournalError, OSError) as error:
             self.warn(str(error))
             return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+from functools import lru_cache
 from pathlib import Path
 from typing import Final, Literal
 from zlib import crc32
@@ -24,10 +25,14 @@ CURSORS_SIZE: Final = _SLOT.size * _SLOTS_PER_LANE * len(LANES)
 def acknowledged(run: Path) -> dict[Lane, int]:
     """How far each lane is delivered. After a torn write, this is the position before it."""
     try:
-        with open(run / CURSORS, "rb", buffering=0) as file:
-            data = file.read(CURSORS_SIZE)
+        with open(f"{run}/{CURSORS}", "rb", buffering=0) as file:
+            return _positions(file.read(CURSORS_SIZE)).copy()
     except OSError:
-        data = b""
+        return dict.fromkeys(LANES, 0)
+
+
+@lru_cache(maxsize=1)  # A writer at its limit asks for each record, and mostly nothing has moved.
+def _positions(data: bytes) -> dict[Lane, int]:
     positions = dict.fromkeys(LANES, 0)
     for slot, (position, checksum) in enumerate(_SLOT.iter_unpack(data.ljust(CURSORS_SIZE, b"\0"))):
         lane = LANES[slot // _SLOTS_PER_LANE]

@@ -14,7 +14,16 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis.spans import is_abandoned
 from otel_sandbox._journal.cursors import Cursors
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, Identity, identify, lane_end, runs_in, state_of
+from otel_sandbox._journal.folder import (
+    LANES,
+    Identity,
+    Lane,
+    identify,
+    is_run,
+    lane_end,
+    runs_in,
+    state_of,
+)
 from otel_sandbox._journal.items import LogItem, SpanItem, line_items, log_item, span_item
 from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans
@@ -65,6 +74,7 @@ class Follower:
         # A separate object, so that no reference cycle keeps a file open after we are dropped.
         self._runs = _Runs(directory, _parse(cursor) if cursor else {})
         self._items: Iterator[Item] | None = None
+        self._acknowledged: dict[str, dict[Lane, int]] = {}
 
     @property
     def ended(self) -> bool:
@@ -87,19 +97,24 @@ class Follower:
 
         It then counts as delivered: JOURNAL_LIMIT may remove it, and `replay` skips it.
         """
-        places = _parse(cursor)
-        for key, run in _find(self._directory).items():
-            if key not in places:
-                continue
-            positions = dict(zip(LANES, places[key], strict=False))
-            # A cursor that ran ahead would pass off records not yet written as delivered.
-            if any(position > lane_end(run, lane) for lane, position in positions.items()):
-                raise JournalError(f"the cursor is beyond the end of {run}")
-            with Cursors(run, "harness") as cursors:
-                for lane, position in positions.items():
-                    cursors.move(lane, position)
-            if cursors.error is not None:
-                raise JournalError(f"cannot acknowledge in {run}: {cursors.error.strerror}")
+        for key, place in _parse(cursor).items():
+            positions = dict(zip(LANES, place, strict=False))
+            before = self._acknowledged.get(key, {})
+            moved = {lane: at for lane, at in positions.items() if at != before.get(lane)}
+            if moved and (run := self._runs.path_of(key)):
+                _acknowledge(run, moved)
+                self._acknowledged[key] = positions
+
+
+def _acknowledge(run: Path, positions: dict[Lane, int]) -> None:
+    # A cursor that ran ahead would pass off records not yet written as delivered.
+    if any(position > lane_end(run, lane) for lane, position in positions.items()):
+        raise JournalError(f"the cursor is beyond the end of {run}")
+    with Cursors(run, "harness") as cursors:
+        for lane, position in positions.items():
+            cursors.move(lane, position)
+    if cursors.error is not None:
+        raise JournalError(f"cannot acknowledge in {run}: {cursors.error.strerror}")
 
 
 class _Runs:
@@ -132,9 +147,13 @@ class _Runs:
                 return
             time.sleep(min(_POLL_INTERVAL, remaining))
 
+    def path_of(self, key: str) -> Path | None:
+        """None if the run has been removed."""
+        folder = self._folders.get(key)
+        return folder.run if folder and is_run(folder.run) else _find(self._directory).get(key)
+
     def _look_for_runs(self) -> None:
-        found = _find(self._directory)
-        for key, run in found.items():
+        for key, run in _find(self._directory).items():
             if key not in self._folders:
                 self._folders[key] = _Folder(key, run, self._places.get(key, _Place()))
 
@@ -144,13 +163,13 @@ class _Folder:
         self.place = place
         self.ended = False
         self._key = key
-        self._run = run
+        self.run = run
         self._readers = [LaneReader(run, lane) for lane in LANES]
         self._run_id = self._readers[0].run_id
         self._seen_live = -math.inf
 
     def read(self, prefix: str) -> Iterator[Item]:
-        state = state_of(self._run)  # before reading, so that an ended run is read to its end
+        state = state_of(self.run)  # before reading, so that an ended run is read to its end
         if state == "live":
             self._seen_live = _clock.monotonic()
         for reader, position in zip(self._readers, self.place, strict=False):
@@ -165,9 +184,10 @@ class _Folder:
 
     def _items(self, entry: Entry, prefix: str) -> Iterator[Item]:
         item, before = entry.item, self.place
-        after = before._replace(**{entry.lane: entry.position})
         if entry.lane == "lines":
-            after = after._replace(within_block=0)
+            after = _Place(entry.position, before.events, before.spans, 0, before.closed)
+        else:
+            after = before._replace(**{entry.lane: entry.position})
         if isinstance(item, Lines):
             cursors = self._within(item, after, prefix)
             yield from line_items(item, self._run_id, before.within_block, cursors)
@@ -190,10 +210,10 @@ class _Folder:
 
     def _close(self, prefix: str) -> Iterator[Item]:
         try:
-            is_last = parts_of(self._run)[-1] == self._run
+            is_last = parts_of(self.run)[-1] == self.run
         except JournalError:
             return  # It was removed while we read it.
-        for span in closing_spans(self._run)[self.place.closed :] if is_last else ():
+        for span in closing_spans(self.run)[self.place.closed :] if is_last else ():
             after = self.place._replace(closed=self.place.closed + 1)
             yield span_item(span, self._move(after, prefix))
 
@@ -218,7 +238,8 @@ def _find(directory: Path) -> dict[str, Path]:
 
 
 def _show(key: str, place: _Place) -> str:
-    return "/{}:{}:{}:{}:{}:{}".format(key, *place)
+    lines, events, spans, within_block, closed = place
+    return f"/{key}:{lines}:{events}:{spans}:{within_block}:{closed}"
 
 
 def _parse(cursor: str) -> dict[str, _Place]:

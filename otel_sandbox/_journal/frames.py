@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Iterator
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 from zlib import crc32
 
 RESOURCE: Final = 1
@@ -52,6 +52,12 @@ def pack(kind: int, sequence: int, records: int, resource_key: int, payload: byt
     return b"".join((head, crc32(head).to_bytes(4, "little"), payload))
 
 
+def unpack(data: bytes) -> Frame:
+    """What `pack` made, where nothing can have damaged it."""
+    _, kind, _, sequence, records, resource_key, _ = _FIELDS.unpack_from(data)
+    return Frame(0, len(data), kind, sequence, records, resource_key, data[HEADER_SIZE:])
+
+
 def pack_thinned(kept: Iterable[Frame], size: int) -> bytes:
     """A segment that had `size` bytes, with only these frames. It always begins with a skip."""
     parts, end = [], None
@@ -63,19 +69,13 @@ def pack_thinned(kept: Iterable[Frame], size: int) -> bytes:
     return b"".join((*parts, pack(SKIP, size, 0, 0, b"")))
 
 
-def leading_frame_size(data: bytes) -> int:
-    """The size of the frame that `data` begins with, or 0 if it is not all there."""
-    header = _header(data[:HEADER_SIZE])
-    return HEADER_SIZE + header[1] if header and HEADER_SIZE + header[1] <= len(data) else 0
-
-
 def scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
     """Account for every byte of a file of `end` bytes from the offset `start`, in order.
 
     Offsets in a thinned segment are those that it had before.
     """
-    first = _header(read_at(HEADER_SIZE, 0))
-    return (_scan_thinned if first and first[0] == SKIP else _scan)(read_at, start, end)
+    first = _header(read_at(HEADER_SIZE, 0), 0)
+    return (_scan_thinned if first and first[1] == SKIP else _scan)(read_at, start, end)
 
 
 def _scan_thinned(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
@@ -90,55 +90,43 @@ def _scan_thinned(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rub
 
 
 def _scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
-    window = _Window(read_at, end)
+    window, offset = b"", 0  # `start` lies at this offset of the window
     while start < end:
-        header = _header(window.read(start, HEADER_SIZE))
+        if offset + HEADER_SIZE > len(window):
+            window, offset = read_at(min(_WINDOW, end - start), start), 0
+        header = _header(window, offset)
         if header is None:
-            resume = _next_header(window, start + 1, end)
+            resume = _next_header(read_at, start + 1, end)
             yield Rubble(start, resume, resume == end)
-            start = resume
+            start, window = resume, b""
             continue
-        kind, size, sequence, records, resource_key, checksum = header
-        payload = window.read(start + HEADER_SIZE, size)
-        if len(payload) < size:
+        _, kind, size, sequence, records, resource_key, checksum, _ = header
+        stop = start + HEADER_SIZE + size
+        offset += HEADER_SIZE + size
+        if offset <= len(window):
+            payload = window[offset - size : offset]
+        elif stop > end or len(payload := read_at(size, stop - size)) < size:
             yield Rubble(start, end, True, sequence + records)
             return
-        stop = start + HEADER_SIZE + size
         intact = payload if crc32(payload) == checksum else None
         yield Frame(start, stop, kind, sequence, records, resource_key, intact)
         start = stop
 
 
-class _Window:
-    def __init__(self, read_at: ReadAt, end: int) -> None:
-        self._read_at = read_at
-        self._end = end
-        self._start = 0
-        self._data = b""
-
-    def read(self, start: int, size: int) -> bytes:
-        offset = start - self._start
-        if offset < 0 or offset + size > len(self._data):
-            self._data = self._read_at(min(max(size, _WINDOW), self._end - start), start)
-            self._start, offset = start, 0
-        return self._data[offset : offset + size]
-
-
-def _header(data: bytes) -> tuple[int, ...] | None:
-    if len(data) < HEADER_SIZE:
+def _header(data: bytes, offset: int) -> tuple[Any, ...] | None:
+    if offset + HEADER_SIZE > len(data):
         return None
-    fields = _HEADER.unpack(data)
-    if fields[0] != MAGIC or fields[-1] != crc32(data[: _FIELDS.size]):
-        return None
-    return fields[1:-1]
+    fields = _HEADER.unpack_from(data, offset)
+    is_whole = fields[0] == MAGIC and fields[-1] == crc32(data[offset : offset + _FIELDS.size])
+    return fields if is_whole else None
 
 
-def _next_header(window: _Window, start: int, end: int) -> int:
-    while len(data := window.read(start, _WINDOW)) >= HEADER_SIZE:
+def _next_header(read_at: ReadAt, start: int, end: int) -> int:
+    while len(data := read_at(min(_WINDOW, end - start), start)) >= HEADER_SIZE:
         found = data.find(MAGIC)
         while found >= 0:
-            if _header(window.read(start + found, HEADER_SIZE)):
+            if _header(data, found):
                 return start + found
             found = data.find(MAGIC, found + 1)
-        start += len(data) - len(MAGIC) + 1
+        start += len(data) - HEADER_SIZE + 1
     return end

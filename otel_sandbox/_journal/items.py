@@ -24,6 +24,7 @@ from otel_sandbox._schema import (
 
 _KINDS: Final = ("internal", "server", "client", "producer", "consumer")
 _STATUSES: Final = ("unset", "ok", "error")
+_strict_json: Final = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 class LogItem(NamedTuple):
@@ -46,7 +47,10 @@ class LogItem(NamedTuple):
 
     def to_json(self) -> str:
         """One line of strict JSON."""
-        return json.dumps(plain(self))
+        try:
+            return _strict_json(self._asdict())  # Nearly every record is plain as it stands.
+        except (TypeError, ValueError):
+            return json.dumps(plain(self))
 
 
 class Link(NamedTuple):

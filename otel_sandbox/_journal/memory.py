@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from typing import Final
 
 from otel_sandbox._journal import frames, payloads
 from otel_sandbox._journal.folder import LANES, Lane
 from otel_sandbox._journal.limits import Budget
+from otel_sandbox._journal.reader import Entry
 from otel_sandbox._journal.store import Packed
 from otel_sandbox._schema import Record, Span
 from otel_sandbox._settings import MIB
@@ -107,23 +108,15 @@ class MemoryLanes:
 class MemoryReader:
     """As a `LaneReader` that skips what is not to be sent."""
 
-    def __init__(self, memory: MemoryLanes, lane: Lane) -> None:
+    def __init__(self, memory: MemoryLanes, lane: Lane, position: int) -> None:
         self._memory = memory
         self.lane = lane
-        self.position = 0
+        self.position = position
 
-    def read(self) -> Generator[tuple[Record, int]]:
-        for end, packed in self._memory.waiting(self.lane):
+    def read(self) -> Iterator[Entry]:
+        for end, (record, data, _) in self._memory.waiting(self.lane):
             if end > self.position:
                 self.position = end
-                if record := _owed(packed):
-                    yield record, end
-
-
-def _owed(packed: Packed) -> Record | None:
-    """Read back from its frame, which has its sequence number."""
-    data = packed.frame
-    for frame in frames.scan(lambda size, at: data[at : at + size], 0, len(data)):
-        if isinstance(frame, frames.Frame) and frame.records:
-            return payloads.decode(frame, packed.record.resource)
-    return None
+                frame = frames.unpack(data)  # Only the frame has its sequence number.
+                if frame.records and (owed := payloads.decode(frame, record.resource)):
+                    yield Entry(frame.sequence, 0, self.lane, owed, end)

@@ -8,8 +8,9 @@ from __future__ import annotations
 import heapq
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
@@ -114,8 +115,9 @@ class LaneReader:
         self._sequence = 0
         self._part = identify(run).part
 
-    def read(self, until: float = math.inf) -> Generator[tuple[Record | Damage, int]]:
-        """Each item written so far, with the position after it. Call again for more."""
+    def read(self, until: float = math.inf) -> Iterator[Entry]:
+        """Each item written so far. Call again for more."""
+        rank = self.lane != "spans"
         for segment, piece in _walk(self.run, self.lane, self.position):
             end = segment.base + piece.end
             if end > until:
@@ -123,12 +125,7 @@ class LaneReader:
             item = self._item(segment, piece)
             self.position = end
             if item is not None:
-                yield item, end
-
-    def entries(self, until: float = math.inf) -> Iterator[Entry]:
-        rank = self.lane != "spans"
-        for item, end in self.read(until):
-            yield Entry(self._sequence, rank, self.lane, item, end)
+                yield Entry(self._sequence, rank, self.lane, item, end)
 
     def _item(self, segment: Segment, piece: Frame | Rubble | _Hole) -> Record | Damage | None:
         if isinstance(piece, _Hole):
@@ -220,13 +217,23 @@ def merge(readers: Iterable[LaneReader]) -> Iterator[Entry]:
     """What the lanes of one folder hold now, in the order of writing."""
     # The ends are taken against the order of writing, so no exit comes before its lines.
     last_first = sorted(readers, key=lambda reader: -LANES.index(reader.lane))
-    lanes = [reader.entries(lane_end(reader.run, reader.lane)) for reader in last_first]
-    return heapq.merge(*lanes, key=lambda entry: entry[:2])
+    lanes = [reader.read(lane_end(reader.run, reader.lane)) for reader in last_first]
+    return heapq.merge(*lanes, key=itemgetter(0, 1))
 
 
 def read_run(run: Path, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
     """All that one folder holds, in the order of writing. A span's start may come twice."""
     return (entry.item for entry in merge([LaneReader(run, lane) for lane in lanes]))
+
+
+def read_records(parts: Iterable[Path], lanes: Iterable[Lane] = LANES) -> Iterator[Record]:
+    """All that is intact in these folders of one run."""
+    items = (item for part in parts for item in read_run(part, lanes))
+    return (item for item in items if not isinstance(item, Damage))
+
+
+def read_spans(parts: Iterable[Path]) -> Iterator[Span]:
+    return (span for span in read_records(parts, ["spans"]) if isinstance(span, Span))
 
 
 def read_outline(run: Path, *, with_clean_exits: bool) -> Iterator[Record | Damage]:
@@ -251,7 +258,7 @@ def read_outline(run: Path, *, with_clean_exits: bool) -> Iterator[Record | Dama
     yield from (entry.item for entry in merge(readers.values()))
     if starts:
         again = LaneReader(run, "spans", skips=lambda f: payloads.peek_span(f)[0] not in starts)
-        spans = (item for item, _ in again.read(readers["spans"].position))
+        spans = (entry.item for entry in again.read(readers["spans"].position))
         # A start is repeated as it changes, and the last one says the most.
         yield from {span.ids: span for span in spans if isinstance(span, Span)}.values()
 
@@ -259,12 +266,11 @@ def read_outline(run: Path, *, with_clean_exits: bool) -> Iterator[Record | Dama
 def open_spans(parts: Iterable[Path]) -> list[Span]:
     """The spans that started in these folders of one run and did not end, oldest first."""
     started: dict[tuple[int, int], Span] = {}
-    for part in parts:
-        for span in read_run(part, ["spans"]):
-            if isinstance(span, Span) and span.end_ns:
-                started.pop(span.ids[:2], None)
-            elif isinstance(span, Span):
-                started[span.ids[:2]] = span
+    for span in read_spans(parts):
+        if span.end_ns:
+            started.pop(span.ids[:2], None)
+        else:
+            started[span.ids[:2]] = span
     return sorted(started.values(), key=lambda span: span.start_ns)
 
 

@@ -85,11 +85,10 @@ class LaneFile:
             fd = self.start_segment(sequence)
         chunks = []
         for _, frame, resource_frame in batch:
-            if resource_frame in self._resources:
-                chunks.append(frame)
-            else:
+            if resource_frame not in self._resources:
                 self._resources.add(resource_frame)
-                chunks.append(resource_frame + frame)
+                chunks.append(resource_frame)
+            chunks.append(frame)
         data = b"".join(chunks)
         written = 0
         try:
@@ -107,19 +106,21 @@ class LaneFile:
             batch.clear()
 
     def _keep_whole(self, fd: int, chunks: list[bytes], written: int) -> int:
-        """Cut off a half-written frame. Whole ones stay, for a reader may have seen them."""
+        """Cuts off a half-written frame, and counts the records that stay.
+
+        Whole frames stay, for a reader may have seen them.
+        """
         kept = 0
-        while written >= len(chunks[kept]):
-            written -= len(chunks[kept])
-            self.end += len(chunks[kept])
-            kept += 1
-        # Of a chunk that began with its resource, that frame may be whole too.
-        whole = frames.leading_frame_size(chunks[kept][:written])
-        self.end += whole
+        for frame in chunks:
+            if written < len(frame):
+                break
+            written -= len(frame)
+            self.end += len(frame)
+            kept += frame not in self._resources
         try:
             os.ftruncate(fd, self.end - self.segments[-1].base)
         except OSError:
-            self.end += written - whole
+            self.end += written
         self.close()
         return kept
 

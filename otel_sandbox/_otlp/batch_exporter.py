@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Final
 
+from otel_sandbox._journal.losses import is_gap
 from otel_sandbox._otlp import encoder, gaps
 from otel_sandbox._otlp.encoder import Piece
 from otel_sandbox._otlp.endpoint import Endpoint
@@ -163,7 +164,7 @@ class BatchExporter:
 
     def _give_up(self, pending: PendingRecords, index: int, reason: str) -> None:
         record = pending.single(index).record
-        if gaps.is_gap(record):
+        if is_gap(record):
             # The backend can have nothing against our own few words, so it is their time.
             if count := pending.give_up_to(index):
                 self._notices.rejection(self._endpoint, count, reason)

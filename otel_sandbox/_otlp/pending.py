@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 import random
+import sys
 import time
-from collections import deque
-from collections.abc import Iterator
-from contextlib import closing
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.length_limits import LengthLimits
-from otel_sandbox._journal.reader import Damage
+from otel_sandbox._journal.folder import Lane, run_id_of
+from otel_sandbox._journal.losses import Losses, is_gap
+from otel_sandbox._journal.memory import MemoryLanes, MemoryReader
+from otel_sandbox._journal.reader import Damage, Entry, LaneReader
 from otel_sandbox._otlp import lines
-from otel_sandbox._otlp.backlog_reader import BacklogReader, Positions
 from otel_sandbox._otlp.claims import Source
 from otel_sandbox._otlp.encoder import Encoder, Piece, time_of
-from otel_sandbox._otlp.gaps import TooOld, is_gap
 from otel_sandbox._otlp.retry import LARGEST_REQUEST
 from otel_sandbox._schema import Lines, Record, Span
 
@@ -29,6 +31,8 @@ _PERIOD_NS: Final = 30 * 60 * 10**9
 _SAMPLES: Final = 32
 _NEAR: Final = 1000  # frames
 
+Positions = Mapping[Lane, int]  # replaced, and never changed
+
 
 class _Waiting(NamedTuple):
     piece: Piece
@@ -37,18 +41,20 @@ class _Waiting(NamedTuple):
 
 class PendingRecords:
     def __init__(self, run: Source, positions: Positions, limits: LengthLimits) -> None:
-        self._reader = BacklogReader(run, positions)
+        self._readers = _readers(run, positions)
         self._waiting: deque[_Waiting] = deque()
         self._size = 0
         # A block of empty lines grows 200 times when it is encoded, so that is done by degrees.
         self._rest: Iterator[Piece] = iter(())
-        self._rest_positions = positions
-        self._too_old = TooOld()
+        self._rest_positions = self._read_to = positions  # before and after the record last read
+        self._too_old: dict[bytes, Losses] = defaultdict(lambda: Losses(sys.maxsize))  # by resource
         self._too_old_positions = positions
         self._too_old_time = 0  # when it last grew
         self._gaps_time = 0  # that its last gaps bear
         self.run = run
-        self.encoder = Encoder(self._reader.run_id, limits)
+        self.encoder = Encoder(
+            run.run_id if isinstance(run, MemoryLanes) else run_id_of(run), limits
+        )
         self.damage: list[Damage] = []  # for the owner to take and report
 
     def __len__(self) -> int:
@@ -109,9 +115,9 @@ class PendingRecords:
 
         Unless `thorough`, they are few and from its start, as befits what is mostly an outage.
         """
-        items = BacklogReader(self.run, self._waiting[0].positions).read()
-        near = itertools.islice(items, None if thorough else _NEAR)
-        records = enumerate(item for item in near if not isinstance(item, Damage))
+        entries = _in_time_order(_readers(self.run, self._waiting[0].positions))
+        near = itertools.islice(entries, None if thorough else _NEAR)
+        records = enumerate(entry.item for entry in near if not isinstance(entry.item, Damage))
         chosen: dict[int, Record] = {}
         for _, period in itertools.groupby(records, lambda each: time_of(each[1]) // _PERIOD_NS):
             for count, last in period:
@@ -153,7 +159,7 @@ class PendingRecords:
             count += 0 if is_gap(record) else piece.record_count
             # Such gaps that are refused in their turn must not call for more.
             if not isinstance(record, Span) and record.time_ns != self._gaps_time:
-                self._too_old.add(record, piece.resource)
+                self._too_old[piece.resource].count(record, "refused")
         for index in reversed(too_old):
             self.remove(1, index)
         return count
@@ -164,13 +170,19 @@ class PendingRecords:
     def _read(self) -> None:
         if not self._take_rest():
             return
-        with closing(self._reader.read()) as items:
-            for item in items:
-                if (record := self._owed(item)) is not None:
-                    self._rest = self.encoder.pieces(record, _PIECE_SIZE)
-                if not self._take_rest():
-                    return
-        self._rest_positions = self._reader.positions
+        for reader in self._readers:
+            reader.position = self._read_to[reader.lane]  # The last merge may have read ahead.
+        for _, _, lane, item, end in _in_time_order(self._readers):
+            self._read_to = {**self._read_to, lane: end}
+            if not isinstance(item, Damage):
+                self._rest = self.encoder.pieces(item, _PIECE_SIZE)
+            else:
+                self.damage.append(item)
+                if lane != "spans":
+                    self._rest = self.encoder.pieces(item.gap, _PIECE_SIZE)
+            if not self._take_rest():
+                return
+        self._rest_positions = self._read_to = {r.lane: r.position for r in self._readers}
 
     def _add_gaps_when_due(self) -> None:
         """They bear the present time, or they would be refused as too old themselves.
@@ -181,8 +193,10 @@ class PendingRecords:
         if first and not isinstance(first, Span) and first.time_ns < self._too_old_time:
             return
         self._gaps_time = time.time_ns()
-        for gap in reversed(self._too_old.take(self._gaps_time)):
-            piece = next(self.encoder.pieces(gap, _PIECE_SIZE))
+        gaps = [gap for losses in self._too_old.values() for gap in losses.take_all()]
+        self._too_old.clear()
+        for gap in reversed(gaps):
+            piece = next(self.encoder.pieces(gap._replace(time_ns=self._gaps_time), _PIECE_SIZE))
             self._waiting.appendleft(_Waiting(piece, self._too_old_positions))
             self._size += len(piece.content)
 
@@ -197,14 +211,25 @@ class PendingRecords:
         """Whether all of the record last read is now waiting, with room for more."""
         while self._size < _READ_AHEAD:
             if (piece := next(self._rest, None)) is None:
-                self._rest_positions = self._reader.positions
+                self._rest_positions = self._read_to
                 return True
             self._waiting.append(_Waiting(piece, self._rest_positions))
             self._size += len(piece.content)
         return False
 
-    def _owed(self, item: Record | Damage) -> Record | None:
-        if isinstance(item, Damage):
-            self.damage.append(item)
-            return None if item.lane == "spans" else item.gap
-        return item
+
+def _readers(run: Source, positions: Positions) -> list[LaneReader | MemoryReader]:
+    """They pass over what is not to be sent, such as the start of a span."""
+    return [
+        MemoryReader(run, lane, position)
+        if isinstance(run, MemoryLanes)
+        else LaneReader(run, lane, position, skips=lambda frame: not frame.records)
+        for lane, position in positions.items()
+    ]
+
+
+def _in_time_order(readers: list[LaneReader | MemoryReader]) -> Iterator[Entry]:
+    return heapq.merge(
+        *(reader.read() for reader in readers),
+        key=lambda entry: 0 if isinstance(entry.item, Damage) else time_of(entry.item),
+    )

@@ -37,7 +37,7 @@ RECORDS = [
 
 
 def read(run, lane, position=0):
-    return list(LaneReader(run, lane, position).read())
+    return [(entry.item, entry.position) for entry in LaneReader(run, lane, position).read()]
 
 
 def first_file(run, lane):
@@ -71,7 +71,7 @@ def test_a_half_written_frame_waits_while_the_writer_lives_and_is_damage_after(t
             path.write_bytes(whole[:cut])
             assert list(reader.read()) == []
         path.write_bytes(whole)
-        assert texts(item for item, _ in reader.read()) == ["b"]
+        assert texts(entry.item for entry in reader.read()) == ["b"]
         path.write_bytes(whole[:-1])
     [(damage, _)] = read(writer.directory, "lines", after_first)
     assert (damage.reason, damage.size) == ("journal_torn", len(whole) - 1 - after_first)

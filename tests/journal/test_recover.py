@@ -3,6 +3,7 @@ from otel_sandbox._journal.folder import state_of
 from otel_sandbox._journal.reader import unacknowledged
 from otel_sandbox._journal.recover import close_abandoned, closing_spans
 from otel_sandbox._schema import Attr, Event
+from otel_sandbox._settings import Settings
 from tests.journal.samples import (
     MS,
     T0,
@@ -59,7 +60,9 @@ def test_an_abandoned_run_is_closed_once_with_each_calls_own_tail(tmp_path):
 def test_a_run_that_was_moved_is_closed_where_it_lies_and_tails_can_be_left_out(tmp_path):
     run = write_run(tmp_path, call(1, "a"), lines("private", on=1), finished=False)
     moved = run.rename(tmp_path / "moved")
-    [closed] = close_abandoned(moved, with_output=False)
+    [closed] = close_abandoned(
+        moved, settings=Settings(span_output="none", span_output_attributes=False)
+    )
     assert [event.name for event in closed.events] == [Event.EXIT]
     assert (everything(moved)[-2], list(tmp_path.iterdir())) == (closed, [moved])
 

@@ -108,12 +108,12 @@ def test_what_is_delivered_is_not_counted_as_missing(tmp_path):
     with open_writer(tmp_path, journal_limit=LIMIT) as writer:
         write(writer, range(1, 4))
         readers = [LaneReader(writer.directory, lane) for lane in LANES]
-        sent = [item for reader in readers for item, _ in reader.read()]
+        sent = [entry.item for reader in readers for entry in reader.read()]
         with Cursors(writer.directory) as cursors:
             for reader in readers:
                 cursors.move(reader.lane, reader.position)
         write(writer, range(4, 101))
-    sent += [item for reader in readers for item, _ in reader.read()]
+    sent += [entry.item for reader in readers for entry in reader.read()]
 
     assert len(ends(sent)) + counted(sent, Attr.GAP_SPANS) == 400
 

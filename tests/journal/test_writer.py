@@ -101,7 +101,7 @@ def test_no_number_is_used_twice_when_the_last_records_are_lost(tmp_path, loss):
     with open_writer(tmp_path, run.name) as writer:
         put(writer, lines("new"))
     with Cursors(run) as cursors:
-        *_, (new, _) = LaneReader(run, "lines", cursors.position("lines")).read()
+        new = [*LaneReader(run, "lines", cursors.position("lines")).read()][-1].item
     assert new.text == b"new\n"
     assert new.sequence == 503 if loss == "none" else new.sequence >= 503
 
@@ -146,7 +146,7 @@ def test_every_line_is_delivered_or_counted_for_its_span_and_stream(tmp_path, se
         counter.update({(*key, "lines"): count, (*key, "bytes"): size})
 
     def send():
-        for item, _ in (pair for reader in readers for pair in reader.read()):
+        for item in (entry.item for reader in readers for entry in reader.read()):
             count = item.line_count if isinstance(item, Lines) else 1
             numbers.extend(range(item.sequence, item.sequence + count))
             if isinstance(item, Lines):
