@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from typing import Final, NamedTuple
+
+from google.protobuf.message import Message
 
 from otel_sandbox._diagnosis.length_limits import NO_LIMITS, LengthLimits
 from otel_sandbox._otlp import lines, messages
 from otel_sandbox._otlp.wire import header, nested
-from otel_sandbox._schema import STREAM_SCOPE, Attributes, Lines, Log, Record, Span
+from otel_sandbox._schema import Attributes, Lines, Log, Record, Span
 
 # Requests for logs and for traces number their fields alike: at each level, field 1 describes a
 # group and field 2 holds its members.
@@ -18,8 +19,6 @@ _DESCRIPTION: Final = 1
 _MEMBERS: Final = 2
 _SCHEMA_URL: Final = 3
 _GROUP_HEADERS_SIZE: Final = 10
-# A run has one resource for each worker, and few workers write at the same moment.
-_REMEMBERED_RESOURCES: Final = 64
 
 
 class Piece(NamedTuple):
@@ -50,31 +49,24 @@ class Encoder:
     def __init__(self, run_id: str, limits: LengthLimits = NO_LIMITS) -> None:
         self._limits = limits
         self._run_id = run_id
-        self._resources: dict[int, tuple[Attributes, bytes]] = {}
+        self._headings = messages.Headings(_describe, lambda url: nested(_SCHEMA_URL, url.encode()))
 
     def pieces(self, record: Record, size: int) -> Iterator[Piece]:
         """Each fits a request of `size` bytes, unless it is a single line, log record or span."""
-        resource = self._resource(record.resource)
+        resource, scope = self._headings.of(record)
         if isinstance(record, Lines):
-            scope = _scope(STREAM_SCOPE[record.stream], "")
             room = max(size - len(resource) - len(scope) - _GROUP_HEADERS_SIZE, 0)
             rest: Lines | None = record
             while rest is not None:
                 first, rest = lines.cut(rest, self._run_id, room)
                 yield Piece(first, resource, scope, lines.encode(first, self._run_id))
-        elif isinstance(record, Log):
-            content = messages.log_record(
-                self._limits.log(record), self._run_id
-            ).SerializeToString()
-            yield Piece(record, resource, _scope(record.scope, ""), nested(_MEMBERS, content))
         else:
-            content = messages.span(self._limits.span(record)).SerializeToString()
-            scope = _scope(record.scope, record.scope_version)
-            if "scope_attributes" in record.details:
-                scope = nested(_DESCRIPTION, messages.span_scope(record).SerializeToString())
-            resource_url, scope_url = map(_schema_url, messages.schema_urls(record))
-            resource, scope = resource + resource_url, scope + scope_url
-            yield Piece(record, resource, scope, nested(_MEMBERS, content))
+            message = (
+                messages.log_record(self._limits.log(record), self._run_id)
+                if isinstance(record, Log)
+                else messages.span(self._limits.span(record))
+            )
+            yield Piece(record, resource, scope, nested(_MEMBERS, message.SerializeToString()))
 
     def split(self, piece: Piece, count: int) -> list[Piece]:
         """A piece as its first `count` lines and its other lines, if it has any."""
@@ -84,14 +76,6 @@ class Encoder:
             piece._replace(record=block, content=lines.encode(block, self._run_id))
             for block in lines.split(piece.record, count)
         ]
-
-    def _resource(self, attributes: Attributes) -> bytes:
-        # The entry keeps the mapping alive, so its id cannot pass to another.
-        if (known := self._resources.get(id(attributes))) is None:
-            if len(self._resources) >= _REMEMBERED_RESOURCES:
-                self._resources.clear()
-            known = self._resources[id(attributes)] = (attributes, _describe(attributes))
-        return known[1]
 
 
 def time_of(record: Record) -> int:
@@ -121,17 +105,8 @@ def request(pieces: Iterable[Piece]) -> bytes:
 
 def empty_request(resource: Attributes) -> bytes:
     """A request of either signal with no records. Some servers refuse a body of no bytes."""
-    return nested(_RESOURCE_GROUPS, _describe(resource))
+    return nested(_RESOURCE_GROUPS, _describe(messages.resource(resource)))
 
 
-def _describe(resource: Attributes) -> bytes:
-    return nested(_DESCRIPTION, messages.resource(resource).SerializeToString())
-
-
-def _schema_url(url: str) -> bytes:
-    return nested(_SCHEMA_URL, url.encode()) if url else b""
-
-
-@lru_cache(maxsize=256)
-def _scope(name: str, version: str) -> bytes:
-    return nested(_DESCRIPTION, messages.scope(name, version).SerializeToString())
+def _describe(message: Message) -> bytes:
+    return nested(_DESCRIPTION, message.SerializeToString())

@@ -8,19 +8,15 @@ from __future__ import annotations
 
 from functools import lru_cache
 from operator import getitem
-from typing import Final
-
-from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
+from typing import Any, Final
 
 from otel_sandbox._otlp import messages
 from otel_sandbox._otlp.wire import header, nested, varint
 from otel_sandbox._schema import (
     INFO,
     Attr,
-    Attribution,
     Lines,
     SpanIds,
-    Stream,
     line_attributes,
     record_uid,
     severity_text,
@@ -47,7 +43,7 @@ _OBSERVED_STARTS: Final = [_OBSERVED_TAG + bytes([low]) for low in range(_LOW_BY
 # The time and the observed time, each with its tag.
 _TIMES_SIZE: Final = 18
 # Three lengths of up to three bytes with their tags, and the severity's number and text.
-MAX_HEAD_SIZE: Final = 22
+_MAX_HEAD_SIZE: Final = 22
 # Longer lines are rare and seldom share a length, so remembering their heads only costs memory.
 _REMEMBERED_LENGTH: Final = 512
 
@@ -116,7 +112,7 @@ def cut(block: Lines, run_id: str, size: int) -> tuple[Lines, Lines | None]:
     if block.line_count == 1:
         return block, None
     last = block.sequence + block.line_count
-    per_line = len(_shared(block, run_id, last - last % 1000)) + 3 + _TIMES_SIZE + MAX_HEAD_SIZE
+    per_line = len(_shared(block, run_id, last - last % 1000)) + 3 + _TIMES_SIZE + _MAX_HEAD_SIZE
     text, count = block.text, block.line_count
     end = len(text)
     while count > 1 and (estimate := end + count * per_line) > size:
@@ -134,42 +130,20 @@ def split(block: Lines, count: int) -> tuple[Lines, Lines]:
     return block.split(count, len(block.text) - len(block.text.split(b"\n", count)[-1]))
 
 
-def owner_record(block: Lines) -> LogRecord:
-    """The fields that all lines of the block have in common."""
-    return _owner_of(block)[0]
-
-
 def _shared(block: Lines, run_id: str, thousand: int) -> bytes:
     """What follows the times of each line, up to the last three digits of its uid."""
-    _, owner = _owner_of(block)
-    return owner + _uid_beginning(run_id, thousand)
+    return owner_of(block) + _uid_beginning(run_id, thousand)
 
 
-def _owner_of(block: Lines) -> tuple[LogRecord, bytes]:
-    return _owner(
-        block.ids,
-        block.stream,
-        block.attribution,
-        block.pid,
-        block.partial,
-        block.line_end,
-        block.merged,
-    )
+def owner_of(block: Lines) -> bytes:
+    """A log record with only the fields that all lines of the block have in common."""
+    part = block.partial, block.line_end, block.merged
+    return _owner(block.ids, block.stream, block.attribution, block.pid, *part)
 
 
 @lru_cache(maxsize=512)
-def _owner(
-    ids: SpanIds,
-    stream: Stream,
-    attribution: Attribution,
-    pid: int,
-    partial: bool,
-    line_end: bool | None,
-    merged: bool,
-) -> tuple[LogRecord, bytes]:
-    attributes = line_attributes(stream, attribution, pid, partial, line_end, merged)
-    message = messages.bare_log_record(ids, attributes)
-    return message, message.SerializeToString()
+def _owner(ids: SpanIds, *source: Any) -> bytes:
+    return messages.bare_log_record(ids, line_attributes(*source)).SerializeToString()
 
 
 @lru_cache(maxsize=8)

@@ -6,9 +6,11 @@ that OTLP cannot carry, and none raises.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Final
 
+from google.protobuf.message import Message
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, InstrumentationScope
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
@@ -16,9 +18,12 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 
 from otel_sandbox._diagnosis.length_limits import without_long_repeats
 from otel_sandbox._schema import (
+    STREAM_SCOPE,
     Attr,
     Attributes,
+    Lines,
     Log,
+    Record,
     Span,
     SpanDetails,
     SpanIds,
@@ -27,23 +32,18 @@ from otel_sandbox._schema import (
 )
 
 # Parsers give up at 100 nested messages, and each level of a mapping is three of them.
-MAX_DEPTH: Final = 16
+_MAX_DEPTH: Final = 16
 _INT64: Final = range(-(2**63), 2**63)
-# Python refuses to write an integer of more than 4300 decimal digits.
-MAX_DECIMAL_BITS: Final = 2000
+# A run has one resource for each worker, and few workers write at the same moment.
+_REMEMBERED_RESOURCES: Final = 64
 
 
-def valid_text(text: object) -> str:
-    """Text that is valid UTF-8: a lone surrogate, or an undecodable byte, becomes an escape."""
-    if type(text) is str and text.isascii():
-        return text
-    if isinstance(text, bytes | bytearray | memoryview):
-        return bytes(text).decode(errors="backslashreplace")
-    try:
-        plain = text if isinstance(text, str) else str(text)
-    except Exception:
-        return f"<{type(text).__name__}>"
-    return plain if plain.isascii() else plain.encode(errors="backslashreplace").decode()
+def valid_text(value: object) -> str:
+    """A lone surrogate, or an undecodable byte, becomes an escape."""
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    text = str(value)
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def resource(attributes: Attributes) -> Resource:
@@ -52,21 +52,51 @@ def resource(attributes: Attributes) -> Resource:
     return message
 
 
-def scope(name: str, version: str, attributes: Attributes | None = None) -> InstrumentationScope:
+def _scope(name: str, version: str, attributes: Attributes) -> InstrumentationScope:
     message = InstrumentationScope(name=valid_text(name), version=valid_text(version))
-    _fill(message.attributes, attributes or {})
+    _fill(message.attributes, attributes)
     return message
 
 
-def span_scope(record: Span) -> InstrumentationScope:
-    return scope(record.scope, record.scope_version, record.details.get("scope_attributes"))
+class Headings:
+    """Writes the resource and the scope of records, each with its schema's URL if it has one.
 
+    Neighbours share them, so they are remembered.
+    """
 
-def schema_urls(record: Span) -> tuple[str, str]:
-    """Of its resource and of its scope, or empty."""
-    details = record.details
-    urls = details.get("resource_schema_url", ""), details.get("scope_schema_url", "")
-    return valid_text(urls[0]), valid_text(urls[1])
+    def __init__(
+        self, write: Callable[[Message], bytes], write_url: Callable[[str], bytes]
+    ) -> None:
+        self._write = write
+        self._write_url = write_url
+        self._resources: dict[int, tuple[Attributes, bytes]] = {}
+        self._scope = lru_cache(256)(lambda name, version: write(_scope(name, version, {})))
+
+    def of(self, record: Record) -> tuple[bytes, bytes]:
+        resource = self._resource(record.resource)
+        if isinstance(record, Lines):
+            return resource, self._scope(STREAM_SCOPE[record.stream], "")
+        if isinstance(record, Log):
+            return resource, self._scope(record.scope, "")
+        details = record.details
+        if attributes := details.get("scope_attributes"):
+            own = self._write(_scope(record.scope, record.scope_version, attributes))
+        else:
+            own = self._scope(record.scope, record.scope_version)
+        if url := details.get("resource_schema_url"):
+            resource += self._write_url(valid_text(url))
+        if url := details.get("scope_schema_url"):
+            own += self._write_url(valid_text(url))
+        return resource, own
+
+    def _resource(self, attributes: Attributes) -> bytes:
+        # The entry keeps the mapping alive, so its id cannot pass to another.
+        if (known := self._resources.get(id(attributes))) is None:
+            if len(self._resources) >= _REMEMBERED_RESOURCES:
+                self._resources.clear()
+            known = (attributes, self._write(resource(attributes)))
+            self._resources[id(attributes)] = known
+        return known[1]
 
 
 def bare_log_record(ids: SpanIds, attributes: Attributes) -> LogRecord:
@@ -88,7 +118,7 @@ def log_record(log: Log, run_id: str) -> LogRecord:
     message.severity_number = min(max(log.severity, 1), 24)  # type: ignore[assignment]
     message.severity_text = severity_text(log.severity)
     message.event_name = valid_text(log.event_name)
-    _set(message.body, log.body, MAX_DEPTH)
+    _set(message.body, log.body, _MAX_DEPTH)
     return message
 
 
@@ -119,7 +149,8 @@ def span(record: Span) -> trace_pb2.Span:
             trace_id=_id(ids.trace_id, 16), span_id=_id(ids.span_id, 8), flags=ids.flags & 0xFF
         )
         _fill(link.attributes, attributes)
-    _add_details(message, record.details)
+    if record.details:
+        _add_details(message, record.details)
     return message
 
 
@@ -131,9 +162,9 @@ def _add_details(message: trace_pb2.Span, details: SpanDetails) -> None:
         message.dropped_events_count = dropped[1]
         message.dropped_links_count = dropped[2]
     # The relay may have added events after the SDK's.
-    for event, count in zip(message.events, details.get("event_dropped", ()), strict=False):
+    for count, event in zip(details.get("event_dropped", ()), message.events, strict=False):
         event.dropped_attributes_count = count
-    for link, more in zip(message.links, details.get("links", ()), strict=False):
+    for more, link in zip(details.get("links", ()), message.links, strict=False):
         link.dropped_attributes_count, is_remote, link.trace_state = more
         link.flags |= _remote_flags(is_remote)
 
@@ -157,12 +188,12 @@ def _time(nanoseconds: float) -> int:
 
 
 def _fill(
-    pairs: Any, attributes: Mapping[Any, Any], depth: int = MAX_DEPTH, keep_bytes: bool = True
+    pairs: Any, attributes: Attributes, depth: int = _MAX_DEPTH, keep_bytes: bool = True
 ) -> None:
     add = pairs.add
     for key, value in attributes.items():
         pair = add()
-        pair.key = valid_text(key)
+        pair.key = key if key.isascii() else valid_text(key)
         # Nearly every value is one of these two, and the general way takes twice as long.
         if type(value) is str and value.isascii():
             pair.value.string_value = value
@@ -173,35 +204,23 @@ def _fill(
 
 
 def _set(target: AnyValue, value: object, depth: int, keep_bytes: bool = True) -> None:
-    if isinstance(value, str):
-        target.string_value = valid_text(value)
-    elif isinstance(value, bool):
+    """The value has been through the journal, which leaves only these types."""
+    if isinstance(value, bool):
         target.bool_value = value
-    elif isinstance(value, int):
-        _set_integer(target, int(value))
+    elif type(value) is int and value in _INT64:
+        target.int_value = value
     elif isinstance(value, float):
         target.double_value = value
     elif value is None:
         target.SetInParent()
-    elif isinstance(value, bytes | bytearray | memoryview) and keep_bytes:
-        target.bytes_value = bytes(value)
-    elif isinstance(value, Mapping) and depth:
+    elif isinstance(value, bytes) and keep_bytes:
+        target.bytes_value = value
+    elif isinstance(value, dict) and depth:
         target.kvlist_value.SetInParent()
         _fill(target.kvlist_value.values, value, depth - 1, keep_bytes)
-    elif isinstance(value, list | tuple | set | frozenset) and depth:
-        _set_array(target, value, depth - 1, keep_bytes)
+    elif isinstance(value, list | tuple) and depth:
+        target.array_value.SetInParent()
+        for item in value:
+            _set(target.array_value.values.add(), item, depth - 1, keep_bytes)
     else:
         target.string_value = valid_text(value)
-
-
-def _set_integer(target: AnyValue, number: int) -> None:
-    if number in _INT64:
-        target.int_value = number
-    else:
-        target.string_value = (str if number.bit_length() <= MAX_DECIMAL_BITS else hex)(number)
-
-
-def _set_array(target: AnyValue, items: Iterable[object], depth: int, keep_bytes: bool) -> None:
-    target.array_value.SetInParent()
-    for item in items:
-        _set(target.array_value.values.add(), item, depth, keep_bytes)

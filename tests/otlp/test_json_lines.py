@@ -1,13 +1,16 @@
 import json
+import math
 from base64 import b64encode
 from random import Random
 
 import pytest
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from otel_sandbox._otlp.encoder import Encoder, request
 from otel_sandbox._otlp.json_lines import JsonLinesWriter
-from otel_sandbox._schema import SpanIds, SpanLink
+from otel_sandbox._schema import SpanEvent, SpanIds, SpanLink
 from tests.otlp import official
 from tests.otlp.journals import TIME, lines, numbered, random_block, span
 
@@ -48,6 +51,23 @@ def test_ids_are_hex_and_enums_are_integers_and_times_are_strings():
     assert (fields["kind"], fields["status"]) == (3, {"code": 2})
     assert fields["startTimeUnixNano"] == str(TIME)
     assert fields["attributes"][0]["value"] == {"doubleValue": "NaN"}
+
+
+def test_a_span_holds_what_is_sent_as_protobuf():
+    values = {"s": "é\u2028", "b": False, "i": -1, "f": 0.0, "inf": -math.inf, "raw": b"\xff"}
+    values |= {"none": None, "list": (1, ()), "map": {"k": {}}}
+    ended = span(
+        attributes=values,
+        events=(SpanEvent("e", TIME, values),),
+        links=(SpanLink(SpanIds(1, 2), values),),
+        details={"scope_attributes": values, "scope_schema_url": "u", "dropped": (1, 2, 3)},
+    )
+
+    (line,) = written("traces", ended)
+
+    fields = json.loads(line, object_hook=with_ids_in_base64)
+    sent = ExportTraceServiceRequest.FromString(request(Encoder("run").pieces(ended, 0)))
+    assert ParseDict(fields, ExportTraceServiceRequest()) == sent
 
 
 def test_lines_are_full_and_stay_under_a_mebibyte():
