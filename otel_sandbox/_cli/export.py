@@ -9,10 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from otel_sandbox import _settings
-from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.replay import add_directory, runs_by_id
 from otel_sandbox._console import warn
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 from otel_sandbox._journal.folder import run_id_of
 from otel_sandbox._journal.reader import Damage, read_run
 from otel_sandbox._journal.recover import closing_spans, missing_ends

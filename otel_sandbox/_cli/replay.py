@@ -12,11 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from otel_sandbox import _settings
-from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._cli import CommandError
 from otel_sandbox._console import counted, progress, warn
-from otel_sandbox._journal.cursors import SenderBusy
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import identify
+from otel_sandbox._journal import JournalError
+from otel_sandbox._journal.folder import SenderBusy, identify
 from otel_sandbox._journal.reader import Backlog, is_delivered, unacknowledged
 from otel_sandbox._journal.recover import close_abandoned, closing_spans, lacking
 from otel_sandbox._journal.runs import find_runs, new_run_id

@@ -1,2 +1,1 @@
-class JournalError(Exception):
-    """A journal cannot be found or used. The text is one line for the user."""
+from otel_sandbox._journal import *  # noqa: F403  MOVED

@@ -1,4 +1,4 @@
-"""The files of one run's folder, and what their names and locks say."""
+"""The files of one run's folder: what their names and locks say, and how far it is acknowledged."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import contextlib
 import fcntl
 import os
 import re
+import struct
+from functools import lru_cache
 from pathlib import Path
-from typing import Final, Literal, NamedTuple
+from typing import Final, Literal, NamedTuple, TypeVar
+from zlib import crc32
 
 from otel_sandbox import _clock
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 
 VERSION: Final = 3
 
@@ -29,6 +32,15 @@ _OFF: Final = {"logs": "logs.off", "traces": "traces.off"}
 # The id and the version are in an empty file's name, where no torn write can reach them.
 _MARKER: Final = re.compile(r"otel-sandbox-(.+)\.v([0-9]+)(?:\.([0-9]+))?")
 _SEGMENT: Final = re.compile(rf"({'|'.join(LANES)})-([0-9]{{16}})-([0-9]{{12}})\.seg")
+
+Carrier = Literal["sender", "harness"]
+_Self = TypeVar("_Self")
+
+_CARRIERS: Final[tuple[Carrier, ...]] = ("sender", "harness")
+_SLOT: Final = struct.Struct("<QI")  # a position and its checksum
+# The sender and the harness each write two slots a lane in turn: a torn write loses one move.
+_SLOTS_PER_LANE: Final = 2 * len(_CARRIERS)
+CURSORS_SIZE: Final = _SLOT.size * _SLOTS_PER_LANE * len(LANES)
 
 
 class Identity(NamedTuple):
@@ -165,3 +177,107 @@ def state_of(run: Path) -> State:
     if is_live(run):
         return "live"
     return "finished" if os.path.exists(run / FINISHED) else "abandoned"
+
+
+def acknowledged(run: Path) -> dict[Lane, int]:
+    """How far each lane is delivered. After a torn write, this is the position before it."""
+    try:
+        with open(f"{run}/{CURSORS}", "rb", buffering=0) as file:
+            return _positions(file.read(CURSORS_SIZE)).copy()
+    except OSError:
+        return dict.fromkeys(LANES, 0)
+
+
+@lru_cache(maxsize=1)  # A writer at its limit asks for each record, and mostly nothing has moved.
+def _positions(data: bytes) -> dict[Lane, int]:
+    positions = dict.fromkeys(LANES, 0)
+    for slot, (position, checksum) in enumerate(_SLOT.iter_unpack(data.ljust(CURSORS_SIZE, b"\0"))):
+        lane = LANES[slot // _SLOTS_PER_LANE]
+        if checksum == _checksum(position):
+            positions[lane] = max(positions[lane], position)
+    return positions
+
+
+def _checksum(position: int) -> int:
+    return crc32(position.to_bytes(8, "little"))
+
+
+class _OpenFile:
+    _fd: int | None = None
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Cursors(_OpenFile):
+    """Moves a run's cursors, with one small write a move. Each lane may have its own thread.
+
+    Where they cannot be written they move in memory only, and `error` says why.
+    """
+
+    def __init__(self, run: Path, carrier: Carrier = "sender") -> None:
+        run_id_of(run)
+        self.error: OSError | None = None
+        self._positions = acknowledged(run)
+        first = 2 * _CARRIERS.index(carrier)
+        self._slots = {lane: n * _SLOTS_PER_LANE + first for n, lane in enumerate(LANES)}
+        try:
+            self._fd = os.open(run / CURSORS, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        except OSError as error:
+            self.error = error
+
+    def position(self, lane: Lane) -> int:
+        return self._positions[lane]
+
+    def move(self, lane: Lane, position: int) -> None:
+        """Acknowledge all before `position`. A cursor never moves back."""
+        if position <= self._positions[lane]:
+            return
+        self._positions[lane] = position
+        self._slots[lane] ^= 1
+        if self._fd is not None:
+            slot = _SLOT.pack(position, _checksum(position))
+            try:
+                os.pwrite(self._fd, slot, self._slots[lane] * _SLOT.size)
+            except OSError as error:
+                self.error = error
+
+
+class SenderBusy(JournalError):
+    """Another sender has the journal."""
+
+
+class SenderLock(_OpenFile):
+    """Held from construction to `close`. Raises `SenderBusy` at once if it is taken."""
+
+    def __init__(self, run: Path) -> None:
+        run_id_of(run)
+        self._fd = _open_lock(run / SENDER_LOCK)
+        if self._fd is None:
+            return
+        try:
+            if not lock(self._fd):
+                holder = os.pread(self._fd, 512, 0).partition(b"\n")[0].decode(errors="replace")
+                holder = holder if holder and holder.isprintable() else "a process"
+                raise SenderBusy(f"{run} is being delivered by {holder}")
+        except BaseException:
+            self.close()
+            raise
+        with contextlib.suppress(OSError):
+            os.pwrite(self._fd, os.fsencode(f"pid {os.getpid()} on {os.uname().nodename}\n"), 0)
+
+
+def _open_lock(path: Path) -> int | None:
+    # A read-only copy can still be locked, if it has the file at all.
+    for flags in (os.O_RDWR | os.O_CREAT, os.O_RDONLY):
+        with contextlib.suppress(OSError):
+            return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+    return None

@@ -12,10 +12,10 @@ from typing import Final, NamedTuple
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis.spans import is_abandoned
-from otel_sandbox._journal.cursors import Cursors
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 from otel_sandbox._journal.folder import (
     LANES,
+    Cursors,
     Identity,
     Lane,
     identify,
@@ -139,8 +139,8 @@ class _Runs:
             if not is_idle:
                 deadline = _clock.monotonic() + idle_timeout
                 continue
-            # A run can end in a folder that it fell back to after we last looked.
-            self._look_for_runs()
+            if all(folder.ended for folder in self._folders.values()):
+                self._look_for_runs()  # A run can end in a folder that it has just fallen back to.
             self.ended = bool(self._folders) and all(f.ended for f in self._folders.values())
             remaining = deadline - _clock.monotonic()
             if self.ended or remaining <= 0:

@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Final, Literal, NamedTuple
 
 from otel_sandbox import _clock
-from otel_sandbox._journal import frames, payloads
-from otel_sandbox._journal.cursors import acknowledged
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError, frames
 from otel_sandbox._journal.folder import (
     LANES,
     Lane,
     Segment,
+    acknowledged,
     identify,
     is_live,
     lane_end,
@@ -138,7 +137,7 @@ class LaneReader:
         self._sequence = piece.sequence or self._sequence  # A resource has none.
         if piece.kind == frames.RESOURCE and piece.payload is not None:
             if piece.resource_key not in self._resources:
-                self._remember(piece.resource_key, payloads.decode_resource(piece.payload))
+                self._remember(piece.resource_key, frames.decode_resource(piece.payload))
             return None
         if self._skips and piece.payload is not None and self._skips(piece):
             return None
@@ -146,7 +145,7 @@ class LaneReader:
         if resource is None:
             resource = self._find_resource(segment, piece.resource_key)
             self._remember(piece.resource_key, resource)
-        record = payloads.decode(piece, resource)
+        record = frames.decode(piece, resource)
         return record or self._damage(segment, piece, "journal_corrupt", piece.records, resource)
 
     def _remember(self, key: int, resource: Attributes) -> None:
@@ -162,7 +161,7 @@ class LaneReader:
                 if not isinstance(piece, Frame) or piece.kind != frames.RESOURCE:
                     continue
                 if piece.payload is not None and key in (None, piece.resource_key):
-                    return payloads.decode_resource(piece.payload)
+                    return frames.decode_resource(piece.payload)
         return {}
 
     def _damage(
@@ -244,20 +243,20 @@ def read_outline(run: Path, *, with_clean_exits: bool) -> Iterator[Record | Dama
     starts: set[bytes] = set()
 
     def is_start(frame: Frame) -> bool:
-        key, is_open_step = payloads.peek_span(frame)
+        key, is_open_step = frames.peek_span(frame)
         (starts.add if is_open_step else starts.discard)(key)
         return is_open_step
 
     def is_routine(frame: Frame) -> bool:
-        return payloads.is_routine_event(frame) or (
-            not with_clean_exits and payloads.is_clean_exit(frame)
+        return frames.is_routine_event(frame) or (
+            not with_clean_exits and frames.is_clean_exit(frame)
         )
 
     skips = {"lines": lambda _: True, "events": is_routine, "spans": is_start}
     readers = {lane: LaneReader(run, lane, skips=skips[lane]) for lane in LANES}
     yield from (entry.item for entry in merge(readers.values()))
     if starts:
-        again = LaneReader(run, "spans", skips=lambda f: payloads.peek_span(f)[0] not in starts)
+        again = LaneReader(run, "spans", skips=lambda f: frames.peek_span(f)[0] not in starts)
         spans = (entry.item for entry in again.read(readers["spans"].position))
         # A start is repeated as it changes, and the last one says the most.
         yield from {span.ids: span for span in spans if isinstance(span, Span)}.values()

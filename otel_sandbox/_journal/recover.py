@@ -12,7 +12,7 @@ from typing import Final
 from otel_sandbox._diagnosis.failure import digest
 from otel_sandbox._diagnosis.spans import MAX_QUEUED, capture_end, reconstruct, resent
 from otel_sandbox._diagnosis.tail import Tail, output_attributes, output_of
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 from otel_sandbox._journal.folder import is_live, run_id_of, state_of
 from otel_sandbox._journal.reader import open_spans, read_records, read_spans
 from otel_sandbox._journal.runs import parts_of

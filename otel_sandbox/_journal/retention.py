@@ -9,9 +9,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
-from otel_sandbox._journal.cursors import SenderLock
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import identify, is_live, is_ours, lock, run_id_of, state_of
+from otel_sandbox._journal import JournalError
+from otel_sandbox._journal.folder import (
+    SenderLock,
+    identify,
+    is_live,
+    is_ours,
+    lock,
+    run_id_of,
+    state_of,
+)
 from otel_sandbox._journal.reader import is_delivered, open_spans
 
 # Every run prunes as it starts. Where thousands of runs are kept, only one a minute measures them.

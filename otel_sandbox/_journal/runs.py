@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 
 from otel_sandbox import _clock
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

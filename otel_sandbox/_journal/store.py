@@ -1,25 +1,31 @@
-"""One run folder, open for writing: its lock, its segments and their size. Faults are raised."""
+"""Where a run is written: its own folder first, temporary ones when that fails, and memory last.
+
+The disk's faults are raised, for the writer to act on.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import sys
+import threading
 from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple
 
-from otel_sandbox._journal import frames
-from otel_sandbox._journal.cursors import CURSORS_SIZE, acknowledged
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError, frames
 from otel_sandbox._journal.folder import (
     CURSORS,
+    CURSORS_SIZE,
     DRAFT,
     FINISHED,
     LANES,
     Identity,
     Lane,
     Segment,
+    acknowledged,
     identify,
     is_run,
     lock,
@@ -27,11 +33,22 @@ from otel_sandbox._journal.folder import (
     segments,
     size_of,
 )
-from otel_sandbox._journal.reader import scan_segment
-from otel_sandbox._schema import Record
+from otel_sandbox._journal.limits import Budget
+from otel_sandbox._journal.reader import Entry, scan_segment
+from otel_sandbox._journal.runs import fallback_parts, fallback_roots, is_private
+from otel_sandbox._schema import Record, Span
+from otel_sandbox._settings import MIB
 
 # Readers hold the lock for an instant to see whether the run is live.
 _LOCK_WAIT: Final = 2.0
+
+# With less free, a fallback would fail at once: it is probably on the disk that just filled up.
+_LEAST_FREE: Final = 128 * 1024
+# Limits of the process, which are the same in every folder.
+_NOT_THE_FOLDER: Final = (errno.EFBIG, errno.EMFILE, errno.ENFILE)
+
+_MEMORY_BUDGET: Final = Budget.of(4 * MIB)
+_MAX_SETTLED_SPANS: Final = 256
 
 
 class Packed(NamedTuple):
@@ -40,6 +57,11 @@ class Packed(NamedTuple):
     record: Record
     frame: bytes
     resource_frame: bytes  # written first, if the segment does not have it yet
+    numbers: int  # how many sequence numbers it takes
+
+    @property
+    def size(self) -> int:
+        return len(self.frame) + len(self.resource_frame)
 
 
 class LaneFile:
@@ -84,7 +106,7 @@ class LaneFile:
         if fd is None or self.end - self.segments[-1].base >= segment_size:
             fd = self.start_segment(sequence)
         chunks = []
-        for _, frame, resource_frame in batch:
+        for _, frame, resource_frame, _ in batch:
             if resource_frame not in self._resources:
                 self._resources.add(resource_frame)
                 chunks.append(resource_frame)
@@ -128,7 +150,7 @@ class LaneFile:
         return next((later.base for later in self.segments if later.base > segment.base), self.end)
 
     def oldest_end(self) -> int:
-        return self.end_of(self.segments[0])
+        return self.segments[1].base if len(self.segments) > 1 else self.end
 
     def seal(self, position: int, sequence: int) -> None:
         """Write no more to the segments before a position."""
@@ -258,3 +280,197 @@ def _last_frame(run: Path, segment: Segment) -> tuple[int, int]:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NOFOLLOW, 0o600)
+
+
+class Places:
+    """Owns every folder of one run. All stay locked, so each of them shows the run as live."""
+
+    def __init__(self, home: Path, run_id: str, warn: Callable[[str], None]) -> None:
+        self.home = home
+        self._run_id = run_id
+        self._warn = warn
+        self._warned: set[str] = set()
+        self._stores: dict[Path, Store] = {}
+        self.store: Store | None = None  # the one being written
+        earlier = {identify(run): run for run in filter(is_run, [*fallback_parts(run_id), home])}
+        self._last_part = max((identity.part for identity in earlier), default=0)
+        # Replaced and never changed, because another thread reads it.
+        self.directories = [earlier[identity] for identity in sorted(earlier)]
+
+    def open(self) -> None:
+        """Take up the run where it was last written, or start it."""
+        *earlier, last = self.directories or [self.home]
+        for run in earlier:
+            if run not in self._stores:
+                with contextlib.suppress(OSError):
+                    self._hold(run)
+        self.store = self._hold(last)
+
+    def fall_back(self, fault: OSError) -> bool:
+        """Go on in a temporary folder, if there is one that could do better."""
+        if fault.errno in _NOT_THE_FOLDER:
+            return False
+        failed = self.directories[-1] if self.directories else self.home
+        for root in fallback_roots():
+            run = root / self._run_id
+            with contextlib.suppress(OSError):
+                if run in self.directories or _free(root.parent) < _LEAST_FREE:
+                    continue
+                store = self._hold(run)
+                for lane in self.store.lanes.values() if self.store else ():
+                    lane.close()
+                self.store = store
+                self.warn_once(
+                    "moved",
+                    f"cannot write the journal in {failed} ({fault.strerror}); it goes on in {run}",
+                )
+                return True
+        return False
+
+    def _hold(self, run: Path) -> Store:
+        if run.parent in fallback_roots():
+            if not os.path.lexists(run.parent):
+                run.parent.mkdir(0o700, exist_ok=True)
+            if not is_private(run.parent):
+                raise PermissionError(errno.EACCES, "the folder is not private")
+        store = Store(run, Identity(self._run_id, part=self._last_part + 1))
+        self._last_part = max(self._last_part, store.identity.part)
+        self._stores[run] = store
+        if run not in self.directories:
+            self.directories = [*self.directories, run]
+        return store
+
+    def room(self, limit: int) -> int:
+        """How much the current folder may hold, of a limit that is for the whole run."""
+        if self.store is None or self.store.run == self.home:
+            return limit
+        earlier = sum(store.size for store in self._stores.values() if store is not self.store)
+        # Whatever the earlier folders hold, there must be room to say what happened.
+        limit = max(limit - earlier, limit // 4)
+        with contextlib.suppress(OSError):
+            # The workload needs its temporary folder too.
+            return min(limit, (self.store.size + _free(self.store.run)) // 2)
+        return limit
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._warn(message)
+
+    def close(self, finished: bool) -> None:
+        stores, self._stores, self.store = self._stores, {}, None
+        for store in stores.values():
+            store.close(finished)
+
+
+def _free(folder: Path) -> int:
+    disk = os.statvfs(folder)
+    # A file system that has no limit reports no blocks at all.
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else sys.maxsize
+
+
+class MemoryLanes:
+    """Where records wait while no folder can be written: the sender delivers them from here.
+
+    The writer's thread adds, and the sender's threads read and move the cursors. A position counts
+    the bytes that have ever been added to a lane. A record leaves when it is acknowledged, or when
+    the disk has room for it again.
+    """
+
+    error: OSError | None = None  # as for `Cursors`, whose place it takes
+
+    def __init__(self, run_id: str) -> None:
+        self.run_id = run_id
+        self.size = 0
+        self.transfers = 0  # how often records have gone on to the disk
+        self.thinnings = 0  # how often the disk has dropped some that a sender may have read ahead
+        self._lock = threading.Lock()
+        self._waiting: dict[Lane, deque[tuple[int, Packed]]] = {lane: deque() for lane in LANES}
+        self._ends = dict.fromkeys(LANES, 0)
+        self._cursors = dict.fromkeys(LANES, 0)
+        # No longer to be sent. The disk needs them still, or a span begun there would stay open.
+        self._settled_spans: deque[Span] = deque(maxlen=_MAX_SETTLED_SPANS)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.size or self._settled_spans)
+
+    @property
+    def has_room_for_gaps(self) -> bool:
+        return self.size < _MEMORY_BUDGET.interim_gaps
+
+    def add(self, lane: Lane, packed: Packed) -> bool:
+        """False if there is no room. Lines leave some for failures, as they do on disk."""
+        with self._lock:
+            if self.size + len(packed.frame) > _MEMORY_BUDGET.ceiling(packed.record, lane):
+                return False
+            self.size += len(packed.frame)
+            self._ends[lane] += len(packed.frame)
+            self._waiting[lane].append((self._ends[lane], packed))
+            return True
+
+    def waiting(self, lane: Lane) -> list[tuple[int, Packed]]:
+        """Each record that is not acknowledged, with the position after it."""
+        with self._lock:
+            return list(self._waiting[lane])
+
+    def end(self, lane: Lane) -> int:
+        return self._ends[lane]
+
+    def position(self, lane: Lane) -> int:
+        return self._cursors[lane]
+
+    def move(self, lane: Lane, position: int) -> None:
+        """Acknowledge all before `position`."""
+        if position > self._cursors[lane]:
+            with self._lock:
+                spans = (r for r in self._remove(lane, position) if isinstance(r, Span))
+                # That flag is what keeps a sender from sending a span.
+                self._settled_spans += (s._replace(exported_by_application=True) for s in spans)
+
+    def transfer(
+        self, lane: Lane, pack: Callable[[Span], Packed], write: Callable[[list[Packed]], None]
+    ) -> None:
+        """Hands the lane to `write`, which leaves in its list whatever it could not write."""
+        with self._lock:
+            settled = [*map(pack, self._settled_spans)] if lane == "spans" else []
+            waiting = list(self._waiting[lane])
+            batch = settled + [packed for _, packed in waiting]
+            try:
+                write(batch)
+            finally:
+                written = len(settled) + len(waiting) - len(batch)
+                for _ in range(min(written, len(settled))):
+                    self._settled_spans.popleft()
+                if written > len(settled):
+                    self.transfers += 1
+                    self._remove(lane, waiting[written - len(settled) - 1][0])
+
+    def _remove(self, lane: Lane, position: int) -> list[Record]:
+        waiting, removed = self._waiting[lane], []
+        while waiting and waiting[0][0] <= position:
+            packed = waiting.popleft()[1]
+            self.size -= len(packed.frame)
+            removed.append(packed.record)
+        self._cursors[lane] = max(self._cursors[lane], position)
+        return removed
+
+
+Source = Path | MemoryLanes  # where a sender reads
+
+
+class MemoryReader:
+    """As a `LaneReader` that skips what is not to be sent."""
+
+    def __init__(self, memory: MemoryLanes, lane: Lane, position: int) -> None:
+        self._memory = memory
+        self.lane = lane
+        self.position = position
+
+    def read(self) -> Iterator[Entry]:
+        for end, packed in self._memory.waiting(self.lane):
+            if end > self.position:
+                self.position = end
+                frame = frames.unpack(packed.frame)  # Only the frame has its sequence number.
+                if frame.records and (owed := frames.decode(frame, packed.record.resource)):
+                    yield Entry(frame.sequence, 0, self.lane, owed, end)

@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Final
 
-from otel_sandbox._journal import frames, payloads
-from otel_sandbox._journal.cursors import acknowledged
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, VERSION, Lane, Segment
-from otel_sandbox._journal.limits import Budget, Worth, head_of, worth_of
-from otel_sandbox._journal.losses import Losses
-from otel_sandbox._journal.memory import MemoryLanes
-from otel_sandbox._journal.places import Places
+from otel_sandbox._journal import JournalError, frames
+from otel_sandbox._journal.folder import LANES, VERSION, Lane, Segment, acknowledged
+from otel_sandbox._journal.limits import Budget, Losses, Worth, head_of, thin, worth_of
 from otel_sandbox._journal.reader import open_spans, scan_segment
 from otel_sandbox._journal.runs import default_root
-from otel_sandbox._journal.store import Packed, Store, next_sequence
-from otel_sandbox._journal.thinning import thin
+from otel_sandbox._journal.store import LaneFile, MemoryLanes, Packed, Places, Store, next_sequence
 from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds
 from otel_sandbox._settings import Settings
 
@@ -113,13 +107,12 @@ class JournalWriter:
         """Number the record and buffer it, or count it as lost if there is no room."""
         if self._closed:
             raise ValueError("the journal is closed")
-        lane = payloads.lane_of(record)
+        lane = frames.lane_of(record)
         if lane != "lines" and record.ids in self._losses.by_span:
             # Before the event that calls the output complete, or the end of the span.
             self._report_losses(record.ids, self._budget.ordinary)
-        packed, numbers = self._pack(record)
-        size = len(packed.frame) + len(packed.resource_frame)
-        if size > self._largest_file:
+        packed = self._pack(record)
+        if (size := packed.size) > self._largest_file:
             self._append_in_parts(record, self._largest_file - len(packed.resource_frame))
             return
         ceiling = self._budget.lines
@@ -131,16 +124,13 @@ class JournalWriter:
             sequence = self._sequence
             fits = self._used + size <= ceiling or self._make_room(size, ceiling, worth) or is_owed
             if self._sequence != sequence:  # Gap events have taken its number.
-                packed, numbers = self._pack(record)
+                packed = self._pack(record)
         if isinstance(record, Span):
             self._track(record, fits)
         if not fits:
             self._drop(record, ceiling - self._used - len(packed.resource_frame))
             return
-        self._batches[lane].append(packed)
-        self._used += size
-        self.buffered += size
-        self._sequence += numbers
+        self._buffer(lane, packed)
         if lane == "lines" and record.ids in self._losses.by_span:
             self._report_losses(record.ids, self._budget.interim_gaps)
 
@@ -173,7 +163,7 @@ class JournalWriter:
         # The totals are written even past the limit: a few records, and nothing else would tell.
         self._losses.forget_spans()
         for gap in self._losses.take(NO_SPAN):
-            self._force(gap)
+            self._buffer("events", self._pack(gap))
         self._write()
         self._closed = True
         self._places.close(finished)
@@ -191,26 +181,26 @@ class JournalWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _pack(self, record: Record) -> tuple[Packed, int]:
-        """The record's frame, and how many sequence numbers it takes."""
+    def _pack(self, record: Record) -> Packed:
         known = self._resources.get(id(record.resource))
         if known is None:
             if len(self._resources) >= _CACHED_RESOURCES:
                 self._resources.clear()
-            key, payload = payloads.encode_resource(record.resource)
+            key, payload = frames.encode_resource(record.resource)
             # The entry keeps the mapping alive, so that Python cannot reuse its `id()`.
             known = (record.resource, key, frames.pack(frames.RESOURCE, 0, 0, key, payload))
             self._resources[id(record.resource)] = known
             self._last_resource = record.resource
-        kind, count, payload = payloads.encode(record)
+        kind, count, payload = frames.encode(record)
         frame = frames.pack(kind, self._sequence, count, known[1], payload)
-        return Packed(record, frame, known[2]), 0 if kind == frames.SPAN else count
+        return Packed(record, frame, known[2], 0 if kind == frames.SPAN else count)
 
-    def _force(self, record: Record) -> None:
-        packed, numbers = self._pack(record)
-        self._batches[payloads.lane_of(record)].append(packed)
-        self._used += len(packed.frame) + len(packed.resource_frame)
-        self._sequence += numbers
+    def _buffer(self, lane: Lane, packed: Packed) -> None:
+        size = packed.size
+        self._batches[lane].append(packed)
+        self._used += size
+        self.buffered += size
+        self._sequence += packed.numbers
 
     def _has_written_start(self, ids: SpanIds) -> bool:
         return ids[:2] in self._open and self._open[ids[:2]][1] != _UNWRITTEN
@@ -226,7 +216,7 @@ class JournalWriter:
         if isinstance(record, Lines):
             head, record = head_of(record, room)
             if head is not None:
-                self._force(head)
+                self._buffer("lines", self._pack(head))
         self._count_over_limit([record])
 
     def _count_over_limit(self, records: list[Record]) -> None:
@@ -241,10 +231,9 @@ class JournalWriter:
     def _report_losses(self, ids: SpanIds, ceiling: int) -> None:
         if self.memory.has_room_for_gaps:
             for gap in self._losses.take(ids):
-                packed, _ = self._pack(gap)
-                size = len(packed.frame) + len(packed.resource_frame)
-                if self._used + size <= ceiling:
-                    self._force(gap)
+                packed = self._pack(gap)
+                if self._used + packed.size <= ceiling:
+                    self._buffer("events", packed)
                 else:
                     self._losses.count(gap, "journal_limit")
 
@@ -267,7 +256,7 @@ class JournalWriter:
         delivered = acknowledged(store.run)
         with contextlib.suppress(OSError):
             for lane, file in store.lanes.items():
-                while store.size > target and file.size and file.oldest_end() <= delivered[lane]:
+                while file.size and file.oldest_end() <= delivered[lane] and store.size > target:
                     self._seal(store, lane, file.oldest_end())
                     file.remove_oldest()
         self._used = store.size
@@ -309,8 +298,7 @@ class JournalWriter:
         spans = [span for span, at in self._open.values() if _UNWRITTEN < at < before]
         if lane == "spans" and spans:
             position = file.end
-            batch = [self._pack(span)[0] for span in spans]
-            file.write(batch, self._sequence, self._budget.segment_size)
+            self._write_to(file, [*map(self._pack, spans)])
             self._open.update((span.ids[:2], (span, position)) for span in spans)
 
     def _begin_folder(self) -> None:
@@ -332,20 +320,18 @@ class JournalWriter:
                 used = 0
                 for lane, file in store.lanes.items():
                     if not self.memory.is_empty:
-                        write = functools.partial(
-                            file.write,
-                            sequence=self._sequence,
-                            segment_size=self._budget.segment_size,
-                        )
-                        self.memory.transfer(lane, lambda span: self._pack(span)[0], write)
+                        self.memory.transfer(lane, self._pack, partial(self._write_to, file))
                     if batch := self._batches[lane]:
-                        file.write(batch, self._sequence, self._budget.segment_size)
+                        self._write_to(file, batch)
                     used += file.size
                 self._used = used
                 return
             except OSError as error:
                 self._recover(error)
         self._hold_in_memory()
+
+    def _write_to(self, file: LaneFile, batch: list[Packed]) -> None:
+        file.write(batch, self._sequence, self._budget.segment_size)
 
     def _recover(self, fault: OSError) -> None:
         """Find somewhere to go on, or else set `_fault` until the next upkeep."""
@@ -356,7 +342,7 @@ class JournalWriter:
             self._begun_earlier.update(self._open, (packed.record.ids[:2] for packed in waiting))
             # So that the new folder, read alone, still says which spans are open.
             self._open = {ids: (span, 0) for ids, (span, _) in self._open.items()}
-            waiting.extend(self._pack(span)[0] for span in self.open_spans())
+            waiting.extend(map(self._pack, self.open_spans()))
             return
         if store is not None and fault.errno in (errno.ENOSPC, errno.EDQUOT):
             size = store.size

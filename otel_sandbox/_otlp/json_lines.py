@@ -13,7 +13,8 @@ from google.protobuf.message import Message
 from opentelemetry.proto.logs.v1.logs_pb2 import LogRecord
 
 from otel_sandbox._journal.items import plain
-from otel_sandbox._otlp import lines, messages
+from otel_sandbox._otlp import messages
+from otel_sandbox._otlp.encoder import owner_of
 from otel_sandbox._otlp.endpoint import Signal
 from otel_sandbox._schema import (
     INFO,
@@ -106,7 +107,7 @@ def _schema_url(url: str) -> bytes:
 
 def _lines(block: Lines, run_id: str) -> Iterator[str]:
     """Written from a template, which is many times as fast as by way of messages."""
-    ids, attributes = _owner(lines.owner_of(block))
+    ids, attributes = _owner(owner_of(block))
     texts = block.text.decode().split("\n")[:-1]
     for index, text in enumerate(map(encode_basestring, texts)):
         time = str(block.time_ns + index)

@@ -1,4 +1,4 @@
-"""Records as OTLP's generated protobuf messages.
+"""Records as OTLP's generated protobuf messages, and the little of the wire format that joins them.
 
 Most receivers refuse a whole request for one value that they dislike, so no value is passed on
 that OTLP cannot carry, and none raises.
@@ -224,3 +224,23 @@ def _set(target: AnyValue, value: object, depth: int, keep_bytes: bool = True) -
             _set(target.array_value.values.add(), item, depth - 1, keep_bytes)
     else:
         target.string_value = valid_text(value)
+
+
+@lru_cache(maxsize=1024)
+def varint(number: int) -> bytes:
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def header(field: int, size: int) -> bytes:
+    """What stands before a string or a message of `size` bytes."""
+    return varint(field << 3 | 2) + varint(size)
+
+
+def nested(field: int, content: bytes) -> bytes:
+    """A field that holds a message which is encoded already."""
+    return header(field, len(content)) + content

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from otel_sandbox._journal.reader import Backlog
+from otel_sandbox._otlp.answers import ExportResult
 from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal
-from otel_sandbox._otlp.transport import ExportResult
 
 _NOUNS = {"logs": "log record", "traces": "span"}
 

@@ -15,9 +15,9 @@ from google.protobuf.message import DecodeError
 from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
-from otel_sandbox._otlp import transport
+from otel_sandbox._otlp import answers
+from otel_sandbox._otlp.answers import ExportResult, ExportStatus
 from otel_sandbox._otlp.endpoint import Endpoint
-from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 from otel_sandbox._version import __version__
 
 _METHODS: Final = {
@@ -37,10 +37,10 @@ _OPTIONS: Final = (
 _CONNECTION_FAILURES: Final = {
     "connection refused": ExportResult(ExportStatus.ABSENT, "it refused the connection"),
     "^dns |^errors resolving": ExportResult(ExportStatus.UNAVAILABLE, "DNS cannot find it"),
-    "http1.x|expected settings frame|alpn": transport.SPEAKS_HTTP,
-    "wrong_version_number": transport.SPEAKS_NO_TLS,
-    "certificate_verify_failed": transport.untrusted("unknown issuer"),
-    "verification check failed|not in peer certificate": transport.untrusted("wrong name"),
+    "http1.x|expected settings frame|alpn": answers.SPEAKS_HTTP,
+    "wrong_version_number": answers.SPEAKS_NO_TLS,
+    "certificate_verify_failed": answers.untrusted("unknown issuer"),
+    "verification check failed|not in peer certificate": answers.untrusted("wrong name"),
     "socket closed|connection reset|end of tcp stream|handshake|broken pipe": ExportResult(
         ExportStatus.DROPPED, "it closed the connection without an answer"
     ),
@@ -63,7 +63,7 @@ class GrpcTransport:
         try:
             channel = self._channel = self._channel or _open_channel(endpoint)
         except OSError as error:
-            return transport.unusable_certificates(endpoint, error)
+            return answers.unusable_certificates(endpoint, error)
         method: Any = channel.unary_unary(_METHODS[endpoint.signal])
         metadata = [
             (name, value.encode(errors="surrogateescape") if name.endswith("-bin") else value)
@@ -71,7 +71,7 @@ class GrpcTransport:
         ]
         call = self._call = method.future(request, endpoint.timeout, metadata)
         if call.code() is grpc.StatusCode.OK:
-            return transport.accepted(endpoint, call.result())
+            return answers.accepted(endpoint, call.result())
         result = _failure(endpoint, call)
         if call.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
             # A channel that has failed waits out a backoff of its own, which a flush cannot cut.
@@ -106,11 +106,11 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> ExportResult:
     code, details = call.code(), call.details() or ""
     status = f"gRPC {code.name}"
     if code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED):
-        return transport.unauthorised(endpoint, status)
+        return answers.unauthorised(endpoint, status)
     if code in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.NOT_FOUND):
-        return transport.unsupported(endpoint, status)
+        return answers.unsupported(endpoint, status)
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return transport.unanswered(endpoint)
+        return answers.unanswered(endpoint)
     delay = _retry_delay(call)
     # A collector may pass on the text of its own failure to connect, which says nothing about ours.
     if delay is None and details.lower().startswith(("failed to connect", "dns ", "errors resolv")):
@@ -125,7 +125,7 @@ def _failure(endpoint: Endpoint, call: grpc.Call) -> ExportResult:
         is_vague = is_exhausted and "larger than max" not in details
         kind = ExportStatus.DROPPED if is_vague else ExportStatus.REFUSED
         return ExportResult(kind, f"it refuses the request ({status})")
-    result = transport.unavailable(status, delay, is_vague=code in _VAGUE_CODES)
+    result = answers.unavailable(status, delay, is_vague=code in _VAGUE_CODES)
     return result._replace(throttled=code is grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 

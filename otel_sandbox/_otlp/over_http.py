@@ -16,9 +16,9 @@ from email.utils import parsedate_to_datetime
 from typing import Any, Final
 from urllib.parse import quote
 
-from otel_sandbox._otlp import transport
+from otel_sandbox._otlp import answers
+from otel_sandbox._otlp.answers import ExportResult, ExportStatus
 from otel_sandbox._otlp.endpoint import Endpoint, basic_credentials, origin
-from otel_sandbox._otlp.transport import ExportResult, ExportStatus
 from otel_sandbox._version import __version__
 
 # An answer holds a count and a sentence. A longer one is cut, and its connection closed.
@@ -44,7 +44,7 @@ class HttpTransport:
             try:
                 self._context = _tls_context(endpoint)
             except OSError as error:
-                return transport.unusable_certificates(endpoint, error)
+                return answers.unusable_certificates(endpoint, error)
         if bits := _WINDOW_BITS.get(endpoint.compression):
             compressor = zlib.compressobj(_COMPRESSION_LEVEL, wbits=bits)
             request = compressor.compress(request) + compressor.flush()
@@ -192,31 +192,31 @@ def _answer(endpoint: Endpoint, response: http.client.HTTPResponse, content: byt
     status = f"HTTP {code}"
     content_type = response.getheader("Content-Type", "").lower()
     if content_type.startswith("application/grpc"):
-        return transport.SPEAKS_GRPC
+        return answers.SPEAKS_GRPC
     if 200 <= code < 300:
         if "html" in content_type and content.lstrip().startswith(b"<"):
             return ExportResult(ExportStatus.DENIED, "it answers with a web page, not with OTLP")
-        return transport.accepted(endpoint, content)
+        return answers.accepted(endpoint, content)
     if code in (401, 403):
-        return transport.unauthorised(endpoint, status)
+        return answers.unauthorised(endpoint, status)
     if code == 407:
         return _proxy_wants_credentials(endpoint)
     if code in (404, 405, 501):
-        return transport.unsupported(endpoint, status)
+        return answers.unsupported(endpoint, status)
     if 300 <= code < 400:
         # Following it would hand the credentials to whoever it names.
         return ExportResult(
             ExportStatus.DENIED, f"it redirects ({status}): set the final address instead"
         )
     if code == 400 and b"HTTPS" in content and not endpoint.tls:
-        return transport.SPEAKS_TLS
+        return answers.SPEAKS_TLS
     if explanation := endpoint.without_secrets(_explanation(content_type, content)):
         status += f": {explanation}"
     if code in (400, 413, 422):
         return ExportResult(ExportStatus.REFUSED, f"it refuses the request ({status})")
     if code in (408, 429) or code >= 500:
         delay = retry_after(response.getheader("Retry-After", ""), time.time())
-        return transport.unavailable(status, delay, is_vague=code == 500)._replace(
+        return answers.unavailable(status, delay, is_vague=code == 500)._replace(
             throttled=code == 429
         )
     return ExportResult(ExportStatus.DENIED, f"it does not take OTLP requests ({status})")
@@ -262,13 +262,13 @@ def _failure(endpoint: Endpoint, error: Exception) -> ExportResult:
     if isinstance(error, socket.gaierror | UnicodeError):
         return ExportResult(ExportStatus.UNAVAILABLE, f"DNS cannot find {peer} ({detail})")
     if isinstance(error, TimeoutError):
-        return transport.unanswered(endpoint, peer)
+        return answers.unanswered(endpoint, peer)
     if isinstance(error, (*_BROKEN, http.client.IncompleteRead)):
         return ExportResult(ExportStatus.DROPPED, f"{peer} closed the connection without an answer")
     if isinstance(error, ssl.SSLError):
         return _tls_failure(error)
     if isinstance(error, _SpeaksHttp2):
-        return transport.SPEAKS_GRPC
+        return answers.SPEAKS_GRPC
     if isinstance(error, http.client.HTTPException):
         return ExportResult(ExportStatus.DROPPED, f"{peer} does not answer in HTTP")
     if detail.startswith("Tunnel connection failed: 407"):
@@ -280,10 +280,10 @@ def _failure(endpoint: Endpoint, error: Exception) -> ExportResult:
 
 def _tls_failure(error: ssl.SSLError) -> ExportResult:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return transport.untrusted(error.verify_message)
+        return answers.untrusted(error.verify_message)
     reason = (getattr(error, "reason", None) or "error").lower().replace("_", " ")
     if reason in ("wrong version number", "record layer failure"):
-        return transport.SPEAKS_NO_TLS
+        return answers.SPEAKS_NO_TLS
     if "certificate" in reason or "unknown ca" in reason:
         return ExportResult(
             ExportStatus.DENIED,

@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple
 
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import Lane
-from otel_sandbox._journal.memory import MemoryLanes
+from otel_sandbox._journal import JournalError
+from otel_sandbox._journal.folder import Cursors, Lane, SenderLock, acknowledged, is_run, lane_end
 from otel_sandbox._journal.reader import Backlog, unacknowledged
-from otel_sandbox._otlp import endpoint, notices
-from otel_sandbox._otlp.claims import Claims
-from otel_sandbox._otlp.gil_handoff import GilHandoff
-from otel_sandbox._otlp.lane import LaneSender
-from otel_sandbox._otlp.transport import ExportStatus
+from otel_sandbox._journal.store import MemoryLanes, Source
+from otel_sandbox._otlp.answers import Backoff, ExportResult, ExportStatus
+from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal, load
+from otel_sandbox._otlp.notices import Notices, explain, replay_advice
+
+if TYPE_CHECKING:
+    from otel_sandbox._otlp.batches import BatchExporter, PendingRecords
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5
@@ -34,6 +37,17 @@ _COUNT_SHARE: Final = 0.05
 _APART: Final[Sequence[tuple[Lane, ...]]] = (("spans",), ("events",), ("lines",))
 _IN_TIME_ORDER: Final[Sequence[tuple[Lane, ...]]] = (("spans",), ("lines", "events"))
 
+# The least time between requests that are not full: a line waits no longer than this, and a
+# chatty stream costs the collector 20 requests a second.
+_BATCH_DELAY: Final = 0.05
+# Shorter outages mend themselves, and are not worth a line in the workload's log.
+_QUIET_OUTAGE: Final = 30.0
+# Threads that import a package's circular modules side by side can see them half made.
+_IMPORTING: Final = threading.Lock()
+
+# A turn takes a few milliseconds, unless the disk is slow.
+_TURN_TIMEOUT: Final = 0.02
+
 
 class Undelivered(NamedTuple):
     """What is left of the signals that are sent."""
@@ -42,7 +56,7 @@ class Undelivered(NamedTuple):
     spans: int = 0
     message: str | None = None  # one line for the user, with the replay command
     why: str = ""  # the last failure, unless `warn` has told of it already
-    unreachable: frozenset[endpoint.Signal] = frozenset()
+    unreachable: frozenset[Signal] = frozenset()
 
 
 class Totals(NamedTuple):
@@ -71,27 +85,26 @@ class Sender:
     ) -> None:
         self.started = False
         self.gil_handoff = GilHandoff()
-        self._claims = Claims(directories, memory)
-        self._notices = notices.Notices(warn)
-        self._progress = threading.Condition()
-        logs, traces = (endpoint.load(signal, environ) for signal in endpoint.SIGNALS)
+        self.claims = Claims(directories, memory)
+        self.notices = Notices(warn)
+        self.progress = threading.Condition()
+        self.waiters = 0  # flushes and exits, counted under the lock of `progress`
+        self.logs, traces = (load(signal, environ) for signal in SIGNALS)
         self._lanes = [
-            LaneSender(
-                lanes, to, logs, self._claims, self._notices, self._progress, self.gil_handoff
-            )
+            LaneSender(self, lanes, to)
             for lanes in (_IN_TIME_ORDER if in_time_order else _APART)
-            if not (to := traces if "spans" in lanes else logs).off
+            if not (to := traces if "spans" in lanes else self.logs).off
         ]
 
     def claim(self) -> None:
         """Take the sender lock now, or raise `SenderBusy`. Otherwise the threads wait for it."""
-        self._claims.claim()
+        self.claims.claim()
 
     def start(self) -> None:
         self.started = True
         for lane in self._lanes:
             for warning in lane.endpoint.warnings:
-                self._notices.once(warning, warning)
+                self.notices.once(warning, warning)
         self.wake()
 
     def wake(self) -> None:
@@ -125,33 +138,33 @@ class Sender:
             if lane.failure
             and lane.failure.status in (ExportStatus.ABSENT, ExportStatus.UNAVAILABLE)
         )
-        message = notices.replay_advice(left, why, first)
+        message = replay_advice(left, why, first)
         return Undelivered(left.logs, left.spans, message, why, unreachable)
 
     def totals(self) -> Totals:
-        accepted = dict.fromkeys(endpoint.SIGNALS, 0)
+        accepted = dict.fromkeys(SIGNALS, 0)
         for lane in self._lanes:
             accepted[lane.endpoint.signal] += lane.exporter.accepted if lane.exporter else 0
-        lost = (self._notices.damaged_bytes, self._notices.rejected)
+        lost = (self.notices.damaged_bytes, self.notices.rejected)
         return Totals(accepted["logs"], accepted["traces"], *lost)
 
     def stop(self) -> None:
         """End the threads and release the journal, without waiting for delivery."""
         for lane in self._lanes:
             lane.stop()
-        with self._progress:
-            self._progress.notify_all()
+        with self.progress:
+            self.progress.notify_all()
         deadline = time.monotonic() + _STOP_TIMEOUT
         for lane in self._lanes:
             if lane.thread is not None:
                 lane.thread.join(deadline - time.monotonic())
-        self._claims.release()
-        self._notices.totals()
+        self.claims.release()
+        self.notices.totals()
 
     def _wait(self, deadline: float, quiet_timeout: float) -> bool:
         """Starts over if records go from memory to the disk meanwhile, which moves their ends."""
         self.wake()
-        memory = self._claims.memory
+        memory = self.claims.memory
         while True:
             transfers = memory and memory.transfers
             is_met = self._wait_once(deadline, quiet_timeout)
@@ -176,7 +189,7 @@ class Sender:
         # A busy collector serves the lanes in turn, and an answer to one extends the wait for all.
         heard_at: dict[str, float] = {}
         unmet = self._lanes
-        with self._progress, self._awaiting():
+        with self.progress, self._awaiting():
             while True:
                 for lane in unmet:
                     address = lane.endpoint.address
@@ -185,24 +198,22 @@ class Sender:
                     return True
                 if (left := max(map(gives_up_at, unmet)) - time.monotonic()) <= 0:
                     return False
-                self._progress.wait(min(left, threading.TIMEOUT_MAX))
+                self.progress.wait(min(left, threading.TIMEOUT_MAX))
 
     @contextlib.contextmanager
     def _awaiting(self) -> Iterator[None]:
-        for lane in self._lanes:
-            lane.waiters += 1
+        self.waiters += 1
         try:
             yield
         finally:
-            for lane in self._lanes:
-                lane.waiters -= 1
+            self.waiters -= 1
 
     def _backlog(self, until: float) -> tuple[Backlog, Path | None]:
         """What is left, and the first folder that has any of it."""
         backlogs = {}
-        for run in self._claims.folders():
+        for run in self.claims.folders():
             lanes = (lane for sender in self._lanes for lane in sender.lanes)
-            positions = {lane: self._claims.position(run, lane) for lane in lanes}
+            positions = {lane: self.claims.position(run, lane) for lane in lanes}
             with contextlib.suppress(JournalError, OSError):
                 backlogs[run] = unacknowledged(run, positions, until)
         first = next((run for run, left in backlogs.items() if left.logs or left.spans), None)
@@ -213,6 +224,270 @@ class Sender:
             return "the sandbox is at its limit of threads"
         failures = [(lane.endpoint, failure) for lane in self._lanes if (failure := lane.failure)]
         for to, failure in failures:
-            if not self._notices.has_told(to, failure):
-                return notices.explain(to, failure)
+            if not self.notices.has_told(to, failure):
+                return explain(to, failure)
         return "" if failures else "the collector did not acknowledge them in time"
+
+
+class Demand(NamedTuple):
+    """What one flush waits for."""
+
+    number: int
+    ends: dict[tuple[Source, Lane], int]
+
+
+class LaneSender:
+    """The thread that delivers one lane: when it looks at the journal, and when it waits.
+
+    It works in rounds. A round sends what the lane holds, and ends early at a failure. Several
+    `lanes` are sent as one, in order of time.
+    """
+
+    def __init__(self, sender: Sender, lanes: tuple[Lane, ...], endpoint: Endpoint) -> None:
+        self.lanes = lanes
+        self.endpoint = endpoint
+        self.failure: ExportResult | None = None  # of the last round
+        self.not_before = 0.0  # as the collector demands
+        self.ready_at = math.inf  # when it had loaded what it needs for a first request
+        self.exporter: BatchExporter | None = None
+        self.thread: threading.Thread | None = None
+        self._has_no_thread = False  # it was refused one
+        self._sender = sender
+        self._backoff = Backoff(random.random)
+        self._next_round = 0.0
+        self._failing_since = 0.0
+        self._demand = Demand(0, {})
+        # The last flush request that a round has met, or has failed for good.
+        self._drained = self._despaired = 0
+        self._written = threading.Event()
+        self._hurried = threading.Event()
+        self._stopped = threading.Event()
+        self._written.set()
+
+    @property
+    def accepted_at(self) -> float:
+        return self.exporter.accepted_at if self.exporter else 0.0
+
+    def start(self) -> None:
+        """Does nothing while the sandbox is at its limit of threads, so call it again."""
+        if self.thread is None:
+            with self._sender.progress, contextlib.suppress(RuntimeError):
+                if self.thread is None:
+                    name = f"otlp-{self.lanes[0]}"
+                    thread = threading.Thread(target=self._run, name=name, daemon=True)
+                    thread.start()
+                    self.thread = thread
+            self._has_no_thread = self.thread is None
+
+    def wake(self) -> None:
+        if not self._written.is_set():
+            self._written.set()
+
+    def demand(self) -> Demand:
+        """Ask for all that is in the journal now to go without delay."""
+        with self._sender.progress:
+            ends = self._sender.claims.ends(self.lanes)
+            demand = self._demand = Demand(self._demand.number + 1, ends)
+        self._hurried.set()
+        self._written.set()
+        return demand
+
+    def has_met(self, demand: Demand) -> bool:
+        return self._drained >= demand.number or all(
+            self._sender.claims.position(*place) >= end for place, end in demand.ends.items()
+        )
+
+    def cannot_meet(self, demand: Demand) -> bool:
+        return self._has_no_thread or self._stopped.is_set() or self._despaired >= demand.number
+
+    def stop(self) -> None:
+        for event in (self._stopped, self._hurried, self._written):
+            event.set()
+        if self.exporter is not None:
+            self.exporter.transport.interrupt()
+
+    def _run(self) -> None:
+        while self._wait_for_round():
+            number = self._demand.number
+            try:
+                failure = self._round(number)
+            except (JournalError, OSError) as error:
+                failure = ExportResult(ExportStatus.UNAVAILABLE, str(error))
+            except Exception as error:
+                fault = self.endpoint.without_secrets(f"{type(error).__name__}: {error}")
+                failure = ExportResult(ExportStatus.DENIED, f"the sender failed with {fault}")
+                if self.exporter is not None:
+                    self.exporter.start_over()
+            if failure is not None and not self._stopped.is_set():
+                self._fail(failure, number)
+            self._announce()
+        if self.exporter is not None:
+            self.exporter.transport.close()
+
+    def _wait_for_round(self) -> bool:
+        self._written.wait()
+        self._hurried.wait(self._next_round - time.monotonic())
+        self._stopped.wait(self.not_before - time.monotonic())
+        if self._hurried.is_set():
+            self._hurried.clear()
+            self._backoff.reset()  # Someone is waiting, so the next attempts come soon too.
+        self._written.clear()
+        self._next_round = time.monotonic() + _BATCH_DELAY
+        return not self._stopped.is_set()
+
+    def _round(self, number: int) -> ExportResult | None:
+        claimed = self._sender.claims.claim()
+        exporter = self.exporter = self.exporter or self._new_exporter()
+        if memory := self._sender.claims.memory:
+            exporter.note_thinnings(memory.thinnings)
+        for run, cursors in claimed.items():
+            pending = exporter.pending(run, {lane: cursors.position(lane) for lane in self.lanes})
+            failure = self._send(exporter, pending, cursors)
+            if len(pending):
+                self._written.set()
+                return failure
+        self.failure = None
+        self._drained = number
+        return None
+
+    def _new_exporter(self) -> BatchExporter:
+        with _IMPORTING:
+            from otel_sandbox._otlp.batches import BatchExporter
+
+            exporter = BatchExporter(self.endpoint, self._sender.logs, self._sender.notices)
+        self.ready_at = time.monotonic()
+        return exporter
+
+    def _send(
+        self, exporter: BatchExporter, pending: PendingRecords, cursors: Cursors | MemoryLanes
+    ) -> ExportResult | None:
+        """Send all but a last small request, which is left to grow until the next round."""
+        is_due = True
+        while not self._stopped.is_set():
+            with (
+                self._sender.gil_handoff.take()
+                if "lines" in self.lanes
+                else contextlib.nullcontext()
+            ):
+                pending.fill()
+            exporter.report_damage(pending)
+            for lane, position in pending.positions.items():
+                cursors.move(lane, position)
+                is_due = is_due or position < self._demand.ends.get((pending.run, lane), 0)
+            if cursors.error is not None:
+                message = f"cannot note what is delivered in {pending.run}"
+                why = cursors.error.strerror
+                self._sender.notices.once(message, f"{message} ({why}); a later replay repeats it")
+            self._announce()
+            if not len(pending) or not (is_due or exporter.has_full_request(pending)):
+                break
+            if self.endpoint.problem:
+                return ExportResult(ExportStatus.DENIED, self.endpoint.problem)
+            before = exporter.accepted_at
+            failure = exporter.send(pending)
+            if exporter.accepted_at > before:
+                self.failure = None
+                self._backoff.reset()
+                is_due = False
+            if failure is not None:
+                return failure
+        return None
+
+    def _fail(self, failure: ExportResult, number: int) -> None:
+        now = time.monotonic()
+        self.ready_at = min(self.ready_at, now)
+        if self.failure is None:
+            self._failing_since = now
+        # With no endpoint set and no collector there, the user means to keep a journal only.
+        is_unwanted = failure.status is ExportStatus.ABSENT and self.endpoint.is_default
+        is_denied = failure.status is ExportStatus.DENIED
+        if is_denied or (not is_unwanted and now - self._failing_since >= _QUIET_OUTAGE):
+            self._sender.notices.failure(self.endpoint, failure)
+        delay = self._backoff.after(failure, is_awaited=self._sender.waiters > 0)
+        self._next_round, self.not_before = now + delay.backoff, now + delay.demanded
+        self.failure = failure
+        if is_denied or is_unwanted:
+            self._despaired = number
+        self._written.set()
+
+    def _announce(self) -> None:
+        with self._sender.progress:
+            self._sender.progress.notify_all()
+
+
+class Claims:
+    """The folders of one run, each held under its sender lock with its cursors open."""
+
+    def __init__(
+        self, directories: Callable[[], Sequence[Path]], memory: MemoryLanes | None
+    ) -> None:
+        self.memory = memory
+        self._directories = directories
+        self._lock = threading.Lock()
+        self._held = ExitStack()
+        self._cursors: dict[Path, Cursors] = {}
+        self._released = False
+
+    def folders(self) -> list[Path]:
+        """Those that still exist: a workload can delete one, and the writer then goes elsewhere."""
+        return [run for run in list(self._directories()) if is_run(run)]
+
+    def ends(self, lanes: Sequence[Lane]) -> dict[tuple[Source, Lane], int]:
+        """How far each of these lanes has been written, in each folder and in memory."""
+        ends: dict[tuple[Source, Lane], int] = {}
+        for lane in lanes:
+            ends |= {(run, lane): lane_end(run, lane) for run in self.folders()}
+            if self.memory is not None:
+                ends[self.memory, lane] = self.memory.end(lane)
+        return ends
+
+    def claim(self) -> dict[Source, Cursors | MemoryLanes]:
+        """Every folder's cursors, oldest first. Raises `SenderBusy` if another sender has one."""
+        folders = self.folders()
+        with self._lock:
+            if self._released:
+                return {}
+            for run in folders:
+                if run not in self._cursors:
+                    with ExitStack() as stack:
+                        stack.enter_context(SenderLock(run))
+                        self._cursors[run] = stack.enter_context(Cursors(run))
+                        self._held.push(stack.pop_all())
+            claimed: dict[Source, Cursors | MemoryLanes] = {r: self._cursors[r] for r in folders}
+            if self.memory is not None:
+                claimed[self.memory] = self.memory
+            return claimed
+
+    def position(self, run: Source, lane: Lane) -> int:
+        if isinstance(run, MemoryLanes):
+            return run.position(lane)
+        cursors = self._cursors.get(run)
+        return cursors.position(lane) if cursors else acknowledged(run)[lane]
+
+    def release(self) -> None:
+        with self._lock:
+            self._released = True
+            self._held.close()
+
+
+class GilHandoff:
+    """Lets the thread that fills the journal and the one that encodes it work in long turns.
+
+    Left alone, they pass the GIL back and forth at every scan and checksum, from one core to
+    another, which costs a fifth of the speed in a flood. Nothing but speed depends on these turns.
+    """
+
+    def __init__(self) -> None:
+        self._working = threading.Lock()
+        # Held while waiting, so that whoever has just had a turn cannot take the next.
+        self._next = threading.Lock()
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        with self._next:
+            has_it = self._working.acquire(timeout=_TURN_TIMEOUT)
+        try:
+            yield
+        finally:
+            if has_it:
+                self._working.release()

@@ -6,7 +6,7 @@ import pytest
 
 from otel_sandbox import _console
 from otel_sandbox._cli import replay
-from otel_sandbox._journal.cursors import SenderLock
+from otel_sandbox._journal.folder import SenderLock
 from otel_sandbox._journal.reader import unacknowledged
 from tests.otlp.command import command as command
 from tests.otlp.journals import TIME, bodies, delivering, event, lines, numbered, span, write_run

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from otel_sandbox._journal.cursors import Cursors, SenderBusy, SenderLock, acknowledged
+from otel_sandbox._journal.folder import Cursors, SenderBusy, SenderLock, acknowledged
 from tests.journal.samples import python, write_run
 
 
@@ -43,7 +43,7 @@ def test_a_second_sender_is_told_who_has_the_journal_until_that_one_dies(tmp_pat
     run = write_run(tmp_path)
     code = """
         from pathlib import Path
-        from otel_sandbox._journal.cursors import SenderLock
+        from otel_sandbox._journal.folder import SenderLock
         lock = SenderLock(Path(sys.argv[1]))
         print(flush=True)
         sys.stdin.read()

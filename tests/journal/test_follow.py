@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from otel_sandbox._diagnosis.spans import ABANDONED
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 from otel_sandbox._journal.folder import segments
 from otel_sandbox._journal.follow import follow
 from otel_sandbox._journal.reader import Backlog, unacknowledged

@@ -5,7 +5,7 @@ from types import MappingProxyType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from otel_sandbox._journal import frames, payloads
+from otel_sandbox._journal import frames
 from otel_sandbox._schema import SpanEvent, SpanLink
 from tests.journal.samples import RESOURCE, call, ended, event, ids
 
@@ -18,9 +18,9 @@ VALUES = st.recursive(
 
 
 def round_trip(record):
-    kind, count, payload = payloads.encode(record)
+    kind, count, payload = frames.encode(record)
     json.loads(payload, parse_constant=lambda name: 1 / 0)  # It must be strict JSON.
-    return payloads.decode(frames.Frame(0, 0, kind, 0, count, 0, payload), RESOURCE)
+    return frames.decode(frames.Frame(0, 0, kind, 0, count, 0, payload), RESOURCE)
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -30,9 +30,7 @@ def test_any_attribute_value_round_trips(attributes):
     span = span._replace(links=(SpanLink(ids(2), attributes),))
     for record in (span, event("e", "body", attributes)):
         assert repr(round_trip(record)) == repr(record)  # NaN is not equal to itself
-    assert repr(payloads.decode_resource(payloads.encode_resource(attributes)[1])) == repr(
-        attributes
-    )
+    assert repr(frames.decode_resource(frames.encode_resource(attributes)[1])) == repr(attributes)
 
 
 def test_values_that_look_like_tags_stay_as_they_are():
@@ -48,4 +46,4 @@ def test_other_containers_and_objects_are_stored_as_their_nearest_value():
 
 def test_a_payload_that_makes_no_sense_is_not_a_record():
     for kind in (frames.LINES, frames.LOG, frames.SPAN, 99):
-        assert payloads.decode(frames.Frame(0, 0, kind, 0, 1, 0, b"[1]"), RESOURCE) is None
+        assert frames.decode(frames.Frame(0, 0, kind, 0, 1, 0, b"[1]"), RESOURCE) is None

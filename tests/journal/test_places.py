@@ -158,7 +158,7 @@ def test_a_full_disk_with_nowhere_to_go_gives_up_delivered_segments(on_small_dis
     result = on_small_disk(
         "size=64k",
         """
-        from otel_sandbox._journal.cursors import Cursors
+        from otel_sandbox._journal.folder import Cursors
         from otel_sandbox._journal.folder import lane_end
         os.environ["TMPDIR"] = str(disk)
         writer = open_writer(disk / "runs", warned=warned)
@@ -212,10 +212,10 @@ def test_a_read_only_copy_can_be_read_followed_and_explained(on_small_disk):
     result = on_small_disk(
         "size=1m",
         """
-        from otel_sandbox._journal.cursors import Cursors, SenderLock
+        from otel_sandbox._journal.folder import Cursors, SenderLock
         from otel_sandbox._journal.follow import follow
         from otel_sandbox._journal.recover import close_abandoned
-        from otel_sandbox._journal.errors import JournalError
+        from otel_sandbox._journal import JournalError
         run = write_run(disk, call(1, "open"), lines("last words", on=1), finished=False)
         mount("-o", "remount,ro", disk)
         with SenderLock(run), Cursors(run) as cursors:

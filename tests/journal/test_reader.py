@@ -4,10 +4,9 @@ import subprocess
 
 import pytest
 
-from otel_sandbox._journal.cursors import Cursors
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, segments
-from otel_sandbox._journal.payloads import lane_of
+from otel_sandbox._journal import JournalError
+from otel_sandbox._journal.folder import LANES, Cursors, segments
+from otel_sandbox._journal.frames import lane_of
 from otel_sandbox._journal.reader import Backlog, Damage, LaneReader, merge, unacknowledged
 from otel_sandbox._schema import Attr, Event, Lines, Log
 from tests.journal.samples import (

@@ -6,9 +6,8 @@ import sys
 import pytest
 
 from otel_sandbox import _clock
-from otel_sandbox._journal.cursors import Cursors, SenderLock
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import lane_end
+from otel_sandbox._journal import JournalError
+from otel_sandbox._journal.folder import Cursors, SenderLock, lane_end
 from otel_sandbox._journal.retention import prune
 from otel_sandbox._journal.runs import (
     default_root,
@@ -46,7 +45,6 @@ def test_making_an_id_imports_next_to_nothing():
     imported = output([sys.executable, "-c", code]).split()
     assert set(imported) <= {
         "otel_sandbox._journal",
-        "otel_sandbox._journal.errors",
         "otel_sandbox._journal.runs",
     }
 

@@ -5,8 +5,7 @@ import errno
 import pytest
 
 import otel_sandbox as sandbox
-from otel_sandbox._journal.cursors import Cursors
-from otel_sandbox._journal.folder import LANES
+from otel_sandbox._journal.folder import LANES, Cursors
 from otel_sandbox._journal.reader import Damage, LaneReader, open_spans
 from otel_sandbox._journal.store import LaneFile
 from otel_sandbox._schema import Attr, Event, Lines, Log, Span, SpanEvent, is_tool_call

@@ -6,10 +6,8 @@ from collections import Counter
 
 import pytest
 
-from otel_sandbox._journal import store
-from otel_sandbox._journal.cursors import Cursors
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, lane_end, segments, state_of
+from otel_sandbox._journal import JournalError, store
+from otel_sandbox._journal.folder import LANES, Cursors, lane_end, segments, state_of
 from otel_sandbox._journal.reader import Damage, LaneReader, open_spans
 from otel_sandbox._schema import Attr, Event, Lines, Log, Span, SpanEvent
 from tests.journal.samples import (

@@ -5,7 +5,7 @@ from itertools import cycle
 import pytest
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
-from otel_sandbox._otlp import retry
+from otel_sandbox._otlp import answers
 from tests.otlp.journals import IDS, bodies, delivering, event, lines, numbered, span
 from tests.support.receiver import HANG, OK, RESET, Receiver, Reply
 
@@ -88,7 +88,7 @@ def test_good_records_among_long_runs_of_bad_ones_all_arrive(tmp_path, signal):
 
 @pytest.mark.parametrize("headers", [{}, {"Retry-After": "0"}])
 def test_requests_shrink_to_a_rate_limiters_burst(tmp_path, monkeypatch, headers):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(answers, "_FIRST_DELAY", 0.001)
     texts = numbered(3000)
     with (
         Receiver(max_body=100_000, oversize=Reply(429, headers)) as receiver,
@@ -100,7 +100,7 @@ def test_requests_shrink_to_a_rate_limiters_burst(tmp_path, monkeypatch, headers
 
 
 def test_a_limit_on_the_number_of_requests_leaves_them_large(tmp_path, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(answers, "_FIRST_DELAY", 0.001)
     replies = cycle([OK, *[Reply(429)] * 3])
     with Receiver() as receiver:
         receiver.always(lambda _: next(replies))

@@ -1,12 +1,12 @@
 import threading
 
-from otel_sandbox._otlp import gil_handoff
+from otel_sandbox._otlp import sender
 from tests.support.sandbox import until
 
 
 def test_a_waiting_thread_goes_before_the_one_that_has_just_had_its_turn(monkeypatch):
-    monkeypatch.setattr(gil_handoff, "_TIMEOUT", 60)
-    shared, order = gil_handoff.GilHandoff(), []
+    monkeypatch.setattr(sender, "_TURN_TIMEOUT", 60)
+    shared, order = sender.GilHandoff(), []
 
     def work(name):
         with shared.take():
@@ -22,7 +22,7 @@ def test_a_waiting_thread_goes_before_the_one_that_has_just_had_its_turn(monkeyp
 
 
 def test_a_turn_that_never_ends_holds_nobody_up():
-    shared = gil_handoff.GilHandoff()
+    shared = sender.GilHandoff()
     with shared.take():
         with shared.take():
             pass

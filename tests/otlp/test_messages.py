@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import Event, ReadableSpan
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanKind, Status, StatusCode
 
-from otel_sandbox._journal import frames, payloads
+from otel_sandbox._journal import frames
 from otel_sandbox._otlp.encoder import Encoder, request
 from otel_sandbox._schema import SpanEvent, SpanIds, SpanLink
 from tests.otlp import official
@@ -22,10 +22,10 @@ PLAIN = {"s": "é", "b": True, "i": -(2**63), "f": 0.5, "list": ("a", "b"), "emp
 
 def encoded(record):
     """By way of the journal, as every record goes."""
-    kind, count, payload = payloads.encode(record)
+    kind, count, payload = frames.encode(record)
     frame = frames.unpack(frames.pack(kind, getattr(record, "sequence", 0), count, 0, payload))
-    resource = payloads.decode_resource(payloads.encode_resource(record.resource)[1])
-    return request(Encoder("run").pieces(payloads.decode(frame, resource), 0))
+    resource = frames.decode_resource(frames.encode_resource(record.resource)[1])
+    return request(Encoder("run").pieces(frames.decode(frame, resource), 0))
 
 
 def test_a_log_record_equals_the_official_encoding():

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._otlp import retry
+from otel_sandbox._otlp import answers
 from tests.otlp.journals import bodies, delivering, lines, numbered, span
 from tests.support.receiver import HANG, OK, RESET, Receiver, Reply
 from tests.support.sandbox import until
@@ -98,7 +98,7 @@ def test_replay_closes_the_call_of_a_worker_that_was_killed_with_its_relay(box):
 @pytest.mark.soak
 @pytest.mark.parametrize("seed", range(4))
 def test_no_mixture_of_passing_faults_loses_a_record(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", 0.001)
+    monkeypatch.setattr(answers, "_FIRST_DELAY", 0.001)
     replies = {"logs": Random(seed), "traces": Random(seed)}
     choices = [OK, OK, OK, RESET, Reply(503), Reply(429, {"Retry-After": "0"}), Reply(500)]
     texts = numbered(2000)

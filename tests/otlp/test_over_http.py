@@ -7,8 +7,8 @@ import pytest
 from google.rpc.status_pb2 import Status
 
 from otel_sandbox._otlp import encoder, endpoint
+from otel_sandbox._otlp.answers import ExportStatus
 from otel_sandbox._otlp.over_http import HttpTransport, retry_after
-from otel_sandbox._otlp.transport import ExportStatus
 from tests.otlp.journals import lines
 from tests.otlp.servers import Certificates, Proxy
 from tests.support.receiver import HANG, OK, RESET, TRICKLE, Receiver, Reply

@@ -5,7 +5,7 @@ import pytest
 
 from otel_sandbox._cli import main
 from otel_sandbox._otlp import endpoint
-from otel_sandbox._otlp.probe import probe
+from otel_sandbox._otlp.protocols import probe
 from otel_sandbox._schema import SpanEvent
 from tests.otlp.journals import (
     IDS,

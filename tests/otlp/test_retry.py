@@ -1,7 +1,12 @@
 import pytest
 
-from otel_sandbox._otlp.retry import LARGEST_REQUEST, Backoff, RequestSize
-from otel_sandbox._otlp.transport import ExportResult, ExportStatus
+from otel_sandbox._otlp.answers import (
+    LARGEST_REQUEST,
+    Backoff,
+    ExportResult,
+    ExportStatus,
+    RequestSize,
+)
 
 OUTAGE = ExportResult(ExportStatus.UNAVAILABLE)
 

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from otel_sandbox._journal.cursors import SenderLock
+from otel_sandbox._journal.folder import SenderLock
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._otlp import lane, retry
+from otel_sandbox._otlp import answers, sender
 from otel_sandbox._otlp.sender import Sender, Undelivered
 from tests.otlp.journals import (
     FOR_EVER,
@@ -58,7 +58,7 @@ def test_a_backlog_goes_in_order_in_full_requests_on_one_connection(tmp_path, re
 
 
 def test_small_writes_wait_for_the_batch_delay_unless_flushed(tmp_path, receiver, monkeypatch):
-    monkeypatch.setattr(lane, "_BATCH_DELAY", FOR_EVER)
+    monkeypatch.setattr(sender, "_BATCH_DELAY", FOR_EVER)
     with delivering(tmp_path, receiver.environ, lines("first")) as run:
         receiver.wait_for(lambda: unacknowledged(run.writer.directory).logs == 0)
         for text in numbered(500):
@@ -117,7 +117,7 @@ def test_a_resend_has_the_same_bytes(tmp_path, receiver):
 
 
 def test_a_flush_cuts_a_backoff_short(tmp_path, receiver, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", FOR_EVER)
+    monkeypatch.setattr(answers, "_FIRST_DELAY", FOR_EVER)
     receiver.script(Reply(503))
     with delivering(tmp_path, receiver.environ, lines("a")) as run:
         receiver.wait_for(lambda: receiver.requests)
@@ -170,7 +170,7 @@ def test_spans_flow_to_a_backend_that_takes_no_logs(tmp_path, receiver, status):
 
 
 def test_a_long_outage_is_told_once(tmp_path, receiver, monkeypatch):
-    monkeypatch.setattr(lane, "_QUIET_OUTAGE", 0)
+    monkeypatch.setattr(sender, "_QUIET_OUTAGE", 0)
     receiver.script(Reply(503), Reply(503))
     with delivering(tmp_path, receiver.environ, lines("a"), span()) as run:
         assert run.flush()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from otel_sandbox._journal.reader import unacknowledged
-from otel_sandbox._otlp import batch_exporter, endpoint, lane, retry, sender
+from otel_sandbox._otlp import answers, batches, endpoint, sender
 from otel_sandbox._otlp.sender import Sender, Undelivered
 from tests.otlp.journals import (
     FOR_EVER,
@@ -55,9 +55,9 @@ def test_a_failing_collector_cannot_hold_the_exit_and_a_later_sender_delivers(
 
 
 def test_an_exit_keeps_trying_however_long_the_backoff_has_grown(tmp_path, receiver, monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_DELAY", FOR_EVER)
-    monkeypatch.setattr(retry, "_LONGEST_DELAY", FOR_EVER)
-    monkeypatch.setattr(retry, "_LONGEST_AWAITED_DELAY", 0.01)
+    monkeypatch.setattr(answers, "_FIRST_DELAY", FOR_EVER)
+    monkeypatch.setattr(answers, "_LONGEST_DELAY", FOR_EVER)
+    monkeypatch.setattr(answers, "_LONGEST_AWAITED_DELAY", 0.01)
     receiver.script(*[Reply(503)] * 5)
     with delivering(tmp_path, receiver.environ, lines("a")) as run:
         assert run.finish() == Undelivered()
@@ -67,13 +67,13 @@ def test_an_exit_keeps_trying_however_long_the_backoff_has_grown(tmp_path, recei
 def clock(monkeypatch):
     """The clock of delivery, which a test can put forward by adding to `skipped`."""
     fake = SimpleNamespace(skipped=0, monotonic=lambda: time.monotonic() + fake.skipped)
-    for module in (sender, lane, batch_exporter):
+    for module in (sender, batches):
         monkeypatch.setattr(module, "time", fake)
     return fake
 
 
 def until_awaited(run):
-    until(lambda: run.sender._lanes[0].waiters)
+    until(lambda: run.sender.waiters)
 
 
 def test_the_senders_own_slow_start_does_not_use_up_the_exit_timeout(tmp_path, receiver, clock):
@@ -84,7 +84,7 @@ def test_the_senders_own_slow_start_does_not_use_up_the_exit_timeout(tmp_path, r
     receiver.always(answer_late)
     environ = receiver.environ | {"OTEL_TRACES_EXPORTER": "none"}
     with ThreadPoolExecutor(1) as pool, ExitStack() as stack:
-        with lane._IMPORTING:
+        with sender._IMPORTING:
             run = stack.enter_context(delivering(tmp_path, environ, lines("a")))
             left = pool.submit(run.finish, FOR_EVER, 9 * FOR_EVER)
             until_awaited(run)
@@ -96,7 +96,7 @@ def test_the_senders_own_slow_start_does_not_use_up_the_exit_timeout(tmp_path, r
 def test_an_answer_to_one_lane_renews_the_timeout_for_the_others(tmp_path, receiver, clock):
     def take_lines(_):
         spans = run.sender._lanes[0]
-        receiver.wait_for(lambda: spans.waiters and spans.failure)  # lets other requests in
+        receiver.wait_for(lambda: run.sender.waiters and spans.failure)  # lets other requests in
         clock.skipped = 0.9 * FOR_EVER
         return OK
 

@@ -1,0 +1,473 @@
+"""Sends the next pending records, and works out whether a refusal is the fault of a record.
+
+A refused request is halved. A lone record is given up only if it is refused both before and after
+another is accepted, and a gap takes its place. If even that gap is refused, it is for its time,
+and then what is older still is too old as well.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import random
+import sys
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Final, NamedTuple
+
+from otel_sandbox._diagnosis.length_limits import LengthLimits
+from otel_sandbox._journal.folder import Lane, run_id_of
+from otel_sandbox._journal.limits import Losses, is_gap, stream_of
+from otel_sandbox._journal.reader import Damage, Entry, LaneReader
+from otel_sandbox._journal.store import MemoryLanes, MemoryReader, Source
+from otel_sandbox._otlp import encoder
+from otel_sandbox._otlp.answers import LARGEST_REQUEST, ExportResult, ExportStatus, RequestSize
+from otel_sandbox._otlp.encoder import Encoder, Piece, split_lines, time_of
+from otel_sandbox._otlp.endpoint import Endpoint
+from otel_sandbox._otlp.notices import Notices
+from otel_sandbox._otlp.protocols import Transport, open_transport
+from otel_sandbox._schema import NO_SPAN, Attr, Lines, Log, Record, Span, gap_event
+
+# A trial sends records out of order or twice, which a few server errors by chance must not cause.
+_ERRORS_BEFORE_TRIAL: Final = 5
+_MAY_BE_THE_RECORDS: Final = (ExportStatus.REFUSED, ExportStatus.ERRORED, ExportStatus.DROPPED)
+
+# Whole pieces make up a request, so a full one is at least three quarters of the limit.
+_PIECE_SIZE: Final = LARGEST_REQUEST // 4
+# More than one request, to tell a full one from the end of the lane.
+_READ_AHEAD: Final = LARGEST_REQUEST + 1
+# Loki refuses what is an hour behind its newest record, so a sample must not run that far ahead.
+_PERIOD_NS: Final = 30 * 60 * 10**9
+_SAMPLES: Final = 32
+_NEAR: Final = 1000  # frames
+
+Positions = Mapping[Lane, int]  # replaced, and never changed
+
+# These gaps are in no journal, so their uids come from what they stand for. The ranges lie on
+# either side of those that the journal's reader gives to damage.
+_REJECTED_SEQUENCES: Final = range(800_000_000_000, 900_000_000_000)
+_SPAN_SEQUENCES: Final = range(990_000_000_000, 1_000_000_000_000)
+
+
+class BatchExporter:
+    """Belongs to one lane's thread. `logs` is where it reports what is lost."""
+
+    def __init__(self, endpoint: Endpoint, logs: Endpoint, notices: Notices) -> None:
+        self._endpoint = endpoint
+        self._logs = logs
+        self._notices = notices
+        self._size = RequestSize()
+        self._pending: dict[Source, PendingRecords] = {}
+        self._thinnings = 0
+        self._seeks_too_old = False
+        self._last_accepted: Piece | None = None
+        self._refused_before: Piece | None = None
+        self.transport: Transport = open_transport(endpoint)
+        self.accepted_at = 0.0
+        self.accepted = 0  # records
+
+    def pending(self, run: Source, positions: Positions) -> PendingRecords:
+        """What has been read ahead from these cursors."""
+        pending = self._pending.get(run)
+        # In memory the writer moves a cursor too, past what it has taken to the disk.
+        if pending is None or any(pending.positions[k] < at for k, at in positions.items()):
+            pending = self._pending[run] = PendingRecords(run, positions, self._endpoint.limits)
+        return pending
+
+    def note_thinnings(self, count: int) -> None:
+        if count != self._thinnings:
+            self._thinnings = count
+            self._pending.clear()  # Or records would arrive that a gap counts as missing.
+
+    def start_over(self) -> None:
+        """From the cursors, on a new connection."""
+        self._pending.clear()
+        self.transport.close()
+
+    def has_full_request(self, pending: PendingRecords) -> bool:
+        return len(pending.front(self._size.limit)) < len(pending)
+
+    def report_damage(self, pending: PendingRecords) -> None:
+        """Reports what was found wrong in the journal while `pending` was filled."""
+        while pending.damage:
+            damage = pending.damage.pop(0)
+            self._notices.damage(pending.run, damage.size)
+            if damage.lane == "spans":
+                self._report(pending, damage.gap)
+
+    def send(self, pending: PendingRecords) -> ExportResult | None:
+        """Make some headway, or return the failure that calls for a wait."""
+        if self._seeks_too_old and self._last_accepted:
+            # The age limit lies somewhere before the last record that was accepted.
+            if (index := pending.halfway_to(self._last_accepted.time_ns)) is not None:
+                return self._judge(pending, index, *self._export(pending, [pending.single(index)]))
+            self._seeks_too_old = False
+        batch = pending.front(self._size.limit)
+        result, size = self._export(pending, batch)
+        if result.status is ExportStatus.ACCEPTED:
+            pending.remove(len(batch))
+            return None
+        if result.timed_out:
+            self._size.timed_out(size)
+            return result
+        if result.throttled:
+            self._size.throttled(size)
+            return result
+        if len(batch) == 1 and batch[0].record_count == 1:
+            self._size.explained()
+            return self._judge(pending, 0, result, size)
+        return None if self._size.shrinks(result.status, size) else result
+
+    def _export(
+        self, pending: PendingRecords, batch: Sequence[Piece], is_copy: bool = False
+    ) -> tuple[ExportResult, int]:
+        """A copy is sent only to try the collector, and is not counted."""
+        request = encoder.request(batch)
+        result = self.transport.export(request)
+        if result.status is ExportStatus.ACCEPTED:
+            self._size.accepted(len(request))
+            self.accepted_at, self._last_accepted = time.monotonic(), batch[-1]
+            if not is_copy:
+                self._note_acceptance(pending, batch, result)
+        return result, len(request)
+
+    def _note_acceptance(
+        self, pending: PendingRecords, batch: Sequence[Piece], result: ExportResult
+    ) -> None:
+        count = sum(piece.record_count for piece in batch)
+        rejected = min(result.rejected, count)
+        self.accepted += count - rejected
+        if rejected:
+            self._notices.rejection(self._endpoint, rejected, result.reason)
+            self._report(pending, _gap_for_rejected([piece.record for piece in batch], rejected))
+        elif result.reason:
+            self._notices.once("warning", f"{self._endpoint.address} warns: {result.reason}")
+
+    def _judge(
+        self, pending: PendingRecords, index: int, result: ExportResult, size: int
+    ) -> ExportResult | None:
+        """Acts on the answer to a lone record.
+
+        A broken collector and a bad record look the same, until another record gets through.
+        """
+        suspect, status = pending.single(index), result.status
+        retrials = self._size.retrials(status, size)
+        if status is ExportStatus.ERRORED and suspect is not self._refused_before:
+            result = self._repeat(pending, suspect, result, _ERRORS_BEFORE_TRIAL)
+        for attempts in retrials:
+            if result.status is not status:
+                break
+            control = self._send_another(pending, suspect, status) or result
+            if control.status is not ExportStatus.ACCEPTED:
+                self._refused_before = suspect
+                return control
+            result = self._repeat(pending, suspect, result, attempts)
+        if result.status is ExportStatus.ACCEPTED:
+            pending.remove(1, index)
+        elif retrials and result.status is status:
+            self._give_up(pending, index, result.reason)
+        else:
+            self._seeks_too_old = False
+            return result
+        return None
+
+    def _repeat(
+        self, pending: PendingRecords, suspect: Piece, result: ExportResult, times: int
+    ) -> ExportResult:
+        """Sends it again, until the answer is of another kind."""
+        for _ in range(times):
+            if (again := self._export(pending, [suspect])[0]).status is not result.status:
+                return again
+        return result
+
+    def _send_another(
+        self, pending: PendingRecords, suspect: Piece, status: ExportStatus
+    ) -> ExportResult | None:
+        result = None
+        if len(pending) > 1 and not self._seeks_too_old:
+            result, _ = self._export(pending, [pending.single(1)])
+            if result.status is ExportStatus.ACCEPTED:
+                pending.remove(1, 1)
+        copies = self._copies(pending, suspect, status)
+        while (not result or result.status in _MAY_BE_THE_RECORDS) and (copy := next(copies, None)):
+            result, _ = self._export(pending, [copy], is_copy=True)
+        return result
+
+    def _copies(
+        self, pending: PendingRecords, suspect: Piece, status: ExportStatus
+    ) -> Iterator[Piece]:
+        """One that is accepted arrives twice, so a passing fault first gets time to pass."""
+        is_again = suspect is self._refused_before
+        if self._last_accepted and (len(pending) > 1 or is_again):
+            yield pending.encoder.split(self._last_accepted, 1)[0]
+        if is_again and len(pending) > 1:  # Bad records come in runs, and so do old ones.
+            yield from pending.samples(thorough=status is ExportStatus.REFUSED)
+
+    def _give_up(self, pending: PendingRecords, index: int, reason: str) -> None:
+        record = pending.single(index).record
+        if is_gap(record):
+            # The backend can have nothing against our own few words, so it is their time.
+            if count := pending.give_up_to(index):
+                self._notices.rejection(self._endpoint, count, reason)
+            self._seeks_too_old = True
+            return
+        self._notices.rejection(self._endpoint, 1, reason)
+        if isinstance(record, Span):
+            self._report(pending, _gap_for_refused(record))
+            pending.remove(1, index)
+        else:
+            pending.replace(index, _gap_for_refused(record))
+
+    def _report(self, pending: PendingRecords, gap: Log) -> None:
+        """One attempt, whatever its answer: spans must go on flowing to a backend that takes no
+        logs, and a gap that is rejected must not call for another.
+        """
+        request = encoder.request(pending.encoder.pieces(gap, 0))
+        if self._endpoint is self._logs:
+            self.transport.export(request)
+        elif not (self._logs.off or self._logs.problem):
+            with closing(open_transport(self._logs)) as transport:
+                transport.export(request)
+
+
+class _Waiting(NamedTuple):
+    piece: Piece
+    positions: Positions  # from which a later sender would have to read, to send this piece
+
+
+class PendingRecords:
+    """The next records of one folder, encoded and waiting to be acknowledged."""
+
+    def __init__(self, run: Source, positions: Positions, limits: LengthLimits) -> None:
+        self._readers = _readers(run, positions)
+        self._waiting: deque[_Waiting] = deque()
+        self._size = 0
+        # A block of empty lines grows 200 times when it is encoded, so that is done by degrees.
+        self._rest: Iterator[Piece] = iter(())
+        self._rest_positions = self._read_to = positions  # before and after the record last read
+        self._too_old: dict[bytes, Losses] = defaultdict(lambda: Losses(sys.maxsize))  # by resource
+        self._too_old_positions = positions
+        self._too_old_time = 0  # when it last grew
+        self._gaps_time = 0  # that its last gaps bear
+        self.run = run
+        self.encoder = Encoder(
+            run.run_id if isinstance(run, MemoryLanes) else run_id_of(run), limits
+        )
+        self.damage: list[Damage] = []  # for the owner to take and report
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def positions(self) -> Positions:
+        """All before these positions is done with; what is too old, once it is told of."""
+        if self._too_old:
+            return self._too_old_positions
+        return self._waiting[0].positions if self._waiting else self._rest_positions
+
+    def fill(self) -> None:
+        self._read()
+        if self._too_old:
+            self._add_gaps_when_due()
+
+    def front(self, limit: int) -> list[Piece]:
+        """The first pieces, at least one, that make a request of `limit` bytes at most."""
+        first = self._waiting[0].piece
+        if first.record_count > 1 and len(first.content) + first.group_size > limit:
+            self._replace(0, list(self.encoder.pieces(first.record, limit)))
+        batch: list[Piece] = []
+        last_scopes: dict[bytes, bytes] = {}
+        for piece, _ in self._waiting:
+            limit -= len(piece.content)
+            if (last := last_scopes.get(piece.resource)) != piece.scope:
+                last_scopes[piece.resource] = piece.scope
+                limit -= piece.group_size - (0 if last is None else len(piece.resource))
+            if batch and limit < 0:
+                break
+            batch.append(piece)
+        return batch
+
+    def single(self, index: int) -> Piece:
+        """The first record of a piece, which becomes a piece of its own at that index."""
+        self._replace(index, self.encoder.split(self._waiting[index].piece, 1))
+        return self._waiting[index].piece
+
+    def halfway_to(self, time_ns: int) -> int | None:
+        """Where the middle one begins, of the first one's resource's records before a time."""
+        resource = self._waiting[0].piece.resource
+        older = {
+            index: piece
+            for index, (piece, _) in enumerate(self._waiting)
+            if piece.resource == resource and piece.time_ns < time_ns
+        }
+        left = sum(piece.record_count for piece in older.values()) // 2
+        for index, piece in older.items():
+            if left < piece.record_count:
+                self._replace(index, self.encoder.split(piece, left))
+                return index + bool(left)
+            left -= piece.record_count
+        return None
+
+    def samples(self, *, thorough: bool) -> Iterator[Piece]:
+        """Single records of the backlog: the last of each period in turn, and then some by chance.
+
+        Unless `thorough`, they are few and from its start, as befits what is mostly an outage.
+        """
+        entries = _in_time_order(_readers(self.run, self._waiting[0].positions))
+        near = itertools.islice(entries, None if thorough else _NEAR)
+        records = enumerate(entry.item for entry in near if not isinstance(entry.item, Damage))
+        chosen: dict[int, Record] = {}
+        for _, period in itertools.groupby(records, lambda each: time_of(each[1]) // _PERIOD_NS):
+            for count, last in period:
+                if (slot := count if count < _SAMPLES else random.randint(0, count)) < _SAMPLES:
+                    chosen[slot] = last
+            yield self._any_line(last)
+        if chosen:
+            picked = random.choices([*chosen.values()], k=_SAMPLES if thorough else 1)
+            yield from map(self._any_line, picked)
+
+    def _any_line(self, record: Record) -> Piece:
+        if isinstance(record, Lines):
+            record = split_lines(record, random.randrange(record.line_count))[1]
+        return next(self.encoder.pieces(record, 0))
+
+    def remove(self, count: int, index: int = 0) -> None:
+        for _ in range(count):
+            self._size -= len(self._waiting[index].piece.content)
+            del self._waiting[index]
+        if not self._waiting:
+            self._take_rest()
+
+    def give_up_to(self, last: int) -> int:
+        """Removes a log record, and those before it that are of its resource and no newer.
+
+        Gaps that follow later count them. Returns how many were not gaps themselves.
+        """
+        self._too_old_positions, self._too_old_time = self.positions, time.time_ns()
+        bound, count = self._waiting[last].piece, 0
+        before = enumerate(waiting.piece for waiting in itertools.islice(self._waiting, last + 1))
+        too_old = {
+            index: piece
+            for index, piece in before
+            if piece.resource == bound.resource
+            and piece.time_ns + piece.record_count - 1 <= bound.time_ns
+        }
+        for piece in too_old.values():
+            record = piece.record
+            count += 0 if is_gap(record) else piece.record_count
+            # Such gaps that are refused in their turn must not call for more.
+            if not isinstance(record, Span) and record.time_ns != self._gaps_time:
+                self._too_old[piece.resource].count(record, "refused")
+        for index in reversed(too_old):
+            self.remove(1, index)
+        return count
+
+    def replace(self, index: int, record: Record) -> None:
+        self._replace(index, list(self.encoder.pieces(record, _PIECE_SIZE)))
+
+    def _read(self) -> None:
+        if not self._take_rest():
+            return
+        for reader in self._readers:
+            reader.position = self._read_to[reader.lane]  # The last merge may have read ahead.
+        for _, _, lane, item, end in _in_time_order(self._readers):
+            self._read_to = {**self._read_to, lane: end}
+            if not isinstance(item, Damage):
+                self._rest = self.encoder.pieces(item, _PIECE_SIZE)
+            else:
+                self.damage.append(item)
+                if lane != "spans":
+                    self._rest = self.encoder.pieces(item.gap, _PIECE_SIZE)
+            if not self._take_rest():
+                return
+        self._rest_positions = self._read_to = {r.lane: r.position for r in self._readers}
+
+    def _add_gaps_when_due(self) -> None:
+        """They bear the present time, or they would be refused as too old themselves.
+
+        So they wait for all older records, which they could make too old in their turn.
+        """
+        first = self._waiting[0].piece.record if self._waiting else None
+        if first and not isinstance(first, Span) and first.time_ns < self._too_old_time:
+            return
+        self._gaps_time = time.time_ns()
+        gaps = [gap for losses in self._too_old.values() for gap in losses.take_all()]
+        self._too_old.clear()
+        for gap in reversed(gaps):
+            piece = next(self.encoder.pieces(gap._replace(time_ns=self._gaps_time), _PIECE_SIZE))
+            self._waiting.appendleft(_Waiting(piece, self._too_old_positions))
+            self._size += len(piece.content)
+
+    def _replace(self, index: int, pieces: list[Piece]) -> None:
+        old, positions = self._waiting[index]
+        del self._waiting[index]
+        for piece in reversed(pieces):
+            self._waiting.insert(index, _Waiting(piece, positions))
+        self._size += sum(len(piece.content) for piece in pieces) - len(old.content)
+
+    def _take_rest(self) -> bool:
+        """Whether all of the record last read is now waiting, with room for more."""
+        while self._size < _READ_AHEAD:
+            if (piece := next(self._rest, None)) is None:
+                self._rest_positions = self._read_to
+                return True
+            self._waiting.append(_Waiting(piece, self._rest_positions))
+            self._size += len(piece.content)
+        return False
+
+
+def _readers(run: Source, positions: Positions) -> list[LaneReader | MemoryReader]:
+    """They pass over what is not to be sent, such as the start of a span."""
+    return [
+        MemoryReader(run, lane, position)
+        if isinstance(run, MemoryLanes)
+        else LaneReader(run, lane, position, skips=lambda frame: not frame.records)
+        for lane, position in positions.items()
+    ]
+
+
+def _in_time_order(readers: list[LaneReader | MemoryReader]) -> Iterator[Entry]:
+    return heapq.merge(
+        *(reader.read() for reader in readers),
+        key=lambda entry: 0 if isinstance(entry.item, Damage) else time_of(entry.item),
+    )
+
+
+def _gap_for_refused(record: Record) -> Log:
+    """For one line, log record or span. The gap takes a log record's place, and its uid."""
+    if isinstance(record, Span):
+        return _gap_for_spans([record], 1, "refused")
+    losses = Losses()
+    losses.count(record, "refused")
+    return losses.take(record.ids)[0]
+
+
+def _gap_for_rejected(request: Sequence[Record], count: int) -> Log:
+    """For a partial success, which does not say which records it left out.
+
+    So the gap names a span or a stream only if the whole request was of one.
+    """
+    logs = [record for record in request if not isinstance(record, Span)]
+    if not logs:
+        return _gap_for_spans(
+            [span for span in request if isinstance(span, Span)], count, "rejected"
+        )
+    first = logs[0]
+    is_output = all(isinstance(log, Lines) or stream_of(log) for log in logs)
+    ids = first.ids if is_output and all(log.ids == first.ids for log in logs) else NO_SPAN
+    stream = stream_of(first) if len(set(map(stream_of, logs))) == 1 else None
+    gap = gap_event(first.resource, ids, first.time_ns, "rejected", count, None, stream)
+    return gap._replace(sequence=_REJECTED_SEQUENCES[first.sequence % len(_REJECTED_SEQUENCES)])
+
+
+def _gap_for_spans(spans: Sequence[Span], count: int, reason: str) -> Log:
+    first = spans[0]
+    ids = first.ids if len(spans) == 1 else NO_SPAN
+    gap = gap_event(first.resource, ids, first.end_ns, reason, None, None)
+    return gap._replace(
+        body=f"Spans are missing: the collector {reason} {count}.",
+        attributes={**gap.attributes, Attr.GAP_SPANS: count},
+        sequence=_SPAN_SEQUENCES[first.ids.span_id % len(_SPAN_SEQUENCES)],
+    )
