@@ -12,7 +12,6 @@ from otel_sandbox._decode import DIGITS_ALIKE
 from otel_sandbox._scanner import Hits, scanner
 from otel_sandbox._schema import Attr
 from otel_sandbox._text.failure_rules import CLUES, STATES, Report
-from otel_sandbox._text.margin import Margin
 from otel_sandbox._text.pieces import Failure
 
 # A failure goes on in another record after this much. Its text is in the record twice, as the body
@@ -22,7 +21,7 @@ _RECORD_SIZE: Final = 128 * 1024
 _DOUBT_SIZE: Final = 32 * 1024
 # Room for a message of many lines. Lines in doubt are delayed, and then read a second time.
 _DOUBT_LINES: Final = 24
-_DOUBTS_AT_ONCE: Final = _DOUBT_LINES - 2
+_DOUBTS_AT_ONCE: Final = _DOUBT_LINES - 2  # A message is reached in two lines at most.
 _TITLE_SIZE: Final = 4096
 _LONGEST_PREFIX: Final = 200
 _REMEMBERED_LINE: Final = 400
@@ -37,6 +36,10 @@ _RAISE_OF_LITERAL: Final = re.compile(rb"""\n    raise [\w.]+\((["'])[^\\\n]*\1\
 _OTHER_OUTPUT: Final = re.compile(
     rb"\[?(?:DEBUG|INFO|WARN|ERROR|CRITICAL|FATAL)|\[?\d[\d:/-]{7}|\{\"|[+$] |===|---"
     rb"|(?:g?make|bash|sh|ninja|error|warning)(?:\[\d+\])?: "
+)
+# The part of a prefix that may change from line to line: a time of day, or seconds since a start.
+_TIME: Final = re.compile(
+    rb"(?:\d{4}[-/]\d\d[-/]\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d+)?|(?<![\d.])\d+\.\d+(?![\d.])"
 )
 
 _scan_clues: Final = scanner(CLUES)
@@ -278,3 +281,28 @@ def _may_be_last_words(traceback: bytes) -> bool:
 
 def _leading(lines: list[bytes], belongs: Callable[[bytes], bool]) -> int:
     return next((index for index, line in enumerate(lines) if not belongs(line)), len(lines))
+
+
+class Margin:
+    """The prefix that a launcher puts before every line: a rank, a worker's name, a time."""
+
+    def __init__(self, prefix: bytes) -> None:
+        self._first, *self._after_times = _TIME.split(prefix)
+
+    def end(self, text: bytes, start: int) -> int | None:
+        """Where the prefix ends on the line at `start`, or None if that line is another's."""
+        if text.startswith(b"\n", start):
+            return start  # Some launchers leave an empty line bare.
+        constant = self._first
+        for following in self._after_times:
+            start += len(constant)
+            if not (text.endswith(constant, 0, start) and (time := _TIME.match(text, start))):
+                return None
+            start, constant = time.end(), following
+        if text.startswith(constant, start):
+            return start + len(constant)
+        trimmed = constant.rstrip()
+        return start + len(trimmed) if text.startswith(trimmed + b"\n", start) else None
+
+    def removed(self, lines: bytes) -> bytes:
+        return b"\n".join([x[self.end(x + b"\n", 0) or 0 :] for x in lines.split(b"\n")])

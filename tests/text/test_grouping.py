@@ -236,3 +236,10 @@ def test_a_process_pools_remote_traceback_is_part_of_the_failure():
     [failure] = run(output)
     assert failure.text == output.decode().rstrip("\n")
     assert failure.attributes["exception.type"] == "ValueError"
+
+
+@pytest.mark.parametrize("count", range(20, 27))
+def test_the_lines_in_doubt_are_bounded_however_they_are_read(count):
+    lines = [b"java.io.IOException: no\n", *[b"more\n"] * count, b"\tat a.B.c(B.java:1)\n"]
+    assert run(b"".join(lines)) == run(*lines)
+    assert len(failures(run(*lines))) == (count < 23)

@@ -179,3 +179,8 @@ def test_a_pause_inside_the_value_shows_none_of_it(form):
 def test_a_prompt_that_names_a_secret_does_not_wait(prompt):
     stream = new_stream({"A_TOKEN": f"Q/{noise(20)}"})
     assert bodies(records(stream.feed(prompt.encode(), 0.0) + stream.flush())) == [prompt]
+
+
+def test_a_count_of_tokens_hides_no_secret_beside_it():
+    text = '{"input_tokens": 812, "token": "@", "auth_tokens": 12345@}'
+    assert redacted(text.replace("@", noise(32))) == text.replace("12345", "").replace("@", GONE)

@@ -92,6 +92,7 @@ LINES = {
         '{"result":{"level":"error"}}',
         '{"level":50,"name":"error wizard"}',
         '{"level":"error"',
+        '{"level":"error"} is what it would say',
         '{"error":' + "[" * 5000,
     ],
 }

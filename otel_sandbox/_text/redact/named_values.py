@@ -99,6 +99,22 @@ _QUOTED_VALUE: Final = r"""[^\s"'`\\]*"""
 _COOKIE_HEADER: Final = rf"(?i:cookie)(?:{QUOTE})?[:=] ?b?(?:{QUOTE})?"
 # The part after a comma is the rest of a date.
 _COOKIE: Final = r"""[\w.-]{1,80}(?:="?([^\s;"'\\]*)(?:, [\w :-]{1,40})?"?)?(?P<more>; ?)?"""
+# From a clue to the start of the value, or to the end of a line that has only the name.
+_ASSIGNMENT: Final = (
+    r"""(?![Tt]okens"?[:=] ?\d{1,7}[,}])"""  # A model's usage, on line after line, is soon passed.
+    rf"[\w.-]{{0,40}}(?P<end>)(?![\w.]|-(?!>)){_ANY_QUOTE}?\]?"
+    rf"(?:(?:(?P<assigns>{_ASSIGNS})|{_MAY_ASSIGN}){_OPENS_VALUE}"
+    r"|(?P<alone>(?P<goes_on> ?[:=](?: (?:[|>]-?|[(\\]))?)?\n))"
+    rf"|{_COOKIE_HEADER}"
+)
+# Kubernetes' `value:`, or an indented value that has the line to itself.
+_VALUE_LINE: Final = (
+    rf"{_GAP}(?P<assigns>value(?P<end>):"
+    r"""|(?<=[ \t])(?=["']?[\w+/=.~-]{16,}["']?[,;]?(?:\n|\Z)))"""
+    rf"{_OPENS_VALUE}"
+)
+
+# The rules of `_is_secret`, which goes by a value's look.
 
 # One part of an identifier, a path or a phrase: `sha256`, `getToken`, `v2`.
 _WORD: Final = (
@@ -119,22 +135,9 @@ _CODE: Final = (
     r"|(?=[\w.]{1,64}$).*(?:Key|Auth|Token|Credential|Cookie)"
 )
 
-# From a clue to the start of the value, or to the end of a line that has only the name.
-_ASSIGNMENT: Final = (
-    r"""(?![Tt]okens"?[:=] ?\d{1,7}[,}])"""  # A model's usage, on line after line, is soon passed.
-    rf"[\w.-]{{0,40}}(?P<end>)(?![\w.]|-(?!>)){_ANY_QUOTE}?\]?"
-    rf"(?:(?:(?P<assigns>{_ASSIGNS})|{_MAY_ASSIGN}){_OPENS_VALUE}"
-    r"|(?P<alone>(?P<goes_on> ?[:=](?: (?:[|>]-?|[(\\]))?)?\n))"
-    rf"|{_COOKIE_HEADER}"
-)
-# Kubernetes' `value:`, or an indented value that has the line to itself.
-_VALUE_LINE: Final = (
-    rf"{_GAP}(?P<assigns>value(?P<end>):"
-    r"""|(?<=[ \t])(?=["']?[\w+/=.~-]{16,}["']?[,;]?(?:\n|\Z)))"""
-    rf"{_OPENS_VALUE}"
-)
+# The rules of `_written_password`, which goes by the syntax: it tells a password from code, a
+# template or a sentence in its place.
 
-# A password that is written out, as against code, a template or a sentence in its place.
 # A quote before these ends a string that holds the name: `"password=" + x`, `input("Password: ")`.
 _QUOTED: Final = (
     r"""(?![\s,;:)\]}]|\.["']|[+.%]\$?[A-Za-z_][\w.]*[+.(\[),])((?:[^Q\\\n]|\\.){3,})(Q)?"""
@@ -157,7 +160,8 @@ _GENERATED: Final = (
     r"""[^\s"'`\\]{8,64}(?<![,;)])(?!\S)"""
 )
 _EXPRESSION: Final = (
-    rf"""&?{_IDENTIFIER}(?:\)?[(\[]|\{{$|\)\.|\|[A-Za-z]+$)|[A-Z][a-z]+<|[*&!@:][A-Za-z_.]+$|[fr]["']"""
+    rf"&?{_IDENTIFIER}(?:\)?[(\[]|\{{$|\)\.|\|[A-Za-z]+$)"
+    r"""|[A-Z][a-z]+<|[*&!@:][A-Za-z_.]+$|[fr]["']"""
     r"|(?:self|this|cls|args|opts|options|config|settings|os|process|var)\.[a-zA-Z_]"
 )
 # No variable would be spelled like this: `hunter2`, `s3cr3t`, `Summer2024!`, `123456`.
