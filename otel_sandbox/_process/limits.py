@@ -68,7 +68,7 @@ class LimitWatch:
         """
         if exit.cause == "spawn_failed":
             return exit._replace(limit=self._refused_start(exit))
-        if limit := self._own_limit(exit):
+        if exit.code != 0 and (limit := self._own_limit(exit)):
             return exit._replace(limit=limit)
         exit = self._ledger.judge(exit, self.before.oom_kills, rivals)
         if not exit_report.is_abnormal(exit):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import fcntl
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox import _clock
 
-_ARGUMENTS_BYTES: Final = 256 * 1024
+_LONG_FILE: Final = 64 * 1024
 _PF_EXITING: Final = 0x4  # among a task's flags, from linux/sched.h
 _TICKS: Final = os.sysconf("SC_CLK_TCK")
 _PAGE: Final = os.sysconf("SC_PAGE_SIZE")
@@ -104,12 +105,12 @@ def is_unprepared_for(pid: int, number: int) -> bool:
 
 def status_fields(pid: int | str, *names: str) -> list[str]:
     """The first word of each of those lines of its `status` file."""
-    pairs = (line.partition(":") for line in lines(f"/proc/{pid}/status"))
-    return [value.split()[0] for name, _, value in pairs if name in names]
+    text = os.fsdecode(read(f"/proc/{pid}/status", _LONG_FILE))
+    return re.findall(rf"\n(?:{'|'.join(names)}):\s*(\S+)", text)
 
 
 def arguments(pid: int) -> list[str]:
-    return os.fsdecode(read(f"/proc/{pid}/cmdline", _ARGUMENTS_BYTES)).split("\0")[:-1]
+    return os.fsdecode(read(f"/proc/{pid}/cmdline", _LONG_FILE)).split("\0")[:-1]
 
 
 def ticks_at(time_ns: int) -> int:

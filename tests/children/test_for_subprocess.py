@@ -47,13 +47,19 @@ deaths = scenario(
         process = subprocess.Popen(["sh", "-c", "kill -KILL $$"])
         until(lambda: not call.span.status.is_ok)
         note("unwaited", process.wait())
-    with sandbox.tool_call("behind its pipes") as call:
-        import threading
-        def release():
-            until(lambda: call.span.events)
-            open("released", "w").close()
-        threading.Thread(target=release).start()
-        sh("until [ -e released ]; do sleep 0.05; done & kill -SEGV $$", capture_output=True)
+    import threading
+    def release(call):
+        until(lambda: call.span.events)
+        open("released", "w").close()
+    for name, pipes in {
+        "behind its pipes": {"capture_output": True},
+        "behind one pipe": {"stdout": subprocess.PIPE},
+        "behind its input": {"input": bytes(2**20)},
+    }.items():
+        with sandbox.tool_call(name) as call:
+            threading.Thread(target=release, args=[call]).start()
+            holder = "(until [ -e released ]; do sleep 0.05; done; rm released) <&3"
+            sh(f"exec 3<&0; {holder} & kill -SEGV $$", **pipes)
     with sandbox.tool_call("dropped") as call:
         from otel_sandbox._process.proc import has_ended
         pid = subprocess.Popen(["sh", "-c", "exit 5"]).pid
@@ -79,6 +85,8 @@ deaths = scenario(
     [
         ("three", {"cause": "exited", "code": 3}, False),
         ("behind its pipes", {"cause": "signaled", "signal": "SIGSEGV"}, True),
+        ("behind one pipe", {"cause": "signaled", "signal": "SIGSEGV"}, True),
+        ("behind its input", {"cause": "signaled", "signal": "SIGSEGV"}, True),
         ("137", {"cause": "exited", "code": 137, "likely_signal": "SIGKILL"}, False),
         ("kill", {"cause": "signaled", "signal": "SIGKILL"}, True),
         ("segv", {"cause": "signaled", "signal": "SIGSEGV"}, True),
@@ -293,6 +301,21 @@ def test_os_system_is_watched_and_still_ignores_ctrl_c(streams):
 
 def test_os_system_never_runs_the_name_of_a_wrong_keyword(streams):
     assert streams.notes["system refuses"]
+
+
+def test_a_brief_child_that_is_waited_for_at_once_costs_no_thread(box):
+    code = """
+        import _thread, subprocess
+        from otel_sandbox._worker.children import child
+        child.INTERVAL, _thread.start_new_thread = 600, lambda *_: os._exit(1)
+        with sandbox.tool_call("t"):
+            subprocess.call(["true"])
+            subprocess.check_output(["echo"])
+            subprocess.run(["cat"], input=b"")
+            subprocess.run(["cat"], input=b"words", capture_output=True)
+            os.system("true")
+    """
+    assert box.worker(code).returncode == 0
 
 
 def test_collected_output_is_not_copied(box):

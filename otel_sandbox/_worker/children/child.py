@@ -15,17 +15,17 @@ from otel_sandbox._process import limits, proc
 from otel_sandbox._schema import ProcessExit, Stream
 from otel_sandbox._worker import green_threads, installed, loop_budget
 from otel_sandbox._worker.calls import Call
-from otel_sandbox._worker.children import environment, observer, retention
+from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.endpoints import NO_BACKLOG, Backlog, Endpoint
 from otel_sandbox._worker.children.evidence import Evidence
-from otel_sandbox._worker.children.exit_poller import ExitPoller
+from otel_sandbox._worker.children.exit_poller import INTERVAL, ExitPoller
 from otel_sandbox._worker.children.reads import ChildReads
 from otel_sandbox._worker.children.stops import Stopping, chain, stop_for
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
 
 if TYPE_CHECKING:
-    from otel_sandbox._worker.children.remote import RemoteCommand
+    from otel_sandbox._worker.children.engines import RemoteCommand
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
 _OWNER_TIMEOUT: Final = 0.3
@@ -37,9 +37,16 @@ _ATTRIBUTE: Final = "_otel_sandbox_child"
 # finalizer only read this and leave notes on a child, so it needs no lock.
 unreported: Final[dict[int, Child]] = {}
 exit_poller: Final = ExitPoller()
+_this_process = object()  # A fork has its parent's `Popen` objects, but not their children.
+
+# What a call keeps of its children that have succeeded, in case it fails after all.
+_MAX_CHILDREN: Final = 256
+_MAX_BYTES: Final = 4 * 1024 * 1024
 
 
 def _forget_after_fork() -> None:
+    global _this_process
+    _this_process = object()
     unreported.clear()
     exit_poller.reset()
 
@@ -50,7 +57,7 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 class Child:
     def __init__(
         self,
-        executable: str,
+        path: object,
         argv: Sequence[Any] = (),
         fds: Sequence[int] = (1, 2),
         *,
@@ -62,6 +69,7 @@ class Child:
 
         A `pooled` child serves more than one call.
         """
+        executable = os.fsdecode(path) if isinstance(path, environment.PATH_TYPES) else ""
         self.env, self.cwd = env, cwd
         self.pid = 0
         self.collecting = False  # its owner is in `communicate`
@@ -76,10 +84,11 @@ class Child:
         self._last_user: Call | None = None  # see `end_belongs_to`
         self._was_waited_for = False
         self._told_of_holder = False
-        self._worker_pid, self._starter = os.getpid(), threading.get_ident()
+        self._parent, self._starter = _this_process, threading.get_ident()
         self.ending: ProcessExit | None = None
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
+        self._watch_at: float | None = None
         self._ask_owner: Callable[[], object] | None = None
         self._stopping = Stopping()
         self._lock = threading.RLock()
@@ -89,10 +98,10 @@ class Child:
         self.evidence = Evidence(self.telemetry, executable, env)
         self._remote: RemoteCommand | None = None
         if (client := self.telemetry.client) is not None and client.runs_command:
-            from otel_sandbox._worker.children import remote
+            from otel_sandbox._worker.children import engines
 
-            self._remote = remote.RemoteCommand(client, env, cwd)
-            if (observing := observer.current.get()) is not None and observing.is_open:
+            self._remote = engines.RemoteCommand(client, env, cwd)
+            if (observing := self.telemetry.observer) is not None and observing.is_open:
                 observing.clients.append(self)
         elif client is not None:
             for other in list(unreported.values()):
@@ -105,7 +114,7 @@ class Child:
     @staticmethod
     def of(owner: object) -> Child | None:
         child: Child | None = getattr(owner, _ATTRIBUTE, None)
-        return child if child is not None and child._worker_pid == os.getpid() else None
+        return child if child is not None and child._parent is _this_process else None
 
     @property
     def is_reported(self) -> bool:
@@ -129,10 +138,26 @@ class Child:
         self.telemetry.started(pid)
         if (call := self.telemetry.call) is not None and call.open_in is not None:
             call.watchers[self] = None
-        if not attended:
+        if attended:
+            self._watch_at = _clock.monotonic() + INTERVAL
+        else:
             self.unattended()
 
+    def time_unwatched(self) -> float | None:
+        """How long its owner may wait for its pipes before it asks again. None for any time.
+
+        A descendant may hold them after its death. So it is watched after all, but only once the
+        poller would first have looked, and a brief child costs no thread.
+        """
+        if self._watch_at is not None and (left := self._watch_at - _clock.monotonic()) > 0:
+            return left
+        if self._watch_at is not None:
+            with contained:
+                self.unattended()
+        return None
+
     def unattended(self) -> None:
+        self._watch_at = None
         if self._reported is None:
             exit_poller.add(self._check)
 
@@ -179,7 +204,7 @@ class Child:
         self._stopping.signals.add(number)
 
     def note_expired_wait(self, limit: float | None) -> None:
-        self._stopping.deadlines.note_expired_wait(limit)
+        self._stopping.note_expired_wait(limit)
         with contained:
             self._look_for_holder(self.telemetry.call)
 
@@ -320,13 +345,14 @@ class Child:
                 self._forget()
                 with contained:
                     self._flush_reads(exit)
-                    self.telemetry.look_for_holder(self._held_streams)
+                    if self.telemetry.observer is not None:
+                        # By the time that a harness tells of a timeout, it has closed the pipes.
+                        self.telemetry.held_at_end = self._held_streams()
                 with contained:
                     self._reported = self.telemetry.ended(exit)
                     self._tell_watchers(self._reported)
             exit = self._reported
-        if not loop_budget.applies():
-            exit_poller.join_if_idle()  # outside the lock, which its thread may be waiting for
+        exit_poller.join_if_idle()  # outside the lock, which its thread may be waiting for
         return exit
 
     def _flush_reads(self, exit: ProcessExit) -> None:
@@ -335,11 +361,7 @@ class Child:
         in_use = self.telemetry.call is not None and self.telemetry.call.open_in is not None
         # Stopping a server that no call is using is routine.
         is_routine = not in_use and exit.killed_by_worker and self._stopping.stop is None
-        if exit_report.is_abnormal(exit) and not is_routine:
-            self.reads.failed()
-        else:
-            self.reads.ended_well(exit.code)
-        self.reads.flush()
+        self.reads.ended(exit.code, failed=exit_report.is_abnormal(exit) and not is_routine)
 
     def _tell_watchers(self, exit: ProcessExit) -> None:
         if self.on_report is not None:
@@ -349,9 +371,9 @@ class Child:
             self.endpoints = []
         elif not self.endpoints and not self._is_session:
             call.watchers.pop(self, None)
-        elif retention.may_be_exceeded(call, self):
-            ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.is_reported]
-            retention.drop_oldest(call, ended)
+        # This spares adding up all the sizes for each small child.
+        elif len(call.watchers) > _MAX_CHILDREN or self.reads.size > _MAX_BYTES // _MAX_CHILDREN:
+            _drop_oldest(call)
 
     def release(self) -> None:
         """Capture ends, whether the child has or not."""
@@ -422,3 +444,21 @@ def release_all() -> None:
     for child in list(unreported.values()):
         with contained:
             child.release()
+
+
+def _drop_oldest(call: Call) -> None:
+    """Of its children that have ended, until the rest are within the limits. The last one stays."""
+    ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.is_reported]
+    size = 0
+    for count, child in enumerate(reversed(ended)):
+        size += child.reads.size
+        if count >= _MAX_CHILDREN or (count and size > _MAX_BYTES):
+            call.watchers.pop(child, None)
+            child.reads.settle(call, failed=False, may_yet_fail=False)
+            child.endpoints = []
+
+
+def attach(call: Call, pid: int) -> None:
+    """`call` uses that child from now on. A process that is not watched is left alone."""
+    if (child := unreported.get(pid)) is not None:
+        child.use(call)

@@ -19,9 +19,11 @@ from time import monotonic
 from typing import Any, Final, Protocol
 
 from otel_sandbox._mailbox import unread
-from otel_sandbox._schema import Stream
+from otel_sandbox._schema import STREAM_FD, STREAMS, Stream
 from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
+
+STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 
 # The device and inode of a pipe or socket, or `_TERMINAL` and the number of a PTY.
 Identity = tuple[int, int]
@@ -77,6 +79,8 @@ class Peer(Protocol):
         """Empty at the end of the stream."""
 
     def note_write(self) -> None: ...
+
+    def time_unwatched(self) -> float | None: ...
 
 
 class Endpoint:
@@ -236,9 +240,16 @@ class _FileTap:
     def readall(self) -> bytes | None:
         """In pieces, or nothing would be seen of a child that hangs."""
         everything = io.BytesIO()
-        while data := self.read(_PIPE_CAPACITY):
+        while data := self._read_when_ready():
             everything.write(data)
         return everything.getvalue() or data
+
+    def _read_when_ready(self) -> bytes | None:
+        writer = self._endpoint.writer
+        while writer is not None and (seconds := writer.time_unwatched()) is not None:
+            if green_threads.wait_ready({self._file().fileno(): select.POLLIN}, seconds):
+                break
+        return self.read(_PIPE_CAPACITY)
 
     def write(self, data: Any, /) -> int | None:
         self._endpoint.will_be_written()

@@ -13,6 +13,8 @@ from opentelemetry.trace import SpanContext
 from otel_sandbox._text.redact import Redactor
 from otel_sandbox._worker import state
 
+PATH_TYPES: Final = (str, bytes, os.PathLike)
+
 _PARENT: Final = b"TRACEPARENT"
 _ROLLOUT: Final = b"OTEL_SANDBOX_ROLLOUT"
 _STATE: Final = b"TRACESTATE"
@@ -34,12 +36,15 @@ def trace_variables(span: SpanContext, rollout: str = "") -> dict[bytes, bytes]:
 
 def _baggage() -> str:
     """What this process inherited, and over it what the current context has."""
-    if "baggage" not in (os.environ.get("OTEL_PROPAGATORS") or "baggage"):
-        return ""
     carrier = {"baggage": os.environ.get("BAGGAGE", "")}
     # A program that has not imported the API has set none, and need not wait for the import.
-    api = sys.modules.get("opentelemetry.baggage")
-    if api is not None and (own := api.get_all()):
+    api: Any = sys.modules.get("opentelemetry.baggage")
+    own = api and api.get_all()
+    if not (own or carrier["baggage"]):
+        return ""
+    if "baggage" not in (os.environ.get("OTEL_PROPAGATORS") or "baggage"):
+        return ""
+    if own:
         from opentelemetry.baggage.propagation import W3CBaggagePropagator
 
         merged = W3CBaggagePropagator().extract(carrier)
@@ -78,8 +83,7 @@ def as_text(env: object) -> dict[str, str]:
     given = dict(env.items())
     if {*map(type, given), *map(type, given.values())} == {str}:
         return given
-    kinds = (str, bytes, os.PathLike)
-    pairs = [(k, v) for k, v in given.items() if isinstance(k, kinds) and isinstance(v, kinds)]
+    pairs = [pair for pair in given.items() if all(isinstance(x, PATH_TYPES) for x in pair)]
     return {os.fsdecode(name): os.fsdecode(value) for name, value in pairs}
 
 

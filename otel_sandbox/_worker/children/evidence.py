@@ -119,7 +119,8 @@ class Evidence:
     def added_to(self, exit: ProcessExit, rivals: int) -> ProcessExit:
         with contained:
             exit = self.limits.judge(exit, rivals, alone=self.is_alone)
-            exit = exit._replace(cpu_time=self._cpu_time(exit), survivors=self._survivors(exit))
+            if self._descendants is not None or exit.signal is not None:
+                exit = exit._replace(cpu_time=self._cpu_time(exit), survivors=self._survivors(exit))
         return exit
 
     def _cpu_time(self, exit: ProcessExit) -> float | None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from otel_sandbox import _clock
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import green_threads, loop_budget
 from otel_sandbox._worker.faults import contained
 
 _ALL_SIGNALS: Final = _signal.valid_signals()
@@ -49,7 +49,7 @@ class ExitPoller:
 
     def join_if_idle(self) -> None:
         """With its last child gone, the program may call `unshare`, which refuses threads."""
-        if (self._running or self._thread_id) and not self._checks:
+        if (self._running or self._thread_id) and not (self._checks or loop_budget.applies()):
             self._wait_while(lambda: not self._checks)
 
     @contextlib.contextmanager

@@ -1,8 +1,13 @@
-"""What the children that a harness starts for one command have printed, and how they ended."""
+"""What a caller has to say about the children that it starts.
+
+A harness observes those of one command, and sets its helpers aside. Our own go unwatched.
+"""
 
 from __future__ import annotations
 
 import contextvars
+import functools
+import subprocess
 from typing import Any, Final
 
 from otel_sandbox._schema import ProcessExit, Stream
@@ -57,3 +62,15 @@ def is_aside() -> bool:
 
 _aside: Final = contextvars.ContextVar[Aside | None]("otel_sandbox.aside", default=None)
 current: Final = contextvars.ContextVar[Observer | None]("otel_sandbox.observer", default=None)
+
+
+def start_unwatched(*args: Any, **options: Any) -> subprocess.Popen[bytes]:
+    """Only starts the process, which the caller then reaps and reports."""
+    process: subprocess.Popen[bytes] = _unwatched(subprocess.Popen)(*args, **options)
+    return process
+
+
+@functools.cache
+def _unwatched(popen: type) -> type:
+    """Of the class that is in use now. gevent's patching breaks the standard one."""
+    return type("Unwatched", (popen,), {"unwatched": True, "__del__": lambda _: None})

@@ -23,9 +23,8 @@ from otel_sandbox._diagnosis.output_sample import CUT, Kept, OutputSample
 from otel_sandbox._diagnosis.tail import Tail, output_attributes
 from otel_sandbox._schema import STREAMS, Attributes, Stream
 from otel_sandbox._settings import KIB, MIB
-from otel_sandbox._text import private_keys
 from otel_sandbox._text.pieces import Failure, Piece
-from otel_sandbox._text.redact import masked
+from otel_sandbox._text.redact import masked, private_keys
 from otel_sandbox._text.tail import finished_pieces, piece_text
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.environment import redactor_with

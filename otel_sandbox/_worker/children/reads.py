@@ -45,8 +45,8 @@ def _piped() -> str:
     return piped if piped == "none" else (_mode.get() or piped).replace("private", "none")
 
 
-def _without_verdict() -> tuple[Stream, ...]:
-    return STREAMS if _piped() == "all" else ("stderr",)
+def _without_verdict(piped: str) -> tuple[Stream, ...]:
+    return STREAMS if piped == "all" else ("stderr",)
 
 
 class _Share:
@@ -55,7 +55,7 @@ class _Share:
     def __init__(self, telemetry: ChildTelemetry, channel: Channel | None = None) -> None:
         """`channel` leads to the span of a call that uses the child. Without, to the child's."""
         self.channel = channel
-        self.ignored = _piped() == "none"
+        self.ignored = False
         self.wanted: set[Stream] = set()  # these need no verdict
         self._telemetry = telemetry
         self._held: dict[Stream, HeldOutput] = {}
@@ -100,8 +100,11 @@ class _Share:
 
     def flush(self) -> None:
         """Records all that is wanted and has not been."""
-        for stream in [stream for stream in STREAMS if stream in self.wanted]:
-            self._send(stream, self._fragments.pop(stream, b""))
+        for stream in STREAMS:
+            if stream not in self.wanted:
+                continue
+            if stream in self._fragments:
+                self._send(stream, self._fragments.pop(stream))
             if (held := self._held.pop(stream, None)) is not None:
                 head, missing, rest = held.kept()
                 self._send(stream, head)
@@ -116,16 +119,17 @@ class _Share:
 
 class ChildReads:
     def __init__(self, telemetry: ChildTelemetry) -> None:
-        self._is_off = _piped() == "none" or telemetry.is_beside_command
-        self._always = _without_verdict()
+        piped = _piped()
+        self._is_off = piped == "none" or telemetry.is_beside_command
+        self._always = _without_verdict(piped)
         self._telemetry = telemetry
         self._lock = threading.RLock()
         self._own = self._current = _Share(telemetry)
         self._backlogs: dict[Stream, Backlog] = {}
         self._guests: dict[Call, _Share] = {}
         # Outside any call, the worker is most likely reading a value that it needs.
-        if telemetry.call is not None or _piped() == "all":
-            self._own.want(*self._always)
+        if telemetry.call is not None or piped == "all":
+            self._own.wanted.update(self._always)
 
     @property
     def size(self) -> int:
@@ -149,7 +153,7 @@ class ChildReads:
     def _take(self, stream: Stream, pieces: list[bytes]) -> None:
         if self._is_ignored():
             pieces.clear()
-        elif pieces:
+        else:
             self._telemetry.meaning.note_output(stream, *pieces)
             self._current.take(stream, pieces)
 
@@ -157,7 +161,8 @@ class ChildReads:
         """Before anything that changes whose the output is, or what becomes of it."""
         for stream, backlog in list(self._backlogs.items()):
             backlog.close()
-            self._take(stream, backlog.pieces)
+            if backlog.pieces:
+                self._take(stream, backlog.pieces)
 
     def flush(self) -> None:
         with self._lock:
@@ -171,12 +176,13 @@ class ChildReads:
             self._take_backlogs()
             self._current.want(*STREAMS)
 
-    def ended_well(self, code: int | None) -> None:
-        """What it wrote is wanted all the same if that shows a failure."""
+    def ended(self, code: int | None, *, failed: bool) -> None:
+        """What a child that has not failed wrote is wanted all the same if that shows a failure."""
         with self._lock:
             self._take_backlogs()
-            if self._telemetry.meaning.hides_failure(code):
-                self._current.want(*STREAMS)
+            if failed or self._telemetry.meaning.hides_failure(code):
+                self._current.wanted.update(STREAMS)
+            self.flush()
 
     def serve(self, call: Call | None) -> None:
         """What follows is `call`'s, or with None the child's own."""
@@ -190,7 +196,7 @@ class ChildReads:
             else:
                 if call not in self._guests:
                     self._guests[call] = _Share(telemetry, telemetry.channel.for_call(call))
-                    self._guests[call].want(*self._always, *_without_verdict())
+                    self._guests[call].want(*self._always, *_without_verdict(_piped()))
                 self._current = self._guests[call]
             self._current.ignored |= _piped() == "none"
             telemetry.serve(call, self._current.channel)

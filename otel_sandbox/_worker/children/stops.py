@@ -75,15 +75,11 @@ def chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def is_timeout(error: BaseException) -> bool:
-    """By name: `TimeoutExpired`, pexpect's `TIMEOUT` and the others have no common base."""
-    names = [kind.__name__.lower() for kind in type(error).__mro__]
-    return any("timeout" in name or name == "tooslowerror" for name in names)
-
-
 def stop_for(error: BaseException) -> Stop | None:
     """What it means that the current task or thread is handling `error`."""
-    if is_timeout(error):
+    # By name: `TimeoutExpired`, pexpect's `TIMEOUT` and the others have no common base.
+    names = [kind.__name__.lower() for kind in type(error).__mro__]
+    if any("timeout" in name or name == "tooslowerror" for name in names):
         limit = vars(error).get("timeout")
         return Stop("timeout", limit if isinstance(limit, int | float) else None)
     if type(error).__name__ not in _CANCELLATIONS:
@@ -92,10 +88,12 @@ def stop_for(error: BaseException) -> Stop | None:
     return Stop("cancelled") if expiry is None else Stop("timeout", expiry.limit)
 
 
-class Deadlines:
-    """What has expired since a child started, or since a call began to use it."""
+class Stopping:
+    """What the worker has done to stop a child, and why, since it started or changed calls."""
 
     def __init__(self) -> None:
+        self.signals: set[int] = set()  # that the worker has sent
+        self.stop: Stop | None = None
         self._since = _clock.monotonic()
         # A child that starts in an `except` block is not stopped for that block's exception.
         self._earlier_error = _fingerprint(sys.exc_info()[1])
@@ -104,7 +102,27 @@ class Deadlines:
     def note_expired_wait(self, limit: float | None) -> None:
         self._waits = [*self._waits[-1:], Expiry(_clock.monotonic(), limit)]
 
-    def reason_to_stop(self) -> Stop | None:
+    def begins_with(self, number: int) -> Stop | None:
+        """The reason, if this signal will be the first of a timeout or a cancellation."""
+        if self.signals or number not in _STOPPING_SIGNALS:
+            return None
+        if stop := self._reason_to_stop():
+            self.stop = stop
+        return stop
+
+    def note_hang_up(self) -> None:
+        """Closing its terminal is how pexpect, for one, stops a child."""
+        if not self.signals:
+            self.stop = self._reason_to_stop()
+
+    def added_to(self, exit: ProcessExit, *, hung_up: bool) -> ProcessExit:
+        if exit.signal in self.signals or hung_up:
+            exit = exit._replace(killed_by_worker=True)
+        if (stop := self.stop) is not None and (exit.killed_by_worker or exit.cause == "exited"):
+            exit = exit._replace(cause=stop.cause, detail=f"{stop.limit:g}s" if stop.limit else "")
+        return exit
+
+    def _reason_to_stop(self) -> Stop | None:
         """To be called by the thread or task that is stopping the child."""
         of_task = [e for e in expiries_of(current_task()) if e.when >= self._since]
         # A loop of short waits is polling, and its limit is not the child's.
@@ -125,35 +143,6 @@ class Deadlines:
             if _fingerprint(error) == self._earlier_error:
                 return
             yield error
-
-
-class Stopping:
-    """What the worker has done to stop a child, and why, since it started or changed calls."""
-
-    def __init__(self) -> None:
-        self.deadlines = Deadlines()
-        self.signals: set[int] = set()  # that the worker has sent
-        self.stop: Stop | None = None
-
-    def begins_with(self, number: int) -> Stop | None:
-        """The reason, if this signal will be the first of a timeout or a cancellation."""
-        if self.signals or number not in _STOPPING_SIGNALS:
-            return None
-        if stop := self.deadlines.reason_to_stop():
-            self.stop = stop
-        return stop
-
-    def note_hang_up(self) -> None:
-        """Closing its terminal is how pexpect, for one, stops a child."""
-        if not self.signals:
-            self.stop = self.deadlines.reason_to_stop()
-
-    def added_to(self, exit: ProcessExit, *, hung_up: bool) -> ProcessExit:
-        if exit.signal in self.signals or hung_up:
-            exit = exit._replace(killed_by_worker=True)
-        if (stop := self.stop) is not None and (exit.killed_by_worker or exit.cause == "exited"):
-            exit = exit._replace(cause=stop.cause, detail=f"{stop.limit:g}s" if stop.limit else "")
-        return exit
 
 
 def _is_fresh(expiry: Expiry) -> bool:

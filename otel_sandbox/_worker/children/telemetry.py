@@ -77,8 +77,8 @@ class ChildTelemetry:
             session.learn_secrets(environment.as_text(env))
         self._settings = state.settings()
         self._pooled = pooled
-        words = _words(argv)
-        self._observer = observer.current.get()
+        words = [word if type(word) is str else _word(word) for word in argv]
+        self.observer: observer.Observer | None = observer.current.get()
         self.client = client = clients.parse(words)
         self.is_remote = client is not None and client.runs_command  # it is only that client
         if client is not None and self.is_remote:
@@ -101,11 +101,11 @@ class ChildTelemetry:
         self._argv = tuple(words)
         if self.call is not None and not self.is_beside_command:
             self.call.ran = self._argv
-        line = "" if self.is_beside_command or not self._observer else self._observer.command_line
+        line = "" if self.is_beside_command or not self.observer else self.observer.command_line
         self.meaning = ExitMeaning(line or (client.command if client and self.is_remote else words))
         self.takes_answers = True  # False where any exit code but 0 raises
-        arguments = _redacted(words, env) if self._settings.command_args else ()
-        attributes = spans.process_attributes(self.executable, arguments)
+        arguments = redactor_with(env).arguments(words) if self._settings.command_args else ()
+        attributes = spans.process_attributes(self.executable, [*map(printable, arguments)])
         attributes |= rollout_attributes(self._rollout)
         if client is not None and self.is_remote:
             attributes[Attr.CLIENT] = client.program
@@ -146,17 +146,17 @@ class ChildTelemetry:
     @property
     def is_observed(self) -> bool:
         """Whether a harness is about to say how the command around it has ended."""
-        return self._observer is not None and self._observer.is_open
+        return self.observer is not None and self.observer.is_open
 
     @property
     def is_harness_command(self) -> bool:
-        return self._observer is not None and self.is_observed and self._observer.is_local
+        return self.observer is not None and self.is_observed and self.observer.is_local
 
     def _is_beside_command(self) -> bool:
         """As the `docker inspect` of a provider that looks into its command's failure."""
-        if self.client is None or self.is_remote or not (self._observer and self.is_observed):
+        if self.client is None or self.is_remote or not (self.observer and self.is_observed):
             return False
-        line = self._observer.command_line
+        line = self.observer.command_line
         return not (self.client.program in line and self.client.verb in line)
 
     def _is_providers(self) -> bool:
@@ -230,11 +230,6 @@ class ChildTelemetry:
         if self.channel is not None and self.channel.was_collected and not self.closed:
             self.channel.tail()
 
-    def look_for_holder(self, held_streams: Callable[[], Sequence[Stream]]) -> None:
-        """As it ends. By the time that a harness tells of a timeout, it has closed the pipes."""
-        if self._observer is not None:
-            self.held_at_end = held_streams()
-
     def held_open(self, exit: ProcessExit, streams: Sequence[Stream], call: Call | None) -> None:
         sentence = exit_report.held_open(exit, streams)
         attributes = {**exit_report.attributes(exit, self._tool), Attr.IOSTREAM: streams[0]}
@@ -252,15 +247,15 @@ class ChildTelemetry:
         if self.channel is None or not data:
             return
         self._has_output = True
-        if self._observer is not None:
-            self._observer.recorded(stream, data)
+        if self.observer is not None:
+            self.observer.recorded(stream, data)
         if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
         self._sequels.get(stream, self.channel).collected(stream, data)
 
     def end_of_late_output(self, *streams: Stream) -> None:
         """No more will be recorded of what was read after the child's end had been reported."""
-        for stream in streams:
+        for stream in streams if self._sequels else ():
             if (sequel := self._sequels.pop(stream, None)) is not None:
                 sequel.close()
 
@@ -309,8 +304,8 @@ class ChildTelemetry:
                 ending = ending._replace(attributes={**ending.attributes, **hidden})
             self.diagnosis = stated_diagnosis(ending.attributes)
             self._apply(ending, exit)
-            if self._observer is not None and not self.is_beside_command:
-                self._observer.ended(self, exit)
+            if self.observer is not None and not self.is_beside_command:
+                self.observer.ended(self, exit)
             return exit
         finally:
             self.close(exit)
@@ -357,8 +352,8 @@ class ChildTelemetry:
             call.failed_child = private.span_attributes(self._span)
         call.note_exit(exit, self.diagnosis)
         if (self._argv or exit.reported) and self._guest is None:  # no function, and no session
-            is_told = (exit.reported and not self.is_remote) or self._observer is not None
-            call.note_command(self._observer or self._span, exit.code, is_told=is_told)
+            is_told = (exit.reported and not self.is_remote) or self.observer is not None
+            call.note_command(self.observer or self._span, exit.code, is_told=is_told)
 
     def _fail_on(self, call: Call) -> Collection[str]:
         if self.is_observed:
@@ -432,10 +427,5 @@ def name_of(executable: str, env: object) -> str:
     return spans.process_name(executable)
 
 
-def _words(argv: Sequence[Any]) -> list[str]:
-    kinds = (str, bytes, os.PathLike)
-    return [os.fsdecode(word) if isinstance(word, kinds) else repr(word) for word in argv]
-
-
-def _redacted(words: list[str], env: object) -> list[str]:
-    return [*map(printable, redactor_with(env).arguments(words))]
+def _word(word: object) -> str:
+    return os.fsdecode(word) if isinstance(word, environment.PATH_TYPES) else repr(word)

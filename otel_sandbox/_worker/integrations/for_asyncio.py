@@ -13,14 +13,12 @@ from types import ModuleType
 from typing import Any, Final
 
 from otel_sandbox import _clock
-from otel_sandbox._schema import STREAM_FD, STREAMS
-from otel_sandbox._worker.children import endpoints, stops, wiring
+from otel_sandbox._worker.children import endpoints, stops
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.hooks import Hooks, require, require_fields
+from otel_sandbox._worker.integrations import for_pipes
 from otel_sandbox._worker.integrations.for_subprocess import waited
-
-_STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
 
 
 def _hook_transport(hooks: Hooks, module: ModuleType) -> None:
@@ -76,7 +74,7 @@ def _connect_socket(original: Any, transport: Any, *args: Any, **kwargs: Any) ->
     original(transport, *args, **kwargs)
     with contained:
         if (child := _child_of(transport)) and (stdin := transport._proc.stdin) is not None:
-            wiring.connect(child, 0, endpoints.at(stdin.fileno()))
+            for_pipes.connect(child, 0, endpoints.at(stdin.fileno()))
 
 
 def _send(number: int, original: Any, transport: Any) -> None:
@@ -113,7 +111,7 @@ def _process_exited(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _pipe_lost(proceed: Any, arguments: dict[str, Any]) -> Any:
-    stream, error = _STREAM_OF.get(arguments["fd"]), arguments["exc"]
+    stream, error = endpoints.STREAM_OF.get(arguments["fd"]), arguments["exc"]
     if isinstance(error, OSError) and stream and (child := _child_of(arguments["self"])):
         with contained:
             child.telemetry.stream_failed(stream, error)

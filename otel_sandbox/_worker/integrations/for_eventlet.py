@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Final
 
 from otel_sandbox._worker.hooks import Hooks, require
+from otel_sandbox._worker.integrations.for_gevent import hook_popen
 from otel_sandbox._worker.integrations.for_pipes import hook_copies
-from otel_sandbox._worker.integrations.green_subprocess import hook_popen
 
 
 def _hook_files(hooks: Hooks, module: ModuleType) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Final
 from otel_sandbox._schema import NO_SPAN
 from otel_sandbox._worker import forks, installed
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.unwatched import start_unwatched
+from otel_sandbox._worker.children.observer import start_unwatched
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.hooks import Hooks, parameters, require
 from otel_sandbox._worker.integrations.for_subprocess import waited

@@ -1,4 +1,7 @@
-"""Which calls lose their work when a worker of `ProcessPoolExecutor` or of a `Pool` dies."""
+"""Which calls lose their work when a worker of `ProcessPoolExecutor` or of a `Pool` dies.
+
+If that fails a call, the worker's end says why.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,13 @@ import weakref
 from types import ModuleType
 from typing import Any, Final
 
-from otel_sandbox._schema import ProcessExit
+from otel_sandbox._diagnosis import exit_report
+from otel_sandbox._diagnosis.outcome import ExitEvent
+from otel_sandbox._schema import Event, ProcessExit
 from otel_sandbox._worker import installed
-from otel_sandbox._worker.calls import Call
+from otel_sandbox._worker.calls import Call, add_event
+from otel_sandbox._worker.children import stops
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.lost_work import LostWork
 from otel_sandbox._worker.children.pool_queue import IDLE, NotingQueue
 from otel_sandbox._worker.children.telemetry import ChildTelemetry, working_call
 from otel_sandbox._worker.faults import contained
@@ -20,7 +25,7 @@ from otel_sandbox._worker.integrations.for_multiprocessing import ON_REPORT
 
 _call_of_future: Final[weakref.WeakKeyDictionary[Any, Call]] = weakref.WeakKeyDictionary()
 _call_of_job: Final[weakref.WeakValueDictionary[int, Call]] = weakref.WeakValueDictionary()
-_broken_by: Final[weakref.WeakKeyDictionary[Any, list[LostWork]]] = weakref.WeakKeyDictionary()
+_broken_by: Final[weakref.WeakKeyDictionary[Any, list[_LostWork]]] = weakref.WeakKeyDictionary()
 
 
 def _hook_executor(hooks: Hooks, module: ModuleType) -> None:
@@ -61,7 +66,7 @@ def _terminate_broken(original: Any, manager: Any, *args: Any, **kwargs: Any) ->
         for process in list(manager.processes.values()):
             child = Child.of(process._popen)
             if child and (exit := child.report_if_ended()):
-                losses.append(LostWork(child.telemetry, exit))
+                losses.append(_LostWork(child.telemetry, exit))
         if (executor := manager.executor_reference()) is not None:
             _broken_by[executor] = losses
         for item in list(manager.pending_work_items.values()):
@@ -92,4 +97,45 @@ def _worker(new_process: Any, context: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _worker_ended(job: Any, worker: ChildTelemetry, exit: ProcessExit) -> None:
     if not exit.killed_by_worker and (call := _call_of_job.get(job.value)) is not None:
-        LostWork(worker, exit).charge(call)
+        _LostWork(worker, exit).charge(call)
+
+
+class _LostWork:
+    """A call that recovers, as by using a new pool, has not failed."""
+
+    def __init__(self, worker: ChildTelemetry, exit: ProcessExit) -> None:
+        self._worker, self._exit = worker, exit
+        self._is_settled = False
+
+    def charge(self, call: Call) -> None:
+        known = (w._worker for w in list(call.watchers) if isinstance(w, _LostWork))
+        if self._worker not in known:
+            call.watchers[_LostWork(self._worker, self._exit)] = None
+
+    def catch_up(self, call: Call, error: BaseException | None, *, failing: bool) -> None:
+        if error is None:
+            if failing:
+                self._explain(call)
+        elif any(map(_comes_of_lost_work, stops.chain(error))):
+            event = self._explain(call)
+            call.fail(exit_report.sentence(self._exit, call.tool), event.error_type)
+        self._is_settled |= failing
+
+    def leave(self, call: Call, *, failed: bool) -> None:
+        if failed:
+            self._explain(call)
+
+    def _explain(self, call: Call) -> ExitEvent:
+        event = ExitEvent(exit_report.attributes(self._exit, call.tool))
+        if not self._is_settled and call.span.is_recording():
+            self._is_settled = True
+            call.note_exit(self._exit, self._worker.diagnosis)
+            add_event(call.span, Event.EXIT, event.attributes)
+            if self._worker.channel is not None:
+                self._worker.channel.quote(self._worker.tail, call)
+        return event
+
+
+def _comes_of_lost_work(error: BaseException) -> bool:
+    """`multiprocessing.Pool` does not break. The call waits until it gives up."""
+    return type(error).__name__ == "BrokenProcessPool" or stops.stop_for(error) is not None

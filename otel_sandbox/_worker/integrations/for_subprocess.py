@@ -9,18 +9,19 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import ModuleType
+from operator import length_hint
+from select import PIPE_BUF
+from types import FrameType, ModuleType
 from typing import Any, Final
 
-from otel_sandbox import _clock
 from otel_sandbox._schema import STREAMS, Stream
 from otel_sandbox._worker import forks, installed
-from otel_sandbox._worker.children import environment, wiring
+from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
-from otel_sandbox._worker.children.exit_poller import INTERVAL
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.hooks import Hooks, active, parameters, require_fields
-from otel_sandbox._worker.integrations.for_os.spawn import starting
+from otel_sandbox._worker.integrations import for_pipes
+from otel_sandbox._worker.integrations.for_os import starting
 from otel_sandbox._worker.patches import is_ours
 
 # Parameters of `Popen._execute_child`.
@@ -37,8 +38,6 @@ NEEDED: Final = (
     "shell",
     *_CHILD_ENDS.values(),
 )
-
-_PATH_TYPES: Final = (str, bytes, os.PathLike)
 
 
 class _Spawn(threading.local):
@@ -127,21 +126,28 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
 
 def open_child(arguments: dict[str, Any]) -> Child:
     args = arguments["args"]
-    argv = [args] if isinstance(args, _PATH_TYPES) else args if isinstance(args, Sequence) else []
+    is_one = isinstance(args, environment.PATH_TYPES)
+    argv = [args] if is_one else args if isinstance(args, Sequence) else []
     if arguments["shell"]:
         argv = [arguments["executable"] or "/bin/sh", "-c", *argv]
     path = arguments["executable"] or (argv[0] if argv else "")
-    fds = [fd if arguments[name] == -1 else arguments[name] for fd, name in _OUTPUTS.items()]
-    executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
-    return Child(executable, argv, fds, env=arguments["env"], cwd=arguments.get("cwd"))
+    popen = arguments["self"]
+    fds = [
+        fd if arguments[name] == -1 else arguments[name]
+        for fd, name in _OUTPUTS.items()
+        if getattr(popen, _PIPES[fd], None) is None  # A new pipe cannot be one that we capture.
+    ]
+    return Child(path, argv, fds, env=arguments["env"], cwd=arguments.get("cwd"))
 
 
 def _connect_pipes(child: Child, arguments: dict[str, Any]) -> None:
     pipes = {fd: getattr(arguments["self"], name) for fd, name in _PIPES.items()}
     for fd, pipe in pipes.items():
         if pipe is not None:
-            wiring.connect_file(child, fd, pipe)
-    wiring.connect_given(child, {fd: arguments[_CHILD_ENDS[fd]] for fd in pipes if not pipes[fd]})
+            for_pipes.connect_file(child, fd, pipe)
+    for_pipes.connect_given(
+        child, {fd: arguments[_CHILD_ENDS[fd]] for fd in pipes if not pipes[fd]}
+    )
 
 
 def redirect(child: Child, arguments: dict[str, Any]) -> None:
@@ -190,32 +196,22 @@ def _posix_spawn(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
 
 def _is_started_by_run() -> bool:
     """`subprocess.run` and `call` wait at once, so their children need no thread to watch them."""
-    # Above this frame: the hook, two of `Hooks.wrap`, `Popen.__init__`, and its caller.
-    try:
-        return sys._getframe(5).f_globals is vars(subprocess)
-    except ValueError:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_ours(frame):
+        frame = frame.f_back
+    caller = frame and frame.f_back  # of `Popen.__init__`
+    if caller is None or caller.f_globals is not vars(subprocess):
         return False
+    return caller.f_code.co_name in ("run", "call")
 
 
 def _watchful(selector: Any) -> type:
-    """`communicate` waits for the end of the pipes first, which a descendant may delay.
-
-    So its child is watched after all, but only once the watcher would first have looked.
-    """
+    """`communicate` waits for the end of the pipes first: see `Child.time_unwatched`."""
 
     class Selector(selector):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self._child, self._watch_at = _collected.child, _clock.monotonic() + INTERVAL
-
         def select(self, timeout: float | None = None) -> Any:
-            if self._child is not None:
-                if (left := self._watch_at - _clock.monotonic()) > 0:
-                    timeout = left if timeout is None else min(timeout, left)
-                else:
-                    with contained:
-                        self._child.unattended()
-                    self._child = None
+            if (child := _collected.child) and (left := child.time_unwatched()) is not None:
+                timeout = left if timeout is None else min(timeout, left)
             return super().select(timeout)
 
     return Selector
@@ -251,13 +247,14 @@ def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
     child = Child.of(popen)
     if child is None:
         return original(popen, *args, **kwargs)
+    data = kwargs.get("input", args[0] if args else None)
     limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
     outer = _collected.child  # A signal handler may run a child in the middle of this.
     try:
         child.collecting, _collected.child = True, child
-        if limit is None and child.endpoints and _has_one_pipe(popen):
+        if not (popen.stdout or popen.stderr) and length_hint(data) > PIPE_BUF:
             with contained:
-                child.unattended()  # It is read without a selector.
+                child.unattended()  # A lone pipe is written with no selector, and may fill.
         return original(popen, *args, **kwargs)
     except subprocess.TimeoutExpired as expired:
         with contained:
@@ -275,10 +272,6 @@ def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
         if popen.returncode is not None:
             with contained:
                 waited(child, popen.returncode)
-
-
-def _has_one_pipe(popen: Any) -> bool:
-    return [popen.stdin, popen.stdout, popen.stderr].count(None) == 2
 
 
 def _stream_being_read(popen: Any, error: OSError) -> Stream | None:

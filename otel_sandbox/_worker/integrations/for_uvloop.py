@@ -6,23 +6,21 @@ So the program's protocol and the loop's transport each get a stand-in for the o
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Final
 
-from otel_sandbox._schema import STREAM_FD, STREAMS
 from otel_sandbox._worker import installed
-from otel_sandbox._worker.children import endpoints, wiring
+from otel_sandbox._worker.children import endpoints
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.hooks import Hooks
+from otel_sandbox._worker.integrations import for_pipes
 
 _OPTIONS: Final = {0: "stdin", 1: "stdout", 2: "stderr"}
-_PATH_TYPES: Final = (str, bytes, os.PathLike)
 
 
 def _hook_loop(hooks: Hooks, module: ModuleType) -> None:
@@ -105,9 +103,8 @@ def _open_child(argv: Sequence[Any], options: dict[str, Any]) -> Child:
             chosen[fd] = fd if value is None else value if type(value) is int else value.fileno()
     path = options.get("executable") or argv[0]
     outputs = [chosen[fd] for fd in (1, 2) if chosen.get(fd, -1) >= 0]
-    executable = os.fsdecode(path) if isinstance(path, _PATH_TYPES) else ""
-    child = Child(executable, argv, outputs, env=options.get("env"), cwd=options.get("cwd"))
-    wiring.connect_given(child, chosen)
+    child = Child(path, argv, outputs, env=options.get("env"), cwd=options.get("cwd"))
+    for_pipes.connect_given(child, chosen)
     for fd in (1, 2):
         if (own := child.telemetry.fds.get(chosen.get(fd, -1))) is not None:
             options[_OPTIONS[fd]] = own
@@ -138,7 +135,7 @@ class _ProcessProtocol(_StandIn):
         # A pipe may have ended already, with its bytes still to be delivered.
         self._endpoints[fd] = endpoint = endpoints.at(number) or Endpoint((0, 0))
         endpoint.fd = number
-        wiring.connect(self._child, fd, endpoint)
+        for_pipes.connect(self._child, fd, endpoint)
         if fd == 0:
             self._transport._stdin = _WriteTransport(pipe, _endpoint=endpoint)
 
@@ -151,9 +148,8 @@ class _ProcessProtocol(_StandIn):
         if (endpoint := self._endpoints.pop(fd, None)) is not None:
             endpoint.was_read(b"")
         with contained:
-            for stream in STREAMS:
-                if fd == STREAM_FD[stream] and isinstance(exc, OSError):
-                    self._child.telemetry.stream_failed(stream, exc)
+            if isinstance(exc, OSError) and (stream := endpoints.STREAM_OF.get(fd)):
+                self._child.telemetry.stream_failed(stream, exc)
             self._report_if_done()
         self._real.pipe_connection_lost(fd, exc)
 

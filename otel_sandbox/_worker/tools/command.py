@@ -19,9 +19,9 @@ from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
 from otel_sandbox._worker import green_threads, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
+from otel_sandbox._worker.children.observer import start_unwatched
 from otel_sandbox._worker.children.raw_output import RawOutput
 from otel_sandbox._worker.children.telemetry import name_of
-from otel_sandbox._worker.children.unwatched import start_unwatched
 from otel_sandbox._worker.errors import ToolError, kind_of_error
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.tool_call import tool_call

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._process.descendants import Marks
-from otel_sandbox._text.secret_names import secret_variables
+from otel_sandbox._text.redact.names import secret_variables
 from otel_sandbox._worker import green_threads
 from otel_sandbox._worker.children import environment
 
