@@ -67,7 +67,8 @@ ran = scenario(
         sandbox.flush(60)
         process.communicate(b"still captured\\n")
 
-    from opentelemetry.sdk.trace import Tracer
+    from otel_sandbox._worker import installed
+    Tracer = type(installed.tracer())
     start_span = Tracer.start_span
 
     def alarm(*_):
@@ -127,8 +128,8 @@ def test_what_a_signal_handler_raises_inside_a_hook_still_reaches_the_program(ra
 def test_a_fault_in_a_hook_leaves_the_child_running_as_ever(box):
     code = """
         import subprocess
-        from opentelemetry.sdk.trace import Tracer
-        Tracer.start_span = None
+        from otel_sandbox._worker import installed
+        type(installed.tracer()).start_span = None
         sys.exit(subprocess.call(["sh", "-c", "echo ran; exit 3"]) + (os.system("exit 4") >> 8))
     """
     result = box.worker(code)
