@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NoReturn
 
-from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._cli import CommandError
 from otel_sandbox._console import warn
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._settings import variable

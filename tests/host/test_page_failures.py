@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from otel_sandbox._diagnosis import hangs
-from otel_sandbox._diagnosis.snapshot import Frame, Process, Snapshot, Stack, Wait
+from otel_sandbox._diagnosis.hangs import Frame, Process, Snapshot, Stack, Wait
 from otel_sandbox._schema import NO_SPAN, Attr, Event, SpanEvent
 from otel_sandbox.host import Receiver
 from tests.host.browser import texts

@@ -8,13 +8,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.show.as_json import as_json
 from otel_sandbox._cli.show.as_text import write_report
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
-from otel_sandbox._diagnosis.fragments import LineJoiner
-from otel_sandbox._diagnosis.tail import Output
+from otel_sandbox._diagnosis.tail import LineJoiner, Output
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id

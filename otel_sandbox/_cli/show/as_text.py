@@ -22,8 +22,8 @@ from otel_sandbox._console import (
     escaped,
     size,
 )
-from otel_sandbox._diagnosis.last_lines import Line, choose
 from otel_sandbox._diagnosis.reasons import UNKNOWN
+from otel_sandbox._diagnosis.tail import Line, choose
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import DAMAGE_WORDS
 from otel_sandbox._schema import Attr

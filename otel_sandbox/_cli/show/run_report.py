@@ -11,12 +11,11 @@ from typing import Final
 from otel_sandbox import host
 from otel_sandbox._diagnosis.failure import KEY_LINES_CHARS, Diagnosis, explain_exit, explain_span
 from otel_sandbox._diagnosis.groups import snapshot_of
+from otel_sandbox._diagnosis.hangs import Snapshot, parse
 from otel_sandbox._diagnosis.key_lines import key_lines
-from otel_sandbox._diagnosis.last_lines import Line
 from otel_sandbox._diagnosis.output_sample import Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
-from otel_sandbox._diagnosis.snapshot import Snapshot, parse
-from otel_sandbox._diagnosis.tail import Output, Tail, output_of, tail_lines
+from otel_sandbox._diagnosis.tail import Line, Output, Tail, output_of, tail_lines
 from otel_sandbox._journal.errors import JournalError
 from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of, was_exporter_off
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged

@@ -7,7 +7,7 @@ from typing import Final
 
 from otel_sandbox._console import DIM, YELLOW, Terminal, escaped, size
 from otel_sandbox._diagnosis import hangs
-from otel_sandbox._diagnosis.snapshot import Snapshot
+from otel_sandbox._diagnosis.hangs import Snapshot
 
 _MAX_PROCESSES: Final = 12
 _MAX_FRAMES: Final = 5

@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Final
 
-from otel_sandbox._cli._errors import CommandError
+from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.summary.as_csv import write_failures, write_rollouts
 from otel_sandbox._cli.summary.as_text import write_summary
 from otel_sandbox._cli.summary.notices import Notices

@@ -11,7 +11,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Final
 
-from otel_sandbox._diagnosis.fragments import ends_line
+from otel_sandbox._diagnosis.tail import ends_line
 from otel_sandbox._schema import CONTAINER_LOG, Attr, Event
 from otel_sandbox.host._store.database import EACH, each
 

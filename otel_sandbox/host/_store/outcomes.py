@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import groups
-from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.failure import Diagnosis, explain_exit, explain_span, stated_diagnosis
 from otel_sandbox._diagnosis.groups import NOT_ENDED, Failure, Place, rollout_of
 from otel_sandbox._diagnosis.outcome import (
@@ -19,6 +18,7 @@ from otel_sandbox._diagnosis.outcome import (
     judge_span,
     worker_end,
 )
+from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import INFO, Attr, Attributes, Event, SpanEvent
 from otel_sandbox.host._store.batch import label, text
 from otel_sandbox.host._store.database import EACH, each

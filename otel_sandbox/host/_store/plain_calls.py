@@ -12,8 +12,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.outcome import SpanState
+from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import STATUS_ERROR, Attr, Event, Span, called_tool, is_tool_call
 from otel_sandbox.host._store.batch import Origin, instant, label, text, to_json
 from otel_sandbox.host._store.outcomes import rollout_name

@@ -7,8 +7,8 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.groups import Failure, time_of
+from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._store import tables
 from otel_sandbox.host._store.failures import failure_from

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from otel_sandbox._diagnosis.commands import command_of
 from otel_sandbox._diagnosis.failure import Diagnosis
 from otel_sandbox._diagnosis.outcome import (
     ExitEvent,
@@ -21,6 +20,7 @@ from otel_sandbox._diagnosis.outcome import (
     judge_exit,
     judge_span,
 )
+from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._diagnosis.tail import Tail
 from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, SpanIds
 from otel_sandbox.host._model import Record, Rollout

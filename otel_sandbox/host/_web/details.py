@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from operator import itemgetter
 from typing import Final
 
-from otel_sandbox._diagnosis import hangs, snapshot
+from otel_sandbox._diagnosis import hangs
 from otel_sandbox._diagnosis.groups import snapshot_of
 from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._schema import Attr, Attributes, Event, SpanEvent
@@ -149,7 +149,7 @@ def _may_explain(call: sqlite3.Row, taken: list[_Taken]) -> list[_Taken]:
     """A timeout that the call went on from, or a silence that ended, is not where it failed."""
     stalls, stopped, named = [], [], []
     for pair in taken:
-        shot = snapshot.parse(pair[1])
+        shot = hangs.parse(pair[1])
         if shot.trigger == "stall":
             stalls.append(pair)
             continue
@@ -168,13 +168,13 @@ def logged_snapshots(output: Output) -> list[_Taken]:
 
 def snapshots(taken: Iterable[_Taken], decisive: Attributes | None = None) -> list[Document]:
     """The decisive and then the latest first, each once, though a child's is on its call too."""
-    distinct = {snapshot.parse(attributes): time_ns for time_ns, attributes in taken}
-    first = snapshot.parse(decisive) if decisive else None
+    distinct = {hangs.parse(attributes): time_ns for time_ns, attributes in taken}
+    first = hangs.parse(decisive) if decisive else None
     ordered = sorted(distinct, key=lambda shot: (shot != first, -distinct[shot]))
     return [_snapshot(shot, distinct[shot]) | {"decisive": shot == first} for shot in ordered]
 
 
-def _snapshot(shot: snapshot.Snapshot, time_ns: int) -> Document:
+def _snapshot(shot: hangs.Snapshot, time_ns: int) -> Document:
     stuck = {process.pid for process in hangs.culprits(shot)}
     return {
         "time_ns": time_ns,
