@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import logging
-import threading
 import traceback
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import Final
 
 from opentelemetry import context, trace
 
 from otel_sandbox._schema import DEBUG, ERROR, FATAL, INFO, WARN, Attr, Event
-from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._model import Record
 from otel_sandbox.host._store.output import HIDDEN_EVENTS
 from otel_sandbox.host._transcript import visible
@@ -20,29 +19,18 @@ _SEVERITIES: Final = (DEBUG, INFO, WARN, ERROR, FATAL)
 _LEVELS: Final = (5, logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
 
-class Forwarder:
-    """Runs until its follower ends."""
-
-    def __init__(self, follower: Follower, prefix: str) -> None:
-        self._follower = follower
-        self._prefix = prefix
-        self._thread = threading.Thread(target=self._work, name="otel-sandbox-logging", daemon=True)
-        self._thread.start()
-
-    def join(self) -> None:
-        self._thread.join()
-
-    def _work(self) -> None:
-        for record in self._follower:
-            try:
-                forward(record, self._prefix)
-            except Exception:
-                # One filter or handler that raises must not end the forwarding.
-                if logging.raiseExceptions:
-                    traceback.print_exc()
+def forward_all(records: Iterable[Record], prefix: str) -> None:
+    """Hands them to the `logging` module of the program that runs the receiver."""
+    for record in records:
+        try:
+            _forward(record, prefix)
+        except Exception:
+            # One filter or handler that raises must not end the forwarding.
+            if logging.raiseExceptions:
+                traceback.print_exc()
 
 
-def forward(record: Record, prefix: str) -> None:
+def _forward(record: Record, prefix: str) -> None:
     if record.stream or record.event or not record.scope:
         name = ".".join(filter(None, (prefix, record.stream or ("events" if record.event else ""))))
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from otel_sandbox._diagnosis.outcome import Outcome
 from otel_sandbox._diagnosis.verdicts import Verdict
@@ -101,3 +102,8 @@ class Completeness:
     @property
     def complete(self) -> bool:
         return self.closed and not self.missing and not self.uncounted_gap
+
+
+def values(record: Any, *without: str) -> dict[str, Any]:
+    """The fields of a dataclass, which `dataclasses.asdict` would copy slowly and deeply."""
+    return {name: getattr(record, name) for name in record.__match_args__ if name not in without}

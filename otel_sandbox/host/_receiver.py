@@ -20,14 +20,15 @@ from otel_sandbox._diagnosis.outcome import Outcome
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import Attr, Stream
 from otel_sandbox.host._follow import Follower
-from otel_sandbox.host._forward import Forwarder
+from otel_sandbox.host._forward import forward_all
 from otel_sandbox.host._intake.files import Inputs
 from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
-from otel_sandbox.host._store import queries as queries
+from otel_sandbox.host._store import queries
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.failures import counted_failures
 from otel_sandbox.host._store.output import Output, read_all
 from otel_sandbox.host._store.queries import Filter
+from otel_sandbox.host._store.records import Page
 from otel_sandbox.host._store.rollouts import rollouts_in
 from otel_sandbox.host._store.trim import checked_limit
 from otel_sandbox.host._store.writer import Writer
@@ -57,7 +58,7 @@ class Receiver:
         self.tokens = tokens_for(address, tokens)
         self._closing = threading.Event()
         self._followers: weakref.WeakSet[Follower] = weakref.WeakSet()
-        self._forwarder: Forwarder | None = None
+        self._forwarder: threading.Thread | None = None
         with ExitStack() as stack:
             listener = stack.enter_context(listen(address, port))
             self.port: int = listener.getsockname()[1]
@@ -184,7 +185,13 @@ class Receiver:
         """From now on, hands every record to this program's `logging` handlers."""
         if self._forwarder is not None:
             raise RuntimeError("this receiver already forwards to logging")
-        self._forwarder = Forwarder(self.follow(history=history), prefix)
+        self._forwarder = threading.Thread(
+            target=forward_all,
+            args=(self.follow(history=history), prefix),
+            name="otel-sandbox-logging",
+            daemon=True,
+        )
+        self._forwarder.start()
 
     def load(self, path: str | os.PathLike[str]) -> list[str]:
         """Stores what is new in a journal folder, an exported file, or any of those in a folder.
@@ -198,7 +205,11 @@ class Receiver:
         Filter(stream=stream).checked()
         self._check_open()
         streams = [stream] if stream else []
-        return read_all(self._database, lambda db: _output(db, of), streams, joined)
+
+        def read(db: sqlite3.Connection, limit: int, beyond: int | None) -> Page:
+            return _output(db, of).page(limit, beyond, streams=streams, joined=joined)
+
+        return read_all(self._database, read)
 
     def _origin(self, name: str) -> str:
         return f"http://[{name}]:{self.port}" if ":" in name else f"http://{name}:{self.port}"

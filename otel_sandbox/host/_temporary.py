@@ -6,25 +6,32 @@ read in a second pass only for the failures that say nothing of themselves.
 
 from __future__ import annotations
 
+import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
 from otel_sandbox._diagnosis.outcome import ExitEvent
-from otel_sandbox._journal.folder import run_id_of
+from otel_sandbox._journal.folder import run_id_of, state_of
 from otel_sandbox._journal.reader import Damage, read_outline, read_run
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, Lines, Log, Record, Span
 from otel_sandbox.host._intake.files import damage_words, export_batches, noting_faults
-from otel_sandbox.host._store.batch import Batch, Origin, Source, origin_of
+from otel_sandbox.host._store.batch import Batch, Origin, Origins, RowFields, Source
 from otel_sandbox.host._store.ingest import Ingestion
 from otel_sandbox.host._store.output import LINES_TO_JUDGE
 from otel_sandbox.host._store.upgrade import open_temporary
 
 _RECORDS_PER_BATCH: Final = 2500
-_TELLING_EVENTS: Final = (Event.EXIT, Event.CAPTURE_END, Event.GAP, Event.SNAPSHOT)
+_TELLING_EVENTS: Final = (
+    Event.EXIT,
+    Event.CAPTURE_END,
+    Event.GAP,
+    Event.SNAPSHOT,
+    Event.CALL_RUNNING,
+)
 _UNEXPLAINED: Final = f"""
 WITH RECURSIVE wanted(id) AS (
     SELECT span FROM failures JOIN spans ON spans.id = span WHERE CASE kind
@@ -47,8 +54,7 @@ class TemporaryStore:
         self.damage: list[Damage] = []
         self._brief = brief
         self._batch, self._records = Batch(), 0
-        self._resource: Attributes = {}
-        self._origin = origin_of(self._resource)
+        self._with_output: list[Path | list[Path]] = []  # exports, and the parts of journals
 
     def close(self) -> None:
         self.db.close()
@@ -59,16 +65,17 @@ class TemporaryStore:
             problems: list[str] = []
             with noting_faults(source, problems):
                 if source.is_file():
-                    self._read_export(source, problems, lambda each: bool(each.event))
+                    self._read_export(source, problems)
                 else:
                     self._read_outline(source, problems)
             done(problems)
         self._store()
-        self._read_lines_of_unexplained(sources)
+        self._read_lines_of_unexplained()
 
     def _read_outline(self, run: Path, problems: list[str]) -> None:
-        run_id, workers, ended = run_id_of(run), set(), set()
-        for part in parts_of(run):
+        run_id, parts, workers, ended = run_id_of(run), parts_of(run), set(), set()
+        self._with_output.append(parts)
+        for part in parts:
             for item in read_outline(part, with_clean_exits=not self._brief):
                 if isinstance(item, Damage):
                     self.damage.append(item)
@@ -77,57 +84,70 @@ class TemporaryStore:
                 workers.add(worker := item.resource.get(Attr.INSTANCE_ID))
                 if isinstance(item, Span):
                     self._add(run_id, item)
-                elif isinstance(item, Log) and item.event_name in _TELLING_EVENTS:
+                elif isinstance(item, Log) and self._tells(item.event_name, item.attributes):
                     if (
                         item.event_name == Event.CAPTURE_END
                         or Attr.EXIT_OF_WORKER in item.attributes
                     ):
                         ended.add(worker)
-                    if not (self._brief and _is_on_its_span(item)):
-                        self._add(run_id, item)
+                    self._add(run_id, item)
+        closed = closing_spans(run) if state_of(parts[-1]) == "abandoned" else ()
         # Looking for ends reads the whole run again.
-        for record in (*closing_spans(run), *(missing_ends(run) if any(workers - ended) else ())):
+        for record in (*closed, *(missing_ends(run) if any(workers - ended) else ())):
             self._add(run_id, record)
 
-    def _read_export(
-        self, path: Path, problems: list[str], takes: Callable[[Source], bool]
-    ) -> None:
+    def _read_export(self, path: Path, problems: list[str]) -> None:
         for batch in export_batches(path, problems):
+            if batch.rows and self._with_output[-1:] != [path]:
+                self._with_output.append(path)
             self._batch.spans += batch.spans
-            self._records += len(batch.spans)
-            for source in filter(takes, batch.rows):
-                self._batch.rows[source] += batch.rows[source]
-                self._records += len(batch.rows[source])
-            if self._records >= _RECORDS_PER_BATCH:
-                self._store()
+            self._count(len(batch.spans))
+            for source, rows in batch.rows.items():
+                if source.event:
+                    told = (r for r in rows if self._tells(source.event, json.loads(r[4] or "{}")))
+                    self._add_rows(source, list(told))
 
-    def _read_lines_of_unexplained(self, sources: Sequence[Path]) -> None:
+    def _tells(self, event: str, attributes: Attributes) -> bool:
+        """A summary needs no child's exit by a code, of which the child's span says all."""
+        if not (self._brief and event == Event.EXIT):
+            return event in _TELLING_EVENTS
+        exit = ExitEvent(attributes)
+        is_explained = Attr.FINGERPRINT in attributes or not attributes.get(Attr.EXIT_CODE)
+        return exit.kind != "exited" or exit.crashed or exit.of_worker or not is_explained
+
+    def _read_lines_of_unexplained(self) -> None:
         spans = {(int(t, 16), int(s, 16)) for t, s in self.db.execute(_UNEXPLAINED)}
         workers = {instance for (instance,) in self.db.execute(_FAILED_WORKERS)}
+        origins = Origins()
 
         def is_wanted(ids: Sequence[int], origin: Origin) -> bool:
             return ids[:2] in spans or (ids[:2] == NO_SPAN[:2] and origin.instance in workers)
 
-        for source in sources if spans or workers else ():
-            with noting_faults(source, []):  # They were told of in the first pass.
-                if source.is_file():
-                    self._read_export(source, [], lambda each: is_wanted(each.ids, each.origin))
+        for found in self._with_output if spans or workers else ():
+            with noting_faults(Path(), []):  # They were told of in the first pass.
+                if isinstance(found, Path):
+                    for batch in export_batches(found, []):
+                        for source, rows in batch.rows.items():
+                            if is_wanted(source.ids, source.origin):
+                                self._add_rows(source, rows)
                     continue
-                wanted = (r for r in _output(source) if is_wanted(r.ids, self._origin_of(r)))
+                wanted = (r for r in _output(found) if is_wanted(r.ids, origins.of(r.resource)))
+                run_id = run_id_of(found[0])
                 for record in _last_lines(wanted):
-                    self._add(run_id_of(source), record)
+                    self._add(run_id, record)
         self._store()
 
-    def _origin_of(self, record: Record) -> Origin:
-        if record.resource is not self._resource:  # A lane's records of one worker share it.
-            is_same = record.resource == self._resource
-            self._resource = record.resource
-            self._origin = self._origin if is_same else origin_of(record.resource)
-        return self._origin
-
     def _add(self, run_id: str, record: Record) -> None:
-        self._batch.add_record(self._origin_of(record), run_id, record)
-        self._records += record.line_count if isinstance(record, Lines) else 1
+        self._batch.add_record(run_id, record)
+        self._count(record.line_count if isinstance(record, Lines) else 1)
+
+    def _add_rows(self, source: Source, rows: list[RowFields]) -> None:
+        if rows:
+            self._batch.rows[source] += rows
+            self._count(len(rows))
+
+    def _count(self, records: int) -> None:
+        self._records += records
         if self._records >= _RECORDS_PER_BATCH:
             self._store()
 
@@ -141,17 +161,8 @@ class TemporaryStore:
             self.db.execute("COMMIT")
 
 
-def _is_on_its_span(event: Log) -> bool:
-    """Whether it is a child's exit by a code, of which the child's span says all."""
-    attributes = event.attributes
-    exit = ExitEvent(attributes)
-    has_exited = event.event_name == Event.EXIT and exit.kind == "exited" and not exit.crashed
-    is_explained = Attr.FINGERPRINT in attributes or not attributes.get(Attr.EXIT_CODE)
-    return has_exited and is_explained and not exit.of_worker
-
-
-def _output(run: Path) -> Iterator[Lines | Log]:
-    for part in parts_of(run):
+def _output(parts: list[Path]) -> Iterator[Lines | Log]:
+    for part in parts:
         for item in read_run(part, ["lines", "events"]):
             if isinstance(item, Lines) or (
                 isinstance(item, Log) and item.event_name in ("", Event.CLOSED)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import pytest
 
 from otel_sandbox._cli import main
-from otel_sandbox._cli.summary.notices import Notices
+from otel_sandbox._console import progress
 from otel_sandbox._schema import Attr
 from otel_sandbox.host import Receiver
 from tests.host.runs import KINDS, nine_kinds, roll_out, rollout_name
@@ -229,7 +229,7 @@ def test_a_terminal_is_shown_progress_which_is_then_erased(monkeypatch):
     reader, writer = pty.openpty()
     with open(reader, "rb", buffering=0) as screen, open(writer, "w") as terminal:
         monkeypatch.setattr(sys, "stderr", terminal)
-        with Notices().progress(lambda: "3 of 9"):
+        with progress(lambda: "3 of 9"):
             shown = screen.read(100)
         while not shown.endswith(b"\r\x1b[K"):
             shown += screen.read(100)

@@ -135,6 +135,13 @@ def test_a_crash_after_its_call_is_a_failure_outside_any_call(receiver, sandbox)
     assert groups(receiver) == [("process", "serve", "SIGSEGV")]
 
 
+def test_the_crash_of_a_child_with_an_id_of_its_own_counts(receiver, sandbox):
+    child, own = sandbox.begin(), Sandbox("second")
+    records = [sandbox.exit(child, "signaled", signal=6), own.lines(child, "last words")]
+    sandbox.send(receiver, records)
+    assert groups(receiver) == [("process", "", "SIGABRT")]
+
+
 def test_a_harmless_exit_is_not_blamed_for_a_later_exception(receiver, sandbox):
     call = sandbox.begin()
     grep = sandbox.begin(call)

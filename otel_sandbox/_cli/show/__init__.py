@@ -10,7 +10,7 @@ from pathlib import Path
 
 from otel_sandbox._cli import CommandError
 from otel_sandbox._cli.show.as_json import as_json
-from otel_sandbox._cli.show.as_text import write_report
+from otel_sandbox._cli.show.as_text import Page
 from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._console import YELLOW, Terminal, escaped
 from otel_sandbox._diagnosis.tail import LineJoiner, Output
@@ -19,7 +19,8 @@ from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage
 from otel_sandbox._journal.runs import find_runs
-from otel_sandbox._schema import CONTAINER_LOG, Attr, Event, Log, Span
+from otel_sandbox._schema import Attr, Event, Log, Span
+from otel_sandbox.host._store.output import is_loss
 from otel_sandbox.host._store.tree import Node
 
 
@@ -54,7 +55,7 @@ def main(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps(as_json(report, shown), indent=2))
         else:
-            write_report(report, shown, Terminal(sys.stdout))
+            Page(report, shown, Terminal(sys.stdout)).write()
     except JournalError as error:
         raise CommandError(escaped(str(error))) from None
     return 0
@@ -127,9 +128,11 @@ def _write_output(report: RunReport, arguments: argparse.Namespace) -> None:
         if chosen is not None and owner not in chosen and not isinstance(item, Damage):
             continue
         write(joiner.add(record))
-        if isinstance(record, Log) and record.event_name == Event.GAP:
-            if record.attributes.get(Attr.GAP_REASON) == CONTAINER_LOG:
-                continue
+        if (
+            isinstance(record, Log)
+            and record.event_name == Event.GAP
+            and is_loss(record.attributes)
+        ):
             sys.stdout.flush()  # so that the note stands where the output is missing
             notes.line(notes.paint(f"otel-sandbox: {escaped(record.body)}", YELLOW))
     write(joiner.end())

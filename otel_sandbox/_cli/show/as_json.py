@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Container
 from typing import Any
 
@@ -10,6 +9,7 @@ from otel_sandbox._cli.show.run_report import RunReport
 from otel_sandbox._diagnosis import hangs
 from otel_sandbox._journal.items import hex_id, plain
 from otel_sandbox._schema import Attr
+from otel_sandbox.host._model import values
 from otel_sandbox.host._store.tree import Node
 
 
@@ -27,7 +27,7 @@ def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
             name: [_node(report, node) for node in nodes if node.kind == kind]
             for name, kind in lists.items()
         },
-        "rollouts": [dataclasses.asdict(rollout) for rollout in report.rollouts],
+        "rollouts": [*map(values, report.rollouts)],
         "gaps": [
             {
                 "span_id": hex_id(gap.node.ids.span_id, 16) or None,
@@ -40,8 +40,8 @@ def as_json(report: RunReport, shown: Container[Node]) -> dict[str, Any]:
             for gap in report.gaps.values()
         ],
         "damage": [
-            {"lane": damage.lane, "reason": damage.reason, "bytes": damage.size}
-            for damage in report.unreadable.values()
+            {"lane": lane, "reason": reason, "bytes": size}
+            for (lane, reason), size in report.unreadable.items()
         ],
         "undelivered": {"logs": logs, "spans": spans},
     }

@@ -53,10 +53,6 @@ class _Row(NamedTuple):
     below: str  # the rules that pass beside its details
 
 
-def write_report(report: RunReport, shown: Container[Node], terminal: Terminal) -> None:
-    _Page(report, shown, terminal).write()
-
-
 def _describe_gap(gap: Gap) -> str:
     amounts = [counted(gap.lines, "line")] * bool(gap.lines)
     amounts += [size(gap.size)] * bool(gap.size) + [counted(gap.spans, "span")] * bool(gap.spans)
@@ -73,7 +69,7 @@ def _rollout_facts(rollout: Rollout | None) -> list[str]:
     return [rollout.task or "", rollout.verdict * (rollout.verdict != "unknown"), reward]
 
 
-class _Page:
+class Page:
     def __init__(self, report: RunReport, shown: Container[Node], terminal: Terminal) -> None:
         self._report = report
         self._shown = shown
@@ -160,9 +156,9 @@ class _Page:
 
     def _details(self, node: Node) -> Iterator[str]:
         paint = self._terminal.paint
-        if node.command and node.command != (node.parent and node.parent.command):
-            line = node.command.strip().partition("\n")[0][:_COMMAND_CHARS]
-            cut = self._terminal.glyphs("…", DIM) if line != node.command.strip() else ""
+        if (command := node.command) and command != (node.parent and node.parent.command):
+            line = command.strip().partition("\n")[0][:_COMMAND_CHARS]
+            cut = self._terminal.glyphs("…", DIM) if line != command.strip() else ""
             yield paint(f"$ {escaped(line)}", DIM) + cut
         if node.judged and node.judged.verdict == "suspect":
             yield paint(escaped(node.judged.why), YELLOW)
@@ -258,11 +254,9 @@ class _Page:
         for gap in report.gaps.values():
             if gap.is_recorded:
                 terminal.line(terminal.paint(_describe_gap(gap), DIM))
-        for damage in report.unreadable.values():
-            fate = DAMAGE_WORDS[damage.reason]
-            terminal.line(
-                terminal.paint(f"Journal {fate}: {size(damage.size)} of {damage.lane}", YELLOW)
-            )
+        for (lane, reason), count in report.unreadable.items():
+            words = f"Journal {DAMAGE_WORDS[reason]}: {size(count)} of {lane}"
+            terminal.line(terminal.paint(words, YELLOW))
         logs, spans, _ = report.overdue()
         if logs or spans:
             owed = f"{counted(logs, 'log record')} and {counted(spans, 'span')}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from otel_sandbox._diagnosis.output_sample import Kept, kept_of
 from otel_sandbox._diagnosis.reading import Reading
 from otel_sandbox._diagnosis.tail import Line, Output, Tail, output_of, tail_lines
 from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import LANES, Lane, run_id_of, state_of, was_exporter_off
+from otel_sandbox._journal.folder import Lane, run_id_of, state_of, was_exporter_off
 from otel_sandbox._journal.reader import Backlog, Damage, read_run, unacknowledged
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import (
@@ -29,7 +30,7 @@ from otel_sandbox._schema import (
     Log,
     Record,
 )
-from otel_sandbox.host._store.batch import origin_of
+from otel_sandbox.host._store.batch import Origins
 from otel_sandbox.host._store.records import events_named
 from otel_sandbox.host._store.rollouts import rollouts_in
 from otel_sandbox.host._store.tree import CallTree, Node
@@ -55,28 +56,18 @@ class Gap:
         return self.reason == CONTAINER_LOG
 
 
-@dataclass(slots=True)
-class Unreadable:
-    """All of one lane that cannot be read for one reason."""
-
-    lane: Lane
-    reason: str
-    size: int = 0
-
-
 class RunReport:
     def __init__(self, run: Path) -> None:
         self.parts = parts_of(run)
         self.run_id = run_id_of(run)
         self.state = state_of(self.parts[-1])
-        self._resource: Attributes | None = None
-        self._instance = ""
+        self._origins = Origins()
         self.gaps: dict[tuple[Node, str], Gap] = {}
-        self.unreadable: dict[tuple[Lane, str], Unreadable] = {}
+        self.unreadable: Counter[tuple[Lane, str]] = Counter()  # bytes, by lane and reason
         self._stalls: dict[Node, Attributes] = {}
         self._read_nodes()
 
-    def items(self, lanes: Iterable[Lane] = LANES) -> Iterator[Record | Damage]:
+    def items(self, lanes: Iterable[Lane]) -> Iterator[Record | Damage]:
         for part in self.parts:
             yield from read_run(part, lanes)
 
@@ -88,11 +79,12 @@ class RunReport:
 
     def overdue(self) -> Backlog:
         """The backlog, less what had no exporter and so was never meant to be sent."""
-        logs, spans, _ = self.backlog()
         logs_off, spans_off = (
             any(was_exporter_off(part, signal) for part in self.parts)
             for signal in ("logs", "traces")
         )
+        # Counting reads all that is not delivered.
+        logs, spans, _ = Backlog() if logs_off and spans_off else self.backlog()
         return Backlog(0 if logs_off else logs, 0 if spans_off else spans)
 
     def _read_nodes(self) -> None:
@@ -111,13 +103,10 @@ class RunReport:
             for event in events_named(store.db, Event.GAP):
                 self._count_gap(event)
         for damage in store.damage:
-            key = (damage.lane, damage.reason)
-            self.unreadable.setdefault(key, Unreadable(*key)).size += damage.size
+            self.unreadable[damage.lane, damage.reason] += damage.size
 
     def owner(self, record: Output | Lines | Log) -> Node:
-        if record.resource is not self._resource:
-            self._resource, self._instance = record.resource, origin_of(record.resource).instance
-        return self.tree.owner(record.ids, self._instance)
+        return self.tree.owner(record.ids, self._origins.of(record.resource).instance)
 
     def read_output(self, *, with_descendants: bool) -> None:
         """Counts each node's lines, and keeps the last ones of those that did not end well.
@@ -143,10 +132,11 @@ class RunReport:
     def last_lines(self, node: Node) -> list[Line]:
         """From the journal, which has both streams in order, unless it has lost some."""
         kept = node.tail.lines() if node.tail else []
+        if node.outcome == "ok" and not node.hidden:
+            return kept
         is_holed = node.has_gap or any(lane == "lines" for lane, _ in self.unreadable)
         is_shown_below = any(below.tail for below, depth in node.walk() if depth)
-        has_failed = node.outcome != "ok" or node.hidden
-        if has_failed and (is_holed or not (kept or is_shown_below)):
+        if is_holed or not (kept or is_shown_below):
             return tail_lines(node.output) or kept
         return kept
 

@@ -7,11 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Final
 
-from otel_sandbox._cli.summary.totals import Cause, Names, Totals
 from otel_sandbox._console import BOLD, CYAN, DIM, GREEN, RED, YELLOW, Terminal, counted, escaped
 from otel_sandbox._diagnosis.groups import FailureGroup
 from otel_sandbox._diagnosis.verdicts import VERDICTS
 from otel_sandbox._settings import variable
+from otel_sandbox.host._store import findings
+from otel_sandbox.host._store.findings import Cause
+from otel_sandbox.host._store.rollouts import rollout_label
+from otel_sandbox.host._store.tally import Tally
 
 _ENVIRONMENT: Final = "environment"
 _COLOURS: Final = {_ENVIRONMENT: YELLOW, "workload": RED}
@@ -20,51 +23,54 @@ _NO_CALLS: Final = (
     "No tool call was recognised, so only commands and exits are reported.",
     "Mark calls with sandbox.tool_call(), or see whether `otel-sandbox doctor` lists your harness.",
 )
+_NAMED: Final = 100  # No line has room for more rollouts.
 _GONE_NAMED: Final = 3
 _TOOLS_CHARS: Final = 30
 _DOT: Final = " · "
 
 
-def write_summary(totals: Totals, terminal: Terminal, columns: int, rows: int, wide: int) -> None:
-    """`wide` is the room for the rollouts to rerun."""
-    for line in _Screen(totals, terminal, columns).lines(rows, wide):
-        terminal.line(line)
-
-
-class _Screen:
-    def __init__(self, totals: Totals, terminal: Terminal, columns: int) -> None:
-        self._totals, self._terminal, self._columns = totals, terminal, columns
+class Screen:
+    def __init__(
+        self, tally: Tally, baseline: Tally | None, terminal: Terminal, columns: int
+    ) -> None:
+        self._db, self._terminal, self._columns = tally.db, terminal, columns
+        self._calls, self._dropped = tally.count_calls(), tally.dropped()
+        self._scores, self._all_causes = findings.scores(tally.db), findings.causes(tally.db)
+        self._groups, self._commands = tally.groups(baseline), tally.commands()
+        self._failed = sum(group.count for group in self._groups)
+        self._missing = findings.lacking(tally.db, "count(DISTINCT task)")
         self._shown_causes: list[Cause] = []
-        before = totals.baseline.groups if totals.baseline else []
+        self._baseline = baseline
+        before = baseline.groups() if baseline else []
         self._before = {group.fingerprint: group.count for group in before}
-        present = {group.fingerprint for group in totals.groups}
+        present = {group.fingerprint for group in self._groups}
         self._gone = [group for group in before if group.fingerprint not in present]
-        self._indent = len(f"{max((g.count for g in totals.groups), default=0):,}") + 2
+        self._indent = len(f"{max((g.count for g in self._groups), default=0):,}") + 2
 
     def lines(self, rows: int, wide: int) -> list[str]:
-        totals = self._totals
+        """`wide` is the room for the rollouts to rerun."""
         verdicts = list(self._verdicts(wide))
         counts = [*self._counts(), *self._origins(), *self._comparison()]
-        if not totals.groups:
+        if not self._groups:
             return [*verdicts, *self._causes(rows - len(verdicts) - len(counts)), *counts]
         foot = []
-        if not totals.commands and any(group.tools for group in totals.groups):
+        if not self._commands and any(group.tools for group in self._groups):
             advice = f"No command was recorded: set {variable('command_args')}=true to see them."
             foot.append(self._terminal.paint(advice, DIM))
         # Two blank lines part the counts from the rest, and one line tells of what does not fit.
         rows -= len(verdicts) + len(counts) + len(foot) + 3
-        causes = self._causes(rows * 2 // 3 if len(totals.causes) > 3 else rows // 2)
+        causes = self._causes(rows * 2 // 3 if len(self._all_causes) > 3 else rows // 2)
         rows -= len(causes)
-        lacking = [group for group in totals.groups if group.fingerprint in totals.missing]
-        lacking.sort(key=lambda group: -totals.missing[group.fingerprint])
+        lacking = [group for group in self._groups if group.fingerprint in self._missing]
+        lacking.sort(key=lambda group: -self._missing[group.fingerprint])
         in_image = self._fitting(lacking, rows // 2, brief=True)
         image = [line for group in lacking for line in in_image.get(group.fingerprint, ())]
         if image:
             image = ["", self._terminal.paint("Check the image", BOLD), *image]
-        told = {(cause.example, cause.rollouts.total) for cause in self._shown_causes}
+        told = {(cause.example, cause.total) for cause in self._shown_causes}
         others = [
             group
-            for group in totals.groups
+            for group in self._groups
             if group.fingerprint not in in_image
             and (self._change(group) or (group.example, group.count) not in told)
         ]
@@ -77,41 +83,42 @@ class _Screen:
                 0, self._terminal.glyphs(f"… and {amount} in {more}: see `view`, or add --csv", DIM)
             )
         by_reason: Counter[str] = Counter()
-        for group in totals.groups:
+        for group in self._groups:
             by_reason[group.reason] += group.count
         others.sort(key=lambda group: (-by_reason[group.reason], group.reason))
         body = [line for group in others for line in shown.get(group.fingerprint, ())]
         return [*verdicts, *causes, *image, "", *counts, *[""] * bool(body), *body, *foot]
 
     def _verdicts(self, wide: int) -> Iterator[str]:
-        totals, paint = self._totals, self._terminal.paint
-        facts = [paint(counted(totals.rollouts, "rollout"), BOLD)]
-        for verdict in filter(totals.verdicts.get, VERDICTS):
-            facts.append(
-                paint(f"{totals.verdicts[verdict]:,} {verdict}", _VERDICT_COLOURS[verdict])
-            )
+        verdicts, mean, valid, rewarded = self._scores
+        paint = self._terminal.paint
+        facts = [paint(counted(verdicts.total(), "rollout"), BOLD)]
+        for verdict in filter(verdicts.get, VERDICTS):
+            facts.append(paint(f"{verdicts[verdict]:,} {verdict}", _VERDICT_COLOURS[verdict]))
         yield self._terminal.glyphs(_DOT, DIM).join(facts)
-        if totals.mean_reward is not None:
-            valid = totals.mean_valid_reward
+        if mean is not None:
             of_valid = "" if valid is None else f", {valid:.3g} over the valid"
-            lacking = totals.rollouts - totals.rewarded
+            lacking = verdicts.total() - rewarded
             left_out = f" ({lacking:,} with no reward left out)" * bool(lacking)
-            yield f"Mean reward: {totals.mean_reward:.3g} over all{of_valid}{left_out}"
-        if totals.to_rerun.total:
+            yield f"Mean reward: {mean:.3g} over all{of_valid}{left_out}"
+        if total := sum(cause.total for cause in self._all_causes):
             label, hint = "To rerun: ", " (see --csv --rollouts)"
-            yield label + self._listed(totals.to_rerun, wide - len(label), hint)
-        if totals.replaced:
-            yield f"Replaced by a later valid attempt: {totals.replaced:,}"
+            yield label + self._listed(self._to_rerun(), wide - len(label), total, hint)
+        if replaced := verdicts["invalid"] + verdicts["suspect"] - total:
+            yield f"Replaced by a later valid attempt: {replaced:,}"
+
+    def _to_rerun(self, cause: Cause | None = None) -> list[str]:
+        return [rollout_label(self._db, row) for row in findings.to_rerun(self._db, _NAMED, cause)]
 
     def _causes(self, rows: int) -> list[str]:
-        causes = self._totals.causes
+        causes = self._all_causes
         lines = [""] * bool(causes)
         for index, cause in enumerate(causes):
             its = list(self._cause(cause))
             if len(lines) + len(its) + (cause is not causes[-1]) > rows:
                 reasons: Counter[str] = Counter()
                 for other in causes[index:]:
-                    reasons[other.reason] += other.rollouts.total
+                    reasons[other.reason] += other.total
                 label = self._terminal.glyphs(f"… and {reasons.total():,} more: ")
                 listed = self._listed(_counts_of(reasons), self._columns - len(label))
                 return [*lines, self._terminal.paint(label + listed, DIM)]
@@ -120,11 +127,11 @@ class _Screen:
         return lines
 
     def _cause(self, cause: Cause) -> Iterator[str]:
-        terminal, verdict = self._terminal, f"{cause.rollouts.total:,} {cause.verdict}"
+        terminal, verdict = self._terminal, f"{cause.total:,} {cause.verdict}"
         reason = self._clipped(cause.reason, _TOOLS_CHARS)
         room = self._columns - len(verdict + reason) - 2 * len(_DOT)
         facts = [terminal.paint(verdict, BOLD, _VERDICT_COLOURS[cause.verdict]), reason]
-        facts.append(terminal.paint(self._listed(cause.rollouts, room), DIM))
+        facts.append(terminal.paint(self._listed(self._to_rerun(cause), room, cause.total), DIM))
         yield terminal.glyphs(_DOT, DIM).join(facts)
         if cause.verdict == "suspect" or not cause.example:
             yield f"  {self._clipped(cause.why, self._columns - 2)}"
@@ -132,37 +139,38 @@ class _Screen:
             yield f"  {terminal.glyphs('┃', DIM)} {self._ends(cause.example, self._columns - 4)}"
 
     def _counts(self) -> Iterator[str]:
-        totals = self._totals
-        failures = f"{counted(totals.failed, 'failure')} in {counted(len(totals.groups), 'group')}"
-        if not totals.groups:
-            is_whole = totals.calls and not (totals.dropped.spans or totals.dropped.failed)
+        failures = f"{counted(self._failed, 'failure')} in {counted(len(self._groups), 'group')}"
+        if not self._groups:
+            is_whole = self._calls and not (self._dropped.spans or self._dropped.failed)
             failures = "no failures" if is_whole else "no failure among what was seen"
-        facts = [counted(totals.calls, "call"), failures]
-        if totals.dropped.failed:
-            facts.append(f"{totals.dropped.failed:,} more were dropped")
+        facts = [counted(self._calls, "call"), failures]
+        if self._dropped.failed:
+            facts.append(f"{self._dropped.failed:,} more were dropped")
         yield self._terminal.glyphs(_DOT.join(facts), BOLD)
-        is_explained = totals.dropped.spans or 0 < totals.verdicts["invalid"] == totals.rollouts
-        if not totals.calls and not is_explained:
+        verdicts = self._scores.verdicts
+        is_explained = self._dropped.spans or 0 < verdicts["invalid"] == verdicts.total()
+        if not self._calls and not is_explained:
             for advice in _NO_CALLS:
                 yield self._terminal.paint(advice, YELLOW)
 
     def _origins(self) -> Iterator[str]:
         """A reason's failures may be spread over many small groups."""
         reasons: dict[str, Counter[str]] = {}
-        for group in self._totals.groups:
+        for group in self._groups:
             reasons.setdefault(group.origin, Counter())[group.reason] += group.count
-        width = len(f"{self._totals.failed:,}")
+        width = len(f"{self._failed:,}")
         for origin in filter(reasons.__contains__, (*_COLOURS, "unknown")):
             label = f"  {origin:<{len(_ENVIRONMENT)}} {reasons[origin].total():>{width},}  "
             listed = self._listed(_counts_of(reasons[origin]), self._columns - len(label))
             yield self._terminal.paint(label, _COLOURS.get(origin, CYAN)) + listed
 
     def _comparison(self) -> Iterator[str]:
-        if (baseline := self._totals.baseline) is None:
+        if self._baseline is None:
             return
-        changes = Counter(map(self._change, self._totals.groups)) + Counter(gone=len(self._gone))
+        changes = Counter(map(self._change, self._groups)) + Counter(gone=len(self._gone))
         words = [f"{changes[c]:,} {c}" for c in ("new", "gone", "more", "fewer") if changes[c]]
-        before = f"{counted(baseline.failed, 'failure')} in {counted(baseline.rollouts, 'rollout')}"
+        rollouts = counted(findings.scores(self._baseline.db).verdicts.total(), "rollout")
+        before = f"{counted(sum(self._before.values()), 'failure')} in {rollouts}"
         yield f"Against the baseline ({before}): {', '.join(words) or 'no change'}"
         for group in self._gone[:_GONE_NAMED]:
             text = f"  gone: {group.reason} (was {group.count:,}): {group.example}"
@@ -197,7 +205,7 @@ class _Screen:
             change += f" (was {self._before[group.fingerprint]:,})"
         origin = f" ({group.origin})" * (group.origin in _COLOURS)
         if brief:
-            origin = f" in {counted(self._totals.missing[group.fingerprint], 'task')}"
+            origin = f" in {counted(self._missing[group.fingerprint], 'task')}"
         styled = [
             (self._clipped(group.reason + origin, room), _COLOURS.get(group.origin, CYAN)),
             ("hidden" * group.hidden, YELLOW),
@@ -212,15 +220,15 @@ class _Screen:
             styled.append((self._listed(group.rollouts, left), DIM))
         facts = terminal.glyphs(_DOT, DIM).join(terminal.paint(*each) for each in styled if each[0])
         yield terminal.paint(f"{group.count:>{self._indent - 2},}", BOLD) + f"  {facts}"
-        if not brief and (command := self._totals.commands.get(group.fingerprint)):
+        if not brief and (command := self._commands.get(group.fingerprint)):
             yield f"{margin}$ {self._clipped(command.strip(), room - 2)}"
         yield f"{margin}{terminal.glyphs('┃', DIM)} {self._ends(group.example, room - 2)}"
         if not fit_beside:
             yield margin + terminal.paint(self._listed(group.rollouts, room), DIM)
 
-    def _listed(self, names: Names | list[str], room: int, hint: str = "") -> str:
-        """As many as fit and at least one, then how many more there are, and then `hint`."""
-        first, total = names if isinstance(names, Names) else (names, len(names))
+    def _listed(self, first: list[str], room: int, total: int = 0, hint: str = "") -> str:
+        """As many as fit and at least one, then how many more of `total` there are, and `hint`."""
+        total = total or len(first)
         text = rest = ""
         for count, name in enumerate(first, 1):
             longer = f"{text}, {escaped(name)}" if text else escaped(name)

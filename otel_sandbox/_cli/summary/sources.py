@@ -12,9 +12,10 @@ from gzip import BadGzipFile
 from pathlib import Path
 from typing import Final
 
-from otel_sandbox._cli.summary.notices import Notices
-from otel_sandbox._console import counted
+from otel_sandbox._console import counted, escaped, progress, warn
 from otel_sandbox._journal.folder import is_run
+from otel_sandbox._journal.runs import default_places
+from otel_sandbox._settings import variable
 from otel_sandbox.host._intake.files import (
     SEARCHED_BYTES,
     is_export,
@@ -37,33 +38,59 @@ _LIKELY_NAME: Final = re.compile(r"\.(?:jsonl?|ndjson|db|sqlite3?)(?!-wal$|-shm$
 
 
 class Sources:
-    def __init__(self, notices: Notices) -> None:
-        self._notices = notices
+    def __init__(self) -> None:
+        self.has_problems = False  # Something is missing, so the exit status must say so.
         self._recordings: dict[Path, Path] = {}  # journals and exports, by their real paths
         self._databases: dict[Path, Path] = {}
 
-    def find(self, paths: Sequence[Path]) -> None:
+    def read(self, paths: Sequence[Path], tally: Tally) -> bool:
+        """Returns whether anything could be read. With no paths, it reads where runs are kept."""
+        self._recordings, self._databases = {}, {}
+        with progress(lambda: "Looking for journals, exports and databases"):
+            if paths:
+                self._find(paths)
+            else:
+                self._find_in(default_places())
+        were_read = [self._read_database(path, tally) for path in self._databases.values()]
+        if not ((self._recordings and self._read_recordings(tally)) or any(were_read)):
+            return False
+        lines, spans, failed = tally.dropped()
+        if spans or failed:
+            amount = f"{counted(spans, 'span')} and {counted(lines, 'line')}"
+            self._problem(
+                f"{amount} were dropped, with {counted(failed, 'failed call')}."
+                f" To keep more, raise {variable('journal_limit')} or send to a collector"
+            )
+        elif lines:
+            warn(f"{counted(lines, 'line')} of output were dropped, and no calls")
+        return True
+
+    def _problem(self, message: str) -> None:
+        self.has_problems = True
+        warn(escaped(message))
+
+    def _find(self, paths: Sequence[Path]) -> None:
         """Each of these paths should be a source, or hold one."""
         for path in paths:
             try:
                 mode = path.stat().st_mode
             except FileNotFoundError:
-                self._notices.problem(f"there is no {path}")
+                self._problem(f"there is no {path}")
             except OSError as error:
-                self._notices.problem(f"cannot read {path}: {error.strerror}")
+                self._problem(f"cannot read {path}: {error.strerror}")
             else:
                 if stat.S_ISDIR(mode):
-                    self.find_in([path])
+                    self._find_in([path])
                 elif stat.S_ISREG(mode):
                     self._add_file(path, is_expected=True)
                 else:
-                    self._notices.problem(f"{path} is not a file or a folder: save it to a file")
+                    self._problem(f"{path} is not a file or a folder: save it to a file")
 
-    def find_in(self, folders: Sequence[Path]) -> None:
+    def _find_in(self, folders: Sequence[Path]) -> None:
         """One of these folders should hold a source. A harness's own files may lie beside it."""
         found, skipped = False, []
         for folder in folders:
-            for path in sources_in(folder, self._notices.problem, lambda _: True):
+            for path in sources_in(folder, self._problem, lambda _: True):
                 if path.is_dir() and is_run(path):
                     self._recordings.setdefault(path.resolve(), path)
                     found = True
@@ -72,10 +99,10 @@ class Sources:
                 elif _LIKELY_NAME.search(path.name):
                     skipped.append(str(path))
         if skipped:
-            self._notices.note(skipped_words(skipped, "neither OTLP JSON nor a view's database"))
+            warn(escaped(skipped_words(skipped, "neither OTLP JSON nor a view's database")))
         if not found:
             where = " or ".join(map(str, folders))
-            self._notices.problem(f"there is no journal, export or view database in {where}")
+            self._problem(f"there is no journal, export or view database in {where}")
 
     def _add_file(self, path: Path, is_expected: bool) -> bool:
         """Returns whether it is a source, or should have been one."""
@@ -88,7 +115,7 @@ class Sources:
             return True
         except OSError as error:
             if is_expected := is_expected or bool(_LIKELY_NAME.search(path.name)):
-                self._notices.problem(f"cannot read {path}: {error.strerror}")
+                self._problem(f"cannot read {path}: {error.strerror}")
             return is_expected
         if start.startswith(_SQLITE):
             if is_expected or int.from_bytes(start[_APPLICATION_ID_BYTES], "big") == APPLICATION_ID:
@@ -100,29 +127,24 @@ class Sources:
         elif is_expected:
             fault = "neither OTLP JSON in UTF-8 nor a view's database" if start else "empty"
             advice = ": name the journal's folder" * is_run(path.parent)
-            self._notices.problem(f"{path} is {fault}{advice}")
+            self._problem(f"{path} is {fault}{advice}")
         return is_expected
-
-    def add_to(self, tally: Tally) -> bool:
-        """Returns whether anything could be read."""
-        were_read = [self._read_database(path, tally) for path in self._databases.values()]
-        return (bool(self._recordings) and self._read_recordings(tally)) or any(were_read)
 
     def _read_database(self, path: Path, tally: Tally) -> bool:
         try:
-            with self._notices.progress(lambda: f"Reading {path}"), read_only(path) as store:
+            with progress(lambda: f"Reading {path}"), read_only(path) as store:
                 tally.add(store)
                 query = "SELECT removed_calls, removed_failures FROM progress"
                 calls, failures = store.execute(query).fetchone()
         except DatabaseError as error:
-            self._notices.problem(str(error))
+            self._problem(str(error))
         except (sqlite3.Error, OSError) as error:
             cause = "it is cut short or damaged" if "malformed" in str(error) else error
-            self._notices.problem(f"cannot read {path}: {cause}")
+            self._problem(f"cannot read {path}: {cause}")
         else:
             if calls or failures:
                 lost = f"{counted(calls, 'call')} and {counted(failures, 'failure')}"
-                self._notices.note(f"{path} no longer has {lost}: it reached its size limit")
+                warn(escaped(f"{path} no longer has {lost}: it reached its size limit"))
             return True
         return False
 
@@ -138,9 +160,9 @@ class Sources:
             sound.append(not problems)
             if problems:
                 more = f" (and {len(problems) - 1:,} more)" * (len(problems) > 1)
-                self._notices.problem(problems[0] + more)
+                self._problem(problems[0] + more)
 
-        with self._notices.progress(words), closing(TemporaryStore(brief=True)) as store:
+        with progress(words), closing(TemporaryStore(brief=True)) as store:
             store.load(sources, done)
             tally.add(store.db)
             return any(sound) or bool(store.db.execute("SELECT 1 FROM workers").fetchone())

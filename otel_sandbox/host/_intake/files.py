@@ -24,10 +24,10 @@ from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_i
 from otel_sandbox._journal.reader import DAMAGE_WORDS, Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
-from otel_sandbox._schema import Attributes, Lines, Record
+from otel_sandbox._schema import Lines, Record
 from otel_sandbox._settings import MIB
 from otel_sandbox.host._intake.json_text import documents
-from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError, origin_of
+from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.writer import Bookmark, Writer
 
@@ -194,7 +194,7 @@ class Inputs:
         if missing:
             batch = Batch()
             for record in missing:
-                batch.add_record(origin_of(record.resource), run_id_of(run), record)
+                batch.add_record(run_id_of(run), record)
             self._store(run, batch)
         return True
 
@@ -297,15 +297,9 @@ def damage_words(part: Path, damage: Damage) -> str:
 def _batches(part: Path, run_id: str, positions: dict[str, int]) -> Iterator[Batch]:
     """`positions` is after each batch at the time that it is given."""
     batch, records, size = Batch(), 0, 0
-    resource: Attributes = {}
-    origin = origin_of(resource)
     for entry in merge([LaneReader(part, lane, positions.get(lane, 0)) for lane in LANES]):
-        record = entry.item
-        if isinstance(record, Damage):
-            record = record.gap
-        if record.resource is not resource:  # A lane's records of one worker share the object.
-            resource, origin = record.resource, origin_of(record.resource)
-        batch.add_record(origin, run_id, record)
+        record = entry.item.gap if isinstance(entry.item, Damage) else entry.item
+        batch.add_record(run_id, record)
         records += record.line_count if isinstance(record, Lines) else 1
         size += entry.position - positions.get(entry.lane, 0)
         positions[entry.lane] = entry.position

@@ -14,14 +14,16 @@ from typing import Any, Final, TypeVar
 from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
 from opentelemetry.proto.trace.v1.trace_pb2 import Status
 
-from otel_sandbox._schema import KIND_INTERNAL, Attributes, Log, Span, SpanEvent, SpanIds
+from otel_sandbox._schema import KIND_INTERNAL, Attr, Attributes, Log, Span, SpanEvent, SpanIds
 from otel_sandbox._settings import MIB
 from otel_sandbox.host._intake.json_text import MAX_DOCUMENT, count_values
 from otel_sandbox.host._store.batch import (
     MAX_DEPTH,
+    MAX_INTEGER,
     Batch,
     MalformedError,
     Origin,
+    RowFields,
     TooLargeError,
     id_number,
     origin_of,
@@ -35,6 +37,8 @@ _Object = dict[str, Any]
 _ENUMS: Final[dict[object, Any]] = dict([*SeverityNumber.items(), *Status.StatusCode.items()])
 _SIGNAL_KEY: Final = re.compile(rb'"resource(Logs|Spans|Metrics)"')
 _BAD_VALUE: Final = (ValueError, TypeError, OverflowError)
+_SEVERITIES: Final = frozenset(SeverityNumber.values())
+_PLACE: Final = ("spanId", "traceId", "flags", "eventName")
 _INVALID_ID: Final = b"?"  # of a length that no id has
 
 
@@ -64,21 +68,16 @@ def decode(body: bytes) -> Batch:
         document = json.loads(body)
         if not isinstance(document, dict):
             raise MalformedError("not a JSON object")
-        for signal, leaves in (("Logs", "logRecords"), ("Spans", "spans")):
-            for origin, scope, leaf in _walk(batch, document, signal, leaves):
+        for origin, scope, records in _scopes(batch, document, "Logs", "logRecords"):
+            _add_records(batch, origin, scope, records)
+        for origin, _, spans in _scopes(batch, document, "Spans", "spans"):
+            for span in spans:
                 try:
-                    if signal == "Logs":
-                        batch.add_log(origin, _log(scope, leaf))
-                    else:
-                        batch.add_span(origin, _span(batch, leaf))
-                except TooLargeError:
-                    raise
+                    batch.add_span(origin, _span(batch, span))
                 except _BAD_VALUE as error:
                     batch.reject(_reason(error))
     except RecursionError:
         raise MalformedError("the JSON is nested too deeply") from None
-    except TooLargeError:
-        raise
     except _BAD_VALUE as error:
         raise MalformedError(_reason(error)) from None
     return batch
@@ -88,15 +87,48 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, MalformedError) else f"not OTLP JSON: {error!s:.200}"
 
 
-def _walk(
+def _scopes(
     batch: Batch, document: _Object, signal: str, leaves: str
-) -> Iterator[tuple[Origin, str, _Object]]:
+) -> Iterator[tuple[Origin, str, list[_Object]]]:
     for resource in _objects(document, f"resource{signal}", batch):
         origin = origin_of(_attributes(_field(resource, "resource", dict)))
         for scope in _objects(resource, f"scope{signal}", batch):
             name = _field(_field(scope, "scope", dict), "name", str)
-            for leaf in _objects(scope, leaves, batch):
-                yield origin, name, leaf
+            yield origin, name, _objects(scope, leaves, batch)
+
+
+def _add_records(batch: Batch, origin: Origin, scope: str, records: list[_Object]) -> None:
+    """Decodes attributes once for the lines in a row that differ only in their counter."""
+    known: object = None
+    rows: list[RowFields] = []
+    for record in records:
+        shared, row = _as_line(record)
+        if row and shared == known:
+            rows.append(row)
+            continue
+        try:
+            source = batch.add_log(origin, _log(scope, record))
+        except _BAD_VALUE as error:
+            batch.reject(_reason(error))
+            continue
+        if source.run and batch.rows[source][-1] == row:
+            known, rows = shared, batch.rows[source]
+
+
+def _as_line(record: _Object) -> tuple[object, RowFields | None]:
+    """What it may share with others, and its own row, if it has the form that we give a line."""
+    try:
+        *attributes, uid = record["attributes"]
+        run, _, counter = uid["value"]["stringValue"].rpartition("-")
+        time_ns, severity = int(record["timeUnixNano"]), record["severityNumber"]
+        line = record["body"]["stringValue"]
+        is_valid = type(line) is str and 0 < time_ns <= MAX_INTEGER and severity in _SEVERITIES
+        if is_valid and uid["key"] == Attr.UID and counter.isascii() and counter.isdigit():
+            shared = (*map(record.get, _PLACE), run, len(counter), attributes)
+            return shared, (int(counter), time_ns, severity, text(line), "", "")
+    except (LookupError, AttributeError, *_BAD_VALUE):
+        pass
+    return None, None
 
 
 def _log(scope: str, record: _Object) -> Log:
@@ -165,16 +197,20 @@ def _objects(holder: _Object, key: str, batch: Batch | None = None) -> list[_Obj
     items = _field(holder, key, list)
     if batch is not None:
         batch.expect(len(items))
-    if not all(isinstance(item, dict) for item in items):
+    if not {dict}.issuperset(map(type, items)):
         raise MalformedError(f"{key} must hold objects")
     return items
 
 
 def _attributes(holder: _Object, key: str = "attributes", depth: int = 0) -> Attributes:
-    return {
-        _field(pair, "key", str): _value(_field(pair, "value", dict), depth)
-        for pair in _objects(holder, key)
-    }
+    attributes: dict[str, object] = {}
+    for pair in _objects(holder, key):
+        name, value = pair.get("key"), pair.get("value")
+        if type(name) is str and type(value) is dict and type(value.get("stringValue")) is str:
+            attributes[name] = value["stringValue"]  # as most are
+        else:
+            attributes[_field(pair, "key", str)] = _value(_field(pair, "value", dict), depth)
+    return attributes
 
 
 def _value(value: _Object, depth: int = 0) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import BinaryIO, Final, NamedTuple
 
@@ -11,6 +12,8 @@ from otel_sandbox._settings import MIB
 MAX_DOCUMENT: Final = 64 * MIB
 # How each line of a JSON Lines export begins.
 _EXPORTED_LINES: Final = (b'{"resourceLogs"', b'{"resourceSpans"')
+_ESCAPED: Final = re.compile(rb'\\[\\"]')
+_NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"{}[],'))
 
 
 class Document(NamedTuple):
@@ -48,8 +51,9 @@ def _depth_change(line: bytes) -> int:
 
 
 def _outside_strings(text: bytes) -> Iterator[bytes]:
-    """A slice at a time, since the list of all the parts would be many times the text's size."""
-    text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    """Their brackets and commas. A slice at a time, since a list of all parts could be huge."""
+    # Two quotes in a row change nothing for what follows, and nearly every string comes to that.
+    text = _ESCAPED.sub(b"", text).translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     in_string = 0
     for start in range(0, len(text), MIB):
         parts = text[start : start + MIB].split(b'"')

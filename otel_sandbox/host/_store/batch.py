@@ -9,8 +9,11 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import count, repeat
 from typing import Final, NamedTuple
 
+from otel_sandbox._decode import valid_utf8
 from otel_sandbox._schema import (
     COUNTER_DIGITS,
     INFO,
@@ -62,7 +65,7 @@ class MalformedError(ValueError):
     """The data is not OTLP."""
 
 
-class TooLargeError(ValueError):
+class TooLargeError(Exception):
     """The data would be taken in smaller pieces."""
 
 
@@ -101,6 +104,19 @@ class Row(NamedTuple):
 RowFields = tuple[int, int, int, str, str, str]
 
 
+class Origins:
+    """`origin_of` for the records of a journal, where many in a row have one resource."""
+
+    def __init__(self) -> None:
+        self._resource: Attributes | None = None
+
+    def of(self, resource: Attributes) -> Origin:
+        if resource is not self._resource and resource != self._resource:
+            self._origin = origin_of(resource)
+        self._resource = resource
+        return self._origin
+
+
 class Batch:
     def __init__(self) -> None:
         self.rows: defaultdict[Source, list[RowFields]] = defaultdict(list)
@@ -109,18 +125,19 @@ class Batch:
         self.rejection = ""  # what was wrong with the first of them
         self._announced = 0
         self._values = 0
+        self._origins = Origins()
 
     def __len__(self) -> int:
         return len(self.spans) + sum(map(len, self.rows.values()))
 
-    def expect(self, count: int) -> None:
-        """Called before `count` records or groups of them are decoded."""
-        self._announced += count
+    def expect(self, number: int) -> None:
+        """Called before so many records or groups of them are decoded."""
+        self._announced += number
         if self._announced > MAX_RECORDS:
             raise TooLargeError(f"more than {MAX_RECORDS} records in one request")
 
-    def expect_values(self, count: int) -> None:
-        self._values += count
+    def expect_values(self, number: int) -> None:
+        self._values += number
         if self._values > MAX_VALUES:
             raise TooLargeError(f"more than {MAX_VALUES} values in one request")
 
@@ -145,7 +162,7 @@ class Batch:
             label(log.scope),
             event,
             str(stream),
-            to_json(shared),
+            to_json(shared) if shared else "{}",
         )
         self.rows[source].append(
             Row(
@@ -159,29 +176,27 @@ class Batch:
         )
         return source
 
-    def add_lines(self, origin: Origin, run: str, block: Lines) -> None:
+    def _add_lines(self, origin: Origin, run: str, block: Lines) -> None:
         attributes = line_attributes(
             block.stream, block.attribution, block.pid, block.partial, block.line_end, block.merged
         )
-        encoded = to_json(dict(sorted(attributes.items())))
+        encoded = _shared_json(*sorted(attributes.items()))
         source = Source(
             origin, run, block.ids, STREAM_SCOPE[block.stream], "", block.stream, encoded
         )
         severities = block.severities or bytes([INFO]) * block.line_count
-        self.rows[source] += (
-            (block.sequence + index, block.time_ns + index, severity, line, "", "")
-            for index, (severity, line) in enumerate(
-                zip(severities, text(block.text).split("\n"), strict=False)
-            )
-        )
+        counters, times = count(block.sequence), count(block.time_ns)
+        lines, blank = text(block.text).split("\n"), repeat("")
+        self.rows[source] += zip(counters, times, severities, lines, blank, blank, strict=False)
 
-    def add_record(self, origin: Origin, run: str, record: Record) -> None:
+    def add_record(self, run: str, record: Record) -> None:
         """Adds one of a journal's."""
+        origin = self._origins.of(record.resource)
         if isinstance(record, Span):
             if record.ids.trace_id and record.ids.span_id:
                 self.spans.append((origin, record))
         elif isinstance(record, Lines):
-            self.add_lines(origin, run, record)
+            self._add_lines(origin, run, record)
         else:
             attributes = {**record.attributes, Attr.UID: record_uid(run, record.sequence)}
             self.add_log(origin, record._replace(attributes=attributes))
@@ -190,6 +205,11 @@ class Batch:
         if not span.ids.trace_id or not span.ids.span_id:
             raise MalformedError("a span has no valid trace id or span id")
         self.spans.append((origin, span))
+
+
+@lru_cache(maxsize=256)
+def _shared_json(*attributes: tuple[str, object]) -> str:
+    return to_json(dict(attributes))
 
 
 def _lost_event_name(log: Log, attributes: dict[str, object]) -> object:
@@ -237,6 +257,11 @@ def instant(time_ns: int) -> int:
 
 def text(value: object) -> str:
     """Any value as text that SQLite can hold and search to its end."""
+    if isinstance(value, str):
+        is_plain = value.isascii() and "\0" not in value
+        return value if is_plain else text(value.encode(errors="backslashreplace"))
+    if isinstance(value, bytes):
+        return valid_utf8(value).decode()
     if value is None:
         return ""
     plain = _plain(value)
@@ -256,12 +281,8 @@ def to_json(value: object) -> str:
 
 
 def _plain(value: object) -> object:
-    if type(value) is int or (type(value) is str and value.isascii() and "\0" not in value):
-        return value  # as nearly all are
-    if isinstance(value, bytes):
-        value = value.decode("utf-8", "backslashreplace")
-    if isinstance(value, str):
-        return value.encode("utf-8", "backslashreplace").decode().replace("\0", "\\x00")
+    if isinstance(value, str | bytes):
+        return text(value)
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

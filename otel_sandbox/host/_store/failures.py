@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis.groups import Failure, Place, repeats, time_of
+from otel_sandbox.host._store.batch import to_json
 
 # `repeats` holds only for failures that overlap in time, in one worker or one trace.
 _OVERLAPPING: Final = "end_ns >= :start_ns AND start_ns <= :end_ns"
@@ -42,7 +43,7 @@ def put_failure(db: sqlite3.Connection, subject: Subject, failure: Failure | Non
     old = db.execute(
         "SELECT * FROM failures WHERE kind = ? AND subject = ?", subject[:2]
     ).fetchone()
-    if old and failure and (old["details"], old["span"]) == (_to_json(failure), subject.span):
+    if old and failure and (old["details"], old["span"]) == (to_json(failure), subject.span):
         return
     affected = {}
     if old:
@@ -92,10 +93,6 @@ def _insert(db: sqlite3.Connection, subject: Subject, failure: Failure, counts: 
             place.rollout,
             place.tool,
             failure.cause,
-            _to_json(failure),
+            to_json(failure),
         ),
     )
-
-
-def _to_json(failure: Failure) -> str:
-    return json.dumps(failure, ensure_ascii=False, separators=(",", ":"))

@@ -5,18 +5,19 @@ from __future__ import annotations
 import hashlib
 import json
 import sqlite3
+from collections.abc import Iterable
 from itertools import chain
 from operator import itemgetter
 from typing import Final
 
-from otel_sandbox._schema import ROLLOUT_SPAN, Attr, Event, Span
-from otel_sandbox.host._store.batch import Batch, Origin, Row, Source, instant, label
+from otel_sandbox._schema import INFO, ROLLOUT_SPAN, Attr, Event, Span
+from otel_sandbox.host._store.batch import Batch, Origin, Row, RowFields, Source, instant, label
 from otel_sandbox.host._store.database import EACH, each
 from otel_sandbox.host._store.lines import join_fragments
-from otel_sandbox.host._store.outcomes import judged_by_lines, settle
+from otel_sandbox.host._store.outcomes import judged_by_clean_exits, judged_by_lines, settle
 from otel_sandbox.host._store.plain_calls import insert_plain, sort_out
 from otel_sandbox.host._store.rollouts import Placer
-from otel_sandbox.host._store.spans import Tree
+from otel_sandbox.host._store.spans import Tree, hex_ids
 from otel_sandbox.host._store.verdicts import settle_rollouts
 
 # Few, large statements: each one gives up the GIL, and a busy program is slow to give it back.
@@ -50,13 +51,15 @@ class Ingestion:
         self._db = db
         self._tree = Tree(db)
         self._workers: dict[Origin, int] = {}
+        self._runs = {"": 0}
         self._unsettled_workers: set[int] = set()
+        self._clean_exits: set[int] = set()  # the spans that they are on
 
     def add(self, batch: Batch) -> None:
         self._add_spans(batch.spans)
         values: list[tuple[object, ...]] = []
         for source, rows in batch.rows.items():
-            keys = self._source(source, Row(*rows[0]))
+            keys = self._source(source, rows)
             values += [keys + row for row in rows]
         # A request groups its records by scope; readers want them as they were written.
         values.sort(key=itemgetter(1, 2))
@@ -65,11 +68,7 @@ class Ingestion:
         self._count_after(last)
 
     def _add_spans(self, spans: list[tuple[Origin, Span]]) -> None:
-        heard: dict[Origin, list[int]] = {}
-        for origin, span in spans:
-            heard.setdefault(origin, []).extend((span.start_ns, span.end_ns or span.start_ns))
-        for origin, times in heard.items():
-            self._heard(self._worker(origin), instant(min(times)), instant(max(times)))
+        self._note_times((self._worker(o), s.start_ns, s.end_ns or s.start_ns) for o, s in spans)
         above, plain, rest = sort_out(self._db, spans, self._brief)
         for origin, span in above:
             self._tree.put(span, self._worker(origin))
@@ -104,6 +103,7 @@ class Ingestion:
         query = f"SELECT id FROM workers WHERE exited AND id IN {EACH}"
         for (worker,) in self._db.execute(query, (each(self._workers.values()),)):
             self._unsettled_workers.add(worker)
+        self._tree.unsettled |= judged_by_clean_exits(self._db, each(self._clean_exits))
         settle(self._db, self._placer, self._tree.unsettled, self._unsettled_workers)
         settle_rollouts(self._db, self._placer.unsettled)
 
@@ -126,14 +126,19 @@ class Ingestion:
         statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})"
         return self._db.execute(statement, tuple(columns.values())).lastrowid or 0
 
-    def _source(self, source: Source, first: Row) -> tuple[int, int]:
+    def _source(self, source: Source, rows: list[RowFields]) -> tuple[int, int]:
         """The ids of the source and of its run."""
         worker = self._worker(source.origin)
-        run = self._find_or_add("runs", name=source.run) if source.run else 0
+        if (run := self._runs.get(source.run)) is None:
+            run = self._runs[source.run] = self._find_or_add("runs", name=source.run)
         span = None
         if source.ids.trace_id and source.ids.span_id:
+            first = Row(*rows[0])
             span = self._tree.mention(source.ids, worker, first.time_ns)
             self._learn_of_span(span, worker, source, first)
+            if source.event == Event.EXIT:
+                is_clean = all(map(_is_clean_exit_of_child, map(Row._make, rows)))
+                (self._clean_exits if is_clean else self._tree.unsettled).add(span)
         if source.event in (Event.EXIT, Event.CAPTURE_END):
             self._unsettled_workers.add(worker)
         identity = json.dumps((worker, run, span, *source[2:]))
@@ -158,21 +163,17 @@ class Ingestion:
             query = "UPDATE spans SET worker = ? WHERE id = ? AND worker != ?"
             if self._db.execute(query, (worker, span, worker)).rowcount:
                 self._tree.unsettled.add(span)
-        attribution = json.loads(source.attributes).get(Attr.ATTRIBUTION)
         if source.event == Event.CALL_RUNNING:
             stated = first.attributes or "{}"
             tool = label(json.loads(stated).get(Attr.TOOL_NAME) or "unnamed")
             self._tree.note_running(span, tool, first.time_ns, stated)
-        elif source.event == Event.EXIT:
-            self._tree.unsettled.add(span)
-        elif attribution == "child":
+        elif f'"{Attr.ATTRIBUTION}":"child"' in source.attributes:
             self._tree.note_child(span)
         elif source.event == Event.SNAPSHOT:
             # A rollout that stalls before its first call has sent nothing else.
             attributes = json.loads(first.attributes or "{}")
             if Attr.TOOL_NAME not in attributes and (name := label(attributes.get(Attr.ROLLOUT))):
-                ids = (f"{source.ids.trace_id:032x}", f"{source.ids.span_id:016x}")
-                self._placer.place(name, True, worker, *ids, first.time_ns)
+                self._placer.place(name, True, worker, *hex_ids(source.ids), first.time_ns)
 
     def _insert(self, values: list[tuple[object, ...]]) -> None:
         done = 0
@@ -188,30 +189,36 @@ class Ingestion:
 
     def _count_after(self, last: int) -> None:
         """Counts what was really added, which leaves out duplicates."""
-        spans = set()
-        for added in self._db.execute(
+        added = self._db.execute(
             "SELECT * FROM ("
             " SELECT source, count(*) AS count, min(time_ns) AS first_ns, max(time_ns) AS last_ns,"
             " min(position) AS first, max(position) AS last,"
-            " sum(length(body) + coalesce(length(attributes), 0)) AS size_added"
+            f" sum(length(body) + coalesce(length(attributes), 0) + {_ROW_OVERHEAD}) AS size_added"
             " FROM records NOT INDEXED WHERE id > ? GROUP BY source"
             ") JOIN sources ON sources.id = source",
             (last,),
-        ).fetchall():
-            kept = added["event"] in KEPT_EVENTS
-            size = added["size_added"] + added["count"] * _ROW_OVERHEAD if kept else 0
-            self._db.execute(
-                "UPDATE sources SET received = received + ?, size = size + ? WHERE id = ?",
-                (added["count"], size, added["source"]),
-            )
-            self._heard(added["worker"], added["first_ns"], added["last_ns"])
-            spans.add(added["span"])
-            join_fragments(self._db, added, added["first"], added["last"])
+        ).fetchall()
+        self._db.executemany(
+            "UPDATE sources SET received = received + ?, size = size + ? WHERE id = ?",
+            ((s["count"], s["size_added"] * (s["event"] in KEPT_EVENTS), s["id"]) for s in added),
+        )
+        self._note_times((s["worker"], s["first_ns"], s["last_ns"]) for s in added)
+        for source in added:
+            join_fragments(self._db, source, source["first"], source["last"])
+        spans = {source["span"] for source in added}
         self._tree.unsettled |= judged_by_lines(self._db, each(spans - {None}))
 
-    def _heard(self, worker: int, first_ns: int, last_ns: int) -> None:
-        self._db.execute(
-            "UPDATE workers SET first_ns = min(coalesce(first_ns, :first), :first),"
-            " last_ns = max(coalesce(last_ns, :last), :last) WHERE id = :worker",
-            {"first": first_ns, "last": last_ns, "worker": worker},
+    def _note_times(self, heard: Iterable[tuple[int, int, int]]) -> None:
+        """Each is a worker, and two times at which it was heard from."""
+        times: dict[int, list[int]] = {}
+        for worker, *pair in heard:
+            times.setdefault(worker, []).extend(pair)
+        self._db.executemany(
+            "UPDATE workers SET first_ns = min(coalesce(first_ns, ?1), ?1),"
+            " last_ns = max(coalesce(last_ns, ?2), ?2) WHERE id = ?3",
+            [(instant(min(its)), instant(max(its)), worker) for worker, its in times.items()],
         )
+
+
+def _is_clean_exit_of_child(exit: Row) -> bool:
+    return exit.severity == INFO and Attr.EXIT_OF_WORKER not in exit.attributes

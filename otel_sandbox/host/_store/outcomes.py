@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import groups
 from otel_sandbox._diagnosis.failure import Diagnosis, explain_exit, explain_span, stated_diagnosis
-from otel_sandbox._diagnosis.groups import NOT_ENDED, Failure, Place, rollout_of
+from otel_sandbox._diagnosis.groups import NOT_ENDED, Failure, Place
 from otel_sandbox._diagnosis.outcome import (
     ExitEvent,
     SpanState,
@@ -19,13 +19,13 @@ from otel_sandbox._diagnosis.outcome import (
     worker_end,
 )
 from otel_sandbox._diagnosis.panes import command_of
-from otel_sandbox._schema import INFO, Attr, Attributes, Event, SpanEvent
+from otel_sandbox._schema import INFO, Attr, Attributes, Event
 from otel_sandbox.host._store.batch import label, text
 from otel_sandbox.host._store.database import EACH, each
 from otel_sandbox.host._store.failures import Subject, put_failure
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output
-from otel_sandbox.host._store.rollouts import Placer
-from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing
+from otel_sandbox.host._store.rollouts import Placer, rollout_name
+from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing, span_events, span_state
 
 # Another library's status message can hold a whole log.
 _MESSAGE_CHARS: Final = 16 * 1024
@@ -53,20 +53,24 @@ def settle(
     db: sqlite3.Connection, placer: Placer, spans: Iterable[int], workers: Iterable[int]
 ) -> None:
     """`workers` have a new exit or end of capture, or have ended and sent more."""
-    calls, commands = set(), []
+    calls, commands, keys = set(), [], each(spans)
     changed: dict[int, list[int]] = {worker: [] for worker in workers}
     with_exits = set(changed)
     for span, call, worker, may_be_command in db.execute(
         f"SELECT id, {CALL_OF_SPAN}, worker, tool IS NULL AND (rollout_key IS NOT NULL"
         f" OR owner IS NULL AND instr(attributes, '{Attr.EXECUTABLE}'))"
         f" FROM spans WHERE id IN {EACH}",
-        (each(spans),),
+        (keys,),
     ).fetchall():
         calls.add(call)
         if may_be_command:
             commands.append(span)
         changed.setdefault(worker, []).append(span)
-    _place_turns(db, placer, [span for its_spans in changed.values() for span in its_spans])
+    # A child with an id of its own has its lines under that, and its exit under its parent's.
+    query = f"SELECT worker, span FROM sources WHERE span IN {EACH} AND +event = '{Event.EXIT}'"
+    for worker, span in db.execute(query, (keys,)):
+        changed.setdefault(worker, []).append(span)
+    _place_turns(db, placer, keys)
     for call in sorted(calls - {None}):
         _settle_call(db, placer, call)
     for worker, its_spans in changed.items():
@@ -78,11 +82,11 @@ def settle(
         put_failure(db, Subject("command", probe, 0, None), None)
 
 
-def _place_turns(db: sqlite3.Connection, placer: Placer, spans: list[int]) -> None:
+def _place_turns(db: sqlite3.Connection, placer: Placer, spans: str) -> None:
     """A conversation has no span of its own. Its row names that of its latest turn."""
     for span in db.execute(
         f"SELECT * FROM spans WHERE id IN {EACH} AND tool IS NULL AND instr(attributes, ?)",
-        (each(spans), f'"{Attr.TURN_OF}"'),
+        (spans, f'"{Attr.TURN_OF}"'),
     ).fetchall():
         if name := label(span_state(span).attributes.get(Attr.TURN_OF)):
             where = (span["worker"], span["trace_id"], span["parent_id"], span["start_ns"])
@@ -111,21 +115,23 @@ def judged_by_lines(db: sqlite3.Connection, spans: str) -> set[int]:
     }
 
 
-def span_state(span: sqlite3.Row) -> SpanState:
-    events = [SpanEvent(*event) for event in json.loads(span["events"])]
-    attributes = json.loads(span["attributes"])
-    return SpanState(span["end_ns"] is not None, span["error"], attributes, events)
+def judged_by_clean_exits(db: sqlite3.Connection, spans: str) -> set[int]:
+    """Of these spans, all but those whose call has ended well, which such an exit cannot change."""
+    query = (
+        f"SELECT id FROM spans WHERE id IN {EACH} AND NOT EXISTS (SELECT 1 FROM spans AS call"
+        f" WHERE call.id = {CALL_OF_SPAN} AND call.outcome = 'ok' AND call.reason = '')"
+    )
+    return {key for (key,) in db.execute(query, (spans,))}
 
 
-def exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[ExitEvent]:
+def _exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[ExitEvent]:
     """The exits that these spans or the log events on them report, each once, oldest first."""
     found = {}
     keys = []
     for span in spans:
         keys.append(span["id"])
-        for name, time_ns, attributes in json.loads(span["events"]):
-            if name == Event.EXIT:
-                found[str(attributes.get(Attr.PID))] = ExitEvent(attributes, time_ns)
+        for _, time_ns, attributes in span_events(span, Event.EXIT):
+            found[str(attributes.get(Attr.PID))] = ExitEvent(attributes, time_ns)
     for row in db.execute(
         "SELECT time_ns, severity, body, records.attributes FROM sources JOIN records"
         f" ON source = sources.id WHERE span IN {EACH} AND event = ?",
@@ -165,7 +171,7 @@ def _settle_call(db: sqlite3.Connection, placer: Placer, key: int) -> None:
         (key, Standing.CHILD),
     ).fetchall()
     children = [span for span in below if span["tool"] is None]
-    state, exits = span_state(call), exits_on(db, [call, *children])
+    state, exits = span_state(call), _exits_on(db, [call, *children])
     verdict = _bounded(judge_span(state, exits, gone=call["exited"]))
     command = command_of(state.attributes, (json.loads(span["attributes"]) for span in children))
     rollout, rollout_key = _place(placer, call, state.attributes)
@@ -201,7 +207,7 @@ def _settle_command(db: sqlite3.Connection, placer: Placer, key: int, has_calls:
         db.execute("UPDATE spans SET rollout_key = NULL WHERE id = ?", (key,))
         put_failure(db, subject, None)
         return
-    state, exits = span_state(span), exits_on(db, [span])
+    state, exits = span_state(span), _exits_on(db, [span])
     verdict = _bounded(judge_span(state, exits, gone=span["exited"]))
     has_failed = verdict.outcome == "failed" or Attr.HIDDEN in state.attributes
     explained = _explain_call(db, key, state, exits) if has_failed else None
@@ -274,14 +280,6 @@ def _explain_call(
 def labelled(diagnosis: Diagnosis) -> Diagnosis:
     """A sender can state anything, and these are repeated in indexes and answers."""
     return Diagnosis(*map(label, diagnosis))
-
-
-def rollout_name(attributes: Attributes, resource: str, instance: str) -> tuple[str, bool]:
-    """And whether it is a rollout's own. Otherwise the worker's id stands in."""
-    named = rollout_of(attributes) or (
-        Attr.ROLLOUT in resource and rollout_of(json.loads(resource))
-    )
-    return label(named or instance), bool(named)
 
 
 def calls_around(db: sqlite3.Connection, innermost: int | None) -> list[str]:

@@ -53,7 +53,7 @@ def tails_of(span: sqlite3.Row) -> list[Tail]:
     return [
         Tail(stream, sure, text)
         for stream in STREAMS
-        for output in span_events(span, Event.OUTPUT)
+        for _, _, output in span_events(span, Event.OUTPUT)
         for sure, text in zip((True, False), split_tail(output, stream), strict=True)
         if text.strip()
     ]
@@ -153,14 +153,11 @@ class Output:
             self._db, f"source IN {EACH}", [keys], "time_ns", True, limit, True
         ).records
 
-    def last_words(self, count: int) -> list[Record]:
-        """The last records of each stream that are not blank, in order."""
-        found = (record for stream in STREAMS for record in self._last_said(stream, count))
-        return sorted(found, key=lambda record: record.time_ns)
-
-    def _last_said(self, stream: str, count: int) -> list[Record]:
-        found = self.page(count + _BLANK_LINES, backwards=True, streams=[stream]).records
-        return [record for record in found if record.body.strip()][:count]
+    def last_words(self) -> Record | None:
+        """The last record of either stream that is not blank."""
+        pages = (self.page(1 + _BLANK_LINES, backwards=True, streams=[s]) for s in STREAMS)
+        said = [next((r for r in page.records if r.body.strip()), None) for page in pages]
+        return max(filter(None, reversed(said)), key=lambda record: record.time_ns, default=None)
 
     def completeness(self) -> Completeness:
         return self.account()[0]
@@ -226,17 +223,17 @@ class Output:
 
 
 def read_all(
-    database: Path,
-    find: Callable[[sqlite3.Connection], Output],
-    streams: Collection[str],
-    joined: bool = True,
+    database: Path, read: Callable[[sqlite3.Connection, int, int | None], Page]
 ) -> Iterator[Record]:
-    """Every record of an output, with no transaction left open between pages."""
-    page = Page([], more=True)
+    """Every record, with no transaction left open between pages.
+
+    `read` takes a limit, and the number of the last record so far.
+    """
+    page, beyond = Page([], more=True), None
     while page.more:
         with reading(database) as db:
-            beyond = page.records[-1].number if page.records else None
-            page = find(db).page(_READ_ALL_PAGE, beyond, streams=streams, joined=joined)
+            page = read(db, _READ_ALL_PAGE, beyond)
+        beyond = page.records[-1].number if page.records else beyond
         yield from page.records
 
 

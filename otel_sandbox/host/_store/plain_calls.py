@@ -16,9 +16,8 @@ from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import STATUS_ERROR, Attr, Event, Span, called_tool, is_tool_call
 from otel_sandbox.host._store.batch import Origin, instant, label, text, to_json
-from otel_sandbox.host._store.outcomes import rollout_name
-from otel_sandbox.host._store.rollouts import Placer
-from otel_sandbox.host._store.spans import CALL_OF_SPAN, SPAN_OVERHEAD, Standing
+from otel_sandbox.host._store.rollouts import Placer, rollout_name
+from otel_sandbox.host._store.spans import CALL_OF_SPAN, SPAN_OVERHEAD, Standing, hex_ids
 
 _Key = tuple[int, int]
 _Item = tuple[Origin, Span]
@@ -61,7 +60,7 @@ def sort_out(
             if all(_is_plain_leaf(child, below) for _, child in children):
                 calls[span.ids[:2]] = PlainCall(origin, span, children)
     owners = [(key, span.ids) for key, c in calls.items() for _, span in (c[:2], *c.children)]
-    names = json.dumps([f"{ids[0]:032x}{ids[1]:016x}" for _, ids in owners])
+    names = json.dumps(["".join(hex_ids(ids)) for _, ids in owners])
     for (index,) in db.execute(_KNOWN, (names,)):
         calls.pop(owners[index][0], None)
     taken = {id(span) for call in calls.values() for _, span in (call[:2], *call.children)}
@@ -110,7 +109,7 @@ def insert_plain(
     def row(origin: Origin, span: Span) -> tuple[Any, ...]:
         attributes = "{}" if brief else to_json(span.attributes)
         parent_id = f"{span.parent_id:016x}" if span.parent_id else None
-        ids = (f"{span.ids[0]:032x}", f"{span.ids[1]:016x}", parent_id, workers[origin])
+        ids = (*hex_ids(span.ids), parent_id, workers[origin])
         times = (instant(span.start_ns), instant(span.end_ns))
         return *ids, label(span.name), *times, attributes, SPAN_OVERHEAD + len(attributes)
 

@@ -10,7 +10,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Final
 
-from otel_sandbox._diagnosis.groups import NOT_ENDED
+from otel_sandbox._diagnosis.groups import NOT_ENDED, rollout_of
 from otel_sandbox._schema import ROLLOUT_PREFIX, Attr, Attributes, Event
 from otel_sandbox.host._model import Rollout
 from otel_sandbox.host._store.batch import label
@@ -146,6 +146,14 @@ class Placer:
         )
         query = "SELECT id FROM rollouts WHERE name = ? AND span IS NULL"
         return int(self._db.execute(query, (name,)).fetchone()["id"])
+
+
+def rollout_name(attributes: Attributes, resource: str, instance: str) -> tuple[str, bool]:
+    """And whether it is a rollout's own. Otherwise the worker's id stands in."""
+    named = rollout_of(attributes) or (
+        Attr.ROLLOUT in resource and rollout_of(json.loads(resource))
+    )
+    return label(named or instance), bool(named)
 
 
 def _keyword(attributes: Attributes, name: str) -> str:

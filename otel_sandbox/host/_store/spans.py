@@ -7,11 +7,12 @@ import sqlite3
 from enum import IntEnum
 from typing import Final
 
+from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._schema import (
     STATUS_ERROR,
     Attr,
-    Attributes,
     Span,
+    SpanEvent,
     SpanIds,
     called_tool,
     is_rollout,
@@ -24,6 +25,7 @@ SPAN_OVERHEAD: Final = 480
 
 # For a row of `spans`: the call that it is, or that it is under.
 CALL_OF_SPAN: Final = "CASE WHEN spans.tool IS NULL THEN spans.owner ELSE spans.id END"
+_SET_OWNER: Final = "UPDATE spans SET owner = nullif(?1, id) WHERE id = ?2 AND owner IS NOT ?1"
 
 
 class Standing(IntEnum):
@@ -37,9 +39,21 @@ class Standing(IntEnum):
     ENDED = 5
 
 
-def span_events(span: sqlite3.Row, name: str) -> list[Attributes]:
-    """The attributes of a stored span's events of that name, oldest first."""
-    return [attributes for found, _, attributes in json.loads(span["events"]) if found == name]
+def hex_ids(ids: SpanIds) -> tuple[str, str]:
+    return f"{ids.trace_id:032x}", f"{ids.span_id:016x}"
+
+
+def span_state(span: sqlite3.Row) -> SpanState:
+    attributes = json.loads(span["attributes"])
+    return SpanState(span["end_ns"] is not None, span["error"], attributes, span_events(span))
+
+
+def span_events(span: sqlite3.Row, name: str = "") -> list[SpanEvent]:
+    """Those of that name, or else all. Oldest first."""
+    stored = span["events"]
+    if stored == "[]" or name not in stored:  # Parsing costs far more than looking.
+        return []
+    return [SpanEvent(*event) for event in json.loads(stored) if name in ("", event[0])]
 
 
 class Tree:
@@ -51,7 +65,7 @@ class Tree:
         self.rollouts: list[int] = []  # the spans of those that have begun or ended
 
     def mention(self, ids: SpanIds, worker: int, time_ns: int) -> int:
-        key = (f"{ids.trace_id:032x}", f"{ids.span_id:016x}")
+        key = hex_ids(ids)
         row = self._db.execute(
             "SELECT id FROM spans WHERE trace_id = ? AND span_id = ?", key
         ).fetchone()
@@ -82,15 +96,16 @@ class Tree:
         ended = (
             Standing.RECONSTRUCTED if span.attributes.get(Attr.RECONSTRUCTED) else Standing.ENDED
         )
-        if not self._raise(key, ended if span.end_ns else Standing.STARTED):
-            return
+        standing = ended if span.end_ns else Standing.STARTED
         is_call = is_tool_call(span.attributes)
         tool = (called_tool(span.name, span.attributes) or "unnamed") if is_call else None
         attributes, events = to_json(span.attributes), to_json(span.events)
-        self._db.execute(
-            "UPDATE spans SET parent_id = ?, tool = coalesce(?, tool), name = ?, start_ns = ?,"
-            " end_ns = ?, error = ?, attributes = ?, events = ?, size = ? WHERE id = ?",
+        is_news = self._db.execute(
+            "UPDATE spans SET standing = ?1, parent_id = ?, tool = coalesce(?, tool), name = ?,"
+            " start_ns = ?, end_ns = ?, error = ?, attributes = ?, events = ?, size = ?"
+            " WHERE id = ? AND standing < ?1",
             (
+                standing.value,
                 f"{span.parent_id:016x}" if span.parent_id else None,
                 tool and label(tool),
                 label(span.name),
@@ -102,7 +117,9 @@ class Tree:
                 SPAN_OVERHEAD + len(attributes) + len(events) + len(span.status_message),
                 key,
             ),
-        )
+        ).rowcount
+        if not is_news:
+            return
         if is_rollout(span.name, span.attributes) and not is_call:
             name = label(span.attributes[Attr.ROLLOUT])
             self._db.execute("UPDATE spans SET rollout = ? WHERE id = ?", (name, key))
@@ -120,18 +137,16 @@ class Tree:
     def _link(self, key: int) -> None:
         """Finds the span's owner, and hands down the result to what arrived before it."""
         span = self._db.execute(
-            "SELECT trace_id, span_id, parent_id, tool, start_ns, end_ns FROM spans WHERE id = ?",
+            f"SELECT trace_id, span_id, tool, start_ns, end_ns, (SELECT {CALL_OF_SPAN} FROM spans"
+            " WHERE trace_id = own.trace_id AND span_id = own.parent_id) AS above"
+            " FROM spans AS own WHERE id = ?",
             (key,),
         ).fetchone()
-        above = self._db.execute(
-            f"SELECT {CALL_OF_SPAN} FROM spans WHERE trace_id = ? AND span_id = ?",
-            (span["trace_id"], span["parent_id"]),
-        ).fetchone()
-        pending = [(key, span["span_id"], span["tool"], above[0] if above else None)]
+        pending = [(key, span["span_id"], span["tool"], span["above"])]
         seen = {key}  # a sender can make parents go in a circle
         while pending:
             node, span_id, tool, owner = pending.pop()
-            self._db.execute("UPDATE spans SET owner = nullif(?, id) WHERE id = ?", (owner, node))
+            self._db.execute(_SET_OWNER, (owner, node))
             self.unsettled.add(node)
             call = owner if tool is None else node
             for below in self._db.execute(
@@ -167,4 +182,4 @@ class Tree:
             {**span},
         ).fetchall()
         owner = calls[0]["id"] if len(calls) == 1 else None
-        self._db.execute("UPDATE spans SET owner = ? WHERE id = ?", (owner, child))
+        self._db.execute(_SET_OWNER, (owner, child))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._diagnosis.groups import Failure, time_of
+from otel_sandbox._diagnosis.groups import Failure, FailureGroup, grouped, time_of
 from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._store import tables
@@ -33,13 +34,8 @@ _ADD_FAILURE: Final = (
     f", {name} = CASE WHEN excluded.time_ns > time_ns THEN excluded.{name} ELSE {name} END"
     for name in ("details", "reason", "fingerprint")
 )
+_COUNTED: Final = "FROM failures WHERE counted"
 _OF_ONE_STORE: Final = ("id", "span", "decided_by")
-
-
-class Counted(NamedTuple):
-    failure: Failure
-    command: str
-    task: str  # of its rollout
 
 
 class Dropped(NamedTuple):
@@ -90,11 +86,22 @@ class Tally:
         query = "SELECT total(lines), total(spans), total(failed) FROM gaps"
         return Dropped(*map(int, self.db.execute(query).fetchone()))
 
-    def failures(self) -> Iterator[Counted]:
-        """Those that count, oldest first."""
-        query = "SELECT details, command, task FROM failures WHERE counted ORDER BY time_ns, id"
-        for details, command, task in self.db.execute(query):
-            yield Counted(failure_from(details), command, task)
+    def failures(self) -> Iterator[tuple[Failure, str]]:
+        """Those that count, oldest first, each with its command."""
+        query = f"SELECT details, command {_COUNTED} ORDER BY time_ns, id"
+        return ((failure_from(details), command) for details, command in self.db.execute(query))
+
+    def groups(self, baseline: Tally | None = None) -> list[FailureGroup]:
+        groups = grouped(failure for failure, _ in self.failures())
+        if baseline is None:
+            return groups
+        known = {key for (key,) in baseline.db.execute(f"SELECT fingerprint {_COUNTED}")}
+        return [replace(group, new=group.fingerprint not in known) for group in groups]
+
+    def commands(self) -> dict[str, str]:
+        """By fingerprint, the latest that is recorded."""
+        query = f"SELECT fingerprint, command {_COUNTED} AND command != '' ORDER BY time_ns, id"
+        return dict(map(tuple, self.db.execute(query)))
 
 
 def dropped_in(store: sqlite3.Connection) -> Dropped:

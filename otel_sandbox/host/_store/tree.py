@@ -25,10 +25,10 @@ from otel_sandbox._diagnosis.tail import Tail
 from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, SpanIds
 from otel_sandbox.host._model import Record, Rollout
 from otel_sandbox.host._store.database import EACH, each
-from otel_sandbox.host._store.outcomes import diagnosis_from, span_state
+from otel_sandbox.host._store.outcomes import diagnosis_from
 from otel_sandbox.host._store.records import events_named
 from otel_sandbox.host._store.rollouts import ROLLOUTS, rollout_from
-from otel_sandbox.host._store.spans import Standing
+from otel_sandbox.host._store.spans import Standing, span_state
 
 Kind = Literal["worker", "call", "process", "span"]
 

@@ -34,9 +34,9 @@ from otel_sandbox.host._store.outcomes import (
     explain_worker,
     labelled,
     own_end,
-    span_state,
 )
 from otel_sandbox.host._store.rollouts import IS_LISTED, STALLS_WITHOUT_SPAN
+from otel_sandbox.host._store.spans import span_state
 
 _RUNNING: Final = Judgement("unknown", "It is still running.")
 _NO_END: Final = Judgement("unknown", "Its end is not in the records.")
@@ -46,9 +46,8 @@ _THINNED: Final = Judgement("unknown", "Some of its calls are not in the records
 def settle_rollouts(db: sqlite3.Connection, keys: Iterable[int]) -> None:
     for key in sorted(keys):
         row = db.execute(
-            "SELECT rollouts.*, exited, instance, last_ns_of_worker FROM rollouts JOIN"
-            " (SELECT id, exited, instance, last_ns AS last_ns_of_worker FROM workers) AS workers"
-            " ON workers.id = worker WHERE rollouts.id = ?",
+            "SELECT rollouts.*, exited, instance, workers.last_ns AS last_ns_of_worker"
+            " FROM rollouts JOIN workers ON workers.id = worker WHERE rollouts.id = ?",
             (key,),
         ).fetchone()
         if row is None:
@@ -206,18 +205,17 @@ def _has_lost_spans(db: sqlite3.Connection, worker: int) -> bool:
 
 def _fed(db: sqlite3.Connection, row: sqlite3.Row) -> Judge:
     judge = Judge()
-    for span in db.execute(
-        "SELECT * FROM spans WHERE rollout_key = ? AND end_ns IS NOT NULL ORDER BY end_ns, id",
-        (row["id"],),
+    for key, tool, name, command, reason in db.execute(
+        "SELECT id, tool, name, command, reason FROM spans WHERE rollout_key = ? AND end_ns NOTNULL"
+        " AND (tool NOTNULL OR NOT instr(attributes, ?)) ORDER BY end_ns, id",
+        (row["id"], f'"{Attr.HELPER}"'),
     ):
-        is_call, command = span["tool"] is not None, span["command"]
-        name = span["tool"] if is_call else span["name"]
-        if not is_call and f'"{Attr.HELPER}"' in span["attributes"]:
-            continue
-        if span["reason"] and not _only_answered(span):
-            judge.add(failed_step(is_call, command, name, span_state(span), diagnosis_from(span)))
+        step = (tool is not None, command, name if tool is None else tool)
+        span = reason and db.execute("SELECT * FROM spans WHERE id = ?", (key,)).fetchone()
+        if span and not _only_answered(span):
+            judge.add(failed_step(*step, span_state(span), diagnosis_from(span)))
         else:
-            judge.add(Step(is_call, command, name))
+            judge.add(Step(*step))
     return judge
 
 

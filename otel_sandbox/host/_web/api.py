@@ -15,7 +15,6 @@ from aiohttp import web
 
 from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import refusal
-from otel_sandbox.host._model import Record
 from otel_sandbox.host._store import links, queries
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.live import search
@@ -102,10 +101,14 @@ class Api:
 
     async def _download(self, request: web.Request) -> web.StreamResponse:
         query = request.query
+
+        def read(db: sqlite3.Connection, limit: int, beyond: int | None) -> Page:
+            if "live" in query:
+                return search(db, _filter(db, query), _needle(query), MAX_ROWS, beyond, False)
+            return _find(db, query).page(limit, beyond, streams=_streams(query))
+
+        pieces = transcript(read_all(self._database, read), rule="────")
         try:
-            lines = read_all(self._database, lambda db: _find(db, query), _streams(query))
-            lines = self._matching_lines(query) if "live" in query else lines
-            pieces = transcript(lines, rule="────")
             chunk = await asyncio.to_thread(_next_chunk, pieces)
         except (LookupError, ValueError) as error:
             return _complaint(request, error)
@@ -124,14 +127,6 @@ class Api:
         except ConnectionError:
             pass  # the download was cancelled
         return response
-
-    def _matching_lines(self, query: _Query) -> Iterator[Record]:
-        page, beyond = Page([], more=True), None
-        while page.more:
-            with reading(self._database) as db:
-                page = search(db, _filter(db, query), _needle(query), MAX_ROWS, beyond, False)
-            beyond = page.records[-1].number if page.records else beyond
-            yield from page.records
 
 
 def _complaint(request: web.Request, error: Exception) -> web.Response:

@@ -12,6 +12,7 @@ from otel_sandbox._diagnosis import hangs
 from otel_sandbox._diagnosis.groups import snapshot_of
 from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._schema import Attr, Attributes, Event, SpanEvent
+from otel_sandbox.host._model import values
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.links import line_key, quoted_text
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output, tails_of
@@ -23,7 +24,6 @@ from otel_sandbox.host._web.documents import (
     explaining_line,
     later_deaths,
     rollout_link,
-    values,
     worker_summary,
 )
 from otel_sandbox.host._web.overview import instance
@@ -70,7 +70,7 @@ def call(db: sqlite3.Connection, trace_id: str, span_id: str) -> Document:
 
 def traceback_of(span: sqlite3.Row) -> str:
     raised = span_events(span, Event.EXCEPTION)
-    return str(raised[-1].get(Attr.EXCEPTION_STACKTRACE, "")) if raised else ""
+    return str(raised[-1].attributes.get(Attr.EXCEPTION_STACKTRACE, "")) if raised else ""
 
 
 def key_lines(chosen: str, example: str) -> list[Document]:
@@ -137,8 +137,7 @@ def _snapshots_of_call(
 ) -> list[Document]:
     taken = logged_snapshots(output)
     for span in (call, *below):
-        stored = json.loads(span["events"])
-        taken += [(time, values) for name, time, values in stored if name == Event.SNAPSHOT]
+        taken += [event[1:] for event in span_events(span, Event.SNAPSHOT)]
     taken.sort(key=itemgetter(0))
     events = [SpanEvent(Event.SNAPSHOT, *pair) for pair in _may_explain(call, taken)]
     decisive = snapshot_of(SpanState(True, None, {}, events), call["explanation"])

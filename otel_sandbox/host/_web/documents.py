@@ -5,12 +5,11 @@ from __future__ import annotations
 import sqlite3
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import fields
 from typing import Any, Final, NamedTuple, TypeVar
 
 from otel_sandbox._diagnosis.failure import headline
 from otel_sandbox._schema import Attr, Event
-from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
+from otel_sandbox.host._model import Record, values
 from otel_sandbox.host._store import queries
 from otel_sandbox.host._store.database import folded
 from otel_sandbox.host._store.failures import failure_from
@@ -71,8 +70,8 @@ def call_summary(db: sqlite3.Connection, row: sqlite3.Row) -> Document:
     if row["reason"]:
         line = explaining_line(db, row)
     elif row["outcome"] == "running":
-        words = Output.of_span(db, row["id"]).last_words(1)
-        line = _headline(words[-1])[:BRIEF] if words else ""
+        words = Output.of_span(db, row["id"]).last_words()
+        line = _headline(words)[:BRIEF] if words else ""
     summary = values(call_from(row), "attributes", "key_lines")
     return summary | {
         "explanation": row["explanation"][:BRIEF],
@@ -231,7 +230,3 @@ def _headline(record: Record) -> str:
     kind = record.attributes.get(Attr.EXCEPTION_TYPE)
     naming = (line for line in reversed(lines) if kind and line.startswith(str(kind)))
     return next(naming, lines[0])
-
-
-def values(record: Call | Rollout | Worker | Completeness, *without: str) -> Document:
-    return {f.name: getattr(record, f.name) for f in fields(record) if f.name not in without}

@@ -9,6 +9,7 @@ import sqlite3
 from typing import Final
 
 from otel_sandbox._diagnosis.groups import time_of
+from otel_sandbox.host._model import values
 from otel_sandbox.host._store import findings
 from otel_sandbox.host._store.failures import failure_from
 from otel_sandbox.host._store.queries import ROLLOUTS_WITH_PART, Filter, count_calls, up_to
@@ -21,7 +22,6 @@ from otel_sandbox.host._web.documents import (
     Window,
     newest,
     rollout_link,
-    values,
 )
 
 _NAMED: Final = 3  # of a cause's rollouts

@@ -12,7 +12,7 @@ from typing import Final
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import Intake, refusal
@@ -72,7 +72,7 @@ class Server:
         self._files = {
             file.name: file.read_bytes() for file in (files(__package__) / "static").iterdir()
         }
-        app = web.Application(middlewares=[self._guard()])
+        app = web.Application(middlewares=[self._guard])
         app.on_response_prepare.append(_add_headers)
         app.router.add_post("/v1/{signal:logs|traces|metrics}", Intake(writer).receive)
         app.router.add_routes(Api(database, tokens is not None, loading).routes())
@@ -106,24 +106,21 @@ class Server:
         await self._runner.cleanup()
         await self._loop.shutdown_default_executor()
 
-    def _guard(self) -> Middleware:
-        @web.middleware
-        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-            if self._tokens is None:
-                if not names_loopback(request.headers.get("Host", "")):
-                    return refusal(request, 403, "without tokens, only localhost is answered")
-            elif request.match_info.handler != self._file:
-                sends = request.method == "POST"
-                token = self._tokens.send if sends else self._tokens.read
-                offered = request.headers.get("Authorization", "")
-                if not presents(offered, token):
-                    reason = f"this needs the {'send' if sends else 'read'} token"
-                    if not sends and presents(offered, self._tokens.send):
-                        reason += ", and that is the send token"
-                    return refusal(request, 401, reason)
-            return await handler(request)
-
-        return guard
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._tokens is None:
+            if not names_loopback(request.headers.get("Host", "")):
+                return refusal(request, 403, "without tokens, only localhost is answered")
+        elif request.match_info.handler != self._file:
+            sends = request.method == "POST"
+            token = self._tokens.send if sends else self._tokens.read
+            offered = request.headers.get("Authorization", "")
+            if not presents(offered, token):
+                reason = f"this needs the {'send' if sends else 'read'} token"
+                if not sends and presents(offered, self._tokens.send):
+                    reason += ", and that is the send token"
+                return refusal(request, 401, reason)
+        return await handler(request)
 
     async def _file(self, request: web.Request) -> web.Response:
         name = request.match_info["name"] or "index.html"
