@@ -117,7 +117,7 @@ class _Replay:
             self.warn(str(error))
             return False
         if closed:
-            print(f"{run_id}: closed {amounts(0, len(closed))} that the run left open")
+            print(f"{run_id}: closed {counted(len(closed), 'span')} that the run left open")
         return True
 
     def _journal_of(self, records: Sequence[Record], scratch: ExitStack) -> Path:

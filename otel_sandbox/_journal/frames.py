@@ -12,7 +12,7 @@ import math
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 from zlib import crc32
 
 from otel_sandbox._journal.folder import Lane
@@ -49,6 +49,7 @@ _HEADER_SIZE: Final = _HEADER.size
 # Large enough to make system calls rare, small enough to throw away after one record.
 _WINDOW: Final = 64 * 1024
 
+Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]
 ReadAt = Callable[[int, int], bytes]  # (size, offset), as `os.pread` takes them
 
 # Trace id, span id, flags, stream, attribution, pid, time, partial, has severities.
@@ -98,7 +99,7 @@ class Rubble(NamedTuple):
 
     start: int
     end: int
-    at_tail: bool  # nothing follows, so a live writer may yet complete it
+    reason: Reason  # if torn, nothing follows, so a live writer may yet complete it
     sequence_end: int = 0  # the sequence number after its last, if its header is whole
 
 
@@ -152,7 +153,7 @@ def _scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
         header = _header(window, offset)
         if header is None:
             resume = _next_header(read_at, start + 1, end)
-            yield Rubble(start, resume, resume == end)
+            yield Rubble(start, resume, "journal_torn" if resume == end else "journal_corrupt")
             start, window = resume, b""
             continue
         _, kind, size, sequence, records, resource_key, checksum, _ = header
@@ -161,7 +162,7 @@ def _scan(read_at: ReadAt, start: int, end: int) -> Iterator[Frame | Rubble]:
         if offset <= len(window):
             payload = window[offset - size : offset]
         elif stop > end or len(payload := read_at(size, stop - size)) < size:
-            yield Rubble(start, end, True, sequence + records)
+            yield Rubble(start, end, "journal_torn", sequence + records)
             return
         intact = payload if crc32(payload) == checksum else None
         yield Frame(start, stop, kind, sequence, records, resource_key, intact)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
-from typing import Final, Literal, NamedTuple
+from typing import Final, NamedTuple
 
 from otel_sandbox import _clock
 from otel_sandbox._journal import JournalError, frames
@@ -27,10 +27,9 @@ from otel_sandbox._journal.folder import (
     run_id_of,
     segments,
 )
-from otel_sandbox._journal.frames import Frame, Rubble
+from otel_sandbox._journal.frames import Frame, Reason, Rubble
 from otel_sandbox._schema import NO_SPAN, Attributes, Log, Record, Span, gap_event
 
-Reason = Literal["journal_corrupt", "journal_torn", "journal_removed"]
 DAMAGE_WORDS: Final = {
     "journal_corrupt": "damaged",
     "journal_torn": "cut short",
@@ -126,12 +125,9 @@ class LaneReader:
             if item is not None:
                 yield Entry(self._sequence, rank, self.lane, item, end)
 
-    def _item(self, segment: Segment, piece: Frame | Rubble | _Hole) -> Record | Damage | None:
-        if isinstance(piece, _Hole):
-            return self._damage(segment, piece, "journal_removed")
+    def _item(self, segment: Segment, piece: Frame | Rubble) -> Record | Damage | None:
         if isinstance(piece, Rubble):
-            reason: Reason = "journal_torn" if piece.at_tail else "journal_corrupt"
-            return self._damage(segment, piece, reason)
+            return self._damage(segment, piece, {})
         if piece.kind == frames.SKIP:
             return None
         self._sequence = piece.sequence or self._sequence  # A resource has none.
@@ -145,8 +141,7 @@ class LaneReader:
         if resource is None:
             resource = self._find_resource(segment, piece.resource_key)
             self._remember(piece.resource_key, resource)
-        record = frames.decode(piece, resource)
-        return record or self._damage(segment, piece, "journal_corrupt", piece.records, resource)
+        return frames.decode(piece, resource) or self._damage(segment, piece, resource)
 
     def _remember(self, key: int, resource: Attributes) -> None:
         if len(self._resources) >= _CACHED_RESOURCES:
@@ -164,21 +159,15 @@ class LaneReader:
                     return frames.decode_resource(piece.payload)
         return {}
 
-    def _damage(
-        self,
-        segment: Segment,
-        piece: Frame | Rubble | _Hole,
-        reason: Reason,
-        records: int | None = None,
-        resource: Attributes | None = None,
-    ) -> Damage:
+    def _damage(self, segment: Segment, piece: Frame | Rubble, resource: Attributes) -> Damage:
+        reason = piece.reason if isinstance(piece, Rubble) else "journal_corrupt"
+        lines = piece.records if isinstance(piece, Frame) and self.lane != "spans" else None
         size = piece.end - piece.start
         try:
             time_ns = os.stat(self.run / segment.name).st_mtime_ns
         except OSError:
             time_ns = 0
         resource = resource or self._find_resource(segment, None)
-        lines = None if self.lane == "spans" else records
         gap = gap_event(resource, NO_SPAN, time_ns, reason, lines, size)
         lane_number = self._part % _DAMAGE_PARTS * len(LANES) + LANES.index(self.lane)
         sequence = _DAMAGE_SEQUENCES + lane_number * _DAMAGE_SEQUENCES_PER_LANE
@@ -186,25 +175,18 @@ class LaneReader:
         return Damage(self.lane, reason, size, gap._replace(sequence=sequence))
 
 
-class _Hole(NamedTuple):
-    """Bytes that no segment holds, just before a segment: its offsets are at most 0."""
-
-    start: int
-    end: int
-
-
-def _walk(run: Path, lane: Lane, position: int) -> Iterator[tuple[Segment, Frame | Rubble | _Hole]]:
+def _walk(run: Path, lane: Lane, position: int) -> Iterator[tuple[Segment, Frame | Rubble]]:
     # A segment is complete once another follows it, so the listing must come before the reading.
     listed = segments(run, lane)
     for index, segment in enumerate(listed):
         is_last = index + 1 == len(listed)
         if not is_last and listed[index + 1].base <= position:
             continue
-        if position < segment.base:
-            yield segment, _Hole(position - segment.base, 0)
+        if position < segment.base:  # No segment holds these bytes, so their offsets are negative.
+            yield segment, Rubble(position - segment.base, 0, "journal_removed")
             position = segment.base
         for piece in scan_segment(run, segment, position - segment.base):
-            may_grow = is_last and isinstance(piece, Rubble) and piece.at_tail
+            may_grow = is_last and isinstance(piece, Rubble) and piece.reason == "journal_torn"
             # The writer may also have finished the frame, and gone, since we looked.
             if may_grow and (is_live(run) or lane_end(run, lane) != segment.base + piece.end):
                 return

@@ -13,8 +13,6 @@ from otel_sandbox._journal.reader import Backlog
 from otel_sandbox._otlp.answers import ExportResult
 from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal
 
-_NOUNS = {"logs": "log record", "traces": "span"}
-
 
 class Notices:
     """Shared by the lanes' threads."""
@@ -53,7 +51,7 @@ class Notices:
             self._rejected[endpoint.signal] += count
         self.once(
             ("rejected", endpoint.signal),
-            f"{endpoint.address} rejected {counted(endpoint.signal, count)}, "
+            f"{endpoint.address} rejected {amounts(**{endpoint.signal: count})}, "
             f"which will not be sent again: {reason or 'it gave no reason'}",
         )
 
@@ -81,12 +79,9 @@ def explain(endpoint: Endpoint, result: ExportResult) -> str:
     return f"cannot send to {endpoint.address}{default}: {result.reason}"
 
 
-def counted(signal: Signal, count: int) -> str:
-    return f"{count} {_NOUNS[signal]}{'' if count == 1 else 's'}"
-
-
-def amounts(logs: int, spans: int) -> str:
-    parts = [counted(signal, n) for signal, n in zip(SIGNALS, (logs, spans), strict=True) if n]
+def amounts(logs: int = 0, traces: int = 0) -> str:
+    counts = {"log record": logs, "span": traces}
+    parts = [f"{n} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n]
     return " and ".join(parts) or "nothing"
 
 
