@@ -168,6 +168,16 @@ def test_a_block_is_not_acknowledged_until_its_last_line_is(tmp_path):
     assert unacknowledged(run).logs == 2
 
 
+def test_another_follower_can_acknowledge_though_an_earlier_run_is_gone(tmp_path):
+    runs = [write_run(tmp_path, lines("a"), event("e")) for _ in range(2)]
+    reading = follow(tmp_path)
+    *_, last = reading
+    shutil.rmtree(runs[0])
+    follow(tmp_path).acknowledge(last.cursor)
+    assert unacknowledged(runs[1]) == Backlog()
+    reading.acknowledge(last.cursor)
+
+
 def test_bad_arguments_are_refused_at_once(tmp_path):
     run = write_run(tmp_path, lines("a"))
     for cursor in ("nonsense", "1", "1/run.1:-1:0:0:0:0", "2/run.1:0:0:0:0:0", 5):
