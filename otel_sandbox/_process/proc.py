@@ -1,4 +1,4 @@
-"""Looking at a process without reaping it: what /proc says, and whether and how it has ended.
+"""Looking at a process without reaping it: its state, its pid namespace, and how it has ended.
 
 Any file in /proc may be missing, or gone by the time that it is read.
 """
@@ -12,8 +12,10 @@ import sys
 import time
 from collections.abc import Iterator
 from typing import Final, NamedTuple
+from zlib import crc32
 
 from otel_sandbox import _clock
+from otel_sandbox._diagnosis.exit_report import SHELLS
 
 _LONG_FILE: Final = 64 * 1024
 _PF_EXITING: Final = 0x4  # among a task's flags, from linux/sched.h
@@ -26,6 +28,13 @@ _PIDFD_GET_INFO: Final = 0xC040FF0B
 _PIDFD_INFO_SIZE: Final = 64
 _PIDFD_INFO_EXIT: Final = 1 << 3
 _SYS_PIDFD_OPEN: Final = 434
+
+_FIRST_NAMESPACE: Final = 0xE000_0000  # Linux numbers them from a little above this.
+# Each of these runs one command, and ends when that does.
+_WRAPPERS: Final = frozenset(
+    {"tini", "tini-static", "docker-init", "dumb-init", "catatonit", "podman-init"}
+    | {"timeout", "time", "su", "sudo", "runuser", "uv", "xvfb-run"}
+)
 
 
 class Stat(NamedTuple):
@@ -219,3 +228,50 @@ def _status_once_reaped(pidfd: int) -> int | None:
     if not int.from_bytes(info[:8], sys.byteorder) & _PIDFD_INFO_EXIT:
         return None
     return int.from_bytes(info[-4:], sys.byteorder)
+
+
+def pid_namespace() -> str:
+    """A name that is the same for all processes that see the same pids. Empty without /proc."""
+    try:
+        if (number := os.stat("/proc/self/ns/pid").st_ino) >= _FIRST_NAMESPACE:
+            return str(number)
+        # gVisor makes up a small number for each process, so there we go by what PID 1 runs.
+        return f"{crc32(read('/proc/1/cmdline')):x}" if is_ours() else "nested"
+    except OSError:
+        return ""
+
+
+def init_warning() -> str | None:
+    """If PID 1 ends when this process does: the kernel then kills the relay too."""
+    if os.getpid() == 1:
+        subject = "this worker is PID 1, so its crash would end"
+    elif wrapper := _wrapping_init():
+        subject = f"PID 1 is {wrapper}, and if it ends with this worker, a crash would end"
+    else:
+        return None
+    return (
+        f"{subject} the relay too and lose the last lines; "
+        "make `otel-sandbox run --` the entry point"
+    )
+
+
+def _wrapping_init() -> str | None:
+    """The name of PID 1, if it and each ancestor on the way there end with their child."""
+    if not is_ours():
+        return None
+    pid, argv = os.getpid(), [""]
+    while pid != 1:
+        found = stat(pid)
+        if found is None or not _ends_with_its_child(argv := arguments(found.parent) or [""]):
+            return None
+        pid = found.parent
+    return os.path.basename(argv[0])
+
+
+def _ends_with_its_child(argv: list[str]) -> bool:
+    program, words = os.path.basename(argv[0]), argv[1:]
+    if program == "bwrap":  # Otherwise its PID 1 waits for every process.
+        return "--die-with-parent" in words
+    if program in SHELLS:  # With no script or command, it is interactive.
+        return "-i" not in words and any(not word.startswith("-") for word in words)
+    return program in _WRAPPERS

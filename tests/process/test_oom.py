@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import cgroup
+from otel_sandbox._process import limits
 
 KILLED = exit_report.from_wait_status(7, "python", signal.SIGKILL)
 OOM = KILLED._replace(cause="oom")
@@ -26,7 +26,7 @@ def count(request, tmp_path):
 
 @pytest.fixture
 def ledger(count, tmp_path):
-    return cgroup.OomLedger(tmp_path)
+    return limits.OomLedger(tmp_path)
 
 
 def test_sigkill_is_not_oom_without_a_new_increment(ledger):
@@ -49,7 +49,7 @@ def test_an_increment_from_before_the_process_started_is_no_evidence(ledger, cou
 
 
 def test_a_much_later_death_does_not_share_an_increment(ledger, count, monkeypatch):
-    monkeypatch.setattr(cgroup, "_SHARING_SECONDS", 0)
+    monkeypatch.setattr(limits, "_SHARING_SECONDS", 0)
     count(6)
     assert [ledger.judge(KILLED), ledger.judge(KILLED)] == [OOM, KILLED]
 
@@ -78,7 +78,7 @@ def test_a_shells_137_is_only_ever_suspected(ledger, count):
 def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
     if content is not None:
         (tmp_path / "memory.events").write_text(content)
-    assert cgroup.OomLedger(tmp_path).judge(KILLED) == KILLED
+    assert limits.OomLedger(tmp_path).judge(KILLED) == KILLED
 
 
 @pytest.mark.parametrize(
@@ -91,14 +91,14 @@ def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
     ],
 )
 def test_the_cgroup_is_found_on_hosts_and_in_containers(membership, mount, folders):
-    assert list(cgroup.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders
+    assert list(limits.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders
 
 
 def test_a_counter_that_is_kept_open_is_never_stale_or_another_files(tmp_path):
     events, other = tmp_path / "memory.events", tmp_path / "other"
     events.write_text("oom_kill 1\n")
     other.write_text("oom_kill 9\n")
-    counter = cgroup.Cgroup(tmp_path).oom_kills
+    counter = limits.Cgroup(tmp_path).oom_kills
     with events.open() as kept, other.open() as programs:
         counter.read_through(kept.fileno())
         events.write_text("oom_kill 2\n")

@@ -11,8 +11,8 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, hangs
 from otel_sandbox._diagnosis.hangs import Trigger
 from otel_sandbox._process import limits, programs, snapshots
-from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
+from otel_sandbox._process.limits import shared_ledger
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
 from otel_sandbox._worker import loop_budget, state

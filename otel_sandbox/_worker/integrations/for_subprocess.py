@@ -40,21 +40,14 @@ NEEDED: Final = (
 )
 
 
-class _Spawn(threading.local):
-    """The trace context for this thread's child, if that inherits the environment.
-
-    It is added at the last moment: given an `env`, `subprocess` encodes every variable anew.
-    """
-
+class _ThisThread(threading.local):
+    # The trace context for the child that it is starting, if that inherits the environment. It is
+    # added at the last moment: given an `env`, `subprocess` encodes every variable anew.
     variables: Mapping[bytes, bytes] | None = None
+    collects: Child | None = None  # the one whose `communicate` it is in
 
 
-class _Collected(threading.local):
-    child: Child | None = None  # the one whose `communicate` this thread is in
-
-
-_spawn: Final = _Spawn()
-_collected: Final = _Collected()
+_this_thread: Final = _ThisThread()
 _HAS_FORK_EXEC: Final = hasattr(subprocess, "_fork_exec")  # from Python 3.11
 
 
@@ -99,9 +92,11 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
                 _connect_pipes(child, arguments)
                 redirect(child, arguments)
                 variables = _hand_down_trace(child, arguments)
-    outer_variables = _spawn.variables  # A signal handler may start a child in the middle of this.
+    outer_variables = (
+        _this_thread.variables
+    )  # A signal handler may start a child in the middle of this.
     try:
-        _spawn.variables = variables
+        _this_thread.variables = variables
         if arguments["preexec_fn"] is not None:
             with forks.prepared(None):
                 proceed()
@@ -117,7 +112,7 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
                     child.failed_to_start(error)
         raise
     finally:
-        _spawn.variables = outer_variables
+        _this_thread.variables = outer_variables
     if child is not None:
         with contained:
             child.attach_to(popen)
@@ -158,7 +153,7 @@ def redirect(child: Child, arguments: dict[str, Any]) -> None:
 
 
 def _hand_down_trace(child: Child, arguments: dict[str, Any]) -> Mapping[bytes, bytes] | None:
-    """Puts the trace context in `arguments`, or returns it for `_spawn` to add later."""
+    """Puts the trace context in `arguments`, or returns it to be added later."""
     if arguments["env"] is None and callable(preexec_fn := arguments["preexec_fn"]):
         # It may change the environment, which would have no effect if we passed a copy.
         def set_trace_and_go_on() -> None:
@@ -175,18 +170,18 @@ def _hand_down_trace(child: Child, arguments: dict[str, Any]) -> Mapping[bytes, 
 
 def _fork_exec(original: Any, place: int, *given: Any) -> Any:
     arguments = list(given)
-    if _spawn.variables and arguments[place] is None:
+    if _this_thread.variables and arguments[place] is None:
         with contained:
-            arguments[place] = environment.entries_with_trace(_spawn.variables)
+            arguments[place] = environment.entries_with_trace(_this_thread.variables)
     return original(*arguments)
 
 
 def _posix_spawn(proceed: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-    if _spawn.variables and arguments["env"] is None:
+    if _this_thread.variables and arguments["env"] is None:
         with contained:
             # On this path, older versions hand down `os.environ` and not libc's environment.
             own = os.environ if sys.version_info < (3, 13) else None
-            arguments["env"] = environment.with_trace(own, _spawn.variables)
+            arguments["env"] = environment.with_trace(own, _this_thread.variables)
     try:
         starting.is_watched = True
         return proceed()
@@ -210,7 +205,7 @@ def _watchful(selector: Any) -> type:
 
     class Selector(selector):  # type: ignore[misc]
         def select(self, timeout: float | None = None) -> Any:
-            if (child := _collected.child) and (left := child.time_unwatched()) is not None:
+            if (child := _this_thread.collects) and (left := child.time_unwatched()) is not None:
                 timeout = left if timeout is None else min(timeout, left)
             return super().select(timeout)
 
@@ -249,9 +244,9 @@ def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
         return original(popen, *args, **kwargs)
     data = kwargs.get("input", args[0] if args else None)
     limit = kwargs.get("timeout", args[1] if len(args) > 1 else None)
-    outer = _collected.child  # A signal handler may run a child in the middle of this.
+    outer = _this_thread.collects  # A signal handler may run a child in the middle of this.
     try:
-        child.collecting, _collected.child = True, child
+        child.collecting, _this_thread.collects = True, child
         if not (popen.stdout or popen.stderr) and length_hint(data) > PIPE_BUF:
             with contained:
                 child.unattended()  # A lone pipe is written with no selector, and may fill.
@@ -268,7 +263,7 @@ def communicate(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
                     child.telemetry.stream_failed(stream, error)
         raise
     finally:
-        child.collecting, _collected.child = False, outer
+        child.collecting, _this_thread.collects = False, outer
         if popen.returncode is not None:
             with contained:
                 waited(child, popen.returncode)

@@ -6,6 +6,7 @@ So the program's protocol and the loop's transport each get a stand-in for the o
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import subprocess
 from collections.abc import Callable, Sequence
@@ -17,41 +18,22 @@ from otel_sandbox._worker.children import endpoints
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.endpoints import Endpoint
 from otel_sandbox._worker.faults import contained
-from otel_sandbox._worker.hooks import Hooks
+from otel_sandbox._worker.hooks import Hooks, hooked
 from otel_sandbox._worker.integrations import for_pipes
 
 _OPTIONS: Final = {0: "stdin", 1: "stdout", 2: "stderr"}
 
 
 def _hook_loop(hooks: Hooks, module: ModuleType) -> None:
-    def exec_hook(original: Any) -> Any:
-        async def subprocess_exec(
-            loop: Any, protocol_factory: Any, *args: Any, **given: Any
-        ) -> Any:
-            return await _spawn(original, loop, protocol_factory, args, args, given)
-
-        return subprocess_exec
-
-    def shell_hook(original: Any) -> Any:
-        async def subprocess_shell(loop: Any, protocol_factory: Any, cmd: Any, **given: Any) -> Any:
-            argv = ("/bin/sh", "-c", cmd)
-            return await _spawn(original, loop, protocol_factory, [cmd], argv, given)
-
-        return subprocess_shell
-
-    def pipe_hook(stand_in: Any) -> Callable[[Any], Any]:
-        def make(original: Any) -> Any:
-            async def connect_pipe(loop: Any, proto_factory: Any, pipe: Any) -> Any:
-                return await _connect(original, loop, proto_factory, pipe, stand_in)
-
-            return connect_pipe
-
-        return make
-
-    hooks.replace(module.Loop, "subprocess_exec", exec_hook)
-    hooks.replace(module.Loop, "subprocess_shell", shell_hook)
-    hooks.replace(module.Loop, "connect_read_pipe", pipe_hook(_ReadProtocol))
-    hooks.replace(module.Loop, "connect_write_pipe", pipe_hook(_WriteProtocol))
+    functions: dict[str, Callable[..., Any]] = {
+        "subprocess_exec": _exec,
+        "subprocess_shell": _shell,
+        "connect_read_pipe": functools.partial(_connect, _ReadProtocol),
+        "connect_write_pipe": functools.partial(_connect, _WriteProtocol),
+    }
+    for name, hook in functions.items():
+        # Not `wrap`, which cannot always tell that a function in C is async.
+        hooks.replace(module.Loop, name, functools.partial(hooked, hook=hook, is_async=True))
 
 
 HOOKS: Final = {"uvloop": _hook_loop}
@@ -66,6 +48,14 @@ class _StandIn:
 
     def __repr__(self) -> str:
         return repr(self._real)
+
+
+async def _exec(original: Any, loop: Any, protocol_factory: Any, *args: Any, **given: Any) -> Any:
+    return await _spawn(original, loop, protocol_factory, args, args, given)
+
+
+async def _shell(original: Any, loop: Any, protocol_factory: Any, cmd: Any, **given: Any) -> Any:
+    return await _spawn(original, loop, protocol_factory, [cmd], ("/bin/sh", "-c", cmd), given)
 
 
 async def _spawn(
@@ -207,15 +197,15 @@ class _WriteTransport(_StandIn):
         self._real.writelines(lines)
 
 
-async def _connect(original: Any, loop: Any, factory: Any, pipe: Any, stand_in: Any) -> Any:
+async def _connect(stand_in: Any, original: Any, loop: Any, proto_factory: Any, pipe: Any) -> Any:
     """For a pipe of `subprocess`, or a terminal, that the program hands to the loop."""
     endpoint = None
     with contextlib.suppress(AttributeError, ValueError, OSError):
         endpoint = endpoints.find(pipe.fileno())
     if endpoint is None or not (endpoint.reader or endpoint.writer or endpoint.is_terminal):
-        return await original(loop, factory, pipe)
+        return await original(loop, proto_factory, pipe)
     transport, protocol = await original(
-        loop, lambda: stand_in(factory(), _endpoint=endpoint), pipe
+        loop, lambda: stand_in(proto_factory(), _endpoint=endpoint), pipe
     )
     return vars(protocol).get("_transport", transport), protocol._real
 

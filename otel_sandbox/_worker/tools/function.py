@@ -7,6 +7,7 @@ import functools
 import io
 import os
 import pickle
+import posix  # eventlet makes `os.write` wait, even on a non-blocking pipe
 import select
 import sys
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
@@ -22,6 +23,7 @@ from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.raw_output import RawOutput
 from otel_sandbox._worker.descriptor import is_standard_stream
 from otel_sandbox._worker.errors import ToolDied, ToolError, kind_of_error
+from otel_sandbox._worker.faults import raise_if_the_programs
 from otel_sandbox._worker.tool_call import tool_call
 from otel_sandbox._worker.tools.function_child import (
     Ends,
@@ -155,7 +157,7 @@ class _Calling(SupervisedChild):
 
         child = self._child
         for fd, write_end in child.telemetry.fds.items():
-            self._logs[fd] = worker_end(os.dup(write_end), "w")
+            self._logs[fd] = worker_end(_reopened(write_end), "w")
             self._cleanup.callback(close, self._logs[fd])
         ends = Ends(
             stdout=self._output_pipe("stdout"),
@@ -251,6 +253,15 @@ def _name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def _reopened(pipe: int) -> int:
+    """A copy that does not block, where that leaves the child's own as it is."""
+    try:
+        return os.open(f"/proc/self/fd/{pipe}", os.O_WRONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise_if_the_programs(error)
+        return os.dup(pipe)
+
+
 def _pass_on(fd: int, data: bytes, seconds: float) -> None:
     """Writes what `fd` takes within the time. A stalled log must not keep a timeout from firing."""
     deadline = _clock.monotonic() + seconds
@@ -258,5 +269,7 @@ def _pass_on(fd: int, data: bytes, seconds: float) -> None:
     poller.register(fd, select.POLLOUT)
     rest = memoryview(data)
     with contextlib.suppress(OSError):
+        size = select.PIPE_BUF if os.get_blocking(fd) else len(data)
         while rest and poller.poll(max(deadline - _clock.monotonic(), 0) * 1000):
-            rest = rest[os.write(fd, rest[: select.PIPE_BUF]) :]
+            with contextlib.suppress(BlockingIOError):  # Another writer has taken the room.
+                rest = rest[posix.write(fd, rest[:size]) :]
