@@ -10,7 +10,6 @@ import contextlib
 import errno
 import functools
 import os
-import posix
 import re
 import resource
 import signal
@@ -57,13 +56,6 @@ class LimitWatch:
         self.before = before or counts(ledger)
         self._limits: dict[int, tuple[int, int]] = {}
         self._own_cpu_time: float | None = None
-
-    def look_before_reaping(self, pid: int, options: int) -> None:
-        """Waits as `waitpid` would, since a child's limits go with it when it is reaped."""
-        with contextlib.suppress(AttributeError, ChildProcessError):
-            found = posix.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | options)
-            if found is not None and found.si_status:
-                self.look_at(pid)
 
     def look_at(self, pid: int) -> None:
         """Best once it has ended, and before it is reaped: it may have set limits of its own."""

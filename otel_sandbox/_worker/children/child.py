@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import posix
 import resource
 import signal
 import threading
@@ -170,6 +172,14 @@ class Child:
         self._update_name()
         inherited = 0 if usage is None else limits.inherited_peak(usage)
         return exit_report.from_wait_status(self.pid, self.executable, status, usage, inherited)
+
+    def look_before_reaping(self, options: int) -> None:
+        """Waits as `waitpid` would, since its limits go with it when it is reaped."""
+        with contextlib.suppress(AttributeError, ChildProcessError):
+            found = posix.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT | options)
+            if found is not None and found.si_status:
+                with contained:
+                    self.evidence.limits.look_at(self.pid)
 
     def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):

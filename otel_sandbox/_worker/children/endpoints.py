@@ -15,9 +15,9 @@ import select
 import stat
 import sys
 import weakref
-from time import monotonic
 from typing import Any, Final, Protocol
 
+from otel_sandbox._clock import monotonic
 from otel_sandbox._mailbox import unread
 from otel_sandbox._schema import STREAM_FD, STREAMS, Stream
 from otel_sandbox._worker import green_threads

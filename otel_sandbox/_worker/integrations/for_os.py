@@ -76,7 +76,7 @@ def _waitpid(
         return _wait(original, *args) if _unreported else original(*args)
     pid, options = args
     if isinstance(pid, int) and options in (0, os.WNOHANG) and (child := _unreported.get(pid)):
-        child.evidence.limits.look_before_reaping(pid, options)
+        child.look_before_reaping(options)
     # The same system call, which also tells the child's peak memory and CPU time.
     return _wait(posix.wait4, *args)[:2]
 

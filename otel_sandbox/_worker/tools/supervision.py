@@ -235,7 +235,7 @@ class Supervision:
             if (code := self._popen.poll()) is None:
                 return None
             return exit_report.from_returncode(pid, child.executable, code)
-        child.evidence.limits.look_before_reaping(pid, os.WNOHANG)
+        child.look_before_reaping(os.WNOHANG)
         try:
             found, status, usage = os.wait4(pid, os.WNOHANG)
         except ChildProcessError:  # The program ignores SIGCHLD, or reaps every child itself.
