@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 
 from otel_sandbox._diagnosis.groups import FailureGroup
 from otel_sandbox.host._follow import Follower
-from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
+from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Tokens, Worker
 from otel_sandbox.host._store.database import DatabaseError
-from otel_sandbox.host._web.access import Tokens
 
 if TYPE_CHECKING:
     from otel_sandbox.host._receiver import Receiver

@@ -1,13 +1,28 @@
-"""What queries return."""
+"""The host's public types, and records as text that is safe to print. No I/O."""
 
 from __future__ import annotations
 
+import re
+import secrets
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from otel_sandbox._diagnosis.outcome import Outcome
 from otel_sandbox._diagnosis.verdicts import Verdict
-from otel_sandbox._schema import Attributes, Stream
+from otel_sandbox._schema import (
+    UNSAFE_CHARACTERS,
+    Attr,
+    Attributes,
+    Stream,
+    severity_text,
+    with_traceback,
+)
+
+# What passes unchanged through a header, a URL and OTEL_EXPORTER_OTLP_HEADERS.
+_TOKEN: Final = re.compile(r"[A-Za-z0-9._~+/=-]+")
+
+_CONTROLS: Final = re.compile(f"[{UNSAFE_CHARACTERS}]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +119,59 @@ class Completeness:
         return self.closed and not self.missing and not self.uncounted_gap
 
 
+def _new_token() -> str:
+    return secrets.token_urlsafe(24)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Sandboxes get `send`, which cannot read. People get `read`, which cannot send."""
+
+    send: str = field(default_factory=_new_token, repr=False)
+    read: str = field(default_factory=_new_token, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (_TOKEN.fullmatch(self.send) and _TOKEN.fullmatch(self.read)):
+            raise ValueError("a token must be made of letters, digits and . _ ~ + / = -")
+        if self.send == self.read:
+            raise ValueError("the two tokens must differ, or every sandbox could read the others")
+
+
 def values(record: Any, *without: str) -> dict[str, Any]:
     """The fields of a dataclass, which `dataclasses.asdict` would copy slowly and deeply."""
     return {name: getattr(record, name) for name in record.__match_args__ if name not in without}
+
+
+def visible(text: str) -> str:
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def full_text(record: Record) -> str:
+    """The body, and the traceback that a structured record keeps beside it."""
+    return record.body if record.stream else with_traceback(record.body, record.attributes)
+
+
+def transcript(lines: Iterable[Record], rule: str = "") -> Iterator[str]:
+    """Pieces to be joined as they are, from records that were read with `joined`.
+
+    A `rule` on both sides of each event sets it apart from what the workload printed.
+    """
+    unfinished = None
+    for record in lines:
+        writer = (record.stream, record.span_id)
+        before = "\n" if unfinished not in (None, writer) else ""
+        goes_on = record.stream and record.attributes.get(Attr.LINE_END) is False
+        unfinished = writer if goes_on else None
+        yield before + visible(_line(record, rule)) + ("" if unfinished else "\n")
+    if unfinished:
+        yield "\n"
+
+
+def _line(record: Record, rule: str) -> str:
+    if record.stream:
+        return record.body
+    if record.event:
+        event = f"[{record.event}] {record.body}".rstrip()
+        return f"{rule} {event} {rule}" if rule else event
+    level = severity_text(record.severity) if record.severity else ""
+    return f"[{f'{level} {record.scope}'.strip() or 'log'}] {full_text(record)}"

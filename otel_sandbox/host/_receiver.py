@@ -19,22 +19,17 @@ from otel_sandbox._diagnosis.groups import FailureGroup, grouped
 from otel_sandbox._diagnosis.outcome import Outcome
 from otel_sandbox._diagnosis.reasons import check_reason
 from otel_sandbox._schema import Attr, Stream
-from otel_sandbox.host._follow import Follower
-from otel_sandbox.host._forward import forward_all
+from otel_sandbox.host._follow import Follower, forward_all
 from otel_sandbox.host._intake.files import Inputs
-from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Worker
+from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Tokens, Worker, transcript
 from otel_sandbox.host._store import queries
 from otel_sandbox.host._store.database import reading
-from otel_sandbox.host._store.failures import counted_failures
-from otel_sandbox.host._store.output import Output, read_all
+from otel_sandbox.host._store.outcomes import counted_failures
+from otel_sandbox.host._store.output import Output, Page, read_all
 from otel_sandbox.host._store.queries import Filter
-from otel_sandbox.host._store.records import Page
 from otel_sandbox.host._store.rollouts import rollouts_in
-from otel_sandbox.host._store.trim import checked_limit
-from otel_sandbox.host._store.writer import Writer
-from otel_sandbox.host._transcript import transcript
-from otel_sandbox.host._web.access import Tokens, tokens_for
-from otel_sandbox.host._web.server import Server, listen
+from otel_sandbox.host._store.writer import Writer, checked_limit
+from otel_sandbox.host._web.server import Server, listen, tokens_for
 
 
 class Receiver:

@@ -21,8 +21,8 @@ from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, Lines, Log, R
 from otel_sandbox.host._intake.files import damage_words, export_batches, noting_faults
 from otel_sandbox.host._store.batch import Batch, Origin, Origins, RowFields, Source
 from otel_sandbox.host._store.ingest import Ingestion
+from otel_sandbox.host._store.opening import open_temporary
 from otel_sandbox.host._store.output import LINES_TO_JUDGE
-from otel_sandbox.host._store.upgrade import open_temporary
 
 _RECORDS_PER_BATCH: Final = 2500
 _TELLING_EVENTS: Final = (

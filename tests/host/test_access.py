@@ -1,7 +1,7 @@
 import pytest
 
 from otel_sandbox.host import Receiver, Tokens
-from otel_sandbox.host._web.access import tokens_for
+from otel_sandbox.host._web.server import tokens_for
 from tests.host.sending import JSON, ask
 
 

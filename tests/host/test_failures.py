@@ -8,7 +8,7 @@ from otel_sandbox._diagnosis.groups import grouped, repeats
 from otel_sandbox._schema import Attr
 from otel_sandbox.host import Receiver
 from otel_sandbox.host._store.database import reading
-from otel_sandbox.host._store.failures import failure_from
+from otel_sandbox.host._store.outcomes import failure_from
 from otel_sandbox.host._store.queries import Filter
 from otel_sandbox.host._web import overview
 from otel_sandbox.host._web.documents import Window

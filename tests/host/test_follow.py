@@ -7,7 +7,7 @@ from opentelemetry import trace
 
 from otel_sandbox._schema import DEBUG, NO_SPAN, WARN, Attr
 from otel_sandbox.host import Receiver, Record
-from otel_sandbox.host._store.order import TIMEOUT, Reorderer
+from otel_sandbox.host._follow import HOLE_SECONDS, Reorderer
 
 
 def numbered(counter):
@@ -22,14 +22,14 @@ def test_a_hole_is_waited_for_only_while_the_run_moves():
         return [int(record.body) for record in order.add(numbered(counter), now)]
 
     assert [add(3, 0), add(9, 0), add(1, 1)] == [[], [], [1]]
-    assert list(order.overdue(TIMEOUT)) == []
+    assert list(order.overdue(HOLE_SECONDS)) == []
     assert add(2, 2) == [2, 3]
-    assert list(order.overdue(2 + TIMEOUT)) == [numbered(9)]
+    assert list(order.overdue(2 + HOLE_SECONDS)) == [numbered(9)]
     assert [add(5, 9), add(10, 9)] == [[5], [10]]
 
 
 def test_records_that_overtook_others_are_followed_in_order(receiver, sandbox, monkeypatch):
-    monkeypatch.setattr("otel_sandbox.host._store.order.TIMEOUT", 600)
+    monkeypatch.setattr("otel_sandbox.host._follow.HOLE_SECONDS", 600)
     first, second = sandbox.lines(NO_SPAN, "first"), sandbox.log(NO_SPAN, "second")
     sandbox.send(receiver, [second])
     follower = receiver.follow()

@@ -1,5 +1,6 @@
 import base64
 import gzip
+import io
 import json
 import logging
 import socket
@@ -24,16 +25,16 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
     ExportMetricsServiceResponse,
 )
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
-from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
+from opentelemetry.proto.logs.v1.logs_pb2 import LogsData, SeverityNumber
 from opentelemetry.proto.trace.v1.trace_pb2 import TracesData
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
-from otel_sandbox._otlp.wire import nested
+from otel_sandbox._otlp.messages import nested
 from otel_sandbox._schema import NO_SPAN, Span
 from otel_sandbox.host._intake import from_json, from_protobuf, otlp_http
-from otel_sandbox.host._store.batch import MalformedError
+from otel_sandbox.host._store.batch import MalformedError, Row
 from tests.host.sending import JSON, PROTOBUF, Sandbox, api, ask
 from tests.support.sandbox import until
 
@@ -47,12 +48,12 @@ RESPONSES = {
 }
 
 
-def as_json(message):
+def as_json(message, **options):
     def with_hex_ids(found):
         ids = found.keys() & {"traceId", "spanId", "parentSpanId"}
         return found | {key: base64.b64decode(found[key]).hex() for key in ids}
 
-    document = json.loads(json_format.MessageToJson(message), object_hook=with_hex_ids)
+    document = json.loads(json_format.MessageToJson(message, **options), object_hook=with_hex_ids)
     return json.dumps(document).encode()
 
 
@@ -114,10 +115,23 @@ def test_the_fast_path_for_lines_agrees_with_the_plain_decoder(blocks):
         else:
             sandbox.lines(spans[span], *texts, stream=kind, partial=partial)
     body = sandbox.encode(sandbox.unsent)
-    assert (
-        from_protobuf.decode_logs(body).rows
-        == from_json.decode(as_json(LogsData.FromString(body))).rows
-    )
+    # Severities by name take the plain way.
+    for by_number in (False, True):
+        document = as_json(LogsData.FromString(body), use_integers_for_enums=by_number)
+        assert from_json.decode(document).rows == from_protobuf.decode_logs(body).rows
+
+
+def test_every_severity_is_known_by_its_name():
+    body = json_logs(*({"severityNumber": name} for name, _ in SeverityNumber.items()))
+    [rows] = from_json.decode(body).rows.values()
+    assert [Row(*row).severity for row in rows] == list(SeverityNumber.values())
+
+
+@pytest.mark.parametrize("shift", range(7))
+def test_brackets_and_escapes_in_long_strings_do_not_end_a_document(shift):
+    text = json.dumps({"a": ["x" * shift + '\\"}\\' * 30_000, "", "]"]}, indent=1).encode()
+    found = from_json.documents(io.BytesIO(text + b"\n" + text))
+    assert [document.text.strip() for document in found] == [text, text]
 
 
 @pytest.mark.slow
@@ -375,6 +389,7 @@ def test_a_long_name_is_not_stored_again_for_each_record_under_it(receiver, sand
 @pytest.mark.parametrize("kind", [PROTOBUF, JSON], ids=["protobuf", "json"])
 def test_a_record_with_too_many_values_is_refused(receiver, sandbox, monkeypatch, kind):
     monkeypatch.setattr("otel_sandbox.host._store.batch.MAX_VALUES", 100)
+    monkeypatch.setattr(from_protobuf, "MAX_VALUES", 100)
     for count, status in ((10, 200), (101, 413)):
         body = sandbox.encode([sandbox.log(NO_SPAN, "", attributes={"many": [1] * count})])
         body = as_json(LogsData.FromString(body)) if kind is JSON else body

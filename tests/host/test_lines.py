@@ -5,7 +5,7 @@ import random
 import pytest
 
 from otel_sandbox._schema import NO_SPAN
-from otel_sandbox.host._store import lines as joining
+from otel_sandbox.host._store import ingest as joining
 from tests.host.sending import api
 
 

@@ -9,7 +9,7 @@ from otel_sandbox._schema import INFO, NO_SPAN, Attr, Event, Span, SpanEvent
 from otel_sandbox.host import Completeness, Receiver
 from otel_sandbox.host._intake.from_protobuf import decode_logs, decode_spans
 from otel_sandbox.host._store.ingest import Ingestion
-from otel_sandbox.host._store.upgrade import open_for_writing
+from otel_sandbox.host._store.opening import open_for_writing
 from tests.host.sending import Sandbox, api
 
 

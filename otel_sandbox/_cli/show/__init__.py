@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from otel_sandbox._cli import CommandError
-from otel_sandbox._cli.show.as_json import as_json
 from otel_sandbox._cli.show.as_text import Page
-from otel_sandbox._cli.show.run_report import RunReport
+from otel_sandbox._cli.show.run_report import RunReport, as_json
 from otel_sandbox._console import YELLOW, Terminal, escaped
 from otel_sandbox._diagnosis.tail import LineJoiner, Output
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 from otel_sandbox._journal.folder import identify
 from otel_sandbox._journal.items import hex_id
 from otel_sandbox._journal.reader import Damage

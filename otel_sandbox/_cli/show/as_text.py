@@ -8,7 +8,6 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Final, NamedTuple
 
 from otel_sandbox._cli.show.run_report import Gap, RunReport
-from otel_sandbox._cli.show.snapshot_text import snapshot_lines
 from otel_sandbox._console import (
     BOLD,
     CYAN,
@@ -22,6 +21,8 @@ from otel_sandbox._console import (
     escaped,
     size,
 )
+from otel_sandbox._diagnosis import hangs
+from otel_sandbox._diagnosis.hangs import Snapshot
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._diagnosis.tail import Line, choose
 from otel_sandbox._journal.items import hex_id
@@ -45,6 +46,9 @@ _LINE_CHARS: Final = 300
 _COMMAND_CHARS: Final = 120
 # One long name does not push every duration to the right.
 _NAME_COLUMN: Final = 44
+
+_MAX_PROCESSES: Final = 12
+_MAX_FRAMES: Final = 5
 
 
 class _Row(NamedTuple):
@@ -199,7 +203,7 @@ class Page:
         if node.outcome != "ok" and (snapshot := self._report.snapshot(node)):
             below = (each for each, depth in node.walk() if depth and each in self._shown)
             if all(self._report.snapshot(each) != snapshot for each in below):
-                yield from snapshot_lines(snapshot, self._terminal)
+                yield from _snapshot_lines(snapshot, self._terminal)
 
     def _is_said_below(self, node: Node) -> bool:
         """One death is in the status of every span around it. The innermost tells it."""
@@ -263,3 +267,22 @@ class Page:
             command = f"otel-sandbox replay {escaped(shlex.quote(str(report.parts[0])))}"
             advice = "" if report.state == "live" else f". To send them: {command}"
             terminal.line(terminal.paint(f"Not delivered: {owed}{advice}", DIM))
+
+
+def _snapshot_lines(snapshot: Snapshot, terminal: Terminal) -> Iterator[str]:
+    label = "Stalled: " if snapshot.trigger == "stall" else "Stuck: "
+    yield terminal.paint(escaped(label + hangs.sentence(snapshot)), YELLOW)
+    culprit = next(iter(hangs.culprits(snapshot)), None)
+    for process, depth in list(snapshot.tree())[:_MAX_PROCESSES]:
+        indent = "  " * (depth + 1)
+        facts = (
+            f"{process.name} (pid {process.pid})",
+            hangs.wait_words(process.wait),
+            f"{process.cpu_time:.2f} s of CPU",
+            size(process.memory),
+        )
+        dot = terminal.glyphs(" · ", DIM)
+        yield indent + dot.join(terminal.paint(escaped(fact), DIM) for fact in facts)
+        if process is culprit:
+            for function, file, line in hangs.main_frames(process)[:_MAX_FRAMES]:
+                yield terminal.paint(escaped(f"{indent}  at {function} ({file}:{line})"), DIM)

@@ -25,8 +25,8 @@ from otel_sandbox._console import Terminal, escaped, warn
 from otel_sandbox._diagnosis.groups import time_of
 from otel_sandbox.host._model import Rollout, values
 from otel_sandbox.host._store.database import DatabaseError
+from otel_sandbox.host._store.findings import Tally
 from otel_sandbox.host._store.rollouts import rollouts_in
-from otel_sandbox.host._store.tally import Tally
 
 # Columns and rows: of a file or a pipe, and the least that a terminal is taken to have.
 _PAGE: Final = (120, 60)

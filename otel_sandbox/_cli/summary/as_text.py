@@ -12,9 +12,8 @@ from otel_sandbox._diagnosis.groups import FailureGroup
 from otel_sandbox._diagnosis.verdicts import VERDICTS
 from otel_sandbox._settings import variable
 from otel_sandbox.host._store import findings
-from otel_sandbox.host._store.findings import Cause
+from otel_sandbox.host._store.findings import Cause, Tally
 from otel_sandbox.host._store.rollouts import rollout_label
-from otel_sandbox.host._store.tally import Tally
 
 _ENVIRONMENT: Final = "environment"
 _COLOURS: Final = {_ENVIRONMENT: YELLOW, "workload": RED}

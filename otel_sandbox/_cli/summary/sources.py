@@ -25,8 +25,8 @@ from otel_sandbox.host._intake.files import (
     sources_in,
 )
 from otel_sandbox.host._store.database import APPLICATION_ID, DatabaseError
-from otel_sandbox.host._store.read_only import read_only
-from otel_sandbox.host._store.tally import Tally
+from otel_sandbox.host._store.findings import Tally
+from otel_sandbox.host._store.opening import read_only
 from otel_sandbox.host._temporary import TemporaryStore
 
 _SQLITE: Final = b"SQLite format 3\0"

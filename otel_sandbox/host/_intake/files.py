@@ -19,14 +19,14 @@ from typing import BinaryIO, Final, cast
 
 from otel_sandbox._console import counted
 from otel_sandbox._console import size as size_words
-from otel_sandbox._journal.errors import JournalError
+from otel_sandbox._journal import JournalError
 from otel_sandbox._journal.folder import LANES, is_live, is_run, lane_end, run_id_of
 from otel_sandbox._journal.reader import DAMAGE_WORDS, Damage, LaneReader, merge
 from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import Lines, Record
 from otel_sandbox._settings import MIB
-from otel_sandbox.host._intake.json_text import documents
+from otel_sandbox.host._intake.from_json import decode_exported, documents
 from otel_sandbox.host._store.batch import Batch, MalformedError, TooLargeError
 from otel_sandbox.host._store.database import reading
 from otel_sandbox.host._store.writer import Bookmark, Writer
@@ -241,13 +241,11 @@ def _decoded(
     file: BinaryIO, path: Path, problems: list[str], number: int = 0, is_fresh: bool = False
 ) -> Iterator[tuple[Batch | None, int]]:
     """Each with the number of lines read. None for a last one that may still be being written."""
-    from otel_sandbox.host._intake import from_json  # with protobuf, which journals do not need
-
     for document in documents(file):
         where = f"{path}, line {number + 1}"
         number += document.line_breaks
         try:
-            batch = from_json.decode_exported(document.text)
+            batch = decode_exported(document.text)
         except (MalformedError, TooLargeError) as error:
             if document.is_last and is_fresh:
                 yield None, number

@@ -1,4 +1,4 @@
-"""Decodes OTLP's JSON form.
+"""Decodes OTLP's JSON form, and finds the documents in a file.
 
 Protobuf's own JSON parser reads ids as base64 where OTLP has hex, and is many times slower.
 """
@@ -9,14 +9,19 @@ import base64
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, Final, TypeVar
+from typing import Any, BinaryIO, Final, NamedTuple, TypeVar
 
-from opentelemetry.proto.logs.v1.logs_pb2 import SeverityNumber
-from opentelemetry.proto.trace.v1.trace_pb2 import Status
-
-from otel_sandbox._schema import KIND_INTERNAL, Attr, Attributes, Log, Span, SpanEvent, SpanIds
+from otel_sandbox._schema import (
+    KIND_INTERNAL,
+    Attr,
+    Attributes,
+    Log,
+    Span,
+    SpanEvent,
+    SpanIds,
+    severity_text,
+)
 from otel_sandbox._settings import MIB
-from otel_sandbox.host._intake.json_text import MAX_DOCUMENT, count_values
 from otel_sandbox.host._store.batch import (
     MAX_DEPTH,
     MAX_INTEGER,
@@ -33,13 +38,26 @@ from otel_sandbox.host._store.batch import (
 
 _T = TypeVar("_T")
 _Object = dict[str, Any]
+_SEVERITIES: Final = frozenset(range(1, 25))
+_GRADES: Final = ("", "2", "3", "4")
 # OTLP asks for numbers here, but senders that use protobuf's JSON printer write names.
-_ENUMS: Final[dict[object, Any]] = dict([*SeverityNumber.items(), *Status.StatusCode.items()])
+_ENUMS: Final[dict[object, Any]] = {
+    **{f"SEVERITY_NUMBER_{severity_text(n)}{_GRADES[(n - 1) % 4]}": n for n in _SEVERITIES},
+    **{f"STATUS_CODE_{name}": number for number, name in enumerate(("UNSET", "OK", "ERROR"))},
+    "SEVERITY_NUMBER_UNSPECIFIED": 0,
+}
 _SIGNAL_KEY: Final = re.compile(rb'"resource(Logs|Spans|Metrics)"')
 _BAD_VALUE: Final = (ValueError, TypeError, OverflowError)
-_SEVERITIES: Final = frozenset(SeverityNumber.values())
 _PLACE: Final = ("spanId", "traceId", "flags", "eventName")
 _INVALID_ID: Final = b"?"  # of a length that no id has
+
+# JSON takes about three times the room of the largest request that the intake accepts.
+MAX_DOCUMENT: Final = 64 * MIB
+# How each line of a JSON Lines export begins.
+_EXPORTED_LINES: Final = (b'{"resourceLogs"', b'{"resourceSpans"')
+_SLICE: Final = re.compile(rb".{1,65536}\\*.?", re.DOTALL)  # never ends inside an escape
+_ESCAPED: Final = re.compile(rb'\\[\\"]')
+_NOT_STRUCTURE: Final = bytes(set(range(256)) - set(b'"{}[],'))
 
 
 def decode_request(body: bytes) -> Batch:
@@ -47,7 +65,7 @@ def decode_request(body: bytes) -> Batch:
     # In UTF-16, which OTLP forbids and `json` would take, the count would be wrong.
     if b"\0" in body:
         raise MalformedError("not OTLP JSON: it is not text in UTF-8")
-    Batch().expect_values(count_values(body))
+    Batch().expect_values(_count_values(body))
     return decode(body)
 
 
@@ -235,3 +253,48 @@ def _value(value: _Object, depth: int = 0) -> object:
     if value.get("kvlistValue") is not None:
         return _attributes(_field(value, "kvlistValue", dict), "values", depth + 1)
     return None
+
+
+class Document(NamedTuple):
+    text: bytes  # cut just past `MAX_DOCUMENT`
+    line_breaks: int
+    is_last: bool  # it runs into the end of the file, so more of it may still be written
+
+
+def documents(file: BinaryIO) -> Iterator[Document]:
+    """One a line, or indented over many. `file.tell()` is the end of the one just given."""
+    while line := file.readline(MAX_DOCUMENT):
+        text, line_breaks, depth = bytearray(line), line.count(b"\n"), _depth_change(line)
+        while depth > 0 and (line := file.readline(MAX_DOCUMENT)):
+            if line.startswith(_EXPORTED_LINES):
+                # What came before was cut short, and must not swallow the rest of the file.
+                file.seek(-len(line), 1)
+                break
+            text += line[: MAX_DOCUMENT + 1 - len(text)]
+            line_breaks += line.count(b"\n")
+            depth += _depth_change(line)
+        is_last = not line.endswith(b"\n") and len(line) < MAX_DOCUMENT
+        yield Document(bytes(text), line_breaks, is_last)
+
+
+def _count_values(text: bytes) -> int:
+    """Each value follows a comma or an opening bracket. An empty list or object counts twice."""
+    return sum(part.count(mark) for part in _outside_strings(text) for mark in b",[{")
+
+
+def _depth_change(line: bytes) -> int:
+    return sum(
+        part.count(b"{") + part.count(b"[") - part.count(b"}") - part.count(b"]")
+        for part in _outside_strings(line)
+    )
+
+
+def _outside_strings(text: bytes) -> Iterator[bytes]:
+    """Their brackets and commas. A slice at a time, since a list of all parts could be huge."""
+    in_string = 0
+    for piece in _SLICE.finditer(text):
+        marks = _ESCAPED.sub(b"", piece[0]).translate(None, _NOT_STRUCTURE)
+        # Two quotes in a row change nothing for what follows, and most strings come to that.
+        parts = marks.replace(b'""', b"").split(b'"')
+        yield b"".join(parts[in_string::2])
+        in_string = (in_string + len(parts) - 1) % 2

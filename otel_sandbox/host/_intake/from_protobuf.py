@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, Final
+from functools import cache
+from typing import Any, Final, Literal
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
@@ -14,10 +15,11 @@ from opentelemetry.proto.resource.v1 import resource_pb2
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from otel_sandbox._schema import COUNTER_DIGITS, Attr, Attributes, Log, Span, SpanEvent, SpanIds
-from otel_sandbox.host._intake import protobuf_limits
 from otel_sandbox.host._store.batch import (
     MAX_DEPTH,
     MAX_INTEGER,
+    MAX_RECORDS,
+    MAX_VALUES,
     Batch,
     MalformedError,
     Origin,
@@ -28,6 +30,17 @@ from otel_sandbox.host._store.batch import (
     span_ids,
     text,
 )
+
+_KnownLines = dict[tuple[object, ...], list[RowFields]]
+
+_Counted = Literal["record", "value", None]
+_VALUES: Final = ("KeyValue", "AnyValue")
+_VARINT: Final = 0
+_LENGTH_DELIMITED: Final = 2
+_FIXED_SIZES: Final = {1: 8, 5: 4}  # by wire type
+_UNKNOWN_FIELD: Final[tuple[_Counted, Any]] = ("value", None)
+_PARSER_DEPTH: Final = 100
+_LONGEST_VARINT_BITS: Final = 70
 
 
 def _logs_with_raw_attributes() -> Any:
@@ -46,11 +59,10 @@ def _logs_with_raw_attributes() -> Any:
 
 
 _LogsData: Final = _logs_with_raw_attributes()
-_KnownLines = dict[tuple[object, ...], list[RowFields]]
 
 
 def decode_logs(body: bytes) -> Batch:
-    protobuf_limits.check(body, logs_pb2.LogsData.DESCRIPTOR)
+    _check_limits(body, logs_pb2.LogsData.DESCRIPTOR)
     batch = Batch()
     try:
         resources = _LogsData.FromString(body).resource_logs
@@ -115,7 +127,7 @@ def _log(scope: str, record: Any, attributes: Iterable[Any]) -> Log:
 
 
 def decode_spans(body: bytes) -> Batch:
-    protobuf_limits.check(body, trace_pb2.TracesData.DESCRIPTOR)
+    _check_limits(body, trace_pb2.TracesData.DESCRIPTOR)
     try:
         resources = trace_pb2.TracesData.FromString(body).resource_spans
     except DecodeError:
@@ -165,3 +177,67 @@ def _value(value: Any, depth: int = 0) -> object:
     if kind == "kvlist_value":
         return _attributes(value.kvlist_value.values, depth + 1)
     return getattr(value, kind) if kind else None
+
+
+def _check_limits(body: bytes, descriptor: Any) -> None:
+    """Raises `TooLargeError`, or `MalformedError`.
+
+    The parser builds a whole request at once, and an empty record of two bytes takes over a hundred
+    in memory. Counting afterwards would be too late.
+    """
+    # Whatever is counted takes two bytes or more, so usual requests need no look.
+    if len(body) > 2 * min(MAX_RECORDS, MAX_VALUES):
+        try:
+            _count(Batch(), body, 0, len(body), descriptor, 0)
+        except (IndexError, KeyError):
+            raise MalformedError("not an OTLP request") from None
+
+
+def _count(totals: Batch, body: bytes, at: int, end: int, descriptor: Any, depth: int) -> None:
+    if depth > _PARSER_DEPTH:
+        raise MalformedError("a value is nested too deeply")
+    fields = _fields(descriptor)
+    while at < end:
+        tag, at = _varint(body, at)
+        counted, message = fields.get(tag >> 3, _UNKNOWN_FIELD)
+        if counted == "value":
+            totals.expect_values(1)
+        elif counted:
+            totals.expect(1)
+        if tag & 7 == _LENGTH_DELIMITED:
+            size, at = _varint(body, at)
+            if message and size:
+                _count(totals, body, at, min(at + size, end), message, depth + 1)
+            at += size
+        elif tag & 7 == _VARINT:
+            at = _varint(body, at)[1]
+        else:
+            at += _FIXED_SIZES[tag & 7]
+
+
+@cache
+def _fields(descriptor: Any) -> dict[int, tuple[_Counted, Any]]:
+    """By number: what the field counts as, and its message type if it has one."""
+    return {field.number: (_counted(field), field.message_type) for field in descriptor.fields}
+
+
+def _counted(field: Any) -> _Counted:
+    """Those fields count that take new memory each time that they occur."""
+    message = field.message_type
+    # Protobuf 7 has only `is_repeated`, and protobuf 5 only `label`.
+    if field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED:
+        return "record" if message and message.name not in _VALUES else "value"
+    return "value" if message and field.containing_oneof else None
+
+
+def _varint(body: bytes, at: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    if body[at] < 0x80:
+        return body[at], at + 1
+    number = 0
+    for shift in range(0, _LONGEST_VARINT_BITS, 7):
+        number |= (body[at] & 0x7F) << shift
+        at += 1
+        if body[at - 1] < 0x80:
+            return number, at
+    raise MalformedError("not an OTLP request")

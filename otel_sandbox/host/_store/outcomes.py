@@ -1,15 +1,18 @@
-"""Writes down the outcomes of the calls, commands and workers that new spans and events bear on."""
+"""Writes down the outcomes of the calls, commands and workers that new spans and events bear on.
+
+Each failure also goes in a table, marked as counting or as repeating another.
+"""
 
 from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import groups
 from otel_sandbox._diagnosis.failure import Diagnosis, explain_exit, explain_span, stated_diagnosis
-from otel_sandbox._diagnosis.groups import NOT_ENDED, Failure, Place
+from otel_sandbox._diagnosis.groups import NOT_ENDED, Failure, Place, repeats, time_of
 from otel_sandbox._diagnosis.outcome import (
     ExitEvent,
     SpanState,
@@ -20,9 +23,8 @@ from otel_sandbox._diagnosis.outcome import (
 )
 from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import INFO, Attr, Attributes, Event
-from otel_sandbox.host._store.batch import label, text
+from otel_sandbox.host._store.batch import label, text, to_json
 from otel_sandbox.host._store.database import EACH, each
-from otel_sandbox.host._store.failures import Subject, put_failure
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output
 from otel_sandbox.host._store.rollouts import Placer, rollout_name
 from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing, span_events, span_state
@@ -38,6 +40,13 @@ _PROBES: Final = (
 _EXITS: Final = (
     "SELECT records.id, time_ns, severity, body, records.attributes, span, sources.worker"
     " FROM sources JOIN records ON source = sources.id WHERE sources.worker = ? AND event = ?"
+)
+
+# `repeats` holds only for failures that overlap in time, in one worker or one trace.
+_OVERLAPPING: Final = "end_ns >= :start_ns AND start_ns <= :end_ns"
+_NEIGHBOURS: Final = (
+    f"SELECT * FROM failures WHERE worker = :worker AND {_OVERLAPPING} UNION ALL SELECT * FROM"
+    f" failures WHERE trace_id = nullif(:trace_id, '') AND {_OVERLAPPING} AND worker != :worker"
 )
 
 
@@ -384,3 +393,87 @@ def _of_exit(
     name, _ = rollout_name(marked, worker["resource"], worker["instance"])
     place = Place(worker["instance"], name, tool, *ids, around, *times)
     return groups.of_exit(place, exit, labelled(diagnosis), key_lines)
+
+
+class Subject(NamedTuple):
+    """What has failed, by the store's own ids."""
+
+    kind: str
+    key: int  # a call's span, a child's exit record, or a worker
+    worker: int
+    span: int | None
+
+
+def failure_from(details: str) -> Failure:
+    kind, place, *rest = json.loads(details)
+    return Failure(kind, Place(*place), *rest)
+
+
+def counted_failures(db: sqlite3.Connection) -> Iterator[Failure]:
+    """Oldest first."""
+    for (details,) in db.execute("SELECT details FROM failures WHERE counted ORDER BY time_ns"):
+        yield failure_from(details)
+
+
+def put_failure(db: sqlite3.Connection, subject: Subject, failure: Failure | None) -> None:
+    """Replaces what was known of the subject. None means that it has not failed after all."""
+    old = db.execute(
+        "SELECT * FROM failures WHERE kind = ? AND subject = ?", subject[:2]
+    ).fetchone()
+    if old and failure and (old["details"], old["span"]) == (to_json(failure), subject.span):
+        return
+    affected = {}
+    if old:
+        db.execute("DELETE FROM failures WHERE id = ?", (old["id"],))
+        before = failure_from(old["details"])
+        for row, other in _neighbours(db, old["worker"], before):
+            if not row["counted"] and repeats(other, before):
+                affected[row["id"]] = row, other
+    if failure:
+        neighbours = _neighbours(db, subject.worker, failure)
+        for row, other in neighbours:
+            if row["counted"] and repeats(other, failure):
+                affected[row["id"]] = row, other
+        _insert_failure(
+            db, subject, failure, not any(repeats(failure, other) for _, other in neighbours)
+        )
+    for row, other in affected.values():
+        counts = not any(repeats(other, near) for _, near in _neighbours(db, row["worker"], other))
+        if counts != row["counted"]:
+            db.execute(
+                "DELETE FROM failures WHERE kind = ? AND subject = ?", (row["kind"], row["subject"])
+            )
+            _insert_failure(
+                db, Subject(row["kind"], row["subject"], row["worker"], row["span"]), other, counts
+            )
+
+
+def _neighbours(
+    db: sqlite3.Connection, worker: int, failure: Failure
+) -> list[tuple[sqlite3.Row, Failure]]:
+    rows = db.execute(_NEIGHBOURS, failure.place._asdict() | {"worker": worker})
+    return [(row, failure_from(row["details"])) for row in rows]
+
+
+def _insert_failure(
+    db: sqlite3.Connection, subject: Subject, failure: Failure, counts: bool
+) -> None:
+    place = failure.place
+    times = (place.start_ns, place.end_ns, time_of(place))
+    why = (failure.fingerprint, failure.reason, failure.origin)
+    db.execute(
+        "INSERT INTO failures (kind, subject, worker, span, counted, trace_id, start_ns, end_ns,"
+        " time_ns, fingerprint, reason, origin, rollout, tool, cause, details)"
+        " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            *subject,
+            counts,
+            place.trace_id,
+            *times,
+            *why,
+            place.rollout,
+            place.tool,
+            failure.cause,
+            to_json(failure),
+        ),
+    )

@@ -10,8 +10,8 @@ from otel_sandbox._diagnosis.groups import rollout_of
 from otel_sandbox._diagnosis.outcome import OUTCOMES
 from otel_sandbox._schema import STREAMS, Attr
 from otel_sandbox.host._model import Call, Worker
-from otel_sandbox.host._store.failures import failure_from
-from otel_sandbox.host._store.records import matching
+from otel_sandbox.host._store.outcomes import failure_from
+from otel_sandbox.host._store.output import matching
 
 SPANS: Final = (
     "SELECT spans.*, instance,"

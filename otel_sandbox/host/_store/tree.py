@@ -26,7 +26,7 @@ from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, SpanIds
 from otel_sandbox.host._model import Record, Rollout
 from otel_sandbox.host._store.database import EACH, each
 from otel_sandbox.host._store.outcomes import diagnosis_from
-from otel_sandbox.host._store.records import events_named
+from otel_sandbox.host._store.output import events_named
 from otel_sandbox.host._store.rollouts import ROLLOUTS, rollout_from
 from otel_sandbox.host._store.spans import Standing, span_state
 

@@ -25,15 +25,17 @@ from otel_sandbox._diagnosis.verdicts import (
 )
 from otel_sandbox._schema import Attr, Event
 from otel_sandbox.host._store.batch import MAX_INTEGER, label
-from otel_sandbox.host._store.failures import Subject, failure_from, put_failure
 from otel_sandbox.host._store.outcomes import (
     OwnEnd,
+    Subject,
     calls_around,
     command_failure,
     diagnosis_from,
     explain_worker,
+    failure_from,
     labelled,
     own_end,
+    put_failure,
 )
 from otel_sandbox.host._store.rollouts import IS_LISTED, STALLS_WITHOUT_SPAN
 from otel_sandbox.host._store.spans import span_state

@@ -15,14 +15,12 @@ from aiohttp import web
 
 from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import refusal
-from otel_sandbox.host._store import links, queries
+from otel_sandbox.host._model import transcript
+from otel_sandbox.host._store import queries, search
 from otel_sandbox.host._store.database import reading
-from otel_sandbox.host._store.live import search
-from otel_sandbox.host._store.output import Output, read_all
+from otel_sandbox.host._store.output import Output, Page, read_all
 from otel_sandbox.host._store.queries import Filter, span_row, worker_row
-from otel_sandbox.host._store.records import Page
-from otel_sandbox.host._transcript import transcript
-from otel_sandbox.host._web import details, documents, overview, story
+from otel_sandbox.host._web import details, documents, overview
 from otel_sandbox.host._web.documents import Document, Window
 
 _Query = Mapping[str, str]
@@ -61,8 +59,8 @@ class Api:
             "workers": lambda db, q: documents.worker_list(db, _filter(db, q), _window(q)),
             "worker": lambda db, q: details.worker(db, q.get("worker", "")),
             "rollouts": lambda db, q: documents.rollout_list(db, _filter(db, q), _window(q)),
-            "rollout": lambda db, q: story.rollout(db, _rollout(db, q)),
-            "steps": lambda db, q: story.steps(
+            "rollout": lambda db, q: details.rollout(db, _rollout(db, q)),
+            "steps": lambda db, q: details.steps(
                 db, _rollout(db, q), _limit(q), _number(q, "offset")
             ),
             "found": lambda db, q: documents.found_by_text(db, _filter(db, q), _needle(q)),
@@ -104,7 +102,7 @@ class Api:
 
         def read(db: sqlite3.Connection, limit: int, beyond: int | None) -> Page:
             if "live" in query:
-                return search(db, _filter(db, query), _needle(query), MAX_ROWS, beyond, False)
+                return search.lines(db, _filter(db, query), _needle(query), MAX_ROWS, beyond, False)
             return _find(db, query).page(limit, beyond, streams=_streams(query))
 
         pieces = transcript(read_all(self._database, read), rule="────")
@@ -141,12 +139,12 @@ def _line(db: sqlite3.Connection, query: _Query) -> Document:
     """Where a link to a line leads: by its key, by its text, or by its number as of old."""
     output = _find(db, query)
     if "key" in query:
-        number = links.by_key(db, query["key"])
+        number = search.by_key(db, query["key"])
     elif "text" in query:
-        number = links.by_key_line(output, query["text"], _key_lines_after(db, query))
+        number = search.by_key_line(output, query["text"], _key_lines_after(db, query))
     else:
-        number = links.shown_at(db, _number(query, "number") or 0)
-    call = links.calls_of(db, [number]).get(number) if number else None
+        number = search.shown_at(db, _number(query, "number") or 0)
+    call = search.calls_of(db, [number]).get(number) if number else None
     # A number means another line in another store, so it is not followed elsewhere.
     is_here = bool(number and output.holds(number))
     return {"number": number if is_here else None, "call": call if "key" in query else None}
@@ -169,7 +167,7 @@ def _next_failure(db: sqlite3.Connection, query: _Query) -> Document:
 
 
 def _rollout(db: sqlite3.Connection, query: _Query) -> sqlite3.Row:
-    return story.rollout_row(db, query.get("rollout", ""), query.get("span", ""))
+    return details.rollout_row(db, query.get("rollout", ""), query.get("span", ""))
 
 
 def _output(db: sqlite3.Connection, query: _Query) -> Document:
@@ -186,7 +184,7 @@ def _output(db: sqlite3.Connection, query: _Query) -> Document:
 
 def _search(db: sqlite3.Connection, query: _Query) -> Document:
     beyond, backwards = _number(query, "beyond"), "backwards" in query
-    page = search(db, _filter(db, query), _needle(query), _limit(query), beyond, backwards)
+    page = search.lines(db, _filter(db, query), _needle(query), _limit(query), beyond, backwards)
     return _records(db, query, page)
 
 
@@ -196,7 +194,7 @@ def _records(db: sqlite3.Connection, query: _Query, page: Page) -> Document:
     return {
         "records": documents.record_list(db, page.records, _needle(query) or query.get("hit", "")),
         "more": page.more,
-        "joined": links.since_joined(db, unfinished),
+        "joined": search.since_joined(db, unfinished),
     }
 
 

@@ -9,16 +9,14 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from otel_sandbox._diagnosis.failure import headline
 from otel_sandbox._schema import Attr, Event
-from otel_sandbox.host._model import Record, values
+from otel_sandbox.host._model import Record, full_text, values
 from otel_sandbox.host._store import queries
 from otel_sandbox.host._store.database import folded
-from otel_sandbox.host._store.failures import failure_from
-from otel_sandbox.host._store.links import calls_of, line_key
-from otel_sandbox.host._store.output import Output, is_loss
+from otel_sandbox.host._store.outcomes import failure_from
+from otel_sandbox.host._store.output import Output, is_loss, is_shown
 from otel_sandbox.host._store.queries import Filter, call_from, worker_from
-from otel_sandbox.host._store.records import is_shown
 from otel_sandbox.host._store.rollouts import RERUN, listed, rollout_from, rollout_label
-from otel_sandbox.host._transcript import full_text
+from otel_sandbox.host._store.search import calls_of, line_key
 
 Document = dict[str, Any]
 _T = TypeVar("_T")

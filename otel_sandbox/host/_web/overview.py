@@ -11,11 +11,11 @@ from typing import Final
 from otel_sandbox._diagnosis.groups import time_of
 from otel_sandbox.host._model import values
 from otel_sandbox.host._store import findings
-from otel_sandbox.host._store.failures import failure_from
+from otel_sandbox.host._store.findings import dropped_in
+from otel_sandbox.host._store.outcomes import failure_from
 from otel_sandbox.host._store.queries import ROLLOUTS_WITH_PART, Filter, count_calls, up_to
 from otel_sandbox.host._store.rollouts import rollout_from
 from otel_sandbox.host._store.spans import CALL_OF_SPAN
-from otel_sandbox.host._store.tally import dropped_in
 from otel_sandbox.host._web.documents import (
     BRIEF,
     Document,

@@ -1,9 +1,12 @@
-"""The HTTP server, on a thread and an event loop of its own."""
+"""The HTTP server, on a thread and an event loop of its own, and who may send to it and read it."""
 
 from __future__ import annotations
 
 import asyncio
+import hmac
+import ipaddress
 import logging
+import re
 import socket
 import threading
 from importlib.resources import files
@@ -16,8 +19,8 @@ from aiohttp.typedefs import Handler
 
 from otel_sandbox.host._intake.files import Progress
 from otel_sandbox.host._intake.otlp_http import Intake, refusal
+from otel_sandbox.host._model import Tokens
 from otel_sandbox.host._store.writer import Writer
-from otel_sandbox.host._web.access import Tokens, names_loopback, presents
 from otel_sandbox.host._web.api import Api
 
 _HEADERS: Final = {
@@ -42,13 +45,16 @@ _FILE_TYPES: Final = {
 _BACKLOG: Final = 1024
 _SHUTDOWN_SECONDS: Final = 5.0
 
+_LOGGER: Final = logging.getLogger("otel_sandbox.host")
+
+_HOST_HEADER: Final = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]+))(?::[0-9]*)?")
+
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
     """Bytes that are not HTTP get a 400. They must not also fill the host's log with tracebacks."""
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 
 
-_LOGGER: Final = logging.getLogger("otel_sandbox.host")
 _LOGGER.addFilter(_is_our_fault)
 
 
@@ -109,15 +115,15 @@ class Server:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if self._tokens is None:
-            if not names_loopback(request.headers.get("Host", "")):
+            if not _names_loopback(request.headers.get("Host", "")):
                 return refusal(request, 403, "without tokens, only localhost is answered")
         elif request.match_info.handler != self._file:
             sends = request.method == "POST"
             token = self._tokens.send if sends else self._tokens.read
             offered = request.headers.get("Authorization", "")
-            if not presents(offered, token):
+            if not _presents(offered, token):
                 reason = f"this needs the {'send' if sends else 'read'} token"
-                if not sends and presents(offered, self._tokens.send):
+                if not sends and _presents(offered, self._tokens.send):
                     reason += ", and that is the send token"
                 return refusal(request, 401, reason)
         return await handler(request)
@@ -132,3 +138,27 @@ class Server:
 
 async def _add_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers.update(_HEADERS)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address.lower() == "localhost"
+
+
+def tokens_for(address: str, given: Tokens | None) -> Tokens | None:
+    """Only a loopback address may go without."""
+    return given or (None if _is_loopback(address) else Tokens())
+
+
+def _names_loopback(host_header: str) -> bool:
+    """A web page can make its own name resolve to loopback, but it cannot change this header."""
+    match = _HOST_HEADER.fullmatch(host_header)
+    return match is not None and _is_loopback(match["v6"] or match["name"])
+
+
+def _presents(authorization: str, token: str) -> bool:
+    scheme, _, offered = authorization.partition(" ")
+    matches = hmac.compare_digest(offered.strip().encode(errors="replace"), token.encode())
+    return matches and scheme.lower() == "bearer"

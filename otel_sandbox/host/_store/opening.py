@@ -1,24 +1,28 @@
-"""Opens the file for writing: makes its tables, or brings those of an older format up to date."""
+"""Opens a store: to write, for a moment, or someone else's. An older format is upgraded."""
 
 from __future__ import annotations
 
 import os
 import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Final
 
 from otel_sandbox._schema import Attr
-from otel_sandbox.host._store import tables
 from otel_sandbox.host._store.batch import MAX_INTEGER
 from otel_sandbox.host._store.database import (
     APPLICATION_ID,
     FORMAT,
+    FORMAT_1,
+    TO_FORMAT_2,
+    TO_FORMAT_3,
     DatabaseError,
     check_format,
     connect,
 )
-from otel_sandbox.host._store.ingest import Ingestion
-from otel_sandbox.host._store.lines import join_fragments
+from otel_sandbox.host._store.ingest import Ingestion, join_fragments
 
 _TEMPORARY_CACHE_KIB: Final = 16 * 1024
 
@@ -50,6 +54,35 @@ def open_temporary() -> sqlite3.Connection:
     return db
 
 
+@contextmanager
+def read_only(path: Path) -> Iterator[sqlite3.Connection]:
+    """One state of the store, in today's format. An older one is upgraded in a temporary copy."""
+    real = path.resolve()
+    # Even a read-only connection leaves files beside a database that is not in use.
+    is_in_use = any(Path(f"{real}-{side}").exists() for side in ("wal", "journal"))
+    uri = f"{real.as_uri()}?{'mode=ro' if is_in_use else 'immutable=1'}"
+    with closing(sqlite3.connect(uri, uri=True, isolation_level=None)) as db:
+        db.row_factory = sqlite3.Row
+        db.execute("BEGIN")
+        version = check_format(db, path)
+        # SQLite notices pages that are missing, but reads the rest of a cut one as zeros.
+        if real.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
+            raise DatabaseError(f"{path} is cut short")
+        if version == FORMAT:
+            yield db
+            return
+        with tempfile.TemporaryDirectory(prefix="otel-sandbox-upgrade-") as folder:
+            copy = Path(folder, path.name)
+            with closing(sqlite3.connect(copy)) as target:
+                db.backup(target)
+            try:
+                upgraded = open_for_writing(copy)
+            except DatabaseError as error:
+                raise DatabaseError(f"cannot read {path}: {error.__cause__}") from None
+            with closing(upgraded):
+                yield upgraded
+
+
 def _prepare(db: sqlite3.Connection, path: Path) -> None:
     version = check_format(db, path)
     if not version:
@@ -67,12 +100,12 @@ def _prepare(db: sqlite3.Connection, path: Path) -> None:
 
 def _upgrade(db: sqlite3.Connection, version: int) -> None:
     if version < 1:
-        _run(db, tables.FORMAT_1)
+        _run(db, FORMAT_1)
     if version < 2:
-        _run(db, tables.TO_FORMAT_2)
+        _run(db, TO_FORMAT_2)
         _fill_format_2(db)
     if version < 3:
-        _run(db, tables.TO_FORMAT_3)
+        _run(db, TO_FORMAT_3)
         _judge_again(db)
     db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
     db.execute(f"PRAGMA user_version = {FORMAT}")
