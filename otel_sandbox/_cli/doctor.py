@@ -17,10 +17,10 @@ from otel_sandbox._console import escaped, size
 from otel_sandbox._diagnosis.limits import group_kill_words
 from otel_sandbox._journal.runs import default_root
 from otel_sandbox._otlp import endpoint
+from otel_sandbox._otlp.answers import ExportStatus
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import explain
-from otel_sandbox._otlp.probe import probe
-from otel_sandbox._otlp.transport import ExportStatus
+from otel_sandbox._otlp.protocols import probe
 from otel_sandbox._process import stacks
 from otel_sandbox._process.cgroup import Cgroup
 from otel_sandbox._process.namespaces import init_warning

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 
-class Setting(Generic[T]):
-    """`with Setting(variable, value):` is how a hook tells those further down where they are."""
+class Assigned(Generic[T]):
+    """`with Assigned(variable, value):` is how a hook tells those further down where they are."""
 
     def __init__(self, variable: ContextVar[T], value: T) -> None:
         self._variable, self._value = variable, value

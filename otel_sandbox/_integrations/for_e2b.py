@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Final
 
-from otel_sandbox._integrations import Setting
+from otel_sandbox._integrations import Assigned
 from otel_sandbox.integration import Command, Integration, command, tool_use
 
 integration = Integration(library="e2b", tested_with="e2b 2.68.0", unseen="its commands")
@@ -47,7 +47,7 @@ def _recorded(script: object) -> Iterator[_Run]:
     with (
         tool_use("commands.run", expected=has_ended),
         command(script, remote=True) as running,
-        Setting(_run, run := _Run()),
+        Assigned(_run, run := _Run()),
     ):
         try:
             yield run

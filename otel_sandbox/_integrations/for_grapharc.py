@@ -9,7 +9,7 @@ import contextvars
 import re
 from typing import Any, Final
 
-from otel_sandbox._integrations import Setting
+from otel_sandbox._integrations import Assigned
 from otel_sandbox._worker import installed
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox.integration import Integration, command, sample, tool_use
@@ -45,7 +45,7 @@ def _run(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 @integration.wrap("grapharc.harness.agent", "AgentNode._execute", bind=["call"])
 def _execute(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with Setting(_call_id, arguments["call"].get("id")):
+    with Assigned(_call_id, arguments["call"].get("id")):
         return proceed()
 
 
@@ -62,7 +62,7 @@ def _run_sandboxed(proceed: Any, arguments: dict[str, Any]) -> Any:
     A fork of a `ThreadPoolExecutor`'s thread, for one, exits with 1 as it tries to join itself.
     """
     limit = getattr(arguments["spec"], "timeout_seconds", None)
-    with Setting(_limit, limit), command(None) as running:
+    with Assigned(_limit, limit), command(None) as running:
         try:
             return proceed()
         except Exception as error:

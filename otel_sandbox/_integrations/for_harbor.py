@@ -10,7 +10,7 @@ import re
 import stat
 from typing import Any, Final, Literal
 
-from otel_sandbox._integrations import Setting
+from otel_sandbox._integrations import Assigned
 from otel_sandbox.integration import (
     Command,
     Integration,
@@ -84,7 +84,7 @@ async def _run_trial(proceed: Any, arguments: dict[str, Any]) -> Any:
     trial = arguments["self"]
     name, model = trial.config.trial_name, trial.config.agent.model_name
     with sample(name, task=trial.task.name, model=model) as rollout:
-        with Setting(_trial, state := _Trial(trial, rollout)), Setting(_actor, "harbor"):
+        with Assigned(_trial, state := _Trial(trial, rollout)), Assigned(_actor, "harbor"):
             result = await proceed()
         state.end(result)
         return result
@@ -110,7 +110,7 @@ def _record_error(proceed: Any, arguments: dict[str, Any]) -> Any:
 @integration.wrap("harbor.agents.base", "BaseAgent.resume", subclasses=True, optional=True)
 @integration.wrap("harbor.agents.base", "BaseAgent.load", subclasses=True, optional=True)
 async def _run_agent(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with Setting(_actor, "agent"):
+    with Assigned(_actor, "agent"):
         return await proceed()
 
 
@@ -118,11 +118,11 @@ async def _run_agent(proceed: Any, arguments: dict[str, Any]) -> Any:
 async def _verify(proceed: Any, arguments: dict[str, Any]) -> Any:
     verifier = arguments["self"]
     if not any(kind.__module__ == "harbor.verifier.verifier" for kind in type(verifier).__mro__):
-        with Setting(_actor, "verifier"):
+        with Assigned(_actor, "verifier"):
             return await proceed()
     script = "/tests/test.bat" if verifier.environment.os == "windows" else "/tests/test.sh"
     tests = _Tests()
-    with command(script, remote=True) as running, Setting(_actor, tests):
+    with command(script, remote=True) as running, Assigned(_actor, tests):
         try:
             return await proceed()
         finally:
@@ -151,7 +151,7 @@ async def _exec(proceed: Any, arguments: dict[str, Any]) -> Any:
     if actor == "environment":
         return await proceed()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Setting(_actor, "environment"))
+        stack.enter_context(Assigned(_actor, "environment"))
         if isinstance(actor, _Tests):
             stack.enter_context(helpers())
             return await (_run_tests(proceed, actor) if "test-stdout" in script else proceed())
@@ -195,13 +195,13 @@ def _end(result: Any) -> dict[str, Any]:
 
 
 async def _help(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with helpers(), Setting(_actor, "environment"):
+    with helpers(), Assigned(_actor, "environment"):
         return await proceed()
 
 
 async def _start_or_stop(proceed: Any, arguments: dict[str, Any]) -> Any:
     """What a failed build has printed is worth keeping."""
-    with helpers(recorded=True), Setting(_actor, "environment"):
+    with helpers(recorded=True), Assigned(_actor, "environment"):
         return await proceed()
 
 

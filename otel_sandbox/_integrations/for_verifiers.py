@@ -18,7 +18,7 @@ from typing import Any, Final
 
 from opentelemetry import context
 
-from otel_sandbox._integrations import Setting
+from otel_sandbox._integrations import Assigned
 from otel_sandbox.integration import Integration, command, helpers, sample, tool_use
 
 integration = Integration(
@@ -132,7 +132,7 @@ _is_in_program: Final = contextvars.ContextVar("otel_sandbox.verifiers.program",
 
 @_wrap("verifiers.v1.agent", "Agent.run", bind=["task"])
 async def _run_agent(proceed: Any, arguments: dict[str, Any]) -> Any:
-    with Setting(_retries, (arguments["task"], [])):
+    with Assigned(_retries, (arguments["task"], [])):
         return await proceed()
 
 
@@ -226,7 +226,7 @@ def _preview(proceed: Any, arguments: dict[str, Any]) -> Any:
 @_wrap(_RUNTIME, "Runtime.run_program", bind=["argv"], subclasses=True)
 async def _run_program(proceed: Any, arguments: dict[str, Any]) -> Any:
     """Its arguments hold the prompt. Where its end is a failure, verifiers raises that."""
-    with helpers(recorded=True), Setting(_is_in_program, True):
+    with helpers(recorded=True), Assigned(_is_in_program, True):
         return await _reported(proceed, arguments["argv"][:1])
 
 

@@ -16,9 +16,8 @@ from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis.length_limits import without_long_repeats
-from otel_sandbox._journal.cursors import Cursors, acknowledged
-from otel_sandbox._journal.errors import JournalError
-from otel_sandbox._journal.folder import Lane, is_run
+from otel_sandbox._journal import JournalError
+from otel_sandbox._journal.folder import Cursors, Lane, acknowledged, is_run
 from otel_sandbox._journal.items import LogItem, line_items, log_item
 from otel_sandbox._journal.reader import Damage, Entry, LaneReader, merge
 from otel_sandbox._protocol import AskJournal

@@ -8,7 +8,7 @@ import math
 from collections.abc import AsyncIterator
 from typing import Any, Final
 
-from otel_sandbox._integrations import Setting
+from otel_sandbox._integrations import Assigned
 from otel_sandbox._integrations.for_inspect import sandboxes
 from otel_sandbox.integration import Integration, Sample, sample, tool_use
 
@@ -104,7 +104,7 @@ async def _as_rollout(manager: Any, id: object, about: dict[str, Any]) -> AsyncI
     with sample(id, own=True, **about) as rollout:
         attempt = _Attempt(rollout, around)
         try:
-            with Setting(_attempt, attempt), sandboxes.of_one_sample():
+            with Assigned(_attempt, attempt), sandboxes.of_one_sample():
                 async with manager as active:
                     yield active
         finally:
@@ -124,7 +124,7 @@ async def _run_sample(proceed: Any, arguments: dict[str, Any]) -> Any:
 
     arguments["cleanup"] = cleanup
     # Earlier releases do not tell `active_sample` of them.
-    with Setting(_retries, arguments.get("error_retries") or ()):
+    with Assigned(_retries, arguments.get("error_retries") or ()):
         return await proceed()
 
 

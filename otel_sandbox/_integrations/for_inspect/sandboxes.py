@@ -21,7 +21,7 @@ from typing import Any, Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis.shell import Shape
-from otel_sandbox._integrations import Setting
+from otel_sandbox._integrations import Assigned
 from otel_sandbox._worker import installed, reported, state
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.faults import contained
@@ -99,7 +99,7 @@ def _no_events(proceed: Any, arguments: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def _polling(manager: Any, proxy: object) -> Iterator[None]:
-    with Setting(_polled, (*_polled.get(), proxy)), manager:
+    with Assigned(_polled, (*_polled.get(), proxy)), manager:
         yield
 
 
@@ -208,7 +208,7 @@ async def _answer(proceed: Any, running: Command) -> Any:
     """A request that gets none has ended as the program that carried it."""
     failed: list[Any] = []
     try:
-        with Setting(_failures, failed):
+        with Assigned(_failures, failed):
             return _result(await running.through(proceed()))
     except TimeoutError:
         running.report(timed_out=True)

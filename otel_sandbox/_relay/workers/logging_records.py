@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Final
 
 from otel_sandbox._diagnosis.tail import output_of
 from otel_sandbox._protocol import WORKER, Bridged, Frame, LoggingRecord
-from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._relay.output.timed_text import Origin
+from otel_sandbox._relay.output.owner import Origin, Owner
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import ERROR, Attr, Attribution, Log, SpanIds, Stream, severity_text
 from otel_sandbox._text.cleaning import without_escapes
 from otel_sandbox._text.pieces import Skipped
 
 if TYPE_CHECKING:
+    from otel_sandbox._text.redact.finder import StreamRedactor
     from otel_sandbox._text.stream import TextStream
-    from otel_sandbox._text.stream_redactor import StreamRedactor
 
 _SITE: Final = (
     Attr.CODE_FILE,
@@ -139,7 +138,7 @@ class LoggingRecords:
             return body
         if self._bodies is None:
             # Not at the top: a passthrough-only relay runs without the text stages.
-            from otel_sandbox._text.stream_redactor import StreamRedactor
+            from otel_sandbox._text.redact.finder import StreamRedactor
 
             self._bodies = StreamRedactor(redactor.finder)
         if "\x1b" in body:

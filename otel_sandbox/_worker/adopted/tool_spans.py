@@ -19,6 +19,9 @@ from otel_sandbox._worker.calls import Call, add_output, has_error_status
 from otel_sandbox._worker.patches import Patches
 from otel_sandbox._worker.sdk import private
 
+if TYPE_CHECKING:
+    from otel_sandbox._worker.session import Session
+
 Predicate = Callable[[Any], object]
 _MARKERS: Final = tuple(TOOL_MARKERS.items())
 _NAME_START: Final = f"{EXECUTE_TOOL} "
@@ -113,10 +116,6 @@ def _has_marker(attributes: Mapping[str, Any]) -> bool:
         if key in attributes and isinstance(value := attributes[key], str) and value == mark:
             return True
     return False
-
-
-if TYPE_CHECKING:
-    from otel_sandbox._worker.session import Session
 
 
 def _adopt(

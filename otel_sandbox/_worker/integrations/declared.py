@@ -111,24 +111,17 @@ class Integration:
         self._requests.append(_Request(module, "", check, optional=True))
 
 
-def hooks_of(
-    integration: Integration, owner: Owner
-) -> dict[str, Callable[[Hooks, ModuleType], None]]:
-    """In the form of a `HOOKS`."""
-
-    def patch(requests: list[_Request], hooks: Hooks, module: ModuleType) -> None:
-        for request in requests:
-            _patch(request, owner, hooks, module)
-
-    by_module: dict[str, list[_Request]] = {}
-    for request in integration._requests:
-        by_module.setdefault(request.module, []).append(request)
-    return {name: functools.partial(patch, requests) for name, requests in by_module.items()}
-
-
-def optional_modules(integration: Integration) -> set[str]:
+def hooks_of(integration: Integration, owner: Owner) -> tuple[dict[str, Function], set[str]]:
+    """In the form of a `HOOKS`, and the modules that may be missing."""
     requests = integration._requests
-    return {each.module for each in requests} - {r.module for r in requests if not r.optional}
+
+    def patch(name: str, hooks: Hooks, module: ModuleType) -> None:
+        for request in requests:
+            if request.module == name:
+                _patch(request, owner, hooks, module)
+
+    table: dict[str, Function] = {r.module: functools.partial(patch, r.module) for r in requests}
+    return table, table.keys() - {r.module for r in requests if not r.optional}
 
 
 def _patch(request: _Request, owner: Owner, hooks: Hooks, module: ModuleType) -> None:
@@ -150,13 +143,16 @@ def _patch(request: _Request, owner: Owner, hooks: Hooks, module: ModuleType) ->
     known = parameters(holder, name, *request.bind)
     if known and known[-1].kind is known[-1].VAR_KEYWORD and known[-1].name in request.bind:
         raise ShapeError(f"**{known[-1].name} cannot be bound: its items are among the arguments")
-    # Two hooks of one integration may ask for one function.
-    asked = (value for where, what, value in hooks.replacements if (where, what) == (holder, name))
-    original = [inspect.getattr_static(holder, name, found), *asked][-1]
+    original = _asked_for(hooks, holder, name) or inspect.getattr_static(holder, name, found)
     hooks.replacements.append((holder, name, _wrapped(request, owner, original, known)))
     is_abstract = getattr(found, "__isabstractmethod__", False)
     if isinstance(holder, type) and (request.subclasses or is_abstract):
         _patch_subclasses(request, owner, hooks, holder, known)
+
+
+def _asked_for(hooks: Hooks, holder: object, name: str) -> Any:
+    """Two hooks of one integration may ask for one function."""
+    return next((new for *at, new in reversed(hooks.replacements) if at == [holder, name]), None)
 
 
 def _wrapped(request: _Request, owner: Owner, member: Any, known: list[inspect.Parameter]) -> Any:
@@ -195,8 +191,7 @@ def _patch_subclasses(
         family += [each for each in children if each not in family]
         patch(kind, lambda *replacement: hooks.replacements.append(replacement))
 
-    asked = (new for at, what, new in hooks.replacements if (at, what) == (base, _INIT_SUBCLASS))
-    before: Any = [vars(base).get(_INIT_SUBCLASS), *asked][-1]
+    before = _asked_for(hooks, base, _INIT_SUBCLASS) or vars(base).get(_INIT_SUBCLASS)
 
     def init_subclass(kind: type, /, **keywords: Any) -> None:
         inherited: Any = super(base, kind)

@@ -241,9 +241,9 @@ def _hooks(entry: Entry, installer: _Installer) -> tuple[Mapping[str, _Hook], Co
     """By module, and the modules that may be missing."""
     if entry.declared is None:
         return import_module(f"{__package__}.for_{entry.name}").HOOKS, ()
-    from otel_sandbox._worker.integrations.declared import hooks_of, optional_modules
+    from otel_sandbox._worker.integrations.declared import hooks_of
 
-    return hooks_of(entry.declared, installer), optional_modules(entry.declared)
+    return hooks_of(entry.declared, installer)
 
 
 def check(entry: Entry) -> str | None:
