@@ -192,7 +192,7 @@ ran = scenario(
                 raise KeyboardInterrupt
     with sandbox.tool_call("interrupted"), Popen(["yes"], stdout=PIPE, bufsize=0) as process:
         resized = []
-        for after in range(1, 5):
+        for after in range(1, 4):  # the calls of builtins that a profiler sees there
             buffer, returns = bytearray(8), []
             try:
                 sys.setprofile(interrupt)
@@ -275,4 +275,4 @@ def test_an_integration_can_keep_reads_out(ran):
 
 
 def test_a_buffer_can_be_resized_after_a_read_into_it_was_interrupted(ran):
-    assert ran.notes["resized"] == [1, 2, 3, 4]
+    assert ran.notes["resized"] == [1, 2, 3]
