@@ -1,1 +1,0 @@
-from otel_sandbox._diagnosis.reasons import *  # noqa: F403  MOVED
