@@ -22,8 +22,8 @@ from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import explain
 from otel_sandbox._otlp.protocols import probe
 from otel_sandbox._process import stacks
-from otel_sandbox._process.cgroup import Cgroup
-from otel_sandbox._process.namespaces import init_warning
+from otel_sandbox._process.limits import Cgroup
+from otel_sandbox._process.proc import init_warning
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
 from otel_sandbox._worker.integrations import registry
