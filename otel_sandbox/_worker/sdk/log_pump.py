@@ -1,1 +1,0 @@
-from otel_sandbox._worker.log_pump import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._worker.adopted.tool_spans import *  # noqa: F403  MOVED
