@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.programs import REPORT_VARIABLE
 from benchmarks.tally import Tally
-from otel_sandbox._process.watch import open_pidfd
+from otel_sandbox._process.proc import open_pidfd
 
 ROOT = Path(__file__).resolve().parents[1]
 _PR_SET_CHILD_SUBREAPER = 36

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from otel_sandbox._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from otel_sandbox._journal.errors import JournalError as JournalError
+    from otel_sandbox._journal import JournalError as JournalError
     from otel_sandbox._journal.follow import follow as follow
     from otel_sandbox._journal.items import LogItem as LogItem
     from otel_sandbox._journal.items import SpanItem as SpanItem
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 # Each name is imported on first use: the relay and the command share this package, and start
 # faster without the worker's side.
 _HOMES = {
-    "JournalError": "_journal.errors",
+    "JournalError": "_journal",
     "JournalSpanProcessor": "_worker.sdk.journal_spans",
     "LogItem": "_journal.items",
     "ProcessExit": "_schema",

@@ -106,7 +106,7 @@ class SecretsFound(NamedTuple):
 class SpanSeen(NamedTuple):
     """A span has started or ended."""
 
-    span: Any  # a `PackedSpan`, encoded
+    span: bytes  # a `PackedSpan`, encoded
 
 
 class Opened(NamedTuple):
@@ -214,9 +214,11 @@ class Notice(NamedTuple):
 
 
 class AskTail(NamedTuple):
-    """Answered with the attributes of `sandbox.output`, the last exception type, and a sample."""
+    """Answered with the attributes of `sandbox.output`, the last exception type, and a sample.
 
-    request: int
+    If nobody waits for the answer, the relay adds it to the span.
+    """
+
     key: int
     last: bool  # the owner's own writing is over
     failed: bool = False  # Only then is the sample of its output sent.
@@ -232,20 +234,17 @@ class AskCaughtUp(NamedTuple):
     """Answered with True once all earlier frames have taken effect on the stream."""
 
     stream: Stream
-    request: int
 
 
 class AskSilence(NamedTuple):
     """Answered with the seconds since this owner's last output."""
 
-    request: int
     key: int
 
 
 class Drain(NamedTuple):
     """Answered with True once all earlier output is in the container log and the collector."""
 
-    request: int
     timeout: float
     deliver: bool = True  # or else the collector is not waited for
 
@@ -253,7 +252,6 @@ class Drain(NamedTuple):
 class AskJournal(NamedTuple):
     """Answered with the run's folders, or False if its logs are not this worker's to deliver."""
 
-    request: int
     settle: bool  # first wait until all earlier output is in the journal
 
 
@@ -263,7 +261,6 @@ class Shutdown(NamedTuple):
     Answered after the drain, with the errno of what the container log did not take, or 0.
     """
 
-    request: int
     leaving: bool
     command_exit: tuple[Any, ...] | None = None  # from the supervisor: the fields of `ProcessExit`
 
@@ -303,6 +300,7 @@ class Frame(NamedTuple):
     offsets: Offsets
     time_ns: int
     messages: list[Message]
+    request: int = 0  # if its message is a question, the number that the reply will bear
 
 
 def encode(value: Any) -> bytes:
@@ -336,22 +334,26 @@ def _plain(value: Any) -> Any:
     return repr(value)
 
 
-def encode_frame(offsets: Offsets, time_ns: int, messages: Sequence[Message]) -> bytes:
-    return encode((offsets, time_ns, [(_TAGS[type(message)], *message) for message in messages]))
+def encode_frame(
+    offsets: Offsets, time_ns: int, messages: Sequence[Message], request: int = 0
+) -> bytes:
+    tagged = [(_TAGS[type(message)], *message) for message in messages]
+    return encode((offsets, time_ns, tagged, request))
 
 
 def encode_write(offset: int, time_ns: int, key: int, stream: Stream, data: bytes) -> bytes:
     """`encode_frame` for one `Write`, in half the time: every diverted `print` makes one."""
-    return marshal.dumps(((offset, offset), time_ns, [(_WRITE_TAG, key, stream, data, True)]), 2)
+    tagged = [(_WRITE_TAG, key, stream, data, True)]
+    return marshal.dumps(((offset, offset), time_ns, tagged, 0), 2)
 
 
 def decode_frame(payload: bytes) -> Frame:
-    offsets, time_ns, messages = decode(payload)
-    return Frame(offsets, time_ns, [_TYPES[fields[0]]._make(fields[1:]) for fields in messages])
+    offsets, time_ns, tagged, request = decode(payload)
+    return Frame(offsets, time_ns, [_TYPES[each[0]]._make(each[1:]) for each in tagged], request)
 
 
-def unpack_span(packed: Any, resource: Attributes) -> Span:
-    packed = decode(packed) if isinstance(packed, bytes) else packed
+def unpack_span(encoded: bytes, resource: Attributes) -> Span:
+    packed = decode(encoded)
     span = Span(packed[0] or resource, SpanIds._make(packed[1]), *packed[2:])
     if not (span.events or span.links):
         return span
@@ -384,8 +386,6 @@ MAX_FDS: Final = 6
 REPLY: Final = struct.Struct("<QI")  # request, size
 # A restarted relay replies to this request, which nobody made, so that workers ask again.
 RESTARTED: Final = 0
-# The request of an `AskTail` that nobody waits for. The relay adds the answer to the span.
-FOR_THE_SPAN: Final = -1
 
 
 def send_packet(connection: _socket.socket, packet: bytes, fds: Sequence[int] = ()) -> None:

@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Final
 
 from otel_sandbox import _settings
-from otel_sandbox._diagnosis.own_faults import describe_fault
+from otel_sandbox._diagnosis.exit_report import describe_fault
 from otel_sandbox._journal.retention import prune
 from otel_sandbox._mailbox import RELAYS, Mailbox
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._relay.loop import Loop
-from otel_sandbox._relay.output.container_logs import Logs
+from otel_sandbox._relay.output.container_logs import ContainerLog, Logs
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
-from otel_sandbox._relay.output.passthrough import ContainerLog
 from otel_sandbox._relay.output.pipe import Label, Pipe, Pipes
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._relay.store import Store

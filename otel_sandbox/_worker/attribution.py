@@ -71,10 +71,6 @@ class OpenCalls:
         self._late_owners: dict[int, object] = {}
         self._to_close: dict[int, object] = {}
 
-    @property
-    def count(self) -> int:
-        return len(self._all)
-
     def open(self, call: Call, outer: Call | None, *first: Message) -> None:
         parent = outer.key if outer else WORKER
         opened = Opened(call.key, call.ids, parent, "context", 0, call.tool, call.rollout)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Final
 
-from otel_sandbox._diagnosis.own_faults import describe_fault
+from otel_sandbox._diagnosis.exit_report import describe_fault
 from otel_sandbox._protocol import Notice
 
 # Set while fd 2 is captured: only the relay can then write to the original stderr.

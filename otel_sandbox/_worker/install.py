@@ -14,7 +14,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _clock, _settings
-from otel_sandbox._process.working_directory import absolute_paths
+from otel_sandbox._process.programs import absolute_paths
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._schema import STREAM_FD
 from otel_sandbox._settings import Settings
@@ -166,8 +166,8 @@ def _start_capture(
         raise OSError(f"{sys.platform} is not a POSIX system")
     from otel_sandbox._worker import forks
     from otel_sandbox._worker.children.child import release_all
-    from otel_sandbox._worker.children.wiring import disconnect_all
     from otel_sandbox._worker.integrations import registry
+    from otel_sandbox._worker.integrations.for_pipes import disconnect_all
     from otel_sandbox._worker.session import Session
     from otel_sandbox._worker.taps import keep_terminals
 

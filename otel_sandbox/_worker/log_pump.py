@@ -129,7 +129,7 @@ class LogPump:
             self._hurried = False
 
     def _round(self, *, settle: bool) -> bool:
-        folders = self._link.ask(functools.partial(AskJournal, settle=settle), _RELAY_TIMEOUT)
+        folders = self._link.ask(AskJournal(settle), _RELAY_TIMEOUT)
         if folders is False:
             if self._asked_for:
                 faults.warn("logger_provider is not used: another process delivers this run's logs")

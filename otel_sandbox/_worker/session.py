@@ -76,9 +76,6 @@ class Session:
         self.attachment.take_fds()
         self.taps.find_streams()
         faults.send_to_relay = self.link.send
-        self.ended_calls = self  # TEMPORARY
-        self.key_in_context = self.calls.late_key  # TEMPORARY
-        self.is_in_another_rollout = self.calls.is_in_another_rollout  # TEMPORARY
 
     def describe_provider(self) -> None:
         resource, processors = identity = self.tracing.provider_identity()
@@ -203,8 +200,7 @@ class Session:
 
     def flush(self, timeout: float) -> bool:
         self.taps.flush()
-        question = functools.partial(Drain, timeout=timeout)
-        return bool(self.link.ask(question, timeout))
+        return bool(self.link.ask(Drain(timeout), timeout))
 
     def shut_down(self, *, leaving: bool) -> None:
         """Waits for the container log and the collector. `leaving`: the process goes on."""
@@ -213,7 +209,7 @@ class Session:
         self.taps.flush()
         if leaving:
             self.attachment.restore_fds()
-        self.link.ask(functools.partial(Shutdown, leaving=leaving), self.attachment.exit_wait)
+        self.link.ask(Shutdown(leaving), self.attachment.exit_wait)
 
     def close(self, *, forked: bool = False) -> None:
         faults.send_to_relay = None

@@ -120,9 +120,9 @@ class ToolCall:
         call = self._entered()
         if call.session is not None:
             with faults.contained:
-                from otel_sandbox._worker.children import sessions
+                from otel_sandbox._worker.children import child
 
-                sessions.attach(call, pid)
+                child.attach(call, pid)
 
     def _entered(self) -> _OwnCall:
         if self._call is None:

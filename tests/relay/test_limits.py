@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from otel_sandbox._relay.output.call_limit import LAST_BYTES, CallBudget, LastLines, measure
+from otel_sandbox._relay.output.budgets import LAST_BYTES, CallBudget, LastLines, measure
 from otel_sandbox._settings import CallLimit
 from otel_sandbox._text.pieces import Block
 from tests.support.receiver import Reply

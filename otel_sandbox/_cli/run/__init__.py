@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import errno
-import functools
 import os
 import re
 import signal
@@ -30,6 +29,7 @@ from otel_sandbox._protocol import (
     Notice,
     Shutdown,
     SpanSeen,
+    encode,
 )
 from otel_sandbox._schema import (
     EXECUTE_TOOL,
@@ -119,7 +119,7 @@ def _record(
     traceparent = "00-{:032x}-{:016x}-{:02x}".format(*span.ids)
     environ |= {RELAY_VARIABLE: attachment.address.encode(), "TRACEPARENT": traceparent}
     span = span._replace(start_ns=time.time_ns())
-    attachment.link.send(SpanSeen((None, *span[1:])))
+    attachment.link.send(SpanSeen(encode((None, *span[1:]))))
 
     def started(pid: int) -> None:
         attachment.link.send(ChildStarted(WORKER, pid))
@@ -129,7 +129,7 @@ def _record(
     exit = _run(supervisor, argv, name, environ, attachment, started)
     if auto is not None:
         auto.finish(has_run=exit.pid is not None)
-    shutdown = functools.partial(Shutdown, leaving=True, command_exit=tuple(exit))
+    shutdown = Shutdown(leaving=True, command_exit=tuple(exit))
     log_error = 0
     with contextlib.suppress(KeyboardInterrupt):  # The relay finishes alone.
         log_error = attachment.link.ask(shutdown, attachment.exit_wait)

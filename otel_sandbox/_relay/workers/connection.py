@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
-from otel_sandbox._process.namespaces import pid_namespace
+from otel_sandbox._process.proc import pid_namespace
 from otel_sandbox._protocol import GREETING, KEY, MAX_FDS, REPLY, Hello, encode
 from otel_sandbox._relay.loop import Loop
 

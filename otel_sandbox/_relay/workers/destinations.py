@@ -57,7 +57,7 @@ class Destinations:
 
     def answer(self, worker: Worker, message: AskJournal, frame: Frame) -> None:
         if worker is not self._log_taker:
-            worker.connection.reply(message.request, False)
+            worker.connection.reply(frame.request, False)
             return
         recorder = self._recorder
         caught_up = worker.caught_up(frame, patient=False) if message.settle else None
@@ -68,7 +68,7 @@ class Destinations:
                 worker.context.flush()
                 recorder.commit(losses=True)
             folders = recorder.journal.directories or [recorder.journal.directory]
-            worker.connection.reply(message.request, [*map(str, folders)])
+            worker.connection.reply(frame.request, [*map(str, folders)])
 
         self._loop.start(flow())
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process.watch import has_ended, status_of_stranger
+from otel_sandbox._process.proc import has_ended, status_of_stranger
 from otel_sandbox._protocol import Frame, ProcessEnded, Shutdown
 from otel_sandbox._relay.loop import Flow
 from otel_sandbox._relay.output.pipe import Pipes
@@ -183,14 +183,14 @@ class Exits:
         if not worker.shutting_down and _claim(worker):
             self._loop.start(flow())
 
-    def shut_down(self, worker: Worker, message: Shutdown, time_ns: int) -> None:
+    def shut_down(self, worker: Worker, message: Shutdown, frame: Frame) -> None:
         worker.shutting_down = True
         if not message.leaving or _claim(worker):
-            self._loop.start(self._shutdown(worker, message, time_ns))
+            self._loop.start(self._shutdown(worker, message, frame))
 
-    def _shutdown(self, worker: Worker, message: Shutdown, time_ns: int) -> Flow:
+    def _shutdown(self, worker: Worker, message: Shutdown, frame: Frame) -> Flow:
         exit = ProcessExit._make(message.command_exit) if message.command_exit else None
-        attached = self._claim_reported(worker, exit, time_ns) if exit else None
+        attached = self._claim_reported(worker, exit, frame.time_ns) if exit else None
         if exit is not None:
             with self._guard():
                 yield from self._await_the_dead(self._deadline(worker, _LOG_SHARE))
@@ -205,7 +205,7 @@ class Exits:
             self._command_ended(worker, exit, attached)
         self._loop.guarded(self._workers.update_cells)  # The worker's last flush looks there.
         log_error = max(worker.log_error(stream) for stream in STREAMS)
-        answer = functools.partial(worker.connection.reply, message.request, log_error)
+        answer = functools.partial(worker.connection.reply, frame.request, log_error)
         if message.leaving:
             # If a fault has left a failed command's span open, it must not be closed as a success.
             self._retire(worker, exit if exit and exit.code != 0 else None)

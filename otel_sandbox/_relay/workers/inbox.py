@@ -12,9 +12,8 @@ from typing import Any, Final
 from otel_sandbox import _protocol as protocol
 from otel_sandbox._protocol import NO_PASSTHROUGH, STREAM_BIT, UNRECORDED, WORKER, Frame
 from otel_sandbox._relay.loop import Flow
-from otel_sandbox._relay.output.owner import Owner
+from otel_sandbox._relay.output.owner import Origin, Owner
 from otel_sandbox._relay.output.pipe import Pipe, Pipes, Source, label
-from otel_sandbox._relay.output.timed_text import Origin
 from otel_sandbox._relay.store import Entry
 from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.exits import Exits
@@ -197,29 +196,29 @@ class Inbox:
         self._loop.guarded(self._accept_workers)
         owner, caught_up = worker.owner(message.key), worker.caught_up(frame, patient=False)
 
-        if message.request == protocol.FOR_THE_SPAN and owner is worker.ambiguous:
-            return
-        if message.request == protocol.FOR_THE_SPAN:
+        if not frame.request:
+            if owner is worker.ambiguous:
+                return
             worker.spans.expect_tail(message.key)
 
         def answer() -> Flow:
             yield caught_up
             if owner is worker.ambiguous:
-                worker.connection.reply(message.request, None)
+                worker.connection.reply(frame.request, None)
                 return
             owner.end_streams() if message.last else owner.flush()
-            if message.request == protocol.FOR_THE_SPAN:
+            if not frame.request:
                 worker.spans.add_tail(message.key, owner.tail(), owner.kept())
                 return
             self._recorder.commit()
             # The worker reads the sample itself: here that would hold up every other call.
             kept = tuple(owner.kept()) if message.failed else ()
-            worker.connection.reply(message.request, (owner.tail(), owner.exception_type, kept))
+            worker.connection.reply(frame.request, (owner.tail(), owner.exception_type, kept))
 
         self._loop.start(answer())
 
     def _ask_caught_up(self, message: protocol.AskCaughtUp, frame: Frame) -> None:
-        answer = functools.partial(self._worker.connection.reply, message.request, True)
+        answer = functools.partial(self._worker.connection.reply, frame.request, True)
         self._worker.caught_up(frame, streams=[message.stream])(lambda _: answer())
 
     def _active(self, message: protocol.Active, frame: Frame) -> None:
@@ -227,7 +226,7 @@ class Inbox:
 
     def _ask_silence(self, message: protocol.AskSilence, frame: Frame) -> None:
         owner = self._worker.owners.get(message.key)
-        self._worker.connection.reply(message.request, owner and time.monotonic() - owner.active_at)
+        self._worker.connection.reply(frame.request, owner and time.monotonic() - owner.active_at)
 
     def _drain(self, message: protocol.Drain, frame: Frame) -> None:
         worker = self._worker
@@ -244,7 +243,7 @@ class Inbox:
             if message.deliver:
                 worker.context.flush()
                 self._recorder.commit(losses=True)
-            worker.connection.reply(message.request, (yield self._loop.in_thread(delivered)))
+            worker.connection.reply(frame.request, (yield self._loop.in_thread(delivered)))
 
         self._loop.start(answer())
 
@@ -253,7 +252,7 @@ class Inbox:
 
     def _shutdown(self, message: protocol.Shutdown, frame: Frame) -> None:
         self._loop.guarded(self._accept_workers)
-        self._exits.shut_down(self._worker, message, frame.time_ns)
+        self._exits.shut_down(self._worker, message, frame)
 
 
 _HANDLERS: Final[dict[type, Callable[[Inbox, Any, Frame], None]]] = {

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from typing import Final
 
 from otel_sandbox._diagnosis import exit_report, hangs
-from otel_sandbox._diagnosis.snapshot import Snapshot
+from otel_sandbox._diagnosis.hangs import Snapshot
 from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._process.proc import Stat

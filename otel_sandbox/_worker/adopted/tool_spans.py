@@ -63,6 +63,11 @@ class ToolSpanDetector:
         if session := installed.live_session():
             session.span_ended(span)
 
+    def without_content(self, span: Any) -> Any:
+        from otel_sandbox._worker.adopted import supplied  # with the SDK, which is loaded by now
+
+        return supplied.without_content(span)
+
     def sdk_found(self, sdk: Any) -> None:
         """Some libraries mark a span after its start, and no processor hears of that."""
         set_one, set_many = sdk.Span.set_attribute, sdk.Span.set_attributes

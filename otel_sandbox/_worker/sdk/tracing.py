@@ -71,6 +71,7 @@ class SpanListener(Protocol):
     def span_started(self, span: Span, parent: context.Context | None) -> None: ...
     def span_ending(self, span: Span) -> None: ...
     def span_ended(self, span: ReadableSpan) -> None: ...
+    def without_content(self, span: ReadableSpan) -> ReadableSpan: ...
 
 
 class Tracing:
@@ -207,9 +208,7 @@ class Tracing:
         is_ours = scope is not None and scope.name == SCOPE
         is_workers = is_ours or span.resource is getattr(self._sdk_provider, "resource", None)
         if not is_ours and not self.exported_by_application(span):
-            from otel_sandbox._worker.adopted.supplied import without_content
-
-            span, is_workers = without_content(span), True
+            span, is_workers = self.listener.without_content(span), True
         resource = None if is_workers else dict(span.resource.attributes)
         is_whole = span.end_time and (is_ours or not exported_by_application)
         size = _DELIVERED_BYTES if is_whole else _STAND_IN_BYTES

@@ -18,9 +18,8 @@ from opentelemetry.version import __version__ as api_version
 from otel_sandbox import _clock, _protocol
 from otel_sandbox._mailbox import LOG_ERROR, Mailbox, unread
 from otel_sandbox._process import limits
-from otel_sandbox._process.namespaces import init_warning, pid_namespace
-from otel_sandbox._process.oom import shared_ledger
-from otel_sandbox._process.watch import open_pidfd
+from otel_sandbox._process.limits import shared_ledger
+from otel_sandbox._process.proc import init_warning, open_pidfd, pid_namespace
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Drain, Hello, PipeId, pipe_id
 from otel_sandbox._schema import STREAM_FD, Attr, Attributes, Stream
 from otel_sandbox._settings import Settings
@@ -302,7 +301,7 @@ class Attachment:
         # Others' output is waited for by their parent. A watchdog must not wait for a hung thread.
         if (self.primary or self._redirected) and self.link.lock.acquire(timeout=_LAST_WAIT):
             try:
-                question = functools.partial(Drain, timeout=_LAST_WAIT, deliver=False)
+                question = Drain(_LAST_WAIT, deliver=False)
                 # A pipe's reader waits for the relay by itself. A file's would find it cut short.
                 is_patient = self._has_file_log() and not self.link.is_mid_send
                 timeout = max(2 * _LAST_WAIT, self.exit_wait if is_patient else 0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Final, NamedTuple
@@ -14,7 +13,6 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.reasons import UNKNOWN
 from otel_sandbox._protocol import (
-    FOR_THE_SPAN,
     WORKER,
     Active,
     AskSilence,
@@ -59,9 +57,9 @@ class OutputTail(NamedTuple):
 
 def ask_tail(link: Link, key: int, *, last: bool = False, failed: bool = False) -> OutputTail:
     """`last` says that the owner will write no more, so an unfinished line is whole."""
-    question = functools.partial(AskTail, key=key, last=last, failed=failed)
+    question = AskTail(key, last, failed)
     if (reply := link.ask_briefly(question, loop_budget.PATIENCE)) is None:
-        link.send(question(FOR_THE_SPAN))
+        link.send(question)
         return OutputTail({Attr.TAIL_MISSING: True}, None)
     attributes, exception_type, kept = reply
     return OutputTail(attributes, exception_type, Kept(*kept))
@@ -180,9 +178,7 @@ class Channel:
 
     def silent_for(self) -> float | None:
         """Seconds since the relay had output of this child's, if it answers at once."""
-        answer: float | None = self._link.ask(
-            functools.partial(AskSilence, key=self.key), _SILENCE_WAIT
-        )
+        answer: float | None = self._link.ask(AskSilence(self.key), _SILENCE_WAIT)
         return answer
 
     def gap(self, stream: Stream, size: int) -> None:

@@ -14,7 +14,7 @@ from typing import Final
 
 from otel_sandbox._mailbox import Mailbox
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Address, Hello, send_packet
-from otel_sandbox._text.secret_names import secrets_in
+from otel_sandbox._text.redact.names import secrets_in
 
 # Long enough for a relay that is starting. After it, the relay still gets the secret before the
 # child's next output, but the worker's own messages may be made without it.

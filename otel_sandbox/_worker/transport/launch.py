@@ -16,7 +16,7 @@ from otel_sandbox import _settings
 from otel_sandbox._console import size
 from otel_sandbox._journal.runs import new_run_id
 from otel_sandbox._mailbox import SMALLEST_FILE
-from otel_sandbox._process.working_directory import absolute, absolute_paths
+from otel_sandbox._process.programs import absolute, absolute_paths
 from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._schema import Stream
 from otel_sandbox._settings import MIB, Settings

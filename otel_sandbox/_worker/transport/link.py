@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import resource
 import select
@@ -147,7 +146,12 @@ class Link:
         self._inbox = b""
 
     def send(
-        self, *messages: Message, only: Stream | None = None, placed: bool = True, now: int = 0
+        self,
+        *messages: Message,
+        only: Stream | None = None,
+        placed: bool = True,
+        now: int = 0,
+        request: int = 0,
     ) -> bool:
         """If `placed`, the messages follow all that was written so far, or `only` on one stream."""
         with self.lock:
@@ -155,7 +159,7 @@ class Link:
                 return False
             now = now or _clock.time_ns()
             offsets = self._offsets(only) if placed else (0, 0)
-            return self._post(_protocol.encode_frame(offsets, now, messages), now)
+            return self._post(_protocol.encode_frame(offsets, now, messages, request), now)
 
     def write(self, stream: Stream, fd: int, key: int, data: bytes) -> bool:
         """Sends a `Write`. The caller holds the lock, and has seen `fd` on the stream's pipe."""
@@ -290,23 +294,23 @@ class Link:
         """
         self.send(Reassigned(key, owner, stream, self._cells[UNCONFIRMED[stream]]))
         timeout = _STALLED_TIMEOUT if stream in self.stalled_streams() else _TIMEOUT
-        if wait and not self.ask_briefly(functools.partial(AskCaughtUp, stream), timeout):
+        if wait and not self.ask_briefly(AskCaughtUp(stream), timeout):
             with self.lock:
                 self._cells[UNCONFIRMED[stream]] += 1
 
-    def ask_briefly(self, question: Callable[[int], Message], timeout: float) -> Any:
+    def ask_briefly(self, question: Message, timeout: float) -> Any:
         """An urgent question that, on an event loop's thread, keeps within the loop's budget."""
         with loop_budget.spending(_BOOT_TIMEOUT + timeout) as left:
             return self.ask(question, min(timeout, left), True, left) if left else None
 
     def ask(
         self,
-        question: Callable[[int], Message],
+        question: Message,
         timeout: float,
         urgent: bool = False,
         if_booting: float = _BOOT_TIMEOUT,
     ) -> Any:
-        """The relay's reply to `question(request)`, or None if none comes in time.
+        """The relay's reply, or None if none comes in time.
 
         An `urgent` question waits longer while the relay boots, and not at all if the relay has
         taken nothing since one with as long a timeout went unanswered.
@@ -316,7 +320,7 @@ class Link:
         try:
             with self.lock:
                 is_stuck = self._cells[TAIL] == self._stuck_at and timeout <= self._stuck_for
-                if (urgent and is_stuck) or not self.send(question(request)):
+                if (urgent and is_stuck) or not self.send(question, request=request):
                     return None
                 self._wake()
                 asked_at, relay = self._cells[HEAD], self._relays_seen
@@ -335,7 +339,7 @@ class Link:
                 self._wait_for_replies()
                 if self._relays_seen != relay and not reply:
                     relay = self._relays_seen
-                    self.send(question(request))
+                    self.send(question, request=request)
             return reply[0] if reply else None
         finally:
             del self._replies[request]

@@ -352,12 +352,12 @@ class _RecordDispatch:
 
 def _place(session: Session) -> tuple[int, Ids]:
     """The key of the call that is logging, and the ids of its span."""
-    call = installed.current_call() if session.calls.count else None
-    key = session.ended_calls.key_in_context() if session.ended_calls else None
+    call = session.calls.in_context()
+    key = session.calls.late_key()
     span = trace.get_current_span()
     ids = (0, 0, 0) if span is trace.INVALID_SPAN else ids_of(span)
     if call is None:
-        return key or (NO_CALL if session.is_in_another_rollout() else WORKER), ids
+        return key or (NO_CALL if session.calls.is_in_another_rollout() else WORKER), ids
     return key or call.key, ids if ids[1] else call.ids
 
 
