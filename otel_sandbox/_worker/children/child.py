@@ -434,7 +434,8 @@ class Child:
             return self.ending or ProcessExit(self.pid, self.executable, "unknown")
         if status is None:
             return None
-        self.evidence.limits.look_at(self.pid)
+        if status:
+            self.evidence.limits.look_at(self.pid)
         return self.describe(status)
 
     def _check(self) -> None:

@@ -85,10 +85,11 @@ class ChildTelemetry:
             self.client = client = client.without_timeout() if self.is_observed else client
             executable = client.name
         self.executable = name_of(executable, env)
-        self.call, parent = _place(session, pooled)
+        named = call or installed.current_call()
+        self.call, parent = _place(session, named, pooled)
         if call is not None:
-            self.call, parent = call, trace.set_span_in_context(call.span, parent)
-        self._is_guessed = call is None and installed.current_call() is None
+            parent = trace.set_span_in_context(call.span, parent)
+        self._is_guessed = named is None
         self.is_beside_command = self._is_beside_command()
         self._rollout = self.call.rollout if self.call else current_rollout()
         if pooled:
@@ -302,7 +303,7 @@ class ChildTelemetry:
                 cause = "exit 0" if exit.code == 0 else "no exit code"
                 hidden = spans.hidden_attributes(from_output(output), cause)
                 ending = ending._replace(attributes={**ending.attributes, **hidden})
-            self.diagnosis = stated_diagnosis(ending.attributes)
+            self.diagnosis = stated_diagnosis(ending.attributes) if failed else None
             self._apply(ending, exit)
             if self.observer is not None and not self.is_beside_command:
                 self.observer.ended(self, exit)
@@ -384,9 +385,11 @@ class ChildTelemetry:
             judge.is_aside -= 1
 
 
-def _place(session: Session | None, pooled: bool) -> tuple[Call | None, context.Context]:
-    """The call that a new child belongs to, and the context of its span's parent."""
-    call, parent = installed.current_call(), parent_context()
+def _place(
+    session: Session | None, call: Call | None, pooled: bool
+) -> tuple[Call | None, context.Context]:
+    """The call that a child of `call` belongs to, and the context of its span's parent."""
+    parent = parent_context()
     if pooled and call is not None:
         while call.outer is not None:
             call = call.outer
