@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from otel_sandbox._worker.install import flush as flush
     from otel_sandbox._worker.install import install as install
     from otel_sandbox._worker.install import uninstall as uninstall
+    from otel_sandbox._worker.instrumentor import SandboxInstrumentor as SandboxInstrumentor
+    from otel_sandbox._worker.journal_spans import JournalSpanProcessor as JournalSpanProcessor
     from otel_sandbox._worker.rollout import rollout as rollout
-    from otel_sandbox._worker.sdk.instrumentor import SandboxInstrumentor as SandboxInstrumentor
-    from otel_sandbox._worker.sdk.journal_spans import JournalSpanProcessor as JournalSpanProcessor
     from otel_sandbox._worker.tool_call import tool as tool
     from otel_sandbox._worker.tool_call import tool_call as tool_call
     from otel_sandbox._worker.tools.command import Result as Result
@@ -34,11 +34,11 @@ if TYPE_CHECKING:
 # faster without the worker's side.
 _HOMES = {
     "JournalError": "_journal",
-    "JournalSpanProcessor": "_worker.sdk.journal_spans",
+    "JournalSpanProcessor": "_worker.journal_spans",
     "LogItem": "_journal.items",
     "ProcessExit": "_schema",
     "Result": "_worker.tools.command",
-    "SandboxInstrumentor": "_worker.sdk.instrumentor",
+    "SandboxInstrumentor": "_worker.instrumentor",
     "SpanItem": "_journal.items",
     "ToolDied": "_worker.errors",
     "ToolError": "_worker.errors",

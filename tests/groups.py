@@ -30,7 +30,7 @@ def _package(*paths: str) -> list[str]:
 
 
 def _integrations(*names: str) -> list[str]:
-    return _package(*(f"_integrations/for_{name}.py" for name in names))
+    return _package("_integrations/__init__.py", *(f"_integrations/for_{n}.py" for n in names))
 
 
 def _peers(*names: str) -> list[str]:
@@ -107,7 +107,7 @@ GROUPS = [
         files=[
             *_integrations(*_MORE_HARNESSES),
             *_package("integration.py", "_worker/integrations/harness.py"),
-            *_package("_worker/integrations/declared.py", "_worker/integrations/guard.py"),
+            *_package("_worker/integrations/declared.py"),
             *(f"tests/harnesses/programs/on_{name}.py" for name in _MORE_HARNESSES),
         ],
         programs=[("tmux", "tmux")],
@@ -116,9 +116,7 @@ GROUPS = [
         "frameworks",
         tests=["tests/frameworks"],
         files=[
-            *_package("_worker/sdk/adoption.py", "_worker/sdk/conversations.py"),
-            *_package("_worker/sdk/supplied.py", "_worker/sdk/told_commands.py"),
-            *_package("_worker/sdk/tool_*.py", "_worker/sdk/tracing.py"),
+            *_package("_worker/adopted", "_worker/sdk"),
             *_integrations("openhands", "openinference"),
             "tests/harnesses/driver.py",
         ],
@@ -129,9 +127,9 @@ GROUPS = [
         "guest",
         tests=[],
         files=[
-            *_package("_process/cgroup.py", "_process/limits.py", "_process/oom.py"),
+            *_package("_process/cgroup.py", "_process/limits.py"),
             *_package("_diagnosis/limits.py", "_relay/workers/limits.py"),
-            *_package("_worker/transport/requirements.py"),
+            *_package("_worker/transport/launch.py"),
             "tests/platforms/guest.py",
             "tests/platforms/in_guest.py",
             "tests/platforms/qemu.py",
@@ -143,9 +141,8 @@ GROUPS = [
         "docker",
         tests=[],
         files=[
-            *_package("_diagnosis/clients.py", "_diagnosis/containers.py"),
-            *_package("_diagnosis/providers.py", "_diagnosis/verdicts.py"),
-            *_package("_worker/children/engines.py", "_worker/children/remote.py"),
+            *_package("_diagnosis/clients.py", "_diagnosis/reasons.py", "_diagnosis/verdicts.py"),
+            *_package("_worker/children/engines.py"),
             *_package("_worker/integrations/harness.py", "*/for_inspect*"),
             *_integrations("docker", "harbor", "minisweagent"),
             "docs/deploy.md",  # Its Dockerfile is built.

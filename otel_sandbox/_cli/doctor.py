@@ -21,8 +21,8 @@ from otel_sandbox._otlp.answers import ExportStatus
 from otel_sandbox._otlp.endpoint import Endpoint
 from otel_sandbox._otlp.notices import explain
 from otel_sandbox._otlp.protocols import probe
-from otel_sandbox._process import stacks
-from otel_sandbox._process.limits import Cgroup
+from otel_sandbox._process import snapshots
+from otel_sandbox._process.cgroup import Cgroup
 from otel_sandbox._process.proc import init_warning
 from otel_sandbox._protocol import RELAY_VARIABLE
 from otel_sandbox._settings import Settings
@@ -164,9 +164,9 @@ def _check_memory(cgroup: Cgroup) -> _Check:
 
 
 def _check_stacks() -> _Check:
-    if not stacks.is_installed():
+    if not snapshots.has_stack_reader():
         return _Check("off", "stacks", "for Python stacks of a hang, install otel-sandbox[stacks]")
-    if stacks.is_forbidden():
+    if snapshots.are_stacks_forbidden():
         finding = "kernel.yama.ptrace_scope hides the Python stacks of a hang: add CAP_SYS_PTRACE"
         return _Check("warn", "stacks", finding)
     return _Check("ok", "stacks", "snapshots of a hang have Python stacks")

@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import exit_report, limits, panes
-from otel_sandbox._diagnosis.exit_report import process_attributes as process_attributes
-from otel_sandbox._diagnosis.exit_report import process_name as process_name
 from otel_sandbox._diagnosis.failure import NO_OUTPUT, Diagnosis, Digest, diagnose_exit
 from otel_sandbox._diagnosis.outcome import ExitEvent, cause_of
 from otel_sandbox._diagnosis.verdicts import is_scored

@@ -66,13 +66,10 @@ def read(path: str, most: int = 4096) -> bytes:
         return b""
 
 
-def read_again(fd: int, opened: os.stat_result, most: int = 4096) -> bytes:
-    """As `read`, of a file that is kept open. Empty if it is gone, or `fd` is now another file."""
+def read_again(fd: int) -> bytes:
+    """As `read`, of a file that is kept open."""
     try:
-        status = os.fstat(fd)
-        return (
-            os.pread(fd, most, 0) if status.st_nlink and os.path.samestat(status, opened) else b""
-        )
+        return os.pread(fd, 4096, 0)
     except OSError as error:
         if error.errno is None:
             raise  # a signal handler's TimeoutError

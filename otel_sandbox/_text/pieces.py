@@ -42,3 +42,14 @@ class Skipped(NamedTuple):
 
 
 Piece = Block | Failure | Skipped
+
+
+def piece_text(piece: Piece) -> bytes:
+    """A piece as lines for a person to read, each with its line end."""
+    if isinstance(piece, Block):
+        return piece.text
+    if isinstance(piece, Failure):
+        return piece.text.encode() + b"\n"
+    if piece.reason == OVERWRITTEN:  # It is counted at the end, and must not pass for last words.
+        return b""
+    return f"[{piece.size} bytes of {piece.reason} output]\n".encode()

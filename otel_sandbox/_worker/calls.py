@@ -26,7 +26,7 @@ from otel_sandbox._diagnosis.failure import (
 from otel_sandbox._diagnosis.length_limits import limited
 from otel_sandbox._diagnosis.outcome import UNTYPED, ExitEvent, SpanState
 from otel_sandbox._diagnosis.spans import failure_attributes, hidden_attributes
-from otel_sandbox._process.limits import shared_ledger
+from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._protocol import Ids
 from otel_sandbox._schema import Attr, Attributes, Event, ProcessExit, SpanEvent
 from otel_sandbox._worker import judges, state

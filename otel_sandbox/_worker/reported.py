@@ -13,9 +13,8 @@ from typing import Any, Final, NamedTuple
 from otel_sandbox._decode import printable, shortened
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.outcome import ExitEvent
-from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.shell import ExitMeaning
-from otel_sandbox._schema import Attr, Attributes, ProcessExit, Stream
+from otel_sandbox._schema import Attr, ProcessExit, Stream
 from otel_sandbox._worker import state
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children.raw_output import RawOutput
@@ -179,11 +178,3 @@ def output_of(report: Report) -> RawOutput:
         for data in _pieces(text):
             output.add(stream, data)
     return output
-
-
-def sample_of(report: Report) -> Kept:
-    return output_of(report).kept()
-
-
-def tails_of(report: Report) -> Attributes:
-    return output_of(report).tails()

@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping
 
 from otel_sandbox import _settings
 from otel_sandbox._settings import Settings
-from otel_sandbox._text import secret_memory
-from otel_sandbox._text.redact import Redactor, redactor_for
+from otel_sandbox._text.redact import Redactor, redactor_for, secret_memory
 from otel_sandbox._worker.faults import warn
 
 installed_settings: Settings | None = None

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import limits
+from otel_sandbox._process import cgroup, limits
 
 KILLED = exit_report.from_wait_status(7, "python", signal.SIGKILL)
 OOM = KILLED._replace(cause="oom")
@@ -26,7 +26,7 @@ def count(request, tmp_path):
 
 @pytest.fixture
 def ledger(count, tmp_path):
-    return limits.OomLedger(tmp_path)
+    return cgroup.OomLedger(tmp_path)
 
 
 def test_sigkill_is_not_oom_without_a_new_increment(ledger):
@@ -78,7 +78,7 @@ def test_a_shells_137_is_only_ever_suspected(ledger, count):
 def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
     if content is not None:
         (tmp_path / "memory.events").write_text(content)
-    assert limits.OomLedger(tmp_path).judge(KILLED) == KILLED
+    assert cgroup.OomLedger(tmp_path).judge(KILLED) == KILLED
 
 
 @pytest.mark.parametrize(
@@ -91,21 +91,22 @@ def test_a_missing_or_odd_counter_is_harmless(tmp_path, content):
     ],
 )
 def test_the_cgroup_is_found_on_hosts_and_in_containers(membership, mount, folders):
-    assert list(limits.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders
+    assert list(cgroup.cgroup_folders([membership], [f"30 25 0:26 {mount}"])) == folders
 
 
 def test_a_counter_that_is_kept_open_is_never_stale_or_another_files(tmp_path):
     events, other = tmp_path / "memory.events", tmp_path / "other"
     events.write_text("oom_kill 1\n")
     other.write_text("oom_kill 9\n")
-    counter = limits.Cgroup(tmp_path).oom_kills
+    counter = cgroup.Cgroup(tmp_path).oom_kills
     with events.open() as kept, other.open() as programs:
-        counter.read_through(kept.fileno())
+        counter.fd = kept.fileno()
+        assert counter.count() == 1
         events.write_text("oom_kill 2\n")
+        assert counter.count() == 2
         moved = events.rename(tmp_path / "moved")  # Only the descriptor leads to it now.
-        assert [counter.count(), counter.count()] == [2, 2]
-        events.write_text("oom_kill 3\n")
-        moved.unlink()
+        assert counter.count() == 2
+        moved.rename(events).write_text("oom_kill 3\n")
         assert counter.count() == 3
         os.dup2(programs.fileno(), kept.fileno())
         assert counter.count() == 3

@@ -55,7 +55,7 @@ def test_the_worker_can_use_the_light_parts_without_the_native_libraries():
 import sys
 from otel_sandbox._settings import Settings
 from otel_sandbox import _decode
-from otel_sandbox._text import redact, tail
+from otel_sandbox._text import pieces, redact
 redact.secret_variables({"A_TOKEN": "x" * 9})
 redact.redactor_for(Settings(redact=False), {}).text("x")
 print({"regex", "hyperscan"} & set(sys.modules))

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from otel_sandbox._process.limits import shared_ledger
+from otel_sandbox._process.cgroup import shared_ledger
 from tests.support.sandbox import until
 
 

@@ -21,7 +21,8 @@ from typing import Final, NoReturn
 
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import proc
-from otel_sandbox._process.limits import LimitWatch, shared_ledger
+from otel_sandbox._process.cgroup import shared_ledger
+from otel_sandbox._process.limits import LimitWatch
 from otel_sandbox._process.programs import bare_environment, through_shell
 from otel_sandbox._process.protection import be_last_for_oom_killer
 from otel_sandbox._schema import ProcessExit

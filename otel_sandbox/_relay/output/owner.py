@@ -29,8 +29,7 @@ from otel_sandbox._schema import (
     line_attributes,
     rollout_attributes,
 )
-from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped
-from otel_sandbox._text.tail import piece_text
+from otel_sandbox._text.pieces import Block, Failure, Piece, Skipped, piece_text
 
 if TYPE_CHECKING:
     from otel_sandbox._text.stream import TextStream

@@ -5,7 +5,8 @@ from __future__ import annotations
 import signal
 
 from otel_sandbox._diagnosis import exit_report, limits
-from otel_sandbox._process.limits import Counts, LimitWatch, OomLedger, counts
+from otel_sandbox._process.cgroup import OomLedger
+from otel_sandbox._process.limits import Counts, LimitWatch, counts
 from otel_sandbox._relay.workers.worker import Worker
 from otel_sandbox._schema import INFO, Attr, Event, ProcessExit
 

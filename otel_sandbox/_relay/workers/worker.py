@@ -25,7 +25,7 @@ from otel_sandbox._schema import (
     gap_event,
     is_tool_call,
 )
-from otel_sandbox._text.secret_memory import SecretMemory, unpacked
+from otel_sandbox._text.redact.secret_memory import SecretMemory, unpacked
 
 NOW: Final = Frame((SO_FAR, SO_FAR), 1 << 63, [])
 # Just under the time that a failing call waits for its tail.

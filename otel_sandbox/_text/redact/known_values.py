@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 from otel_sandbox._decode import printable
 from otel_sandbox._scanner import Scan, scanner
-from otel_sandbox._text import secret_memory
+from otel_sandbox._text.redact import secret_memory
 from otel_sandbox._text.redact.masking import Span, unescaped, where_escaped
 from otel_sandbox._text.redact.names import SHORTEST_SECRET
 

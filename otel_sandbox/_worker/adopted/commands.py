@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final, NamedTuple
 
 from otel_sandbox._diagnosis import clients, exit_report, spans
-from otel_sandbox._diagnosis.failure import diagnose_exit, digest, from_output
+from otel_sandbox._diagnosis.failure import diagnose_exit, from_output
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.reasons import UNKNOWN
@@ -117,13 +117,14 @@ def _note_result(call: Call, command: reported.Command, result: _Result) -> None
     call.note_command(call.key, exit.code, is_told=True)
     if not (has_failed or meaning.hides_failure(exit.code)):
         return
-    output = digest(reported.sample_of(report))._replace(program=meaning.shape.program)
+    raw = reported.output_of(report)
+    output = raw.digest()._replace(program=meaning.shape.program)
     if not has_failed and output.reason == UNKNOWN:
         return
     ended = exit_report.attributes(exit)
     diagnosis = diagnose_exit(ended, output) if has_failed else from_output(output)
     diagnosis, cause = diagnosis._replace(basis="output"), ExitEvent(ended).cause
-    call.told_output = reported.tails_of(report), output
+    call.told_output = raw.tails(), output
     if has_error_status(call.span):
         call.span.set_attributes({**diagnosis.attributes(), Attr.CAUSE: cause})
     else:

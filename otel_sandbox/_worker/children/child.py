@@ -15,7 +15,7 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process import limits, proc
 from otel_sandbox._schema import ProcessExit, Stream
-from otel_sandbox._worker import green_threads, installed, loop_budget
+from otel_sandbox._worker import installed, waiting
 from otel_sandbox._worker.calls import Call
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.endpoints import NO_BACKLOG, Backlog, Endpoint
@@ -307,7 +307,7 @@ class Child:
             if exit is None or (exit_report.is_abnormal(exit) and self._has_unread_output()):
                 self.unattended()
             else:
-                is_put_off = self._waits_for_engine(exit) and loop_budget.applies()
+                is_put_off = self._waits_for_engine(exit) and waiting.is_on_a_loop()
                 self.unattended() if is_put_off else self.report(exit)
 
     def _waits_for_engine(self, exit: ProcessExit) -> bool:
@@ -329,7 +329,7 @@ class Child:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
         if self._reported is not None:
             return self.report(self._reported)  # which waits for a thread that is reporting it
-        with loop_budget.spending(_DYING_TIMEOUT if patient else 0) as seconds:
+        with waiting.loop_budget(_DYING_TIMEOUT if patient else 0) as seconds:
             exit = self._await_end(_clock.monotonic() + seconds)
         return exit and self.report(exit)
 
@@ -343,7 +343,7 @@ class Child:
                 deadline = min(deadline, _clock.monotonic() + 0.005)
             elif not (signal.SIGKILL in self._stopping.signals or proc.is_ending(self.pid)):
                 return None
-            green_threads.pause(0.0005)
+            waiting.pause(0.0005)
         return self._reported
 
     def report(self, exit: ProcessExit) -> ProcessExit:

@@ -20,7 +20,7 @@ from typing import Any, Final, Protocol
 from otel_sandbox._clock import monotonic
 from otel_sandbox._mailbox import unread
 from otel_sandbox._schema import STREAM_FD, STREAMS, Stream
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.faults import raise_if_the_programs, report_fault
 
 STREAM_OF: Final = {STREAM_FD[stream]: stream for stream in STREAMS}
@@ -126,7 +126,7 @@ class Endpoint:
         """Whether some process can still write to it."""
         if identify(self.fd) != self.identity:
             return False
-        poller = green_threads.poll()
+        poller = waiting.poll()
         poller.register(self.fd, select.POLLIN)
         return not any(events & select.POLLHUP for _, events in poller.poll(0))
 
@@ -247,7 +247,7 @@ class _FileTap:
     def _read_when_ready(self) -> bytes | None:
         writer = self._endpoint.writer
         while writer is not None and (seconds := writer.time_unwatched()) is not None:
-            if green_threads.wait_ready({self._file().fileno(): select.POLLIN}, seconds):
+            if waiting.wait_ready({self._file().fileno(): select.POLLIN}, seconds):
                 break
         return self.read(_PIPE_CAPACITY)
 

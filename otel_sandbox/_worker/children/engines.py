@@ -17,11 +17,11 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import clients, exit_report, reasons
 from otel_sandbox._diagnosis.clients import KILLED, Client, Finding
 from otel_sandbox._schema import ProcessExit
-from otel_sandbox._worker import loop_budget
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.children.observer import start_unwatched
 from otel_sandbox._worker.children.stops import current_task
 
-DEADLINE: Final = max(5.0, loop_budget.PATIENCE)
+DEADLINE: Final = max(5.0, waiting.PATIENCE)
 _POLL: Final = 0.01
 _LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
 _NO_ANSWER: Final = "[]"
@@ -121,7 +121,7 @@ class Inquiry:
     def finding(self) -> Finding:
         """An empty one if no answer has come, for which an event loop's thread hardly waits."""
         left = max(self._deadline - _clock.monotonic(), 0)
-        with loop_budget.spending(left, spare=loop_budget.PATIENCE / 2) as seconds:
+        with waiting.loop_budget(left, spare=waiting.PATIENCE / 2) as seconds:
             self._answered.wait(seconds)
         return self._finding
 

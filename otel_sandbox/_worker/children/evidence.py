@@ -11,11 +11,11 @@ from otel_sandbox import _clock
 from otel_sandbox._diagnosis import exit_report, hangs
 from otel_sandbox._diagnosis.hangs import Trigger
 from otel_sandbox._process import limits, programs, snapshots
+from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._process.descendants import Descendants, Marks, is_running_on
-from otel_sandbox._process.limits import shared_ledger
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._schema import Event, ProcessExit
-from otel_sandbox._worker import loop_budget, state
+from otel_sandbox._worker import state, waiting
 from otel_sandbox._worker.calls import new_key
 from otel_sandbox._worker.children.environment import redactor_with
 from otel_sandbox._worker.children.telemetry import ChildTelemetry
@@ -54,7 +54,7 @@ class Evidence:
     def begin_snapshot(self, trigger: Trigger, descendants: Descendants) -> None:
         """For a caller that will stop all the `descendants`, once `snapshot_is_taken`."""
         self._stops_all, self._descendants = True, descendants
-        with loop_budget.spending(math.inf, spare=_FOR_TAILS) as seconds:
+        with waiting.loop_budget(math.inf, spare=_FOR_TAILS) as seconds:
             # Here the stacks hold nothing up, so they get their time.
             if seconds > _LEAST_TIME and not self._telemetry.is_remote:
                 self._begin(trigger, descendants, _clock.monotonic() - self._heard_at)
@@ -71,7 +71,7 @@ class Evidence:
 
     def take_snapshot(self, trigger: Trigger, pid: int, *, is_read: bool) -> None:
         """Before the program's own signal. `is_read`: the worker holds a pipe of its output."""
-        with loop_budget.spending(math.inf, spare=_FOR_TAILS) as seconds:
+        with waiting.loop_budget(math.inf, spare=_FOR_TAILS) as seconds:
             if seconds <= _LEAST_TIME or self._telemetry.is_remote:
                 return
             try:

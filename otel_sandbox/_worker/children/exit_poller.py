@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Final
 
 from otel_sandbox import _clock
-from otel_sandbox._worker import green_threads, loop_budget
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.faults import contained
 
 _ALL_SIGNALS: Final = _signal.valid_signals()
@@ -44,12 +44,12 @@ class ExitPoller:
 
     def discard(self, check: Callable[[], None]) -> None:
         self._checks.discard(check)
-        if self._running and not self._checks and not green_threads.are_in_use():
+        if self._running and not self._checks and not waiting.are_threads_green():
             self._wake.put(None)
 
     def join_if_idle(self) -> None:
         """With its last child gone, the program may call `unshare`, which refuses threads."""
-        if (self._running or self._thread_id) and not (self._checks or loop_budget.applies()):
+        if (self._running or self._thread_id) and not (self._checks or waiting.is_on_a_loop()):
             self._wait_while(lambda: not self._checks)
 
     @contextlib.contextmanager
@@ -69,7 +69,7 @@ class ExitPoller:
 
     def _wait_while(self, is_leaving: Callable[[], bool]) -> None:
         """Until the kernel no longer lists the thread."""
-        if self._thread_id == _thread.get_native_id() or green_threads.are_in_use():
+        if self._thread_id == _thread.get_native_id() or waiting.are_threads_green():
             return
         if self._running:
             self._wake.put(None)
@@ -108,8 +108,10 @@ class ExitPoller:
                     self._running = False
                     return
             pause = max(self._next_poll - _clock.monotonic(), 0)
-            if green_threads.are_in_use():  # This may be a greenlet, and the queue would block all.
-                green_threads.pause(pause)
+            if (
+                waiting.are_threads_green()
+            ):  # This may be a greenlet, and the queue would block all.
+                waiting.pause(pause)
                 continue
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=pause)

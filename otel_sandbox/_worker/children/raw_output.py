@@ -22,10 +22,9 @@ from otel_sandbox._diagnosis.failure import Digest, digest
 from otel_sandbox._diagnosis.output_sample import CUT, Kept, OutputSample
 from otel_sandbox._diagnosis.tail import Tail, output_attributes
 from otel_sandbox._schema import STREAMS, Attributes, Stream
-from otel_sandbox._settings import KIB, MIB
-from otel_sandbox._text.pieces import Failure, Piece
-from otel_sandbox._text.redact import masked, private_keys
-from otel_sandbox._text.tail import finished_pieces, piece_text
+from otel_sandbox._settings import KIB, MIB, Settings
+from otel_sandbox._text.pieces import Failure, Piece, piece_text
+from otel_sandbox._text.redact import Redactor, masked, private_keys
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.environment import redactor_with
 
@@ -105,9 +104,7 @@ class RawOutput:
                 texts[name] = TextStream(settings, redactor)
             pieces = texts[name].feed(self._tidy(data), 0.0) + texts[name].flush()
             runs.append((name, block, after_gap, _text(pieces)))
-        floods = (
-            (_text(finished_pieces(line + b"\n", settings, redactor)), n) for line, n in raw.floods
-        )
+        floods = ((_text(_finished(line + b"\n", settings, redactor)), n) for line, n in raw.floods)
         return Kept(tuple(runs), tuple(floods))
 
     def digest(self) -> Digest:
@@ -126,7 +123,7 @@ class RawOutput:
         for stream in STREAMS:
             # The lines are grouped, since of a long dump a tail keeps the start.
             text = self._last_lines(stream)
-            for piece in finished_pieces(text, self._settings, state.redactor()) if text else ():
+            for piece in _finished(text, self._settings, state.redactor()) if text else ():
                 tail.add(stream, piece_text(piece), isinstance(piece, Failure))
         return {name: text for name, text in output_attributes(tail).items() if text}
 
@@ -256,6 +253,14 @@ def _in_groups(pieces: list[bytes], ends: list[int]) -> Iterator[list[bytes]]:
         stop = min(bisect_right(ends, reached + _SEARCHED_AT_ONCE) + 1, len(pieces))
         yield pieces[start:stop]
         start, reached = stop, ends[stop - 1]
+
+
+def _finished(data: bytes, settings: Settings, redactor: Redactor) -> list[Piece]:
+    """A stream that has ended, cleaned and redacted."""
+    from otel_sandbox._text.stream import TextStream  # only after a failure
+
+    stream = TextStream(settings._replace(severity=False), redactor)
+    return stream.feed(data, 0.0) + stream.close()
 
 
 def _text(pieces: list[Piece]) -> bytes:

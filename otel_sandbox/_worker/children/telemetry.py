@@ -106,7 +106,7 @@ class ChildTelemetry:
         self.meaning = ExitMeaning(line or (client.command if client and self.is_remote else words))
         self.takes_answers = True  # False where any exit code but 0 raises
         arguments = redactor_with(env).arguments(words) if self._settings.command_args else ()
-        attributes = spans.process_attributes(self.executable, [*map(printable, arguments)])
+        attributes = exit_report.process_attributes(self.executable, [*map(printable, arguments)])
         attributes |= rollout_attributes(self._rollout)
         if client is not None and self.is_remote:
             attributes[Attr.CLIENT] = client.program
@@ -208,7 +208,7 @@ class ChildTelemetry:
             self.channel.started(pid, self._span, is_client=self.is_remote)
 
     def rename(self, executable: str) -> None:
-        self.executable = spans.process_name(executable)
+        self.executable = exit_report.process_name(executable)
         self._span.update_name(self.executable)
         self._span.set_attribute(Attr.EXECUTABLE, self.executable)
         if self.session is not None and self._span.is_recording():
@@ -427,7 +427,7 @@ def _only_call(session: Session | None) -> Call | None:
 def name_of(executable: str, env: object) -> str:
     if " " in executable:  # perhaps a whole command line, given by mistake, with a token in it
         executable = redactor_with(env).text(executable)
-    return spans.process_name(executable)
+    return exit_report.process_name(executable)
 
 
 def _word(word: object) -> str:

@@ -16,7 +16,7 @@ from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._process.descendants import MARK_VARIABLE
 from otel_sandbox._process.programs import python_defaults, through_shell
 from otel_sandbox._schema import STREAMS, Attr, ProcessExit, Stream
-from otel_sandbox._worker import green_threads, state
+from otel_sandbox._worker import state, waiting
 from otel_sandbox._worker.children import environment
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.observer import start_unwatched
@@ -162,7 +162,7 @@ class _Command(SupervisedChild):
             if (script := through_shell(error, words, self._env, cwd)) is None:
                 raise
             process = start(script)
-        self._supervise(process.pid, data, process if green_threads.are_in_use() else None)
+        self._supervise(process.pid, data, process if waiting.are_threads_green() else None)
 
     def _receive(self, stream: Stream, data: bytes) -> None:
         self._excerpts[stream].add(data)

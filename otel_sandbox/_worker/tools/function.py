@@ -18,7 +18,7 @@ from otel_sandbox._decode import shortened
 from otel_sandbox._diagnosis import exit_report
 from otel_sandbox._diagnosis.tail import without_call_machinery
 from otel_sandbox._schema import STREAM_FD, Stream
-from otel_sandbox._worker import green_threads, state
+from otel_sandbox._worker import state, waiting
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.raw_output import RawOutput
 from otel_sandbox._worker.descriptor import is_standard_stream
@@ -174,7 +174,7 @@ class _Calling(SupervisedChild):
         with launching(child, self._method):
             popen = process._Popen(process)
         self._cleanup.callback(popen.close)
-        is_reaped_for_us = self._method == "forkserver" or green_threads.are_in_use()
+        is_reaped_for_us = self._method == "forkserver" or waiting.are_threads_green()
         self._supervise(popen.pid, target.pickled_work, popen if is_reaped_for_us else None)
 
     def _receive(self, stream: Stream, data: bytes) -> None:
@@ -265,7 +265,7 @@ def _reopened(pipe: int) -> int:
 def _pass_on(fd: int, data: bytes, seconds: float) -> None:
     """Writes what `fd` takes within the time. A stalled log must not keep a timeout from firing."""
     deadline = _clock.monotonic() + seconds
-    poller = green_threads.poll()
+    poller = waiting.poll()
     poller.register(fd, select.POLLOUT)
     rest = memoryview(data)
     with contextlib.suppress(OSError):

@@ -17,7 +17,7 @@ from typing import Any, Final, NamedTuple
 
 from otel_sandbox._process.descendants import Marks
 from otel_sandbox._text.redact.names import secret_variables
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.children import environment
 
 _SIZE: Final = struct.Struct("<Q")
@@ -87,7 +87,7 @@ class FunctionChild:
             sys.exit(1)
 
     def _settle_in(self) -> None:
-        green_threads.leave_others_behind()
+        waiting.leave_greenlets_behind()
         # A fork has the worker's handlers, and would tell the worker's event loop of its signals.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

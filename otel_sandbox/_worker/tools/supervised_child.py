@@ -16,7 +16,7 @@ from otel_sandbox._diagnosis.failure import Diagnosis, diagnose_exception
 from otel_sandbox._diagnosis.outcome import ExitEvent
 from otel_sandbox._diagnosis.spans import diagnose_process
 from otel_sandbox._schema import STREAMS, ProcessExit, Stream
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.children.child import Child
 from otel_sandbox._worker.children.environment import redactor_with
 from otel_sandbox._worker.children.raw_output import RawOutput
@@ -175,7 +175,7 @@ class SupervisedChild:
             return
         receive = functools.partial(self._receive_later, name)
         try:
-            green_threads.unpatched("_thread", "start_new_thread")(_drain, (pipe, receive))
+            waiting.unpatched("_thread", "start_new_thread")(_drain, (pipe, receive))
         except RuntimeError:
             close(pipe)
 

@@ -22,7 +22,7 @@ from otel_sandbox._diagnosis.hangs import Trigger
 from otel_sandbox._process import proc, snapshots
 from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._schema import Cause, ProcessExit
-from otel_sandbox._worker import green_threads
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.children.child import Child
 
 GRACE: Final = 2.0
@@ -209,7 +209,7 @@ class Supervision:
             await ready.wait()
 
     def _step(self, wait: float) -> None:
-        ready = green_threads.wait_ready(self._awaited(), wait)
+        ready = waiting.wait_ready(self._awaited(), wait)
         for fd in [fd for fd in self._sources if fd in ready]:
             self._read(fd)
         if self._input is not None and not self._input.closed and self._input.fileno() in ready:

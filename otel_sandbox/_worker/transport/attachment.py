@@ -18,13 +18,13 @@ from opentelemetry.version import __version__ as api_version
 from otel_sandbox import _clock, _protocol
 from otel_sandbox._mailbox import LOG_ERROR, Mailbox, unread
 from otel_sandbox._process import limits
-from otel_sandbox._process.limits import shared_ledger
+from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._process.proc import init_warning, open_pidfd, pid_namespace
 from otel_sandbox._protocol import GREETING, KEY, WORKER, Drain, Hello, PipeId, pipe_id
 from otel_sandbox._schema import STREAM_FD, Attr, Attributes, Stream
 from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
-from otel_sandbox._worker import faults, green_threads
+from otel_sandbox._worker import faults, waiting
 from otel_sandbox._worker.descriptor import (
     Descriptor,
     is_relay_pipe,
@@ -113,12 +113,12 @@ class Attachment:
         """
         if sys.platform != "linux" or not self._read_ends:
             return bool
-        with green_threads.unpatched("select", "epoll")() as epoll:
+        with waiting.unpatched("select", "epoll")() as epoll:
             for end in self._read_ends.values():
                 epoll.register(end.fd, select.POLLIN)
             watch = self._hold(Descriptor.copy_of(epoll.fileno()))
         # The others are there to show it if the program has closed our descriptors, or reused them.
-        poller = green_threads.poll()
+        poller = waiting.poll()
         for each in (watch, self._memory, *self._write_ends.values()):
             poller.register(each.fd, select.POLLIN | select.POLLOUT)
         when_empty = poller.poll(0)
@@ -129,7 +129,7 @@ class Attachment:
         counter = shared_ledger().cgroup.oom_kills
         if counter.path is not None:
             with contextlib.suppress(OSError):
-                counter.read_through(self._hold(Descriptor(os.open(counter.path, os.O_RDONLY))).fd)
+                counter.fd = self._hold(Descriptor(os.open(counter.path, os.O_RDONLY))).fd
 
     def _hold(self, descriptor: Descriptor) -> Descriptor:
         self._held.append(descriptor)
@@ -331,6 +331,7 @@ class Attachment:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._mailbox))  # so it is never freed
 
     def _close_descriptors(self) -> None:
+        shared_ledger().cgroup.oom_kills.fd = -1
         for descriptor in self._held:
             descriptor.close()
 

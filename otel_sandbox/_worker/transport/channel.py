@@ -38,7 +38,7 @@ from otel_sandbox._schema import (
     gap_event,
     rollout_attributes,
 )
-from otel_sandbox._worker import loop_budget
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.calls import Call, new_key
 from otel_sandbox._worker.descriptor import Descriptor, open_pipe
 from otel_sandbox._worker.faults import raise_if_the_programs
@@ -58,7 +58,7 @@ class OutputTail(NamedTuple):
 def ask_tail(link: Link, key: int, *, last: bool = False, failed: bool = False) -> OutputTail:
     """`last` says that the owner will write no more, so an unfinished line is whole."""
     question = AskTail(key, last, failed)
-    if (reply := link.ask_briefly(question, loop_budget.PATIENCE)) is None:
+    if (reply := link.ask_briefly(question, waiting.PATIENCE)) is None:
         link.send(question)
         return OutputTail({Attr.TAIL_MISSING: True}, None)
     attributes, exception_type, kept = reply

@@ -21,7 +21,7 @@ from otel_sandbox._protocol import RELAY_VARIABLE, Address
 from otel_sandbox._schema import Stream
 from otel_sandbox._settings import MIB, Settings
 from otel_sandbox._worker.descriptor import above_stdio
-from otel_sandbox._worker.green_threads import unpatched
+from otel_sandbox._worker.waiting import unpatched
 
 # Keeper and relay have eight processes and threads, and must leave the workload a few.
 _TASKS: Final = 12

@@ -43,7 +43,7 @@ from otel_sandbox._protocol import (
     Switch,
 )
 from otel_sandbox._schema import STREAMS, Stream
-from otel_sandbox._worker import green_threads, loop_budget
+from otel_sandbox._worker import waiting
 from otel_sandbox._worker.descriptor import Descriptor
 from otel_sandbox._worker.faults import raise_if_the_programs
 
@@ -300,7 +300,7 @@ class Link:
 
     def ask_briefly(self, question: Message, timeout: float) -> Any:
         """An urgent question that, on an event loop's thread, keeps within the loop's budget."""
-        with loop_budget.spending(_BOOT_TIMEOUT + timeout) as left:
+        with waiting.loop_budget(_BOOT_TIMEOUT + timeout) as left:
             return self.ask(question, min(timeout, left), True, left) if left else None
 
     def ask(
@@ -349,7 +349,7 @@ class Link:
         if not self._connection_intact():
             _clock.sleep(_POLL)
             return
-        poller = green_threads.poll()
+        poller = waiting.poll()
         poller.register(self._connection, select.POLLIN)
         if poller.poll(_POLL * 1000):
             self._receive()

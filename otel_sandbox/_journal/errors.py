@@ -1,1 +1,0 @@
-from otel_sandbox._journal import *  # noqa: F403  MOVED

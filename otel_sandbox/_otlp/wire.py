@@ -1,1 +1,0 @@
-from otel_sandbox._otlp.messages import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._process.proc import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._relay.output.budgets import *  # noqa: F403  MOVED

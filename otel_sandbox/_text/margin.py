@@ -1,1 +1,0 @@
-from otel_sandbox._text.grouping import *  # noqa: F403  MOVED

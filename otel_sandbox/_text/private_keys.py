@@ -1,1 +1,0 @@
-from otel_sandbox._text.redact.private_keys import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._text.redact.names import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._text.cleaning import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._worker.integrations.for_pipes import *  # noqa: F403  MOVED

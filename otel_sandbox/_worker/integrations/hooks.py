@@ -1,1 +1,0 @@
-from otel_sandbox._worker.hooks import *  # noqa: F403  MOVED

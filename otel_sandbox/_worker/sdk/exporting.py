@@ -1,1 +1,0 @@
-from otel_sandbox._worker.sdk.private import *  # noqa: F403  MOVED

@@ -1,1 +1,0 @@
-from otel_sandbox._worker.calls import *  # noqa: F403  MOVED
