@@ -6,12 +6,13 @@ with it. A frame in this ring is safe once it is put, and putting it takes no sy
 
 from __future__ import annotations
 
+import functools
 import mmap
 import os
 import struct
 import sys
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fcntl import ioctl
 from termios import FIONREAD
 from typing import Any, Final
@@ -144,6 +145,10 @@ class Mailbox:
             stream: Meter(self._memory, _METERS_AT + index * _METER_SIZE)
             for index, stream in enumerate(STREAMS)
         }
+        # Gives bytes that change whenever the relay reads from one of the worker's pipes.
+        self.meters_state: Callable[[], bytes] = functools.partial(
+            self._memory.__getitem__, slice(_METERS_AT, _METERS_AT + len(STREAMS) * _METER_SIZE)
+        )
 
     @staticmethod
     def create_file(largest: int | None = None) -> int:
@@ -159,11 +164,6 @@ class Mailbox:
                 fd = os.dup(file.fileno())
         os.ftruncate(fd, size)
         return fd
-
-    @property
-    def meters_state(self) -> bytes:
-        """Changes whenever the relay reads from one of the worker's pipes."""
-        return self._memory[_METERS_AT : _METERS_AT + len(STREAMS) * _METER_SIZE]
 
     def close(self) -> None:
         self.cells.release()

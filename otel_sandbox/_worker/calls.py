@@ -30,7 +30,7 @@ from otel_sandbox._process.cgroup import shared_ledger
 from otel_sandbox._protocol import Ids
 from otel_sandbox._schema import Attr, Attributes, Event, ProcessExit, SpanEvent
 from otel_sandbox._worker import judges, state
-from otel_sandbox._worker.faults import contained
+from otel_sandbox._worker.faults import contained, report_fault
 from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.plain_span import new_id
 
@@ -96,9 +96,11 @@ class Call:
         self.in_context: Callable[[], object] = weakref.ref(span)
         self._codes: dict[Hashable, int | None] = {}  # of two of its commands at most
         self._opener, self._older_threads = threading.get_ident(), threading.enumerate()
-        with contained:
+        try:  # Cheaper than `contained`, and every call passes here.
             self._oom_ledger = shared_ledger()
             self._oom_kills = self._oom_ledger.count()
+        except Exception as error:
+            report_fault(error)
 
     def may_own_this_thread(self) -> bool:
         """One that was running before the call opened has other work, unless it opened the call."""
@@ -230,8 +232,10 @@ class Call:
         if has_failed and state.settings().span_output_attributes:
             attributes = private.span_attributes(self.span)
             add_attributes(self.span, panes.of_failure(attributes, self.failed_child))
+        if not self.rollout:
+            return
         unsampled = None
-        if self.failed and self.rollout and not self.span.is_recording():
+        if self.failed and not self.span.is_recording():
             told = SpanState(True, "", {}, [SpanEvent(Event.EXCEPTION, 0, self.raised)])
             unsampled = diagnose_call(told, NO_OUTPUT, self._below), told
         judges.note_step(

@@ -96,7 +96,8 @@ class Session:
             self._sent_secrets.update(new)
 
     def open_call(self, call: Call, outer: Call | None) -> None:
-        self.describe_provider()
+        if type(call.span) is not PlainSpan:
+            self.describe_provider()
         if len(self.settings.streams) == 1:
             self.taps.find_streams()  # An MCP server points fd 1 at stderr once it serves.
         # What this thread has buffered is flushed outside the lock, since a flush may block.

@@ -198,9 +198,12 @@ class _OwnCall(Call):
                 # Closes the call if `__exit__` never runs. A `__del__` would run after every call,
                 # and would swallow an exception that a signal handler raised meanwhile.
                 self._rescue = weakref.ref(handle, self.close_interrupted)
-                with faults.contained:
-                    self.session.tracing.remember_current(parent)
+                try:
+                    if getattr(self.span, "parent", None):
+                        self.session.tracing.remember_current(parent)
                     self.session.open_call(self, outer)
+                except Exception as error:
+                    faults.report_fault(error)
             context.attach(context.Context({**inside, CALL_IN_CONTEXT: self, _WITNESS: witness}))
         except BaseException:
             self.close_interrupted()

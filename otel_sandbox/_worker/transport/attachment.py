@@ -122,7 +122,7 @@ class Attachment:
         for each in (watch, self._memory, *self._write_ends.values()):
             poller.register(each.fd, select.POLLIN | select.POLLOUT)
         when_empty = poller.poll(0)
-        return lambda: bool(poller.poll(0) == when_empty)
+        return lambda: poller.poll(0) == when_empty
 
     def _keep_oom_counter_open(self) -> None:
         """Every call and every child reads it twice."""

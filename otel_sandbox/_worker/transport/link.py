@@ -74,13 +74,13 @@ class Written:
         self._when_empty: tuple[bytes, Offsets] = b"", (0, 0)  # by the state of the meters
 
     def offsets(self, only: Stream | None = None) -> Offsets:
-        state = self._mailbox.meters_state
+        state = self._mailbox.meters_state()
         if self._are_empty():
             known, offsets = self._when_empty
             if state != known:
                 stdout, stderr = (self._consumed(stream) for stream in STREAMS)
                 offsets = stdout, stderr
-            if state == self._mailbox.meters_state:
+            if state == self._mailbox.meters_state():
                 self._when_empty = state, offsets
                 return offsets
         return (
