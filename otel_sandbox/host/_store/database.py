@@ -410,3 +410,25 @@ CREATE TRIGGER failure_removed AFTER DELETE ON failures WHEN old.counted BEGIN
     DELETE FROM group_totals WHERE fingerprint = old.fingerprint AND NOT count;
 END;
 """
+
+# A temporary store serves no page. Its failures are judged again when all of them are in, and the
+# search for those that overlap then passes over every later one.
+FOR_TEMPORARY_USE: Final = """
+DROP INDEX calls_by_start;
+DROP INDEX calls_by_outcome;
+DROP INDEX calls_by_reason;
+DROP INDEX calls_by_origin;
+DROP INDEX calls_by_fingerprint;
+DROP INDEX spans_by_rollout;
+DROP INDEX spans_by_age;
+DROP INDEX failures_by_time;
+DROP INDEX failures_by_group;
+DROP INDEX failures_by_reason;
+DROP INDEX failures_by_rollout;
+DROP TRIGGER failure_added;
+DROP TRIGGER failure_removed;
+DROP INDEX failures_by_worker;
+DROP INDEX failures_by_trace;
+CREATE INDEX failures_by_worker ON failures (worker, end_ns, start_ns);
+CREATE INDEX failures_by_trace ON failures (trace_id, end_ns, start_ns);
+"""

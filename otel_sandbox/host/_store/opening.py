@@ -14,6 +14,7 @@ from otel_sandbox._schema import Attr
 from otel_sandbox.host._store.batch import MAX_INTEGER
 from otel_sandbox.host._store.database import (
     APPLICATION_ID,
+    FOR_TEMPORARY_USE,
     FORMAT,
     FORMAT_1,
     TO_FORMAT_2,
@@ -51,6 +52,7 @@ def open_temporary() -> sqlite3.Connection:
     db.execute("PRAGMA journal_mode = OFF")
     db.execute(f"PRAGMA cache_size = -{_TEMPORARY_CACHE_KIB}")
     _upgrade(db, 0)
+    db.executescript(FOR_TEMPORARY_USE)
     return db
 
 

@@ -42,11 +42,14 @@ _EXITS: Final = (
     " FROM sources JOIN records ON source = sources.id WHERE sources.worker = ? AND event = ?"
 )
 
-# `repeats` holds only for failures that overlap in time, in one worker or one trace.
-_OVERLAPPING: Final = "end_ns >= :start_ns AND start_ns <= :end_ns"
+# `repeats` holds only for failures that overlap in time: in one trace, or else in one worker if one
+# is a process or both tell of deaths. A worker may run hundreds of rollouts side by side.
+_IS_PROCESS: Final = Failure._fields.index("is_process")
+_OVERLAPPING: Final = "SELECT * FROM failures WHERE end_ns >= :start_ns AND start_ns <= :end_ns"
 _NEIGHBOURS: Final = (
-    f"SELECT * FROM failures WHERE worker = :worker AND {_OVERLAPPING} UNION ALL SELECT * FROM"
-    f" failures WHERE trace_id = nullif(:trace_id, '') AND {_OVERLAPPING} AND worker != :worker"
+    f"{_OVERLAPPING} AND trace_id = nullif(:trace_id, '') UNION ALL {_OVERLAPPING}"
+    " AND worker = :worker AND trace_id IS NOT nullif(:trace_id, '') AND (:reaches_far"
+    f" OR instr(details, ',true,') AND json_extract(details, '$[{_IS_PROCESS}]'))"
 )
 
 
@@ -451,7 +454,8 @@ def put_failure(db: sqlite3.Connection, subject: Subject, failure: Failure | Non
 def _neighbours(
     db: sqlite3.Connection, worker: int, failure: Failure
 ) -> list[tuple[sqlite3.Row, Failure]]:
-    rows = db.execute(_NEIGHBOURS, failure.place._asdict() | {"worker": worker})
+    own = {"worker": worker, "reaches_far": bool(failure.is_process or failure.deaths)}
+    rows = db.execute(_NEIGHBOURS, failure.place._asdict() | own)
     return [(row, failure_from(row["details"])) for row in rows]
 
 
