@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import inputs
 from benchmarks.plan import Figures, Result, Row, Size, medians, ratio
 from benchmarks.trial import clean_environment
-from otel_sandbox._schema import Attr
+from otel_sandbox._schema import Attr, Event, SpanEvent
 from otel_sandbox.host import Receiver
 from tests.host.runs import KINDS, roll_out, rollout_name
 from tests.host.saving import save_export, save_journal
@@ -82,7 +82,10 @@ def scaling(size: Size, folder: Path) -> Result:
 
 
 def against_follow(size: Size, folder: Path) -> Result:
-    """One worker's journal, whose calls print build and test logs. None of them fails."""
+    """One worker's journal, whose calls print build and test logs. None of them fails.
+
+    Also its exports, and journals in which every call fails.
+    """
     rollouts = min(size.rollouts, _MOST_IN_ONE_JOURNAL)
     count = rollouts * _CALLS_PER_ROLLOUT * _LINES_PER_CALL
     lines = iter(inputs.real_logs(folder, count).path.read_text().split("\n"))
@@ -96,13 +99,48 @@ def against_follow(size: Size, folder: Path) -> Result:
         sandbox.span(root, "rollout", attributes=marked)
     sandbox.own_exit(code=0)
     journal = save_journal(sandbox, folder / "journals")
+    save_export(sandbox, folder / "exports")
     trials = {
         "summary": partial(_summarise, journal, rollouts, Counter()),
+        "from exports": partial(_summarise, folder / "exports", rollouts, Counter()),
         "follow()": partial(_follow, journal, count),
     }
+    failed = Counter(unknown=rollouts * _CALLS_PER_ROLLOUT)
+    for name, at_once in (("failures in turn", 1), ("failures side by side", rollouts)):
+        failures = save_journal(_only_failures(rollouts, at_once), folder / name)
+        trials[name] = partial(_summarise, failures, rollouts, failed)
     figures = medians(size.repeats, trials)
-    cost = ratio(figures, "seconds", "summary", "follow()")
-    return Result([Row("Time of `summary`", "`follow()` on that journal", cost, "<=", 1)], figures)
+    rows = [
+        Row(title, against, ratio(figures, "seconds", *trial), "<=", target)
+        for title, against, trial, target in (
+            ("Time of `summary`", "`follow()` on that journal", ("summary", "follow()"), 1),
+            ("Time of `summary` of exports", "their journal", ("from exports", "summary"), 5),
+            (
+                "Time of `summary`, of failures side by side",
+                "one rollout at a time",
+                ("failures side by side", "failures in turn"),
+                2,
+            ),
+        )
+    ]
+    return Result(rows, figures)
+
+
+def _only_failures(rollouts: int, at_once: int) -> Sandbox:
+    """One worker, in which so many rollouts at a time each have a call open."""
+    sandbox = Sandbox()
+    stated = {Attr.REASON: "unknown", Attr.FINGERPRINT: "0" * 16}
+    output = [SpanEvent(Event.OUTPUT, 0, {Attr.KEY_LINES: "no"})]
+    for first in range(0, rollouts, at_once):
+        roots = {sandbox.begin(): {Attr.ROLLOUT: rollout_name(first + n)} for n in range(at_once)}
+        for _ in range(_CALLS_PER_ROLLOUT):
+            for ids, root in [(sandbox.begin(root), root) for root in roots]:
+                marks = roots[root] | stated
+                sandbox.call(ids, "bash", marks, parent=root, error="no", events=output)
+        for root, marked in roots.items():
+            sandbox.span(root, "rollout", attributes=marked)
+    sandbox.own_exit(code=0)
+    return sandbox
 
 
 def _follow(journal: Path, lines: int) -> Figures:

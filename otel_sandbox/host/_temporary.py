@@ -19,7 +19,7 @@ from otel_sandbox._journal.recover import closing_spans, missing_ends
 from otel_sandbox._journal.runs import parts_of
 from otel_sandbox._schema import NO_SPAN, Attr, Attributes, Event, Lines, Log, Record, Span
 from otel_sandbox.host._intake.files import damage_words, export_batches, noting_faults
-from otel_sandbox.host._store.batch import Batch, Origin, Origins, RowFields, Source
+from otel_sandbox.host._store.batch import Batch, Origin, Origins, Row, RowFields, Source
 from otel_sandbox.host._store.ingest import Ingestion
 from otel_sandbox.host._store.opening import open_temporary
 from otel_sandbox.host._store.output import LINES_TO_JUDGE
@@ -54,7 +54,7 @@ class TemporaryStore:
         self.damage: list[Damage] = []
         self._brief = brief
         self._batch, self._records = Batch(), 0
-        self._with_output: list[Path | list[Path]] = []  # exports, and the parts of journals
+        self._with_output: dict[Path, list[Path]] = {}  # exports, and journals with their parts
 
     def close(self) -> None:
         self.db.close()
@@ -74,7 +74,7 @@ class TemporaryStore:
 
     def _read_outline(self, run: Path, problems: list[str]) -> None:
         run_id, parts, workers, ended = run_id_of(run), parts_of(run), set(), set()
-        self._with_output.append(parts)
+        self._with_output[run] = parts
         for part in parts:
             for item in read_outline(part, with_clean_exits=not self._brief):
                 if isinstance(item, Damage):
@@ -98,14 +98,14 @@ class TemporaryStore:
 
     def _read_export(self, path: Path, problems: list[str]) -> None:
         for batch in export_batches(path, problems):
-            if batch.rows and self._with_output[-1:] != [path]:
-                self._with_output.append(path)
+            if batch.rows:
+                self._with_output[path] = []
             self._batch.spans += batch.spans
             self._count(len(batch.spans))
             for source, rows in batch.rows.items():
-                if source.event:
-                    told = (r for r in rows if self._tells(source.event, json.loads(r[4] or "{}")))
-                    self._add_rows(source, list(told))
+                if source.event in _TELLING_EVENTS:
+                    told = [row for row in rows if self._tells(source.event, _attributes(row))]
+                    self._add_rows(source, told)
 
     def _tells(self, event: str, attributes: Attributes) -> bool:
         """A summary needs no child's exit by a code, of which the child's span says all."""
@@ -123,18 +123,18 @@ class TemporaryStore:
         def is_wanted(ids: Sequence[int], origin: Origin) -> bool:
             return ids[:2] in spans or (ids[:2] == NO_SPAN[:2] and origin.instance in workers)
 
-        for found in self._with_output if spans or workers else ():
-            with noting_faults(Path(), []):  # They were told of in the first pass.
-                if isinstance(found, Path):
-                    for batch in export_batches(found, []):
-                        for source, rows in batch.rows.items():
-                            if is_wanted(source.ids, source.origin):
-                                self._add_rows(source, rows)
+        for path, parts in self._with_output.items() if spans or workers else ():
+            with noting_faults(path, []):  # They were told of in the first pass.
+                if parts:
+                    run_id = run_id_of(path)
+                    wanted = (r for r in _output(parts) if is_wanted(r.ids, origins.of(r.resource)))
+                    for record in _last_lines(wanted):
+                        self._add(run_id, record)
                     continue
-                wanted = (r for r in _output(found) if is_wanted(r.ids, origins.of(r.resource)))
-                run_id = run_id_of(found[0])
-                for record in _last_lines(wanted):
-                    self._add(run_id, record)
+                for batch in export_batches(path, []):
+                    for source, rows in batch.rows.items():
+                        if is_wanted(source.ids, source.origin):
+                            self._add_rows(source, rows)
         self._store()
 
     def _add(self, run_id: str, record: Record) -> None:
@@ -159,6 +159,11 @@ class TemporaryStore:
             ingestion.add(batch)
             ingestion.finish()
             self.db.execute("COMMIT")
+
+
+def _attributes(row: RowFields) -> Attributes:
+    attributes: Attributes = json.loads(Row(*row).attributes or "{}")
+    return attributes
 
 
 def _output(parts: list[Path]) -> Iterator[Lines | Log]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from otel_sandbox._diagnosis import groups
@@ -136,22 +136,23 @@ def judged_by_clean_exits(db: sqlite3.Connection, spans: str) -> set[int]:
     return {key for (key,) in db.execute(query, (spans,))}
 
 
-def _exits_on(db: sqlite3.Connection, spans: Iterable[sqlite3.Row]) -> list[ExitEvent]:
+def _exits_on(
+    db: sqlite3.Connection, key: int, span: SpanState, children: Sequence[sqlite3.Row] = ()
+) -> list[ExitEvent]:
     """The exits that these spans or the log events on them report, each once, oldest first."""
-    found = {}
-    keys = []
-    for span in spans:
-        keys.append(span["id"])
-        for _, time_ns, attributes in span_events(span, Event.EXIT):
-            found[str(attributes.get(Attr.PID))] = ExitEvent(attributes, time_ns)
-    for row in db.execute(
+    events = (event for child in children for event in span_events(child, Event.EXIT))
+    logged = db.execute(
         "SELECT time_ns, severity, body, records.attributes FROM sources JOIN records"
         f" ON source = sources.id WHERE span IN {EACH} AND event = ?",
-        (each(keys), Event.EXIT),
-    ):
-        logged = _exit(row)
-        found[str(logged.attributes.get(Attr.PID))] = logged
-    return sorted(found.values(), key=lambda end: end.time_ns)
+        (each([key, *(child["id"] for child in children)]), Event.EXIT),
+    )
+    exits = (
+        *span.exits,
+        *(ExitEvent(e.attributes, e.time_ns) for e in events),
+        *map(_exit, logged),
+    )
+    found = {str(exit.attributes.get(Attr.PID)): exit for exit in exits}
+    return sorted(found.values(), key=lambda exit: exit.time_ns)
 
 
 def _exit(row: sqlite3.Row) -> ExitEvent:
@@ -183,7 +184,8 @@ def _settle_call(db: sqlite3.Connection, placer: Placer, key: int) -> None:
         (key, Standing.CHILD),
     ).fetchall()
     children = [span for span in below if span["tool"] is None]
-    state, exits = span_state(call), _exits_on(db, [call, *children])
+    state = span_state(call)
+    exits = _exits_on(db, key, state, children)
     verdict = _bounded(judge_span(state, exits, gone=call["exited"]))
     command = command_of(state.attributes, (json.loads(span["attributes"]) for span in children))
     rollout, rollout_key = _place(placer, call, state.attributes)
@@ -219,7 +221,8 @@ def _settle_command(db: sqlite3.Connection, placer: Placer, key: int, has_calls:
         db.execute("UPDATE spans SET rollout_key = NULL WHERE id = ?", (key,))
         put_failure(db, subject, None)
         return
-    state, exits = span_state(span), _exits_on(db, [span])
+    state = span_state(span)
+    exits = _exits_on(db, key, state)
     verdict = _bounded(judge_span(state, exits, gone=span["exited"]))
     has_failed = verdict.outcome == "failed" or Attr.HIDDEN in state.attributes
     explained = _explain_call(db, key, state, exits) if has_failed else None

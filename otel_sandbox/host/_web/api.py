@@ -175,7 +175,6 @@ def _output(db: sqlite3.Connection, query: _Query) -> Document:
         _limit(query),
         _number(query, "beyond"),
         backwards="backwards" in query,
-        inclusive="inclusive" in query,
         streams=_streams(query),
         needle=_needle(query),
     )

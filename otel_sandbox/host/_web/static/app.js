@@ -4,14 +4,12 @@ import { call, worker } from "./detail.js";
 import { fill, region } from "./dom.js";
 import { failure } from "./failures.js";
 import { tick } from "./format.js";
-import { noteWalk, onKey } from "./keys.js";
 import { calls, output, rollouts, workers } from "./lists.js";
-import { drawNotices } from "./notices.js";
+import { notePlace, noteWalk, onKey, restorePlace } from "./navigation.js";
+import { drawNotices, tokenForm, whatIsWrong } from "./notices.js";
 import { overview } from "./overview.js";
-import { notePlace, restorePlace } from "./place.js";
 import { currentRoute, get, offerToken, pageLink, remember } from "./server.js";
 import { rollout } from "./story.js";
-import { tokenForm, whatIsWrong } from "./token.js";
 
 const PAGES = new Map(Object.entries({ call, calls, failure, output, rollout, rollouts, worker, workers }));
 const POLL_MS = 500;
