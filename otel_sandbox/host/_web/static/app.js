@@ -149,6 +149,8 @@ for (const event of ["scroll", "focusin"]) {
     { capture: true },
   );
 }
+// After Back, the history is at another page before `hashchange` tells of it.
+addEventListener("popstate", () => clearTimeout(noteTimer));
 addEventListener("click", onClick, { capture: true });
 addEventListener("beforeunload", () => keepPlace());
 history.scrollRestoration = "manual";
