@@ -10,16 +10,20 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from otel_sandbox._diagnosis.groups import FailureGroup
-from otel_sandbox.host._follow import Follower
 from otel_sandbox.host._model import Call, Completeness, Record, Rollout, Tokens, Worker
 from otel_sandbox.host._store.database import DatabaseError
 
 if TYPE_CHECKING:
+    from otel_sandbox.host._follow import Follower
     from otel_sandbox.host._receiver import Receiver
 else:
 
     def __getattr__(name: str) -> object:
-        """Only the receiver needs aiohttp. The store and the file loader work without it."""
+        """`show` and `summary` start without asyncio, and only the receiver needs aiohttp."""
+        if name == "Follower":
+            from otel_sandbox.host._follow import Follower
+
+            return Follower
         if name != "Receiver":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if find_spec("aiohttp") is None:

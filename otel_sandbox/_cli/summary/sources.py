@@ -5,10 +5,8 @@ from __future__ import annotations
 import re
 import sqlite3
 import stat
-import zlib
 from collections.abc import Sequence
 from contextlib import closing
-from gzip import BadGzipFile
 from pathlib import Path
 from typing import Final
 
@@ -18,6 +16,8 @@ from otel_sandbox._journal.runs import default_places
 from otel_sandbox._settings import variable
 from otel_sandbox.host._intake.files import (
     SEARCHED_BYTES,
+    UNPACKING_ERRORS,
+    first_of,
     is_export,
     is_export_name,
     open_export,
@@ -110,7 +110,7 @@ class Sources:
         try:
             with open_export(path) if may_be_export else path.open("rb") as file:
                 start = file.read(SEARCHED_BYTES if may_be_export else _APPLICATION_ID_BYTES.stop)
-        except (EOFError, BadGzipFile, zlib.error):
+        except UNPACKING_ERRORS:
             self._recordings.setdefault(path.resolve(), path)  # What can be read of it counts.
             return True
         except OSError as error:
@@ -159,8 +159,7 @@ class Sources:
         def done(problems: list[str]) -> None:
             sound.append(not problems)
             if problems:
-                more = f" (and {len(problems) - 1:,} more)" * (len(problems) > 1)
-                self._problem(problems[0] + more)
+                self._problem(first_of(problems))
 
         with progress(words), closing(TemporaryStore(brief=True)) as store:
             store.load(sources, done)

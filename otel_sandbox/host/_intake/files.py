@@ -42,6 +42,7 @@ _OTLP_KEY: Final = re.compile(rb'"resource_?(?:logs|spans|metrics)"', re.IGNOREC
 SEARCHED_BYTES: Final = 2 * MIB
 _SKIPPED_NAMED: Final = 3
 _GZIP: Final = b"\x1f\x8b"
+UNPACKING_ERRORS: Final = (EOFError, gzip.BadGzipFile, zlib.error)
 # Full of JSON that is no export.
 _SKIPPED_FOLDERS: Final = frozenset((".git", ".venv", "node_modules"))
 # Of a file, this much before the bookmark must be unchanged for reading to go on from there.
@@ -70,6 +71,10 @@ def is_export(start: bytes) -> bool:
 def skipped_words(paths: Sequence[object], why: str) -> str:
     names = ", ".join(map(str, paths[:_SKIPPED_NAMED])) + ", ..." * (len(paths) > _SKIPPED_NAMED)
     return f"skipped {counted(len(paths), 'file')}, {why}: {names}"
+
+
+def first_of(problems: Sequence[str]) -> str:
+    return problems[0] + f" (and {len(problems) - 1:,} more)" * (len(problems) > 1)
 
 
 def open_export(path: Path) -> BinaryIO:
@@ -133,7 +138,7 @@ class Inputs:
                         break
                     problems += self._read_source(source, (done, len(sources)))
                     if its := self._problems.get(source):
-                        standing.append(its[0] + f" (and {len(its) - 1:,} more)" * (len(its) > 1))
+                        standing.append(first_of(its))
                     self._wait(_MAX_PENDING)
                 self._wait(0)
                 if foreign := [source for source in sources if source in self._foreign]:
@@ -225,7 +230,7 @@ class Inputs:
 
 def _is_foreign(path: Path) -> bool:
     """Not one that is cut short, even before its first key."""
-    with suppress(EOFError, gzip.BadGzipFile, zlib.error), open_export(path) as file:
+    with suppress(*UNPACKING_ERRORS), open_export(path) as file:
         start = file.read(SEARCHED_BYTES)
         return not is_export(start) and not re.fullmatch(rb'[\s{]*("\w*)?', start)
     return False
@@ -266,7 +271,7 @@ def noting_faults(source: Path, problems: list[str]) -> Iterator[None]:
         yield
     except JournalError as error:
         problems.append(str(error))
-    except (EOFError, gzip.BadGzipFile, zlib.error):
+    except UNPACKING_ERRORS:
         problems.append(f"cannot unpack all of {source}: it is cut short or damaged")
     except OSError as error:
         problems.append(f"cannot read {source}: {error.strerror}")

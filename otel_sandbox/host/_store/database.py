@@ -202,7 +202,7 @@ CREATE INDEX calls_by_origin ON spans (origin, start_ns) WHERE origin != '';
 CREATE INDEX calls_by_fingerprint ON spans (fingerprint, start_ns) WHERE fingerprint != '';
 CREATE INDEX spans_by_rollout ON spans (rollout, start_ns) WHERE rollout IS NOT NULL;
 
--- A line that came in fragments is shown at its last one. See `lines.py`.
+-- A line that came in fragments is shown at its last one. See `ingest.py`.
 ALTER TABLE records ADD part INTEGER;
 ALTER TABLE records ADD line TEXT;
 ALTER TABLE sources ADD joined INTEGER NOT NULL DEFAULT 0;
