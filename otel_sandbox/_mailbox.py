@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import mmap
+import operator
 import os
 import struct
 import sys
@@ -145,9 +146,10 @@ class Mailbox:
             stream: Meter(self._memory, _METERS_AT + index * _METER_SIZE)
             for index, stream in enumerate(STREAMS)
         }
+        state = slice(_METERS_AT, _METERS_AT + len(STREAMS) * _METER_SIZE)
         # Gives bytes that change whenever the relay reads from one of the worker's pipes.
-        self.meters_state: Callable[[], bytes] = functools.partial(
-            self._memory.__getitem__, slice(_METERS_AT, _METERS_AT + len(STREAMS) * _METER_SIZE)
+        self.meters_state: Callable[[], Any] = functools.partial(
+            operator.getitem, self._memory, state
         )
 
     @staticmethod
