@@ -1,7 +1,9 @@
 import random
 import re
 
-from otel_sandbox._worker.children.raw_output import RawOutput
+import pytest
+
+from otel_sandbox._worker.children.raw_output import HeldOutput, RawOutput
 from otel_sandbox._worker.tools.command import _Excerpt
 
 
@@ -35,3 +37,30 @@ def test_last_lines_never_hold_the_rest_of_a_word_that_was_cut():
     output.add("stdout", b"key-" + b"x" * 200_000 + b"y" * 100 + b" the end")
     text = output.last_lines("stdout", 64 * 1024)
     assert text.startswith("key-x") and text.endswith("x[...]the end")
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        b"Bearer eyJ" + b"Zq7Xw" * 400 + b".eyJZq7XwZq7Xw.Zq7XwZq7Xw ",
+        b"password=" + b"Zq7Xw" * 40 + b" ",
+        b"\x1b[31m" * 40 + b"ghp_" + b"Zq7Xw" * 8 + b" ",
+    ],
+    ids=["tokens", "passwords", "colours"],
+)
+def test_a_cut_line_that_cleaning_makes_short_keeps_no_half_of_a_secret(unit):
+    for shift in range(0, 245, 6):
+        output = RawOutput()
+        output.add("stdout", b"x" * shift + b" " + unit * (60_000 // len(unit)) + b"y" * shift)
+        assert "Zq7Xw" not in output.last_lines("stdout", 64 * 1024)
+
+
+def test_a_held_line_is_not_cut_within_a_token():
+    token = b"ghp_" + b"Zq7Xw" * 8
+    for shift in range(0, 45, 5):
+        line = b"error: " + b"x" * shift + (b" " + token) * 200 + b"\n"
+        held = HeldOutput()
+        for piece in (*[b"fine\n" * 10_000] * 14, line, *[b"fine\n" * 10_000] * 14):
+            held.take([piece])
+        rest = held.kept()[2]
+        assert token in rest and b"ghp_" not in rest.replace(token, b"")

@@ -11,11 +11,12 @@ recorded, so it keeps far more and counts each byte that it leaves out.
 
 from __future__ import annotations
 
+import functools
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis.failure import Digest, digest
@@ -28,10 +29,14 @@ from otel_sandbox._text.redact import Redactor, masked, private_keys
 from otel_sandbox._worker import state
 from otel_sandbox._worker.children.environment import redactor_with
 
+if TYPE_CHECKING:
+    from otel_sandbox._text.stream import TextStream
+
 _CUT: Final = CUT.encode()
 # Beside a cut within a line there may be half a secret, or one that has lost its label.
 _CUT_MARGIN: Final = KIB
-_MAY_BE_CUT: Final = 4 * KIB
+# In a shorter line, the mark is the child's own.
+_CUT_LINE: Final = re.compile(rb"^(?=.{4096})(.*%b.*\n)" % re.escape(_CUT), re.MULTILINE)
 _KEY_MARKER: Final = re.compile(rb"(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY")
 _LONGEST_KEY: Final = 16 * KIB
 
@@ -102,8 +107,8 @@ class RawOutput:
         for name, block, after_gap, data in raw.runs:
             if after_gap or name not in texts:
                 texts[name] = TextStream(settings, redactor)
-            pieces = texts[name].feed(self._tidy(data), 0.0) + texts[name].flush()
-            runs.append((name, block, after_gap, _text(pieces)))
+            clean = functools.partial(_fed_to, texts[name])
+            runs.append((name, block, after_gap, _without_margins(self._tidy(data), clean)))
         floods = ((_text(_finished(line + b"\n", settings, redactor)), n) for line, n in raw.floods)
         return Kept(tuple(runs), tuple(floods))
 
@@ -263,24 +268,36 @@ def _finished(data: bytes, settings: Settings, redactor: Redactor) -> list[Piece
     return stream.feed(data, 0.0) + stream.close()
 
 
+def _fed_to(stream: TextStream, lines: bytes) -> bytes:
+    return _text(stream.feed(lines, 0.0) + stream.flush())
+
+
 def _text(pieces: list[Piece]) -> bytes:
-    return _without_margins(b"".join(map(piece_text, pieces)))
+    return b"".join(map(piece_text, pieces))
 
 
 def _ends_of(line: bytes) -> bytes:
     return line[:_LINE_END] + _CUT + line[_LINE_END:][-_LINE_END:]
 
 
-def _without_margins(text: bytes) -> bytes:
-    """Where a long line has been cut."""
-    if _CUT not in text:
-        return text
-    lines = text.split(b"\n")
-    for index, line in enumerate(lines):
-        if len(line) >= _MAY_BE_CUT and _CUT in line:
-            head, *_, end = line.split(_CUT)
-            lines[index] = head[:-_CUT_MARGIN] + _CUT + _after_cut(end, b" ")
-    return b"\n".join(lines)
+def _without_margins(lines: bytes, clean: Callable[[bytes], bytes] = bytes) -> bytes:
+    """Cuts are found before `clean`, which may make a line short, or take the mark for a secret."""
+    parts = enumerate(_CUT_LINE.split(lines) if _CUT in lines else [lines])
+    return b"".join([_around_cut(part, clean) if n % 2 else clean(part) for n, part in parts])
+
+
+def _around_cut(line: bytes, clean: Callable[[bytes], bytes]) -> bytes:
+    head, *_, end = line.split(_CUT)
+    if b"\r" in end.rstrip():  # What follows overwrites the cut, as in a progress bar.
+        return clean(end.partition(b"\r")[2])
+    head, end = clean(head + b"\n")[:-1], clean(end)[:-1]
+    return _before_cut(head) + _CUT + _after_cut(end, b" ") + b"\n"
+
+
+def _before_cut(text: bytes) -> bytes:
+    """Up to the end of a word if one is near, since half a token may not be known for one."""
+    text = text[:-_CUT_MARGIN]
+    return text[: text.rfind(b" ", -_CUT_MARGIN) + 1 or None]
 
 
 def _after_cut(text: bytes, word_end: bytes) -> bytes:
