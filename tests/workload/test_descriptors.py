@@ -77,3 +77,16 @@ def test_a_daemon_keeps_its_own_log_and_its_calls_take_no_line_of_anothers(box):
     assert (box.folder / "daemon.log").read_text() == "in the daemon\n"
     assert box.text(span=box.call("parent")) == ["before", "after"]
     assert box.text(span=box.call("daemon")) == []
+
+
+def test_a_program_that_allows_itself_no_descriptors_keeps_its_calls_and_their_lines(box):
+    code = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        for name in "ab":
+            with sandbox.tool_call(name):
+                print(name)
+    """
+    result = box.worker(code)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert [box.text(span=box.call(name)) for name in "ab"] == [["a"], ["b"]]

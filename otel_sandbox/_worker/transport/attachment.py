@@ -122,7 +122,15 @@ class Attachment:
         for each in (watch, self._memory, *self._write_ends.values()):
             poller.register(each.fd, select.POLLIN | select.POLLOUT)
         when_empty = poller.poll(0)
-        return lambda: poller.poll(0) == when_empty
+
+        def are_empty() -> bool:
+            try:
+                return bool(poller.poll(0) == when_empty)
+            except OSError as error:  # `poll` refuses more descriptors than RLIMIT_NOFILE allows.
+                faults.raise_if_the_programs(error)
+                return False
+
+        return are_empty
 
     def _keep_oom_counter_open(self) -> None:
         """Every call and every child reads it twice."""
