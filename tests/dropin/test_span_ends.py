@@ -33,3 +33,22 @@ def test_a_span_with_megabytes_on_it_is_cut_and_does_not_fail(ran):
     assert call.attributes["result"].startswith("pixel pixel")
     assert ran.text(span=call) == ["taken"]
     assert ran.events("sandbox.output.gap") == []
+
+
+def test_a_death_does_not_fail_an_ended_span_of_a_provider_that_is_not_global(box):
+    code = """
+        from opentelemetry.sdk.trace import TracerProvider
+        with TracerProvider().get_tracer("vendor").start_as_current_span("turn"):
+            with sandbox.tool_call("search"):
+                pass
+        os.kill(os.getpid(), 9)
+    """
+    box.worker(code)
+    assert [(span.name, span.status_code) for span in box.receiver.spans] == [
+        ("execute_tool search", 0)
+    ]
+
+
+def test_a_status_that_is_only_a_word_is_ignored(box):
+    result = box.worker('with sandbox.tool_call("search") as call: call.span.set_status("ok")')
+    assert (result.returncode, box.call("search").status_code) == (0, 0)

@@ -153,7 +153,9 @@ class PlainSpan(trace.Span):
     def set_status(self, status: Status | StatusCode, description: str | None = None) -> None:
         """OK is final, and so is the first description of an error."""
         status = Status(status, description) if isinstance(status, StatusCode) else status
-        if self.end_time is not None or status.is_unset or self.status.status_code is StatusCode.OK:
+        if not isinstance(status, Status) or status.is_unset:  # The SDK ignores a word like "ok".
+            return
+        if self.end_time is not None or self.status.status_code is StatusCode.OK:
             return
         if status.is_ok or not self.status.description:
             self.status = status

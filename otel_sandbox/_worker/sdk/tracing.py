@@ -233,6 +233,8 @@ class Tracing:
         """For a parent that started before we watched its provider."""
         span = trace.get_current_span(parent)
         if span.is_recording() and span.get_span_context().span_id not in self._open:
+            with self._lock:
+                self._watch_spans()  # Its provider may be no global one, and we must see it end.
             self.remember(span)
 
     def open_parent(self, span: Span) -> Span | None:
