@@ -27,11 +27,7 @@ from otel_sandbox._settings import Settings
 from otel_sandbox._text.redact import secret_variables
 from otel_sandbox._worker import faults, state
 from otel_sandbox._worker.attribution import OpenCalls
-from otel_sandbox._worker.calls import (
-    Call,
-    add_output,
-    current_rollout,
-)
+from otel_sandbox._worker.calls import Call, add_output, current_rollout
 from otel_sandbox._worker.sdk.plain_span import PlainSpan
 from otel_sandbox._worker.sdk.tracing import Tracing
 from otel_sandbox._worker.transport.attachment import Attachment

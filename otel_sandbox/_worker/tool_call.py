@@ -95,9 +95,7 @@ class ToolCall:
         """
         call, recording = self._entered(), None
         with faults.contained:
-            from otel_sandbox._worker import (
-                reported,  # with the text stages, which few workers need
-            )
+            from otel_sandbox._worker import reported  # which few workers need
 
             recording = reported
         if recording is None:

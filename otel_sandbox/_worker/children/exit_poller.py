@@ -108,9 +108,7 @@ class ExitPoller:
                     self._running = False
                     return
             pause = max(self._next_poll - _clock.monotonic(), 0)
-            if (
-                waiting.are_threads_green()
-            ):  # This may be a greenlet, and the queue would block all.
+            if waiting.are_threads_green():  # In a greenlet, the queue would block all others.
                 waiting.pause(pause)
                 continue
             with contextlib.suppress(queue.Empty):

@@ -92,9 +92,8 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
                 _connect_pipes(child, arguments)
                 redirect(child, arguments)
                 variables = _hand_down_trace(child, arguments)
-    outer_variables = (
-        _this_thread.variables
-    )  # A signal handler may start a child in the middle of this.
+    # A signal handler may start a child in the middle of this.
+    outer_variables = _this_thread.variables
     try:
         _this_thread.variables = variables
         if arguments["preexec_fn"] is not None:
