@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from otel_sandbox._diagnosis import exit_report
-from otel_sandbox._process import cgroup, limits
+from otel_sandbox._process import cgroup
 
 KILLED = exit_report.from_wait_status(7, "python", signal.SIGKILL)
 OOM = KILLED._replace(cause="oom")
@@ -49,7 +49,7 @@ def test_an_increment_from_before_the_process_started_is_no_evidence(ledger, cou
 
 
 def test_a_much_later_death_does_not_share_an_increment(ledger, count, monkeypatch):
-    monkeypatch.setattr(limits, "_SHARING_SECONDS", 0)
+    monkeypatch.setattr(cgroup, "_SHARING_SECONDS", 0)
     count(6)
     assert [ledger.judge(KILLED), ledger.judge(KILLED)] == [OOM, KILLED]
 
