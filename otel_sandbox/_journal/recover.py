@@ -49,6 +49,8 @@ def close_abandoned(
             return []  # A new relay has taken over.
         raise
     try:
+        if not {span.ids for span in writer.open_spans()} >= {span.ids for span in closed}:
+            return []  # Another replay wrote all this while we read.
         for record in records:
             writer.append(record)
     finally:

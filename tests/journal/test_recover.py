@@ -57,6 +57,21 @@ def test_an_abandoned_run_is_closed_once_with_each_calls_own_tail(tmp_path):
     assert contents(run) == after
 
 
+def test_spans_that_another_replay_closes_meanwhile_are_not_closed_again(tmp_path, monkeypatch):
+    run = write_run(tmp_path, call(1, "a"), finished=False)
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        closed = closing_spans(*arguments)
+        assert close_abandoned(run) == closed
+        return closed
+
+    monkeypatch.setattr("otel_sandbox._journal.recover.closing_spans", overtaken)
+    assert close_abandoned(run) == []
+    _start, _end, last = everything(run)
+    assert last.event_name == Event.CAPTURE_END
+
+
 def test_a_run_that_was_moved_is_closed_where_it_lies_and_tails_can_be_left_out(tmp_path):
     run = write_run(tmp_path, call(1, "a"), lines("private", on=1), finished=False)
     moved = run.rename(tmp_path / "moved")
