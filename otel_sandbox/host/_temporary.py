@@ -54,6 +54,8 @@ class TemporaryStore:
         self.damage: list[Damage] = []
         self._brief = brief
         self._batch, self._records = Batch(), 0
+        self._ingestion: Ingestion | None = None  # of what is stored, and not yet judged
+        self._judges_each_batch = True
         self._with_output: dict[Path, list[Path]] = {}  # exports, and journals with their parts
 
     def close(self) -> None:
@@ -69,8 +71,11 @@ class TemporaryStore:
                 else:
                     self._read_outline(source, problems)
             done(problems)
-        self._store()
+        self._judge()
+        # The rollouts have ended by now, and each batch would have a long one judged whole again.
+        self._judges_each_batch = False
         self._read_lines_of_unexplained()
+        self._judge()
 
     def _read_outline(self, run: Path, problems: list[str]) -> None:
         run_id, parts, workers, ended = run_id_of(run), parts_of(run), set(), set()
@@ -135,7 +140,6 @@ class TemporaryStore:
                     for source, rows in batch.rows.items():
                         if is_wanted(source.ids, source.origin):
                             self._add_rows(source, rows)
-        self._store()
 
     def _add(self, run_id: str, record: Record) -> None:
         self._batch.add_record(run_id, record)
@@ -150,14 +154,22 @@ class TemporaryStore:
         self._records += records
         if self._records >= _RECORDS_PER_BATCH:
             self._store()
+            if self._judges_each_batch:
+                self._judge()
 
     def _store(self) -> None:
         if self._records:
             batch, self._batch, self._records = self._batch, Batch(), 0
-            self.db.execute("BEGIN")
-            ingestion = Ingestion(self.db, brief=self._brief)
-            ingestion.add(batch)
-            ingestion.finish()
+            if self._ingestion is None:
+                self.db.execute("BEGIN")
+                self._ingestion = Ingestion(self.db, brief=self._brief)
+            self._ingestion.add(batch)
+
+    def _judge(self) -> None:
+        self._store()
+        if self._ingestion is not None:
+            self._ingestion.finish()
+            self._ingestion = None
             self.db.execute("COMMIT")
 
 

@@ -10,6 +10,9 @@ from otel_sandbox.host import Completeness, Receiver
 from otel_sandbox.host._intake.from_protobuf import decode_logs, decode_spans
 from otel_sandbox.host._store.ingest import Ingestion
 from otel_sandbox.host._store.opening import open_for_writing
+from otel_sandbox.host._store.outcomes import counted_failures
+from otel_sandbox.host._temporary import TemporaryStore
+from tests.host.saving import save_journal
 from tests.host.sending import Sandbox, api
 
 
@@ -273,6 +276,29 @@ def test_storing_a_call_takes_no_more_steps_after_hundreds_of_them(tmp_path, san
         early, many, late = (steps_to_store(db, count) for count in (10, 400, 10))
     assert late < early * 1.3
     assert many < early * 40 * 1.3
+
+
+@pytest.mark.slow
+def test_failures_that_state_no_reason_take_steps_in_proportion(tmp_path, monkeypatch):
+    monkeypatch.setattr("otel_sandbox.host._temporary._RECORDS_PER_BATCH", 20)
+
+    def steps_to_judge(count):
+        sandbox = Sandbox()
+        root = sandbox.begin()
+        for _ in range(count):
+            call = sandbox.begin(root)
+            sandbox.lines(call, "No space left on device")
+            sandbox.call(call, parent=root, error="no")
+        sandbox.own_exit(code=1)
+        steps = []
+        with closing(TemporaryStore(brief=True)) as store:
+            store.db.set_progress_handler(lambda: steps.append(1), 100)
+            store.load([save_journal(sandbox, tmp_path / str(count))], lambda _: None)
+            reasons = [failure.reason for failure in counted_failures(store.db)]
+        assert reasons.count("disk_full") == count
+        return len(steps)
+
+    assert steps_to_judge(500) < steps_to_judge(50) * 10 * 1.1
 
 
 def test_missing_lines_are_counted_until_they_arrive(receiver, sandbox):

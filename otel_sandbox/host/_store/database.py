@@ -26,6 +26,10 @@ class DatabaseError(RuntimeError):
     """The database cannot be used."""
 
 
+class TemporaryConnection(sqlite3.Connection):
+    """To a store that has had `FOR_TEMPORARY_USE`."""
+
+
 def each(ids: Iterable[int]) -> str:
     return json.dumps(sorted(ids))
 
@@ -411,9 +415,11 @@ CREATE TRIGGER failure_removed AFTER DELETE ON failures WHEN old.counted BEGIN
 END;
 """
 
-# A temporary store serves no page. Its failures are judged again when all of them are in, and the
-# search for those that overlap then passes over every later one.
-FOR_TEMPORARY_USE: Final = """
+# A temporary store serves no page. Its failures are judged again when all of them are in, so the
+# search for those that overlap must stop short of the later ones. It can, among failures whose
+# durations have as many digits.
+DURATION_DIGITS: Final = "length(max(end_ns - start_ns, 0))"
+FOR_TEMPORARY_USE: Final = f"""
 DROP INDEX calls_by_start;
 DROP INDEX calls_by_outcome;
 DROP INDEX calls_by_reason;
@@ -429,6 +435,12 @@ DROP TRIGGER failure_added;
 DROP TRIGGER failure_removed;
 DROP INDEX failures_by_worker;
 DROP INDEX failures_by_trace;
-CREATE INDEX failures_by_worker ON failures (worker, end_ns, start_ns);
-CREATE INDEX failures_by_trace ON failures (trace_id, end_ns, start_ns);
+CREATE INDEX failures_by_worker ON failures (worker, {DURATION_DIGITS}, end_ns, start_ns);
+CREATE INDEX failures_by_trace ON failures (trace_id, {DURATION_DIGITS}, end_ns, start_ns);
+CREATE TABLE durations (digits INTEGER PRIMARY KEY, longest_ns INTEGER NOT NULL);
+CREATE TRIGGER duration_met AFTER INSERT ON failures BEGIN
+    INSERT INTO durations SELECT {DURATION_DIGITS}, end_ns - start_ns FROM failures
+        WHERE id = new.id ON CONFLICT (digits) DO UPDATE SET longest_ns = excluded.longest_ns
+        WHERE longest_ns < excluded.longest_ns;
+END;
 """

@@ -20,6 +20,7 @@ from otel_sandbox.host._store.database import (
     TO_FORMAT_2,
     TO_FORMAT_3,
     DatabaseError,
+    TemporaryConnection,
     check_format,
     connect,
 )
@@ -47,7 +48,7 @@ def open_for_writing(path: Path) -> sqlite3.Connection:
 
 def open_temporary() -> sqlite3.Connection:
     """A store with no name, which SQLite keeps in memory while it is small, and then in TMPDIR."""
-    db = sqlite3.connect("", isolation_level=None)
+    db = sqlite3.connect("", isolation_level=None, factory=TemporaryConnection)
     db.row_factory = sqlite3.Row
     db.execute("PRAGMA journal_mode = OFF")
     db.execute(f"PRAGMA cache_size = -{_TEMPORARY_CACHE_KIB}")

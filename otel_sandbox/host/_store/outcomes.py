@@ -24,7 +24,7 @@ from otel_sandbox._diagnosis.outcome import (
 from otel_sandbox._diagnosis.panes import command_of
 from otel_sandbox._schema import INFO, Attr, Attributes, Event
 from otel_sandbox.host._store.batch import label, text, to_json
-from otel_sandbox.host._store.database import EACH, each
+from otel_sandbox.host._store.database import DURATION_DIGITS, EACH, TemporaryConnection, each
 from otel_sandbox.host._store.output import SPANS_OF_CALL, Output
 from otel_sandbox.host._store.rollouts import Placer, rollout_name
 from otel_sandbox.host._store.spans import CALL_OF_SPAN, Standing, span_events, span_state
@@ -45,11 +45,19 @@ _EXITS: Final = (
 # `repeats` holds only for failures that overlap in time: in one trace, or else in one worker if one
 # is a process or both tell of deaths. A worker may run hundreds of rollouts side by side.
 _IS_PROCESS: Final = Failure._fields.index("is_process")
-_OVERLAPPING: Final = "SELECT * FROM failures WHERE end_ns >= :start_ns AND start_ns <= :end_ns"
-_NEIGHBOURS: Final = (
-    f"{_OVERLAPPING} AND trace_id = nullif(:trace_id, '') UNION ALL {_OVERLAPPING}"
-    " AND worker = :worker AND trace_id IS NOT nullif(:trace_id, '') AND (:reaches_far"
-    f" OR instr(details, ',true,') AND json_extract(details, '$[{_IS_PROCESS}]'))"
+_NEAR: Final = (
+    "trace_id = nullif(:trace_id, '')",
+    "worker = :worker AND trace_id IS NOT nullif(:trace_id, '') AND (:reaches_far"
+    f" OR instr(details, ',true,') AND json_extract(details, '$[{_IS_PROCESS}]'))",
+)
+_OVERLAPS: Final = "end_ns >= :start_ns AND start_ns <= :end_ns"
+_NEIGHBOURS: Final = " UNION ALL ".join(
+    f"SELECT * FROM failures WHERE {_OVERLAPS} AND {near}" for near in _NEAR
+)
+_NEIGHBOURS_BY_DURATION: Final = " UNION ALL ".join(
+    f"SELECT failures.* FROM durations CROSS JOIN failures WHERE {DURATION_DIGITS} = +digits"
+    f" AND end_ns <= :end_ns + longest_ns AND {_OVERLAPS} AND {near}"
+    for near in _NEAR
 )
 
 
@@ -458,7 +466,8 @@ def _neighbours(
     db: sqlite3.Connection, worker: int, failure: Failure
 ) -> list[tuple[sqlite3.Row, Failure]]:
     own = {"worker": worker, "reaches_far": bool(failure.is_process or failure.deaths)}
-    rows = db.execute(_NEIGHBOURS, failure.place._asdict() | own)
+    query = _NEIGHBOURS_BY_DURATION if isinstance(db, TemporaryConnection) else _NEIGHBOURS
+    rows = db.execute(query, failure.place._asdict() | own)
     return [(row, failure_from(row["details"])) for row in rows]
 
 

@@ -198,7 +198,7 @@ def by_key_line(output: Output, quoted: str, following: Sequence[str] = ()) -> i
 def _last_with(output: Output, quoted: str, before: Record | None) -> Record | None:
     is_several = before is not None and "\n" in before.body  # such as a traceback
     number = before.number if before else None
-    found = output.page(_CANDIDATES, number, True, is_several, needle=quoted).records
+    found = output.page(_CANDIDATES, number, True, inclusive=is_several, needle=quoted).records
     whole = (r for r in found if quoted in map(str.strip, r.body.split("\n")))
     return next(whole, found[0]) if found else None
 
