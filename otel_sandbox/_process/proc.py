@@ -5,7 +5,6 @@ Any file in /proc may be missing, or gone by the time that it is read.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import sys
@@ -217,6 +216,8 @@ def status_of_stranger(pid: int, pidfd: int | None) -> int | None:
 
 
 def _status_once_reaped(pidfd: int) -> int | None:
+    import fcntl  # Windows has none, and `tool_call` imports this module there too.
+
     info = bytearray(_PIDFD_INFO_EXIT.to_bytes(8, sys.byteorder).ljust(_PIDFD_INFO_SIZE, b"\0"))
     try:
         fcntl.ioctl(pidfd, _PIDFD_GET_INFO, info)

@@ -172,3 +172,20 @@ def test_ctrl_c_reaches_the_worker_once_and_its_clean_up_arrives(box, start):
     worker.send_signal(signal.SIGUSR1)
     assert worker.communicate() == (b"", b"")
     assert (worker.returncode, box.text()) == (0, ["ready", "cleaning up"])
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_a_rollout_that_dies_is_not_explained_by_an_earlier_ones_output(box, piped):
+    code = f"""
+        import subprocess
+        with sandbox.rollout("earlier"), sandbox.tool_call("t"):
+            subprocess.run([sys.executable, "-c", "import plotkit"], capture_output={piped})
+        with sandbox.rollout("dies"):
+            print("its own words")
+            os._exit(1)
+    """
+    box.worker(code)
+    (dies,) = [s for s in box.receiver.spans if s.attributes.get("sandbox.verdict") == "invalid"]
+    assert dies.attributes["sandbox.failure.reason"] == "unknown"
+    assert "plotkit" not in str(dies) and "ModuleNotFound" not in str(dies)
+    assert event(dies, "sandbox.output")["sandbox.stdout.tail"] == "its own words"

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from otel_sandbox._diagnosis.tail import without_call_machinery
 from otel_sandbox._worker.children.raw_output import HeldOutput, RawOutput
 from otel_sandbox._worker.tools.command import _Excerpt
 
@@ -64,3 +65,19 @@ def test_a_held_line_is_not_cut_within_a_token():
             held.take([piece])
         rest = held.kept()[2]
         assert token in rest and b"ghp_" not in rest.replace(token, b"")
+
+
+def test_a_dump_is_tidied_wherever_the_reads_cut_it():
+    lines = [
+        *(b"Fatal Python error: Aborted\n", b"\n", b"Stack (most recent call first):\n"),
+        b'  File "tool.py", line 3 in work\n',
+        b'  File "function_child.py", line 9 in _answer\n',
+        b'  File "process.py", line 1 in run\n',
+        *(b"\n", b"Current thread's C stack trace (most recent call first):\n"),
+        *[b'  Binary file "python", at +0x1\n'] * 3,
+    ]
+    for cut in range(len(lines)):
+        output = RawOutput(tidy=without_call_machinery)
+        output.add("stderr", b"".join(lines[:cut]))
+        output.add("stderr", b"".join(lines[cut:]))
+        assert output.last_lines("stderr", 4096).endswith("line 3 in work"), cut

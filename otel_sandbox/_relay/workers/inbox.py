@@ -19,7 +19,7 @@ from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.exits import Exits
 from otel_sandbox._relay.workers.logging_records import LoggingRecords
 from otel_sandbox._relay.workers.worker import Worker
-from otel_sandbox._schema import Log, SpanIds, Stream
+from otel_sandbox._schema import Log, SpanIds, Stream, is_rollout
 from otel_sandbox._text.pieces import Block
 
 
@@ -78,7 +78,9 @@ class Inbox:
         worker = self._worker
         span = protocol.unpack_span(message.span, worker.context.resource)
         worker.spans.see(span)
-        worker.stalls.see(span, worker.base)
+        if is_rollout(span.name, span.attributes):
+            worker.stalls.see(span, worker.base)
+            worker.note_rollout(span, frame)
 
     def _opened(self, message: protocol.Opened, frame: Frame) -> None:
         worker, (key, ids, parent, attribution, pid, tool, rollout, *_) = self._worker, message

@@ -19,7 +19,7 @@ from otel_sandbox._process.descendants import Descendants, Marks
 from otel_sandbox._process.proc import Stat
 from otel_sandbox._relay.loop import Flow, Loop
 from otel_sandbox._relay.output.owner import Owner
-from otel_sandbox._schema import INFO, WARN, Attr, Event, Span, is_rollout
+from otel_sandbox._schema import INFO, WARN, Attr, Event, Span
 
 # A timer cannot be cancelled. So that a short call leaves none to wake an idle relay much later,
 # the first look comes soon, and only a call that is still open then gets a long one.
@@ -47,7 +47,7 @@ class Stalls:
 
     def see(self, span: Span, worker: Owner) -> None:
         """A rollout owns no output, so it gets an owner here, to stand for it between calls."""
-        if self._limit == math.inf or not is_rollout(span.name, span.attributes):
+        if self._limit == math.inf:
             return
         name = str(span.attributes[Attr.ROLLOUT])
         rollout = Owner(worker.context, span.ids, "context", worker.pid, rollout=name)

@@ -19,6 +19,7 @@ from otel_sandbox._relay.workers.stalls import LongCalls, Stalls
 from otel_sandbox._schema import (
     STREAMS,
     Attr,
+    Span,
     SpanIds,
     Stream,
     called_tool,
@@ -89,6 +90,7 @@ class Worker:
         self.arrivals: dict[tuple[int, Stream], str] = {}
         self.active_at = time.monotonic()
         self.has_exit_event = False
+        self._has_ended_rollout = False
         self.gone = False
         self.shutting_down = False
         self.receiving = False
@@ -228,6 +230,15 @@ class Worker:
 
         for stream, pipe in self.pipes.items():
             self.mark(stream, frame, lambda pipe=pipe: apply(pipe))  # type: ignore[misc]
+
+    def note_rollout(self, span: Span, frame: Frame) -> None:
+        """Once the next rollout begins, an ended one's output is no longer the last words."""
+        if span.end_ns:
+            self._has_ended_rollout = True
+        elif self._has_ended_rollout:
+            self._has_ended_rollout = False
+            for stream in self.pipe_of:
+                self.mark(stream, frame, functools.partial(self.base.forget_tail, stream))
 
     def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
         child, owner, stream = self.owner(message.key), self.owner(message.owner), message.stream

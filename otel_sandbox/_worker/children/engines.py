@@ -139,7 +139,8 @@ def _ask_through(
     client: Client, env: Mapping[Any, Any] | None, cwd: Any, began: float, code: int | None
 ) -> Finding:
     """With the program, options and environment of that client, so that it is the same engine."""
-    deadline = _clock.monotonic() + DEADLINE
+    # Before anyone gives up on us: a worker that then exits would leave the client running.
+    deadline = _clock.monotonic() + DEADLINE - 1
 
     def ask(*words: str) -> str | None:
         """None if the engine says that there is no such thing, or is gone itself."""

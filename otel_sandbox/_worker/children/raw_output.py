@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Final
 
@@ -39,6 +39,9 @@ _CUT_MARGIN: Final = KIB
 _CUT_LINE: Final = re.compile(rb"^(?=.{4096})(.*%b.*\n)" % re.escape(_CUT), re.MULTILINE)
 _KEY_MARKER: Final = re.compile(rb"(BEGIN|END) [A-Z0-9 ]{0,24}PRIVATE KEY")
 _LONGEST_KEY: Final = 16 * KIB
+
+_DUMP: Final = b"Fatal Python error:"
+_Run = tuple[str, int, bool, bytes]  # as in `Kept`
 
 _PIECE: Final = 64 * KIB  # With an open line it fits a block, which the sample would else cut.
 _LINE_END: Final = 16 * KIB  # what is kept of each end of an endless line
@@ -104,7 +107,7 @@ class RawOutput:
         settings = self._settings._replace(group=False, severity=False, line_limit=MIB)
         texts: dict[str, TextStream] = {}
         runs = []
-        for name, block, after_gap, data in raw.runs:
+        for name, block, after_gap, data in _with_dumps_whole(raw.runs):
             if after_gap or name not in texts:
                 texts[name] = TextStream(settings, redactor)
             clean = functools.partial(_fed_to, texts[name])
@@ -258,6 +261,18 @@ def _in_groups(pieces: list[bytes], ends: list[int]) -> Iterator[list[bytes]]:
         stop = min(bisect_right(ends, reached + _SEARCHED_AT_ONCE) + 1, len(pieces))
         yield pieces[start:stop]
         start, reached = stop, ends[stop - 1]
+
+
+def _with_dumps_whole(runs: Iterable[_Run]) -> list[_Run]:
+    """Python writes a dump word by word, so the reads cut it anywhere."""
+    joined: list[_Run] = []
+    for run in runs:
+        name, _, after_gap, data = run
+        if joined and joined[-1][0] == name and not after_gap and _DUMP in joined[-1][3]:
+            joined[-1] = (*joined[-1][:3], joined[-1][3] + data)
+        else:
+            joined.append(run)
+    return joined
 
 
 def _finished(data: bytes, settings: Settings, redactor: Redactor) -> list[Piece]:
