@@ -358,6 +358,8 @@ def _preload() -> None:
 
     installed.tracer()
     state.redactor().text("password = x")  # which loads the scanning libraries
+    if installed.installation and installed.installation.tracing.supplies:
+        import_module("otel_sandbox._worker.adopted.supplied")
     for name in _OTHERS:
         import_module(name)
     for name in _OUR_PACKAGES:

@@ -142,3 +142,25 @@ def test_closing_leaves_nothing_behind(tmp_path, sandbox, monkeypatch):
 def test_a_wrong_filter_is_an_error_and_not_an_empty_list(receiver):
     with pytest.raises(ValueError, match="use running, ok, failed, unknown"):
         receiver.calls(outcome="error")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_rollouts", [False, True])
+def test_a_crash_is_told_by_its_own_words_and_not_by_what_came_before(box, receiver, in_rollouts):
+    code = f"""
+        import contextlib, ctypes, subprocess
+        rollout = sandbox.rollout if {in_rollouts} else contextlib.nullcontext
+        print("outside any call")
+        with rollout("a"):
+            with sandbox.tool_call("fine"):
+                pass
+            subprocess.run("no-such-grader", shell=True)
+        with rollout("b"), sandbox.tool_call("dies"):
+            ctypes.string_at(0)
+    """
+    box.command("run", "--", *box.script(code), env=receiver.environment())
+    (worker,) = receiver.workers()
+    assert "SIGSEGV" in worker.explanation
+    lines = box.command("summary").stdout.decode().splitlines()
+    (invalid,) = [n for n, line in enumerate(lines) if line.startswith("1 invalid")]
+    assert lines[invalid + 1].endswith("Fatal Python error: Segmentation fault")

@@ -333,6 +333,7 @@ class Owner:
     def forget_tail(self, stream: Stream) -> None:
         self.context.paused_lines.pop((self, stream), None)
         self._tail.forget(stream)
+        self._exception = None
 
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""

@@ -26,10 +26,13 @@ ROLLOUTS_WITH_PART: Final = (
 _CALLS_OF_WORKER: Final = (
     "(SELECT count(*) FROM spans WHERE worker = workers.id AND spans.tool IS NOT NULL {})"
 )
-# Its own failure, or else a child's, if no failed call tells of it.
+# Its own failure, or else a child's, if no failed call tells of it. A child's may be why the worker
+# gave up, but never why it was killed.
 _OUTSIDE_CALLS: Final = (
     "(SELECT {} FROM failures WHERE worker = workers.id AND counted"
-    " AND kind NOT IN ('call', 'rollout') ORDER BY kind = 'worker' DESC, time_ns LIMIT 1)"
+    " AND kind NOT IN ('call', 'rollout') AND (kind = 'worker' OR NOT EXISTS (SELECT 1"
+    " FROM failures WHERE kind = 'worker' AND subject = workers.id AND cause NOT LIKE 'exit %'))"
+    " ORDER BY kind = 'worker' DESC, time_ns LIMIT 1)"
 )
 _CAUSE: Final = f"coalesce({_OUTSIDE_CALLS.format('cause')}, '')"
 _WORKERS: Final = (

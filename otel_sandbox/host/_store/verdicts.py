@@ -246,10 +246,11 @@ def _write(db: sqlite3.Connection, row: sqlite3.Row | dict[str, Any], judgement:
     found = (
         fingerprint
         and db.execute(
-            "SELECT details FROM failures WHERE span = :decided_by"
-            " UNION ALL SELECT details FROM failures WHERE span = :span"
-            " UNION ALL SELECT details FROM failures WHERE kind = 'worker' AND subject = :worker"
-            " AND fingerprint = :fingerprint",
+            # The worker's has the last words, which the span of `run`'s command lacks.
+            "SELECT details FROM failures WHERE kind = 'worker' AND subject = :worker"
+            " AND fingerprint = :fingerprint"
+            " UNION ALL SELECT details FROM failures WHERE span = :decided_by"
+            " UNION ALL SELECT details FROM failures WHERE span = :span",
             {**row, "decided_by": decided_by, "fingerprint": fingerprint},
         ).fetchone()
     )
