@@ -16,6 +16,7 @@ integration.require("docker.errors", "APIError", "ContainerError", "NotFound")
 
 _API: Final = "docker.api.exec_api"
 _REMEMBERED: Final = 1024
+_LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
 _STREAM_BYTES: Final = 4 << 20  # A stream may never end.
 
 # The container and the words of each `exec` that has been created, and not yet started.
@@ -108,15 +109,18 @@ def _passed_on(pieces: Iterator[Any], running: Any, own: contextvars.Context) ->
 def _ask(api: Any, container: str) -> tuple[Any, list[Any]]:
     from docker.errors import APIError, NotFound
 
-    described = None
+    until, chosen = f"{time.time() + _LATE_EVENTS:.9f}", {"container": container}
+    events, described = [*api.events(1, until, chosen, decode=True)], None
     with contextlib.suppress(NotFound):
         described = api.inspect_container(container)
-        try:  # It counts as running for a while after the end of PID 1 has killed all the others.
-            described["State"]["Running"] = bool(api.top(container)["Processes"])
+        # It counts as running for a while after the end of PID 1 has killed all the others. A
+        # process that is on its way out has only its name left, which `ps` puts in brackets.
+        try:
+            processes = api.top(container)["Processes"] or ()
+            described["State"]["Running"] = any(row[-1][:1] != "[" for row in processes)
         except APIError as error:
             described["State"]["Running"] &= error.status_code not in (404, 409)
-    chosen = {"container": container}
-    return described, [*api.events(1, f"{time.time():.9f}", chosen, decode=True)]
+    return described, events
 
 
 def _ask_of_run(api: Any, container: Any) -> tuple[Any, list[Any]]:

@@ -16,6 +16,7 @@ from typing import Any, Final
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import clients, exit_report, reasons
 from otel_sandbox._diagnosis.clients import KILLED, Client, Finding
+from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker import waiting
 from otel_sandbox._worker.children.observer import start_unwatched
@@ -25,6 +26,8 @@ DEADLINE: Final = max(5.0, waiting.PATIENCE)
 _POLL: Final = 0.01
 _LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
 _NO_ANSWER: Final = "[]"
+# A process that is on its way out has only its name left, which `ps` puts in brackets.
+_NOBODY_LEFT: Final = LazyPattern(r".*PID.*\n(?:.* \[\S+\](?: <defunct>)? *\n)*\Z")
 
 # Gives the arguments of `containers.of_container`: a container's description, and its events.
 Engine = Callable[[], tuple[Mapping[str, Any] | None, Sequence[Mapping[str, Any]]]]
@@ -180,6 +183,6 @@ def _ask_through(
     if client.verb == "exec" and code == clients.KILLED and not finding.is_gone:
         # An engine says "running" for a while after the end of PID 1 has killed all the others.
         table = ask(*client.engine, "top", name)
-        if table is None or (table.count("\n") == 1 and "PID" in table):
+        if table is None or _NOBODY_LEFT.match(table):
             return finding._replace(is_gone=True)
     return finding
