@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import re
 import time
 from collections.abc import Iterator
 from typing import Any, Final
@@ -16,6 +17,7 @@ integration.require("docker.errors", "APIError", "ContainerError", "NotFound")
 
 _API: Final = "docker.api.exec_api"
 _REMEMBERED: Final = 1024
+_DYING: Final = r"\[\S+\]( <defunct>)?"
 _LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
 _STREAM_BYTES: Final = 4 << 20  # A stream may never end.
 
@@ -117,7 +119,7 @@ def _ask(api: Any, container: str) -> tuple[Any, list[Any]]:
         # process that is on its way out has only its name left, which `ps` puts in brackets.
         try:
             processes = api.top(container)["Processes"] or ()
-            described["State"]["Running"] = any(row[-1][:1] != "[" for row in processes)
+            described["State"]["Running"] = not all(re.fullmatch(_DYING, p[-1]) for p in processes)
         except APIError as error:
             described["State"]["Running"] &= error.status_code not in (404, 409)
     return described, events

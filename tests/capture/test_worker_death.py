@@ -189,3 +189,19 @@ def test_a_rollout_that_dies_is_not_explained_by_an_earlier_ones_output(box, pip
     assert dies.attributes["sandbox.failure.reason"] == "unknown"
     assert "plotkit" not in str(dies) and "ModuleNotFound" not in str(dies)
     assert event(dies, "sandbox.output")["sandbox.stdout.tail"] == "its own words"
+
+
+def test_the_workers_own_traceback_outlasts_rollouts_that_begin_after_it(box):
+    code = """
+        import threading
+        def roll_out():
+            threading.main_thread().join()
+            for name in "ab":
+                with sandbox.rollout(name):
+                    sandbox.flush()
+        threading.Thread(target=roll_out).start()
+        import plotkit
+    """
+    box.worker(code)
+    (exit,) = box.events(EXIT)
+    assert exit.attributes["sandbox.failure.reason"] == "missing_module"

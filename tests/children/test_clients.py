@@ -21,7 +21,8 @@ inspect*slow) while [ ! -e answer ]; do sleep 0.01; done; echo '[{"State": {"OOM
 inspect*odd) echo '[7' ;;
 inspect*full) echo '[{"State": {"OOMKilled": true}, "HostConfig": {"Memory": 67108864}}]' ;;
 inspect*) echo '[{"State": {"Running": true}}]' ;;
-top*dying) echo "UID PID CMD"; echo "root 7 [docker-init]" ;;
+top*dying) echo "UID PID CMD"; echo "root 7 00:00:00 [docker-init]" ;;
+top*box) echo "UID PID CMD"; echo "root 7 00:00:00 gunicorn: master [app:app]" ;;
 get*) echo '{"status": {"containerStatuses": [{"state": {"terminated": {"reason": "OOMKilled"}}}]}}'
 esac
 """

@@ -164,3 +164,16 @@ def test_a_crash_is_told_by_its_own_words_and_not_by_what_came_before(box, recei
     lines = box.command("summary").stdout.decode().splitlines()
     (invalid,) = [n for n, line in enumerate(lines) if line.startswith("1 invalid")]
     assert lines[invalid + 1].endswith("Fatal Python error: Segmentation fault")
+
+
+@pytest.mark.slow
+def test_a_silent_death_in_a_call_quotes_no_earlier_line(box):
+    code = """
+        with sandbox.rollout("a"):
+            print("error: of another rollout", file=sys.stderr)
+        with sandbox.rollout("b"), sandbox.tool_call("dies"):
+            os._exit(1)
+    """
+    box.worker(code)
+    printed = box.command("summary").stdout.decode()
+    assert "To rerun: b" in printed and "another rollout" not in printed

@@ -136,6 +136,8 @@ class Owner:
         self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
+        self._is_calls_exception = False
+        self._ends_in_call: dict[Stream, bool] = {}
         self._lines_after_exception = 0
 
     @property
@@ -265,10 +267,10 @@ class Owner:
             # What a call wrote explains the worker's end only as its last words.
             owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
             owner._count_sample()
-            is_in_call = is_in_call or bool(owner.tool)
+            owner._ends_in_call[stream] = is_in_call = is_in_call or bool(owner.tool)
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
-                owner._lines_after_exception = 0
+                owner._is_calls_exception, owner._lines_after_exception = is_in_call, 0
             elif merged or stream == "stderr":
                 owner._lines_after_exception += text.line_count
 
@@ -333,7 +335,13 @@ class Owner:
     def forget_tail(self, stream: Stream) -> None:
         self.context.paused_lines.pop((self, stream), None)
         self._tail.forget(stream)
-        self._exception = None
+
+    def forget_calls_last_words(self, stream: Stream) -> None:
+        """If its tail ends in what a call wrote. What it has written itself since then stands."""
+        if self._ends_in_call.pop(stream, False):
+            self._tail.forget(stream)
+        if self._is_calls_exception:
+            self._exception = None
 
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""

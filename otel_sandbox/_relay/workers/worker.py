@@ -90,7 +90,7 @@ class Worker:
         self.arrivals: dict[tuple[int, Stream], str] = {}
         self.active_at = time.monotonic()
         self.has_exit_event = False
-        self._has_ended_rollout = False
+        self._open_rollouts: set[int] = set()
         self.gone = False
         self.shutting_down = False
         self.receiving = False
@@ -232,13 +232,13 @@ class Worker:
             self.mark(stream, frame, lambda pipe=pipe: apply(pipe))  # type: ignore[misc]
 
     def note_rollout(self, span: Span, frame: Frame) -> None:
-        """Once the next rollout begins, an ended one's output is no longer the last words."""
+        """As a rollout begins alone, earlier calls' output is no longer the last words."""
         if span.end_ns:
-            self._has_ended_rollout = True
-        elif self._has_ended_rollout:
-            self._has_ended_rollout = False
-            for stream in self.pipe_of:
-                self.mark(stream, frame, functools.partial(self.base.forget_tail, stream))
+            self._open_rollouts.discard(span.ids.span_id)
+            return
+        for stream in () if self._open_rollouts else self.pipe_of:
+            self.mark(stream, frame, functools.partial(self.base.forget_calls_last_words, stream))
+        self._open_rollouts.add(span.ids.span_id)
 
     def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
         child, owner, stream = self.owner(message.key), self.owner(message.owner), message.stream

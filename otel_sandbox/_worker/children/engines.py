@@ -27,7 +27,7 @@ _POLL: Final = 0.01
 _LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
 _NO_ANSWER: Final = "[]"
 # A process that is on its way out has only its name left, which `ps` puts in brackets.
-_NOBODY_LEFT: Final = LazyPattern(r".*PID.*\n(?:.* \[\S+\](?: <defunct>)? *\n)*\Z")
+_NOBODY_LEFT: Final = LazyPattern(r".*PID.*\n(?:.*\d:\d\d +\[\S+\](?: <defunct>)? *\n)*\Z")
 
 # Gives the arguments of `containers.of_container`: a container's description, and its events.
 Engine = Callable[[], tuple[Mapping[str, Any] | None, Sequence[Mapping[str, Any]]]]

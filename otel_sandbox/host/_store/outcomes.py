@@ -393,7 +393,7 @@ def _of_exit(
     if exit.of_worker:
         diagnosis, key_lines = explain_worker(db, worker["id"], exit)
         if span and span["tool"] is not None:  # Its last words are in the call that it died in.
-            key_lines = span["key_lines"] or key_lines
+            key_lines = span["key_lines"]
     elif span is None:
         times = (exit.time_ns, exit.time_ns)
         diagnosis, key_lines = explain_exit(exit)
