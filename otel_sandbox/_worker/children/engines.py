@@ -100,7 +100,8 @@ class RemoteCommand:
 class Inquiry:
     def __init__(self, ask: Callable[[], Finding]) -> None:
         self._finding = Finding()
-        self._deadline = _clock.monotonic() + DEADLINE
+        # After the asker's own: a worker that exits before that would leave the client running.
+        self._deadline = _clock.monotonic() + DEADLINE + 1
         self._answered = threading.Event()
         threading.Thread(target=self._run, args=[ask], name="otel-engine", daemon=True).start()
 
@@ -142,8 +143,7 @@ def _ask_through(
     client: Client, env: Mapping[Any, Any] | None, cwd: Any, began: float, code: int | None
 ) -> Finding:
     """With the program, options and environment of that client, so that it is the same engine."""
-    # Before anyone gives up on us: a worker that then exits would leave the client running.
-    deadline = _clock.monotonic() + DEADLINE - 1
+    deadline = _clock.monotonic() + DEADLINE
 
     def ask(*words: str) -> str | None:
         """None if the engine says that there is no such thing, or is gone itself."""
