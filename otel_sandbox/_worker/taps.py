@@ -117,6 +117,7 @@ class _Tap:
             if (number := self._attachment.log_error(self._stream)) and not self._has_raised:
                 self._fail(number)
         except OSError as error:
+            self._has_raised |= self._unbuffered  # This was a line's flush, and nothing is left.
             hide_our_frames(error)
             raise
 

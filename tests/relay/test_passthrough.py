@@ -208,3 +208,18 @@ def test_an_empty_write_is_harmless():
     log.let_go()
     os.close(read_end)
     os.close(write_end)
+
+
+def test_an_unbuffered_program_that_a_flush_has_told_is_not_told_again_at_exit(box):
+    code = """
+    os.write(1, b"y\\n")
+    try:
+        while True: sys.stdout.flush()
+    except BrokenPipeError:
+        pass
+    """
+    read_end, write_end = os.pipe()
+    os.close(read_end)
+    with open(write_end, "wb") as gone:
+        done = box.worker(code, env={"PYTHONUNBUFFERED": "1"}, stdout=gone)
+    assert (done.returncode, done.stderr) == (0, b"")
