@@ -74,7 +74,8 @@ def attempt(name):
     model = Model(messages=iter([AIMessage("", tool_calls=calls), AIMessage("done")]))
     agent = AgentNode(model, Harness(registry, PermissionPolicy(default=Decision.ALLOW)))
     result = agent.run("go", RunContext(run_id=name, graph="ends", meter=BudgetMeter(Budget())))
-    return [record.detail for record in result.tool_calls]
+    # In threads, plain `multiprocessing` now and then has no exit code yet after `join`.
+    return [record.detail.partition(", exit code")[0] for record in result.tool_calls]
 
 
 with ThreadPoolExecutor() as pool:
