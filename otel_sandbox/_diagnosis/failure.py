@@ -261,7 +261,8 @@ def explain_exit(exit: ExitEvent, kept: Kept | None = None) -> tuple[Diagnosis, 
     """As `explain_span`, for a worker or a process that has only its exit event."""
     output = NO_OUTPUT if kept is None else digest(kept)
     diagnosis = stated_diagnosis(exit.attributes)
-    return diagnosis or diagnose_exit(exit.attributes, output, exit.sentence), output.key_lines
+    chosen = str(exit.attributes.get(Attr.KEY_LINES, output.key_lines))
+    return diagnosis or diagnose_exit(exit.attributes, output, exit.sentence), chosen
 
 
 def _work_out(span: SpanState, logged: Sequence[ExitEvent], output: Digest) -> Diagnosis:

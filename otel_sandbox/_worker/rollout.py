@@ -213,7 +213,7 @@ class Rollout:
             with contained:
                 session.describe_provider()
                 session.tracing.remember_current(self._around)
-                session.announce(span)
+                session.open_rollout(span)
         inside = context.set_value(ROLLOUT_IN_CONTEXT, self._id, trace.set_span_in_context(span))
         inside = context.set_value(_IN_CONTEXT, self, inside)
         context.attach(judges.enter(self.judge, self._id, span, inside))

@@ -141,6 +141,12 @@ class Session:
         if messages := (*first, *self._announcements(span)):
             self.link.send(*messages, placed=False)
 
+    def open_rollout(self, span: Span) -> None:
+        """As `announce`, after all that was written so far, which cannot explain a death in it."""
+        self.taps.flush()
+        if messages := self._announcements(span):
+            self.link.send(*messages)
+
     def _announcements(self, span: Any) -> list[Message]:
         messages: list[Message] = []
         for _ in range(MAX_ANCESTORS):

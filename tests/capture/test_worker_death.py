@@ -205,3 +205,96 @@ def test_the_workers_own_traceback_outlasts_rollouts_that_begin_after_it(box):
     box.worker(code)
     (exit,) = box.events(EXIT)
     assert exit.attributes["sandbox.failure.reason"] == "missing_module"
+
+
+ELSEWHERE = {
+    "printed in an earlier rollout": """
+        with sandbox.rollout("earlier"):
+            complain(traceback.print_exc)
+        with sandbox.rollout("dies"):
+            die()
+    """,
+    "logged in an earlier rollout": """
+        with sandbox.rollout("earlier"):
+            complain(lambda: logging.exception("giving up"))
+        with sandbox.rollout("dies"):
+            die()
+    """,
+    "printed before any rollout": """
+        complain(traceback.print_exc)
+        with sandbox.rollout("dies"):
+            die()
+    """,
+    "in a call of a rollout beside it": """
+        def beside():
+            with sandbox.rollout("beside"), sandbox.tool_call("t"):
+                complain(traceback.print_exc)
+        with sandbox.rollout("dies"):
+            (thread := threading.Thread(target=beside)).start()
+            thread.join()
+            die()
+    """,
+    "in a call of its own that has ended": """
+        with sandbox.rollout("dies"):
+            with sandbox.tool_call("t"):
+                complain(traceback.print_exc)
+            die()
+    """,
+}
+LAST_WORDS = {
+    "printed": "complain(traceback.print_exc)",
+    "logged to a file": """
+        logging.basicConfig(filename="log"); complain(lambda: logging.exception("giving up"))
+    """,
+    "in one of two open calls": """
+        with sandbox.tool_call("t"): open_another(); complain(traceback.print_exc); die()
+    """,
+}
+DYING = """
+import logging, threading, traceback
+def complain(tell):
+    try:
+        import plotkit
+    except ImportError:
+        tell()
+def die():
+    print("going on", file=sys.stderr)
+    os._exit(1)
+def open_another():
+    opened = threading.Event()
+    def stay():
+        with sandbox.tool_call("other"):
+            opened.set()
+            time.sleep(600)
+    threading.Thread(target=stay).start()
+    opened.wait()
+"""
+
+
+@pytest.mark.parametrize("supervised", [False, True], ids=["alone", "under run"])
+@pytest.mark.parametrize("where", ELSEWHERE)
+def test_a_death_is_not_explained_by_an_error_that_the_worker_got_over(box, where, supervised):
+    argv = box.script(ELSEWHERE[where], prelude=DYING)
+    box.run([*CLI, "run", "--", *argv] if supervised else argv)
+    exit = box.events(EXIT)[0]
+    failed = [s for s in box.receiver.spans if s.status_code == 2]
+    assert exit.attributes["sandbox.output.key_lines"] == "going on"
+    for record in (exit, *failed):
+        assert record.attributes["sandbox.failure.reason"] == "unknown"
+        assert "ModuleNotFound" not in str(record)
+    assert b"plotkit" not in box.command("summary").stdout
+
+
+@pytest.mark.parametrize("how", LAST_WORDS)
+def test_a_death_in_a_rollout_is_explained_by_its_last_words(box, how):
+    code = f"""
+        with sandbox.rollout("earlier"):
+            print("Segmentation fault", file=sys.stderr)
+        with sandbox.rollout("dies"):
+            {LAST_WORDS[how].strip()}
+            die()
+    """
+    box.worker(code, prelude=DYING)
+    (dies,) = [s for s in box.receiver.spans if s.attributes.get("sandbox.verdict") == "invalid"]
+    assert dies.attributes["sandbox.failure.reason"] == "missing_module"
+    assert b"No module named 'plotkit'" in box.command("summary").stdout

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.tail import TAIL_BYTES, Tail, output_attributes
 from otel_sandbox._relay.loop import Loop
 from otel_sandbox._relay.output.budgets import CallBudget, LastLines, SampleBudget, Text, measure
+from otel_sandbox._relay.output.last_words import LastWords, Written
 from otel_sandbox._relay.output.recorder import Recorder
 from otel_sandbox._schema import (
     INFO,
@@ -63,7 +64,7 @@ class OwnerContext:
         self._loop = loop
         self._unfinished: dict[Owner, int] = {}  # with about how many bytes each holds
         # Starts of lines that are recorded, and go into the tails once their ends have come.
-        self.paused_lines: dict[tuple[Owner, Stream], bytes] = {}
+        self.paused_lines: dict[tuple[Owner, Stream], tuple[bytes, int]] = {}
         self.samples = SampleBudget()
         self._wake_at: float | None = None
         self._busy_until = 0.0
@@ -126,6 +127,7 @@ class Owner:
         self.closed = False
         self.lost_tail = False  # an earlier relay had its first lines
         self.awaited = False  # a running child, whose end the worker will mark
+        self.last_words: LastWords | None = None  # of a worker
         self._outer = outer
         self._outer_call: Owner | None = outer._call if outer and not tool else None
         self._budget: CallBudget | None = None
@@ -136,8 +138,6 @@ class Owner:
         self._tail = Tail()
         self._counts: dict[Stream, tuple[int, int]] = {}
         self._exception: str | None = None
-        self._is_calls_exception = False
-        self._ends_in_call: dict[Stream, bool] = {}
         self._lines_after_exception = 0
 
     @property
@@ -206,7 +206,7 @@ class Owner:
                 self._gap(origin.stream, piece.reason, piece.lines, piece.size, time_ns)
                 continue
             self._count(origin.stream, *measure(piece))
-            self._add_whole_lines_to_tails(origin, piece)
+            self._add_whole_lines_to_tails(origin, piece, time_ns)
             within, beyond = (piece, None) if call is None else call._allow(piece)
             if within is not None:
                 self._record(origin, within, time_ns)
@@ -236,22 +236,23 @@ class Owner:
         for owner in self.lineage():
             owner.active_at = now
 
-    def _add_whole_lines_to_tails(self, origin: Origin, text: Text) -> None:
+    def _add_whole_lines_to_tails(self, origin: Origin, text: Text, time_ns: int) -> None:
         """Or key lines would have a test's name in one line, and its result in another."""
-        stream = origin.stream
+        stream, paused_lines = origin.stream, self.context.paused_lines
         if isinstance(text, Failure) or not text.partial:
             self._end_paused_line(stream)
-            self.add_to_tails(stream, text, origin.merged)
+            self._add_to_tails(Written(time_ns, stream, text, origin.merged))
             return
-        data = self.context.paused_lines.pop((self, stream), b"") + text.text
+        data = paused_lines.pop((self, stream), (b"", 0))[0] + text.text
         if text.line_end or text.line_count > 1 or len(data) > TAIL_BYTES:
-            self.add_to_tails(stream, Block(data, text.line_count))
+            self._add_to_tails(Written(time_ns, stream, Block(data, text.line_count)))
         else:
-            self.context.paused_lines[self, stream] = data[:-1]
+            paused_lines[self, stream] = data[:-1], time_ns
 
     def _end_paused_line(self, stream: Stream) -> None:
-        if line := self.context.paused_lines.pop((self, stream), b""):
-            self.add_to_tails(stream, Block(line + b"\n", 1))
+        line, time_ns = self.context.paused_lines.pop((self, stream), (b"", 0))
+        if line:
+            self._add_to_tails(Written(time_ns, stream, Block(line + b"\n", 1)))
 
     def _current_tail(self) -> Tail:
         """With the unfinished lines of this owner and of those below it, such as a prompt."""
@@ -260,17 +261,29 @@ class Owner:
                 owner._end_paused_line(stream)
         return self._tail
 
-    def add_to_tails(self, stream: Stream, text: Text, merged: bool = False) -> None:
+    def add_to_tails(self, stream: Stream, text: Text) -> None:
+        """For text that is recorded in another way."""
+        self._add_to_tails(Written(self.context.recorder.stamp(stream, 0, 1), stream, text))
+
+    def add_logged_error(self, text: bytes, time_ns: int) -> None:
+        self._add_to_tails(Written(time_ns, None, Block(text, 1)))
+
+    def _add_to_tails(self, written: Written) -> None:
+        _, stream, text, merged = written
         data, is_grouped = piece_text(text), isinstance(text, Failure)
-        is_in_call = False
+        call: SpanIds | None = None
         for owner in self.lineage():
-            # What a call wrote explains the worker's end only as its last words.
-            owner._tail.add(stream, data, is_grouped, is_in_call and not owner.tool)
+            if owner.last_words is not None:
+                owner.last_words.add(written, call)
+            if stream is None:
+                owner._tail.add_logged_error(data)
+            else:  # What a call wrote explains the worker's end only as its last words.
+                owner._tail.add(stream, data, is_grouped, call is not None and not owner.tool)
             owner._count_sample()
-            owner._ends_in_call[stream] = is_in_call = is_in_call or bool(owner.tool)
+            call = owner.ids if owner.tool else call
             if isinstance(text, Failure):
                 owner._exception = text.attributes.get(Attr.EXCEPTION_TYPE)
-                owner._is_calls_exception, owner._lines_after_exception = is_in_call, 0
+                owner._lines_after_exception = 0
             elif merged or stream == "stderr":
                 owner._lines_after_exception += text.line_count
 
@@ -327,21 +340,20 @@ class Owner:
         """The sample of the whole output, from which a failure is explained."""
         return self._current_tail().kept()
 
-    def add_logged_error(self, text: bytes) -> None:
-        for owner in self.lineage():
-            owner._tail.add_logged_error(text)
-            owner._count_sample()
+    def with_only_last_words(self, open_calls: Collection[SpanIds]) -> Owner:
+        """A stand-in for a worker that has ended, whose tail is what may explain that."""
+        if self.last_words is None or not self.last_words.has_rollouts:
+            return self
+        self._current_tail()
+        stand_in = Owner(self.context, self.ids, self.attribution)
+        stand_in.lost_tail = self.lost_tail
+        for written in self.last_words.chosen(open_calls):
+            stand_in._add_to_tails(written)
+        return stand_in
 
     def forget_tail(self, stream: Stream) -> None:
         self.context.paused_lines.pop((self, stream), None)
         self._tail.forget(stream)
-
-    def forget_calls_last_words(self, stream: Stream) -> None:
-        """If its tail ends in what a call wrote. What it has written itself since then stands."""
-        if self._ends_in_call.pop(stream, False):
-            self._tail.forget(stream)
-        if self._is_calls_exception:
-            self._exception = None
 
     def close(self) -> None:
         """The worker is done with this owner. A background process may still hold its pipes."""

@@ -83,6 +83,10 @@ class Recorder:
         self._next_time[stream] = first + count
         return first
 
+    def next_stamp(self, stream: Stream) -> int:
+        """All text so far has an earlier timestamp, and no later text has."""
+        return self._next_time[stream]
+
     def append(self, record: Record) -> None:
         """For a record that holds no text of the workload's, or is redacted already."""
         if not self.passthrough_only:

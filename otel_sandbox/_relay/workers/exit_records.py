@@ -37,7 +37,12 @@ def worker_exit_event(worker: Worker, exit: ProcessExit) -> None:
     # Or in the rollout, if there is just one.
     rollouts = {span.attributes.get(Attr.ROLLOUT, "") for span in worker.spans.open.values()} - {""}
     sole_rollout = rollouts.pop() if len(rollouts) == 1 and owner is worker.base else ""
-    exit_event(worker, owner, exit, owner.tool, _OF_WORKER | rollout_attributes(sole_rollout))
+    more = _OF_WORKER | rollout_attributes(sole_rollout)
+    speaker = worker.sole_call or worker.last_words()
+    if speaker is not owner and exit_report.is_abnormal(exit):
+        # A reader has all of the worker's lines, and could not tell which were its last words.
+        more[Attr.KEY_LINES] = digest(speaker.kept()).key_lines
+    exit_event(worker, owner, exit, owner.tool, more, speaker)
     worker.has_exit_event = True
 
 
@@ -60,8 +65,14 @@ def capture_end_event(worker: Worker, exit: ProcessExit | None, live: Iterable[W
 
 
 def exit_event(
-    worker: Worker, owner: Owner, exit: ProcessExit, tool: str, more: Attributes | None = None
+    worker: Worker,
+    owner: Owner,
+    exit: ProcessExit,
+    tool: str,
+    more: Attributes | None = None,
+    speaker: Owner | None = None,
 ) -> None:
+    """The output of `speaker` explains it, or else that of `owner`."""
     severity, body = exit_report.severity(exit), exit_report.sentence(exit, tool)
     if exit.detail == ORDERLY:
         severity = INFO
@@ -69,7 +80,7 @@ def exit_event(
         body = f"{subject} shut down, and the system did not give its exit code."
     attributes = {**exit_report.attributes(exit, tool), **(more or {})}
     if severity > INFO and Attr.REASON not in attributes:
-        attributes |= spans.diagnose_process(exit, digest(owner.kept())).attributes()
+        attributes |= spans.diagnose_process(exit, digest((speaker or owner).kept())).attributes()
     owner.event(Event.EXIT, severity, body, attributes)
 
 
@@ -86,7 +97,8 @@ def take_inherited_spans(
 def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
     """Innermost first. Without an `exit`, the process lives on and has only stopped capture."""
     now, settings = time.time_ns(), worker.context.recorder.settings
-    speaker, last_words = worker.sole_call or worker.base, None
+    base = worker.last_words()
+    speaker, last_words = worker.sole_call or base, None
     ended_well = exit is not None and (exit.code == 0 or exit.detail == ORDERLY)
     while worker.spans.open:
         span_id, span = worker.spans.open.popitem()
@@ -96,9 +108,9 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
             attributes = {**span.attributes, Attr.RECONSTRUCTED: True}
             worker.spans.end(span._replace(end_ns=now, attributes=attributes))
             continue
-        owner = worker.owners.get(span_id, worker.base)
-        is_child = owner is not worker.base and not owner.tool
-        is_call = owner is not worker.base and not is_child
+        owner = worker.owners.get(span_id, base)
+        is_child = owner is not base and not owner.tool
+        is_call = owner is not base and not is_child
         tail = None
         if spans.wants_tail(settings.span_output, failed=True):
             tail = owner.tail(worker.ambiguous if is_call else None)
@@ -118,7 +130,9 @@ def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
         worker.spans.end(ended)
 
 
-def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int, Span]) -> None:
+def end_command_span(
+    supervisor: Worker, exit: ProcessExit, speaker: Owner, inherited: dict[int, Span]
+) -> None:
     command, now = supervisor.base, time.time_ns()
     span = supervisor.spans.open.get(command.ids.span_id) or inherited[command.ids.span_id]
     if exit.pid is not None:
@@ -127,8 +141,8 @@ def end_command_span(supervisor: Worker, exit: ProcessExit, inherited: dict[int,
     ending = spans.process_ending(
         exit,
         command.tool,
-        command.tail() if spans.wants_tail(settings.span_output, failed=failed) else None,
-        digest(command.kept()) if failed else NO_OUTPUT,
+        speaker.tail() if spans.wants_tail(settings.span_output, failed=failed) else None,
+        digest(speaker.kept()) if failed else NO_OUTPUT,
         in_attribute=settings.span_output_attributes,
     )
     span = ending.applied_to(span, now)

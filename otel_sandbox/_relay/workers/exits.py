@@ -126,7 +126,7 @@ class Exits:
             exit = _unless_busy(exit, worker)
         if exit.cause == "unknown" and worker.shutting_down:
             return exit._replace(detail=exit_records.ORDERLY)
-        return exit_records.with_exception(exit, worker.base)
+        return exit_records.with_exception(exit, worker.last_words())
 
     def expect_report(self, reporter: Worker, pid: int) -> None:
         self._reporters.expect(reporter.identity.key(pid), reporter)
@@ -231,8 +231,12 @@ class Exits:
             yield self._loop.sleep(_REPORT_POLL)
 
     def _command_ended(self, worker: Worker, exit: ProcessExit, attached: Worker | None) -> None:
+        speaker = worker.base
         with self._guard():
-            exit = exit_records.with_exception(self._limits.without_explained(exit), worker.base)
+            if attached is not None and (words := attached.last_words()) is not attached.base:
+                speaker = words
+        with self._guard():
+            exit = exit_records.with_exception(self._limits.without_explained(exit), speaker)
         with self._guard():
             if attached is not None:
                 exit_records.worker_exit_event(attached, exit)
@@ -245,7 +249,7 @@ class Exits:
         if attached is not None:
             self._finalize(attached, exit)
         with self._guard():
-            exit_records.end_command_span(worker, exit, self._recorder.inherited_spans)
+            exit_records.end_command_span(worker, exit, speaker, self._recorder.inherited_spans)
 
     def _deliver(self, deadline: float) -> Flow:
         self._recorder.commit(losses=True)

@@ -77,10 +77,10 @@ class Inbox:
     def _span_seen(self, message: protocol.SpanSeen, frame: Frame) -> None:
         worker = self._worker
         span = protocol.unpack_span(message.span, worker.context.resource)
-        worker.spans.see(span)
         if is_rollout(span.name, span.attributes):
             worker.stalls.see(span, worker.base)
             worker.note_rollout(span, frame)
+        worker.spans.see(span)
 
     def _opened(self, message: protocol.Opened, frame: Frame) -> None:
         worker, (key, ids, parent, attribution, pid, tool, rollout, *_) = self._worker, message

@@ -124,7 +124,7 @@ class LoggingRecords:
             )
             recorder.append(log)
             if severity >= ERROR and (output := output_of(log)) is not None:
-                owner.add_logged_error(output.text)
+                owner.add_logged_error(output.text, time_ns)
 
     def _cleaned(self, text: str) -> str:
         if "\x1b" in text and self._recorder.settings.clean:

@@ -11,6 +11,7 @@ from otel_sandbox import _protocol as protocol
 from otel_sandbox._mailbox import CHILD_SECRETS, UNCONFIRMED, Mailbox
 from otel_sandbox._protocol import NO_CALL, SO_FAR, WORKER, Frame
 from otel_sandbox._relay.loop import Step
+from otel_sandbox._relay.output.last_words import LastWords
 from otel_sandbox._relay.output.owner import Owner, OwnerContext
 from otel_sandbox._relay.output.pipe import Pipe, Pipes
 from otel_sandbox._relay.workers.connection import Connection, identify
@@ -74,6 +75,7 @@ class Worker:
             hello.tool,
             hello.rollout,
         )
+        self.base.last_words = self._last_words = LastWords()
         self.ambiguous = Owner(self.context, ids, "ambiguous", hello.pid, self.base)
         self.owners: dict[int, Owner] = {}
         self.sole_call: Owner | None = None
@@ -90,7 +92,6 @@ class Worker:
         self.arrivals: dict[tuple[int, Stream], str] = {}
         self.active_at = time.monotonic()
         self.has_exit_event = False
-        self._open_rollouts: set[int] = set()
         self.gone = False
         self.shutting_down = False
         self.receiving = False
@@ -232,13 +233,21 @@ class Worker:
             self.mark(stream, frame, lambda pipe=pipe: apply(pipe))  # type: ignore[misc]
 
     def note_rollout(self, span: Span, frame: Frame) -> None:
-        """As a rollout begins alone, earlier calls' output is no longer the last words."""
+        """Call it before `spans` sees the span."""
         if span.end_ns:
-            self._open_rollouts.discard(span.ids.span_id)
-            return
-        for stream in () if self._open_rollouts else self.pipe_of:
-            self.mark(stream, frame, functools.partial(self.base.forget_calls_last_words, stream))
-        self._open_rollouts.add(span.ids.span_id)
+            self._last_words.rollout_ended(span.ids.span_id)
+        elif span.ids.span_id not in self.spans.open:
+            position = self._last_words.rollout_began(span.ids.span_id, span.start_ns)
+
+            def reached(stream: Stream) -> None:
+                position[stream] = self._recorder.next_stamp(stream)
+
+            for stream in self.pipe_of:
+                self.mark(stream, frame, functools.partial(reached, stream))
+
+    def last_words(self) -> Owner:
+        """What may explain its end, once all of its output is in."""
+        return self.base.with_only_last_words({owner.ids for owner in self.owners.values()})
 
     def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
         child, owner, stream = self.owner(message.key), self.owner(message.owner), message.stream
