@@ -224,7 +224,7 @@ def test_a_signal_handler_may_print_and_call_in_the_middle_of_anything(box):
 
 def test_a_span_without_a_provider_is_recorded_as_the_sdks_is(box):
     code = """
-        import pathlib
+        import contextlib, pathlib
         from opentelemetry import trace
         with sandbox.tool_call(os.environ["KIND"]) as call:
             span, listed = call.span, [1, 2]
@@ -241,6 +241,9 @@ def test_a_span_without_a_provider_is_recorded_as_the_sdks_is(box):
         span.set_attribute("after", 1)
         with sandbox.tool_call("crowded " + os.environ["KIND"]) as call:
             call.span.set_attributes({f"key{number}": number for number in range(200)})
+        with contextlib.suppress(KeyError), sandbox.tool_call("with " + os.environ["KIND"]) as call:
+            with call.span:
+                raise KeyError("k")
         print("opentelemetry.sdk.trace" in sys.modules)
     """
     parent = {"TRACEPARENT": f"00-{1:032x}-{2:016x}-01", "TRACESTATE": "a=b"}
@@ -257,3 +260,6 @@ def test_a_span_without_a_provider_is_recorded_as_the_sdks_is(box):
         "a=b",
     )
     assert len(plain.events) == len(spans["execute_tool crowded plain"].attributes) == 128
+    for entered in (spans["execute_tool with plain"], spans["execute_tool with sdk"]):
+        assert entered.status == "error"
+        assert [event.name for event in entered.events] == ["exception"]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
 from typing import Any, Final, NamedTuple
 
 from opentelemetry import trace
@@ -164,6 +165,17 @@ class PlainSpan(trace.Span):
         if self.end_time is None:
             self.end_time = end_time or _clock.time_ns()
             self._on_end(self)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self.record_exception(error, escaped=True)
+            self.set_status(StatusCode.ERROR, f"{type(error).__name__}: {error}")
+        self.end()
 
     def packed(self) -> PackedSpan:
         """As `pack_span` gives it."""
