@@ -8,7 +8,7 @@ import posix
 import resource
 import signal
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Final
 
 from otel_sandbox import _clock
@@ -165,6 +165,16 @@ class Child:
 
     def failed_to_start(self, error: BaseException) -> ProcessExit:
         return self.report(self.evidence.failed_start(error, self.cwd))
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """An exception that leaves the block is its failure to start."""
+        try:
+            yield
+        except BaseException as error:
+            with contained:
+                self.failed_to_start(error)
+            raise
 
     def describe(
         self, status: int | None, usage: resource.struct_rusage | None = None

@@ -5,6 +5,7 @@ gevent puts a `Popen` of its own in the place of the standard one. So does event
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, Final
@@ -70,14 +71,9 @@ def _execute_child(proceed: Callable[[], None], arguments: dict[str, Any]) -> No
                     for_pipes.connect(child, fd, endpoint)
                 redirect(child, arguments)
                 arguments["env"] = child.environment()
-    try:
-        with forks.prepared(None):  # gevent forks in Python, and then calls `exec`.
-            proceed()
-    except BaseException as error:
-        if child is not None:
-            with contained:
-                child.failed_to_start(error)
-        raise
+    # gevent forks in Python, and then calls `exec`.
+    with child.starting() if child else contextlib.nullcontext(), forks.prepared(None):
+        proceed()
     if child is not None:
         with contained:
             child.attach_to(popen)

@@ -123,12 +123,8 @@ def _start(proceed: Any, arguments: dict[str, Any]) -> None:
     if child is None:
         proceed()
         return
-    try:
-        with launching(child, popen.method):
-            proceed()
-    except BaseException as error:
-        child.failed_to_start(error)
-        raise
+    with child.starting(), launching(child, popen.method):
+        proceed()
     with contained:
         popen._otel_sandbox_lock = threading.RLock()
         child.attach_to(popen)

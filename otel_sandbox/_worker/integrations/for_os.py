@@ -134,11 +134,8 @@ def _forkpty(original: Any) -> Any:
             child = Child(sys.executable or "python", fds=())
     if child is None:
         return _fork(original)
-    try:
+    with child.starting():
         pid, master = _fork(original)
-    except OSError as error:
-        child.failed_to_start(error)
-        raise
     with contained:
         if pid:
             child.new_name = lambda: os.fsdecode(name[:].rstrip(b"\0"))
@@ -179,17 +176,13 @@ def _posix_spawn(original: Any, *args: Any, **options: Any) -> Any:
                 if isinstance(env, Mapping) or (env is None and sys.version_info >= (3, 13)):
                     variables = child.telemetry.trace_variables()
                     args = path, argv, environment.with_trace(env, variables)
-    try:
+    if child is None:
+        return original(*args, **options)
+    with child.starting():
         pid = original(*args, **options)
-    except BaseException as error:
-        if child is not None:
-            with contained:
-                child.failed_to_start(error)
-        raise
-    if child is not None:
-        with contained:
-            _bare.add(child)
-            child.started(pid)
+    with contained:
+        _bare.add(child)
+        child.started(pid)
     return pid
 
 
