@@ -15,9 +15,10 @@ from typing import Final
 from otel_sandbox._journal import JournalError, frames
 from otel_sandbox._journal.folder import LANES, VERSION, Lane, Segment, acknowledged
 from otel_sandbox._journal.limits import Budget, Losses, Worth, head_of, thin, worth_of
+from otel_sandbox._journal.memory import MemoryLanes
 from otel_sandbox._journal.reader import open_spans, scan_segment
 from otel_sandbox._journal.runs import default_root
-from otel_sandbox._journal.store import LaneFile, MemoryLanes, Packed, Places, Store, next_sequence
+from otel_sandbox._journal.store import LaneFile, Packed, Places, Store, next_sequence
 from otel_sandbox._schema import NO_SPAN, Attributes, Lines, Record, Span, SpanIds
 from otel_sandbox._settings import Settings
 

@@ -12,20 +12,21 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
 from otel_sandbox._journal import JournalError
-from otel_sandbox._journal.folder import Cursors, Lane, SenderLock, acknowledged, is_run, lane_end
+from otel_sandbox._journal.folder import Cursors, Lane
+from otel_sandbox._journal.memory import MemoryLanes, Source
 from otel_sandbox._journal.reader import Backlog, unacknowledged
-from otel_sandbox._journal.store import MemoryLanes, Source
 from otel_sandbox._otlp.answers import Backoff, ExportResult, ExportStatus
+from otel_sandbox._otlp.claims import Claims
 from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal, load
 from otel_sandbox._otlp.notices import Notices, explain, replay_advice
 
 if TYPE_CHECKING:
-    from otel_sandbox._otlp.batches import BatchExporter, PendingRecords
+    from otel_sandbox._otlp.batches import BatchExporter
+    from otel_sandbox._otlp.pending import PendingRecords
 
 # A thread that is resolving a name or connecting cannot be interrupted, and is left behind.
 _STOP_TIMEOUT: Final = 0.5
@@ -413,61 +414,6 @@ class LaneSender:
     def _announce(self) -> None:
         with self._sender.progress:
             self._sender.progress.notify_all()
-
-
-class Claims:
-    """The folders of one run, each held under its sender lock with its cursors open."""
-
-    def __init__(
-        self, directories: Callable[[], Sequence[Path]], memory: MemoryLanes | None
-    ) -> None:
-        self.memory = memory
-        self._directories = directories
-        self._lock = threading.Lock()
-        self._held = ExitStack()
-        self._cursors: dict[Path, Cursors] = {}
-        self._released = False
-
-    def folders(self) -> list[Path]:
-        """Those that still exist: a workload can delete one, and the writer then goes elsewhere."""
-        return [run for run in list(self._directories()) if is_run(run)]
-
-    def ends(self, lanes: Sequence[Lane]) -> dict[tuple[Source, Lane], int]:
-        """How far each of these lanes has been written, in each folder and in memory."""
-        ends: dict[tuple[Source, Lane], int] = {}
-        for lane in lanes:
-            ends |= {(run, lane): lane_end(run, lane) for run in self.folders()}
-            if self.memory is not None:
-                ends[self.memory, lane] = self.memory.end(lane)
-        return ends
-
-    def claim(self) -> dict[Source, Cursors | MemoryLanes]:
-        """Every folder's cursors, oldest first. Raises `SenderBusy` if another sender has one."""
-        folders = self.folders()
-        with self._lock:
-            if self._released:
-                return {}
-            for run in folders:
-                if run not in self._cursors:
-                    with ExitStack() as stack:
-                        stack.enter_context(SenderLock(run))
-                        self._cursors[run] = stack.enter_context(Cursors(run))
-                        self._held.push(stack.pop_all())
-            claimed: dict[Source, Cursors | MemoryLanes] = {r: self._cursors[r] for r in folders}
-            if self.memory is not None:
-                claimed[self.memory] = self.memory
-            return claimed
-
-    def position(self, run: Source, lane: Lane) -> int:
-        if isinstance(run, MemoryLanes):
-            return run.position(lane)
-        cursors = self._cursors.get(run)
-        return cursors.position(lane) if cursors else acknowledged(run)[lane]
-
-    def release(self) -> None:
-        with self._lock:
-            self._released = True
-            self._held.close()
 
 
 class GilHandoff:
