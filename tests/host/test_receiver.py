@@ -177,3 +177,26 @@ def test_a_silent_death_in_a_call_quotes_no_earlier_line(box):
     box.worker(code)
     printed = box.command("summary").stdout.decode()
     assert "To rerun: b" in printed and "another rollout" not in printed
+
+
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_a_late_provider_with_its_own_id_leaves_no_worker_running(box, receiver, writes_first):
+    code = f"""
+        from opentelemetry import trace
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        import contextlib
+        with sandbox.rollout("a") if {writes_first} else contextlib.nullcontext():
+            if {writes_first}:
+                print("starting")
+                sandbox.flush()
+            resource = Resource({{"service.instance.id": "own"}})
+            trace.set_tracer_provider(TracerProvider(resource=resource))
+            with sandbox.tool_call("dies"):
+                os._exit(1)
+    """
+    box.worker(code, env=receiver.environment("first"))
+    ends = {worker.id: worker.outcome for worker in receiver.workers()}
+    assert ends == {"own": "failed"} | ({"first": "ok"} if writes_first else {})
+    shown = box.command("show").stdout.decode()
+    assert "running" not in shown and "dies" in shown.partition("✗ worker")[2]

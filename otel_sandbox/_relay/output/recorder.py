@@ -11,7 +11,7 @@ from otel_sandbox._journal.writer import JournalWriter
 from otel_sandbox._otlp import endpoint
 from otel_sandbox._otlp.sender import Sender
 from otel_sandbox._relay.loop import Loop
-from otel_sandbox._schema import STREAMS, Log, Record, Span, Stream
+from otel_sandbox._schema import STREAMS, Attr, Log, Record, Span, Stream
 from otel_sandbox._settings import MIB, Settings
 from otel_sandbox._text.redact import redactor_for
 
@@ -52,6 +52,7 @@ class Recorder:
         self.inherited_spans = {s.ids.span_id: s for s in self.journal.open_spans()}
         self._warn = warn
         self.sender = self.new_sender(os.environ)
+        self.worker_ids: set[object] = set()  # that have records, and no end yet
         self.has_missed_records = False  # some never reached the relay
         self._next_time = dict.fromkeys(STREAMS, 0)
         self._uncommitted = False
@@ -91,6 +92,7 @@ class Recorder:
         """For a record that holds no text of the workload's, or is redacted already."""
         if not self.passthrough_only:
             self.journal.append(record)
+            self.worker_ids.add(record.resource.get(Attr.INSTANCE_ID))
             self._uncommitted = True
             if self.journal.buffered > _MAX_BUFFERED:
                 self.commit()

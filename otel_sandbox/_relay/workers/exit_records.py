@@ -52,16 +52,34 @@ def capture_end_event(worker: Worker, exit: ProcessExit | None, live: Iterable[W
     Readers take all processes under one id for one worker, so the last of them speaks.
     """
     resource = worker.context.resource
-    sharing = [
-        other
-        for other in live
-        if other is not worker
-        and other.context.resource.get(Attr.INSTANCE_ID) == resource.get(Attr.INSTANCE_ID)
-    ]
+    sharing = _sharing_its_id(worker, live)
     for other in sharing:
         other.has_exit_event |= worker.has_exit_event and other.hello.supervises
     if not (sharing or worker.has_exit_event):
         worker.base.log(spans.capture_end(resource, time.time_ns(), exit))
+    if not sharing:
+        worker.context.recorder.worker_ids.discard(resource.get(Attr.INSTANCE_ID))
+
+
+def change_resource(worker: Worker, resource: Attributes, live: Iterable[Worker]) -> None:
+    """The SDK gives a provider an id of its own. To a reader, the earlier id would run for ever."""
+    before, recorder = worker.context.resource, worker.context.recorder
+    old_id, new_id = before.get(Attr.INSTANCE_ID), resource.get(Attr.INSTANCE_ID)
+    is_left = old_id != new_id and not _sharing_its_id(worker, live)
+    worker.context.resource = resource
+    for span in list(worker.spans.open.values()) if old_id != new_id else ():
+        if span.resource is before:
+            worker.spans.see(span._replace(resource=resource))
+    if is_left and old_id in recorder.worker_ids:
+        body = f"It goes on as worker {new_id}, the id that its tracer provider has."
+        worker.base.log(spans.capture_end(before, time.time_ns())._replace(body=body))
+        recorder.worker_ids.discard(old_id)
+
+
+def _sharing_its_id(worker: Worker, live: Iterable[Worker]) -> list[Worker]:
+    own = worker.context.resource.get(Attr.INSTANCE_ID)
+    others = (other for other in live if other is not worker)
+    return [other for other in others if other.context.resource.get(Attr.INSTANCE_ID) == own]
 
 
 def exit_event(

@@ -25,7 +25,7 @@ from otel_sandbox._relay.workers.destinations import Destinations
 from otel_sandbox._relay.workers.limits import WorkerLimits
 from otel_sandbox._relay.workers.registry import Workers
 from otel_sandbox._relay.workers.worker import Worker
-from otel_sandbox._schema import STREAMS, Attr, ProcessExit
+from otel_sandbox._schema import STREAMS, Attr, Attributes, ProcessExit
 
 _POLL_WITHOUT_PIDFD: Final = 0.1
 # A parent knows more about a death than we can learn, and reports it within a second.
@@ -182,6 +182,9 @@ class Exits:
 
         if not worker.shutting_down and _claim(worker):
             self._loop.start(flow())
+
+    def renamed(self, worker: Worker, resource: Attributes) -> None:
+        exit_records.change_resource(worker, resource, self._workers.live)
 
     def shut_down(self, worker: Worker, message: Shutdown, frame: Frame) -> None:
         worker.shutting_down = True

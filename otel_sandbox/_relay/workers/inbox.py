@@ -67,7 +67,7 @@ class Inbox:
 
     def _provider_found(self, message: protocol.ProviderFound, frame: Frame) -> None:
         worker = self._worker
-        worker.context.resource = self._recorder.redactor.attributes(message.resource)
+        self._exits.renamed(worker, self._recorder.redactor.attributes(message.resource))
         worker.spans.resend_window = message.resend_window
         worker.remember(resource=message.resource, resend_window=message.resend_window)
 
