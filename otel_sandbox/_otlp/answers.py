@@ -62,6 +62,12 @@ class ExportResult(NamedTuple):
         """Whether the server speaks the protocol that it was spoken to in."""
         return self.guarded or self.status is ExportStatus.ACCEPTED
 
+    @property
+    def may_pass_at_once(self) -> bool:
+        """Whether it is a passing fault with no sign that the server needs a rest."""
+        needs_rest = self.timed_out or self.throttled or self.retry_after is not None
+        return self.status is ExportStatus.UNAVAILABLE and not needs_rest
+
 
 SPEAKS_TLS: Final = ExportResult(
     ExportStatus.DENIED, "it speaks TLS: begin the endpoint with https://"

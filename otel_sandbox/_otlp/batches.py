@@ -160,8 +160,20 @@ class BatchExporter:
     ) -> ExportResult:
         """Sends it again, until the answer is of another kind."""
         for _ in range(times):
-            if (again := self._export(pending, [suspect])[0]).status is not result.status:
+            if (again := self._try(pending, suspect, result.status)).status is not result.status:
                 return again
+        return result
+
+    def _try(
+        self, pending: PendingRecords, piece: Piece, charge: ExportStatus, is_copy: bool = False
+    ) -> ExportResult:
+        """One request of a trial, whose suspect has met with `charge`.
+
+        If one collector behind a balancer is down, a trial never gets its answers in a row.
+        """
+        result, _ = self._export(pending, [piece], is_copy)
+        if charge is ExportStatus.REFUSED and result.may_pass_at_once:
+            result, _ = self._export(pending, [piece], is_copy)
         return result
 
     def _send_another(
@@ -169,12 +181,12 @@ class BatchExporter:
     ) -> ExportResult | None:
         result = None
         if len(pending) > 1 and not self._seeks_too_old:
-            result, _ = self._export(pending, [pending.single(1)])
+            result = self._try(pending, pending.single(1), status)
             if result.status is ExportStatus.ACCEPTED:
                 pending.remove(1, 1)
         copies = self._copies(pending, suspect, status)
         while (not result or result.status in _MAY_BE_THE_RECORDS) and (copy := next(copies, None)):
-            result, _ = self._export(pending, [copy], is_copy=True)
+            result = self._try(pending, copy, status, is_copy=True)
         return result
 
     def _copies(

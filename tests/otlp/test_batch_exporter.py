@@ -149,6 +149,17 @@ def test_a_server_that_refuses_in_a_rhythm_costs_no_record(tmp_path, rhythm):
     assert set(bodies(receiver)) == set(texts)
 
 
+@pytest.mark.parametrize("collectors", [2, 3])
+def test_a_bad_line_is_found_though_one_collector_behind_a_balancer_is_down(tmp_path, collectors):
+    turns = cycle(range(collectors))
+    with Receiver() as receiver:
+        receiver.always(lambda request: refuse_poison(request) if next(turns) else Reply(503))
+        with delivering(tmp_path, receiver.environ, lines("a", "poison", "b", "c")) as run:
+            assert run.flush()
+
+    assert (set(bodies(receiver)), len(gaps(receiver))) == ({"a", "b", "c"}, 1)
+
+
 def test_no_record_is_refused_for_an_attribute_that_repeats_its_body(tmp_path):
     trace = "Traceback (most recent call last):\n" + "é" * 100_000 + "\nKeyError: 1"
     attributes = {"exception.stacktrace": trace, "exception.message": "é" * 100_000}
