@@ -12,6 +12,7 @@ import io
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,12 +154,16 @@ class Capture(_Records):
         spans = {ids_of(span.trace_id, span.span_id): span for span in self.spans}
         with self._store() as store:
             nodes = [node for worker in CallTree(store.db).workers for node, _ in worker.walk()]
-        calls = (node for node in nodes if node.kind == "call" and node.ids in spans)
-        return [self._call(spans[node.ids], node) for node in sorted(calls, key=_start)]
-
-    def _call(self, span: SpanItem, node: Node) -> CapturedCall:
-        inside = {f"{below.ids.span_id:016x}" for below, _ in node.walk()}
-        return CapturedCall(span, [log for log in self._logs if log.span_id in inside], node)
+        calls = [node for node in nodes if node.kind == "call" and node.ids in spans]
+        logs: dict[Node, list[LogItem]] = {call: [] for call in calls}
+        around: dict[str | None, set[Node]] = defaultdict(set)  # the calls, by a span inside them
+        for call in calls:
+            for below, _ in call.walk():
+                around[f"{below.ids.span_id:016x}"].add(call)
+        for log in self._logs:
+            for call in around.get(log.span_id, ()):
+                logs[call].append(log)
+        return [CapturedCall(spans[c.ids], logs[c], c) for c in sorted(calls, key=_start)]
 
     @property
     def rollouts(self) -> list[Rollout]:
