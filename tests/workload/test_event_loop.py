@@ -91,3 +91,51 @@ def test_the_relay_adds_the_tail_and_the_reason_that_were_not_waited_for(box):
             assert words in event(span, "sandbox.output")["sandbox.stderr.tail"]
     reasons = [exit.attributes.get("sandbox.failure.reason") for exit in box.events(EXIT)]
     assert reasons.count("missing_module") == 6
+
+
+LATE_FOR_THE_CHILD = """
+import contextlib, signal, subprocess
+SCRIPTS = {
+    "says why": "cat /no/such/file",
+    "says nothing": "true; false",
+    "says something": "echo oops >&2; exit 4",
+    "hides it": sys.executable + " -Sc 'import plotkit' 2>&1 | cat",
+}
+sandbox.flush(30)
+print("ready", flush=True)
+relay = int(sys.stdin.readline())
+for when in ("on time", "late", "later"):
+    for name, script in SCRIPTS.items():
+        for piped in (True, False) if name != "hides it" else (True,):
+            with contextlib.suppress(Exception), sandbox.tool_call(f"{name} {piped}"):
+                os.kill(relay, signal.SIGCONT if when == "on time" else signal.SIGSTOP)
+                done = subprocess.run(["sh", "-c", script], capture_output=piped)
+                if when != "later":
+                    os.kill(relay, signal.SIGCONT)
+                    sandbox.flush(30)
+                done.check_returncode()
+            os.kill(relay, signal.SIGCONT)
+            sandbox.flush(30)
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_has_one_reason_and_one_fingerprint_however_late_the_relay_is(box):
+    worker = box.start(box.script(LATE_FOR_THE_CHILD), {TAIL_WAIT: "0.05"})
+    worker.stdout.readline()
+    worker.communicate(b"%d\n" % box.relay().pid)
+    box.settle()
+    found = {}
+    for span in box.receiver.spans:
+        if tool := span.name.partition("execute_tool ")[2]:
+            why = (span.attributes.get(f"sandbox.failure.{n}") for n in ("reason", "fingerprint"))
+            found.setdefault(tool, set()).add(tuple(why))
+    assert {tool: [reason for reason, _ in whys] for tool, whys in found.items()} == {
+        "says why True": ["missing_file"],
+        "says why False": ["missing_file"],
+        "says nothing True": ["unknown"],
+        "says nothing False": ["unknown"],
+        "says something True": ["unknown"],
+        "says something False": ["unknown"],
+        "hides it True": ["missing_module"],
+    }

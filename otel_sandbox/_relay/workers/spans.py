@@ -93,7 +93,7 @@ def _completed(span: Span, tail: Attributes, kept: Kept, in_attribute: bool) -> 
     """With its late tail, and the reason that this gives."""
     if span.status == STATUS_ERROR or Attr.HIDDEN in span.attributes:
         attributes = dict(span.attributes)
-        if attributes.get(Attr.REASON) == UNKNOWN:
+        if attributes.get(Attr.REASON) == UNKNOWN and kept.runs:
             del attributes[Attr.REASON]
         state = SpanState(True, span.status_message, attributes, span.events)
         diagnosis, key_lines = explain_span(state, kept=kept)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
@@ -16,6 +17,7 @@ from otel_sandbox._diagnosis import clients, exit_report, spans
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
     Diagnosis,
+    Digest,
     digest,
     from_output,
     stated_diagnosis,
@@ -35,7 +37,7 @@ from otel_sandbox._schema import (
     Stream,
     rollout_attributes,
 )
-from otel_sandbox._settings import FAIL_ON_ANY
+from otel_sandbox._settings import FAIL_ON_ANY, KIB
 from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import (
     Call,
@@ -55,6 +57,9 @@ from otel_sandbox._worker.transport.channel import Channel
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
+
+# Up to this size, what the worker has read from a child stays at hand in case the relay is late.
+_MAX_COPY: Final = 256 * KIB
 
 
 class ChildTelemetry:
@@ -134,6 +139,10 @@ class ChildTelemetry:
         # For each inherited descriptor that is captured: the one to give the child instead.
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
+        self._env = env
+        self._copy: list[tuple[Stream, bytes]] | None = None if self.fds else []  # of all of it
+        self._copy_size = 0
+        self._is_blind = False  # it was diagnosed without its output
         self.closed = False
         self.ended_ns: int | None = None  # when its end was first seen, if before the report
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
@@ -250,6 +259,10 @@ class ChildTelemetry:
         self._has_output = True
         if self.observer is not None:
             self.observer.recorded(stream, data)
+        if self._copy is not None:
+            self._copy.append((stream, data))
+            self._copy_size += len(data) + sys.getsizeof(b"")
+            self._copy = self._copy if self._copy_size <= _MAX_COPY else None
         if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
         self._sequels.get(stream, self.channel).collected(stream, data)
@@ -288,12 +301,14 @@ class ChildTelemetry:
                 tail, raised, kept = channel.tail(failed=failed and self.own_output is None)
                 exit = exit_report.with_exception(exit, raised)
                 self.tail = tail
+                if failed and Attr.TAIL_MISSING in tail and self.own_output is None:
+                    kept = self._kept_in_worker()
             output = self.own_output().digest() if failed and self.own_output else digest(kept)
             hides = may_hide and output.reason != UNKNOWN
             if may_hide and not hides:
                 failed, output = False, NO_OUTPUT
             if failed:
-                output = output._replace(hang=self.hang, program=self.meaning.shape.program)
+                output = self._with_what_is_known(output)
             wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
             in_attribute = self._settings.span_output_attributes
             ending = spans.process_ending(
@@ -310,6 +325,22 @@ class ChildTelemetry:
             return exit
         finally:
             self.close(exit)
+
+    def _kept_in_worker(self) -> Kept:
+        """For when the relay has not answered in time, as in a burst of failures on a loop."""
+        if self._copy is None or self._guest is not None:
+            self._is_blind = True
+            return Kept()
+        output = RawOutput(self._env)
+        for stream, data in self._copy:
+            output.add(stream, data)
+        return output.kept()._replace(in_order=False)
+
+    def _with_what_is_known(self, output: Digest) -> Digest:
+        return output._replace(hang=self.hang, program=self.meaning.shape.program)
+
+    def _diagnosed_by(self, exit: ProcessExit, output: Digest) -> Diagnosis:
+        return spans.diagnose_process(exit, self._with_what_is_known(output))
 
     def show_output(self, output: Callable[[], RawOutput]) -> None:
         """On its call, which shows a failure. With a relay, the call gets that as it closes."""
@@ -351,6 +382,8 @@ class ChildTelemetry:
     def _tell_call(self, call: Call, exit: ProcessExit) -> None:
         if self.diagnosis and not call.failed and self._span.is_recording():
             call.failed_child = private.span_attributes(self._span)
+        if self.diagnosis and self._is_blind and not call.failed:
+            call.provisional = self.diagnosis, functools.partial(self._diagnosed_by, exit)
         call.note_exit(exit, self.diagnosis)
         if (self._argv or exit.reported) and self._guest is None:  # no function, and no session
             is_told = (exit.reported and not self.is_remote) or self.observer is not None
@@ -363,7 +396,7 @@ class ChildTelemetry:
         return FAIL_ON_ANY if call.harness and is_sure else self._settings.fail_on
 
     def close(self, exit: ProcessExit | None = None) -> None:
-        self.closed = True
+        self.closed, self._copy = True, None
         if self.channel is not None:
             failure = self.diagnosis if exit and exit_report.is_abnormal(exit) else None
             self.channel.close(exit, self._tool, failure and failure.attributes(), self._guest)
