@@ -195,7 +195,10 @@ def status_of_child(pid: int) -> int | None:
     """
     if not hasattr(os, "waitid"):
         return None
-    found = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    return wait_status(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+
+
+def wait_status(found: os.waitid_result | None) -> int | None:
     if found is None:
         return None
     if found.si_code == os.CLD_EXITED:

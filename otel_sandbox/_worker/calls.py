@@ -226,7 +226,7 @@ class Call:
     def _reconsider(
         self, output: Digest, blind: Diagnosis, again: Callable[[Digest], Diagnosis]
     ) -> None:
-        """The relay was late for a child, and has now given the call its output."""
+        """A child's output came late, and the call has it now."""
         self.provisional, seeing = None, again(output)
         if self._below == blind:
             self._below = seeing

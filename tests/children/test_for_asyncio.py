@@ -64,3 +64,36 @@ def test_a_hundred_concurrent_calls_put_no_line_on_a_wrong_span(ran):
         child = child_of(ran, f"many {n}" if n % 2 else f"arun {n}")
         assert ran.text(span=child) == [str(n)] * 6
         assert exit_of(ran, child)["code"] == 0
+
+
+slow_loop = scenario(
+    """
+    import asyncio, posix
+    from subprocess import PIPE
+
+    def wait4_and_lose_the_cpu(*args, wait4=posix.wait4):
+        result = wait4(*args)
+        time.sleep(0.8)
+        return result
+
+    async def main():
+        async with sandbox.tool_call("read late") as call:
+            process = await asyncio.create_subprocess_shell("sleep 0.1; cat /no/file", stderr=PIPE)
+            until(lambda: not call.span.status.is_ok)
+            await process.communicate()
+        posix.wait4 = wait4_and_lose_the_cpu
+        async with sandbox.tool_call("reaped slowly"):
+            await (await asyncio.create_subprocess_shell("exit 3")).wait()
+
+    asyncio.run(main())
+    """,
+    env={"OTEL_SANDBOX_FAIL_ON": "nonzero"},
+)
+
+
+def test_an_exit_code_is_known_while_its_reaper_has_yet_to_tell(slow_loop):
+    assert exit_of(slow_loop, child_of(slow_loop, "reaped slowly"))["code"] == 3
+
+
+def test_output_that_a_busy_loop_reads_after_the_death_gives_the_calls_reason(slow_loop):
+    assert slow_loop.call("read late").attributes["sandbox.failure.reason"] == "missing_file"

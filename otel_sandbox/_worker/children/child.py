@@ -88,6 +88,7 @@ class Child:
         self._told_of_holder = False
         self._parent, self._starter = _this_process, threading.get_ident()
         self.ending: ProcessExit | None = None
+        self._status_seen: int | None = None  # before it was reaped
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
         self._watch_at: float | None = None
@@ -187,9 +188,15 @@ class Child:
         """Waits as `waitpid` would, since its limits go with it when it is reaped."""
         with contextlib.suppress(AttributeError, ChildProcessError):
             found = posix.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT | options)
-            if found is not None and found.si_status:
-                with contained:
-                    self.evidence.limits.look_at(self.pid)
+            with contained:
+                self._saw(proc.wait_status(found))
+
+    def _saw(self, status: int | None) -> None:
+        """Whoever reaps it may lose the CPU before it can tell, while another thread looks."""
+        if status is not None:
+            self._status_seen = status
+        if status:
+            self.evidence.limits.look_at(self.pid)
 
     def note_status(self, status: int, usage: resource.struct_rusage | None = None) -> None:
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
@@ -437,16 +444,13 @@ class Child:
             self._ask_owner()
             return self.ending
         try:
-            status = proc.status_of_child(self.pid)
+            self._saw(proc.status_of_child(self.pid))
         except ChildProcessError:
             if self.returncode is not None and (returncode := self.returncode()) is not None:
                 self.note_returncode(returncode)
-            return self.ending or ProcessExit(self.pid, self.executable, "unknown")
-        if status is None:
-            return None
-        if status:
-            self.evidence.limits.look_at(self.pid)
-        return self.describe(status)
+            if self.ending is not None or self._status_seen is None:
+                return self.ending or ProcessExit(self.pid, self.executable, "unknown")
+        return None if self._status_seen is None else self.describe(self._status_seen)
 
     def _check(self) -> None:
         if self._reported is not None:

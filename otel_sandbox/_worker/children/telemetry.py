@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -143,6 +142,7 @@ class ChildTelemetry:
         self._copy: list[tuple[Stream, bytes]] | None = None if self.fds else []  # of all of it
         self._copy_size = 0
         self._is_blind = False  # it was diagnosed without its output
+        self._failed_with: ProcessExit | None = None  # if that may be why its call fails
         self.closed = False
         self.ended_ns: int | None = None  # when its end was first seen, if before the report
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
@@ -265,6 +265,7 @@ class ChildTelemetry:
             self._copy = self._copy if self._copy_size <= _MAX_COPY else None
         if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
+            self._mark_provisional()  # A busy loop has read this only after the child's end.
         self._sequels.get(stream, self.channel).collected(stream, data)
 
     def end_of_late_output(self, *streams: Stream) -> None:
@@ -339,8 +340,17 @@ class ChildTelemetry:
     def _with_what_is_known(self, output: Digest) -> Digest:
         return output._replace(hang=self.hang, program=self.meaning.shape.program)
 
-    def _diagnosed_by(self, exit: ProcessExit, output: Digest) -> Diagnosis:
-        return spans.diagnose_process(exit, self._with_what_is_known(output))
+    def _mark_provisional(self) -> None:
+        """Its call's own output may give a better diagnosis."""
+        call, exit = self.call, self._failed_with
+        if call is None or exit is None or self.diagnosis is None:
+            return
+
+        def again(output: Digest) -> Diagnosis:
+            return spans.diagnose_process(exit, self._with_what_is_known(output))
+
+        if call.open_in is not None:
+            call.provisional = self.diagnosis, again
 
     def show_output(self, output: Callable[[], RawOutput]) -> None:
         """On its call, which shows a failure. With a relay, the call gets that as it closes."""
@@ -382,8 +392,9 @@ class ChildTelemetry:
     def _tell_call(self, call: Call, exit: ProcessExit) -> None:
         if self.diagnosis and not call.failed and self._span.is_recording():
             call.failed_child = private.span_attributes(self._span)
-        if self.diagnosis and self._is_blind and not call.failed:
-            call.provisional = self.diagnosis, functools.partial(self._diagnosed_by, exit)
+        self._failed_with = None if call.failed else exit
+        if self._is_blind:
+            self._mark_provisional()
         call.note_exit(exit, self.diagnosis)
         if (self._argv or exit.reported) and self._guest is None:  # no function, and no session
             is_told = (exit.reported and not self.is_remote) or self.observer is not None
