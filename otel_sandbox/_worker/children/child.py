@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
 _OWNER_TIMEOUT: Final = 0.3
+# And where that output decides whether it has failed at all. A busy event loop may take seconds.
+_READER_TIMEOUT: Final = 10.0
 # How long a call waits, as it closes, for a child that is in the middle of dying.
 _DYING_TIMEOUT: Final = 0.25
 _ATTRIBUTE: Final = "_otel_sandbox_child"
@@ -321,7 +323,8 @@ class Child:
             exit = self.ending
             # Another thread may have reaped it and be about to say how, or its owner may be about
             # to read its last words.
-            if exit is None or (exit_report.is_abnormal(exit) and self._has_unread_output()):
+            has_last_words = exit and exit_report.is_abnormal(exit) and self._has_unread_output()
+            if exit is None or has_last_words or self._awaits_reader(exit):
                 self.unattended()
             else:
                 is_put_off = self._waits_for_engine(exit) and waiting.is_on_a_loop()
@@ -341,6 +344,10 @@ class Child:
 
     def _has_unread_output(self) -> bool:
         return any(end.writer is self and end.may_have_unread() for end in self.endpoints)
+
+    def _awaits_reader(self, exit: ProcessExit) -> bool:
+        """Whether its exit code may mislead, and the output that would tell is in its pipes."""
+        return self.telemetry.meaning.depends_on_output(exit.code) and self._has_unread_output()
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
@@ -460,7 +467,8 @@ class Child:
         else:
             self.telemetry.ended_ns = self.telemetry.ended_ns or _clock.time_ns()
             self._noticed_at = self._noticed_at or _clock.monotonic()
-            is_due = _clock.monotonic() - self._noticed_at >= _OWNER_TIMEOUT
+            patience = _READER_TIMEOUT if self._awaits_reader(exit) else _OWNER_TIMEOUT
+            is_due = _clock.monotonic() - self._noticed_at >= patience
             if is_due and not self._waits_for_engine(exit):
                 self.report(exit)
 
