@@ -97,6 +97,7 @@ LATE_FOR_THE_CHILD = """
 import contextlib, signal, subprocess
 SCRIPTS = {
     "says why": "cat /no/such/file",
+    "says much": "seq 200000; cat /no/such/file",
     "says nothing": "true; false",
     "says something": "echo oops >&2; exit 4",
     "hides it": sys.executable + " -Sc 'import plotkit' 2>&1 | cat",
@@ -106,7 +107,7 @@ print("ready", flush=True)
 relay = int(sys.stdin.readline())
 for when in ("on time", "late", "later"):
     for name, script in SCRIPTS.items():
-        for piped in (True, False) if name != "hides it" else (True,):
+        for piped in (True,) if name in ("says much", "hides it") else (True, False):
             with contextlib.suppress(Exception), sandbox.tool_call(f"{name} {piped}"):
                 os.kill(relay, signal.SIGCONT if when == "on time" else signal.SIGSTOP)
                 done = subprocess.run(["sh", "-c", script], capture_output=piped)
@@ -133,6 +134,7 @@ def test_a_failure_has_one_reason_and_one_fingerprint_however_late_the_relay_is(
     assert {tool: [reason for reason, _ in whys] for tool, whys in found.items()} == {
         "says why True": ["missing_file"],
         "says why False": ["missing_file"],
+        "says much True": ["missing_file"],
         "says nothing True": ["unknown"],
         "says nothing False": ["unknown"],
         "says something True": ["unknown"],

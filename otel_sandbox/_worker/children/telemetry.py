@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from opentelemetry import context, trace
 from opentelemetry.trace import NonRecordingSpan, SpanKind, Status, StatusCode
@@ -36,7 +37,7 @@ from otel_sandbox._schema import (
     Stream,
     rollout_attributes,
 )
-from otel_sandbox._settings import FAIL_ON_ANY, KIB
+from otel_sandbox._settings import FAIL_ON_ANY
 from otel_sandbox._worker import installed, judges, state
 from otel_sandbox._worker.calls import (
     Call,
@@ -48,7 +49,7 @@ from otel_sandbox._worker.calls import (
 )
 from otel_sandbox._worker.children import environment, observer
 from otel_sandbox._worker.children.environment import redactor_with
-from otel_sandbox._worker.children.raw_output import RawOutput
+from otel_sandbox._worker.children.raw_output import HeldOutput, RawOutput
 from otel_sandbox._worker.faults import contained
 from otel_sandbox._worker.sdk import private
 from otel_sandbox._worker.sdk.tracing import parent_context
@@ -56,9 +57,6 @@ from otel_sandbox._worker.transport.channel import Channel
 
 if TYPE_CHECKING:
     from otel_sandbox._worker.session import Session
-
-# Up to this size, what the worker has read from a child stays at hand in case the relay is late.
-_MAX_COPY: Final = 256 * KIB
 
 
 class ChildTelemetry:
@@ -139,8 +137,8 @@ class ChildTelemetry:
         self.fds: Mapping[int, int] = self.channel.fds if self.channel else {}
         self._has_output = bool(self.fds)
         self._env = env
-        self._copy: list[tuple[Stream, bytes]] | None = None if self.fds else []  # of all of it
-        self._copy_size = 0
+        # In case the relay is late. There is none unless the worker reads all of the output.
+        self._copies = None if self.fds else defaultdict[Stream, HeldOutput](HeldOutput)
         self._is_blind = False  # it was diagnosed without its output
         self._failed_with: ProcessExit | None = None  # if that may be why its call fails
         self.closed = False
@@ -259,10 +257,8 @@ class ChildTelemetry:
         self._has_output = True
         if self.observer is not None:
             self.observer.recorded(stream, data)
-        if self._copy is not None:
-            self._copy.append((stream, data))
-            self._copy_size += len(data) + sys.getsizeof(b"")
-            self._copy = self._copy if self._copy_size <= _MAX_COPY else None
+        if (copies := self._copies) is not None and self.own_output is None:
+            copies[stream].take([data])
         if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
             self._mark_provisional()  # A busy loop has read this only after the child's end.
@@ -329,12 +325,13 @@ class ChildTelemetry:
 
     def _kept_in_worker(self) -> Kept:
         """For when the relay has not answered in time, as in a burst of failures on a loop."""
-        if self._copy is None or self._guest is not None:
+        if self._copies is None or self._guest is not None:
             self._is_blind = True
             return Kept()
         output = RawOutput(self._env)
-        for stream, data in self._copy:
-            output.add(stream, data)
+        for stream, held in list(self._copies.items()):
+            head, _, rest = held.kept()
+            output.add(stream, head + rest)
         return output.kept()._replace(in_order=False)
 
     def _with_what_is_known(self, output: Digest) -> Digest:
@@ -407,7 +404,7 @@ class ChildTelemetry:
         return FAIL_ON_ANY if call.harness and is_sure else self._settings.fail_on
 
     def close(self, exit: ProcessExit | None = None) -> None:
-        self.closed, self._copy = True, None
+        self.closed, self._copies = True, None
         if self.channel is not None:
             failure = self.diagnosis if exit and exit_report.is_abnormal(exit) else None
             self.channel.close(exit, self._tool, failure and failure.attributes(), self._guest)
