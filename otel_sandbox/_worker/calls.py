@@ -77,8 +77,6 @@ class Call:
     failed_child: Attributes | None = None  # its span's, which may hold the command
     # The tails and the digest of a command that only its library's span has told of.
     told_output: tuple[Attributes, Digest] | None = None
-    # A child's diagnosis that was made without its output, and how to make it again with some.
-    provisional: tuple[Diagnosis, Callable[[Digest], Diagnosis]] | None = None
     _below: Diagnosis | None = None  # of its last child or inner call, if that failed
     _is_diagnosed = _is_finished = False
     _hidden_until_next = False  # its hidden failure holds only if no other command follows
@@ -207,8 +205,6 @@ class Call:
 
     def diagnose(self, output: Digest = NO_OUTPUT) -> None:
         """As a failed call closes, when its exception and its last output are known."""
-        if self.provisional is not None and self.span.is_recording():
-            self._reconsider(output, *self.provisional)
         if self._is_diagnosed or not self.span.is_recording():
             return
         if not has_error_status(self.span):
@@ -222,18 +218,6 @@ class Call:
             if self._suspects_oom and diagnosis.reason in ("unknown", "killed"):
                 diagnosis = diagnose_exit({Attr.OOM_SUSPECTED: True})
             self._state(diagnosis)
-
-    def _reconsider(
-        self, output: Digest, blind: Diagnosis, again: Callable[[Digest], Diagnosis]
-    ) -> None:
-        """A child's output came late, and the call has it now."""
-        self.provisional, seeing = None, again(output)
-        if self._below == blind:
-            self._below = seeing
-        if stated_diagnosis(self.hidden) == blind:
-            self.hidden |= seeing.attributes()
-        if stated_diagnosis(private.span_attributes(self.span)) == blind:
-            self._state(seeing)
 
     def finish(self) -> None:
         """Just before its span ends, when its library has set all that it will."""

@@ -285,6 +285,19 @@ def test_a_death_is_not_explained_by_an_error_that_the_worker_got_over(box, wher
     assert b"plotkit" not in box.command("summary").stdout
 
 
+def test_last_words_reach_back_over_many_short_lines(box):
+    code = """
+        with sandbox.rollout("dies"):
+            complain(traceback.print_exc)
+            for number in range(600):
+                print("closing", number, file=sys.stderr)
+                time.sleep(0.001)
+            die()
+    """
+    box.worker(code, prelude=DYING)
+    assert "No module named 'plotkit'" in box.events(EXIT)[0].attributes["sandbox.output.key_lines"]
+
+
 @pytest.mark.parametrize("how", LAST_WORDS)
 def test_a_death_in_a_rollout_is_explained_by_its_last_words(box, how):
     code = f"""

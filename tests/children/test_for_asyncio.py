@@ -77,18 +77,15 @@ slow_loop = scenario(
         return result
 
     async def main():
-        async with sandbox.tool_call("read late") as call:
-            process = await asyncio.create_subprocess_shell("sleep 0.1; cat /no/file", stderr=PIPE)
-            until(lambda: not call.span.status.is_ok)
-            await process.communicate()
-        for tool, pause in (("hidden, read after the wait", 0), ("hidden, read late", 1)):
+        hidden = f"{sys.executable} -Sc 'import plotkit' 2>&1 | cat"
+        for tool, script in (("why", "cat /no/file"), ("silent", "exit 4"), ("hidden", hidden)):
             async with sandbox.tool_call(tool):
-                script = f"{sys.executable} -Sc 'import plotkit' 2>&1 | cat"
-                process = subprocess.Popen(script, shell=True, stdout=PIPE)
-                until_zombie(process.pid) if pause else process.wait()
-                time.sleep(pause)
-                process.stdout.read()
-                process.wait()
+                print("No space left on device, so going on without a cache")
+                script = f"until [ -e {tool} ]; do sleep 0.01; done; {script}"
+                process = await asyncio.create_subprocess_shell(script, stdout=PIPE, stderr=PIPE)
+                open(tool, "w").close()
+                time.sleep(0.8)
+                await process.communicate()
         posix.wait4 = wait4_and_lose_the_cpu
         async with sandbox.tool_call("reaped slowly"):
             await (await asyncio.create_subprocess_shell("exit 3")).wait()
@@ -103,10 +100,8 @@ def test_an_exit_code_is_known_while_its_reaper_has_yet_to_tell(slow_loop):
     assert exit_of(slow_loop, child_of(slow_loop, "reaped slowly"))["code"] == 3
 
 
-def test_output_that_a_busy_loop_reads_after_the_death_gives_the_calls_reason(slow_loop):
-    assert slow_loop.call("read late").attributes["sandbox.failure.reason"] == "missing_file"
-
-
-def test_a_hidden_failure_is_found_in_output_that_is_read_after_the_end(slow_loop):
-    for tool in ("hidden, read after the wait", "hidden, read late"):
-        assert slow_loop.call(tool).attributes.get("sandbox.failure.reason") == "missing_module"
+def test_output_that_a_busy_loop_reads_late_gives_the_reason(slow_loop):
+    reasons = {"why": "missing_file", "silent": "unknown", "hidden": "missing_module"}
+    for tool, reason in reasons.items():
+        for span in (slow_loop.call(tool), child_of(slow_loop, tool)):
+            assert span.attributes.get("sandbox.failure.reason") == reason

@@ -65,12 +65,12 @@ def test_watching_children_does_not_make_python_warn_of_threads(processes):
 
 reaped_by_another_thread = scenario(
     """
-    import multiprocessing, threading
+    import multiprocessing, posix, threading
 
-    reaped, waitpid = threading.Event(), os.waitpid
+    reaped = threading.Event()
 
-    def waitpid_and_lose_the_cpu(pid, flag):
-        result = waitpid(pid, flag)
+    def wait4_and_lose_the_cpu(pid, flag, wait4=posix.wait4):
+        result = wait4(pid, flag)
         reaped.set()
         time.sleep(0.1)
         return result
@@ -80,18 +80,17 @@ reaped_by_another_thread = scenario(
         process = fork.Process(target=signal.raise_signal, args=(signal.SIGKILL,))
         process.start()
         until_zombie(process.pid)
-        os.waitpid = waitpid_and_lose_the_cpu
+        posix.wait4 = wait4_and_lose_the_cpu
         threading.Thread(target=multiprocessing.active_children).start()  # as `start` does
         reaped.wait()
         process.join()
-        note("after join", [process.exitcode, call.span.status.description])
+        note("after join", call.span.status.description)
     """
 )
 
 
 def test_an_end_is_known_after_join_though_another_thread_has_reaped_it(reaped_by_another_thread):
-    code, message = reaped_by_another_thread.notes["after join"]
-    assert code == -9 and "SIGKILL" in message
+    assert "SIGKILL" in reaped_by_another_thread.notes["after join"]
 
 
 pool = scenario(

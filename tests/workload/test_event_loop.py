@@ -109,6 +109,7 @@ for when in ("on time", "late", "later"):
     for name, script in SCRIPTS.items():
         for piped in (True,) if name in ("says much", "hides it") else (True, False):
             with contextlib.suppress(Exception), sandbox.tool_call(f"{name} {piped}"):
+                print("No space left on device, so going on without a cache", file=sys.stderr)
                 os.kill(relay, signal.SIGCONT if when == "on time" else signal.SIGSTOP)
                 done = subprocess.run(["sh", "-c", script], capture_output=piped)
                 if when != "later":

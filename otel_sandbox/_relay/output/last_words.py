@@ -15,8 +15,9 @@ from otel_sandbox._schema import STREAMS, SpanIds, Stream
 from otel_sandbox._settings import KIB
 from otel_sandbox._text.pieces import Block, Failure
 
-_WINDOW: Final = 64 * KIB
+_WINDOW: Final = 128 * KIB
 _OVERHEAD: Final = 300  # about what Python needs to hold a piece of text, however short
+_JOINED: Final = 4 * KIB  # Lines that come one by one are joined into pieces of about this size.
 
 # For each stream, the timestamp of the next text that is written to it.
 Position = dict[Stream | None, int]
@@ -42,8 +43,11 @@ class LastWords:
         return self._last_rollout is not None
 
     def add(self, written: Written, call: SpanIds | None) -> None:
-        self._count += 1
-        self._windows[written.stream, call is not None].add(self._count, written, call)
+        window = self._windows[written.stream, call is not None]
+        since = self._last_rollout[written.stream] if self._last_rollout else 0
+        if not window.join(self._count, written, call, since):
+            self._count += 1
+            window.add(self._count, written, call)
 
     def rollout_began(self, span_id: int, time_ns: int) -> Position:
         """The caller corrects the position, as each stream gets that far."""
@@ -71,6 +75,21 @@ class _Window:
     def __init__(self) -> None:
         self.kept: deque[tuple[int, Written, SpanIds | None]] = deque()
         self._size = 0
+
+    def join(self, number: int, written: Written, call: SpanIds | None, since: int) -> bool:
+        """Onto the last piece, if that has this `number` and no rollout has begun after it."""
+        if not self.kept or self.kept[-1][0] != number or self.kept[-1][2] != call:
+            return False
+        last, new = self.kept[-1][1], written.text
+        if not (isinstance(old := last.text, Block) and isinstance(new, Block)):
+            return False
+        is_alike = last.merged == written.merged and since <= last.time_ns
+        if not is_alike or len(old.text) + len(new.text) > _JOINED:
+            return False
+        both = Block(old.text + new.text, old.line_count + new.line_count)
+        self.kept[-1] = number, last._replace(text=both), call
+        self._size += len(new.text)
+        return True
 
     def add(self, number: int, written: Written, call: SpanIds | None) -> None:
         self.kept.append((number, written, call))

@@ -6,7 +6,7 @@ import time
 from collections import deque
 
 from otel_sandbox._diagnosis import panes
-from otel_sandbox._diagnosis.failure import explain_span
+from otel_sandbox._diagnosis.failure import Diagnosis, explain_span, stated_diagnosis
 from otel_sandbox._diagnosis.outcome import SpanState
 from otel_sandbox._diagnosis.output_sample import Kept
 from otel_sandbox._diagnosis.reasons import UNKNOWN
@@ -36,15 +36,16 @@ class Spans:
         self._added_events: dict[int, list[SpanEvent]] = {}
         self._late_tails: dict[int, tuple[Attributes, Kept] | None] = {}  # None: on its way
         self._awaiting_tails: dict[int, Span] = {}
+        # By open span: what a child or an inner call was diagnosed with before its tail, and after.
+        self._corrections: dict[int, dict[Diagnosis, Diagnosis]] = {}
 
     def see(self, span: Span) -> None:
         span_id = span.ids.span_id
-        if span.end_ns and span_id in self._late_tails:
-            if (found := self._late_tails[span_id]) is None:
+        if span.end_ns and (span_id in self._late_tails or span_id in self._corrections):
+            if self._late_tails.get(span_id, ()) is None:
                 self._awaiting_tails[span_id] = span
                 return
-            del self._late_tails[span_id]
-            span = _completed(span, *found, self._in_attribute)
+            span = self._with_what_came_late(span)
         if span.parent_id in self.open:
             self.last_child[span.parent_id] = span.attributes
         if not span.end_ns:
@@ -58,6 +59,20 @@ class Spans:
             self._recent.append(span)
             while self._recent[0].end_ns < span.end_ns - self.resend_window * 1e9:
                 self._recent.popleft()
+
+    def _with_what_came_late(self, span: Span) -> Span:
+        """A call that has its diagnosis from a child follows the child's, and not its own tail."""
+        before = stated_diagnosis(span.attributes)
+        corrections = self._corrections.pop(span.ids.span_id, {})
+        if of_child := stated_diagnosis(self.last_child.get(span.ids.span_id, {})):
+            corrections.setdefault(of_child, of_child)
+        if before in corrections:
+            span = span._replace(attributes={**span.attributes, **corrections[before].attributes()})
+        if found := self._late_tails.pop(span.ids.span_id, None):
+            span = _completed(span, *found, self._in_attribute, is_settled=before in corrections)
+        if before and span.parent_id in self.open and (after := stated_diagnosis(span.attributes)):
+            self._corrections.setdefault(span.parent_id, {})[before] = after
+        return span
 
     def expect_tail(self, span_id: int) -> None:
         """Its worker could not wait for it. It follows the last output, so either may be first."""
@@ -77,6 +92,7 @@ class Spans:
 
     def end(self, span: Span) -> None:
         self.last_child.pop(span.ids.span_id, None)
+        self._corrections.pop(span.ids.span_id, None)
         if added := self._added_events.pop(span.ids.span_id, None):
             span = span._replace(events=(*span.events, *added))
         if not span.ids.flags & SAMPLED:
@@ -89,11 +105,13 @@ class Spans:
         self._recent.clear()
 
 
-def _completed(span: Span, tail: Attributes, kept: Kept, in_attribute: bool) -> Span:
+def _completed(
+    span: Span, tail: Attributes, kept: Kept, in_attribute: bool, *, is_settled: bool
+) -> Span:
     """With its late tail, and the reason that this gives."""
     if span.status == STATUS_ERROR or Attr.HIDDEN in span.attributes:
         attributes = dict(span.attributes)
-        if attributes.get(Attr.REASON) == UNKNOWN and kept.runs:
+        if attributes.get(Attr.REASON) == UNKNOWN and kept.runs and not is_settled:
             del attributes[Attr.REASON]
         state = SpanState(True, span.status_message, attributes, span.events)
         diagnosis, key_lines = explain_span(state, kept=kept)

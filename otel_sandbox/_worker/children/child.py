@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 
 # How long a dead child's owner has to come for it, bringing its resource use and its output.
 _OWNER_TIMEOUT: Final = 0.3
-# And where that output decides whether it has failed at all. A busy event loop may take seconds.
-_READER_TIMEOUT: Final = 10.0
+# A busy event loop may take seconds to read what is left in the pipes.
+_LOOP_TIMEOUT: Final = 10.0
 # How long a call waits, as it closes, for a child that is in the middle of dying.
 _DYING_TIMEOUT: Final = 0.25
 _ATTRIBUTE: Final = "_otel_sandbox_child"
@@ -81,6 +81,7 @@ class Child:
         self.new_name: Callable[[], str] | None = None  # for a fork: the program that it became
         self.returncode: Callable[[], int | None] | None = None  # where native code reaps it
         self.on_report: Callable[[ChildTelemetry, ProcessExit], None] | None = None
+        self.is_read_by_loop = False  # whether or not the program asks for its output
         self._pooled = pooled
         self.is_supervised = False  # by `run` or `call`, which decide how it has ended
         self._is_session = False
@@ -93,6 +94,7 @@ class Child:
         self._status_seen: int | None = None  # before it was reaped
         self._reported: ProcessExit | None = None
         self._noticed_at: float | None = None
+        self._due_at = 0.0  # when its end is reported, if its owner has not come
         self._watch_at: float | None = None
         self._ask_owner: Callable[[], object] | None = None
         self._stopping = Stopping()
@@ -186,12 +188,17 @@ class Child:
         inherited = 0 if usage is None else limits.inherited_peak(usage)
         return exit_report.from_wait_status(self.pid, self.executable, status, usage, inherited)
 
-    def look_before_reaping(self, options: int) -> None:
-        """Waits as `waitpid` would, since its limits go with it when it is reaped."""
+    def look_before_reaping(self, options: int) -> bool:
+        """Waits as `waitpid` would, since its limits go with it when it is reaped.
+
+        False if it is known to be running.
+        """
         with contextlib.suppress(AttributeError, ChildProcessError):
             found = posix.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT | options)
             with contained:
                 self._saw(proc.wait_status(found))
+            return found is not None
+        return True
 
     def _saw(self, status: int | None) -> None:
         """Whoever reaps it may lose the CPU before it can tell, while another thread looks."""
@@ -324,7 +331,7 @@ class Child:
             # Another thread may have reaped it and be about to say how, or its owner may be about
             # to read its last words.
             has_last_words = exit and exit_report.is_abnormal(exit) and self._has_unread_output()
-            if exit is None or has_last_words or self._awaits_reader(exit):
+            if exit is None or has_last_words or self._awaits_loop(exit):
                 self.unattended()
             else:
                 is_put_off = self._waits_for_engine(exit) and waiting.is_on_a_loop()
@@ -345,9 +352,9 @@ class Child:
     def _has_unread_output(self) -> bool:
         return any(end.writer is self and end.may_have_unread() for end in self.endpoints)
 
-    def _awaits_reader(self, exit: ProcessExit) -> bool:
-        """Whether its exit code may mislead, and the output that would tell is in its pipes."""
-        return self.telemetry.meaning.depends_on_output(exit.code) and self._has_unread_output()
+    def _awaits_loop(self, exit: ProcessExit) -> bool:
+        """Only its output tells why it has failed, or whether it has behind a pipe."""
+        return self.is_read_by_loop and exit.signal is None and self._has_unread_output()
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""
@@ -466,10 +473,12 @@ class Child:
             self._update_name()
         else:
             self.telemetry.ended_ns = self.telemetry.ended_ns or _clock.time_ns()
-            self._noticed_at = self._noticed_at or _clock.monotonic()
-            patience = _READER_TIMEOUT if self._awaits_reader(exit) else _OWNER_TIMEOUT
-            is_due = _clock.monotonic() - self._noticed_at >= patience
-            if is_due and not self._waits_for_engine(exit):
+            now = _clock.monotonic()
+            if self._noticed_at is None:
+                self._noticed_at, self._due_at = now, now + _OWNER_TIMEOUT
+            if now < self._noticed_at + _LOOP_TIMEOUT and self._awaits_loop(exit):
+                self._due_at = now + _OWNER_TIMEOUT
+            if now >= self._due_at and not self._waits_for_engine(exit):
                 self.report(exit)
 
 

@@ -17,7 +17,6 @@ from otel_sandbox._diagnosis import clients, exit_report, spans
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
     Diagnosis,
-    Digest,
     digest,
     from_output,
     stated_diagnosis,
@@ -139,8 +138,6 @@ class ChildTelemetry:
         self._env = env
         # In case the relay is late. There is none unless the worker reads all of the output.
         self._copies = None if self.fds else defaultdict[Stream, HeldOutput](HeldOutput)
-        self._is_blind = False  # it was diagnosed without its output
-        self._failed_with: ProcessExit | None = None  # if that may be why its call fails
         self.closed = False
         self.ended_ns: int | None = None  # when its end was first seen, if before the report
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
@@ -224,6 +221,7 @@ class ChildTelemetry:
     def serve(self, call: Call | None, guest: Channel | None) -> None:
         """For a session: its output and its end are now `call`'s, or with None nobody's."""
         self.call, self._tool = call, call.tool if call else ""
+        self._copies = None  # It may live for hours, and its output is not one failure's.
         if guest is not self._guest and self.channel is not None:
             self._guest = guest
             self.channel.reassign(guest, wait=call is not None)
@@ -261,7 +259,6 @@ class ChildTelemetry:
             copies[stream].take([data])
         if self.closed and stream not in self._sequels:
             self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
-            self._mark_provisional()  # A busy loop has read this only after the child's end.
         self._sequels.get(stream, self.channel).collected(stream, data)
 
     def end_of_late_output(self, *streams: Stream) -> None:
@@ -305,7 +302,7 @@ class ChildTelemetry:
             if may_hide and not hides:
                 failed, output = False, NO_OUTPUT
             if failed:
-                output = self._with_what_is_known(output)
+                output = output._replace(hang=self.hang, program=self.meaning.shape.program)
             wants_tail = spans.wants_tail(self._settings.span_output, failed=failed)
             in_attribute = self._settings.span_output_attributes
             ending = spans.process_ending(
@@ -325,29 +322,13 @@ class ChildTelemetry:
 
     def _kept_in_worker(self) -> Kept:
         """For when the relay has not answered in time, as in a burst of failures on a loop."""
-        if self._copies is None or self._guest is not None:
-            self._is_blind = True
+        if self._copies is None:
             return Kept()
         output = RawOutput(self._env)
         for stream, held in list(self._copies.items()):
             head, _, rest = held.kept()
             output.add(stream, head + rest)
         return output.kept()._replace(in_order=False)
-
-    def _with_what_is_known(self, output: Digest) -> Digest:
-        return output._replace(hang=self.hang, program=self.meaning.shape.program)
-
-    def _mark_provisional(self) -> None:
-        """Its call's own output may give a better diagnosis."""
-        call, exit = self.call, self._failed_with
-        if call is None or exit is None or self.diagnosis is None:
-            return
-
-        def again(output: Digest) -> Diagnosis:
-            return spans.diagnose_process(exit, self._with_what_is_known(output))
-
-        if call.open_in is not None:
-            call.provisional = self.diagnosis, again
 
     def show_output(self, output: Callable[[], RawOutput]) -> None:
         """On its call, which shows a failure. With a relay, the call gets that as it closes."""
@@ -389,9 +370,6 @@ class ChildTelemetry:
     def _tell_call(self, call: Call, exit: ProcessExit) -> None:
         if self.diagnosis and not call.failed and self._span.is_recording():
             call.failed_child = private.span_attributes(self._span)
-        self._failed_with = None if call.failed else exit
-        if self._is_blind:
-            self._mark_provisional()
         call.note_exit(exit, self.diagnosis)
         if (self._argv or exit.reported) and self._guest is None:  # no function, and no session
             is_told = (exit.reported and not self.is_remote) or self.observer is not None

@@ -25,8 +25,7 @@ def _hook_transport(hooks: Hooks, module: ModuleType) -> None:
     transport = module.BaseSubprocessTransport
     hooks.wrap(transport, "_process_exited", _process_exited, bind=["self", "returncode"])
     hooks.wrap(transport, "_pipe_connection_lost", _pipe_lost, bind=["self", "fd", "exc"])
-    if sys.version_info < (3, 12):
-        hooks.wrap(transport, "__init__", _connect_socket)
+    hooks.wrap(transport, "__init__", _init_transport)
     if sys.version_info < (3, 13, 1):
         hooks.wrap(transport, "terminate", functools.partial(_send, signal.SIGTERM))
         hooks.wrap(transport, "kill", functools.partial(_send, signal.SIGKILL))
@@ -69,11 +68,14 @@ def _child_of(transport: Any) -> Child | None:
     return Child.of(transport.get_extra_info("subprocess") or transport)
 
 
-def _connect_socket(original: Any, transport: Any, *args: Any, **kwargs: Any) -> None:
-    """Before Python 3.11.1, stdin is a socket that asyncio adds to the `Popen` afterwards."""
+def _init_transport(original: Any, transport: Any, *args: Any, **kwargs: Any) -> None:
     original(transport, *args, **kwargs)
     with contained:
-        if (child := _child_of(transport)) and (stdin := transport._proc.stdin) is not None:
+        if (child := _child_of(transport)) is None:
+            return
+        child.is_read_by_loop = True
+        # Before Python 3.11.1, stdin is a socket that asyncio adds to the `Popen` afterwards.
+        if sys.version_info < (3, 12) and (stdin := transport._proc.stdin) is not None:
             for_pipes.connect(child, 0, endpoints.at(stdin.fileno()))
 
 

@@ -84,7 +84,6 @@ def launching(child: Child, start_method: str) -> Iterator[None]:
 
 def _hook_popen(hooks: Hooks, module: ModuleType) -> None:
     require(module.Popen, "method")
-    parameters(module.Popen, "poll", "flag")
     hooks.wrap(module.Popen, "__init__", _start, bind=["self", "process_obj"])
     hooks.wrap(module.Popen, "poll", _poll)
     hooks.wrap(module.Popen, "wait", _wait)
@@ -126,39 +125,27 @@ def _start(proceed: Any, arguments: dict[str, Any]) -> None:
     with child.starting(), launching(child, popen.method):
         proceed()
     with contained:
-        popen._otel_sandbox_lock = threading.RLock()
         child.attach_to(popen)
-        ask = functools.partial(popen.poll, report=False) if popen.method == "forkserver" else None
+        ask = None
+        if popen.method == "forkserver":
+            popen._otel_sandbox_lock = threading.RLock()
+            ask = functools.partial(popen.poll, report=False)
         child.started(popen.pid, ask=ask)
 
 
-def _poll(original: Any, popen: Any, flag: int = os.WNOHANG) -> Any:
-    """One thread at a time, as in `subprocess`.
-
-    `Process.start` reaps the children of other threads. Their `join` would meanwhile find no
-    child, and return before its end is known.
-    """
-    child = Child.of(popen)
-    if child is None:
-        return original(popen, flag)
-    if not popen._otel_sandbox_lock.acquire(blocking=flag != os.WNOHANG):
-        return popen.returncode
-    try:
-        returncode = original(popen, flag)
-    finally:
-        popen._otel_sandbox_lock.release()
-    if returncode is not None:
+def _poll(original: Any, popen: Any, *args: Any, **kwargs: Any) -> Any:
+    returncode = original(popen, *args, **kwargs)
+    if returncode is not None and (child := Child.of(popen)):
         waited(child, returncode)
     return returncode
 
 
 def _wait(original: Any, popen: Any, timeout: float | None = None) -> Any:
-    returncode = original(popen, timeout)
-    if child := Child.of(popen):
-        if returncode is not None:
-            waited(child, returncode)
-        elif timeout:
-            child.note_expired_wait(timeout)
+    returncode = _poll(original, popen, timeout)
+    if returncode is None and (child := Child.of(popen)):
+        with contained:  # `Process.start` in another thread may have reaped it, and not yet told.
+            if child.report_if_ended(patient=False) is None and timeout:
+                child.note_expired_wait(timeout)
     return returncode
 
 

@@ -75,8 +75,9 @@ def _waitpid(
     if not _unreported or original is not posix.waitpid or len(args) != 2:
         return _wait(original, *args) if _unreported else original(*args)
     pid, options = args
-    if isinstance(pid, int) and options in (0, os.WNOHANG) and (child := _unreported.get(pid)):
-        child.look_before_reaping(options)
+    is_plain = isinstance(pid, int) and options in (0, os.WNOHANG)
+    if is_plain and (child := _unreported.get(pid)) and not child.look_before_reaping(options):
+        return 0, 0  # So it is never reaped unseen.
     # The same system call, which also tells the child's peak memory and CPU time.
     return _wait(posix.wait4, *args)[:2]
 
