@@ -3,7 +3,7 @@ from tests.support.sandbox import event
 
 ran = scenario(
     """
-    import asyncio
+    import asyncio, contextlib
     from asyncio import create_subprocess_shell as shell
     from subprocess import PIPE
 
@@ -32,6 +32,10 @@ ran = scenario(
             except asyncio.TimeoutError:
                 process.kill()
                 await process.wait()
+        with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call("terminal"):
+            process = await shell("echo unread", stdout=os.openpty()[1])
+            await process.wait()
+            sh("cat /no/file", check=True)
         await asyncio.gather(*map(one_of_many, range(100)))
 
     asyncio.run(main())
@@ -64,6 +68,10 @@ def test_a_hundred_concurrent_calls_put_no_line_on_a_wrong_span(ran):
         child = child_of(ran, f"many {n}" if n % 2 else f"arun {n}")
         assert ran.text(span=child) == [str(n)] * 6
         assert exit_of(ran, child)["code"] == 0
+
+
+def test_a_child_whose_terminal_is_unread_is_reported_before_the_next(ran):
+    assert ran.call("terminal").attributes["sandbox.failure.reason"] == "missing_file"
 
 
 slow_loop = scenario(

@@ -142,3 +142,49 @@ def test_a_failure_has_one_reason_and_one_fingerprint_however_late_the_relay_is(
         "says something False": ["unknown"],
         "hides it True": ["missing_module"],
     }
+
+
+LATE_FOR_ANOTHER = """
+import contextlib, signal, subprocess
+sandbox.flush(30)
+print("ready", flush=True)
+relay = int(sys.stdin.readline())
+with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call("two alike"):
+    os.kill(relay, signal.SIGSTOP)
+    subprocess.run([sys.executable, "-Sc", "import plotkit"])
+    os.kill(relay, signal.SIGCONT)
+    sandbox.flush(30)
+    subprocess.run([sys.executable, "-Sc", "raise SystemExit(1)"], check=True)
+with sandbox.tool_call("quotes") as call:
+    os.kill(relay, signal.SIGSTOP)
+    subprocess.run("cat /no/such/file; exit 1", shell=True, capture_output=True)
+    os.kill(relay, signal.SIGCONT)
+"""
+SEES_SPANS = """
+from opentelemetry import trace
+from opentelemetry.sdk.trace import TracerProvider, export
+provider = TracerProvider()
+exporter = export.ConsoleSpanExporter(out=open("exported", "w"))
+provider.add_span_processor(export.SimpleSpanProcessor(exporter))
+trace.set_tracer_provider(provider)
+"""
+
+
+def late_for_another(box, prelude=""):
+    worker = box.start(box.script(LATE_FOR_ANOTHER, prelude=prelude), {TAIL_WAIT: "0.5"})
+    worker.stdout.readline()
+    worker.communicate(b"%d\n" % box.relay().pid)
+    box.settle()
+
+
+@pytest.mark.slow
+def test_a_late_childs_reason_does_not_go_to_another_that_looked_alike(box):
+    late_for_another(box)
+    assert box.call("two alike").attributes["sandbox.failure.reason"] == "unknown"
+
+
+@pytest.mark.slow
+def test_output_that_the_relay_has_not_redacted_gives_a_reason_and_is_not_quoted(box):
+    late_for_another(box, SEES_SPANS)
+    exported = (box.folder / "exported").read_text()
+    assert "missing_file" in exported and "No such file" not in exported

@@ -36,12 +36,12 @@ class Spans:
         self._added_events: dict[int, list[SpanEvent]] = {}
         self._late_tails: dict[int, tuple[Attributes, Kept] | None] = {}  # None: on its way
         self._awaiting_tails: dict[int, Span] = {}
-        # By open span: what a child or an inner call was diagnosed with before its tail, and after.
+        # By open call: what its children and inner calls were diagnosed with, and what that became.
         self._corrections: dict[int, dict[Diagnosis, Diagnosis]] = {}
 
     def see(self, span: Span) -> None:
         span_id = span.ids.span_id
-        if span.end_ns and (span_id in self._late_tails or span_id in self._corrections):
+        if span.end_ns and (span_id in self._late_tails or Attr.REASON in span.attributes):
             if self._late_tails.get(span_id, ()) is None:
                 self._awaiting_tails[span_id] = span
                 return
@@ -64,14 +64,15 @@ class Spans:
         """A call that has its diagnosis from a child follows the child's, and not its own tail."""
         before = stated_diagnosis(span.attributes)
         corrections = self._corrections.pop(span.ids.span_id, {})
-        if of_child := stated_diagnosis(self.last_child.get(span.ids.span_id, {})):
-            corrections.setdefault(of_child, of_child)
         if before in corrections:
             span = span._replace(attributes={**span.attributes, **corrections[before].attributes()})
         if found := self._late_tails.pop(span.ids.span_id, None):
             span = _completed(span, *found, self._in_attribute, is_settled=before in corrections)
-        if before and span.parent_id in self.open and (after := stated_diagnosis(span.attributes)):
-            self._corrections.setdefault(span.parent_id, {})[before] = after
+        parent, after = self.open.get(span.parent_id), stated_diagnosis(span.attributes)
+        if before and after and parent and is_tool_call(parent.attributes):
+            known = self._corrections.setdefault(span.parent_id, {})
+            # Of two that looked alike and were not, it is not known which has failed the call.
+            known[before] = after if known.get(before, after) == after else before
         return span
 
     def expect_tail(self, span_id: int) -> None:

@@ -81,7 +81,7 @@ class Child:
         self.new_name: Callable[[], str] | None = None  # for a fork: the program that it became
         self.returncode: Callable[[], int | None] | None = None  # where native code reaps it
         self.on_report: Callable[[ChildTelemetry, ProcessExit], None] | None = None
-        self.is_read_by_loop = False  # whether or not the program asks for its output
+        self.read_by_loop: Sequence[int] = ()  # fds, whether or not the program asks for that
         self._pooled = pooled
         self.is_supervised = False  # by `run` or `call`, which decide how it has ended
         self._is_session = False
@@ -354,7 +354,8 @@ class Child:
 
     def _awaits_loop(self, exit: ProcessExit) -> bool:
         """Only its output tells why it has failed, or whether it has behind a pipe."""
-        return self.is_read_by_loop and exit.signal is None and self._has_unread_output()
+        pipes = (end for end in self.endpoints if end.fd in self.read_by_loop)
+        return exit.signal is None and any(end.may_have_unread() for end in pipes)
 
     def report_if_ended(self, *, patient: bool = True) -> ProcessExit | None:
         """`patient`: a process closes its pipes a moment before it has ended, so wait for that."""

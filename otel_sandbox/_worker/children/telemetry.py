@@ -17,6 +17,7 @@ from otel_sandbox._diagnosis import clients, exit_report, spans
 from otel_sandbox._diagnosis.failure import (
     NO_OUTPUT,
     Diagnosis,
+    Digest,
     digest,
     from_output,
     stated_diagnosis,
@@ -295,9 +296,12 @@ class ChildTelemetry:
                 tail, raised, kept = channel.tail(failed=failed and self.own_output is None)
                 exit = exit_report.with_exception(exit, raised)
                 self.tail = tail
-                if failed and Attr.TAIL_MISSING in tail and self.own_output is None:
-                    kept = self._kept_in_worker()
-            output = self.own_output().digest() if failed and self.own_output else digest(kept)
+            if failed and self.own_output:
+                output = self.own_output().digest()
+            elif failed and tail and Attr.TAIL_MISSING in tail:
+                output = self._read_in_worker()
+            else:
+                output = digest(kept)
             hides = may_hide and output.reason != UNKNOWN
             if may_hide and not hides:
                 failed, output = False, NO_OUTPUT
@@ -320,15 +324,16 @@ class ChildTelemetry:
         finally:
             self.close(exit)
 
-    def _kept_in_worker(self) -> Kept:
-        """For when the relay has not answered in time, as in a burst of failures on a loop."""
-        if self._copies is None:
-            return Kept()
+    def _read_in_worker(self) -> Digest:
+        """For when the relay has not answered in time, as in a burst of failures on a loop.
+
+        It quotes nothing, since only the relay knows the secrets of other workers.
+        """
         output = RawOutput(self._env)
-        for stream, held in list(self._copies.items()):
+        for stream, held in list(self._copies.items()) if self._copies else ():
             head, _, rest = held.kept()
             output.add(stream, head + rest)
-        return output.kept()._replace(in_order=False)
+        return digest(output.kept()._replace(in_order=False))._replace(key_lines="", headline="")
 
     def show_output(self, output: Callable[[], RawOutput]) -> None:
         """On its call, which shows a failure. With a relay, the call gets that as it closes."""

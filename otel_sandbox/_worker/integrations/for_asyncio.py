@@ -73,7 +73,8 @@ def _init_transport(original: Any, transport: Any, *args: Any, **kwargs: Any) ->
     with contained:
         if (child := _child_of(transport)) is None:
             return
-        child.is_read_by_loop = True
+        pipes = transport._proc.stdout, transport._proc.stderr
+        child.read_by_loop = [pipe.fileno() for pipe in pipes if pipe is not None]
         # Before Python 3.11.1, stdin is a socket that asyncio adds to the `Popen` afterwards.
         if sys.version_info < (3, 12) and (stdin := transport._proc.stdin) is not None:
             for_pipes.connect(child, 0, endpoints.at(stdin.fileno()))

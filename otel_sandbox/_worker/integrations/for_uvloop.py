@@ -128,6 +128,8 @@ class _ProcessProtocol(_StandIn):
         for_pipes.connect(self._child, fd, endpoint)
         if fd == 0:
             self._transport._stdin = _WriteTransport(pipe, _endpoint=endpoint)
+        elif number != -1:
+            self._child.read_by_loop = [*self._child.read_by_loop, number]
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if (endpoint := self._endpoints.get(fd)) is not None:
