@@ -151,10 +151,10 @@ print("ready", flush=True)
 relay = int(sys.stdin.readline())
 with contextlib.suppress(subprocess.CalledProcessError), sandbox.tool_call("two alike"):
     os.kill(relay, signal.SIGSTOP)
-    subprocess.run([sys.executable, "-Sc", "import plotkit"])
+    subprocess.run([sys.executable, "-S"], input=b"import plotkit")
     os.kill(relay, signal.SIGCONT)
     sandbox.flush(30)
-    subprocess.run([sys.executable, "-Sc", "raise SystemExit(1)"], check=True)
+    subprocess.run([sys.executable, "-S"], input=b"raise SystemExit(1)", check=True)
 with sandbox.tool_call("quotes") as call:
     os.kill(relay, signal.SIGSTOP)
     subprocess.run("cat /no/such/file; exit 1", shell=True, capture_output=True)
