@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 
 import scripted
 
@@ -12,6 +13,9 @@ if "laminar" in sys.argv:  # With a backend, it sets a provider of its own as it
 from openhands.sdk import LLM, Agent, Conversation, Tool  # noqa: E402
 from openhands.tools.terminal import TerminalTool  # noqa: E402
 
+# Its terminal closes a descriptor that a thread still reads, and another rollout may reuse it.
+all_have_run = threading.Barrier(len(scripted.COMMANDS))
+
 
 def rollout(name):
     os.mkdir(name)
@@ -20,6 +24,7 @@ def rollout(name):
     conversation = Conversation(Agent(llm=llm, tools=tools), workspace=name, visualizer=None)
     conversation.send_message(scripted.prompt(name))
     conversation.run()
+    all_have_run.wait(200)
     conversation.close()
 
 

@@ -4,6 +4,7 @@ What the frameworks hand it after the command is written to `seen.json`.
 """
 
 import asyncio
+import faulthandler
 import json
 import re
 import sys
@@ -118,6 +119,7 @@ def run_all(rollout):
     async def together():
         await asyncio.gather(*map(rollout, COMMANDS))
 
+    faulthandler.dump_traceback_later(240, exit=True)  # A hang says where it is.
     if asyncio.iscoroutinefunction(rollout):
         asyncio.run(together())
     else:
