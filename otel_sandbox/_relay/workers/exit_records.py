@@ -38,7 +38,7 @@ def worker_exit_event(worker: Worker, exit: ProcessExit) -> None:
     rollouts = {span.attributes.get(Attr.ROLLOUT, "") for span in worker.spans.open.values()} - {""}
     sole_rollout = rollouts.pop() if len(rollouts) == 1 and owner is worker.base else ""
     more = _OF_WORKER | rollout_attributes(sole_rollout)
-    speaker = worker.sole_call or worker.last_words()
+    speaker = worker.sole_call or worker.last_words
     if speaker is not owner and exit_report.is_abnormal(exit):
         # A reader has all of the worker's lines, and could not tell which were its last words.
         more[Attr.KEY_LINES] = digest(speaker.kept()).key_lines
@@ -52,7 +52,7 @@ def capture_end_event(worker: Worker, exit: ProcessExit | None, live: Iterable[W
     Readers take all processes under one id for one worker, so the last of them speaks.
     """
     resource = worker.context.resource
-    sharing = _sharing_its_id(worker, live)
+    sharing = _others_with_id(resource.get(Attr.INSTANCE_ID), worker, live)
     for other in sharing:
         other.has_exit_event |= worker.has_exit_event and other.hello.supervises
     if not (sharing or worker.has_exit_event):
@@ -65,21 +65,21 @@ def change_resource(worker: Worker, resource: Attributes, live: Iterable[Worker]
     """The SDK gives a provider an id of its own. To a reader, the earlier id would run for ever."""
     before, recorder = worker.context.resource, worker.context.recorder
     old_id, new_id = before.get(Attr.INSTANCE_ID), resource.get(Attr.INSTANCE_ID)
-    is_left = old_id != new_id and not _sharing_its_id(worker, live)
     worker.context.resource = resource
-    for span in list(worker.spans.open.values()) if old_id != new_id else ():
+    if old_id == new_id:
+        return
+    for span in list(worker.spans.open.values()):
         if span.resource is before:
             worker.spans.see(span._replace(resource=resource))
-    if is_left and old_id in recorder.worker_ids:
+    if old_id in recorder.worker_ids and not _others_with_id(old_id, worker, live):
         body = f"It goes on as worker {new_id}, the id that its tracer provider has."
         worker.base.log(spans.capture_end(before, time.time_ns())._replace(body=body))
         recorder.worker_ids.discard(old_id)
 
 
-def _sharing_its_id(worker: Worker, live: Iterable[Worker]) -> list[Worker]:
-    own = worker.context.resource.get(Attr.INSTANCE_ID)
+def _others_with_id(instance: object, worker: Worker, live: Iterable[Worker]) -> list[Worker]:
     others = (other for other in live if other is not worker)
-    return [other for other in others if other.context.resource.get(Attr.INSTANCE_ID) == own]
+    return [other for other in others if other.context.resource.get(Attr.INSTANCE_ID) == instance]
 
 
 def exit_event(
@@ -115,7 +115,7 @@ def take_inherited_spans(
 def close_spans(worker: Worker, exit: ProcessExit | None) -> None:
     """Innermost first. Without an `exit`, the process lives on and has only stopped capture."""
     now, settings = time.time_ns(), worker.context.recorder.settings
-    base = worker.last_words()
+    base = worker.last_words
     speaker, last_words = worker.sole_call or base, None
     ended_well = exit is not None and (exit.code == 0 or exit.detail == ORDERLY)
     while worker.spans.open:

@@ -126,7 +126,7 @@ class Exits:
             exit = _unless_busy(exit, worker)
         if exit.cause == "unknown" and worker.shutting_down:
             return exit._replace(detail=exit_records.ORDERLY)
-        return exit_records.with_exception(exit, worker.last_words())
+        return exit_records.with_exception(exit, worker.last_words)
 
     def expect_report(self, reporter: Worker, pid: int) -> None:
         self._reporters.expect(reporter.identity.key(pid), reporter)
@@ -236,7 +236,7 @@ class Exits:
     def _command_ended(self, worker: Worker, exit: ProcessExit, attached: Worker | None) -> None:
         speaker = worker.base
         with self._guard():
-            if attached is not None and (words := attached.last_words()) is not attached.base:
+            if attached is not None and (words := attached.last_words) is not attached.base:
                 speaker = words
         with self._guard():
             exit = exit_records.with_exception(self._limits.without_explained(exit), speaker)

@@ -245,8 +245,9 @@ class Worker:
             for stream in self.pipe_of:
                 self.mark(stream, frame, functools.partial(reached, stream))
 
+    @functools.cached_property
     def last_words(self) -> Owner:
-        """What may explain its end, once all of its output is in."""
+        """What may explain its end. Ask only once all of its output is in."""
         return self.base.with_only_last_words({owner.ids for owner in self.owners.values()})
 
     def reassign(self, message: protocol.Reassigned, frame: Frame) -> None:
