@@ -75,7 +75,7 @@ class BatchExporter:
         """Reports what was found wrong in the journal while `pending` was filled."""
         while pending.damage:
             damage = pending.damage.pop(0)
-            self._notices.damage(pending.run, damage.size)
+            self._notices.damage(pending.run, damage)
             if damage.lane == "spans":
                 self._report(pending, damage.gap)
 

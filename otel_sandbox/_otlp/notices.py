@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from otel_sandbox._journal.reader import Backlog
+from otel_sandbox._journal.reader import Backlog, Damage
 from otel_sandbox._otlp.answers import ExportResult
 from otel_sandbox._otlp.endpoint import SIGNALS, Endpoint, Signal
 
@@ -55,10 +55,13 @@ class Notices:
             f"which will not be sent again: {reason or 'it gave no reason'}",
         )
 
-    def damage(self, run: object, size: int) -> None:
+    def damage(self, run: object, damage: Damage) -> None:
         with self._lock:
-            self.damaged_bytes += size
-        self.once(("damage", run), f"the journal in {run} is damaged; all that is intact is sent")
+            self.damaged_bytes += damage.size
+        # A killed relay may leave its last write cut short. A gap tells, as of all that it lost.
+        if damage.reason != "journal_torn":
+            message = f"the journal in {run} is damaged; all that is intact is sent"
+            self.once(("damage", run), message)
 
     def totals(self) -> None:
         """At exit, gives the total of rejected records, if it grew after the first warning."""

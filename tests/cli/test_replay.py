@@ -75,6 +75,7 @@ def test_damage_is_reported_and_the_rest_is_delivered(tmp_path, command, receive
     assert [log.event_name for log in receiver.logs if log.event_name] == ["sandbox.output.gap"]
     assert ended.status == 0
     assert "damaged bytes could not be read" in ended.err
+    assert ("is damaged" in ended.err) == (harm == "flipped")
 
 
 HOUR = 3600 * 10**9

@@ -7,6 +7,8 @@ import subprocess
 import psutil
 import pytest
 
+from otel_sandbox._journal import frames
+from otel_sandbox._journal.folder import LANES
 from tests.support.receiver import Reply
 from tests.support.sandbox import CLI, EXIT, TAIL_WAIT, event, until
 
@@ -60,6 +62,24 @@ def test_a_new_relay_takes_over_in_the_middle_of_a_call(box, start):
     gaps = {(gap.attributes["sandbox.gap.reason"], gap.span_id) for gap in box.events(GAP)}
     assert ("relay_restart", box.call("t").span_id) in gaps
     assert {span.status_code for span in box.receiver.spans} == {0}
+
+
+@pytest.mark.parametrize("lane", LANES)
+def test_a_write_that_the_kill_cuts_short_is_a_gap_and_no_message(box, lane):
+    worker = paused(box, box.script(PAUSED_CALL.format("")))
+    relay = box.relay()
+    relay.suspend()
+    until(lambda: relay.status() == psutil.STATUS_STOPPED)
+    # SIGKILL ends a write at the next page, wherever in a frame that is.
+    (segment,) = box.journals.glob(f"*/{lane}-*")
+    with segment.open("ab") as file:
+        file.write(frames.pack(frames.LOG, 1, 1, 0, b"half of it")[:-5])
+    kill(relay)
+    assert worker.communicate(b"\n")[1] == b""
+    box.settle()
+    assert lines_of(box, box.call("t")) == ["before", "after"]
+    reasons = {gap.attributes["sandbox.gap.reason"] for gap in box.events(GAP)}
+    assert reasons == {"relay_restart", "journal_torn"}
 
 
 @pytest.mark.slow
