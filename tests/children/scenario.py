@@ -38,7 +38,7 @@ def scenario(code, systems=("pidfd",), **options):
             box.environ["_OTEL_SANDBOX_CGROUP"] = str(folder)
             box.result = box.worker(code, prelude=SYSTEMS[request.param] + _PRELUDE, **options)
             assert box.result.returncode == 0, box.result.stderr.decode()[-3000:]
-            assert b"otel-sandbox:" not in box.result.stderr
+            assert b"otel-sandbox:" not in box.result.stderr, box.result.stderr.decode()[-3000:]
             notes = (folder / "notes").read_text() if (folder / "notes").exists() else ""
             box.notes = dict(map(json.loads, notes.splitlines()))
             yield box

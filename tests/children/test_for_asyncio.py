@@ -113,3 +113,37 @@ def test_output_that_a_busy_loop_reads_late_gives_the_reason(slow_loop):
     for tool, reason in reasons.items():
         for span in (slow_loop.call(tool), child_of(slow_loop, tool)):
             assert span.attributes.get("sandbox.failure.reason") == reason
+
+
+closing_loop = scenario(
+    """
+    import asyncio, posix, stat, threading
+
+    has_looked = threading.Event()
+
+    def fstat_and_lose_the_cpu(fd, fstat=posix.fstat):
+        status = fstat(fd)
+        if stat.S_ISFIFO(status.st_mode) and threading.get_native_id() != os.getpid():
+            has_looked.set()
+            until(lambda: not os.path.exists(f"/proc/self/fd/{fd}"))
+        return status
+
+    async def main():
+        async with sandbox.tool_call("t"):
+            script = "until [ -e go ]; do sleep 0.01; done; cat /no/file"
+            process = await asyncio.create_subprocess_shell(script, stderr=subprocess.PIPE)
+            posix.fstat = fstat_and_lose_the_cpu
+            open("go", "w").close()
+            assert has_looked.wait(60)
+            await process.stderr.read()
+            time.sleep(0.1)
+            await process.wait()
+
+    asyncio.run(main())
+    """,
+    env={"OTEL_SANDBOX_FAIL_ON": "nonzero"},
+)
+
+
+def test_the_loop_may_close_a_pipe_while_another_thread_looks_at_it(closing_loop):
+    assert closing_loop.call("t").attributes["sandbox.failure.reason"] == "missing_file"

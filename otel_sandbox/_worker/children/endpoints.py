@@ -120,15 +120,23 @@ class Endpoint:
     def may_have_unread(self) -> bool:
         if self.fd == -1:
             return not self.at_end
-        return identify(self.fd) == self.identity and unread(self.fd) > 0
+        try:
+            return self._is_open() and unread(self.fd) > 0
+        except OSError as error:
+            raise_if_the_programs(error)
+            return False
 
     def is_held_open(self) -> bool:
         """Whether some process can still write to it."""
-        if identify(self.fd) != self.identity:
+        if not self._is_open():
             return False
         poller = waiting.poll()
         poller.register(self.fd, select.POLLIN)
-        return not any(events & select.POLLHUP for _, events in poller.poll(0))
+        return not any(events & select.POLLHUP for _, events in poller.poll(0)) and self._is_open()
+
+    def _is_open(self) -> bool:
+        """The descriptor is the program's, so another thread may close it a moment later."""
+        return identify(self.fd) == self.identity
 
     def is_hung_up(self) -> bool:
         """Whether it is a terminal whose master has been closed."""
