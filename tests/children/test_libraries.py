@@ -27,6 +27,13 @@ RACY = [
     # pexpect: bash shows no new prompt for a SIGINT that comes between its prompt and its read.
     "tests/test_async.py::AsyncTests::test_async_replwrap_multiline",
 ]
+# After each signal, `terminate` gives a child 0.1 s to die, which a busy machine does not keep.
+PATIENT_PEXPECT = """
+    import pexpect, ptyprocess
+
+    for kind in (pexpect.spawn, ptyprocess.PtyProcess):
+        kind.delayafterterminate = property(lambda _: 1.5, lambda *_: None)
+"""
 # Each test is a tool call, so that what it reads is recorded.
 RUNNER = """
     import json, pytest
@@ -65,7 +72,7 @@ def test_the_results_are_the_same(box, pytestconfig, name):
         "OTEL_LOGS_EXPORTER": "none",
         "OTEL_TRACES_EXPORTER": "none",
     }
-    script = box.script(RUNNER, install=False)
+    script = box.script(PATIENT_PEXPECT + RUNNER if name == "pexpect" else RUNNER, install=False)
     words = [f"tests/test_{file}.py" for file in files.split()]
     words += [f"--deselect={test}" for test in RACY]
 
