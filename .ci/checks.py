@@ -7,6 +7,7 @@ import sys
 import tempfile
 from functools import cache, partial
 from pathlib import Path
+from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(1, str(ROOT))
@@ -72,7 +73,21 @@ def python(*words):
 def pytest(part, *paths, version=None, pins=(), processes=2):
     spread = ["-n", processes, "--dist", "worksteal", "--durations", 5]
     chosen = ["-m", "", f"--part={part}", *paths]
-    run(environment(version, pins) / "bin/pytest", "-q", *spread, *chosen)
+    report = Path(tempfile.mkdtemp(dir=scratch), "report.xml")
+    try:
+        run(environment(version, pins) / "bin/pytest", "-q", "--junitxml", report, *spread, *chosen)
+    except subprocess.CalledProcessError as error:
+        raise Failed((report.exists() and first_failures(report)) or error) from None
+
+
+def first_failures(report):
+    """A fixture's failure stands once, however many tests it has failed."""
+    tests = {
+        problem.get("message", "")[:1000]: f"{test.get('classname')}.{test.get('name')}"
+        for test in ElementTree.parse(report).iter("testcase")
+        for problem in (*test.iter("failure"), *test.iter("error"))
+    }
+    return "\n".join(f"{test}: {message}" for message, test in list(tests.items())[:3])
 
 
 def oldest():

@@ -69,7 +69,7 @@ def main(steps: Sequence[Step], set_up: Callable[[], None], description: str) ->
     if unknown := [name for name in chosen.names if name not in names]:
         parser.error(f"no step {unknown[0]}: choose from {', '.join(names)}")
 
-    results, began = [], time.monotonic()
+    results, causes, began = [], {}, time.monotonic()
     set_up()
     for step in steps:
         if chosen.names and step.name not in chosen.names:
@@ -80,13 +80,16 @@ def main(steps: Sequence[Step], set_up: Callable[[], None], description: str) ->
             outcome = perform(step, is_forced=chosen.all or bool(chosen.names))
         except Exception as error:
             is_expected = isinstance(error, Failed | subprocess.CalledProcessError)
-            print(error if is_expected else traceback.format_exc(), flush=True)
+            causes[step.name] = error if is_expected else traceback.format_exc()
             outcome = "FAILED"
         results.append((step.name, outcome, time.monotonic() - started))
 
+    # Last, since a long log is often cut in the middle.
+    for name, cause in causes.items():
+        print(f"\n== Why {name} failed\n{cause}")
     print(f"\n== {time.monotonic() - began:.0f} s in all")
     for name, outcome, seconds in results:
         print(f"{name:<16}{outcome:<10}{seconds:>5.0f} s")
-    if failed := [name for name, outcome, _ in results if outcome == "FAILED"]:
-        print("To run what failed again: .ci/run", *failed)
-    return int(bool(failed))
+    if causes:
+        print("To run what failed again: .ci/run", *causes)
+    return int(bool(causes))

@@ -36,6 +36,8 @@ def ci(tmp_path, monkeypatch):
         done = subprocess.run([sys.executable, "-c", PLAN, *words], capture_output=True, text=True)
         outcomes = dict(re.findall(r"^(\w+) +(\w[\w ]+?) +\d+ s$", done.stdout, re.M))
         assert done.returncode == ("FAILED" in outcomes.values()), done.stdout + done.stderr
+        failed = [name for name, outcome in outcomes.items() if outcome == "FAILED"]
+        assert re.findall(r"^== Why (\w+) failed\n\S", done.stdout, re.M) == failed
         return outcomes
 
     assert run() == {"always": "passed", "group": "passed"}
@@ -76,6 +78,20 @@ def test_every_part_is_a_step_and_every_groups_files_exist(monkeypatch):
     assert set(PARTS) <= {step.name for step in runpy.run_path(".ci/checks.py")["STEPS"]}
     hash_of = runpy.run_path(".ci/steps.py")["hash_of"]
     assert len({hash_of(group.all_files) for group in GROUPS}) == len(GROUPS)
+
+
+def test_the_causes_of_failed_tests_are_told_once_each(tmp_path, monkeypatch):
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\n"
+        "@pytest.fixture\ndef peer(): raise OSError('no peer')\n"
+        "def test_a(peer): pass\ndef test_b(peer): pass\n"
+        "def test_c(): pass\ndef test_d(): assert 0, 'wrong'\n"
+    )
+    subprocess.run([sys.executable, "-m", "pytest", "--junitxml=report.xml"], cwd=tmp_path)
+    monkeypatch.syspath_prepend(ROOT / ".ci")
+    told = runpy.run_path(ROOT / ".ci/checks.py")["first_failures"](tmp_path / "report.xml")
+    assert told.count("no peer") == 1 and "test_c" not in told
+    assert "test_it.test_d: AssertionError: wrong" in told
 
 
 def test_a_group_takes_only_the_long_tests_that_it_names():
