@@ -93,6 +93,7 @@ class Child:
         self.ending: ProcessExit | None = None
         self._status_seen: int | None = None  # before it was reaped
         self._reported: ProcessExit | None = None
+        self.is_reported = False  # and wholly so: no thread is still marking the spans
         self._noticed_at: float | None = None
         self._due_at = 0.0  # when its end is reported, if its owner has not come
         self._watch_at: float | None = None
@@ -122,11 +123,6 @@ class Child:
     def of(owner: object) -> Child | None:
         child: Child | None = getattr(owner, _ATTRIBUTE, None)
         return child if child is not None and child._parent is _this_process else None
-
-    @property
-    def is_reported(self) -> bool:
-        """And wholly so: another thread may still be marking the spans."""
-        return self.telemetry.closed
 
     def environment(self) -> Any:
         return environment.with_trace(self.env, self.telemetry.trace_variables())
@@ -332,10 +328,17 @@ class Child:
             # to read its last words.
             has_last_words = exit and exit_report.is_abnormal(exit) and self._has_unread_output()
             if exit is None or has_last_words or self._awaits_loop(exit):
-                self.unattended()
+                self.unattended() if self._reported is None else self._await_report()
             else:
                 is_put_off = self._waits_for_engine(exit) and waiting.is_on_a_loop()
                 self.unattended() if is_put_off else self.report(exit)
+
+    def _await_report(self) -> None:
+        """Not for ever: a signal handler may have interrupted a read that the report waits for."""
+        with waiting.loop_budget(waiting.PATIENCE) as seconds:
+            if self._lock.acquire(timeout=seconds):
+                self._lock.release()
+        exit_poller.join_if_idle()
 
     def _waits_for_engine(self, exit: ProcessExit) -> bool:
         if self._remote is None or self._stopping.signals:
@@ -393,6 +396,7 @@ class Child:
                 with contained:
                     self._reported = self.telemetry.ended(exit)
                     self._tell_watchers(self._reported)
+                self.is_reported = True
             exit = self._reported
         exit_poller.join_if_idle()  # outside the lock, which its thread may be waiting for
         return exit
@@ -428,6 +432,7 @@ class Child:
                 self._forget()
                 self.reads.flush()
                 self.telemetry.close()
+                self.is_reported = True
 
     def _forget(self) -> None:
         if unreported.get(self.pid) is self:
@@ -469,7 +474,7 @@ class Child:
 
     def _check(self) -> None:
         if self._reported is not None:
-            self._forget()
+            exit_poller.discard(self._check)
         elif (exit := self._look()) is None:
             self._update_name()
         else:
@@ -487,11 +492,12 @@ def release_all() -> None:
     for child in list(unreported.values()):
         with contained:
             child.release()
+    exit_poller.join_if_idle()  # It may be in the middle of a report.
 
 
 def _drop_oldest(call: Call) -> None:
     """Of its children that have ended, until the rest are within the limits. The last one stays."""
-    ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.is_reported]
+    ended = [w for w in list(call.watchers) if isinstance(w, Child) and w.telemetry.closed]
     size = 0
     for count, child in enumerate(reversed(ended)):
         size += child.reads.size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -140,6 +141,7 @@ class ChildTelemetry:
         # In case the relay is late. There is none unless the worker reads all of the output.
         self._copies = None if self.fds else defaultdict[Stream, HeldOutput](HeldOutput)
         self.closed = False
+        self._closing = threading.RLock()  # Another thread may be recording what it has read.
         self.ended_ns: int | None = None  # when its end was first seen, if before the report
         # Set by whoever reads the child's output in the worker. Otherwise the relay is asked.
         self.own_output: Callable[[], RawOutput] | None = None
@@ -258,9 +260,10 @@ class ChildTelemetry:
             self.observer.recorded(stream, data)
         if (copies := self._copies) is not None and self.own_output is None:
             copies[stream].take([data])
-        if self.closed and stream not in self._sequels:
-            self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
-        self._sequels.get(stream, self.channel).collected(stream, data)
+        with self._closing:
+            if self.closed and stream not in self._sequels:
+                self._sequels[stream] = self.channel.sequel(in_call=self._in_calls_tail)
+            self._sequels.get(stream, self.channel).collected(stream, data)
 
     def end_of_late_output(self, *streams: Stream) -> None:
         """No more will be recorded of what was read after the child's end had been reported."""
@@ -387,7 +390,8 @@ class ChildTelemetry:
         return FAIL_ON_ANY if call.harness and is_sure else self._settings.fail_on
 
     def close(self, exit: ProcessExit | None = None) -> None:
-        self.closed, self._copies = True, None
+        with self._closing:
+            self.closed, self._copies = True, None
         if self.channel is not None:
             failure = self.diagnosis if exit and exit_report.is_abnormal(exit) else None
             self.channel.close(exit, self._tool, failure and failure.attributes(), self._guest)
