@@ -1,6 +1,7 @@
 """Every check, from a fresh clone. A group runs only if its files differ from its stamp."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,11 +84,19 @@ def pytest(part, *paths, version=None, pins=(), processes=2):
 def first_failures(report):
     """A fixture's failure stands once, however many tests it has failed."""
     tests = {
-        problem.get("message", "")[:1000]: f"{test.get('classname')}.{test.get('name')}"
+        error_lines(problem): f"{test.get('classname')}.{test.get('name')}"
         for test in ElementTree.parse(report).iter("testcase")
         for problem in (*test.iter("failure"), *test.iter("error"))
     }
-    return "\n".join(f"{test}: {message}" for message, test in list(tests.items())[:3])
+    causes = [f"{test}: {lines}" for lines, test in tests.items()]
+    return "\n".join(causes if len(causes) <= 3 else [*causes[:3], f"and {len(causes) - 3} more"])
+
+
+def error_lines(problem):
+    """Those that pytest marks with an E. Of a long text, either end may hold the cause."""
+    marked = re.findall(r"^E +(.*)", problem.text or "", re.MULTILINE)
+    text = "\n".join(marked) or problem.get("message", "")
+    return text if len(text) <= 1200 else f"{text[:600]} … {text[-600:]}"
 
 
 def oldest():

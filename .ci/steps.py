@@ -81,10 +81,11 @@ def main(steps: Sequence[Step], set_up: Callable[[], None], description: str) ->
         except Exception as error:
             is_expected = isinstance(error, Failed | subprocess.CalledProcessError)
             causes[step.name] = error if is_expected else traceback.format_exc()
+            print(causes[step.name], flush=True)
             outcome = "FAILED"
         results.append((step.name, outcome, time.monotonic() - started))
 
-    # Last, since a long log is often cut in the middle.
+    # Again at the end, since a long log is often cut in the middle.
     for name, cause in causes.items():
         print(f"\n== Why {name} failed\n{cause}")
     print(f"\n== {time.monotonic() - began:.0f} s in all")

@@ -85,13 +85,14 @@ def test_the_causes_of_failed_tests_are_told_once_each(tmp_path, monkeypatch):
         "import pytest\n"
         "@pytest.fixture\ndef peer(): raise OSError('no peer')\n"
         "def test_a(peer): pass\ndef test_b(peer): pass\n"
-        "def test_c(): pass\ndef test_d(): assert 0, 'wrong'\n"
+        "def test_c(): pass\ndef test_d(): assert 0, 'wrong' + 'x' * 9000 + 'cause'\n"
     )
     subprocess.run([sys.executable, "-m", "pytest", "--junitxml=report.xml"], cwd=tmp_path)
     monkeypatch.syspath_prepend(ROOT / ".ci")
     told = runpy.run_path(ROOT / ".ci/checks.py")["first_failures"](tmp_path / "report.xml")
     assert told.count("no peer") == 1 and "test_c" not in told
     assert "test_it.test_d: AssertionError: wrong" in told
+    assert "xcause" in told and len(told) < 2000
 
 
 def test_a_group_takes_only_the_long_tests_that_it_names():

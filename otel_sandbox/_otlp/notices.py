@@ -58,7 +58,7 @@ class Notices:
     def damage(self, run: object, damage: Damage) -> None:
         with self._lock:
             self.damaged_bytes += damage.size
-        # A killed relay may leave its last write cut short. A gap tells, as of all that it lost.
+        # A killed relay may leave its last write cut short. A gap record says so.
         if damage.reason != "journal_torn":
             message = f"the journal in {run} is damaged; all that is intact is sent"
             self.once(("damage", run), message)
