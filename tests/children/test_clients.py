@@ -18,6 +18,7 @@ exec*) shift 2; exec "$@" ;;
 run*) echo $$ > server; while [ ! -e stopped ]; do sleep 0.01; done; exit 137 ;;
 kill*) touch stopped ;;
 inspect*slow) while [ ! -e answer ]; do sleep 0.01; done; echo '[{"State": {"OOMKilled": true}}]' ;;
+inspect*late) [ -e once ] && echo '[{"State": {"OOMKilled": true}}]' || echo '[{}]'; touch once ;;
 inspect*odd) echo '[7' ;;
 inspect*full) echo '[{"State": {"OOMKilled": true}, "HostConfig": {"Memory": 67108864}}]' ;;
 inspect*) echo '[{"State": {"Running": true}}]' ;;
@@ -70,7 +71,7 @@ def test_a_clients_pid_wait_and_kill_are_not_the_commands(box):
 
 def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
     code = """
-        for name in ("box", "full", "odd", "gone", "dying"):
+        for name in ("box", "full", "odd", "gone", "dying", "late"):
             with sandbox.tool_call(name):
                 subprocess.run(on(name, "exit 137"), capture_output=True)
         with sandbox.tool_call("pod"):
@@ -80,10 +81,10 @@ def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
             subprocess.run(on("full", "echo bad; exit 1"), capture_output=True)
     """
     box.worker(code, prelude=PRELUDE)
-    tools = ("box", "full", "odd", "gone", "pod", "dying")
+    tools = ("box", "full", "odd", "gone", "pod", "dying", "late")
     assert [child_of(box, tool).attributes["sandbox.failure.reason"] for tool in tools] == [
         *("killed", "out_of_memory", "killed", "sandbox_unavailable", "out_of_memory"),
-        "sandbox_unavailable",
+        *("sandbox_unavailable", "out_of_memory"),
     ]
     assert "memory limit is 64" in box.call("full").status_message
     assert (

@@ -25,6 +25,7 @@ from otel_sandbox._worker.children.stops import current_task
 DEADLINE: Final = max(5.0, waiting.PATIENCE)
 _POLL: Final = 0.01
 _LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
+_SECOND_LOOK: Final = 0.5  # On a busy host, it may come later still.
 _NO_ANSWER: Final = "[]"
 # A process that is on its way out has only its name left, which `ps` puts in brackets.
 _NOBODY_LEFT: Final = LazyPattern(r".*PID.*\n(?:.*\d:\d\d +\[\S+\](?: <defunct>)? *\n)*\Z")
@@ -54,7 +55,7 @@ class RemoteCommand:
         self._ended = self._ended or _clock.time_ns() / 1e9
         if self.inquiry is None and self.client.engine and self._is_in_question(exit):
             about = self.client, self._env, self._cwd, self._began, exit.code
-            self.inquiry = Inquiry(functools.partial(_ask_through, *about))
+            self.inquiry = Inquiry(functools.partial(_ask_through, *about), exit.code)
         return self.inquiry
 
     def _is_in_question(self, exit: ProcessExit) -> bool:
@@ -98,16 +99,23 @@ class RemoteCommand:
 
 
 class Inquiry:
-    def __init__(self, ask: Callable[[], Finding]) -> None:
-        self._finding = Finding()
+    def __init__(self, ask: Callable[[float], Finding], code: int | None) -> None:
+        """`ask` takes its deadline. `code` is the command's."""
+        self._finding, self._code = Finding(), code
+        deadline = _clock.monotonic() + DEADLINE
         # After the asker's own: a worker that exits before that would leave the client running.
-        self._deadline = _clock.monotonic() + DEADLINE + 1
+        self._deadline = deadline + 1
         self._answered = threading.Event()
-        threading.Thread(target=self._run, args=[ask], name="otel-engine", daemon=True).start()
+        asking = functools.partial(ask, deadline)
+        threading.Thread(target=self._run, args=[asking], name="otel-engine", daemon=True).start()
 
     def _run(self, ask: Callable[[], Finding]) -> None:
         with contextlib.suppress(Exception):  # An engine may be down, or answer with anything.
             self._finding = ask()
+            if self._code == KILLED and not self._finding.is_oom:
+                waiting.pause(_SECOND_LOOK)
+                if (later := ask()).is_oom:
+                    self._finding = later._replace(is_gone=self._finding.is_gone)
         self._answered.set()
 
     @property
@@ -134,16 +142,21 @@ def explained(exit: ProcessExit, engine: Engine, began: float) -> ProcessExit:
     """For a command that an engine's library has run. Without a code, the engine refused it."""
     if exit.cause != "exited" or exit.code not in (None, clients.KILLED):
         return exit
-    finding = Inquiry(lambda: clients.of_container(*engine(), began, exit.code)).finding()
-    is_refused = finding.is_gone and exit.code is None
+    code = exit.code
+    finding = Inquiry(lambda _: clients.of_container(*engine(), began, code), code).finding()
+    is_refused = finding.is_gone and code is None
     return finding.added_to(exit._replace(cause="spawn_failed") if is_refused else exit)
 
 
 def _ask_through(
-    client: Client, env: Mapping[Any, Any] | None, cwd: Any, began: float, code: int | None
+    client: Client,
+    env: Mapping[Any, Any] | None,
+    cwd: Any,
+    began: float,
+    code: int | None,
+    deadline: float,
 ) -> Finding:
     """With the program, options and environment of that client, so that it is the same engine."""
-    deadline = _clock.monotonic() + DEADLINE
 
     def ask(*words: str) -> str | None:
         """None if the engine says that there is no such thing, or is gone itself."""

@@ -195,8 +195,8 @@ class Command:
         For a `probe`, a code other than 0 is an answer and no failure.
 
         `engine` is for a command in a Docker container. It is called in a thread, with a deadline,
-        if the code is 137 or there is none. It returns the container's `inspect` document, or None
-        if there is no such container, and a list of its recent events.
+        if the code is 137 or there is none, and perhaps twice. It returns the container's `inspect`
+        document, or None if there is no such container, and a list of its recent events.
         """
         if self._is_helper:
             return
