@@ -229,11 +229,11 @@ class Finding(NamedTuple):
         )
 
 
+Events = Sequence[Mapping[str, Any]]
+
+
 def of_container(
-    inspected: Mapping[str, Any] | None,
-    events: Sequence[Mapping[str, Any]],
-    began: float,
-    code: int | None,
+    inspected: Mapping[str, Any] | None, events: Events, began: float, code: int | None
 ) -> Finding:
     """From Docker's `inspect`, which is None for no such container, and its recent events.
 
@@ -244,7 +244,7 @@ def of_container(
     times: dict[str, float] = {}  # of the latest of each kind
     starts: dict[object, float] = {}  # of the container, and of each `exec` that may be this one
     for event in (each for each in events if "timeNano" in each):
-        action, about = str(event.get("Action")), (event.get("Actor") or {}).get("Attributes") or {}
+        action, about = _told(event)
         times[action] = event["timeNano"] / 1e9
         if action.startswith(("exec_start", "start")):
             starts[about.get("execID")] = times[action]
@@ -258,6 +258,18 @@ def of_container(
     is_oom = times.get("oom", 0) >= since if times else state.get("OOMKilled") is True
     memory = ((inspected or {}).get("HostConfig") or {}).get("Memory")
     return Finding(is_gone, is_oom, memory or None)
+
+
+def has_late_oom(seen: Events, later: Events) -> bool:
+    """Whether an OOM kill has come since the events `seen`, and no other command died of it."""
+    last = max(event.get("timeNano", 0) for event in seen)
+    new = [_told(event) for event in later if event.get("timeNano", 0) > last]
+    codes = [about.get("exitCode") for action, about in new if action == "exec_die"]
+    return sum(action == "oom" for action, _ in new) > codes.count(str(KILLED))
+
+
+def _told(event: Mapping[str, Any]) -> tuple[str, Mapping[str, str]]:
+    return str(event.get("Action")), (event.get("Actor") or {}).get("Attributes") or {}
 
 
 def of_pod(pod: Mapping[str, Any] | None, container: str, began: float) -> Finding:

@@ -1,9 +1,11 @@
 """Commands behind a stand-in for `docker`. `tests/containers` has the real one."""
 
+import json
 import os
 
 import pytest
 
+from tests.support.docker_events import events
 from tests.support.sandbox import EXIT, TAIL_WAIT, event
 
 pytestmark = pytest.mark.slow
@@ -15,10 +17,12 @@ case $* in
 "exec gone"* | inspect*gone) echo "Error: No such container: gone" >&2; exit 1 ;;
 *down*) echo "Cannot connect to the Docker daemon at unix:///d.sock." >&2; exit 1 ;;
 exec*) shift 2; exec "$@" ;;
+"run image") exit 137 ;;
+events*container=one*) grep -s '"one"' told; cat later >> told ;;
+events*image=*) cat told; cat later >> told ;;
 run*) echo $$ > server; while [ ! -e stopped ]; do sleep 0.01; done; exit 137 ;;
 kill*) touch stopped ;;
 inspect*slow) while [ ! -e answer ]; do sleep 0.01; done; echo '[{"State": {"OOMKilled": true}}]' ;;
-inspect*late) [ -e once ] && echo '[{"State": {"OOMKilled": true}}]' || echo '[{}]'; touch once ;;
 inspect*odd) echo '[7' ;;
 inspect*full) echo '[{"State": {"OOMKilled": true}, "HostConfig": {"Memory": 67108864}}]' ;;
 inspect*) echo '[{"State": {"Running": true}}]' ;;
@@ -28,7 +32,7 @@ get*) echo '{"status": {"containerStatuses": [{"state": {"terminated": {"reason"
 esac
 """
 PRELUDE = """
-import asyncio, contextlib, subprocess
+import asyncio, contextlib, shlex, signal, subprocess, threading
 def on(container, script):
     return ["docker", "exec", container, "sh", "-c", script]
 """
@@ -71,7 +75,7 @@ def test_a_clients_pid_wait_and_kill_are_not_the_commands(box):
 
 def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
     code = """
-        for name in ("box", "full", "odd", "gone", "dying", "late"):
+        for name in ("box", "full", "odd", "gone", "dying"):
             with sandbox.tool_call(name):
                 subprocess.run(on(name, "exit 137"), capture_output=True)
         with sandbox.tool_call("pod"):
@@ -81,16 +85,63 @@ def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
             subprocess.run(on("full", "echo bad; exit 1"), capture_output=True)
     """
     box.worker(code, prelude=PRELUDE)
-    tools = ("box", "full", "odd", "gone", "pod", "dying", "late")
+    tools = ("box", "full", "odd", "gone", "pod", "dying")
     assert [child_of(box, tool).attributes["sandbox.failure.reason"] for tool in tools] == [
         *("killed", "out_of_memory", "killed", "sandbox_unavailable", "out_of_memory"),
-        *("sandbox_unavailable", "out_of_memory"),
+        "sandbox_unavailable",
     ]
     assert "memory limit is 64" in box.call("full").status_message
     assert (
         "docker exited with code 1; its container is gone" in child_of(box, "gone").status_message
     )
     assert (box.folder / "asked").read_text() == "exec\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "first", "later", "reason"),
+    [
+        ("exec one sh -c 'exit 137'", "exec_start:a exec_die:a:137", "oom", "out_of_memory"),
+        (
+            "exec one sh -c 'exit 137'",
+            "exec_start:a exec_die:a:137",
+            "oom exec_die:b:137",
+            "killed",
+        ),
+        ("run image", "start die", "oom", "out_of_memory"),
+        ("run image", "start die", "die@two oom", "out_of_memory"),
+        ("run image", "start die", "oom@two die@two", "killed"),
+    ],
+)
+def test_an_oom_event_that_comes_after_the_first_look(box, words, first, later, reason):
+    lines = [json.dumps(each) + "\n" for each in events(f"{first} {later}")]
+    (box.folder / "told").write_text("".join(lines[:2]))
+    (box.folder / "later").write_text("".join(lines[2:]))
+    code = f"""
+        with sandbox.tool_call("t"):
+            subprocess.run(["docker", *shlex.split({words!r})])
+    """
+    box.worker(code, prelude=PRELUDE)
+    assert child_of(box, "t").attributes["sandbox.failure.reason"] == reason
+
+
+def test_an_interrupt_while_the_engine_is_asked_loses_no_exit(box):
+    code = """
+        def interrupt():
+            while not (os.path.exists("asked") and "inspect" in open("asked").read()):
+                time.sleep(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        def stop(*_):
+            open("answer", "w").close()
+            raise KeyboardInterrupt
+        signal.signal(signal.SIGINT, stop)
+        with sandbox.tool_call("slow"), contextlib.suppress(KeyboardInterrupt):
+            threading.Thread(target=interrupt).start()
+            subprocess.run(on("slow", "exit 137"))
+    """
+    box.worker(code, prelude=PRELUDE)
+    child = child_of(box, "slow")
+    assert event(child, EXIT)["process.exit.code"] == 137
+    assert child.attributes["sandbox.failure.reason"] == "out_of_memory"
 
 
 def test_a_refusal_is_the_clients_even_where_the_engine_is_not_asked(box):

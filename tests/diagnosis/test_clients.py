@@ -4,6 +4,7 @@ import pytest
 
 from otel_sandbox._diagnosis import clients
 from otel_sandbox._diagnosis.clients import Finding, parse
+from tests.support.docker_events import events
 
 
 @pytest.mark.parametrize(
@@ -64,15 +65,6 @@ def test_no_client(line):
     assert parse(shlex.split(line)) is None
 
 
-def events(story):
-    """One a second, each as `action`, `action:exec` or `action:exec:code`."""
-    told = [dict(zip(("Action", "execID", "exitCode"), w.split(":"), strict=False)) for w in story]
-    return [
-        {"Action": each["Action"], "timeNano": (1000 + n) * 10**9, "Actor": {"Attributes": each}}
-        for n, each in enumerate(told)
-    ]
-
-
 @pytest.mark.parametrize("began", [100, 9000], ids=["our clock is behind", "or ahead"])
 @pytest.mark.parametrize(
     ("story", "code", "is_gone", "is_oom"),
@@ -91,8 +83,25 @@ def events(story):
 )
 def test_whose_oom_kill_it_was(story, code, is_gone, is_oom, began):
     inspected = {"State": {"Running": not is_gone, "OOMKilled": True}}
-    found = clients.of_container(inspected, events(story.split()), began, code)
+    found = clients.of_container(inspected, events(story), began, code)
     assert found == Finding(is_gone, is_oom)
+
+
+@pytest.mark.parametrize(
+    ("since", "is_oom"),
+    [
+        ("", False),
+        ("oom", True),
+        ("oom die", True),
+        ("exec_start:poll oom exec_die:poll:0", True),
+        ("exec_start:c oom exec_die:c:137", False),
+        ("exec_start:c exec_die:c:137 oom", False),
+        ("oom exec_start:c oom exec_die:c:137", True),
+    ],
+)
+def test_whose_late_oom_kill_it_was(since, is_oom):
+    seen = "exec_start:a oom exec_die:a:137 exec_start:b exec_die:b:137"
+    assert clients.has_late_oom(events(seen), events(f"{seen} {since}")) == is_oom
 
 
 @pytest.mark.parametrize(("began", "expected"), [(50, Finding(True, True)), (70, Finding())])

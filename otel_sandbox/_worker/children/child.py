@@ -383,6 +383,8 @@ class Child:
 
     def report(self, exit: ProcessExit) -> ProcessExit:
         """Once. Whoever comes second waits until the first has finished."""
+        if self._remote is not None and self._reported is None:
+            self._with_evidence(exit)  # An interrupt of this wait for its engine loses no report.
         with self._lock:
             if self._reported is None:
                 self._reported = exit  # a signal handler that comes in here must find it taken

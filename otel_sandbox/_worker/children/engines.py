@@ -6,16 +6,15 @@ The engine is asked in a thread, and within a deadline.
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import subprocess
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final
 
 from otel_sandbox import _clock
 from otel_sandbox._diagnosis import clients, exit_report, reasons
-from otel_sandbox._diagnosis.clients import KILLED, Client, Finding
+from otel_sandbox._diagnosis.clients import KILLED, Client, Events, Finding
 from otel_sandbox._diagnosis.lazy_pattern import LazyPattern
 from otel_sandbox._schema import ProcessExit
 from otel_sandbox._worker import waiting
@@ -25,13 +24,13 @@ from otel_sandbox._worker.children.stops import current_task
 DEADLINE: Final = max(5.0, waiting.PATIENCE)
 _POLL: Final = 0.01
 _LATE_EVENTS: Final = 0.1  # That of an OOM kill may come after the command's end.
-_SECOND_LOOK: Final = 0.5  # On a busy host, it may come later still.
+_SECOND_LOOK: Final = 0.4  # after the first began: on a busy host, it may come later still
 _NO_ANSWER: Final = "[]"
 # A process that is on its way out has only its name left, which `ps` puts in brackets.
 _NOBODY_LEFT: Final = LazyPattern(r".*PID.*\n(?:.*\d:\d\d +\[\S+\](?: <defunct>)? *\n)*\Z")
 
-# Gives the arguments of `containers.of_container`: a container's description, and its events.
-Engine = Callable[[], tuple[Mapping[str, Any] | None, Sequence[Mapping[str, Any]]]]
+# Gives the arguments of `clients.of_container`: a container's description, and its events.
+Engine = Callable[[], tuple[Mapping[str, Any] | None, Events]]
 
 _BY_TIMEOUT: Final = (124, KILLED, 143)  # GNU's code, that after its `-k`, and BusyBox's
 _REFUSAL_BYTES: Final = 1024
@@ -55,7 +54,7 @@ class RemoteCommand:
         self._ended = self._ended or _clock.time_ns() / 1e9
         if self.inquiry is None and self.client.engine and self._is_in_question(exit):
             about = self.client, self._env, self._cwd, self._began, exit.code
-            self.inquiry = Inquiry(functools.partial(_ask_through, *about), exit.code)
+            self.inquiry = Inquiry(_ask_through(*about))
         return self.inquiry
 
     def _is_in_question(self, exit: ProcessExit) -> bool:
@@ -99,23 +98,18 @@ class RemoteCommand:
 
 
 class Inquiry:
-    def __init__(self, ask: Callable[[float], Finding], code: int | None) -> None:
-        """`ask` takes its deadline. `code` is the command's."""
-        self._finding, self._code = Finding(), code
-        deadline = _clock.monotonic() + DEADLINE
+    def __init__(self, findings: Iterator[Finding]) -> None:
+        """Each of the `findings` replaces the one before."""
+        self._finding = Finding()
         # After the asker's own: a worker that exits before that would leave the client running.
-        self._deadline = deadline + 1
+        self._deadline = _clock.monotonic() + DEADLINE + 1
         self._answered = threading.Event()
-        asking = functools.partial(ask, deadline)
-        threading.Thread(target=self._run, args=[asking], name="otel-engine", daemon=True).start()
+        threading.Thread(target=self._run, args=[findings], name="otel-engine", daemon=True).start()
 
-    def _run(self, ask: Callable[[], Finding]) -> None:
+    def _run(self, findings: Iterator[Finding]) -> None:
         with contextlib.suppress(Exception):  # An engine may be down, or answer with anything.
-            self._finding = ask()
-            if self._code == KILLED and not self._finding.is_oom:
-                waiting.pause(_SECOND_LOOK)
-                if (later := ask()).is_oom:
-                    self._finding = later._replace(is_gone=self._finding.is_gone)
+            for finding in findings:
+                self._finding = finding
         self._answered.set()
 
     @property
@@ -142,21 +136,34 @@ def explained(exit: ProcessExit, engine: Engine, began: float) -> ProcessExit:
     """For a command that an engine's library has run. Without a code, the engine refused it."""
     if exit.cause != "exited" or exit.code not in (None, clients.KILLED):
         return exit
-    code = exit.code
-    finding = Inquiry(lambda _: clients.of_container(*engine(), began, code), code).finding()
-    is_refused = finding.is_gone and code is None
+    finding = Inquiry(_ask_library(engine, began, exit.code)).finding()
+    is_refused = finding.is_gone and exit.code is None
     return finding.added_to(exit._replace(cause="spawn_failed") if is_refused else exit)
 
 
-def _ask_through(
-    client: Client,
-    env: Mapping[Any, Any] | None,
-    cwd: Any,
-    began: float,
-    code: int | None,
-    deadline: float,
+def _ask_library(engine: Engine, began: float, code: int | None) -> Iterator[Finding]:
+    asked = _clock.monotonic()
+    inspected, events = engine()
+    yield (finding := clients.of_container(inspected, events, began, code))
+    if code == KILLED:
+        yield _second_look(finding, events, lambda: engine()[1], asked)
+
+
+def _second_look(
+    first: Finding, seen: Events, again: Callable[[], Events], asked: float
 ) -> Finding:
+    if first.is_oom or not seen:
+        return first
+    waiting.pause(max(asked + _SECOND_LOOK - _clock.monotonic(), 0))
+    return first._replace(is_oom=clients.has_late_oom(seen, again()))
+
+
+def _ask_through(
+    client: Client, env: Mapping[Any, Any] | None, cwd: Any, began: float, code: int | None
+) -> Iterator[Finding]:
     """With the program, options and environment of that client, so that it is the same engine."""
+    asked = _clock.monotonic()
+    deadline = asked + DEADLINE
 
     def ask(*words: str) -> str | None:
         """None if the engine says that there is no such thing, or is gone itself."""
@@ -170,32 +177,36 @@ def _ask_through(
             return answer.decode(errors="replace")
         return None if reasons.GONE.search(complaint.decode(errors="replace")) else _NO_ANSWER
 
+    def events_of(chosen: str) -> Events:
+        # An engine keeps only its latest events. "0s" would be rounded down to a whole second.
+        period = ("--since", "1", "--until", f"{_clock.time_ns() / 1e9 + _LATE_EVENTS:.9f}")
+        text = ask(*client.engine, "events", *period, "--filter", chosen, "--format", "{{json .}}")
+        return [json.loads(line) for line in (text or "").splitlines() if line.startswith("{")]
+
     if client.is_cluster:
         pod = ask(*client.engine, "get", "pod", client.target.removeprefix("pod/"), "-o", "json")
-        return clients.of_pod(None if pod is None else json.loads(pod), client.container, began)
+        yield clients.of_pod(None if pod is None else json.loads(pod), client.container, began)
+        return
 
     name = client.target
     if client.compose:
         names = (ask(*client.compose, "ps", "--all", "--quiet", name) or "").split()
         # Of several replicas, it is not known which one was used.
         if len(names) != 1 or names == [_NO_ANSWER]:
-            return Finding(is_gone=not names)
+            yield Finding(is_gone=not names)
+            return
         name = names[0]
-    chosen = f"container={name}" if name else f"image={client.image}"
     inspected = ask(*client.engine, "inspect", "--type", "container", name) if name else None
-    # An engine keeps only its latest events. "0s" would be rounded down to a whole second.
-    period = ("--since", "1", "--until", f"{_clock.time_ns() / 1e9 + _LATE_EVENTS:.9f}")
-    listed = ask(*client.engine, "events", *period, "--filter", chosen, "--format", "{{json .}}")
-    lines = (listed or "").splitlines()
-    events = [json.loads(line) for line in lines if line.startswith("{")]
+    events = events_of(f"container={name}" if name else f"image={client.image}")
     if not name:  # It is the last of that image to have died.
-        name = [event["id"] for event in events if event["Action"] == "die"][-1]
-        events = [event for event in events if event["id"] == name]
+        name = [event["Actor"]["ID"] for event in events if event["Action"] == "die"][-1]
+        events = [event for event in events if event["Actor"]["ID"] == name]
     document: Any = None if inspected is None else next(iter(json.loads(inspected or "[]")), {})
     finding = clients.of_container(document, events, began, code)
-    if client.verb == "exec" and code == clients.KILLED and not finding.is_gone:
+    if client.verb == "exec" and code == KILLED and not finding.is_gone:
         # An engine says "running" for a while after the end of PID 1 has killed all the others.
         table = ask(*client.engine, "top", name)
-        if table is None or _NOBODY_LEFT.match(table):
-            return finding._replace(is_gone=True)
-    return finding
+        finding = finding._replace(is_gone=table is None or bool(_NOBODY_LEFT.match(table)))
+    yield finding
+    if code == KILLED:
+        yield _second_look(finding, events, lambda: events_of(f"container={name}"), asked)
