@@ -232,6 +232,15 @@ class Finding(NamedTuple):
 Events = Sequence[Mapping[str, Any]]
 
 
+def events_of(container: str, events: Events) -> Events:
+    """By its name or its id. An engine's filter for `box-1` also lets those of `box-10` through."""
+    return [event for event in events if _told(event)[1].get("name") == container] or [
+        event
+        for event in events
+        if (event.get("Actor") or {}).get("ID", container).startswith(container)
+    ]
+
+
 def of_container(
     inspected: Mapping[str, Any] | None, events: Events, began: float, code: int | None
 ) -> Finding:

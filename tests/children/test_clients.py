@@ -18,8 +18,7 @@ case $* in
 *down*) echo "Cannot connect to the Docker daemon at unix:///d.sock." >&2; exit 1 ;;
 exec*) shift 2; exec "$@" ;;
 "run image") exit 137 ;;
-events*container=one*) grep -s '"one"' told; cat later >> told ;;
-events*image=*) cat told; cat later >> told ;;
+events*one* | events*image=*) cat told; cat later >> told ;;
 run*) echo $$ > server; while [ ! -e stopped ]; do sleep 0.01; done; exit 137 ;;
 kill*) touch stopped ;;
 inspect*slow) while [ ! -e answer ]; do sleep 0.01; done; echo '[{"State": {"OOMKilled": true}}]' ;;
@@ -107,6 +106,7 @@ def test_the_engine_is_asked_only_after_a_kill_or_a_refusal(box):
             "oom exec_die:b:137",
             "killed",
         ),
+        ("exec one sh -c 'exit 137'", "exec_start:a oom@one0", "oom@one0", "killed"),
         ("run image", "start die", "oom", "out_of_memory"),
         ("run image", "start die", "die@two oom", "out_of_memory"),
         ("run image", "start die", "oom@two die@two", "killed"),
@@ -124,24 +124,40 @@ def test_an_oom_event_that_comes_after_the_first_look(box, words, first, later, 
     assert child_of(box, "t").attributes["sandbox.failure.reason"] == reason
 
 
-def test_an_interrupt_while_the_engine_is_asked_loses_no_exit(box):
+@pytest.mark.parametrize(("later", "reason"), [("oom", "out_of_memory"), ("oom@one0", "killed")])
+def test_a_librarys_engine_is_asked_again_too(box, later, reason):
+    first = "exec_start:a oom@one0 exec_die:a:137"
+    code = f"""
+        from otel_sandbox.integration import command, tool_use
+        answers = iter({[events(first), events(f"{first} {later}")]})
+        with tool_use("t"), command("make", remote=True) as running:
+            running.report(exit_code=137, engine=lambda: (dict(Id="one-id"), next(answers)))
+    """
+    box.worker(code)
+    assert box.call("t").attributes["sandbox.failure.reason"] == reason
+
+
+def test_an_interrupt_does_not_wait_for_the_engine_and_loses_no_exit(box):
     code = """
-        def interrupt():
-            while not (os.path.exists("asked") and "inspect" in open("asked").read()):
+        import traceback
+        def interrupt(main=threading.get_ident()):
+            stack = []
+            while stack[-3:] != ["finding", "wait", "wait"]:
                 time.sleep(0.01)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        def stop(*_):
-            open("answer", "w").close()
-            raise KeyboardInterrupt
-        signal.signal(signal.SIGINT, stop)
-        with sandbox.tool_call("slow"), contextlib.suppress(KeyboardInterrupt):
+                stack = [at.name for at in traceback.extract_stack(sys._current_frames()[main])]
+            signal.pthread_kill(main, signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with contextlib.suppress(KeyboardInterrupt), sandbox.tool_call("slow"):
             threading.Thread(target=interrupt).start()
             subprocess.run(on("slow", "exit 137"))
+        open("answer", "w").close()
+        while "events" not in open("asked").read():  # Never, had the first question timed out.
+            time.sleep(0.01)
     """
-    box.worker(code, prelude=PRELUDE)
+    assert box.worker(code, prelude=PRELUDE).returncode == 0
     child = child_of(box, "slow")
     assert event(child, EXIT)["process.exit.code"] == 137
-    assert child.attributes["sandbox.failure.reason"] == "out_of_memory"
+    assert child.attributes["sandbox.failure.reason"] == "killed"
 
 
 def test_a_refusal_is_the_clients_even_where_the_engine_is_not_asked(box):

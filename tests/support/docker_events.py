@@ -4,13 +4,13 @@
 def events(story):
     """One a second, each as `action`, `action:exec` or `action:exec:code`.
 
-    They are of the container `one`, unless `@` and another's name follow.
+    They are of the container `one`, unless `@` and another's name follow. Its id is `one-id`.
     """
     listed = []
     for second, word in enumerate(story.split(), 1000):
-        told, _, container = word.partition("@")
+        told, name, *_ = *word.split("@"), "one"
         action, *about = told.split(":")
         attributes = dict(zip(("execID", "exitCode"), about, strict=False))
-        actor = {"ID": container or "one", "Attributes": attributes}
+        actor = {"ID": f"{name}-id", "Attributes": {"name": name, **attributes}}
         listed.append({"Action": action, "timeNano": second * 10**9, "Actor": actor})
     return listed

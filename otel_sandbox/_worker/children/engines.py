@@ -6,6 +6,7 @@ The engine is asked in a thread, and within a deadline.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import subprocess
 import threading
@@ -128,7 +129,11 @@ class Inquiry:
         """An empty one if no answer has come, for which an event loop's thread hardly waits."""
         left = max(self._deadline - _clock.monotonic(), 0)
         with waiting.loop_budget(left, spare=waiting.PATIENCE / 2) as seconds:
-            self._answered.wait(seconds)
+            try:
+                self._answered.wait(seconds)
+            except BaseException:  # The program's interrupt must not be held up by another wait.
+                self._deadline = 0
+                raise
         return self._finding
 
 
@@ -144,9 +149,10 @@ def explained(exit: ProcessExit, engine: Engine, began: float) -> ProcessExit:
 def _ask_library(engine: Engine, began: float, code: int | None) -> Iterator[Finding]:
     asked = _clock.monotonic()
     inspected, events = engine()
-    yield (finding := clients.of_container(inspected, events, began, code))
+    own = functools.partial(clients.events_of, (inspected or {}).get("Id", ""))
+    yield (finding := clients.of_container(inspected, own(events), began, code))
     if code == KILLED:
-        yield _second_look(finding, events, lambda: engine()[1], asked)
+        yield _second_look(finding, own(events), lambda: own(engine()[1]), asked)
 
 
 def _second_look(
@@ -177,11 +183,14 @@ def _ask_through(
             return answer.decode(errors="replace")
         return None if reasons.GONE.search(complaint.decode(errors="replace")) else _NO_ANSWER
 
-    def events_of(chosen: str) -> Events:
+    def events_of(name: str) -> Events:
+        """Without a name, those of all containers of its image."""
+        chosen = f"container={name}" if name else f"image={client.image}"
         # An engine keeps only its latest events. "0s" would be rounded down to a whole second.
         period = ("--since", "1", "--until", f"{_clock.time_ns() / 1e9 + _LATE_EVENTS:.9f}")
         text = ask(*client.engine, "events", *period, "--filter", chosen, "--format", "{{json .}}")
-        return [json.loads(line) for line in (text or "").splitlines() if line.startswith("{")]
+        lines = (line for line in (text or "").splitlines() if line.startswith("{"))
+        return clients.events_of(name, [*map(json.loads, lines)])
 
     if client.is_cluster:
         pod = ask(*client.engine, "get", "pod", client.target.removeprefix("pod/"), "-o", "json")
@@ -197,10 +206,10 @@ def _ask_through(
             return
         name = names[0]
     inspected = ask(*client.engine, "inspect", "--type", "container", name) if name else None
-    events = events_of(f"container={name}" if name else f"image={client.image}")
+    events = events_of(name)
     if not name:  # It is the last of that image to have died.
         name = [event["Actor"]["ID"] for event in events if event["Action"] == "die"][-1]
-        events = [event for event in events if event["Actor"]["ID"] == name]
+        events = clients.events_of(name, events)
     document: Any = None if inspected is None else next(iter(json.loads(inspected or "[]")), {})
     finding = clients.of_container(document, events, began, code)
     if client.verb == "exec" and code == KILLED and not finding.is_gone:
@@ -209,4 +218,4 @@ def _ask_through(
         finding = finding._replace(is_gone=table is None or bool(_NOBODY_LEFT.match(table)))
     yield finding
     if code == KILLED:
-        yield _second_look(finding, events, lambda: events_of(f"container={name}"), asked)
+        yield _second_look(finding, events, lambda: events_of(name), asked)
