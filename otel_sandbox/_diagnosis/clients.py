@@ -252,7 +252,7 @@ def of_container(
     state = {"Running": False} if inspected is None else inspected.get("State") or {}
     times: dict[str, float] = {}  # of the latest of each kind
     starts: dict[object, float] = {}  # of the container, and of each `exec` that may be this one
-    for event in (each for each in events if "timeNano" in each):
+    for event in (each for each in events if "timeNano" in each and "Action" in each):
         action, about = _told(event)
         times[action] = event["timeNano"] / 1e9
         if action.startswith(("exec_start", "start")):
@@ -273,8 +273,11 @@ def has_late_oom(seen: Events, later: Events) -> bool:
     """Whether an OOM kill has come since the events `seen`, and no other command died of it."""
     last = max(event.get("timeNano", 0) for event in seen)
     new = [_told(event) for event in later if event.get("timeNano", 0) > last]
-    codes = [about.get("exitCode") for action, about in new if action == "exec_die"]
-    return sum(action == "oom" for action, _ in new) > codes.count(str(KILLED))
+    # This command is the last that had started, and its own end may be late as well.
+    own = [about.get("execID") for action, about in map(_told, seen) if "exec_start" in action][-1:]
+    ends = [about for action, about in new if action == "exec_die"]
+    others = sum(end.get("exitCode") == str(KILLED) for end in ends if end.get("execID") not in own)
+    return sum(action == "oom" for action, _ in new) > others
 
 
 def _told(event: Mapping[str, Any]) -> tuple[str, Mapping[str, str]]:

@@ -34,6 +34,8 @@ export PATH={programs}/usr/sbin:{programs}/usr/bin:$PATH
 /run/busybox mount -t 9p -o trans=virtio,cache=mmap,msize=262144 shared {folder}
 /run/busybox ip addr add 10.0.2.15/24 dev eth0
 /run/busybox ip link set eth0 up
+# The emulated clock is up to a second off. A file in the shared folder has the host's time.
+echo > {folder}/now && date -s "$(date -r {folder}/now +@%s.%N)"
 echo {{}} > /run/daemon.json
 dockerd --config-file /run/daemon.json --data-root /var/tmp/docker \
     --tls=false -H tcp://10.0.2.15:2375 --iptables=false --ip6tables=false --bridge=none

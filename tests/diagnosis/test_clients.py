@@ -104,6 +104,15 @@ def test_whose_late_oom_kill_it_was(since, is_oom):
     assert clients.has_late_oom(events(seen), events(f"{seen} {since}")) == is_oom
 
 
+def test_a_commands_own_end_may_be_as_late_as_its_oom_kill():
+    assert clients.has_late_oom(events("exec_start:a"), events("exec_start:a oom exec_die:a:137"))
+
+
+def test_podmans_events_name_no_oom_kill_so_its_flag_counts():
+    listed = [{"ID": "one", "Status": "died", "timeNano": 10**12}]
+    assert clients.of_container({"State": {"OOMKilled": True}}, listed, 999, 137).is_oom
+
+
 @pytest.mark.parametrize(("began", "expected"), [(50, Finding(True, True)), (70, Finding())])
 def test_a_pod_whose_container_has_restarted(began, expected):
     end = {"terminated": {"reason": "OOMKilled", "finishedAt": "1970-01-01T00:01:00Z"}}
