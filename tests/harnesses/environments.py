@@ -20,7 +20,8 @@ _REQUIREMENTS = {
     "agentix": ["agentixx==0.2.6"],
     "grapharc": ["grapharc==0.1.7"],
     "harbor": ["harbor==0.26.0"],
-    "verifiers": ["verifiers==0.4.0", "mcp==2.0.0", "httpx2", "tenacity"],
+    # It imports a name that renderers 0.5 no longer has.
+    "verifiers": ["verifiers==0.4.0", "mcp==2.0.0", "renderers==0.4.1", "httpx2", "tenacity"],
     "verifiers-0.1": ["verifiers==0.1.14"],
     "docker-py": ["docker==7.2.0"],
     "e2b": ["e2b==2.68.0"],
