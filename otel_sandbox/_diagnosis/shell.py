@@ -83,12 +83,14 @@ _HINT: Final = LazyPattern(
     r"rror|ERR|FAIL|[Ff]a(?:il|tal|ult)|Exception|not found|No (?:such|module|space)|denied"
     r"|Killed|Abort|panic|\n\s+(?:at |File )|E: |curl: |Extension modules"
 )
-# What runtimes and test runners print after their last word on a failure.
+# What runtimes, test runners and compilers print after their last word on a failure.
 _AFTERWORD: Final = LazyPattern(
     r"Node\.js v\d|(?:Destroying|Preserving) test database|DO \*NOT\* COMMIT|in [\d.]+ seconds"
     r"|(?:Snapshots|Time|Require stack):|- /\S+$|Ran all test suites|note: run with|exit status \d"
     r"|FAIL$|\[notice\]|[}\]]$|Thread 0x|Stack \(most recent|g?make\S*: Leaving|stack backtrace:"
     r"|Testing against Django|Found \d+ test|System check identified"
+    r"|\S+:\d+:\d+: (?:note|warning): |\S+: (?:In|At) .*:$|In file included from |\s*\+\+\+ \|"
+    r"|cc1\w*: \w+ warnings being treated"
 )
 _GAVE_UP: Final = LazyPattern(
     r"g?make\S*: \*\*\* |npm (?:error|ERR!) |(?:ERROR|E|fatal|error(?:\[\w+\])?): |curl: \(\d+\) "

@@ -15,6 +15,11 @@ NODE = (
 JEST = (
     "Tests:       1 failed, 1 total\nSnapshots:   0 total\nTime:        1 s\nRan all test suites.\n"
 )
+C_ERROR = "a.c: In function 'f':\na.c:1:9: error: 'x' undeclared\n    1 | int f(){x;}\n      |  ^\n"
+C_NOTE = "a.c:1:1: note: include '<stdio.h>'\n  +++ |+#include <stdio.h>\n    1 | int f(){x;}\n"
+C_WARNING = (
+    "In file included from a.c:2:\nb.h: In function 'g':\nb.h:2:13: warning: unused variable 'y'\n"
+)
 
 
 def meaning(command, output):
@@ -79,6 +84,9 @@ def test_no_answer(command, code, output):
         ("npm test 2>&1 | tail", JEST),
         ("pytest | tail -3", "\x1b[31m== 2 failed, 1 passed in 0.1s ==\x1b[0m\n"),
         ("make 2>&1 | tail", "a.c:1:1: error: no type\nmake: *** [Makefile:2: a] Error 1\n"),
+        ("gcc a.c 2>&1 | tail", C_ERROR + C_NOTE),
+        ("gcc -Wall a.c 2>&1 | tail -20", C_ERROR + C_WARNING),
+        ("gcc -Werror a.c 2>&1 | tail", C_ERROR + "cc1: all warnings being treated as errors\n"),
         ("rg x | head", "bash: line 1: rg: command not found\n"),
         ("curl -sS $URL | sh", "curl: (6) Could not resolve host: a.example\n"),
         ("bash verify.sh", "verify.sh: line 3: uvx: command not found\nreward written\n"),
@@ -104,6 +112,7 @@ def test_a_hidden_failure(command, output):
         ("python a.py | tail", TRACEBACK.replace("<module>", "try_plots")),
         ("python a.py | tail", "ValueError: as it should be\n"),
         ("python a.py | head -1", TRACEBACK.replace("No module named", "[Errno 32] Broken pipe")),
+        ("gcc -Wall a.c 2>&1 | tail", C_WARNING.replace("'y'", "'error'") + C_NOTE),
         ("./quiet; echo 'Segmentation fault'", "Segmentation fault\n"),
         ("pytest | tail", "== 1 failed in 1s ==\n== 1 passed in 1s ==\n"),
         ("./quiet | tail", "/root/.bashrc: line 9: conda: command not found\n"),
